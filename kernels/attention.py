@@ -1,0 +1,293 @@
+"""Paged flash attention over a packed, ragged batch.
+
+    q         [rows, heads, head_size]
+    k, v      [pages, page_size, kv_heads, head_size]
+    returns   [rows, heads, head_size], and the log-sum-exp of the scores, [rows, heads] in fp32
+
+A query at position p sees the keys at positions j with 0 <= p - j < window. A tile's rows are
+(query, head) pairs that share one KV head, so a group reads its keys once. Prefill is bound by
+FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the card, each
+tile's keys are split among several programs and a second kernel merges their results.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+# The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
+FLOOR = tl.constexpr(-1e30)
+NO_WINDOW = 1 << 30
+MAX_SPLITS = 64
+MIN_SPLIT_KEYS = 256
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A [rows, WIDTH] tile, with zeros in dead rows and past the head's end."""
+    mask = live[:, None]
+    if HEAD < WIDTH:
+        mask = mask & (tl.arange(0, WIDTH) < HEAD)[None, :]
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def score(q: tl.tensor, k: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Attention scores, and the factor that puts them in units of log 2. Kept apart, it costs no instruction."""
+    if q.dtype == tl.float32 and q.shape[1] > 32:
+        # Off the tensor cores a thread holds whole rows of both operands, so the rows are cut into slices.
+        q = tl.permute(tl.reshape(q, (q.shape[0], q.shape[1] // 32, 32)), (1, 0, 2))
+        k = tl.permute(tl.reshape(k, (k.shape[0], k.shape[1] // 32, 32)), (1, 2, 0))
+        scores = tl.sum(tl.dot(q, k, input_precision="ieee"), 0)
+    else:
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if SOFTCAP is None:
+        return scores, scale * LOG2_E
+    else:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
+        return 1 - 2 / (tl.exp2(scores * (2 * scale * LOG2_E / SOFTCAP)) + 1), SOFTCAP * LOG2_E
+
+
+@triton.jit
+def _absorb(
+    acc: tl.tensor, total: tl.tensor, top: tl.tensor, scores: tl.tensor, unit: tl.tensor, v: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One step of the online softmax."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * unit)
+    weights = tl.exp2(scores * unit - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return acc, total * decay + tl.sum(weights, 1), new_top
+
+
+@triton.jit
+def _locate(
+    table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple, PAGE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The offsets of a block of keys within one KV head."""
+    unsigned = keys.to(tl.uint32)  # a signed division by PAGE would not be a plain shift
+    pages = tl.load(table + unsigned // PAGE, mask=live, other=0)
+    rows = pages.to(tl.int64) * strides[0] + (unsigned % PAGE).to(tl.int64) * strides[1]
+    return rows[:, None] + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _find_tile(
+    starts: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The sequence in [low, high) that owns a tile, and the tile's number within it.
+
+    Sequence s owns the numbers from starts[s] * group // ROWS + s on: enough for its rows, with
+    at most one to spare, and known without a prefix sum.
+    """
+    tile += tl.load(starts + low) * group // ROWS + low
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) * group // ROWS + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low, tile - (tl.load(starts + low) * group // ROWS + low)
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window"],
+    do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table"],
+)
+def _attention(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    page_table: tl.tensor,
+    q_strides: tl.tuple,
+    kv_strides: tl.tuple,
+    table_stride: tl.tensor,
+    first_sequence: tl.tensor,
+    end_sequence: tl.tensor,
+    group: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    DECODE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    EDGE_KEYS: tl.constexpr,
+) -> None:
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if DECODE:
+        sequence, tile = tl.program_id(0), 0
+    else:  # last tile first: it has the most keys to read
+        backwards = tl.num_programs(0) - 1 - tl.program_id(0)
+        sequence, tile = _find_tile(starts, first_sequence, end_sequence, backwards, group, ROWS)
+    start = tl.load(starts + sequence)
+    pairs = (tl.load(starts + sequence + 1) - start) * group
+    if tile * ROWS >= pairs:
+        return
+
+    pair = tile * ROWS + tl.arange(0, ROWS)
+    own = tl.minimum(pair, pairs - 1)  # rows past the end repeat the last one, and are not stored
+    row, head = start + own // group, kv_head * group + own % group
+    channels = tl.arange(0, WIDTH)
+    q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
+    q = load_rows(q_rows[:, None] + channels[None, :].to(tl.int64) * q_strides[2], pair < pairs, HEAD, WIDTH)
+    position = tl.load(positions + row)
+    lowest, highest = tl.min(position), tl.max(position)
+
+    # This program reads the key blocks [begin, end). Every row sees all of [clear, clear_end).
+    oldest = tl.maximum(lowest - window + 1, 0)
+    share = tl.cdiv(highest // KEYS + 1 - oldest // KEYS, splits)
+    begin = oldest // KEYS + split * share
+    end = tl.maximum(tl.minimum(begin + share, highest // KEYS + 1), begin)
+    clear = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(highest - window + 1, 0), KEYS), begin), end)
+    clear_end = tl.maximum(tl.minimum((lowest + 1) // KEYS, end), clear)
+
+    table = page_table + sequence.to(tl.int64) * table_stride
+    k_ptr += kv_head.to(tl.int64) * kv_strides[2]
+    v_ptr += kv_head.to(tl.int64) * kv_strides[2]
+    acc = tl.zeros((ROWS, WIDTH), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    top = tl.full((ROWS,), FLOOR, tl.float32)
+
+    everything = tl.full((KEYS,), True, tl.int1)
+    for block in range(clear, clear_end):
+        at = _locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE, WIDTH)
+        scores, unit = score(q, load_rows(k_ptr + at, everything, HEAD, WIDTH), scale, SOFTCAP)
+        acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, everything, HEAD, WIDTH))
+
+    # The blocks at either edge need a mask, which needs registers: they go in smaller pieces, unpipelined.
+    gap = (clear_end - clear) * KEYS
+    for edge in tl.range(begin * KEYS, tl.minimum(end * KEYS, highest + 1) - gap, EDGE_KEYS, num_stages=1):
+        keys = tl.where(edge < clear * KEYS, edge, edge + gap) + tl.arange(0, EDGE_KEYS)
+        live = (keys >= oldest) & (keys <= highest)  # the other slots may hold anything, NaN included
+        at = _locate(table, keys, live, kv_strides, PAGE, WIDTH)
+        scores, unit = score(q, load_rows(k_ptr + at, live, HEAD, WIDTH), scale, SOFTCAP)
+        # A key in the future wraps round to a huge distance, so one comparison does for both ends.
+        seen = (position[:, None] - keys[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        scores = tl.where(seen, scores, -float("inf"))
+        acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, live, HEAD, WIDTH))
+
+    # Results are [rows of this launch, heads, splits]. A split that saw no key has a log-sum-exp of -inf.
+    row = start - tl.load(starts + first_sequence) + pair // group
+    entry = (row.to(tl.int64) * (tl.num_programs(1) * group) + kv_head * group + pair % group) * splits + split
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    tl.store(lse_ptr + entry, tl.where(empty, -float("inf"), (top + tl.log2(total)) / LOG2_E), mask=pair < pairs)
+    at = entry[:, None] * HEAD + channels[None, :]
+    mask = (pair < pairs)[:, None] & (channels < HEAD)[None, :]
+    acc *= (1 / total)[:, None]
+    if splits == 1:
+        tl.store(out_ptr + at, acc.to(out_ptr.dtype.element_ty), mask=mask)
+    elif begin < end:
+        tl.store(partial_ptr + at, acc, mask=mask)
+
+
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["lse_ptr"])
+def _merge(
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    splits: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0).to(tl.int64)
+    split, channels = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    lse = tl.load(partial_lse_ptr + entry * splits + split, mask=split < splits, other=-float("inf"))
+    top = tl.max(lse)
+    weights = tl.exp(lse - top)
+    total = tl.sum(weights)
+    at = (entry * splits + split)[:, None] * HEAD + channels[None, :]
+    partial = load_rows(partial_ptr + at, lse != -float("inf"), HEAD, WIDTH)
+    out = tl.sum(partial * weights[:, None], 0) / total
+    tl.store(out_ptr + entry * HEAD + channels, out.to(out_ptr.dtype.element_ty), mask=channels < HEAD)
+    tl.store(lse_ptr + entry, top + tl.log(total))
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp."""
+    batch.check(q, k)
+    if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
+        raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
+    rows, heads, head_size = q.shape
+    page_size, kv_heads = k.shape[1:3]
+    group, card, width = heads // kv_heads, current_card(), padded(head_size)
+    tiles = attention_tiles(card.arch, head_size, q.dtype)
+    out, lse = q.new_empty(q.shape), q.new_empty((rows, heads), dtype=torch.float32)
+    reach = min(batch.page_table.shape[1] * page_size, window or NO_WINDOW)
+
+    def launch(decode: bool, sequences: range, own_out: Tensor, own_lse: Tensor) -> None:
+        tile = tiles.decode if decode else tiles.prefill
+        programs = len(sequences) if decode else -(-len(own_out) * group // tile.rows) + len(sequences)
+        wanted = (4 if decode else 2) * card.processors // (programs * kv_heads)
+        splits = max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS))
+        partial, partial_lse = own_lse.new_empty(0), own_lse
+        if splits > 1:
+            partial = own_lse.new_empty((*own_lse.shape, splits, head_size))
+            partial_lse = own_lse.new_empty((*own_lse.shape, splits))
+        _attention[programs, kv_heads, splits](
+            q,
+            k,
+            v,
+            out_ptr=own_out,
+            partial_ptr=partial,
+            lse_ptr=partial_lse,
+            positions=batch.positions,
+            starts=batch.starts,
+            page_table=batch.page_table,
+            q_strides=q.stride(),
+            kv_strides=k.stride()[:3],
+            table_stride=batch.page_table.stride(0),
+            first_sequence=sequences.start,
+            end_sequence=sequences.stop,
+            group=group,
+            window=min(window or NO_WINDOW, NO_WINDOW),
+            scale=float(scale),
+            SOFTCAP=float(softcap) if softcap else None,
+            DECODE=decode,
+            PAGE=page_size,
+            HEAD=head_size,
+            WIDTH=width,
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            EDGE_KEYS=tile.edge_keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=True,
+        )
+        if splits > 1:
+            _merge[(own_lse.numel(),)](
+                partial, partial_lse, own_out, own_lse, splits, HEAD=head_size, WIDTH=width, SPLITS=MAX_SPLITS
+            )
+
+    decodes = batch.decodes if group <= DECODE_ROWS else 0
+    if decodes:
+        launch(True, range(decodes), out[:decodes], lse[:decodes])
+    if decodes < rows:
+        launch(False, range(decodes, len(batch.extents)), out[decodes:], lse[decodes:])
+    return out, lse if return_lse else None

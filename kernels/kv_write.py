@@ -1,0 +1,65 @@
+"""Scatter a step's keys and values to their slots in one layer's pages.
+
+    k, v               [rows, kv_heads, head_size], any strides
+    k_pages, v_pages   [pages, page_size, kv_heads, head_size], contiguous
+    slots              [rows] int32, page * page_size + offset; a negative slot marks a padding row
+
+Bound by bytes: each is read once and written once.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels.tiles import padded
+
+TILE_ELEMENTS = 2048
+
+
+@triton.jit
+def _copy(
+    source: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, target: tl.tensor, mask: tl.tensor
+) -> None:
+    channels = tl.arange(0, mask.shape[1]).to(tl.int64)[None, :]
+    at = (row * strides[0] + head * strides[1])[:, None] + channels * strides[2]
+    tl.store(target[:, None] + channels, tl.load(source + at, mask=mask, other=0.0), mask=mask)
+
+
+@triton.jit(do_not_specialize=["rows", "kv_heads"], do_not_specialize_on_alignment=["slots"])
+def _kv_write(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_pages: tl.tensor,
+    v_pages: tl.tensor,
+    slots: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    rows: tl.tensor,
+    kv_heads: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    row, head = (pair // kv_heads).to(tl.int64), (pair % kv_heads).to(tl.int64)
+    slot = tl.load(slots + row, mask=row < rows, other=-1)
+    mask = (slot >= 0)[:, None] & (tl.arange(0, WIDTH) < HEAD)[None, :]
+    at = (slot.to(tl.int64) * kv_heads + head) * HEAD
+    _copy(k, k_strides, row, head, k_pages + at, mask)
+    _copy(v, v_strides, row, head, v_pages + at, mask)
+
+
+def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
+    """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
+    rows, kv_heads, head_size = k.shape
+    if not (k.shape == v.shape == (len(slots), *k_pages.shape[2:]) and k_pages.shape == v_pages.shape):
+        raise ValueError(f"{list(k.shape)} rows and {len(slots)} slots do not fit pages of {list(k_pages.shape)}")
+    if not (k_pages.is_contiguous() and v_pages.is_contiguous() and slots.is_contiguous()):
+        raise ValueError("the pages and the slots must be contiguous")
+    width = padded(head_size)
+    pairs = max(1, TILE_ELEMENTS // width)
+    _kv_write[(-(-rows * kv_heads // pairs),)](
+        k, v, k_pages, v_pages, slots, k.stride(), v.stride(), rows, kv_heads, HEAD=head_size, WIDTH=width, PAIRS=pairs
+    )

@@ -1,0 +1,94 @@
+"""Which card the kernels launch on, and the static table of tiles for it."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Card(NamedTuple):
+    arch: int  # compute capability: 86 for sm_86
+    processors: int
+
+
+class Tile(NamedTuple):
+    rows: int  # (query, head of the group) pairs
+    keys: int
+    edge_keys: int  # keys per step where a mask is needed
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    prefill: Tile
+    decode: Tile
+
+
+A100 = Card(80, 108)
+MAX_HEAD_SIZE = 256
+DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
+
+
+def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int, int]) -> Tiles:
+    return Tiles(Tile(*prefill), Tile(DECODE_ROWS, *decode))
+
+
+# By architecture, then by head size rounded up to a power of two: the largest tiles that compile
+# without spills, under Triton 3.6 and 3.9 alike, and fit the card's shared memory. The page lookup
+# takes up two pipeline stages, so five of them keep two blocks of K and V in flight, and three keep one.
+_GEFORCE = {
+    64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
+    128: _tiles((128, 64, 32, 8, 5), (32, 32, 4, 5)),
+    256: _tiles((64, 32, 16, 8, 3), (32, 32, 4, 5)),
+}
+_HALF = {
+    80: {
+        64: _tiles((128, 64, 32, 4, 5), (64, 64, 4, 5)),
+        128: _tiles((128, 32, 16, 8, 5), (64, 32, 4, 5)),
+        256: _tiles((64, 32, 16, 8, 5), (32, 32, 4, 5)),
+    },
+    86: _GEFORCE,
+    89: _GEFORCE,
+    90: {
+        64: _tiles((128, 64, 32, 4, 5), (64, 64, 4, 5)),
+        128: _tiles((128, 64, 32, 8, 5), (64, 32, 4, 5)),
+        256: _tiles((128, 32, 16, 8, 5), (32, 16, 4, 3)),
+    },
+    120: _GEFORCE,
+}
+_FLOAT = {
+    64: _tiles((32, 32, 16, 4, 2), (32, 16, 4, 2)),
+    128: _tiles((32, 16, 16, 8, 2), (16, 16, 8, 2)),
+    256: _tiles((16, 16, 16, 8, 2), (16, 16, 8, 2)),
+}
+
+
+def current_card() -> Card:
+    """The card that Triton's active driver would launch on; an A100 where there is no driver."""
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError:
+        return A100
+    return _card(driver.get_current_device())
+
+
+@functools.cache
+def _card(index: int) -> Card:
+    driver = triton.runtime.driver.active
+    return Card(driver.get_current_target().arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
+
+
+def padded(head_size: int) -> int:
+    """The width of a tile that holds a head."""
+    return max(16, 1 << (head_size - 1).bit_length())
+
+
+def attention_tiles(arch: int, head_size: int, dtype: torch.dtype) -> Tiles:
+    if head_size > MAX_HEAD_SIZE:
+        raise ValueError(f"the kernels take head sizes up to {MAX_HEAD_SIZE}, not {head_size}")
+    # A card that is not listed gets the tiles that ask least of shared memory.
+    table = _FLOAT if dtype == torch.float32 else _HALF.get(arch, _GEFORCE)
+    return table[max(64, padded(head_size))]

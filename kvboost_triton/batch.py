@@ -1,0 +1,94 @@
+"""The description of a ragged batch that the kernels and their reference twins share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int32]
+
+
+class Extent(NamedTuple):
+    """What the host knows of one sequence, so that nothing has to be read back from the device."""
+
+    start: int  # its rows are [start, stop)
+    stop: int
+    lowest: int  # the range of its queries' positions, both ends included
+    highest: int
+    consecutive: bool  # its positions are lowest, lowest + 1, ...
+    pages: int
+    first_page: int | None  # set where its pages are neighbours in the pool
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Queries packed into rows, sequence after sequence.
+
+    The key at position `p` of sequence `s` is in page `page_table[s, p // page_size]`.
+    """
+
+    positions: Tensor  # [rows] int32, each query's absolute position
+    starts: Tensor  # [sequences + 1] int32, each sequence's first row
+    page_table: Tensor  # [sequences, pages] int32
+    decodes: int  # how many leading sequences have a single row
+    extents: tuple[Extent, ...]
+
+    @classmethod
+    def build(
+        cls,
+        positions: Sequence[Sequence[int] | Ints],
+        pages: Sequence[Sequence[int] | Ints],
+        upload: Callable[[Ints], Tensor] = torch.from_numpy,
+    ) -> PagedBatch:
+        """Pack each sequence's query positions and page list. One-row sequences are fastest in front."""
+        if not positions or len(positions) != len(pages) or not all(len(own) for own in positions):
+            raise ValueError("a batch needs one page list and at least one query position for each sequence")
+        count, rows = len(positions), sum(len(own) for own in positions)
+        # A power of two, so that the launch grids stay put while the sequences grow.
+        width = 1 << (max(len(own) for own in pages) - 1).bit_length()
+        packed = np.zeros(rows + count + 1 + count * width, dtype=np.int32)
+        table = packed[rows + count + 1 :].reshape(count, width)
+        extents, start = [], 0
+        for index, (own_positions, own_pages) in enumerate(zip(positions, pages, strict=True)):
+            stop = start + len(own_positions)
+            packed[start:stop], packed[rows + index + 1] = own_positions, stop
+            table[index, : len(own_pages)] = own_pages
+            own = packed[start:stop]
+            first_page = int(table[index, 0]) if _consecutive(table[index, : len(own_pages)]) else None
+            extents.append(
+                Extent(start, stop, int(own.min()), int(own.max()), _consecutive(own), len(own_pages), first_page)
+            )
+            start = stop
+        decodes = next((index for index, own in enumerate(positions) if len(own) > 1), count)
+        on_device = upload(packed).split([rows, count + 1, count * width])
+        return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents))
+
+    def check(self, q: Tensor, k: Tensor) -> None:
+        """Refuse queries and pages that do not belong with this batch, before a kernel reads out of bounds."""
+        if q.ndim != 3 or k.ndim != 4 or q.shape[2] != k.shape[3] or q.shape[1] % k.shape[2] or q.dtype != k.dtype:
+            raise ValueError(
+                "expected q as [rows, heads, head_size] and k as [pages, page_size, kv_heads, head_size], of one dtype "
+                f"and with kv_heads dividing heads; got {q.dtype} {list(q.shape)} and {k.dtype} {list(k.shape)}"
+            )
+        if q.shape[0] != self.extents[-1].stop:
+            raise ValueError(f"q has {q.shape[0]} rows, but the batch has {self.extents[-1].stop} positions")
+        for extent in self.extents:
+            if extent.lowest < 0 or extent.highest >= extent.pages * k.shape[1]:
+                wrong = extent.lowest if extent.lowest < 0 else extent.highest
+                raise ValueError(f"position {wrong} is outside its sequence's {extent.pages} pages")
+
+
+def _consecutive(values: Ints) -> bool:
+    return len(values) == 1 or (values[-1] - values[0] == len(values) - 1 and bool((np.diff(values) == 1).all()))
+
+
+def slots_of(pages: Sequence[int] | Ints, positions: Ints, page_size: int) -> Ints:
+    """Where each position lives in a pool seen as one flat row of token slots."""
+    table = np.array(pages, dtype=np.int32)
+    return table[positions // page_size] * np.int32(page_size) + positions % np.int32(page_size)

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kvboost_triton import KVBoost, ops
+from tests import tiny
+
+if ops.interpreting():
+    from tests.kernels import interpreter
+
+    interpreter.mend_bfloat16()
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return tiny.model("llama")
+
+
+@pytest.fixture
+def make_engine(llama):
+    """Makes engines, and at the end checks that none has lost track of a page."""
+    engines = []
+
+    def make(model=llama, tokenizer=tiny.TOKENIZER, **options):
+        engines.append(KVBoost(model, tokenizer, **{"chunk_size": 32, "num_blocks": 256, **options}))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        with engine:
+            tiny.assert_idle(engine)
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct in fp32, and its tokenizer. Outside CI, skipped where it cannot be downloaded."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+        return AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32).to(tiny.DEVICE), tokenizer
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{tiny.SMOL} is not available: {error}")

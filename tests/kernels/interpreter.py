@@ -1,0 +1,43 @@
+"""Additions to Triton's interpreter, for tests."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def mend_bfloat16():
+    """It stores bfloat16 as uint16, multiplies those as integers, and casts by truncating. PyTorch does it right."""
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def as_float(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle(torch.tensor(handle.data.view(np.int16)).view(torch.bfloat16).float().numpy(), tl.float32)
+
+    def mended_cast(builder, handle, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(builder, as_float(handle), dtype)
+        rounded = torch.tensor(as_float(handle).data).bfloat16()
+        return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, as_float(a), as_float(b), *rest)
+    InterpreterBuilder.cast_impl = mended_cast
+
+
+@contextlib.contextmanager
+def counting_reads(tensor):
+    """Yields, for each element of a contiguous tensor, how often kernels have loaded it."""
+    counts, load = np.zeros(tensor.numel(), dtype=int), InterpreterBuilder.create_masked_load
+
+    def counted(builder, pointers, mask, *rest):
+        live = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].astype(np.int64)
+        index = (live - tensor.data_ptr()) // tensor.element_size()
+        np.add.at(counts, index[(index >= 0) & (index < len(counts))], 1)
+        return load(builder, pointers, mask, *rest)
+
+    with mock.patch.object(InterpreterBuilder, "create_masked_load", counted):
+        yield counts.reshape(tensor.shape)

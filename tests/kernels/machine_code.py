@@ -1,0 +1,82 @@
+"""Compile launches for a card that is not there, and read the machine code.
+
+Needs a process in which Triton's interpreter is off.
+"""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kvboost_triton.kernels import tiles
+
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
+
+
+def use_card(arch):
+    properties = {"max_shared_mem": SHARED_BYTES[arch], "multiprocessor_count": PROCESSORS[arch]}
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,  # Triton and the launchers both cache by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+    assert tiles.current_card() == (arch, PROCESSORS[arch])
+
+
+@contextlib.contextmanager
+def compiling():
+    """Turn every launch into a compilation. Yields a dict that fills with the distinct binaries."""
+    binaries, run = {}, JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        binaries[binary.hash] = (binary, kwargs)
+
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield binaries
+
+
+def measure(binary, arguments):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = {int(address, 16): text for address, text in re.findall(r"^\s+/\*(\w+)\*/\s+(.+?);", listing, re.M)}
+    loops = []
+    for address, text in code.items():
+        jump = re.search(r"BRA.* 0x(\w+)", text)
+        if jump and int(jump[1], 16) < address:
+            loops.append([line for at, line in code.items() if int(jump[1], 16) <= at <= address])
+    main = min((loop for loop in loops if _products(loop)), key=lambda loop: len(loop) / _products(loop), default=[])
+    return {
+        "name": binary.name + ("_decode" if arguments.get("DECODE") else ""),
+        "registers": int(re.search(r"REG:(\d+)", listing)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
+        "shared": binary.metadata.shared,
+        "products": _products(code.values()),
+        "per_product": len(main) / _products(main) if main else None,
+        "narrow_loads": _narrow_loads(binary.asm["ttgir"]),
+        "wide_loads": sum(bool(re.search(r"LDG\S*\.128", line)) for line in main or code.values()),
+    }
+
+
+def _products(lines):
+    return sum(bool(re.search(r"\bHG?MMA\b", line)) for line in lines)
+
+
+def _narrow_loads(ir):
+    """The loads of floating-point tiles in which a thread takes fewer than 16 adjacent bytes."""
+    runs = {name: int(run) for name, run in re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir)}
+    tile = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<b?f(\d+)>, (#\w+)>"
+    loads = re.findall(tile, ir)
+    return sum(runs.get(layout, 0) * int(bits) < 128 for bits, layout in loads)
