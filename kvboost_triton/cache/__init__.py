@@ -1,0 +1,1 @@
+"""Pages, chunks, matching and eviction. Knows no model."""

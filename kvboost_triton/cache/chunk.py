@@ -1,0 +1,73 @@
+"""Chunks of cached text, the trees that they form, and their two hashes."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import json
+from array import array
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TypeAlias
+
+import numpy as np
+
+Tokens: TypeAlias = "array[int]"  # of typecode "i"
+
+
+def root_hash(*identity: object) -> bytes:
+    """The hash that a tree starts from. Text is shared only between requests with the same one."""
+    return hashlib.sha256(json.dumps(identity).encode()).digest()
+
+
+def prefix_hash(previous: bytes, tokens: Tokens) -> bytes:
+    """Names a chunk together with all the text before it."""
+    return hashlib.sha256(b"prefix" + previous + tokens.tobytes()).digest()
+
+
+def content_hash(root: bytes, tokens: Tokens) -> bytes:
+    """Names a chunk's own text, wherever it stands."""
+    return hashlib.sha256(b"content" + root + tokens.tobytes()).digest()
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    """How many tokens the two begin with in common."""
+    length = min(len(first), len(second))
+    first, second = first[:length], second[:length]
+    return length if first == second else int((np.frombuffer(first, "i") != np.frombuffer(second, "i")).argmax())
+
+
+_tokens_of = attrgetter("tokens")
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """A run of tokens whose KV is in the pool. A tree's root is a chunk with no tokens and no parent."""
+
+    prefix_hash: bytes
+    content_hash: bytes = b""
+    tokens: Tokens = field(default_factory=lambda: array("i"))
+    start: int = 0  # the position of its first token
+    pages: Tokens = field(default_factory=lambda: array("i"))
+    parent: Chunk | None = field(default=None, repr=False)
+    children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+    def adopt(self, child: Chunk) -> None:
+        bisect.insort(self.children, child, key=_tokens_of)
+
+    def disown(self, child: Chunk) -> None:
+        del self.children[bisect.bisect_left(self.children, child.tokens, key=_tokens_of)]
+
+    def neighbours(self, tokens: Tokens) -> list[Chunk]:
+        """The children on either side of these tokens. None of the others has more in common with them."""
+        at = bisect.bisect_left(self.children, tokens, key=_tokens_of)
+        return self.children[max(0, at - 1) : at + 1]
+
+    def best_child(self, tokens: Tokens) -> tuple[Chunk, int]:
+        """The child that begins most like these tokens, and for how many of them; 0 if none does."""
+        options = [(child, common_length(child.tokens, tokens)) for child in self.neighbours(tokens)]
+        return max(options, key=lambda option: option[1], default=(self, 0))

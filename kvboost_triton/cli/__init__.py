@@ -1,0 +1,73 @@
+"""The `kvboost-triton` command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kvboost_triton.options import EngineOptions, RequestOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _value(text: str) -> Any:
+    """A number where the text is one. The options' own checks do the rest."""
+    for kind in int, float:
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[EngineOptions | RequestOptions]) -> None:
+    group = parser.add_argument_group(title)
+    for option in dataclasses.fields(options):
+        if meaning := option.metadata["help"]:
+            flag, kind = "--" + option.name.replace("_", "-"), str(option.type)
+            if option.default not in (None, ()):
+                meaning += f" (default: {option.default})"
+            if kind == "bool":
+                group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+            elif kind.startswith("tuple"):
+                group.add_argument(flag, action="append", metavar="TEXT", help=meaning)
+            else:
+                group.add_argument(flag, type=str if kind.startswith("str") else _value, metavar="X", help=meaning)
+
+
+def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
+    """The options of one kind that the command line sets, checked."""
+    given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
+    options.parse(given)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kvboost-triton", description="KV cache reuse for Hugging Face models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="run a chat, with first-token times beside plain transformers'")
+    generate = commands.add_parser("generate", help="answer one prompt")
+    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
+    _add_flags(generate, "generation", RequestOptions)
+    for command in demo, generate:
+        command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
+        _add_flags(command, "engine", EngineOptions)
+    doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
+    doctor.add_argument("--device", help="the device to check (default: the best one present)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
+    except (ValueError, OSError, RuntimeError, FloatingPointError) as error:
+        print(f"kvboost-triton: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,57 @@
+"""`kvboost-triton doctor`: what is installed, what will run, and whether the kernels are right on it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import platform
+
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton import ops, selfcheck
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = devices.resolve(arguments.device)
+    print(f"{'device':<16}{devices.describe(device)}")
+    print(f"{'python':<16}{platform.python_version()}")
+    for package in "kvboost-triton", "torch", "triton", "transformers":
+        print(f"{package:<16}{_version(package)}")
+    print(f"{'CUDA':<16}{torch.version.cuda or 'not in this build of torch'}")
+
+    if importlib.util.find_spec("triton") is None:
+        print(f"{'backend':<16}torch: Triton is not installed, so there are no kernels to check")
+        return 0
+    on_card = (devices.capability(device) or 0) >= 80
+    if not on_card:
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    where = "in Triton's interpreter, on the CPU" if ops.interpreting() else "on the card"
+    print(f"\nEach kernel against its reference, {where}:")
+    # The interpreter's bfloat16 arithmetic is wrong, whatever the kernel.
+    dtypes = [torch.float16, torch.float32] + ([] if ops.interpreting() else [torch.bfloat16])
+    sound = all([_check(device if on_card else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
+    reason = "the kernels need an NVIDIA card, sm_80 or newer" if not on_card else "a kernel failed its check"
+    print(f"\n{'backend':<16}{'triton' if on_card and sound else f'torch: {reason}'}")
+    return int(not sound)
+
+
+def _check(device: torch.device, dtype: torch.dtype) -> bool:
+    name = str(dtype).removeprefix("torch.")
+    try:
+        outcomes = selfcheck.run(ops.load("triton"), ops.load("torch"), device, selfcheck.Shape(dtype, 8, 2, 128, 16))
+    except Exception as error:  # reporting it is the point
+        print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")
+        return False
+    for outcome in outcomes:
+        print(f"  {name:<10}{outcome.kernel:<20}{'ok' if outcome.ok else 'FAILED':<8}largest error {outcome.error:.1e}")
+    return all(outcome.ok for outcome in outcomes)

@@ -1,0 +1,209 @@
+"""The public methods."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from kvboost_triton import device as devices
+from kvboost_triton.model import loading, support, untested
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
+from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
+from kvboost_triton.runtime import verify
+from kvboost_triton.runtime.generation import Generation
+from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
+from kvboost_triton.runtime.request import Request
+from kvboost_triton.runtime.scheduler import Scheduler
+from kvboost_triton.runtime.text import Detokenizer
+from kvboost_triton.runtime.worker import Worker
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_MODEL_DEFAULTS = ("repetition_penalty", "top_k", "top_p", "min_p")
+
+
+class KVBoost:
+    """Generates with a Hugging Face model, and does not compute again what it has already read.
+
+    Every method is safe from any thread. docs/api.md lists the options.
+    """
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
+        parsed = self._parse(options)
+        if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
+            raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
+        own = loading.adopt(model, parsed)
+        with devices.using(own.device):
+            paged = PagedModel(own, parsed)
+            if model.config.model_type not in support.TESTED:
+                untested.admit(paged, model)
+            scheduler = Scheduler(paged, parsed)
+
+        self.tokenizer = tokenizer
+        self.backend: str = paged.ops.name
+        self.device = paged.device
+        settings = own.generation_config
+        support.warn_of_ignored_settings(settings)
+        self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
+        eos = settings.eos_token_id
+        self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
+        capacity = scheduler.memory.pool.size * parsed.block_size
+        self._limit, limit_name = min(
+            (paged.context_length, f"the model's context length of {paged.context_length}"),
+            (capacity, f"the page pool's capacity of {capacity}; raise num_blocks"),
+        )
+        self._prompts = PromptEncoder(tokenizer, paged.vocab_size, self._limit, limit_name)
+        self._worker = Worker(scheduler)
+        weakref.finalize(self, self._worker.close)  # which also runs at exit
+
+    @classmethod
+    def from_pretrained(cls, model_name_or_path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
+        """Load a model and its tokenizer from the Hugging Face Hub or from a folder."""
+        names = [name for name in (model_name_or_path, options.pop("model_name", None)) if name is not None]
+        if len(names) != 1 or not isinstance(names[0], str | os.PathLike):
+            raise ValueError("from_pretrained() takes one model: a name on the Hugging Face Hub, or a folder")
+        hub = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
+        parsed = cls._parse(options)
+        model, tokenizer = loading.load(os.fspath(names[0]), parsed, hub)
+        return cls(model, tokenizer, **{**options, "device": devices.resolve(parsed.device)})
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        temperature: float = 1.0,
+        do_sample: bool = False,
+        **options: Any,
+    ) -> GenerationResult:
+        """Answer one prompt. `on_token` is called in this thread."""
+        options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
+        return self._start([self._request(prompt, options, time.perf_counter())], background=False)[0].result()
+
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
+        temperature: float = 1.0,
+        do_sample: bool = False,
+        **options: Any,
+    ) -> Generation:
+        """Like `generate`, but returns at once. `on_token` is called in a thread of its own."""
+        options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
+        return self._start([self._request(prompt, options, time.perf_counter())])[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int | Sequence[int] = 64,
+        temperature: float | Sequence[float] = 1.0,
+        do_sample: bool | Sequence[bool] = False,
+        **options: Any,
+    ) -> list[GenerationResult]:
+        """Answer several prompts together. Any option may be a list, with one value for each prompt."""
+        started = time.perf_counter()
+        options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
+        requests = []
+        for index, own in enumerate(RequestOptions.spread(options, len(_listed(prompts)))):
+            try:
+                requests.append(self._request(prompts[index], own, started))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from error.__cause__
+        generations = self._start(requests)
+        try:
+            return [generation.result() for generation in generations]
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
+
+    def warm(
+        self, prompt: Prompt = "", position_offset: int = 0, *, cache_salt: str | None = None, text: str | None = None
+    ) -> WarmResult:
+        """Read a text into the cache. `position_offset` has no effect, and `text` is another name for `prompt`."""
+        options = {"max_new_tokens": 0, "mode": GenerationMode.PREFIX_CACHE, "cache_salt": cache_salt}
+        request = self._request(prompt if text is None else text, options, time.perf_counter(), reply=False)
+        result = self._start([request])[0].result()
+        return WarmResult(chunks_stored=request.chunks_stored, token_count=result.prompt_tokens)
+
+    def verify_correctness(
+        self, prompts: Sequence[Prompt] | None = None, max_new_tokens: int = 32
+    ) -> CorrectnessReport:
+        """Answer each prompt greedily, without the cache and then from it. What this caches is dropped again."""
+        if max_new_tokens == 0:
+            raise ValueError("max_new_tokens must be at least 1, or there is nothing to compare")
+        salt, checks = uuid.uuid4().hex, []
+        try:
+            for prompt in verify.SAMPLE_PROMPTS if prompts is None else _listed(prompts):
+                tokens = self._prompts.encode(prompt).tolist()
+                plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
+                self.warm(tokens, cache_salt=salt)
+                checks.append(verify.compare(plain, self.generate(tokens, max_new_tokens, cache_salt=salt)))
+        finally:
+            self._worker.call(lambda scheduler: scheduler.memory.forget(salt))
+        return CorrectnessReport(checks)
+
+    def cache_stats(self) -> dict[str, float]:
+        return self._worker.call(lambda scheduler: scheduler.memory.cache_stats())
+
+    def paged_stats(self) -> dict[str, float]:
+        return self._worker.call(lambda scheduler: scheduler.memory.paged_stats())
+
+    def reset_cache(self) -> None:
+        """Forget all cached text and zero the counters. Requests under way carry on."""
+        self._worker.call(lambda scheduler: scheduler.memory.reset())
+
+    def close(self) -> None:
+        """Cancel the requests under way and free the pool."""
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @classmethod
+    def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
+        return EngineOptions.parse(options)
+
+    def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
+        defaults = {name: value for name, value in self._defaults.items() if options.get(name) is None}
+        parsed = RequestOptions.parse({**options, **defaults})
+        tokens = self._prompts.encode(prompt, reply=reply)
+        return Request(tokens, parsed, Detokenizer(self.tokenizer, parsed.stop), self._eos, self._limit, started)
+
+    def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
+        generations = [Generation(request.channel, self._canceller(request)) for request in requests]
+        self._worker.submit(requests)
+        for request, generation in zip(requests, generations, strict=True):
+            if request.options.on_token:
+                generation._deliver(request.options.on_token, background=background)
+        return generations
+
+    def _canceller(self, request: Request) -> Callable[[], None]:
+        # It refers to self, so that a Generation keeps its engine alive.
+        return lambda: self._worker.cancel(request)
+
+
+class CPUPagedEngine(KVBoost):
+    """The same engine, on the CPU."""
+
+    @classmethod
+    def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
+        if str(options.get("device") or "cpu") != "cpu":
+            raise ValueError(f"CPUPagedEngine runs on the CPU; use KVBoost for device={options['device']!r}")
+        return EngineOptions.parse({**options, "device": "cpu"})
+
+
+def _listed(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    if not isinstance(prompts, list | tuple):
+        raise ValueError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+    return prompts

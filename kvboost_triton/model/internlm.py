@@ -1,0 +1,69 @@
+"""InternLM checkpoints, read as the Llama models that they are.
+
+Their own modelling code comes with the checkpoint and does not use transformers' attention interface.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM
+
+MODEL_TYPES = ("internlm2", "internlm3")
+_SHARED_SETTINGS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "pad_token_id", "bos_token_id", "eos_token_id", "tie_word_embeddings"]
+_LLAMA_NAMES = {
+    "model.tok_embeddings.": "model.embed_tokens.",
+    ".attention.wo.": ".self_attn.o_proj.",
+    ".feed_forward.w1.": ".mlp.gate_proj.",
+    ".feed_forward.w2.": ".mlp.down_proj.",
+    ".feed_forward.w3.": ".mlp.up_proj.",
+    ".attention_norm.": ".input_layernorm.",
+    ".ffn_norm.": ".post_attention_layernorm.",
+}
+
+
+def llama_config(settings: Mapping[str, Any]) -> LlamaConfig:
+    rope = dict(settings.get("rope_parameters") or settings.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope.setdefault("rope_theta", float(settings.get("rope_theta", 10000)))
+    bias = settings.get("bias", settings["model_type"] == "internlm2")
+    if settings["model_type"] == "internlm2":
+        biases = {"attention_bias": bias, "mlp_bias": False}
+    else:
+        biases = {
+            "attention_bias": bool(bias or settings.get("qkv_bias") or settings.get("attention_bias")),
+            "mlp_bias": bool(bias or settings.get("mlp_bias")),
+        }
+    shared = {name: settings[name] for name in _SHARED_SETTINGS if settings.get(name) is not None}
+    return LlamaConfig(
+        **shared, **biases, rope_parameters=rope, dtype=settings.get("dtype") or settings.get("torch_dtype")
+    )
+
+
+def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: Any) -> LlamaForCausalLM:
+    config = llama_config(settings)
+    group = config.num_attention_heads // config.num_key_value_heads
+    mapped = {}
+    for name, weight in weights.items():
+        if ".attention.wqkv." in name:
+            # For each KV head: its group of query heads, then its key, then its value.
+            parts = weight.unflatten(0, (-1, group + 2, config.head_dim)).split([group, 1, 1], dim=1)
+            for letter, part in zip("qkv", parts, strict=True):
+                mapped[name.replace(".attention.wqkv.", f".self_attn.{letter}_proj.")] = part.flatten(0, 2)
+        elif name.startswith("output."):
+            mapped[name.replace("output.", "lm_head.")] = weight
+        elif not name.endswith("inv_freq"):
+            for theirs, ours in _LLAMA_NAMES.items():
+                name = name.replace(theirs, ours)
+            mapped[name] = weight
+    # Llama has a bias on all four attention projections or on none. InternLM3 can have it on some.
+    for name in [name for name in mapped if config.attention_bias and ".self_attn." in name]:
+        mapped.setdefault(name.replace(".weight", ".bias"), mapped[name].new_zeros(len(mapped[name])))
+    model, report = LlamaForCausalLM.from_pretrained(
+        None, config=config, state_dict=mapped, dtype=dtype, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"the {settings['model_type']} checkpoint has no weights for {min(report['missing_keys'])}")
+    return model

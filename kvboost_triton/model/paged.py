@@ -1,0 +1,147 @@
+"""A Hugging Face model that runs on paged attention, one packed step at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvboost_triton import device as devices
+from kvboost_triton import ops
+from kvboost_triton.batch import Ints, PagedBatch, slots_of
+from kvboost_triton.model import hook, rope
+from kvboost_triton.model.hook import Layer
+from kvboost_triton.model.support import TESTED, UnsupportedModel
+from kvboost_triton.options import EngineOptions
+from kvboost_triton.selfcheck import Shape
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One sequence's part in a step."""
+
+    tokens: Ints
+    positions: Ints  # ascending
+    pages: Sequence[int]
+    wants_logits: bool = False  # those of its last row
+    long_rope: bool = False
+
+
+class StepOutput(NamedTuple):
+    logits: Tensor  # [sequences that wanted them, vocabulary]
+    finite: Tensor  # [rows] bool
+
+
+class PagedModel:
+    """Takes over a model, which must be the engine's own copy, and owns the memory of the pages."""
+
+    def __init__(self, model: PreTrainedModel, options: EngineOptions) -> None:
+        self.module, self.device, self.dtype = model, model.device, model.dtype
+        self.config = model.config.get_text_config()
+        self.page_size = options.block_size
+        self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
+        self.context_length = rope.context_length(self.config)
+        self.long_above = rope.install(model)
+        self.upload = functools.partial(devices.upload, device=self.device)
+        self.config._attn_implementation = hook.NAME
+        # A list, not self, is in the hook's closure: a cycle would keep the pages until the next collection.
+        hidden = self._hidden = list[Tensor]()
+        model.get_decoder().register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
+
+        self.layers, (self.heads, self.kv_heads, self.head_size) = self._survey()
+        shape = functools.partial(Shape, self.dtype, self.heads, self.kv_heads, self.head_size, self.page_size)
+        self.shapes = {shape(layer.softcap) for layer in self.layers}
+        self.ops = ops.choose(options.backend, self.device, self.shapes)
+        self.page_bytes = 2 * len(self.layers) * self.page_size * self.kv_heads * self.head_size * self.dtype.itemsize
+        self.allocate(0)
+
+    def allocate(self, pages: int) -> None:
+        """Replace the pool. On the host, memory is only taken as pages get written."""
+        size = (len(self.layers), 2, pages, self.page_size, self.kv_heads, self.head_size)
+        with torch.inference_mode(False):
+            self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
+        self._planes = [layer.unbind() for layer in self.pool]
+
+    def uses_long_rope(self, length: int) -> bool:
+        return self.long_above is not None and length > self.long_above
+
+    def step(self, parts: Sequence[Rows]) -> StepOutput:
+        """Compute the rows, and write their KV to their pages. Nothing here waits for the device."""
+        batch = PagedBatch.build([part.positions for part in parts], [part.pages for part in parts], self.upload)
+        sampled = [extent.stop - 1 for extent, part in zip(batch.extents, parts, strict=True) if part.wants_logits]
+        columns = [
+            *(part.tokens for part in parts),
+            *(slots_of(part.pages, part.positions, self.page_size) for part in parts),
+            *(np.full(len(part.tokens), part.long_rope, dtype=np.int32) for part in parts),
+            np.array(sampled, dtype=np.int32),
+        ]
+        rows = len(batch.positions)
+        tokens, slots, long_rows, keep = self.upload(np.concatenate(columns)).split([rows, rows, rows, len(sampled)])
+
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            pages = self._planes[layer.number]
+            self.ops.kv_write(k, v, *pages, slots)
+            options = {"scale": layer.scale, "window": layer.window, "softcap": layer.softcap}
+            return self.ops.paged_attention(q, *pages, batch, **options)[0]
+
+        return self._forward(hook.Step(attend, long_rows), tokens, batch.positions, keep)
+
+    def copy_page(self, source: int, target: int, tokens: int) -> None:
+        """Copy the first tokens of a page."""
+        slots = np.array([[source], [target]], dtype=np.int32) * self.page_size + np.arange(tokens, dtype=np.int32)
+        read, write = self.upload(slots)
+        self.ops.paged_gather(self.pool, read, self.pool, write)
+
+    @torch.inference_mode()
+    def _forward(self, step: hook.Step, tokens: Tensor, positions: Tensor, keep: Tensor) -> StepOutput:
+        reset = hook.STEP.set(step)
+        try:
+            logits = self.module(
+                input_ids=tokens.long()[None],
+                position_ids=positions.long()[None],
+                use_cache=False,
+                logits_to_keep=keep.long(),
+                output_hidden_states=False,
+                output_attentions=False,
+                return_dict=True,
+            ).logits[0]
+            # Keys or values that are not finite make their own row's hidden state so too.
+            return StepOutput(logits, self._hidden[-1].isfinite().all(-1))
+        finally:
+            hook.STEP.reset(reset)
+            self._hidden.clear()
+
+    def _survey(self) -> tuple[list[Layer], tuple[int, int, int]]:
+        """Pass one token through the model, to see how each layer really attends."""
+        layers, shapes = [], set()
+
+        def record(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if v.shape != k.shape or not q.dtype == k.dtype == v.dtype == self.dtype:
+                raise NotImplementedError("its queries, keys and values differ in head size or dtype")
+            layers.append(layer)
+            shapes.add((q.shape[1], *k.shape[1:]))
+            return torch.zeros_like(q)
+
+        zero = self.upload(np.zeros(1, dtype=np.int32))
+        refuse: Callable[[str], Any] = functools.partial(UnsupportedModel, self.module.config)
+        try:
+            self._forward(hook.Step(record, zero), zero, zero, zero)
+        except (NotImplementedError, AttributeError, TypeError, KeyError, IndexError) as error:
+            raise refuse(
+                str(error) if isinstance(error, NotImplementedError) else f"a trial step raised {error!r}"
+            ) from error
+        if [layer.number for layer in layers] != list(range(self.config.num_hidden_layers)):
+            raise refuse("not every layer attends once, through transformers' attention interface")
+        if len(shapes) > 1:
+            raise refuse("its layers differ in their numbers or sizes of heads")
+        kinds = getattr(self.config, "layer_types", None)
+        slides = "sliding_attention" in kinds if kinds else getattr(self.config, "sliding_window", None)
+        if slides and self.config.model_type not in TESTED and not any(layer.window for layer in layers):
+            raise refuse("its sliding window exists only in the attention mask")
+        return layers, shapes.pop()

@@ -1,0 +1,71 @@
+"""Which models the engine takes, and the reason for each that it does not."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+TESTED = frozenset(
+    ["gemma", "gemma2", "gemma3_text", "granite", "internlm2", "internlm3", "llama", "mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "stablelm"]
+)
+_ALIBI = "ALiBi biases"
+_LEARNED = "learned position embeddings"
+_WITHOUT_ROPE = {
+    "bloom": _ALIBI,
+    "mpt": _ALIBI,
+    "gpt2": _LEARNED,
+    "gpt_bigcode": _LEARNED,
+    "gpt_neo": _LEARNED,
+    "opt": _LEARNED,
+}
+# Settings that change what transformers generates and that the engine does not apply, with their neutral values.
+_NOT_APPLIED: dict[str, Any] = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "typical_p": 1.0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "stop_strings": [],
+    "sequence_bias": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+
+
+class UnsupportedModel(ValueError):
+    def __init__(self, config: PreTrainedConfig, reason: str) -> None:
+        super().__init__(f"{config.model_type} models are not supported: {reason}")
+
+
+def check_config(config: PreTrainedConfig, strict: bool) -> None:
+    """Refuse what the config alone rules out, before any weights are read."""
+    text = config.get_text_config()
+    if config.is_encoder_decoder:
+        raise UnsupportedModel(config, "the engine runs decoder-only models")
+    if getattr(text, "alibi", False) or not getattr(text, "rope_parameters", None):
+        other = _ALIBI if getattr(text, "alibi", False) else _WITHOUT_ROPE.get(config.model_type)
+        found = f"it uses {other}" if other else "its config has no rope_parameters"
+        raise UnsupportedModel(config, f"the engine needs rotary position embeddings (RoPE), and {found}")
+    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModel(config, f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        raise UnsupportedModel(config, "its attention is not causal")
+    if strict and config.model_type not in TESTED:
+        raise UnsupportedModel(
+            config, f"the tested architectures are {', '.join(sorted(TESTED))}. Pass strict=False to try it anyway"
+        )
+
+
+def warn_of_ignored_settings(generation_config: Any) -> None:
+    ignored = [name for name, off in _NOT_APPLIED.items() if getattr(generation_config, name, None) not in (None, off)]
+    if ignored:
+        warnings.warn(
+            f"the model's generation config sets {', '.join(ignored)}, which the engine does not apply: "
+            "its output may differ from transformers' generate()",
+            stacklevel=2,
+        )

@@ -1,0 +1,164 @@
+"""The options of an engine and of a request, validated once, where they come in."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Self
+
+Parser = Callable[[Any], Any]
+
+
+class GenerationMode(StrEnum):
+    BASELINE = "baseline"
+    PREFIX_CACHE = "prefix_cache"
+    CHUNK_KV_REUSE = "chunk_kv_reuse"
+
+
+class _Expected(Exception):
+    """A parser's refusal. It holds what the parser would have taken."""
+
+
+def _integer(low: int, high: float = math.inf) -> Parser:
+    def parse(value: Any) -> int:
+        # A whole float is welcome: byte counts get written as 4e9.
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (real and low <= value <= high and value % 1 == 0):
+            raise _Expected(
+                f"a whole number, {low} or more" if high == math.inf else f"a whole number, {low} to {high}"
+            )
+        return int(value)
+
+    return parse
+
+
+def _number(low: float, high: float = math.inf, *, above: bool = False) -> Parser:
+    def parse(value: Any) -> float:
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        if not (real and low <= value <= high) or (above and value == low):
+            start = f"above {low}" if above else f"at least {low}"
+            raise _Expected(f"a finite number {start}" + (f" and at most {high}" if high < math.inf else ""))
+        return float(value)
+
+    return parse
+
+
+def _choice(*choices: Any) -> Parser:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise _Expected("one of " + ", ".join(str(choice) for choice in choices))
+        return choices[choices.index(value)]
+
+    return parse
+
+
+def _dtype(value: Any) -> str | None:
+    name = str(value).removeprefix("torch.")
+    name = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(name, name)
+    return None if name == "auto" else _choice("float16", "bfloat16", "float32")(name)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise _Expected("a string")
+    return value
+
+
+def _callable(value: Any) -> Any:
+    if not callable(value):
+        raise _Expected("a function")
+    return value
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or not all(isinstance(item, str) and item for item in strings):
+        raise _Expected("a string or a list of strings, none of them empty")
+    return tuple(strings)
+
+
+_flag = _choice(True, False)
+
+
+def _option(default: Any, parse: Parser, meaning: str = "") -> Any:
+    return field(default=default, metadata={"parse": parse, "help": meaning})
+
+
+@dataclass(frozen=True)
+class _Validated:
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Check each value. None stands for the default."""
+        known = {option.name: option for option in dataclasses.fields(cls)}
+        values = {}
+        for name, value in given.items():
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
+                raise ValueError(f"unknown option {name!r}: {hint}")
+            try:
+                if value is not None:
+                    values[name] = known[name].metadata["parse"](value)
+            except _Expected as expected:
+                raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class EngineOptions(_Validated):
+    device: str | None = _option(None, str, "cuda, cuda:N, mps or cpu (default: the first of these that is present)")
+    dtype: str | None = _option(None, _dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)")
+    backend: str = _option("auto", _choice("auto", "triton", "torch"), "auto, triton or torch")
+    strict: bool = _option(True, _flag, "refuse architectures that are not on the tested list")
+    chunk_size: int = _option(128, _integer(1), "tokens in a chunk, the unit of hashing and eviction")
+    block_size: int = _option(16, _choice(*(1 << power for power in range(9))), "tokens in a page")
+    num_blocks: int | None = _option(None, _integer(1), "pages in the pool (default: by free memory)")
+    prefill_chunk_size: int = _option(2048, _integer(0), "the most prompt tokens in one step; 0 for no limit")
+    max_batch_size: int = _option(32, _integer(1), "the most requests that run at once")
+    max_cache_bytes: int | None = _option(None, _integer(0), "the most bytes kept for text that no request is using")
+    max_chunks: int | None = _option(None, _integer(0), "the most chunks kept (default: no limit)")
+    recency_window_chunks: int = _option(8, _integer(0), "how many of the latest chunks are evicted last")
+
+    def __post_init__(self) -> None:
+        if self.chunk_size % self.block_size:
+            raise ValueError(f"chunk_size ({self.chunk_size}) must be a multiple of block_size ({self.block_size})")
+
+
+@dataclass(frozen=True)
+class RequestOptions(_Validated):
+    max_new_tokens: int = _option(64, _integer(0), "the most tokens to generate")
+    mode: GenerationMode = _option(GenerationMode.CHUNK_KV_REUSE, _choice(*GenerationMode))  # noqa: RUF009
+    temperature: float = _option(1.0, _number(0), "used when sampling; 0 is greedy")
+    do_sample: bool = _option(False, _flag, "sample, instead of taking the likeliest token")
+    top_p: float = _option(1.0, _number(0, 1), "sample from the likeliest tokens that add up to this probability")
+    top_k: int = _option(0, _integer(0), "sample from this many of the likeliest tokens; 0 for all")
+    min_p: float = _option(0.0, _number(0, 1), "leave out tokens less likely than this share of the likeliest")
+    repetition_penalty: float = _option(1.0, _number(0, above=True), "above 1, weakens tokens already in the text")
+    presence_penalty: float = _option(0.0, _number(-2, 2), "taken off the logit of each token already generated")
+    frequency_penalty: float = _option(0.0, _number(-2, 2), "the same, for each time that it was generated")
+    seed: int | None = _option(None, _integer(-(1 << 63), (1 << 64) - 1), "makes sampling repeatable")
+    stop: tuple[str, ...] = _option((), _stop, "end the answer before this text")
+    logprobs: int | None = _option(None, _integer(0, 100))
+    on_token: Callable[[int], object] | None = _option(None, _callable)
+    cache_salt: str | None = _option(None, _text)
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.temperature > 0
+
+    @staticmethod
+    def spread(given: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+        """The options of each prompt in a batch. A list holds a value for each, unless it is a list of stop strings."""
+        spread: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, value in given.items():
+            listed = isinstance(value, list | tuple) and not (name == "stop" and all(isinstance(v, str) for v in value))
+            if listed and len(value) != count:
+                raise ValueError(f"{name} has {len(value)} values for {count} prompts")
+            for index, own in enumerate(spread):
+                own[name] = value[index] if listed else value
+        return spread

@@ -1,0 +1,64 @@
+"""What the engine's methods return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from kvboost_triton.options import GenerationMode
+
+
+class TokenLogprob(NamedTuple):
+    """One generated token under the model's own distribution, before penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationResult:
+    output_text: str
+    output_token_ids: list[int]
+    generated_tokens: int
+    finish_reason: str  # "stop", "length" or "cancelled"
+    mode: GenerationMode
+    ttft_ms: float
+    total_ms: float
+    tokens_per_sec: float
+    prompt_tokens: int
+    cached_tokens: int
+    recomputed_tokens: int
+    kv_reuse_ratio: float
+    exact: bool
+    first_token_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
+    logprobs: list[TokenLogprob] | None = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmResult:
+    chunks_stored: int
+    token_count: int
+
+    def __int__(self) -> int:
+        return self.chunks_stored
+
+
+class PromptCheck(NamedTuple):
+    match: bool  # the same greedy tokens with and without the cache
+    kl: float  # of the first token's distribution
+    reuse: float  # the share of the prompt that came from the cache
+
+
+@dataclass(frozen=True)
+class CorrectnessReport:
+    """True only if every answer matched and every prompt really used the cache."""
+
+    checks: list[PromptCheck]
+
+    def __bool__(self) -> bool:
+        return bool(self.checks) and all(check.match and check.reuse > 0 for check in self.checks)

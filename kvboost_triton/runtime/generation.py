@@ -1,0 +1,132 @@
+"""A caller's handle on a request, and the channel through which the scheduler feeds it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from kvboost_triton.results import GenerationResult
+
+
+class Piece(NamedTuple):
+    token: int | None  # None for text that was held back until the end
+    text: str
+
+
+class Channel:
+    """Written by the scheduler, which never waits for a reader. Every reader sees all of it."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.outcome: Future[GenerationResult] = Future()
+        self._wakers: set[Callable[[], object]] = set()
+
+    def put(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        self._wake()
+
+    def close(self, outcome: GenerationResult | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            self.outcome.set_exception(outcome)
+        else:
+            self.outcome.set_result(outcome)
+        self._wake()
+
+    def _wake(self) -> None:
+        for waker in self._wakers.copy():
+            with contextlib.suppress(RuntimeError):  # a reader's event loop has closed
+                waker()
+
+    def poll(self, waker: Callable[[], object]) -> Iterator[Piece | None]:
+        """Every piece, and None whenever the reader should wait for `waker` to be called."""
+        self._wakers.add(waker)
+        try:
+            read = 0
+            while True:
+                closed = self.outcome.done()
+                if read < len(self.pieces):
+                    yield self.pieces[read]
+                    read += 1
+                elif closed:
+                    self.outcome.result()
+                    return
+                else:
+                    yield None
+        finally:
+            self._wakers.discard(waker)
+
+
+class Generation:
+    """A request under way. Iterate over it, with `for` or `async for`, to get its text as it comes."""
+
+    def __init__(self, channel: Channel, cancel: Callable[[], None]) -> None:
+        self._channel, self._cancel = channel, cancel
+        self._outcome = channel.outcome
+
+    def result(self, timeout: float | None = None) -> GenerationResult:
+        """Wait for the end. Ctrl-C cancels the request; a timeout leaves it running."""
+        with self._cancelling_on(KeyboardInterrupt):
+            return self._outcome.result(timeout)
+
+    def cancel(self) -> None:
+        """Stop after the current step. The result then holds what was generated so far."""
+        self._cancel()
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (piece.text for piece in self._pieces() if piece.text)
+        self.result()
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        news = asyncio.Event()
+        with self._cancelling_on(asyncio.CancelledError):
+            for piece in self._channel.poll(
+                functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+            ):
+                if piece is None:
+                    await news.wait()
+                    news.clear()
+                elif piece.text:
+                    yield piece.text
+            await asyncio.shield(asyncio.wrap_future(self._outcome))
+
+    def _pieces(self) -> Iterator[Piece]:
+        news = threading.Event()
+        for piece in self._channel.poll(news.set):
+            if piece is None:
+                with self._cancelling_on(KeyboardInterrupt):
+                    news.wait()
+                news.clear()
+            else:
+                yield piece
+
+    def _deliver(self, on_token: Callable[[int], object], *, background: bool) -> None:
+        """Call `on_token` with each token, off the scheduler's thread, so that it can be slow or use the engine."""
+        outcome = self._outcome = Future()
+
+        def work() -> None:
+            try:
+                for piece in self._pieces():
+                    if piece.token is not None:
+                        on_token(piece.token)
+                outcome.set_result(self._channel.outcome.result())
+            except BaseException as error:  # result() raises it
+                self.cancel()
+                outcome.set_exception(error)
+
+        if background:
+            threading.Thread(target=work, name="kvboost-on-token", daemon=True).start()
+        else:
+            work()
+
+    @contextlib.contextmanager
+    def _cancelling_on(self, interruption: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except interruption:
+            self.cancel()
+            raise

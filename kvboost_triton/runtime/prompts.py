@@ -1,0 +1,89 @@
+"""Turns a prompt of any kind into checked token ids."""
+
+from __future__ import annotations
+
+import numbers
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jinja2
+import numpy as np
+
+from kvboost_triton.cache.chunk import Tokens
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, vocab_size: int, limit: int, limit_name: str) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._limit, self._limit_name = limit, limit_name
+
+    def encode(self, prompt: Prompt, *, reply: bool = True) -> Tokens:
+        """With `reply`, chat messages end in the template's opening of an assistant's turn."""
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise ValueError(f"{_KINDS}, not {type(prompt).__name__}")
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        ids: Sequence[Any] = prompt
+        if isinstance(prompt, str):
+            # Text that has been through a chat template already carries its BOS.
+            bos = self._tokenizer.bos_token
+            ids = self._tokenize(prompt, special=not (bos and prompt.startswith(bos)))
+        elif isinstance(prompt[0], Mapping):
+            ids = self._tokenize(self._render(prompt, reply), special=False)
+        if not ids:
+            raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
+        if len(ids) > self._limit:
+            raise self._too_long(str(len(ids)))
+        return self._checked(ids)
+
+    def _render(self, messages: Sequence[Any], reply: bool) -> str:
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+                raise ValueError(f"the 'content' of chat message {index} must be a string")
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise ValueError("this tokenizer has no chat template: give the prompt as a string")
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def _tokenize(self, text: str, special: bool) -> list[int]:
+        # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
+        length = 8 * self._limit + 4096
+        while True:
+            piece = text[:length]
+            try:
+                piece.encode()
+            except UnicodeEncodeError as error:
+                raise ValueError(f"the prompt is not valid Unicode: {error}") from None
+            ids = self._tokenizer(piece, add_special_tokens=special, return_attention_mask=False, verbose=False)
+            if length >= len(text):
+                return ids["input_ids"]
+            if len(ids["input_ids"]) > self._limit + 256:
+                raise self._too_long(f"more than {self._limit}")
+            length *= 2
+
+    def _checked(self, ids: Sequence[Any]) -> Tokens:
+        for kind in set(map(type, ids)):
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                hint = "; generate_batch() takes several prompts" if issubclass(kind, str | list) else ""
+                raise ValueError(f"{_KINDS}, and this list holds a {kind.__name__}{hint}")
+        try:
+            tokens = array("i", ids)
+            if np.array(tokens).view(np.uint32).max() < self._vocab_size:
+                return tokens
+        except OverflowError:
+            pass
+        wrong = next(token for token in ids if not 0 <= token < self._vocab_size)
+        raise ValueError(f"token id {wrong} is out of range: the model's ids are 0 to {self._vocab_size - 1}")
+
+    def _too_long(self, count: str) -> ValueError:
+        return ValueError(f"the prompt has {count} tokens, over {self._limit_name}")

@@ -1,0 +1,110 @@
+"""One request: its tokens, how far it has got, and the answer that it is building."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvboost_triton.cache.chunk import Chunk, Tokens
+from kvboost_triton.options import GenerationMode, RequestOptions
+from kvboost_triton.results import GenerationResult, TokenLogprob
+from kvboost_triton.runtime.generation import Channel, Piece
+from kvboost_triton.runtime.sampling import Sampler, token_logprob
+from kvboost_triton.runtime.text import Detokenizer
+
+
+@dataclass(eq=False)
+class Placement:
+    """A running request's place in the pool."""
+
+    root: bytes
+    long_rope: bool
+    pages: Tokens = field(default_factory=lambda: array("i"))
+    computed: int = 0  # every position below this has its KV in the pages
+    published: int = 0
+    tip: Chunk | None = None  # the last whole chunk published
+
+
+class Request:
+    """Made by the caller's thread, and from then on touched only by the scheduler's."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        options: RequestOptions,
+        text: Detokenizer,
+        eos: frozenset[int],
+        limit: int,
+        started: float,
+    ) -> None:
+        self.tokens = prompt[:]  # the prompt, then the answer
+        self.prompt_length = len(prompt)
+        self.options = options
+        self.sampler = Sampler(options, prompt)
+        self.channel = Channel()
+        self.cached_tokens = 0
+        self.chunks_stored = 0
+        self.finish_reason: str | None = None
+        self._text, self._eos, self._started = text, eos, started
+        # The last token is sampled but never computed, so it may stand one past the limit.
+        self._max_length = min(len(prompt) + options.max_new_tokens, limit + 1)
+        self._first_token_at: float | None = None
+        self._first_logits: NDArray[np.float32] | None = None
+        self._logprobs: list[TokenLogprob] = []
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.options.mode != GenerationMode.BASELINE
+
+    @property
+    def generates(self) -> bool:
+        return self.options.max_new_tokens > 0
+
+    @property
+    def answering(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def reusable(self) -> Tokens:
+        """The tokens that may come from the cache. The last one has to be computed, for its logits."""
+        return self.tokens[: len(self.tokens) - self.generates]
+
+    def accept(self, token: int, logits: Tensor) -> None:
+        if not self.answering:
+            self._first_token_at = time.perf_counter()
+            self._first_logits = logits.cpu().float().numpy().copy()
+        if self.options.logprobs is not None:
+            self._logprobs.append(token_logprob(logits, token, self.options.logprobs))
+        self.tokens.append(token)
+        self.sampler.record(token)
+        self.channel.put(Piece(token, "" if token in self._eos else self._text.add(token)))
+        if token in self._eos or self._text.stopped:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self._max_length:
+            self.finish_reason = "length"
+
+    def result(self) -> GenerationResult:
+        self.channel.put(Piece(None, self._text.finish()))
+        output, now = self.tokens[self.prompt_length :].tolist(), time.perf_counter()
+        return GenerationResult(
+            output_text="".join(piece.text for piece in self.channel.pieces),
+            output_token_ids=output,
+            generated_tokens=len(output),
+            finish_reason=self.finish_reason or "cancelled",
+            mode=self.options.mode,
+            ttft_ms=1000 * ((self._first_token_at or now) - self._started),
+            total_ms=1000 * (now - self._started),
+            tokens_per_sec=len(output) / (now - self._started),
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens,
+            recomputed_tokens=0,
+            kv_reuse_ratio=self.cached_tokens / self.prompt_length,
+            exact=True,
+            first_token_logits=self._first_logits,
+            logprobs=None if self.options.logprobs is None else self._logprobs,
+        )

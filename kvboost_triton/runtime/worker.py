@@ -1,0 +1,93 @@
+"""The thread that runs the scheduler, and the only way in to it."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton.runtime.request import Request
+from kvboost_triton.runtime.scheduler import Scheduler
+
+T = TypeVar("T")
+Job = Callable[[Scheduler], Any]
+
+
+class Worker:
+    """Runs jobs from other threads between steps, in the order that they were posted."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        # SimpleQueue is re-entrant, as it must be: garbage collection can call close() anywhere.
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._ended: Future[None] = Future()
+        self._pending: set[Callable[[Exception], None]] = set()  # how to tell each waiting caller of the end
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, args=(scheduler,), name="kvboost-scheduler", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request]) -> None:
+        """The requests arrive together, so they can share their first step."""
+        for request in requests:
+            self._expect(request.channel.outcome, request.channel.close)
+        self._inbox.put(lambda scheduler: scheduler.waiting.extend(requests))
+
+    def cancel(self, request: Request) -> None:
+        self._inbox.put(lambda scheduler: scheduler.cancel(request))
+
+    def call(self, job: Callable[[Scheduler], T]) -> T:
+        answer: Future[T] = Future()
+        self._expect(answer, answer.set_exception)
+        self._inbox.put(lambda scheduler: answer.set_result(job(scheduler)))
+        return answer.result()
+
+    def close(self) -> None:
+        """Cancel what is under way, and wait for the thread."""
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread and os.getpid() == self._process:
+            self._thread.join()
+
+    def _expect(self, future: Future[Any], fail: Callable[[Exception], None]) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("an engine does not survive fork(): make it in the process that uses it")
+        with self._lock:
+            if self._ended.done():
+                raise self._why_ended()
+            self._pending.add(fail)
+        future.add_done_callback(lambda _: self._pending.discard(fail))
+
+    def _why_ended(self) -> RuntimeError:
+        cause = self._ended.exception()
+        error = RuntimeError(f"the engine has stopped on an error: {cause!r}" if cause else "the engine is closed")
+        error.__cause__ = cause
+        return error
+
+    def _serve(self, scheduler: Scheduler) -> None:
+        failure = None
+        try:
+            with devices.using(scheduler.model.device), torch.inference_mode():
+                while self._read_inbox(scheduler):
+                    scheduler.step()
+                for request in [*scheduler.running, *scheduler.waiting]:
+                    scheduler.cancel(request)
+        except BaseException as error:  # nobody may be left waiting, whatever it was
+            failure = error
+        with self._lock:
+            self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+        for fail in self._pending.copy():
+            fail(self._why_ended())
+
+    def _read_inbox(self, scheduler: Scheduler) -> bool:
+        """Run the jobs that have come, waiting for one if there is no other work. False once closed."""
+        for _ in range(self._inbox.qsize() if scheduler.busy else max(1, self._inbox.qsize())):
+            job = self._inbox.get()
+            if job is None:
+                return False
+            job(scheduler)
+        return True

@@ -1,0 +1,90 @@
+"""Runs each kernel beside its reference, on the device and in the shape that it is about to serve."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost_triton import device as devices
+from kvboost_triton.batch import PagedBatch
+
+if TYPE_CHECKING:
+    from kvboost_triton.ops import Ops
+
+# The largest error allowed on values of about unit size: a few roundings in that type.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_KEYS = 600  # enough to be split
+
+
+class Shape(NamedTuple):
+    """All that a compiled kernel depends on."""
+
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    softcap: float | None = None
+
+
+class Outcome(NamedTuple):
+    kernel: str
+    error: float
+    ok: bool
+
+
+def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> list[Outcome]:
+    with devices.using(device), torch.inference_mode():
+        outcomes = []
+        for name, tolerance, got, expected in _pairs(kernels, reference, device, shape):
+            error = float((got.cpu().double() - expected.cpu().double()).abs().max())
+            outcomes.append(Outcome(name, error, error <= tolerance))
+        return outcomes
+
+
+def _pairs(
+    kernels: Ops, reference: Ops, device: torch.device, shape: Shape
+) -> Iterator[tuple[str, float, Tensor, Tensor]]:
+    rng, upload = np.random.default_rng(0), functools.partial(devices.upload, device=device)
+    count, tolerance = -(-_KEYS // shape.page_size), TOLERANCE[shape.dtype]
+
+    def random(*size: int) -> Tensor:
+        return upload(rng.standard_normal((*size, shape.head_size), dtype=np.float32)).to(shape.dtype)
+
+    pool = random(1, 2, count, shape.page_size, shape.kv_heads)
+    pages = rng.permutation(count).astype(np.int32)
+    for name, positions in (
+        ("decode attention", [_KEYS - 1]),
+        ("prefill attention", [7, 290, *range(_KEYS - 20, _KEYS)]),
+    ):
+        q = random(len(positions), shape.heads)
+        options = {"scale": shape.head_size**-0.5, "softcap": shape.softcap, "return_lse": True}
+        got, expected = [], []
+        for window in None, 100:  # the first is split over several programs, and the second is not
+            batch = PagedBatch.build([positions], [pages], upload)
+            got += kernels.paged_attention(q, *pool[0], batch, window=window, **options)
+            exact = [part.cpu().double() for part in (q, *pool[0])]
+            batch = PagedBatch.build([positions], [pages])
+            expected += reference.paged_attention(*exact, batch, window=window, **options)
+        yield name, tolerance, _joined(got), _joined(expected)
+
+    slots = upload(rng.permutation(_KEYS)[:40].astype(np.int32))
+    k, v = random(2, 40, shape.kv_heads)
+    ours, theirs = pool.clone(), pool.clone()
+    kernels.kv_write(k, v, *ours[0], slots)
+    reference.kv_write(k, v, *theirs[0], slots)
+    yield "KV write", 0, ours, theirs
+
+    ours, theirs = pool.clone(), pool.clone()
+    kernels.paged_gather(ours, slots[:20], ours, slots[20:])
+    reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
+    yield "paged gather", 0, ours, theirs
+
+
+def _joined(parts: list[Tensor | None]) -> Tensor:
+    return torch.cat([part.cpu().double().flatten() for part in parts if part is not None])

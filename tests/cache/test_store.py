@@ -1,0 +1,92 @@
+from array import array
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvboost_triton.cache.chunk import common_length, root_hash
+from kvboost_triton.cache.pool import PagePool
+from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.options import EngineOptions
+from tests.tiny import assert_sound
+
+ROOT = root_hash("test")
+texts = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14).map(lambda tokens: array("i", tokens))
+
+
+def make_store(pages, spared=0):
+    return ChunkStore(PagePool(pages), EngineOptions(chunk_size=4, block_size=2, recency_window_chunks=spared), pages)
+
+
+def read(store, tokens, slots=None, root=ROOT):
+    """Do to the store what a request does. `slots` notes, for each slot, the text up to it."""
+    tokens = array("i", tokens)
+    found = store.match(root, tokens)
+    store.touch(found.chunks)
+    pages = found.pages[: found.length // 2]
+    store.pool.hold(pages)
+    kept = 2 * len(pages)
+    pages.extend(store.allocate((len(tokens) + 1) // 2 - len(pages)))
+    if slots is not None:
+        slots.update({(pages[at // 2], at % 2): tokens[: at + 1] for at in range(kept, len(tokens))})
+    store.publish(root, tokens, pages, len(tokens), None)
+    store.pool.release(pages)
+    return found.length
+
+
+@given(st.lists(texts, max_size=12), st.sampled_from([7, 12, 200]))
+def test_a_match_is_the_longest_there_is_and_its_pages_hold_that_text(history, size):
+    store, slots = make_store(size), {}
+    for index, tokens in enumerate(history):
+        found = store.match(ROOT, tokens)
+        longest = max((common_length(tokens, earlier) for earlier in history[:index]), default=0)
+        assert found.length <= longest if store.evictions else found.length == longest
+        assert all(slots[found.pages[at // 2], at % 2] == tokens[: at + 1] for at in range(found.length))
+        read(store, tokens, slots)
+        assert store.match(ROOT, tokens).length == len(tokens)
+        assert_sound(store, [])
+    store.clear()
+    assert (store.pool.free, store.chunks, store._roots) == (size, {}, {})
+
+
+def test_the_two_hashes():
+    store = make_store(20)
+    read(store, [1, 2, 3, 4] * 2)
+    read(store, [1, 2, 3, 4], root=root_hash("other"))
+    first, second, foreign = store.chunks.values()
+    assert len({first.prefix_hash, second.prefix_hash, foreign.prefix_hash}) == 3
+    assert first.content_hash == second.content_hash != foreign.content_hash
+
+
+def test_a_short_chunk_gives_way_to_its_continuation():
+    store = make_store(20)
+    for length in 1, 3, 2, 6:
+        read(store, range(length))
+    assert [chunk.tokens.tolist() for chunk in store.chunks.values()] == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_eviction_takes_the_oldest_text_from_its_end():
+    store = make_store(8)
+    for token, length in (1, 8), (2, 8), (3, 4):
+        read(store, [token] * length)
+    assert [store.match(ROOT, array("i", [token] * 8)).length for token in (1, 2, 3)] == [4, 8, 4]
+
+
+def test_text_in_steady_use_survives_a_flood_and_then_ages():
+    store = make_store(12)
+    for _ in range(3):
+        read(store, [0] * 4)
+    for document in range(1, 100):
+        read(store, [document] * 4)
+        if document % 8 == 0:  # by which time a plain LRU has turned over
+            assert read(store, [0] * 4) == 4
+    for document in range(100, 200):
+        read(store, [document] * 4)
+    assert read(store, [0] * 4) == 0
+
+
+def test_the_latest_chunks_are_spared():
+    for spared, kept in (0, 0), (1, 4):
+        store = make_store(4, spared)
+        for token in 1, 1, 1, 2, 3:
+            read(store, [token] * 4)
+        assert store.match(ROOT, array("i", [2] * 4)).length == kept

@@ -1,0 +1,82 @@
+"""No silent fallback."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton import ops, selfcheck
+from tests import tiny
+
+SHAPE = selfcheck.Shape(torch.float32, 2, 1, 64, 16)
+CARD = torch.device("cuda:0")
+pytestmark = tiny.needs_triton
+
+
+@pytest.fixture
+def kernels_are(monkeypatch):
+    """Puts other functions in the kernels' place, on a pretend card whose checks run on the CPU."""
+    reference, run = ops.load("torch"), selfcheck.run
+    monkeypatch.setattr(ops, "interpreting", lambda: False)
+    monkeypatch.setattr(devices, "capability", lambda device: 86)
+    monkeypatch.setattr(selfcheck, "run", lambda ours, theirs, _, shape: run(ours, theirs, torch.device("cpu"), shape))
+
+    def replace(**functions):
+        kernels = dataclasses.replace(reference, name="triton", **functions)
+        monkeypatch.setattr(ops, "load", {"torch": reference, "triton": kernels}.get)
+
+    ops._fault.cache_clear()
+    yield replace
+    ops._fault.cache_clear()
+
+
+def assert_refused(cause):
+    with pytest.warns(UserWarning, match=cause):
+        assert ops.choose("auto", CARD, [SHAPE]).name == "torch"
+    with pytest.raises(RuntimeError, match=cause):
+        ops.choose("triton", CARD, [SHAPE])
+
+
+def test_sound_kernels_are_used(kernels_are):
+    kernels_are()
+    assert ops.choose("auto", CARD, [SHAPE]).name == "triton"
+    assert ops.choose("torch", CARD, [SHAPE]).name == "torch"
+
+
+@pytest.mark.parametrize(("function", "name"), [("kv_write", "KV write"), ("paged_gather", "paged gather")])
+def test_a_kernel_that_does_nothing(function, name, kernels_are):
+    kernels_are(**{function: lambda *args: None})
+    assert_refused(f"{name} differs")
+
+
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+def test_attention_that_is_wrong(factor, kernels_are):
+    attention = ops.load("torch").paged_attention
+    kernels_are(paged_attention=lambda q, k, v, *rest, **options: attention(q, k, v * factor, *rest, **options))
+    assert_refused("attention differs")
+
+
+def test_a_kernel_that_does_not_compile(kernels_are):
+    def fail(*args):
+        raise OSError("no C compiler")
+
+    kernels_are(kv_write=fail)
+    assert_refused("no C compiler")
+
+
+def test_an_old_card(kernels_are, monkeypatch):
+    monkeypatch.setattr(devices, "capability", lambda device: 75)
+    assert_refused("this card is sm_75")
+
+
+def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):
+    monkeypatch.setattr(ops, "interpreting", lambda: False)
+    assert ops.choose("auto", torch.device("cpu"), [SHAPE]).name == "torch"
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        ops.choose("triton", torch.device("cpu"), [SHAPE])
+
+
+@pytest.mark.parametrize("dtype", selfcheck.TOLERANCE)
+def test_the_real_kernels_pass(dtype):
+    assert ops.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"

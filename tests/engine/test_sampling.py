@@ -1,0 +1,116 @@
+import math
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvboost_triton.options import RequestOptions
+from kvboost_triton.runtime.sampling import Sampler, filtered, sample
+from tests import tiny
+
+PROMPT = tiny.tokens(30)
+_settings = st.builds(
+    RequestOptions,
+    temperature=st.sampled_from([0.3, 1.0, 2.0]),
+    top_k=st.sampled_from([0, 1, 5, 40, 1000]),
+    top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+)
+
+
+@given(st.lists(_settings, min_size=1, max_size=4), st.integers(0, 1000))
+def test_filters_keep_what_transformers_keeps(batch, seed):
+    logits = 2 * torch.randn(len(batch), 100, generator=torch.Generator().manual_seed(seed))
+    for options, row, ours in zip(batch, logits, filtered(logits.to(tiny.DEVICE), batch).cpu(), strict=True):
+        theirs = row[None] / options.temperature
+        theirs = transformers.TopKLogitsWarper(options.top_k or 100)(None, theirs)
+        theirs = transformers.TopPLogitsWarper(options.top_p)(None, theirs)
+        theirs = transformers.MinPLogitsWarper(options.min_p)(None, theirs)[0]
+        assert torch.equal(ours.isfinite(), theirs.isfinite())
+        torch.testing.assert_close(ours.softmax(0), theirs.softmax(0))
+
+
+def test_draws_follow_the_distribution():
+    expected, draws = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0]), 4000
+    samplers = [Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT) for seed in range(draws)]
+    counts = sample(expected.log().expand(draws, -1).to(tiny.DEVICE), samplers).bincount(minlength=5).cpu()
+    assert counts[4] == 0
+    assert ((counts - draws * expected)[:4] ** 2 / (draws * expected[:4])).sum() < 16.3  # chi-squared at p = 0.001
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"temperature": 1e-60}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}]
+)
+def test_settings_that_amount_to_greedy(options, engine, llama):
+    tiny.assert_as_hf(engine.generate(PROMPT, 10, do_sample=True, **options), llama, PROMPT, 10)
+
+
+def test_a_seed_gives_the_same_tokens_cold_warm_and_in_any_company(engine):
+    alone = engine.generate(PROMPT, 20, do_sample=True, seed=1)
+    batch = engine.generate_batch(
+        [PROMPT] * 4, 20, do_sample=[False, True, True, True], seed=[1, 2, 1, 3], top_k=[0, 0, 0, 5]
+    )
+    assert [result.output_token_ids == alone.output_token_ids for result in batch] == [False, False, True, False]
+    assert batch[2].cached_tokens == 29
+
+
+def test_without_a_seed_pytorchs_generator_decides(engine):
+    def draw():
+        return engine.generate(PROMPT, 10, do_sample=True).output_token_ids
+
+    torch.manual_seed(5)
+    first, second = draw(), draw()
+    torch.manual_seed(5)
+    assert draw() == first != second
+
+
+def test_the_models_own_repetition_penalty(make_engine, llama):
+    model = tiny.model("llama")
+    model.generation_config.repetition_penalty = 1.6
+    engine, plain = make_engine(model), tiny.hf_generate(llama, PROMPT, 40)
+    for _ in range(2):
+        result = engine.generate(PROMPT, 40)
+        tiny.assert_as_hf(result, model, PROMPT, 40)
+    assert result.output_token_ids != plain
+    assert engine.generate(PROMPT, 40, repetition_penalty=1).output_token_ids == plain
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(1.5, 0), (0, 0.7), (-2, -1)])
+def test_presence_and_frequency_penalties_count_generated_tokens(presence, frequency, engine, llama):
+    expected = []
+    for _ in range(60):
+        counts = torch.tensor(expected, dtype=torch.long).bincount(minlength=tiny.VOCABULARY)
+        scores = tiny.hf_logits(llama, PROMPT + expected) - presence * (counts > 0) - frequency * counts
+        expected.append(int(scores.argmax()))
+    assert (
+        engine.generate(PROMPT, 60, presence_penalty=presence, frequency_penalty=frequency).output_token_ids == expected
+    )
+    assert expected != tiny.hf_generate(llama, PROMPT, 60)
+
+
+def test_several_eos_ids(make_engine, llama):
+    plain, model = tiny.hf_generate(llama, PROMPT, 20), tiny.model("llama")
+    model.generation_config.eos_token_id = [259, plain[6]]
+    result = make_engine(model).generate(PROMPT, 20)
+    tiny.assert_as_hf(result, model, PROMPT, 20)
+    assert (result.output_token_ids, result.finish_reason) == (plain[:7], "stop")
+    assert result.output_text == tiny.TOKENIZER.decode(plain[:6], skip_special_tokens=True)
+
+
+def test_no_new_tokens(engine):
+    result = engine.generate(PROMPT, 0)
+    assert (result.output_text, result.output_token_ids, result.finish_reason) == ("", [], "length")
+    assert result.first_token_logits is None
+    assert engine.generate(PROMPT, 0).cached_tokens == 30
+
+
+def test_logprobs_are_the_models_own(engine, llama):
+    result = engine.generate(PROMPT, 5, temperature=3, do_sample=True, seed=0, repetition_penalty=2, logprobs=3)
+    assert [entry.token_id for entry in result.logprobs] == result.output_token_ids
+    for index, entry in enumerate(result.logprobs):
+        expected = tiny.hf_logits(llama, PROMPT + result.output_token_ids[:index]).log_softmax(0)
+        assert math.isclose(entry.logprob, expected[entry.token_id], abs_tol=1e-4)
+        assert list(entry.top) == expected.topk(3).indices.tolist()
+    assert engine.generate(PROMPT, 1).logprobs is None

@@ -1,0 +1,153 @@
+"""Tiny random models, and transformers' own answers to hold ours against."""
+
+import contextlib
+import importlib.util
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from bench.models import byte_tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+TOKENIZER = byte_tokenizer()
+VOCABULARY = 260
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+_BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,  # large, so that the output depends strongly on every key
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+_EXPERTS = {"num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "mixtral": {"num_local_experts": 4, **_EXPERTS},
+    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32, **_EXPERTS},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, **_MIXED},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 8, **_MIXED},
+    "phi": {"partial_rotary_factor": 0.5},
+    "phi3": {"sliding_window": 24, "partial_rotary_factor": 0.75},
+    "stablelm": {"partial_rotary_factor": 0.25},
+    "olmo2": {},
+    "granite": {"attention_multiplier": 0.3, "logits_scaling": 2.0, "residual_multiplier": 0.7},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 512}
+ROPE_TYPES = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": _SCALED,
+    "llama3": {**_SCALED, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "longrope": {**_SCALED, "short_factor": [1.0, 1.5] * 4, "long_factor": [4.0, 7.0] * 4},
+}
+
+
+def model(kind, **changes):
+    """A model of an architecture, or a Llama with a RoPE type."""
+    if kind in ROPE_TYPES:
+        changes = {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **ROPE_TYPES[kind]}, **changes}
+    settings = {**_BASE, **ARCHITECTURES.get(kind, {}), **changes}
+    config = AutoConfig.for_model("llama" if kind in ROPE_TYPES else kind, **settings)
+    torch.manual_seed(0)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    return built.to(DEVICE).eval()
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(1, 256, count).tolist()
+
+
+def hf_generate(model, prompt, count, **options):
+    ids = torch.tensor([prompt], device=model.device)
+    options = {"do_sample": False, **options}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)[
+        0, len(prompt) :
+    ].tolist()
+
+
+@torch.no_grad()
+def hf_logits(model, prompt):
+    return model(torch.tensor([prompt], device=model.device), use_cache=False).logits[0, -1].float().cpu()
+
+
+def assert_as_hf(result, model, prompt, count):
+    assert result.exact
+    assert result.output_token_ids == hf_generate(model, prompt, count)
+    torch.testing.assert_close(torch.from_numpy(result.first_token_logits), hf_logits(model, prompt), atol=2e-4, rtol=0)
+
+
+def assert_sound(store, held):
+    """Recount every page's holders. `held` has the page lists of the requests."""
+    pool = store.pool
+    kept = [chunk.pages for chunk in store.chunks.values()]
+    for counts, lists in (pool.requests, held), (pool.chunks, kept):
+        assert {page: counts[page] for page in np.flatnonzero(counts)} == Counter(page for own in lists for page in own)
+    assert pool.free == ((pool.requests == 0) & (pool.chunks == 0)).sum()
+    assert pool.idle == ((pool.requests == 0) & (pool.chunks > 0)).sum()
+    for chunk in store.chunks.values():
+        assert chunk in chunk.parent.children
+        assert chunk.parent.parent is None or store.chunks[chunk.parent.prefix_hash] is chunk.parent
+
+
+def inside(engine):
+    return engine._worker.call(lambda scheduler: scheduler)
+
+
+def assert_idle(engine):
+    assert engine.paged_stats()["active_blocks"] == 0
+    assert not inside(engine).busy
+    assert_sound(inside(engine).memory.store, [])
+
+
+@contextlib.contextmanager
+def watching_steps(engine, before=lambda number: None):
+    """Yields a list that gets each step's rows. `before` runs in the scheduler's thread, ahead of each step."""
+    paged, steps = inside(engine).model, []
+    original = paged.step
+
+    def step(parts, *rest):
+        before(len(steps))
+        steps.append([part.positions.tolist() for part in parts])
+        return original(parts, *rest)
+
+    paged.step = step
+    try:
+        yield steps
+    finally:
+        del paged.step
+
+
+@contextlib.contextmanager
+def paused(engine, at_step):
+    """Holds the scheduler ahead of a step until the block ends. Yields a function that waits for it to get there."""
+    reached, resume = threading.Event(), threading.Event()
+
+    def before(number):
+        if number == at_step:
+            reached.set()
+            resume.wait(60)
+
+    with watching_steps(engine, before):
+        try:
+            yield lambda: reached.wait(60)
+        finally:
+            resume.set()
