@@ -1,0 +1,50 @@
+"""Models in real shapes with random weights, and a tokenizer for them. None needs a download."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+_SHAPES = {
+    "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152),
+    "Qwen2.5-3B": ("qwen2", 2048, 11008, 36, 16, 2, 128, 151936),
+    "Llama-3-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256),
+    "Gemma-2-9B": ("gemma2", 3584, 14336, 42, 16, 8, 256, 256000),
+}
+SHAPES = tuple(_SHAPES)
+_TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def config_of(shape: str, **changes: Any) -> Any:
+    model_type, *sizes = _SHAPES[shape]
+    settings = dict(zip(_FIELDS.split(), sizes, strict=True), max_position_embeddings=32768)
+    return AutoConfig.for_model(model_type, **{**settings, "tie_word_embeddings": shape != "Llama-3-8B", **changes})
+
+
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """A token for each byte, then <s> as 256 and </s> as 257."""
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    )
+
+
+def load(name: str, device: torch.device) -> tuple[Any, Any]:
+    """One of SHAPES with random weights, or else a checkpoint. In bf16 on a card, and otherwise in fp32."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    if name not in SHAPES:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), AutoTokenizer.from_pretrained(name)
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config_of(name), dtype=dtype).eval(), byte_tokenizer()

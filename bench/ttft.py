@@ -1,0 +1,129 @@
+"""First-token time and decode speed, beside plain transformers and a hand-kept DynamicCache.
+
+Every peer is timed from outside, from the call until the token is on the host. Prompts are token ids.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from bench import models
+from bench.timing import Row, interleaved, wall_ms
+from kvboost_triton.engine import KVBoost
+
+NEW_TOKENS = 16
+DECODE_TOKENS = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", help=f"a checkpoint, or random weights in one of the shapes {', '.join(models.SHAPES)}"
+    )
+    parser.add_argument("--cached", type=int, nargs="+", help="cached lengths (default: by device)")
+    parser.add_argument("--rounds", type=int, default=7)
+
+
+class _Stamps(list[float]):
+    """When each token reached the caller. It serves as on_token, and as a streamer for transformers."""
+
+    def put(self, token: object) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self[0]  # the prompt's
+
+    def ms_per_token(self) -> float:
+        return 1000 * (self[-1] - self[0]) / (len(self) - 1)
+
+
+class Workloads:
+    def __init__(self, model: Any, engine: KVBoost, rounds: int) -> None:
+        self.model, self.engine, self.rounds = model, engine, rounds
+        self.rng = np.random.default_rng(0)
+        self.timed = functools.partial(wall_ms, device=engine.device)
+
+    def tokens(self, count: int) -> list[int]:
+        return self.rng.integers(10, self.model.config.vocab_size, count).tolist()
+
+    @torch.inference_mode()
+    def forward(self, tokens: list[int], cache: DynamicCache | None = None) -> int:
+        """The least that transformers can do for a first token: one forward pass, without generate()."""
+        ids = torch.tensor([tokens], device=self.model.device)
+        return int(self.model(ids, None, None, cache, logits_to_keep=1).logits[0, -1].argmax())
+
+    def ours(self, prompt: list[int], least_cached: int, most_cached: int) -> float:
+        results = []
+        elapsed = self.timed(lambda: results.append(self.engine.generate(prompt, 1)))
+        if not least_cached <= results[0].cached_tokens <= most_cached:
+            raise RuntimeError(f"{results[0].cached_tokens} tokens were reused, not {least_cached} to {most_cached}")
+        return elapsed
+
+    def compare(self, workload: str, peers: dict[str, Callable[[], float]], rounds: int | None = None) -> Iterator[Row]:
+        ms = interleaved(peers, rounds or self.rounds)
+        ours = ms.pop("ours")
+        for peer, theirs in ms.items():
+            yield {"workload": workload, "ours ms": ours, "peer": peer, "peer ms": theirs, "speed-up": theirs / ours}
+
+    def warm(self, length: int) -> Iterator[Row]:
+        known, cache = self.tokens(length), DynamicCache()
+        self.engine.warm(known)
+        self.forward(known, cache)
+
+        def by_hand() -> float:
+            elapsed = self.timed(lambda: self.forward(self.tokens(NEW_TOKENS), cache))
+            cache.crop(-NEW_TOKENS)
+            return elapsed
+
+        name = f"first token, {length} cached + {NEW_TOKENS} new"
+        ours = {"ours": lambda: self.ours(known + self.tokens(NEW_TOKENS), length, length + 2)}
+        plain = {"plain HF": lambda: self.timed(lambda: self.forward(known + self.tokens(NEW_TOKENS)))}
+        yield from self.compare(name, ours | plain)
+        yield from self.compare(name, ours | {"hand-kept cache": by_hand}, 4 * self.rounds)
+
+    def cold(self, length: int) -> Iterator[Row]:
+        peers = {
+            "ours": lambda: self.ours(self.tokens(length), 0, 2),
+            "plain HF": lambda: self.timed(lambda: self.forward(self.tokens(length))),
+        }
+        yield from self.compare(f"first token, {length} cold", peers)
+
+    def decode(self, length: int) -> Iterator[Row]:
+        prompt = self.tokens(length)
+
+        def ours() -> float:
+            stamps = _Stamps()
+            self.engine.generate(prompt, DECODE_TOKENS, on_token=stamps.put)
+            return stamps.ms_per_token()
+
+        def plain() -> float:
+            stamps, ids = _Stamps(), torch.tensor([prompt], device=self.model.device)
+            mask = torch.ones_like(ids)
+            self.model.generate(
+                ids, attention_mask=mask, max_new_tokens=DECODE_TOKENS, do_sample=False, streamer=stamps
+            )
+            return stamps.ms_per_token()
+
+        yield from self.compare(f"decode after {length}, per token", {"ours": ours, "HF generate": plain})
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    on_card = device.type == "cuda"
+    name = arguments.model or ("Qwen2.5-3B" if on_card else "SmolLM2-135M")
+    lengths = arguments.cached or ([1350, 4000, 16000] if on_card else [1350])
+    model, tokenizer = models.load(name, device)
+    model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
+    with KVBoost(model, tokenizer) as engine:
+        workloads, rows = Workloads(model, engine, arguments.rounds), list[Row]()
+        for length in lengths:
+            rows += [*workloads.warm(length), *workloads.cold(length + NEW_TOKENS)]
+        rows += workloads.decode(lengths[0])
+    weights = "random weights" if name in models.SHAPES else "its own weights"
+    return f"{name} ({weights}), {str(model.dtype).removeprefix('torch.')}, backend {engine.backend}", rows
