@@ -132,7 +132,7 @@ class EngineOptions(_Validated):
 @dataclass(frozen=True)
 class RequestOptions(_Validated):
     max_new_tokens: int = _option(64, _integer(0), "the most tokens to generate")
-    mode: GenerationMode = _option(GenerationMode.CHUNK_KV_REUSE, _choice(*GenerationMode))  # noqa: RUF009
+    mode: GenerationMode = _option(GenerationMode.CHUNK_KV_REUSE, _choice(*GenerationMode))
     temperature: float = _option(1.0, _number(0), "used when sampling; 0 is greedy")
     do_sample: bool = _option(False, _flag, "sample, instead of taking the likeliest token")
     top_p: float = _option(1.0, _number(0, 1), "sample from the likeliest tokens that add up to this probability")

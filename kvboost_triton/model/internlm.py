@@ -12,7 +12,22 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 MODEL_TYPES = ("internlm2", "internlm3")
-_SHARED_SETTINGS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "pad_token_id", "bos_token_id", "eos_token_id", "tie_word_embeddings"]
+_SHARED_SETTINGS = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "hidden_act",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+    "tie_word_embeddings",
+]
 _LLAMA_NAMES = {
     "model.tok_embeddings.": "model.embed_tokens.",
     ".attention.wo.": ".self_attn.o_proj.",

@@ -37,13 +37,13 @@ def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module
     frozen: Any = copy.deepcopy(rotary)
     x, positions = torch.zeros(1, device=device), torch.tensor([[position]], device=device)
     kinds = getattr(frozen, "rope_type", "default")
-    if isinstance(kinds, dict):
-        for layer_type in kinds:
-            frozen(x, positions, layer_type)
-        frozen.rope_type = dict.fromkeys(kinds, "default")
-    elif kinds != "default":
-        frozen(x, positions)
-        frozen.rope_type = "default"
+    if device.type != "meta":  # where there are no frequencies to pick from
+        if isinstance(kinds, dict):
+            for layer_type in kinds:
+                frozen(x, positions, layer_type)
+        elif kinds != "default":
+            frozen(x, positions)
+    frozen.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
     return frozen
 
 

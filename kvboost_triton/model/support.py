@@ -8,7 +8,25 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 TESTED = frozenset(
-    ["gemma", "gemma2", "gemma3_text", "granite", "internlm2", "internlm3", "llama", "mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "stablelm"]
+    [
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "granite",
+        "internlm2",
+        "internlm3",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+        "stablelm",
+    ]
 )
 _ALIBI = "ALiBi biases"
 _LEARNED = "learned position embeddings"

@@ -81,6 +81,7 @@ class Scheduler:
             request = self.waiting[0]
             place, prefix = self.memory.look_up(request)
             if request.uses_cache and self._is_being_computed(request, place.root, prefix.length):
+                request.held_back = True
                 held.append(self.waiting.popleft())
                 continue
             # A spare page for each running request keeps a newcomer from being preempted at once.
@@ -92,8 +93,8 @@ class Scheduler:
         return False
 
     def _is_being_computed(self, request: Request, root: bytes, cached: int) -> bool:
-        """Whether a running request is about to publish at least a page more of this one's prefix."""
-        wanted = cached + self.model.page_size
+        """Whether a running request is about to publish more of this one's prefix. A wait starts only for a page."""
+        wanted = cached + (1 if request.held_back else self.model.page_size)
         start = request.reusable[:wanted]
         return any(
             other.uses_cache

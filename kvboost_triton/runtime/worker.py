@@ -78,6 +78,7 @@ class Worker:
                     scheduler.cancel(request)
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
+        scheduler.model.allocate(0)  # a traceback that a caller keeps could hold the pool for good
         with self._lock:
             self._ended.set_exception(failure) if failure else self._ended.set_result(None)
         for fail in self._pending.copy():

@@ -194,13 +194,16 @@ def test_an_unknown_rope_model_needs_strict_false(kind, make_engine):
     assert result.cached_tokens == 20
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "reason"),
-    [("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "sinks"), ("falcon", {}, "attention interface|trial step")],
-)
-def test_strict_false_does_not_admit_a_model_that_would_be_wrong(kind, changes, reason, make_engine):
-    with pytest.raises(ValueError, match=reason):
-        make_engine(tiny.model(kind, **changes), strict=False)
+def test_strict_false_does_not_admit_a_model_with_learned_sinks(make_engine):
+    with pytest.raises(ValueError, match="sinks"):
+        make_engine(tiny.model("gpt_oss", num_local_experts=4, head_dim=16), strict=False)
+
+
+def test_strict_false_does_not_admit_a_model_with_attention_of_its_own(make_engine):
+    model = tiny.model("cohere")
+    model.model.layers[1].self_attn.forward = lambda hidden_states, **others: (hidden_states, None)
+    with pytest.raises(ValueError, match="attention interface"):
+        make_engine(model, strict=False)
 
 
 def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(make_engine):

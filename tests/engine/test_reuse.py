@@ -91,9 +91,17 @@ def test_statistics_and_reset(engine):
     page_mb = 2 * 2 * 16 * 2 * 16 * 4 / 1e6
     stats = engine.cache_stats()
     assert stats == {
-        "hot_chunks": 3, "hot_memory_mb": 6 * page_mb, "evictions": 0,
-        "cache_hits": 2, "approximate_hits": 0, "cache_misses": 3, "hit_rate": 0.4, "exact_hit_rate": 0.4,
-        "prompt_tokens": 160, "cached_tokens": 64, "computed_tokens": 96,
+        "hot_chunks": 3,
+        "hot_memory_mb": 6 * page_mb,
+        "evictions": 0,
+        "cache_hits": 2,
+        "approximate_hits": 0,
+        "cache_misses": 3,
+        "hit_rate": 0.4,
+        "exact_hit_rate": 0.4,
+        "prompt_tokens": 160,
+        "cached_tokens": 64,
+        "computed_tokens": 96,
     }
     pages = engine.paged_stats()
     assert (pages["used_blocks"], pages["free_blocks"], pages["block_utilization"]) == (6, 250, 6 / 256)

@@ -92,11 +92,12 @@ def test_presence_and_frequency_penalties_count_generated_tokens(presence, frequ
 
 def test_several_eos_ids(make_engine, llama):
     plain, model = tiny.hf_generate(llama, PROMPT, 20), tiny.model("llama")
-    model.generation_config.eos_token_id = [259, plain[6]]
+    last = next(at for at in range(4, 20) if plain[at] not in plain[:at])
+    model.generation_config.eos_token_id = [259, plain[last]]
     result = make_engine(model).generate(PROMPT, 20)
     tiny.assert_as_hf(result, model, PROMPT, 20)
-    assert (result.output_token_ids, result.finish_reason) == (plain[:7], "stop")
-    assert result.output_text == tiny.TOKENIZER.decode(plain[:6], skip_special_tokens=True)
+    assert (result.output_token_ids, result.finish_reason) == (plain[: last + 1], "stop")
+    assert result.output_text == tiny.TOKENIZER.decode(plain[:last], skip_special_tokens=True)
 
 
 def test_no_new_tokens(engine):
