@@ -58,7 +58,7 @@ class Cases:
             None if rows in (1, keys) else torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(keys - rows)
         )
         peer = functools.partial(
-            scaled_dot_product_attention, dense_q, *dense, mask, is_causal=rows == keys, enable_gqa=True
+            scaled_dot_product_attention, dense_q, dense[0], dense[1], mask, is_causal=rows == keys, enable_gqa=True
         )
         tolerance = 2 * TOLERANCE[self.dtype]  # both sides round
         torch.testing.assert_close(ours()[0], peer().transpose(1, 2).flatten(0, 1), atol=tolerance, rtol=tolerance)

@@ -64,7 +64,7 @@ def _pairs(
     ):
         q = random(len(positions), shape.heads)
         options = {"scale": shape.head_size**-0.5, "softcap": shape.softcap, "return_lse": True}
-        got, expected = [], []
+        got, expected = list[Tensor | None](), list[Tensor | None]()
         for window in None, 100:  # the first is split over several programs, and the second is not
             batch = PagedBatch.build([positions], [pages], upload)
             got += kernels.paged_attention(q, *pool[0], batch, window=window, **options)

@@ -45,7 +45,7 @@ class EvictionOrder:
     def forget(self, chunk: Chunk) -> None:
         """Call this once the chunk has left its parent, which may now be a leaf."""
         del self._ranks[chunk]
-        if chunk.parent in self._ranks:
+        if chunk.parent and chunk.parent in self._ranks:
             self._offer(chunk.parent)
 
     def victim(self, worthwhile: Callable[[Chunk], bool]) -> Chunk:

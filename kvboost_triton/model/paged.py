@@ -125,7 +125,7 @@ class PagedModel:
             if v.shape != k.shape or not q.dtype == k.dtype == v.dtype == self.dtype:
                 raise NotImplementedError("its queries, keys and values differ in head size or dtype")
             layers.append(layer)
-            shapes.add((q.shape[1], *k.shape[1:]))
+            shapes.add((q.shape[1], k.shape[1], k.shape[2]))
             return torch.zeros_like(q)
 
         zero = self.upload(np.zeros(1, dtype=np.int32))
