@@ -282,7 +282,15 @@ def paged_attention(
         )
         if splits > 1:
             _merge[(own_lse.numel(),)](
-                partial, partial_lse, own_out, own_lse, splits, HEAD=head_size, WIDTH=width, SPLITS=MAX_SPLITS
+                partial,
+                partial_lse,
+                own_out,
+                own_lse,
+                splits,
+                HEAD=head_size,
+                WIDTH=width,
+                SPLITS=MAX_SPLITS,
+                enable_fp_fusion=True,
             )
 
     decodes = batch.decodes if group <= DECODE_ROWS else 0

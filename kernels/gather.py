@@ -66,4 +66,5 @@ def paged_gather(source: Tensor, source_slots: Tensor, target: Tensor, target_sl
         HEAD=head_size,
         WIDTH=width,
         PAIRS=pairs,
+        enable_fp_fusion=True,
     )

@@ -61,5 +61,17 @@ def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tens
     width = padded(head_size)
     pairs = max(1, TILE_ELEMENTS // width)
     _kv_write[(-(-rows * kv_heads // pairs),)](
-        k, v, k_pages, v_pages, slots, k.stride(), v.stride(), rows, kv_heads, HEAD=head_size, WIDTH=width, PAIRS=pairs
+        k,
+        v,
+        k_pages,
+        v_pages,
+        slots,
+        k.stride(),
+        v.stride(),
+        rows,
+        kv_heads,
+        HEAD=head_size,
+        WIDTH=width,
+        PAIRS=pairs,
+        enable_fp_fusion=True,
     )

@@ -47,7 +47,6 @@ class Request:
         self.options = options
         self.sampler = Sampler(options, prompt)
         self.channel = Channel()
-        self.held_back = False
         self.cached_tokens = 0
         self.chunks_stored = 0
         self.finish_reason: str | None = None

@@ -81,7 +81,6 @@ class Scheduler:
             request = self.waiting[0]
             place, prefix = self.memory.look_up(request)
             if request.uses_cache and self._is_being_computed(request, place.root, prefix.length):
-                request.held_back = True
                 held.append(self.waiting.popleft())
                 continue
             # A spare page for each running request keeps a newcomer from being preempted at once.
@@ -93,16 +92,15 @@ class Scheduler:
         return False
 
     def _is_being_computed(self, request: Request, root: bytes, cached: int) -> bool:
-        """Whether a running request is about to publish more of this one's prefix. A wait starts only for a page."""
-        wanted = cached + (1 if request.held_back else self.model.page_size)
-        start = request.reusable[:wanted]
-        return any(
-            other.uses_cache
-            and place.root == root
-            and place.computed < wanted
-            and common_length(start, other.tokens) == wanted
-            for other, place in self.running.items()
-        )
+        """Whether a running request is about to publish more of this one's prefix."""
+        own = request.reusable
+        for other, place in self.running.items():
+            # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
+            wanted = cached + (1 if other.cached_tokens < cached else self.model.page_size)
+            coming = other.uses_cache and place.root == root and place.computed < wanted
+            if coming and common_length(own[:wanted], other.tokens) == wanted:
+                return True
+        return False
 
     def _rows(self, request: Request, place: Placement, count: int) -> Rows:
         start, stop = place.computed, place.computed + count
