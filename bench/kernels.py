@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench import models
@@ -54,9 +55,7 @@ class Cases:
         dense = [part[upload(pages, self.device)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
         dense_q = q.unflatten(0, (sequences, rows)).transpose(1, 2)
         ours = functools.partial(self.ops.paged_attention, q, k, v, batch, scale=self.config.head_dim**-0.5)
-        mask = (
-            None if rows in (1, keys) else torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(keys - rows)
-        )
+        mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
         peer = functools.partial(
             scaled_dot_product_attention, dense_q, dense[0], dense[1], mask, is_causal=rows == keys, enable_gqa=True
         )

@@ -68,7 +68,7 @@ def _absorb(
 
 
 @triton.jit
-def _locate(
+def locate(
     table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple, PAGE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """The offsets of a block of keys within one KV head."""
@@ -164,7 +164,7 @@ def _attention(
 
     everything = tl.full((KEYS,), True, tl.int1)
     for block in range(clear, clear_end):
-        at = _locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE, WIDTH)
+        at = locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE, WIDTH)
         scores, unit = score(q, load_rows(k_ptr + at, everything, HEAD, WIDTH), scale, SOFTCAP)
         acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, everything, HEAD, WIDTH))
 
@@ -173,7 +173,7 @@ def _attention(
     for edge in tl.range(begin * KEYS, tl.minimum(end * KEYS, highest + 1) - gap, EDGE_KEYS, num_stages=1):
         keys = tl.where(edge < clear * KEYS, edge, edge + gap) + tl.arange(0, EDGE_KEYS)
         live = (keys >= oldest) & (keys <= highest)  # the other slots may hold anything, NaN included
-        at = _locate(table, keys, live, kv_strides, PAGE, WIDTH)
+        at = locate(table, keys, live, kv_strides, PAGE, WIDTH)
         scores, unit = score(q, load_rows(k_ptr + at, live, HEAD, WIDTH), scale, SOFTCAP)
         # A key in the future wraps round to a huge distance, so one comparison does for both ends.
         seen = (position[:, None] - keys[None, :]).to(tl.uint32) < window.to(tl.uint32)

@@ -1,4 +1,4 @@
-"""Copy tokens' keys and values from slot to slot, for all layers in one launch.
+"""Copy tokens' keys and values from slot to slot, for all layers in one launch, and re-rotate the keys.
 
     source, target               [layers, 2, pages, page_size, kv_heads, head_size], contiguous
     source_slots, target_slots   [tokens] int32
@@ -14,57 +14,90 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.tiles import padded
+from kvboost_triton.rotation import Rotation
 
 TILE_ELEMENTS = 2048
 
 
+@triton.jit
+def rotate(keys: tl.tensor, turns: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Turn a [rows, width] tile of keys. `turns` points at each row's cosines, which its sines follow."""
+    channels = tl.arange(0, keys.shape[1])[None, :]
+    at, mask = turns[:, None] + channels % HALF, live[:, None] & (channels < 2 * HALF)
+    cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
+    partner = tl.where(channels < HALF, channels + HALF, channels - HALF)
+    partners = tl.gather(keys, tl.broadcast_to(partner, keys.shape), 1).to(tl.float32)
+    return keys.to(tl.float32) * cos + tl.where(channels < HALF, -partners, partners) * sin
+
+
 @triton.jit(
-    do_not_specialize=["source_size", "target_size", "tokens", "kv_heads"],
-    do_not_specialize_on_alignment=["source_slots", "target_slots"],
+    do_not_specialize=["source_size", "target_size", "tokens", "layers", "kv_heads", "kind_count"],
+    do_not_specialize_on_alignment=["source_slots", "target_slots", "kinds"],
 )
 def _paged_gather(
     source: tl.tensor,
     target: tl.tensor,
     source_slots: tl.tensor,
     target_slots: tl.tensor,
+    turns: tl.tensor,
+    kinds: tl.tensor,
     source_size: tl.tensor,
     target_size: tl.tensor,
     tokens: tl.tensor,
+    layers: tl.tensor,
     kv_heads: tl.tensor,
+    kind_count: tl.tensor,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-    plane = tl.program_id(1).to(tl.int64)  # one layer's keys, or its values
+    # Neighbouring programs take the same tokens in different layers, and so find the turns in the cache.
+    layer = (tl.program_id(0) % layers).to(tl.int64)
+    pair = tl.program_id(0) // layers * PAIRS + tl.arange(0, PAIRS)
     token, head, channels = pair // kv_heads, pair % kv_heads, tl.arange(0, WIDTH)[None, :]
     live = token < tokens
-    read = ((plane * source_size + tl.load(source_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
-    write = ((plane * target_size + tl.load(target_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
+    read = ((2 * layer * source_size + tl.load(source_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
+    write = ((2 * layer * target_size + tl.load(target_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
+    source, target = source + read[:, None] + channels, target + write[:, None] + channels
     mask = live[:, None] & (channels < HEAD)
-    tl.store(target + write[:, None] + channels, tl.load(source + read[:, None] + channels, mask, other=0.0), mask)
+    keys = tl.load(source, mask, other=0.0)
+    values = tl.load(source + source_size.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
+    if HALF:
+        own_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
+        keys = rotate(keys, own_turns, live, HALF).to(keys.dtype)
+    tl.store(target, keys, mask)
+    tl.store(target + target_size.to(tl.int64) * kv_heads * HEAD, values, mask)
 
 
-def paged_gather(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    """Copy every layer's keys and values from `source_slots` to `target_slots`."""
+def paged_gather(
+    source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
+) -> None:
+    """Copy every layer's keys and values from `source_slots` to `target_slots`, turning the keys on the way."""
     layers, _, _, _, kv_heads, head_size = source.shape
     if (target.shape[0], *target.shape[4:]) != (layers, kv_heads, head_size) or len(source_slots) != len(target_slots):
         raise ValueError("source and target need the same layers and heads, and as many slots")
     if not all(part.is_contiguous() for part in (source, target, source_slots, target_slots)):
         raise ValueError("the pages and the slots must be contiguous")
     width, tokens = padded(head_size), len(source_slots)
+    if rotation:
+        rotation.check(tokens, layers, head_size)
     pairs = max(1, TILE_ELEMENTS // width)
-    _paged_gather[-(-tokens * kv_heads // pairs), 2 * layers](
+    _paged_gather[(-(-tokens * kv_heads // pairs) * layers,)](
         source,
         target,
         source_slots,
         target_slots,
+        *(rotation or (None, None)),
         source_size=source.shape[2] * source.shape[3],
         target_size=target.shape[2] * target.shape[3],
         tokens=tokens,
+        layers=layers,
         kv_heads=kv_heads,
+        kind_count=rotation.turns.shape[1] if rotation else 0,
         HEAD=head_size,
         WIDTH=width,
+        HALF=rotation.turns.shape[3] if rotation else 0,
         PAIRS=pairs,
         enable_fp_fusion=True,
     )

@@ -38,6 +38,7 @@ class PagedBatch:
     page_table: Tensor  # [sequences, pages] int32
     decodes: int  # how many leading sequences have a single row
     extents: tuple[Extent, ...]
+    host_positions: Ints
 
     @classmethod
     def build(
@@ -67,7 +68,7 @@ class PagedBatch:
             start = stop
         decodes = next((index for index, own in enumerate(positions) if len(own) > 1), count)
         on_device = upload(packed).split([rows, count + 1, count * width])
-        return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents))
+        return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents), packed[:rows])
 
     def check(self, q: Tensor, k: Tensor) -> None:
         """Refuse queries and pages that do not belong with this batch, before a kernel reads out of bounds."""

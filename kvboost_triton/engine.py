@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
+
 from kvboost_triton import device as devices
-from kvboost_triton.model import loading, support, untested
+from kvboost_triton.model import loading, rerotation, support, untested
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
@@ -19,7 +21,7 @@ from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
-from kvboost_triton.runtime.text import Detokenizer
+from kvboost_triton.runtime.text import Detokenizer, clause_ends
 from kvboost_triton.runtime.worker import Worker
 
 if TYPE_CHECKING:
@@ -39,11 +41,12 @@ class KVBoost:
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
         own = loading.adopt(model, parsed)
-        with devices.using(own.device):
+        with devices.using(own.device), torch.autocast(own.device.type, enabled=False):
             paged = PagedModel(own, parsed)
             if model.config.model_type not in support.TESTED:
                 untested.admit(paged, model)
-            scheduler = Scheduler(paged, parsed)
+            rerotation.calibrate(paged)
+            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer))
 
         self.tokenizer = tokenizer
         self.backend: str = paged.ops.name

@@ -16,7 +16,13 @@ from kvboost_triton import device as devices
 from kvboost_triton import selfcheck
 from kvboost_triton.selfcheck import Shape
 
-_HOMES = {"paged_attention": "attention", "kv_write": "kv_write", "paged_gather": "gather"}
+_HOMES = {
+    "paged_attention": "attention",
+    "kv_write": "kv_write",
+    "paged_gather": "gather",
+    "deviation": "deviation",
+    "attention_mass": "mass",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Ops:
     paged_attention: Callable[..., tuple[Tensor, Tensor | None]]
     kv_write: Callable[..., None]
     paged_gather: Callable[..., None]
+    deviation: Callable[..., Tensor]
+    attention_mass: Callable[..., Tensor]
 
 
 @functools.cache
@@ -58,6 +66,8 @@ def _fault(device: torch.device, shape: Shape) -> str | None:
         raise  # says nothing about the kernels, and must not be remembered
     except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
         return f"{type(error).__name__}: {error}"
+    if failed and interpreting() and shape.dtype == torch.bfloat16:
+        return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
     return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None
 
 

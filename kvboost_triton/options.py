@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -18,6 +19,13 @@ class GenerationMode(StrEnum):
     BASELINE = "baseline"
     PREFIX_CACHE = "prefix_cache"
     CHUNK_KV_REUSE = "chunk_kv_reuse"
+
+
+class RecomputeStrategy(StrEnum):
+    QUERY = "query"
+    CACHEBLEND = "cacheblend"
+    SELECTIVE = "selective"
+    NONE = "none"
 
 
 class _Expected(Exception):
@@ -70,8 +78,8 @@ def _text(value: Any) -> str:
 
 
 def _callable(value: Any) -> Any:
-    if not callable(value):
-        raise _Expected("a function")
+    if not callable(value) or inspect.iscoroutinefunction(value):
+        raise _Expected("a plain function (for async code, iterate over submit())")
     return value
 
 
@@ -123,6 +131,16 @@ class EngineOptions(_Validated):
     max_cache_bytes: int | None = _option(None, _integer(0), "the most bytes kept for text that no request is using")
     max_chunks: int | None = _option(None, _integer(0), "the most chunks kept (default: no limit)")
     recency_window_chunks: int = _option(8, _integer(0), "how many of the latest chunks are evicted last")
+    recompute_strategy: RecomputeStrategy = _option(
+        RecomputeStrategy.QUERY,
+        _choice(*RecomputeStrategy),
+        "which moved tokens are repaired: query, cacheblend, selective or none",
+    )
+    recompute_ratio: float = _option(0.2, _number(0, 1), "the share of moved tokens that query and cacheblend repair")
+    recompute_overlap: int = _option(16, _integer(0), "the tokens that selective repairs on each side of a seam")
+    overlap_k: int = _option(4, _integer(0), "the first tokens of a moved span, which are always repaired")
+    sink_tokens: int = _option(4, _integer(0), "the first tokens of a prompt, which never come from a moved span")
+    chunk_boundary_window: int = _option(0, _integer(0), "a moved span's edges retreat to punctuation this near")
 
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:
@@ -132,7 +150,9 @@ class EngineOptions(_Validated):
 @dataclass(frozen=True)
 class RequestOptions(_Validated):
     max_new_tokens: int = _option(64, _integer(0), "the most tokens to generate")
-    mode: GenerationMode = _option(GenerationMode.CHUNK_KV_REUSE, _choice(*GenerationMode))
+    mode: GenerationMode = _option(
+        GenerationMode.CHUNK_KV_REUSE, _choice(*GenerationMode), "baseline, prefix_cache or chunk_kv_reuse"
+    )
     temperature: float = _option(1.0, _number(0), "used when sampling; 0 is greedy")
     do_sample: bool = _option(False, _flag, "sample, instead of taking the likeliest token")
     top_p: float = _option(1.0, _number(0, 1), "sample from the likeliest tokens that add up to this probability")

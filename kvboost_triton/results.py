@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -10,6 +11,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from kvboost_triton.options import GenerationMode
+
+
+class Origin(IntEnum):
+    """Where the KV of a prompt's token came from."""
+
+    NEW = 0
+    PREFIX = 1
+    MOVED = 2
+    REPAIRED = 3
 
 
 class TokenLogprob(NamedTuple):
@@ -37,6 +47,7 @@ class GenerationResult:
     exact: bool
     first_token_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
+    _origins: NDArray[np.uint8] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

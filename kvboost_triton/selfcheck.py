@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.rotation import Frequencies
 
 if TYPE_CHECKING:
     from kvboost_triton.ops import Ops
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
     head_size: int
     page_size: int
     softcap: float | None = None
+    half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
 
 
 class Outcome(NamedTuple):
@@ -73,6 +75,8 @@ def _pairs(
             expected += reference.paged_attention(*exact, batch, window=window, **options)
         yield name, tolerance, _joined(got), _joined(expected)
 
+    if not shape.half:
+        return
     slots = upload(rng.permutation(_KEYS)[:40].astype(np.int32))
     k, v = random(2, 40, shape.kv_heads)
     ours, theirs = pool.clone(), pool.clone()
@@ -84,6 +88,24 @@ def _pairs(
     kernels.paged_gather(ours, slots[:20], ours, slots[20:])
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
     yield "paged gather", 0, ours, theirs
+
+    frequencies = Frequencies([1e4 ** -np.linspace(0, 1, shape.half)], upload)
+    rotation = frequencies.rotation(slots[:20] * 100)
+    kernels.paged_gather(ours, slots[:20], ours, slots[20:], rotation)
+    reference.paged_gather(theirs, slots[:20], theirs, slots[20:], rotation)
+    yield "re-rotation", 2 * tolerance, ours, theirs  # both sides round values of up to 4
+
+    distances = [ops.deviation(v, pool[0, 1], slots) / v[0].numel() for ops in (kernels, reference)]
+    yield "deviation", TOLERANCE[torch.float32], distances[0], distances[1]
+
+    # A probe sees the pool as pages of one token.
+    keys, values = pool[0].flatten(1, 2)[:, :, None]
+    q, batch = random(3, shape.heads), PagedBatch.build([[7, 290, _KEYS - 1]], [range(_KEYS)], upload)
+    options, masses = {"scale": shape.head_size**-0.5, "softcap": shape.softcap}, []
+    for ops in kernels, reference:
+        lse = ops.paged_attention(q, keys, values, batch, return_lse=True, **options)[1]
+        masses.append(ops.attention_mass(q, keys, lse, batch, **options))
+    yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
 
 def _joined(parts: list[Tensor | None]) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvboost_triton.batch import Extent, PagedBatch
 
 MAX_SCORES = 1 << 24  # the most scores, or mask entries, held at a time
+MAX_ROWS = 256  # queries go in blocks, and each block stops at its own last key
 
 
 def read_sequence(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
@@ -31,10 +32,10 @@ def visible(positions: Tensor, oldest: int, keys: int, window: int | None) -> Te
 
 def scaled_scores(q: Tensor, k: Tensor, seen: Tensor, scale: float, softcap: float | None) -> Tensor:
     precise = torch.promote_types(q.dtype, torch.float32)
-    scores = q.to(precise) @ k.to(precise).mT * scale
+    scores = (q.to(precise) * scale) @ k.to(precise).mT
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    return scores.masked_fill(~seen, -torch.inf)
+    return scores.masked_fill_(~seen, -torch.inf)
 
 
 def paged_attention(
@@ -66,15 +67,17 @@ def paged_attention(
         if fused and extent.consecutive and extent.lowest == 0 and length <= (window or length):
             outs.append(_packed(scaled_dot_product_attention(own, keys, values, is_causal=True, scale=scale)))
             continue
-        step = max(1, MAX_SCORES // (length if fused else length * heads))
-        positions = batch.positions[extent.start : extent.stop]
-        for some, their_positions in zip(own.split(step, dim=2), positions.split(step), strict=True):
-            seen = visible(their_positions, oldest, length, window)
+        step = max(1, min(MAX_ROWS, MAX_SCORES // (length if fused else length * heads)))
+        for first in range(0, own.shape[2], step):
+            rows = slice(extent.start + first, min(extent.start + first + step, extent.stop))
+            some, reach = own[:, :, first : first + step], int(batch.host_positions[rows].max()) + 1 - oldest
+            near_keys, near_values = keys[:, :, :reach], values[:, :, :reach]
+            seen = visible(batch.positions[rows], oldest, reach, window)
             if fused:
-                outs.append(_packed(scaled_dot_product_attention(some, keys, values, seen, scale=scale)))
+                outs.append(_packed(scaled_dot_product_attention(some, near_keys, near_values, seen, scale=scale)))
             else:
-                scores = scaled_scores(some, keys, seen, scale, softcap)
-                outs.append(_packed(scores.softmax(-1) @ values.to(scores.dtype)).to(q.dtype))
+                scores = scaled_scores(some, near_keys, seen, scale, softcap)
+                outs.append(_packed(scores.softmax(-1) @ near_values.to(scores.dtype)).to(q.dtype))
                 sums.append(_packed(scores.logsumexp(-1)))
     return outs[0] if len(outs) == 1 else torch.cat(outs), torch.cat(sums) if return_lse else None
 

@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
+from kvboost_triton.rotation import Rotation
 
-def paged_gather(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    """Copy every layer's keys and values from `source_slots` to `target_slots`."""
-    target.flatten(2, 3)[:, :, target_slots] = source.flatten(2, 3)[:, :, source_slots]
+
+def rotate(keys: Tensor, turns: Tensor) -> Tensor:
+    """Turn `keys`, [tokens, kv_heads, head_size], by `turns`, [tokens, 2, half]. The result is fp32 or wider."""
+    cos, sin, half = turns[:, :1], turns[:, 1:], turns.shape[2]
+    first, second, rest = keys[..., :half], keys[..., half : 2 * half], keys[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def paged_gather(
+    source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
+) -> None:
+    """Copy every layer's keys and values from `source_slots` to `target_slots`, turning the keys on the way."""
+    if rotation:
+        rotation.check(len(source_slots), source.shape[0], source.shape[5])
+    for layer, (old, new) in enumerate(zip(source.flatten(2, 3), target.flatten(2, 3), strict=True)):
+        keys, values = (plane.index_select(0, source_slots) for plane in old)
+        if rotation:
+            keys = rotate(keys, rotation.turns[:, rotation.kinds[layer : layer + 1]][:, 0]).to(target.dtype)
+        new[0][target_slots], new[1][target_slots] = keys, values

@@ -7,6 +7,7 @@ import hashlib
 import json
 from array import array
 from dataclasses import dataclass, field
+from enum import IntEnum
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -25,6 +26,11 @@ def prefix_hash(previous: bytes, tokens: Tokens) -> bytes:
     return hashlib.sha256(b"prefix" + previous + tokens.tobytes()).digest()
 
 
+def loose_root(root: bytes) -> bytes:
+    """Where text that was computed after a moved span hangs. No prefix is ever looked for under it."""
+    return hashlib.sha256(b"loose" + root).digest()
+
+
 def content_hash(root: bytes, tokens: Tokens) -> bytes:
     """Names a chunk's own text, wherever it stands."""
     return hashlib.sha256(b"content" + root + tokens.tobytes()).digest()
@@ -37,6 +43,14 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return length if first == second else int((np.frombuffer(first, "i") != np.frombuffer(second, "i")).argmax())
 
 
+class Provenance(IntEnum):
+    """The worst that went into some KV. It passes to all that is computed after it."""
+
+    EXACT = 0
+    QUANTISED = 1
+    MOVED = 2
+
+
 _tokens_of = attrgetter("tokens")
 
 
@@ -47,9 +61,12 @@ class Chunk:
     prefix_hash: bytes
     content_hash: bytes = b""
     tokens: Tokens = field(default_factory=lambda: array("i"))
-    start: int = 0  # the position of its first token
+    start: int = 0  # the position at which its first token was computed
     pages: Tokens = field(default_factory=lambda: array("i"))
     parent: Chunk | None = field(default=None, repr=False)
+    root: bytes = b""  # the root hash of the requests that may use it
+    provenance: Provenance = Provenance.EXACT
+    depth: int = 0  # how many tokens its ancestors hold
     children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
 
     @property

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from array import array
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvboost_triton.cache.chunk import Chunk, Tokens, common_length, content_hash, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, Provenance, Tokens, common_length, content_hash, loose_root, prefix_hash
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.pool import PagePool
+from kvboost_triton.cache.windows import WindowIndex
 from kvboost_triton.options import EngineOptions
 
 
@@ -18,6 +20,18 @@ class Prefix(NamedTuple):
     length: int
     chunks: list[Chunk]
     pages: Tokens  # the last may hold other text after the prefix's end
+
+
+@dataclass(eq=False)
+class Chain:
+    """Positions [start, limit) of a request, which it publishes as it computes them."""
+
+    root: bytes
+    provenance: Provenance = Provenance.EXACT
+    start: int = 0
+    limit: int = 1 << 31
+    published: int = 0
+    tip: Chunk | None = None  # the last whole chunk published
 
 
 class ChunkStore:
@@ -31,6 +45,7 @@ class ChunkStore:
         self.pool = pool
         self.chunk_size, self.page_size = options.chunk_size, options.block_size
         self.chunks: dict[bytes, Chunk] = {}  # by prefix hash
+        self.windows = WindowIndex()
         self.evictions = 0
         self._roots: dict[bytes, Chunk] = {}
         self._order = EvictionOrder(options.recency_window_chunks)
@@ -55,19 +70,21 @@ class ChunkStore:
     def touch(self, chunks: list[Chunk]) -> None:
         self._order.use(chunks)
 
-    def publish(self, root: bytes, tokens: Tokens, pages: Tokens, stop: int, tip: Chunk | None) -> Chunk | None:
-        """Cache `tokens[:stop]`, whose KV is in `pages`.
-
-        Returns the last whole chunk. Passing that as `tip` next time skips what is already done.
-        """
+    def publish(self, chain: Chain, tokens: Tokens, pages: Tokens, stop: int) -> None:
+        """Cache the chain's part of `tokens[:stop]`, whose KV is in `pages`."""
+        stop = min(stop, chain.limit)
+        if stop <= chain.published:
+            return
+        tip = chain.tip
         if tip is None or self.chunks.get(tip.prefix_hash) is not tip:
-            tip = self._roots.get(root) or Chunk(root)
-        for start in range(tip.stop, stop, self.chunk_size):
+            top = loose_root(chain.root) if chain.provenance == Provenance.MOVED else chain.root
+            tip = self._roots.get(top) or Chunk(top, root=chain.root)
+        for start in range(chain.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
             piece = tokens[start : min(start + self.chunk_size, stop)]
-            chunk = self._insert(root, tip, piece, pages)
+            chunk = self._insert(chain, tip, piece, start, pages)
             if len(piece) == self.chunk_size:
                 tip = chunk
-        return tip if tip.parent else None
+        chain.tip, chain.published = tip if tip.parent else None, stop
 
     def allocate(self, count: int) -> list[int]:
         """Pages for a request, which has made sure that so many are available."""
@@ -81,15 +98,15 @@ class ChunkStore:
             self._evict()
 
     def clear(self, root: bytes | None = None) -> None:
-        """Forget one tree, or all of them."""
-        doomed = [tree for key, tree in self._roots.items() if root in (None, key)]
+        """Forget what is under one root hash, or everything."""
+        doomed = [tree for tree in self._roots.values() if root in (None, tree.root)]
         for chunk in doomed:
             doomed += chunk.children
         for chunk in reversed(doomed):
             if chunk.parent:
                 self._remove(chunk)
 
-    def _insert(self, root: bytes, parent: Chunk, piece: Tokens, pages: Tokens) -> Chunk:
+    def _insert(self, chain: Chain, parent: Chunk, piece: Tokens, start: int, pages: Tokens) -> Chunk:
         outgrown = None
         for sibling in parent.neighbours(piece):
             shared = common_length(sibling.tokens, piece)
@@ -97,13 +114,14 @@ class ChunkStore:
                 return sibling
             if shared == len(sibling.tokens):
                 outgrown = sibling
-        start = parent.stop
         own = pages[start // self.page_size : -(-(start + len(piece)) // self.page_size)]
-        chunk = Chunk(prefix_hash(parent.prefix_hash, piece), content_hash(root, piece), piece, start, own, parent)
+        hashes = prefix_hash(parent.prefix_hash, piece), content_hash(chain.root, piece)
+        chunk = Chunk(*hashes, piece, start, own, parent, chain.root, chain.provenance, start - chain.start)
         if parent.parent is None:
             self._roots[parent.prefix_hash] = parent
         parent.adopt(chunk)
         self.chunks[chunk.prefix_hash] = chunk
+        self.windows.add(chunk)
         self.pool.keep(own)
         self._order.use([chunk], like=outgrown)
         if outgrown:
@@ -121,5 +139,6 @@ class ChunkStore:
         if parent.parent is None and not parent.children:
             del self._roots[parent.prefix_hash]
         del self.chunks[leaf.prefix_hash]
+        self.windows.remove(leaf)
         self._order.forget(leaf)
         self.pool.drop(leaf.pages)

@@ -59,7 +59,7 @@ class _Plan(NamedTuple):
     kept: Tensor | None  # the rows that see any key; None if all do
 
 
-# The layers of one forward pass share their masks, so the latest plans are kept by the mask's identity.
+# The layers of one forward pass share their masks, so its plans are kept by the mask's identity.
 _plans: dict[tuple[Any, ...], tuple[weakref.ref[Tensor] | None, _Plan | None]] = {}
 
 
@@ -67,8 +67,6 @@ def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -
     identity = (id(mask), query.shape, key.shape, key.device, window)
     source, plan = _plans.get(identity, (None, None))
     if plan is None if source is None else source() is not mask:
-        if len(_plans) >= 8:
-            _plans.clear()
         plan = _make_plan(mask, query, key, window)
         _plans[identity] = (None if mask is None else weakref.ref(mask), plan)
     return plan
@@ -112,7 +110,10 @@ def _attention(
     window, softcap = options.get("sliding_window"), options.get("softcap")
     scale = options.get("scaling") or head_size**-0.5
     training = options.get("dropout") or query.requires_grad or key.requires_grad or value.requires_grad
-    if not training and query.dtype == key.dtype == value.dtype != torch.float64:
+    causal = options.get("is_causal") is not False
+    if module.layer_idx == 0:
+        _plans.clear()  # a mask may have been changed in place since the last pass
+    if causal and not training and query.dtype == key.dtype == value.dtype != torch.float64:
         chosen = _ops(query.device, Shape(query.dtype, heads, kv_heads, head_size, 1, softcap))
         if chosen.name == "triton" and (plan := _plan(mask, query, key, window)):
             shape = ((size - 1) * kv_heads * keys + keys, 1, kv_heads, head_size)
@@ -132,12 +133,12 @@ def _attention(
     key, value = (part.repeat_interleave(heads // kv_heads, 1) for part in (key, value))
     scores = torch.tanh(query @ key.mT * (scale / softcap)).float() * softcap
     if mask is None:
-        mask = torch.ones(rows, keys, dtype=torch.bool, device=key.device).tril(keys if rows == 1 else 0)
+        mask = torch.ones(rows, keys, dtype=torch.bool, device=key.device).tril(0 if causal and rows > 1 else keys)
     scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
     weights = nn.functional.dropout(scores.softmax(-1), options.get("dropout", 0.0)).to(value.dtype)
     return (weights @ value).transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(NAME, torch.compiler.disable(_attention))
 # Without a mask function of its own, an attention function is never told about padding.
 AttentionMaskInterface.register(NAME, sdpa_mask)

@@ -21,12 +21,23 @@ class Layer(NamedTuple):
     window: int | None
     softcap: float | None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+
+
+Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]
+
+
+class StopForward(Exception):
+    """Raised by an `Attend` that needs no more layers."""
+
 
 @dataclass(frozen=True)
 class Step:
     """What the model's modules need to know about the forward pass that they are in."""
 
-    attend: Callable[[Layer, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]
+    attend: Attend
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
 
 

@@ -94,4 +94,8 @@ def adopt(model: PreTrainedModel, options: EngineOptions) -> PreTrainedModel:
     for weight in model.parameters():
         moved = weight.to(device, dtype if weight.dtype == model.dtype else None)
         memo[id(weight)] = weight if moved is weight else nn.Parameter(moved.detach(), requires_grad=False)
-    return copy.deepcopy(model, memo).eval()
+    own = copy.deepcopy(model, memo).eval()
+    for module in own.modules():  # a compiled forward is bound to the original
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
+    return own

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from kvboost_triton.model import hook, rope
 from kvboost_triton.model.hook import Layer
 from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import Shape
 
 
@@ -29,12 +31,12 @@ class Rows:
     tokens: Ints
     positions: Ints  # ascending
     pages: Sequence[int]
-    wants_logits: bool = False  # those of its last row
+    wants_logits: int = 0  # those of its last so many rows
     long_rope: bool = False
 
 
 class StepOutput(NamedTuple):
-    logits: Tensor  # [sequences that wanted them, vocabulary]
+    logits: Tensor  # [rows that wanted them, vocabulary]
     finite: Tensor  # [rows] bool
 
 
@@ -56,7 +58,11 @@ class PagedModel:
 
         self.layers, (self.heads, self.kv_heads, self.head_size) = self._survey()
         shape = functools.partial(Shape, self.dtype, self.heads, self.kv_heads, self.head_size, self.page_size)
-        self.shapes = {shape(layer.softcap) for layer in self.layers}
+        self.half = min(rope.half_width(model), self.head_size // 2)
+        self.shapes = {shape(layer.softcap, self.half) for layer in self.layers}
+        # By RoPE regime. Keys are left as they are until `rerotation.calibrate` has found how they turn.
+        still = Frequencies([np.zeros(self.half)] * len(self.layers), self.upload)
+        self.frequencies, self.moves_keys = dict.fromkeys([False, self.long_above is not None], still), False
         self.ops = ops.choose(options.backend, self.device, self.shapes)
         self.page_bytes = 2 * len(self.layers) * self.page_size * self.kv_heads * self.head_size * self.dtype.itemsize
         self.allocate(0)
@@ -66,7 +72,7 @@ class PagedModel:
         size = (len(self.layers), 2, pages, self.page_size, self.kv_heads, self.head_size)
         with torch.inference_mode(False):
             self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
-        self._planes = [layer.unbind() for layer in self.pool]
+        self.planes = [layer.unbind() for layer in self.pool]
 
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above
@@ -74,7 +80,11 @@ class PagedModel:
     def step(self, parts: Sequence[Rows]) -> StepOutput:
         """Compute the rows, and write their KV to their pages. Nothing here waits for the device."""
         batch = PagedBatch.build([part.positions for part in parts], [part.pages for part in parts], self.upload)
-        sampled = [extent.stop - 1 for extent, part in zip(batch.extents, parts, strict=True) if part.wants_logits]
+        sampled = [
+            row
+            for extent, part in zip(batch.extents, parts, strict=True)
+            for row in range(extent.stop - part.wants_logits, extent.stop)
+        ]
         columns = [
             *(part.tokens for part in parts),
             *(slots_of(part.pages, part.positions, self.page_size) for part in parts),
@@ -85,10 +95,9 @@ class PagedModel:
         tokens, slots, long_rows, keep = self.upload(np.concatenate(columns)).split([rows, rows, rows, len(sampled)])
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            pages = self._planes[layer.number]
+            pages = self.planes[layer.number]
             self.ops.kv_write(k, v, *pages, slots)
-            options = {"scale": layer.scale, "window": layer.window, "softcap": layer.softcap}
-            return self.ops.paged_attention(q, *pages, batch, **options)[0]
+            return self.ops.paged_attention(q, *pages, batch, **layer.options)[0]
 
         return self._forward(hook.Step(attend, long_rows), tokens, batch.positions, keep)
 
@@ -97,6 +106,17 @@ class PagedModel:
         slots = np.array([[source], [target]], dtype=np.int32) * self.page_size + np.arange(tokens, dtype=np.int32)
         read, write = self.upload(slots)
         self.ops.paged_gather(self.pool, read, self.pool, write)
+
+    def move(self, read: Ints, write: Ints, shifts: Ints, long_rope: bool) -> None:
+        """Copy tokens from slot to slot, with their keys turned on by `shifts` positions."""
+        source, target, by = self.upload(np.stack([read, write, shifts]))
+        self.ops.paged_gather(self.pool, source, self.pool, target, self.frequencies[long_rope].rotation(by))
+
+    def trial(self, attend: hook.Attend, tokens: Ints, positions: Ints, long_rope: bool = False) -> None:
+        """Run the model for what `attend` does, which may cut it short."""
+        ids, places, long_rows = self.upload(np.stack([tokens, positions, np.full_like(tokens, long_rope)]))
+        with contextlib.suppress(hook.StopForward):
+            self._forward(hook.Step(attend, long_rows), ids, places, ids[:0])
 
     @torch.inference_mode()
     def _forward(self, step: hook.Step, tokens: Tensor, positions: Tensor, keep: Tensor) -> StepOutput:
@@ -128,10 +148,10 @@ class PagedModel:
             shapes.add((q.shape[1], k.shape[1], k.shape[2]))
             return torch.zeros_like(q)
 
-        zero = self.upload(np.zeros(1, dtype=np.int32))
+        zero = np.zeros(1, dtype=np.int32)
         refuse: Callable[[str], Any] = functools.partial(UnsupportedModel, self.module.config)
         try:
-            self._forward(hook.Step(record, zero), zero, zero, zero)
+            self.trial(record, zero, zero)
         except (NotImplementedError, AttributeError, TypeError, KeyError, IndexError) as error:
             raise refuse(
                 str(error) if isinstance(error, NotImplementedError) else f"a trial step raised {error!r}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -79,3 +80,23 @@ def install(model: PreTrainedModel) -> int | None:
     for name, rotary in found:
         decoder.set_submodule(name, PackedRotary(rotary, long_above, model.device))
     return long_above
+
+
+def _frequency_buffers(model: PreTrainedModel, long_rope: bool) -> list[Tensor]:
+    return [
+        buffer
+        for module in model.modules()
+        if isinstance(module, PackedRotary)
+        for name, buffer in (module.extended if long_rope and module.extended else module.brief).named_buffers()
+        if name.endswith("inv_freq") and "original" not in name
+    ]
+
+
+def half_width(model: PreTrainedModel) -> int:
+    """How many pairs of channels RoPE turns."""
+    return max((len(buffer) for buffer in _frequency_buffers(model, False)), default=1)
+
+
+def frequencies(model: PreTrainedModel, long_rope: bool) -> list[np.ndarray]:
+    """Each set of frequencies that the model holds, rounded as the model has them."""
+    return [buffer.cpu().double().numpy() for buffer in _frequency_buffers(model, long_rope)]

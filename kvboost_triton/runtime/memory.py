@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.chunk import root_hash
+from kvboost_triton.cache.chunk import Provenance, root_hash
 from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.store import ChunkStore, Prefix
+from kvboost_triton.cache.store import Chain, ChunkStore, Prefix
+from kvboost_triton.cache.windows import MIN_SPAN, Span
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.results import Origin
+from kvboost_triton.runtime.moving import Mover
 from kvboost_triton.runtime.request import Placement, Request
 
 DEFAULT_CACHE_BYTES = 2 << 30
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
+_TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "recomputed_tokens", "probed_tokens", "computed_tokens")
 
 
 def default_pages(model: PagedModel, options: EngineOptions) -> int:
@@ -29,7 +36,7 @@ def default_pages(model: PagedModel, options: EngineOptions) -> int:
 
 
 class Memory:
-    def __init__(self, model: PagedModel, options: EngineOptions) -> None:
+    def __init__(self, model: PagedModel, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
         self._model, self._options = model, options
         pages = options.num_blocks or default_pages(model, options)
         free = devices.free_bytes(model.device)
@@ -42,6 +49,7 @@ class Memory:
             budget = DEFAULT_CACHE_BYTES if model.device.type == "cpu" else pages * model.page_bytes
         self.pool = PagePool(pages)
         self.store = ChunkStore(self.pool, options, budget // model.page_bytes)
+        self._mover = Mover(model, options, self.store, ends_clause)
         self.counts: Counter[str] = Counter()
 
     def root(self, salt: str | None, long_rope: bool) -> bytes:
@@ -64,14 +72,49 @@ class Memory:
         self.store.touch(prefix.chunks)
         self.pool.hold(shared)
         place.pages += shared
-        place.pages.extend(self.store.allocate(needed))
+        place.spans = self._allocate_beside_spans(request, place, prefix.length, needed)
         # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
         if rest and prefix.pages[whole] != place.pages[whole]:
             self._model.copy_page(prefix.pages[whole], place.pages[whole], rest)
-        place.computed = place.published = prefix.length
-        if not request.answering:
-            request.cached_tokens = prefix.length
+        place.computed = prefix.length
+        place.chains = [Chain(place.root, published=prefix.length)]
+        place.origins = np.zeros(len(request.tokens), dtype=np.uint8)
+        place.origins[: prefix.length] = Origin.PREFIX
+        if place.spans:
+            place.chains[0].limit = place.spans[0].start
+            self._mover.move(place)
+        else:
+            request.note_origins(place.origins)
         return True
+
+    def _allocate_beside_spans(self, request: Request, place: Placement, cached: int, count: int) -> list[Span]:
+        """Give a request more pages, and return its moved spans, whose sources the eviction has spared."""
+        spans = self._mover.find(request, place.root, cached)
+        chunks = list({chunk: None for span in spans for chunk, *_ in span.pieces()})
+        self.store.touch(chunks)
+        sources = list({page for chunk in chunks for page in chunk.pages})
+        if self.pool.available - self.pool.unused(sources) < count:
+            sources = []
+        evictions = self.store.evictions
+        self.pool.hold(sources)
+        place.pages.extend(self.store.allocate(count))
+        self.pool.release(sources)
+        return self._mover.find(request, place.root, cached) if spans and self.store.evictions > evictions else spans
+
+    def settle(self, request: Request, place: Placement) -> None:
+        """Once the repairs are chosen, fix what is left to compute, and what of it will be published."""
+        request.note_origins(place.origins)
+        kept = place.origins == Origin.MOVED
+        place.spans, place.chains[0].limit = [], int(kept.argmax()) if kept.any() else Chain.limit
+        if not kept.any():
+            return
+        request.exact = False
+        place.todo = place.computed + np.flatnonzero(~kept[place.computed :]).astype(np.int32)
+        place.computed = int(place.todo[0])
+        edges = np.flatnonzero(np.diff(place.origins == Origin.NEW, prepend=False)).tolist()
+        for start, limit in zip(edges[::2], [*edges[1::2], Chain.limit], strict=True):  # the last token is always new
+            if start > place.chains[0].limit and limit - start >= MIN_SPAN:
+                place.chains.append(Chain(place.root, Provenance.MOVED, start, limit, published=start + MIN_SPAN - 1))
 
     def grow(self, request: Request, place: Placement) -> bool:
         """Make room for the request's latest token, if there is any."""
@@ -83,23 +126,31 @@ class Memory:
 
     def publish(self, request: Request, place: Placement) -> None:
         """Offer all that the request has computed to other requests."""
-        if request.uses_cache and place.computed > place.published:
-            place.tip = self.store.publish(place.root, request.tokens, place.pages, place.computed, place.tip)
-            place.published = place.computed
+        if request.uses_cache:
+            for chain in place.chains:
+                self.store.publish(chain, request.tokens, place.pages, place.computed)
 
-    def release(self, place: Placement) -> None:
+    def release(self, request: Request, place: Placement) -> None:
         self.pool.release(place.pages)
         del place.pages[:]
+        if request.finish_reason and (place.origins == Origin.MOVED).any():
+            self._mover.revisits.record(place.root, request.tokens)
 
     def count(self, request: Request) -> None:
         """Enter a request whose prompt has been read in the statistics."""
         if request.uses_cache:
-            size, length = self._options.chunk_size, request.prompt_length
             # A chunk of the prompt is a hit if most of it was found.
-            whole, rest = divmod(request.cached_tokens, size)
-            hits = whole + (2 * rest > min(size, length - whole * size))
-            self.counts.update(cache_hits=hits, cache_misses=-(-length // size) - hits)
-        self.counts.update(prompt_tokens=request.prompt_length, cached_tokens=request.cached_tokens)
+            starts = np.arange(0, request.prompt_length, self._options.chunk_size)
+            exact, found = (
+                int((np.add.reduceat(np.where(mask, 1, -1), starts) > 0).sum())
+                for mask in (request.origins == Origin.PREFIX, request.origins != Origin.NEW)
+            )
+            self.counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=len(starts) - found)
+        self.counts.update(
+            prompt_tokens=request.prompt_length,
+            cached_tokens=request.cached_tokens,
+            recomputed_tokens=request.recomputed_tokens,
+        )
 
     def forget(self, salt: str) -> None:
         for long_rope in False, True:
@@ -108,6 +159,7 @@ class Memory:
     def reset(self) -> None:
         self.store.clear()
         self.store.evictions = 0
+        self._mover.revisits.clear()
         self.counts.clear()
 
     def cache_stats(self) -> dict[str, float]:
@@ -122,7 +174,7 @@ class Memory:
             "evictions": self.store.evictions,
             "hit_rate": (hits + near) / lookups,
             "exact_hit_rate": hits / lookups,
-            **{name: self.counts[name] for name in ("prompt_tokens", "cached_tokens", "computed_tokens")},
+            **{name: self.counts[name] for name in _TOKEN_COUNTS},
         }
 
     def paged_stats(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from array import array
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ _KINDS = "a prompt must be a string, a list of token ids or a list of chat messa
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int, limit: int, limit_name: str) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        # Truncation is state of a tokenizer, which the caller may be setting in another thread.
+        self._private = copy.deepcopy(tokenizer)
         self._limit, self._limit_name = limit, limit_name
 
     def encode(self, prompt: Prompt, *, reply: bool = True) -> Tokens:
@@ -64,7 +67,7 @@ class PromptEncoder:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-            ids = self._tokenizer(piece, add_special_tokens=special, return_attention_mask=False, verbose=False)
+            ids = self._private(piece, add_special_tokens=special, return_attention_mask=False, verbose=False)
             if length >= len(text):
                 return ids["input_ids"]
             if len(ids["input_ids"]) > self._limit + 256:

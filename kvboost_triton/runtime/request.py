@@ -10,9 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost_triton.cache.chunk import Chunk, Tokens
+from kvboost_triton.batch import Ints
+from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.cache.store import Chain
+from kvboost_triton.cache.windows import Span
+from kvboost_triton.model.paged import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
-from kvboost_triton.results import GenerationResult, TokenLogprob
+from kvboost_triton.results import GenerationResult, Origin, TokenLogprob
 from kvboost_triton.runtime.generation import Channel, Piece
 from kvboost_triton.runtime.sampling import Sampler, token_logprob
 from kvboost_triton.runtime.text import Detokenizer
@@ -25,9 +29,28 @@ class Placement:
     root: bytes
     long_rope: bool
     pages: Tokens = field(default_factory=lambda: array("i"))
-    computed: int = 0  # every position below this has its KV in the pages
-    published: int = 0
-    tip: Chunk | None = None  # the last whole chunk published
+    computed: int = 0  # every position below this has its final KV in the pages
+    origins: NDArray[np.uint8] = field(
+        default_factory=lambda: np.zeros(0, np.uint8)
+    )  # of the tokens it was placed with
+    spans: list[Span] = field(default_factory=list)  # moved in, and waiting for their repair to be chosen
+    todo: Ints | None = None  # the positions left to compute, where some are skipped
+    chains: list[Chain] = field(default_factory=list)  # the first is the prefix
+
+    def pending(self, request: Request) -> Ints:
+        """The positions that can be computed now."""
+        if self.todo is not None:
+            return self.todo
+        return np.arange(self.computed, self.spans[0].start if self.spans else len(request.tokens), dtype=np.int32)
+
+    def rows(self, request: Request, positions: NDArray[np.integer]) -> Rows:
+        tokens = np.frombuffer(request.tokens, dtype=np.int32)[positions]
+        wants_logits = request.generates and int(positions[-1]) + 1 == len(request.tokens)
+        return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.long_rope)
+
+    def advance(self, rows: Rows) -> None:
+        rest = self.todo[len(rows.positions) :] if self.todo is not None else rows.positions[:0]
+        self.todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(rows.positions[-1]) + 1)
 
 
 class Request:
@@ -47,7 +70,9 @@ class Request:
         self.options = options
         self.sampler = Sampler(options, prompt)
         self.channel = Channel()
-        self.cached_tokens = 0
+        self.origins = np.zeros(len(prompt), dtype=np.uint8)
+        self.exact = True
+        self._placed = False
         self.chunks_stored = 0
         self.finish_reason: str | None = None
         self._text, self._eos, self._started = text, eos, started
@@ -66,6 +91,20 @@ class Request:
         return self.options.max_new_tokens > 0
 
     @property
+    def takes_moved(self) -> bool:
+        """Not if it only reads, nor if it began its answer exactly and was then preempted."""
+        wanted = self.options.mode == GenerationMode.CHUNK_KV_REUSE and self.generates
+        return wanted and not (self.answering and self.exact)
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(np.count_nonzero((self.origins == Origin.PREFIX) | (self.origins == Origin.MOVED)))
+
+    @property
+    def recomputed_tokens(self) -> int:
+        return int(np.count_nonzero(self.origins == Origin.REPAIRED))
+
+    @property
     def answering(self) -> bool:
         return len(self.tokens) > self.prompt_length
 
@@ -73,6 +112,12 @@ class Request:
     def reusable(self) -> Tokens:
         """The tokens that may come from the cache. The last one has to be computed, for its logits."""
         return self.tokens[: len(self.tokens) - self.generates]
+
+    def note_origins(self, origins: NDArray[np.uint8]) -> None:
+        """A request that is placed again finds its own work in the cache, and that is not reuse."""
+        if not self.answering:
+            reused = np.isin(self.origins, (Origin.PREFIX, Origin.MOVED)) | (not self._placed)
+            self.origins, self._placed = np.where(reused, origins, self.origins), True
 
     def accept(self, token: int, logits: Tensor) -> None:
         if not self.answering:
@@ -102,9 +147,10 @@ class Request:
             tokens_per_sec=len(output) / (now - self._started),
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
-            recomputed_tokens=0,
+            recomputed_tokens=self.recomputed_tokens,
             kv_reuse_ratio=self.cached_tokens / self.prompt_length,
-            exact=True,
+            exact=self.exact,
             first_token_logits=self._first_logits,
             logprobs=None if self.options.logprobs is None else self._logprobs,
+            _origins=self.origins,
         )

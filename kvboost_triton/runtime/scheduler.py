@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import traceback
 from collections import deque
+from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.model.paged import PagedModel, Rows
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.runtime.memory import Memory
+from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
 from kvboost_triton.runtime.sampling import sample
 
@@ -21,9 +22,10 @@ Plan = list[tuple[Request, Rows]]
 class Scheduler:
     """Owns all of an engine's mutable state. Only one thread may use it."""
 
-    def __init__(self, model: PagedModel, options: EngineOptions) -> None:
+    def __init__(self, model: PagedModel, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
         self.model, self.options = model, options
-        self.memory = Memory(model, options)
+        self.memory = Memory(model, options, ends_clause)
+        self.repair = Repair(model, options, self.memory.counts)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Placement] = {}  # oldest first
 
@@ -36,10 +38,7 @@ class Scheduler:
             try:
                 self._run(plan)
             except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
-                traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-                for request, _ in plan:
-                    if request in self.running:
-                        self._finish(request, error)
+                self._fail([request for request, _ in plan], error)
         self.memory.store.trim()
 
     def cancel(self, request: Request) -> None:
@@ -64,12 +63,19 @@ class Scheduler:
         while queue or (budget and self._admit(queue, held)):
             request = queue.popleft()
             place = self.running[request]
-            count = len(request.tokens) - place.computed
-            if count > 1:  # a decode row is never kept waiting
-                count = min(count, budget)
-                budget -= count
-            if count:
-                plan.append((request, self._rows(request, place, count)))
+            if place.spans and budget and self.repair.can_choose(place):
+                try:
+                    self.repair.choose(request, place)
+                except Exception as error:
+                    self._fail([request], error)
+                    continue
+                self.memory.settle(request, place)
+            positions = place.pending(request)
+            if len(positions) > 1:  # a decode row is never kept waiting
+                positions = positions[:budget]
+                budget -= len(positions)
+            if len(positions):
+                plan.append((request, place.rows(request, positions)))
             elif place.computed == len(request.tokens):
                 self._prompt_read(request)
         self.waiting.extendleft(reversed(held))
@@ -84,8 +90,13 @@ class Scheduler:
                 held.append(self.waiting.popleft())
                 continue
             # A spare page for each running request keeps a newcomer from being preempted at once.
-            if not self.memory.place(request, place, prefix, spare=len(self.running)):
-                return False
+            try:
+                if not self.memory.place(request, place, prefix, spare=len(self.running)):
+                    return False
+            except Exception as error:  # in a copy on the device
+                self.running[self.waiting.popleft()] = place
+                self._fail([request], error)
+                continue
             self.running[self.waiting.popleft()] = place
             queue.append(request)
             return True
@@ -97,20 +108,10 @@ class Scheduler:
         for other, place in self.running.items():
             # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
             wanted = cached + (1 if other.cached_tokens < cached else self.model.page_size)
-            coming = other.uses_cache and place.root == root and place.computed < wanted
+            coming = other.uses_cache and place.root == root and place.computed < wanted <= place.chains[0].limit
             if coming and common_length(own[:wanted], other.tokens) == wanted:
                 return True
         return False
-
-    def _rows(self, request: Request, place: Placement, count: int) -> Rows:
-        start, stop = place.computed, place.computed + count
-        return Rows(
-            tokens=np.array(request.tokens[start:stop], dtype=np.int32),
-            positions=np.arange(start, stop, dtype=np.int32),
-            pages=place.pages,
-            wants_logits=request.generates and stop == len(request.tokens),
-            long_rope=place.long_rope,
-        )
 
     def _run(self, plan: Plan) -> None:
         logits, finite = self.model.step([rows for _, rows in plan])
@@ -130,7 +131,7 @@ class Scheduler:
                 )
                 continue
             place = self.running[request]
-            place.computed = int(rows.positions[-1]) + 1
+            place.advance(rows)
             if not request.answering or len(rows.tokens) > 1 or place.computed % self.options.chunk_size == 0:
                 self.memory.publish(request, place)
             if place.computed == len(request.tokens) and not request.answering:
@@ -155,8 +156,14 @@ class Scheduler:
         if place := self.running.pop(request, None):
             if publish:
                 self.memory.publish(request, place)
-            self.memory.release(place)
+            self.memory.release(request, place)
         return place
+
+    def _fail(self, requests: list[Request], error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        for request in requests:
+            if request in self.running:
+                self._finish(request, error)
 
     def _finish(self, request: Request, error: Exception | None = None) -> None:
         place = self._leave(request, publish=error is None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -50,3 +52,9 @@ class Detokenizer:
         cut = next(doubtful, len(text))
         self._held = text[cut:]
         return text[:cut]
+
+
+def clause_ends(tokenizer: Any) -> Callable[[int], bool]:
+    """Tells whether a token ends in punctuation or a line break."""
+    marks = tuple(".,;:!?\n\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
+    return functools.cache(lambda token: tokenizer.decode([token]).rstrip(" ").endswith(marks))

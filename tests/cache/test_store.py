@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from kvboost_triton.cache.chunk import common_length, root_hash
 from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.cache.store import Chain, ChunkStore
 from kvboost_triton.options import EngineOptions
 from tests.tiny import assert_sound
 
@@ -28,7 +28,7 @@ def read(store, tokens, slots=None, root=ROOT):
     pages.extend(store.allocate((len(tokens) + 1) // 2 - len(pages)))
     if slots is not None:
         slots.update({(pages[at // 2], at % 2): tokens[: at + 1] for at in range(kept, len(tokens))})
-    store.publish(root, tokens, pages, len(tokens), None)
+    store.publish(Chain(root), tokens, pages, len(tokens))
     store.pool.release(pages)
     return found.length
 

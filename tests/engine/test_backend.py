@@ -9,7 +9,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from tests import tiny
 
-SHAPE = selfcheck.Shape(torch.float32, 2, 1, 64, 16)
+SHAPE = selfcheck.Shape(torch.float32, 2, 1, 64, 16, half=24)
 CARD = torch.device("cuda:0")
 pytestmark = tiny.needs_triton
 

@@ -84,3 +84,23 @@ def test_other_models_are_refused():
 def test_the_tier():
     tier = kvboost_triton.get_flash_attn_tier()
     assert (tier != "vanilla") == kvboost_triton.flash_attention_available() == torch.cuda.is_available()
+
+
+@torch.no_grad()
+def test_a_mask_changed_in_place_and_attention_that_is_not_causal(launches):
+    plain, model = tiny.model("llama"), tiny.model("llama")
+    plain.set_attn_implementation("sdpa")
+    install_flash_attention(model)
+    mask = torch.ones(1, 1, 20, 20, dtype=torch.bool, device=tiny.DEVICE).tril()
+    for options in {"attention_mask": mask}, {"attention_mask": mask}, {"is_causal": False}:
+        got, expected = (own(IDS[:1], **options).logits[0, 3:] for own in (model, plain))
+        torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
+        mask[..., :3] = False
+
+
+@torch.no_grad()
+def test_under_torch_compile(launches):
+    model = tiny.model("llama")
+    expected = model(IDS).logits
+    install_flash_attention(model)
+    torch.testing.assert_close(torch.compile(model, backend="eager")(IDS).logits, expected, atol=2e-4, rtol=0)

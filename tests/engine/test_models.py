@@ -218,3 +218,11 @@ def test_generation_settings_that_are_not_applied_are_named(make_engine):
     model.generation_config.no_repeat_ngram_size = 3
     with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
         make_engine(model)
+
+
+def test_a_compiled_model_under_autocast(llama, make_engine):
+    model = tiny.model("llama")
+    model.forward = torch.compile(model.forward)
+    with torch.autocast(tiny.DEVICE.type):
+        engine = make_engine(model)
+    tiny.assert_as_hf(engine.generate([1, 2, 3], 2), llama, [1, 2, 3], 2)

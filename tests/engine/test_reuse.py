@@ -101,6 +101,8 @@ def test_statistics_and_reset(engine):
         "exact_hit_rate": 0.4,
         "prompt_tokens": 160,
         "cached_tokens": 64,
+        "recomputed_tokens": 0,
+        "probed_tokens": 0,
         "computed_tokens": 96,
     }
     pages = engine.paged_stats()

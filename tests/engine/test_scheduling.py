@@ -219,3 +219,18 @@ def test_a_program_that_never_closes_its_engine_exits_cleanly():
     )
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_a_failed_copy_ends_only_its_own_request(engine, llama, monkeypatch):
+    engine.warm(tiny.tokens(20))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(tiny.inside(engine).model, "copy_page", lambda *args: 1 / 0)
+        engine.generate(tiny.tokens(20), 2)
+    tiny.assert_as_hf(engine.generate(tiny.tokens(20), 2), llama, tiny.tokens(20), 2)
+
+
+def test_a_preempted_prompt_does_not_count_its_own_work_as_reuse(make_engine):
+    engine = make_engine(num_blocks=16, prefill_chunk_size=4)
+    results = engine.generate_batch([[1, *tiny.tokens(14, 1)], [2, *tiny.tokens(200, 2)]], [60, 2])
+    assert engine.paged_stats()["preemptions"] > 0
+    assert [result.cached_tokens for result in results] == [0, 0]

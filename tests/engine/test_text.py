@@ -190,3 +190,21 @@ def test_a_batch_checks_its_lists(engine):
         engine.generate_batch(["a", "b"], [3])
     with pytest.raises(ValueError, match="list of prompts"):
         engine.generate_batch("ab")
+
+
+def test_the_callers_use_of_the_tokenizer_cannot_truncate_a_prompt(make_engine, monkeypatch):
+    tokenizer = byte_tokenizer()
+    engine = make_engine(tokenizer=tokenizer)
+    # What another thread can do between our call's resetting of the truncation and its encoding.
+    tokenizer.backend_tokenizer.enable_truncation(8)
+    monkeypatch.setattr(type(tokenizer), "set_truncation_and_padding", lambda *args, **options: None)
+    assert len(tokenizer("abc " * 100)["input_ids"]) == 8
+    assert engine.generate("abc " * 100, 0).prompt_tokens == 400
+
+
+def test_on_token_cannot_be_async(engine):
+    async def on_token(token):
+        raise AssertionError
+
+    with pytest.raises(ValueError, match="on_token must be a plain function"):
+        engine.generate("text", on_token=on_token)

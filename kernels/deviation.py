@@ -1,0 +1,78 @@
+"""CacheBlend's score: how far each token's fresh keys or values are from its stored ones.
+
+    fresh     [rows, kv_heads, head_size], any strides
+    pages     [pages, page_size, kv_heads, head_size], contiguous
+    slots     [rows] int32; a negative slot marks a row with nothing stored, which scores 0
+    returns   [rows] fp32, over all heads together: the squared L2 distance, or 1 - the cosine
+
+Bound by bytes: each is read once.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels.attention import load_rows
+from kvboost_triton.kernels.tiles import padded
+
+TILE_ELEMENTS = 1024
+
+
+@triton.jit(do_not_specialize=["rows", "kv_heads"], do_not_specialize_on_alignment=["slots"])
+def _deviation(
+    fresh: tl.tensor,
+    pages: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    kv_heads: tl.tensor,
+    COSINE: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    slot = tl.load(slots + row, mask=row < rows, other=-1)
+    fresh += row.to(tl.int64)[:, None] * strides[0] + channels * strides[2]
+    pages += slot.to(tl.int64)[:, None] * kv_heads * HEAD + channels
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    new_square, old_square = total, total
+    for _ in range(kv_heads):
+        new = load_rows(fresh, slot >= 0, HEAD, WIDTH).to(tl.float32)
+        old = load_rows(pages, slot >= 0, HEAD, WIDTH).to(tl.float32)
+        total += new * old if COSINE else (new - old) * (new - old)
+        new_square, old_square = new_square + new * new, old_square + old * old
+        fresh, pages = fresh + strides[1], pages + HEAD
+    result = tl.sum(total, 1)
+    if COSINE:
+        lengths = tl.sqrt(tl.sum(new_square, 1)) * tl.sqrt(tl.sum(old_square, 1))
+        result = tl.where(slot >= 0, 1 - result / tl.maximum(lengths, 1e-30), 0.0)
+    tl.store(out + row, result, mask=row < rows)
+
+
+def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
+    """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""
+    rows, kv_heads, head_size = fresh.shape
+    if fresh.shape != (len(slots), *pages.shape[2:]) or not (pages.is_contiguous() and slots.is_contiguous()):
+        raise ValueError(f"{list(fresh.shape)} rows need as many slots, and contiguous pages with the same heads")
+    out, width = fresh.new_empty(rows, dtype=torch.float32), padded(head_size)
+    tile = max(1, TILE_ELEMENTS // width)
+    _deviation[(-(-rows // tile),)](
+        fresh,
+        pages,
+        slots,
+        out,
+        fresh.stride(),
+        rows,
+        kv_heads,
+        COSINE=cosine,
+        HEAD=head_size,
+        WIDTH=width,
+        ROWS=tile,
+        enable_fp_fusion=True,
+    )
+    return out

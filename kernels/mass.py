@@ -1,0 +1,112 @@
+"""The attention that each cached key gets from the queries of one sequence.
+
+    q         [rows, heads, head_size]
+    k         [pages, page_size, kv_heads, head_size]
+    lse       [rows, heads] fp32, as paged attention returns it
+    returns   [kv_heads, keys] fp32: softmax weights, summed over the rows and over a KV head's group
+
+A program holds one block of keys and passes all the queries over it, so no score is ever stored.
+With a probe's few queries it is bound by the bytes of K, each of which is read once.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kernels.attention import LOG2_E, NO_WINDOW, load_rows, locate, score
+from kvboost_triton.kernels.tiles import padded
+
+
+@triton.jit(
+    do_not_specialize=["rows", "length", "group", "window", "oldest"],
+    do_not_specialize_on_alignment=["lse_ptr", "positions", "table"],
+)
+def _attention_mass(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    rows: tl.tensor,
+    length: tl.tensor,
+    group: tl.tensor,
+    window: tl.tensor,
+    oldest: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    kv_head, keys = tl.program_id(1), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    live = (keys >= oldest) & (keys < length)
+    k_ptr += kv_head.to(tl.int64) * k_strides[2]
+    k = load_rows(k_ptr + locate(table, keys, live, k_strides, PAGE, WIDTH), live, HEAD, WIDTH)
+    channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    mass = tl.zeros((ROWS, KEYS), tl.float32)
+    for first in range(0, rows * group, ROWS):
+        pair = first + tl.arange(0, ROWS)
+        row, head = (pair // group).to(tl.int64), (kv_head * group + pair % group).to(tl.int64)
+        q_rows = q_ptr + row * q_strides[0] + head * q_strides[1]
+        q = load_rows(q_rows[:, None] + channels * q_strides[2], row < rows, HEAD, WIDTH)
+        position = tl.load(positions + row, mask=row < rows, other=-1)
+        lse = tl.load(lse_ptr + row * (tl.num_programs(1) * group) + head, mask=row < rows, other=0.0)
+        scores, unit = score(q, k, scale, SOFTCAP)
+        seen = (position[:, None] - keys[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        mass += tl.exp2(tl.where(seen, scores * unit - lse[:, None] * LOG2_E, -float("inf")))
+    tl.store(out_ptr + kv_head.to(tl.int64) * length + keys, tl.sum(mass, 0), mask=keys < length)
+
+
+def attention_mass(
+    q: Tensor,
+    k: Tensor,
+    lse: Tensor,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """The attention that each key gets, up to the highest query. The batch holds one sequence."""
+    batch.check(q, k)
+    if len(batch.extents) != 1 or lse.shape != q.shape[:2] or not lse.is_contiguous() or k.stride(3) != 1:
+        raise ValueError("attention_mass takes one sequence, a contiguous lse of [rows, heads], and contiguous heads")
+    (rows, heads, head_size), (page_size, kv_heads) = q.shape, k.shape[1:3]
+    extent, width, window = batch.extents[0], padded(head_size), min(window or NO_WINDOW, NO_WINDOW)
+    out = q.new_empty((kv_heads, extent.highest + 1), dtype=torch.float32)
+    keys = 16 if q.dtype == torch.float32 else 64 if width <= 128 else 32
+    _attention_mass[-(-out.shape[1] // keys), kv_heads](
+        q,
+        k,
+        lse,
+        out,
+        positions=batch.positions,
+        table=batch.page_table,
+        q_strides=q.stride(),
+        k_strides=k.stride()[:3],
+        rows=rows,
+        length=out.shape[1],
+        group=heads // kv_heads,
+        window=window,
+        oldest=extent.lowest - window + 1,
+        scale=float(scale),
+        SOFTCAP=float(softcap) if softcap else None,
+        PAGE=page_size,
+        HEAD=head_size,
+        WIDTH=width,
+        ROWS=16,
+        KEYS=keys,
+        num_warps=8 if q.dtype == torch.float32 else 4,
+        num_stages=2,
+        enable_fp_fusion=True,
+    )
+    return out

@@ -1,0 +1,47 @@
+"""How far to turn keys, so that they stand as if RoPE had seen another position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Angles are counted in whole units, this many to a turn. In fp32 a shift of 100,000 would be 0.004 radians out.
+_TURN = 1 << 38
+
+
+class Rotation(NamedTuple):
+    """Channel `c` of a key turns with channel `c + half`, for `c < half`. Channels from `2 * half` on stay."""
+
+    turns: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
+    kinds: Tensor  # [layers] int32, which kind of turn each layer takes
+
+    def check(self, tokens: int, layers: int, head_size: int) -> None:
+        fits = len(self.turns) == tokens and len(self.kinds) == layers and 2 * self.turns.shape[3] <= head_size
+        if not (fits and self.turns.is_contiguous() and self.turns.dtype == torch.float32):
+            raise ValueError(
+                f"a rotation of {list(self.turns.shape)} for {len(self.kinds)} layers does not fit "
+                f"{tokens} tokens, {layers} layers and heads of {head_size}"
+            )
+
+
+class Frequencies:
+    """Each layer's RoPE frequencies, in radians a position. A layer without RoPE has zeros."""
+
+    def __init__(
+        self, layers: Sequence[NDArray[Any]], upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy
+    ) -> None:
+        distinct, kinds = np.unique(np.array(layers, dtype=np.float64), axis=0, return_inverse=True)
+        self._units = upload(np.rint(distinct / math.tau * _TURN).astype(np.int64))
+        self._kinds = upload(kinds.astype(np.int32).ravel())
+
+    def rotation(self, shifts: Tensor) -> Rotation:
+        """For tokens that move by these numbers of positions."""
+        units = ((shifts.long()[:, None, None] * self._units + _TURN // 2) & (_TURN - 1)) - _TURN // 2
+        angles = units.float() * (math.tau / _TURN)
+        return Rotation(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)

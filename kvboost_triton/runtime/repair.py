@@ -1,0 +1,77 @@
+"""Chooses which tokens of a request's moved spans are computed again, in their true context."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvboost_triton.model import probes
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.options import EngineOptions, RecomputeStrategy
+from kvboost_triton.results import Origin
+from kvboost_triton.runtime.request import Placement, Request
+
+ASKING = 32  # the prompt's last tokens, whose attention chooses
+LEAD = 32  # the most new tokens before the first span that go through a probe; more get a step of their own
+SMOOTHING = 5
+
+
+class Repair:
+    def __init__(self, model: PagedModel, options: EngineOptions, counts: Counter[str]) -> None:
+        self._model, self._options, self._counts = model, options, counts
+        full = [layer.number for layer in model.layers if not layer.window] or list(range(len(model.layers)))
+        self._layers = full[len(full) // 2 :]
+
+    def can_choose(self, place: Placement) -> bool:
+        """A probe needs the text before the first span, which holds the attention sink."""
+        probing = self._options.recompute_strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND)
+        return not probing or place.spans[0].start - place.computed <= LEAD
+
+    def choose(self, request: Request, place: Placement) -> None:
+        """Mark the tokens to repair in `place.origins`."""
+        options, origins, strategy = self._options, place.origins, self._options.recompute_strategy
+        seam = options.recompute_overlap if strategy == RecomputeStrategy.SELECTIVE else 0
+        for span in place.spans:
+            origins[span.start : min(span.stop, span.start + max(options.overlap_k, seam))] = Origin.REPAIRED
+            origins[max(span.start, span.stop - seam) : span.stop] = Origin.REPAIRED
+        if strategy in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE):
+            return
+        moved = np.flatnonzero(origins == Origin.MOVED)
+        count = round(options.recompute_ratio * len(moved))
+        if 0 < count < len(moved):
+            by_query = strategy == RecomputeStrategy.QUERY
+            scores = self._attention(request, place, count) if by_query else self._deviation(request, place)
+            moved = moved[np.argsort(-scores[moved], kind="stable")]
+        origins[moved[:count]] = Origin.REPAIRED
+
+    def _attention(self, request: Request, place: Placement, count: int) -> NDArray[np.float32]:
+        origins, length = place.origins, len(place.origins)
+        tail = np.arange(max(place.spans[0].start, length - ASKING), length)
+        # The probe overwrites its rows, so the moved ones have to be repaired. They may take half of the count.
+        forced = tail[origins[tail] == Origin.MOVED][::-1][: count // 2]
+        asking = np.union1d(tail[origins[tail] != Origin.MOVED], forced)
+        positions = np.concatenate([np.arange(place.computed, place.spans[0].start), asking])
+        written = origins == Origin.MOVED  # not a span's head, which may be another text's attention sink
+        written[: place.computed] = True
+        mass = probes.attention_mass(self._model, place.rows(request, positions), written, len(asking), self._layers)
+        self._counts["probed_tokens"] += len(positions)
+        scores = self._score(mass, place)
+        scores[forced] = np.inf
+        return scores
+
+    def _score(self, mass, place):
+        scores = mass.sum((0, 1)).cpu().numpy() * (place.origins == Origin.MOVED)
+        return np.convolve(scores, np.ones(SMOOTHING, dtype=np.float32), "same")
+
+    def _deviation(self, request: Request, place: Placement) -> NDArray[np.float32]:
+        start, stop = place.computed, place.spans[-1].stop
+        step, parts = self._options.prefill_chunk_size or stop, []
+        for first in range(start, stop, step):
+            positions = np.arange(first, min(first + step, stop))
+            moved = place.origins[positions] == Origin.MOVED
+            parts.append(probes.deviation(self._model, place.rows(request, positions), moved))
+        self._counts["probed_tokens"] += stop - start
+        return np.pad(torch.cat(parts).cpu().numpy(), (start, 0))

@@ -1,0 +1,32 @@
+"""The attention mass per key in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.reference.attention import MAX_SCORES, read_sequence, scaled_scores, visible
+
+
+def attention_mass(
+    q: Tensor,
+    k: Tensor,
+    lse: Tensor,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """The attention that each key gets, up to the highest query. The batch holds one sequence."""
+    batch.check(q, k)
+    (extent,) = batch.extents
+    keys = read_sequence(k, batch.page_table[0], extent, 0)
+    q, lse = (part.unflatten(1, (len(keys), -1)).movedim(0, 2) for part in (q, lse))  # [kv_heads, group, rows, ...]
+    step = max(1, MAX_SCORES // lse.numel())
+    masses = []
+    for block, some in enumerate(keys.split(step, dim=2)):
+        scores = scaled_scores(q, some, visible(batch.positions, block * step, some.shape[2], window), scale, softcap)
+        masses.append(scores.sub_(lse[..., None]).exp_().sum((1, 2)))
+    return torch.cat(masses, dim=1)
