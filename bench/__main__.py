@@ -16,6 +16,7 @@ from kvboost_triton import ops
 BENCHMARKS = {
     "kernels": "each kernel beside PyTorch's own way of doing its job",
     "ttft": "first-token time and decode speed beside plain transformers",
+    "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
 }
 
 
@@ -38,7 +39,12 @@ def main() -> None:
     hardware = devices.describe(device)
     table = Table(*rows[0], title=f"{title}\n{hardware}")
     for row in rows:
-        table.add_row(*(f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()))
+        table.add_row(
+            *(
+                f"{value:.4g}" if isinstance(value, float) else str("" if value is None else value)
+                for value in row.values()
+            )
+        )
     Console(width=160).print(table)
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     path = arguments.out / f"{arguments.name}.json"

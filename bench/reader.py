@@ -16,6 +16,7 @@ from torch import Tensor
 
 from bench.cases import Case
 from kvboost_triton.engine import KVBoost
+from kvboost_triton.results import Origin
 from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
 from kvboost_triton.runtime.scheduler import Scheduler
@@ -29,6 +30,11 @@ class Reading:
     request: Request
     place: Placement
     logits: list[Tensor]  # along the full prefill's answer
+
+    @property
+    def repaired_share(self) -> float:
+        counts = np.bincount(self.request.origins, minlength=len(Origin))
+        return counts[Origin.REPAIRED] / (counts[Origin.REPAIRED] + counts[Origin.MOVED])
 
     @property
     def answer(self) -> list[int]:

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", help=f"a checkpoint, or random weights in one of the shapes {', '.join(models.SHAPES)}"
     )
     parser.add_argument("--cached", type=int, nargs="+", help="cached lengths (default: by device)")
+    parser.add_argument("--shuffled", type=int, nargs="+", default=[700, 4000], help="lengths of the shuffled prompts")
     parser.add_argument("--rounds", type=int, default=7)
 
 
@@ -88,6 +89,23 @@ class Workloads:
         yield from self.compare(name, ours | plain)
         yield from self.compare(name, ours | {"hand-kept cache": by_hand}, 4 * self.rounds)
 
+    def shuffled(self, length: int) -> Iterator[Row]:
+        """Four warmed documents, in a new order behind a new opening each time."""
+        documents = [self.tokens((length - 3 * NEW_TOKENS) // 4) for _ in range(4)]
+        for document in documents:
+            self.engine.warm(document)
+        found = 4 * len(documents[0])
+
+        def prompt() -> list[int]:
+            body = [token for index in self.rng.permutation(4) for token in documents[index]]
+            return self.tokens(NEW_TOKENS) + body + self.tokens(length - found - NEW_TOKENS)
+
+        peers = {
+            "ours": lambda: self.ours(prompt(), found // 2, found),
+            "plain HF": lambda: self.timed(lambda: self.forward(prompt())),
+        }
+        yield from self.compare(f"first token, 4 shuffled documents in {length}", peers)
+
     def cold(self, length: int) -> Iterator[Row]:
         peers = {
             "ours": lambda: self.ours(self.tokens(length), 0, 2),
@@ -124,6 +142,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         workloads, rows = Workloads(model, engine, arguments.rounds), list[Row]()
         for length in lengths:
             rows += [*workloads.warm(length), *workloads.cold(length + NEW_TOKENS)]
+        for length in arguments.shuffled:
+            rows += workloads.shuffled(length)
         rows += workloads.decode(lengths[0])
     weights = "random weights" if name in models.SHAPES else "its own weights"
     return f"{name} ({weights}), {str(model.dtype).removeprefix('torch.')}, backend {engine.backend}", rows

@@ -22,11 +22,13 @@ def attention_mass(
     """The attention that each key gets, up to the highest query. The batch holds one sequence."""
     batch.check(q, k)
     (extent,) = batch.extents
-    keys = read_sequence(k, batch.page_table[0], extent, 0)
+    oldest = max(0, extent.lowest - window + 1) if window else 0
+    keys = read_sequence(k, batch.page_table[0], extent, oldest)
     q, lse = (part.unflatten(1, (len(keys), -1)).movedim(0, 2) for part in (q, lse))  # [kv_heads, group, rows, ...]
     step = max(1, MAX_SCORES // lse.numel())
     masses = []
     for block, some in enumerate(keys.split(step, dim=2)):
-        scores = scaled_scores(q, some, visible(batch.positions, block * step, some.shape[2], window), scale, softcap)
+        seen = visible(batch.positions, oldest + block * step, some.shape[2], window)
+        scores = scaled_scores(q, some, seen, scale, softcap)
         masses.append(scores.sub_(lse[..., None]).exp_().sum((1, 2)))
-    return torch.cat(masses, dim=1)
+    return torch.nn.functional.pad(torch.cat(masses, dim=1), (oldest, 0))

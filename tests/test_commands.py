@@ -1,6 +1,7 @@
 """The command line and the benchmarks."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -36,9 +37,12 @@ def test_a_bad_flag_is_one_line(capsys):
 
 def test_demo(folder, capsys):
     assert main(["demo", "--model", folder]) == 0
-    rows = [line.replace("│", " ").split() for line in capsys.readouterr().out.split("\n") if line.startswith("│")]
+    output = capsys.readouterr().out
+    rows = [line.replace("│", " ").split() for line in output.split("\n") if line.startswith("│")]
     assert [row[-1] for row in rows[:4]] == ["yes"] * 4
     assert [int(row[2].rstrip("%")) > 90 for row in rows[:4]] == [False, True, True, True]
+    assert [int(row[2].rstrip("%")) > 60 for row in rows[4:]] == [True] * 4
+    assert re.search(r"exact: [1-9]\d* +moved: [1-9]\d* +repaired: [1-9]\d* +new: [1-9]", output)
 
 
 @tiny.needs_triton
@@ -49,10 +53,16 @@ def test_doctor():
     assert "FAILED" not in output
 
 
-@pytest.mark.parametrize("name", ["kernels", "ttft"])
+@pytest.mark.parametrize("name", ["kernels", "ttft", "quality"])
 def test_benchmarks_run(name, folder, tmp_path):
-    small = {"kernels": ["--shapes", "SmolLM2-135M", "--keys", "64"], "ttft": ["--model", folder, "--cached", "200"]}
-    subprocess.check_call([sys.executable, "-m", "bench", name, "--rounds", "1", "--out", tmp_path, *small[name]])
+    small = {
+        "kernels": ["--rounds", "1", "--shapes", "SmolLM2-135M", "--keys", "64"],
+        "ttft": ["--rounds", "1", "--model", folder, "--cached", "200", "--shuffled", "400"],
+        "quality": ["--model", folder, "--cases", "4", "--ratios", "0.2", "--workloads", "two-hop", "continuation"],
+    }
+    if name == "quality":
+        pytest.importorskip("matplotlib")
+    subprocess.check_call([sys.executable, "-m", "bench", name, "--out", tmp_path, *small[name]])
     report = json.loads((tmp_path / f"{name}.json").read_text())
     assert report["hardware"]
     assert len(report["rows"]) >= 4

@@ -9,7 +9,7 @@ import pytest
 
 from tests.tiny import needs_triton
 
-KERNELS = {"_attention", "_attention_decode", "_merge", "_kv_write", "_paged_gather"}
+KERNELS = {"_attention", "_attention_decode", "_merge", "_kv_write", "_paged_gather", "_deviation", "_attention_mass"}
 
 
 @needs_triton

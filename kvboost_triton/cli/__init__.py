@@ -49,7 +49,7 @@ def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestO
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvboost-triton", description="KV cache reuse for Hugging Face models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="run a chat, with first-token times beside plain transformers'")
+    demo = commands.add_parser("demo", help="run a chat and shuffled documents beside plain transformers")
     generate = commands.add_parser("generate", help="answer one prompt")
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")

@@ -1,8 +1,9 @@
-"""`kvboost-triton demo`: a chat, each turn answered by the engine and by plain transformers."""
+"""`kvboost-triton demo`: a chat and shuffled documents, each answered by the engine and by plain transformers."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import time
 from typing import Any
 
@@ -16,7 +17,7 @@ from kvboost_triton.cli import chosen
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model import loading
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.results import GenerationResult
+from kvboost_triton.results import GenerationResult, Origin
 
 NOTES = (
     "Opening hours. The library opens at nine in the morning from Monday to Saturday and closes at six in the "
@@ -47,6 +48,13 @@ QUESTIONS = (
     "How many study rooms are there?",
 )
 ANSWER_TOKENS = 24
+STYLES = {
+    Origin.PREFIX: ("exact", "green"),
+    Origin.MOVED: ("moved", "blue"),
+    Origin.REPAIRED: ("repaired", "black on yellow"),
+    Origin.NEW: ("new", "bold magenta"),
+}
+_COLUMNS = "prompt", "reused", "first token", "plain HF", "speed-up", "same answer"
 
 
 class _FirstToken:
@@ -81,7 +89,7 @@ def _figures(result: GenerationResult, plain_tokens: list[int], plain_ms: float)
 
 
 def _chat(engine: KVBoost, model: Any, console: Console) -> None:
-    table = Table("turn", "prompt", "reused", "first token", "plain HF", "speed-up", "same answer")
+    table = Table("turn", *_COLUMNS)
     messages = [{"role": "system", "content": "Answer briefly from these notes.\n\n" + "\n\n".join(NOTES)}]
     for turn, question in enumerate(QUESTIONS, 1):
         messages.append({"role": "user", "content": question})
@@ -89,6 +97,33 @@ def _chat(engine: KVBoost, model: Any, console: Console) -> None:
         console.print(Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n"))
         table.add_row(str(turn), *_figures(result, *_plain(model, engine.tokenizer, messages)))
         messages.append({"role": "assistant", "content": result.output_text})
+    console.print(table)
+
+
+def _coloured(engine: KVBoost, messages: list[dict[str, str]], result: GenerationResult) -> Text:
+    tokens = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    text = Text()
+    for origin, run in itertools.groupby(zip(result._origins, tokens, strict=True), key=lambda pair: pair[0]):
+        text.append(engine.tokenizer.decode([token for _, token in run]), STYLES[origin][1])
+    text.append("\n")
+    for origin, (name, style) in STYLES.items():
+        text.append(f"{name}: {(result._origins == origin).sum()}", style).append("  ")
+    return text
+
+
+def _shuffled(engine: KVBoost, model: Any, console: Console) -> None:
+    console.print("\nThe same notes, read once each, and then in a new order for every question.\n")
+    engine.reset_cache()
+    for note in NOTES:
+        engine.warm(note)
+    table = Table("order", *_COLUMNS)
+    for question, order in zip(QUESTIONS, ("3142", "4213", "2431", "1324"), strict=True):
+        notes = [NOTES[int(number) - 1] for number in order]
+        messages = [{"role": "user", "content": "\n\n".join(["Answer briefly from these notes.", *notes, question])}]
+        result = engine.generate(messages, ANSWER_TOKENS)
+        console.print(Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n"))
+        table.add_row(order, *_figures(result, *_plain(model, engine.tokenizer, messages)))
+    console.print(_coloured(engine, messages, result))
     console.print(table)
 
 
@@ -104,4 +139,5 @@ def run(arguments: argparse.Namespace) -> int:
         engine.generate(hello, 2, mode="baseline")
         _plain(model, tokenizer, hello)
         _chat(engine, model, console)
+        _shuffled(engine, model, console)
     return 0

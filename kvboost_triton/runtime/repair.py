@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +15,23 @@ from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.results import Origin
 from kvboost_triton.runtime.request import Placement, Request
 
-ASKING = 32  # the prompt's last tokens, whose attention chooses
+ASKING = 32  # the most tokens whose attention chooses
+QUESTION = 12  # fewer new tokens than this after the last span are not taken for a question
 LEAD = 32  # the most new tokens before the first span that go through a probe; more get a step of their own
-SMOOTHING = 5
+PHRASE, PASSAGE = 9, 129  # the widths over which attention is smoothed, and against which it is compared
+
+
+def _moving_sum(values: NDArray[Any], width: int) -> NDArray[np.float64]:
+    sums = np.pad(values, (width // 2 + 1, width // 2)).cumsum(dtype=np.float64)
+    return sums[width:] - sums[:-width]
 
 
 class Repair:
     def __init__(self, model: PagedModel, options: EngineOptions, counts: Counter[str]) -> None:
         self._model, self._options, self._counts = model, options, counts
         full = [layer.number for layer in model.layers if not layer.window] or list(range(len(model.layers)))
-        self._layers = full[len(full) // 2 :]
+        # Where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
+        self._layers = full[len(full) // 2 : -(-3 * len(full) // 4)]
 
     def can_choose(self, place: Placement) -> bool:
         """A probe needs the text before the first span, which holds the attention sink."""
@@ -47,24 +55,25 @@ class Repair:
             moved = moved[np.argsort(-scores[moved], kind="stable")]
         origins[moved[:count]] = Origin.REPAIRED
 
-    def _attention(self, request: Request, place: Placement, count: int) -> NDArray[np.float32]:
-        origins, length = place.origins, len(place.origins)
-        tail = np.arange(max(place.spans[0].start, length - ASKING), length)
-        # The probe overwrites its rows, so the moved ones have to be repaired. They may take half of the count.
-        forced = tail[origins[tail] == Origin.MOVED][::-1][: count // 2]
-        asking = np.union1d(tail[origins[tail] != Origin.MOVED], forced)
-        positions = np.concatenate([np.arange(place.computed, place.spans[0].start), asking])
+    def _attention(self, request: Request, place: Placement, count: int) -> NDArray[np.float64]:
+        origins, length, first = place.origins, len(place.origins), place.spans[0].start
+        trailing = length - place.spans[-1].stop
+        # The probe overwrites its rows, so moved ones have to be repaired. They may take half of the count.
+        asked = min(ASKING, trailing + (count // 2 if trailing < QUESTION else 0))
+        asking = np.arange(length - asked, length)
+        rows = place.rows(request, np.concatenate([np.arange(place.computed, first), asking]))
         written = origins == Origin.MOVED  # not a span's head, which may be another text's attention sink
         written[: place.computed] = True
-        mass = probes.attention_mass(self._model, place.rows(request, positions), written, len(asking), self._layers)
-        self._counts["probed_tokens"] += len(positions)
-        scores = self._score(mass, place)
-        scores[forced] = np.inf
+        mass = probes.attention_mass(self._model, rows, written, len(asking), self._layers)
+        self._counts["probed_tokens"] += len(rows.tokens)
+        candidates = origins == Origin.MOVED
+        candidates[asking] = False
+        attention = mass.sum((0, 1)).cpu().numpy() * candidates
+        # Attention falls with distance. Against its surroundings, a fact in the first document stands out as well.
+        usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
+        scores = _moving_sum(attention / (usual + 1e-12), PHRASE)
+        scores[asking] = np.inf
         return scores
-
-    def _score(self, mass, place):
-        scores = mass.sum((0, 1)).cpu().numpy() * (place.origins == Origin.MOVED)
-        return np.convolve(scores, np.ones(SMOOTHING, dtype=np.float32), "same")
 
     def _deviation(self, request: Request, place: Placement) -> NDArray[np.float32]:
         start, stop = place.computed, place.spans[-1].stop

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kvboost_triton import ops
+from kvboost_triton.model import probes
 from kvboost_triton.model.paged import PagedModel, Rows
 from kvboost_triton.options import EngineOptions, RequestOptions
 from kvboost_triton.runtime.sampling import Sampler, filtered, sample
@@ -56,9 +57,13 @@ def test_a_step_never_waits_for_the_device(kind):
     options = RequestOptions(repetition_penalty=1.2, presence_penalty=1, top_k=5, top_p=0.5)
     with Trace():
         paged.copy_page(0, 1, 5)
+        some, written = rows(40, 9), np.arange(49) % 2 == 0
+        paged.move(some.positions, some.positions + 9, some.positions, False)
+        scores = probes.deviation(paged, some, written[:9]), probes.attention_mass(paged, some, written, 4, [1])
         output = paged.step([rows(40, 1), rows(0, 20), rows(600, 9)])
         tokens = sample(output.logits, [Sampler(options, [1, 2]) for _ in range(3)])
         filtered(output.logits, [options] * 3)
+    assert [score.shape[-1] for score in scores] == [9, 49]
     assert (tokens.is_meta, tokens.shape, output.finite.shape) == (True, (3,), (30,))
 
 

@@ -15,6 +15,7 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 HEAD_SIZES = [64, 80, 96, 128, 256]
 dtypes, head_sizes, seeds = st.sampled_from(DTYPES), st.sampled_from(HEAD_SIZES), st.integers(0, 1 << 16)
 head_counts = st.sampled_from([(1, 1), (2, 2), (4, 1), (9, 3), (28, 4), (20, 1)])
+to_device = functools.partial(upload, device=DEVICE)
 LAYOUTS = ["packed", "heads first", "fused"]
 
 
@@ -76,7 +77,7 @@ class Paged:
             oldest = max(0, min(own) - self.window + 1) if self.window else 0
             self.used[slots_of(pages, np.arange(oldest, max(own) + 1), self.page_size)] = True
         self.pool.flatten(1, 2)[:, torch.from_numpy(~self.used)] = torch.nan
-        self.batch = PagedBatch.build(self.positions, self.pages, functools.partial(upload, device=DEVICE))
+        self.batch = PagedBatch.build(self.positions, self.pages, to_device)
         self.options = {"scale": self.head_size**-0.5, "window": self.window}
 
     def exact(self):

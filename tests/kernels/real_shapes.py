@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.models import config_of
 from kvboost_triton import ops, selfcheck
+from kvboost_triton.model import probes
 from kvboost_triton.model.paged import PagedModel, Rows
 from kvboost_triton.options import EngineOptions
 from tests.kernels import machine_code
@@ -38,6 +39,13 @@ def serve(paged):
         paged.step(parts)
     for tokens in 1, 7, 15:
         paged.copy_page(3, 4, tokens)
+    for tokens in 1, 16, 3001:
+        positions = np.arange(tokens, dtype=np.int32)
+        paged.move(positions, positions + 4000, positions, False)
+        rows = Rows(positions % 100, positions + 16, range(200))
+        probes.deviation(paged, rows, positions % 2 == 0)
+        rows = Rows(positions[-33:] % 100, positions[-33:] + 16, range(200))
+        probes.attention_mass(paged, rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1])
 
 
 def main(arch):

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from kvboost_triton.kernels import gather as kernels
 from kvboost_triton.reference import gather as reference
+from kvboost_triton.rotation import Frequencies
+from kvboost_triton.selfcheck import TOLERANCE
 from tests.kernels import cases
 
 
@@ -28,3 +30,28 @@ def test_offsets_past_2_to_the_31():
     pool[:, :, -1, 3] = token = cases.random((2, 2, 1, 128), torch.float16, 0)
     kernels.paged_gather(pool, cases.on_device([(1 << 22) + 3]), pool, cases.on_device([(1 << 22) + 9]))
     assert torch.equal(pool[:, :, -1, 9], token)
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 24), cases.head_sizes, st.sampled_from([2, 4, 8]), cases.dtypes, cases.seeds)
+def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, seed):
+    half, rng = head_size // fraction, np.random.default_rng(seed)
+    layers = np.array([base ** -np.linspace(0, 1, half) for base in (1e4, 1e6, 1e4)])
+    layers[2] = 0
+    shifts = rng.choice([0, 1, -7, 129, 100_000, -100_000], tokens)
+    source = cases.random((3, 2, 3, 16, 2, head_size), dtype, seed)
+    read, write = rng.permutation(48)[: 2 * tokens].reshape(2, -1)
+
+    moved = source.flatten(2, 3)[:, :, read].cpu().double()
+    turned = torch.complex(moved[:, 0, ..., :half], moved[:, 0, ..., half : 2 * half])
+    turned *= torch.from_numpy(np.exp(1j * layers[:, None, None] * shifts[:, None, None]))
+    moved[:, 0, ..., : 2 * half] = torch.cat([turned.real, turned.imag], -1)
+    rotation = Frequencies(layers, cases.to_device).rotation(cases.on_device(shifts))
+    for gather in kernels.paged_gather, reference.paged_gather:
+        target = torch.full_like(source, torch.nan)
+        gather(source, cases.on_device(read), target, cases.on_device(write), rotation)
+        got = target.flatten(2, 3)[:, :, write].cpu().double()
+        torch.testing.assert_close(got, moved, atol=TOLERANCE[dtype], rtol=0)
+        assert got[2].equal(moved[2])
+        assert got[:, 1].equal(moved[:, 1])
+        assert target.isfinite().sum() == got.numel()
