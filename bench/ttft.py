@@ -20,6 +20,7 @@ from bench.timing import Row, interleaved, wall_ms
 from kvboost_triton.engine import KVBoost
 
 NEW_TOKENS = 16
+QUESTION_TOKENS = 20
 DECODE_TOKENS = 32
 
 
@@ -90,21 +91,24 @@ class Workloads:
         yield from self.compare(name, ours | {"hand-kept cache": by_hand}, 4 * self.rounds)
 
     def shuffled(self, length: int) -> Iterator[Row]:
-        """Four warmed documents, in a new order behind a new opening each time."""
-        documents = [self.tokens((length - 3 * NEW_TOKENS) // 4) for _ in range(4)]
+        """Four warmed documents in a new order, between a cached system prompt and a new question."""
+        documents = [self.tokens((length - 2 * QUESTION_TOKENS) // 4) for _ in range(4)]
         for document in documents:
             self.engine.warm(document)
-        found = 4 * len(documents[0])
 
         def prompt() -> list[int]:
             body = [token for index in self.rng.permutation(4) for token in documents[index]]
-            return self.tokens(NEW_TOKENS) + body + self.tokens(length - found - NEW_TOKENS)
+            return self.tokens(QUESTION_TOKENS) + body + self.tokens(QUESTION_TOKENS)
 
-        peers = {
-            "ours": lambda: self.ours(prompt(), found // 2, found),
-            "plain HF": lambda: self.timed(lambda: self.forward(prompt())),
-        }
-        yield from self.compare(f"first token, 4 shuffled documents in {length}", peers)
+        def ours() -> float:
+            own = prompt()  # with a system prompt of its own, or the documents would soon be an exact prefix
+            self.engine.warm(own[:QUESTION_TOKENS])
+            return self.ours(own, length // 2, length - QUESTION_TOKENS)
+
+        peers = {"ours": ours, "plain HF": lambda: self.timed(lambda: self.forward(prompt()))}
+        yield from self.compare(
+            f"first token, 4 shuffled documents in {length}", peers, self.rounds * (3 if length < 1000 else 1)
+        )
 
     def cold(self, length: int) -> Iterator[Row]:
         peers = {

@@ -9,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvboost_triton.batch import Extent, PagedBatch
 
 MAX_SCORES = 1 << 24  # the most scores, or mask entries, held at a time
-MAX_ROWS = 256  # queries go in blocks, and each block stops at its own last key
 
 
 def read_sequence(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
@@ -67,7 +66,8 @@ def paged_attention(
         if fused and extent.consecutive and extent.lowest == 0 and length <= (window or length):
             outs.append(_packed(scaled_dot_product_attention(own, keys, values, is_causal=True, scale=scale)))
             continue
-        step = max(1, min(MAX_ROWS, MAX_SCORES // (length if fused else length * heads)))
+        # Queries go in blocks, and each block stops at its own last key.
+        step = max(1, min(64 if own.shape[2] < 512 else 256, MAX_SCORES // (length if fused else length * heads)))
         for first in range(0, own.shape[2], step):
             rows = slice(extent.start + first, min(extent.start + first + step, extent.stop))
             some, reach = own[:, :, first : first + step], int(batch.host_positions[rows].max()) + 1 - oldest
