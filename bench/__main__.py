@@ -17,6 +17,8 @@ BENCHMARKS = {
     "kernels": "each kernel beside PyTorch's own way of doing its job",
     "ttft": "first-token time and decode speed beside plain transformers",
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
+    "tiers": "what quantisation costs and saves, and loading from the host and from disk",
+    "eviction": "the cache's hit rate beside plain LRU's",
 }
 
 

@@ -17,6 +17,8 @@ from bench.timing import Row, interleaved, kernel_ms
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.device import upload
+from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import TOLERANCE
 
 PAGE = 16
@@ -33,7 +35,7 @@ class Case(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", nargs="+", choices=models.SHAPES, help="default: by device")
-    parser.add_argument("--keys", type=int, nargs="+", help="context lengths, multiples of 16 (default: by device)")
+    parser.add_argument("--keys", type=int, nargs="+", help="context lengths, multiples of 32 (default: by device)")
     parser.add_argument("--rounds", type=int, default=3)
 
 
@@ -73,12 +75,35 @@ class Cases:
         read, write = upload(slots.astype(np.int32).reshape(2, -1), self.device)
         kv = self.random(2, tokens, kv_heads)
         ours = functools.partial(self.ops.kv_write, *kv, *pool[0], write)
-        yield Case(
-            f"KV write {tokens}", ours, "copy", functools.partial(kv.clone().copy_, kv), 2 * kv.nbytes / 1e9, "GB/s"
-        )
+        yield self.beside_a_copy(f"KV write {tokens}", ours, 2 * kv.nbytes)
         ours = functools.partial(self.ops.paged_gather, pool, read, pool, write)
-        first, second = pool.view(2, -1)
-        yield Case(f"gather {tokens}", ours, "copy", functools.partial(second.copy_, first), pool.nbytes / 1e9, "GB/s")
+        yield self.beside_a_copy(f"gather {tokens}", ours, pool.nbytes)
+
+        config = self.config
+        frequencies = [1e4 ** -np.linspace(0, 1, config.head_dim // 2)] * config.num_hidden_layers
+        rotation = Frequencies(frequencies, functools.partial(upload, device=self.device)).rotation(read)
+        ours = functools.partial(self.ops.paged_gather, pool, read, pool, write, rotation)
+        yield self.beside_a_copy(f"gather and rotate {tokens}", ours, pool.nbytes)
+        for bits in 8, 4:
+            size = tokens // GROUP, config.num_hidden_layers, kv_heads, Record.of(config.head_dim, bits).size
+            packed = pool.new_empty(size, dtype=torch.uint8)
+            moved = pool.nbytes // 2 + packed.nbytes
+            (ours := functools.partial(self.ops.quantise, pool, read, packed, rotation, bits))()
+            yield self.beside_a_copy(f"quantise int{bits} {tokens}", ours, moved)
+            ours = functools.partial(self.ops.dequantise, packed, pool, write, rotation, bits)
+            yield self.beside_a_copy(f"dequantise int{bits} {tokens}", ours, moved)
+        ours = functools.partial(self.ops.deviation, kv[0], pool[0, 1], read)
+        yield self.beside_a_copy(f"deviation {tokens}", ours, kv.nbytes)
+        q, pages = self.random(32, config.num_attention_heads), range(tokens // PAGE)
+        batch = PagedBatch.build([range(tokens - 32, tokens)], [pages], functools.partial(upload, device=self.device))
+        lse = self.ops.paged_attention(q, *pool[0], batch, scale=0.1, return_lse=True)[1]
+        ours = functools.partial(self.ops.attention_mass, q, pool[0, 0], lse, batch, scale=0.1)
+        yield self.beside_a_copy(f"attention mass 32 x {tokens}", ours, kv[0].nbytes)
+
+    def beside_a_copy(self, name: str, ours: Callable[[], Any], moved: int) -> Case:
+        """The peer reads and writes as many bytes in all, so the speed-up is the share of the copy bandwidth."""
+        first, second = torch.zeros((2, moved // 2), dtype=torch.uint8, device=self.device)
+        return Case(name, ours, "copy", functools.partial(second.copy_, first), moved / 1e9, "GB/s")
 
     def all(self, lengths: list[int]) -> Iterator[Case]:
         for keys in lengths:

@@ -73,7 +73,7 @@ class Reader:
                 lead = place.rows(request, place.pending(request))
                 self.model.step([lead])
                 place.advance(lead)
-            repair.choose(request, place)
+            repair.choose(request, place, len(request.tokens))
             self.memory.settle(request, place)
         length = len(request.tokens)
         positions = np.concatenate([place.pending(request), np.arange(length, length + len(forced))])

@@ -4,7 +4,7 @@
     k, v      [pages, page_size, kv_heads, head_size]
     returns   [rows, heads, head_size], and the log-sum-exp of the scores, [rows, heads] in fp32
 
-A query at position p sees the keys at positions j with 0 <= p - j < window. A tile's rows are
+A query at position p sees the keys at positions j with 0 <= p - j < window and j < length. A tile's rows are
 (query, head) pairs that share one KV head, so a group reads its keys once. Prefill is bound by
 FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the card, each
 tile's keys are split among several programs and a second kernel merges their results.
@@ -26,6 +26,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 # The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
 FLOOR = tl.constexpr(-1e30)
 NO_WINDOW = 1 << 30
+NO_KEY = tl.constexpr(1 << 30)  # in every query's future
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 256
 
@@ -97,7 +98,7 @@ def _find_tile(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window"],
+    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window", "length"],
     do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table"],
 )
 def _attention(
@@ -117,6 +118,7 @@ def _attention(
     end_sequence: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
+    length: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
@@ -148,12 +150,12 @@ def _attention(
     lowest, highest = tl.min(position), tl.max(position)
 
     # This program reads the key blocks [begin, end). Every row sees all of [clear, clear_end).
-    oldest = tl.maximum(lowest - window + 1, 0)
-    share = tl.cdiv(highest // KEYS + 1 - oldest // KEYS, splits)
+    oldest, newest = tl.maximum(lowest - window + 1, 0), tl.minimum(highest, length - 1)
+    share = tl.cdiv(newest // KEYS + 1 - oldest // KEYS, splits)
     begin = oldest // KEYS + split * share
-    end = tl.maximum(tl.minimum(begin + share, highest // KEYS + 1), begin)
+    end = tl.maximum(tl.minimum(begin + share, newest // KEYS + 1), begin)
     clear = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(highest - window + 1, 0), KEYS), begin), end)
-    clear_end = tl.maximum(tl.minimum((lowest + 1) // KEYS, end), clear)
+    clear_end = tl.maximum(tl.minimum(tl.minimum(lowest + 1, length) // KEYS, end), clear)
 
     table = page_table + sequence.to(tl.int64) * table_stride
     k_ptr += kv_head.to(tl.int64) * kv_strides[2]
@@ -170,13 +172,13 @@ def _attention(
 
     # The blocks at either edge need a mask, which needs registers: they go in smaller pieces, unpipelined.
     gap = (clear_end - clear) * KEYS
-    for edge in tl.range(begin * KEYS, tl.minimum(end * KEYS, highest + 1) - gap, EDGE_KEYS, num_stages=1):
+    for edge in tl.range(begin * KEYS, tl.minimum(end * KEYS, newest + 1) - gap, EDGE_KEYS, num_stages=1):
         keys = tl.where(edge < clear * KEYS, edge, edge + gap) + tl.arange(0, EDGE_KEYS)
-        live = (keys >= oldest) & (keys <= highest)  # the other slots may hold anything, NaN included
+        live = (keys >= oldest) & (keys <= newest)  # the other slots may hold anything, NaN included
         at = locate(table, keys, live, kv_strides, PAGE, WIDTH)
         scores, unit = score(q, load_rows(k_ptr + at, live, HEAD, WIDTH), scale, SOFTCAP)
         # A key in the future wraps round to a huge distance, so one comparison does for both ends.
-        seen = (position[:, None] - keys[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        seen = (position[:, None] - tl.where(live, keys, NO_KEY)[None, :]).to(tl.uint32) < window.to(tl.uint32)
         scores = tl.where(seen, scores, -float("inf"))
         acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, live, HEAD, WIDTH))
 
@@ -228,10 +230,14 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    length: int | None = None,
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp."""
-    batch.check(q, k)
+    """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp.
+
+    With `length`, the pages hold only so many keys, and queries may stand past them. Each must still see one.
+    """
+    batch.check(q, k, length)
     if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
         raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
     rows, heads, head_size = q.shape
@@ -267,6 +273,7 @@ def paged_attention(
             end_sequence=sequences.stop,
             group=group,
             window=min(window or NO_WINDOW, NO_WINDOW),
+            length=length or NO_WINDOW,
             scale=float(scale),
             SOFTCAP=float(softcap) if softcap else None,
             DECODE=decode,

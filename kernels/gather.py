@@ -1,6 +1,6 @@
 """Copy tokens' keys and values from slot to slot, for all layers in one launch, and re-rotate the keys.
 
-    source, target               [layers, 2, pages, page_size, kv_heads, head_size], contiguous
+    source, target               [layers, 2, pages, page_size, kv_heads, head_size], with layers or tokens outermost
     source_slots, target_slots   [tokens] int32
 
 `source` may be `target`, provided that no slot is both read and written. Bound by bytes: each is
@@ -31,7 +31,16 @@ def rotate(keys: tl.tensor, turns: tl.tensor, live: tl.tensor, HALF: tl.constexp
 
 
 @triton.jit(
-    do_not_specialize=["source_size", "target_size", "tokens", "layers", "kv_heads", "kind_count"],
+    do_not_specialize=[
+        "source_plane",
+        "source_slot",
+        "target_plane",
+        "target_slot",
+        "tokens",
+        "layers",
+        "kv_heads",
+        "kind_count",
+    ],
     do_not_specialize_on_alignment=["source_slots", "target_slots", "kinds"],
 )
 def _paged_gather(
@@ -41,8 +50,10 @@ def _paged_gather(
     target_slots: tl.tensor,
     turns: tl.tensor,
     kinds: tl.tensor,
-    source_size: tl.tensor,
-    target_size: tl.tensor,
+    source_plane: tl.tensor,
+    source_slot: tl.tensor,
+    target_plane: tl.tensor,
+    target_slot: tl.tensor,
     tokens: tl.tensor,
     layers: tl.tensor,
     kv_heads: tl.tensor,
@@ -57,17 +68,27 @@ def _paged_gather(
     pair = tl.program_id(0) // layers * PAIRS + tl.arange(0, PAIRS)
     token, head, channels = pair // kv_heads, pair % kv_heads, tl.arange(0, WIDTH)[None, :]
     live = token < tokens
-    read = ((2 * layer * source_size + tl.load(source_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
-    write = ((2 * layer * target_size + tl.load(target_slots + token, mask=live, other=0)) * kv_heads + head) * HEAD
+    read = tl.load(source_slots + token, mask=live, other=0).to(tl.int64) * source_slot + 2 * layer * source_plane
+    write = tl.load(target_slots + token, mask=live, other=0).to(tl.int64) * target_slot + 2 * layer * target_plane
+    read, write = (read * kv_heads + head) * HEAD, (write * kv_heads + head) * HEAD
     source, target = source + read[:, None] + channels, target + write[:, None] + channels
     mask = live[:, None] & (channels < HEAD)
     keys = tl.load(source, mask, other=0.0)
-    values = tl.load(source + source_size.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
+    values = tl.load(source + source_plane.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
     if HALF:
         own_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
         keys = rotate(keys, own_turns, live, HALF).to(keys.dtype)
     tl.store(target, keys, mask)
-    tl.store(target + target_size.to(tl.int64) * kv_heads * HEAD, values, mask)
+    tl.store(target + target_plane.to(tl.int64) * kv_heads * HEAD, values, mask)
+
+
+def _strides(pages: Tensor) -> tuple[int, int]:
+    """From one plane to the next and from one slot to the next, counted in tokens' keys."""
+    if pages.is_contiguous():
+        return pages.shape[2] * pages.shape[3], 1
+    if pages.permute(2, 3, 0, 1, 4, 5).is_contiguous():
+        return 1, 2 * pages.shape[0]
+    raise ValueError("the pages must be contiguous, with either layers or tokens outermost")
 
 
 def paged_gather(
@@ -77,8 +98,8 @@ def paged_gather(
     layers, _, _, _, kv_heads, head_size = source.shape
     if (target.shape[0], *target.shape[4:]) != (layers, kv_heads, head_size) or len(source_slots) != len(target_slots):
         raise ValueError("source and target need the same layers and heads, and as many slots")
-    if not all(part.is_contiguous() for part in (source, target, source_slots, target_slots)):
-        raise ValueError("the pages and the slots must be contiguous")
+    if not (source_slots.is_contiguous() and target_slots.is_contiguous()):
+        raise ValueError("the slots must be contiguous")
     width, tokens = padded(head_size), len(source_slots)
     if rotation:
         rotation.check(tokens, layers, head_size)
@@ -89,8 +110,8 @@ def paged_gather(
         source_slots,
         target_slots,
         *(rotation or (None, None)),
-        source_size=source.shape[2] * source.shape[3],
-        target_size=target.shape[2] * target.shape[3],
+        *_strides(source),
+        *_strides(target),
         tokens=tokens,
         layers=layers,
         kv_heads=kv_heads,

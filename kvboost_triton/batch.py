@@ -70,7 +70,7 @@ class PagedBatch:
         on_device = upload(packed).split([rows, count + 1, count * width])
         return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents), packed[:rows])
 
-    def check(self, q: Tensor, k: Tensor) -> None:
+    def check(self, q: Tensor, k: Tensor, length: int | None = None) -> None:
         """Refuse queries and pages that do not belong with this batch, before a kernel reads out of bounds."""
         if q.ndim != 3 or k.ndim != 4 or q.shape[2] != k.shape[3] or q.shape[1] % k.shape[2] or q.dtype != k.dtype:
             raise ValueError(
@@ -80,7 +80,7 @@ class PagedBatch:
         if q.shape[0] != self.extents[-1].stop:
             raise ValueError(f"q has {q.shape[0]} rows, but the batch has {self.extents[-1].stop} positions")
         for extent in self.extents:
-            if extent.lowest < 0 or extent.highest >= extent.pages * k.shape[1]:
+            if extent.lowest < 0 or min(extent.highest + 1, length or 1 << 31) > extent.pages * k.shape[1]:
                 wrong = extent.lowest if extent.lowest < 0 else extent.highest
                 raise ValueError(f"position {wrong} is outside its sequence's {extent.pages} pages")
 

@@ -1,11 +1,14 @@
-"""The accelerator's side of things: which device, how much memory, and copies from the host."""
+"""The accelerator's side of things: which device, how much memory, streams, events and pinned memory."""
 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import warnings
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
@@ -45,6 +48,77 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy to the device without waiting for it. PyTorch keeps the pinned copy alive until it has been read."""
     host = torch.from_numpy(array)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+
+
+Event: TypeAlias = Any  # a point in a stream; None where all work is in order anyway
+
+
+class Streams:
+    """A stream for copies, beside the current one, which computes. Without CUDA, a copy is done when it returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._copies) if self._copies is not None else contextlib.nullcontext():
+            target.copy_(source, non_blocking=self._copies is not None)
+
+    def copied(self) -> Event:
+        """The end of the copies so far."""
+        return self._copies.record_event() if self._copies is not None else None
+
+    def computed(self) -> Event:
+        """The end of the computing so far."""
+        return torch.cuda.current_stream(self._device).record_event() if self._copies is not None else None
+
+    def copies_wait(self, event: Event) -> None:
+        if self._copies is not None:
+            self._copies.wait_event(event)
+
+    def compute_waits(self, event: Event) -> None:
+        if self._copies is not None:
+            torch.cuda.current_stream(self._device).wait_event(event)
+
+    def host_waits(self, event: Event) -> None:
+        if self._copies is not None:
+            event.synchronize()
+
+
+def pinned(size: int, device: torch.device) -> Tensor:
+    """Host bytes that a card can copy without the host. PyTorch's own would be rounded up to a power of two."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # whole pages, which nothing else shares
+    with torch.inference_mode(False):
+        buffer = torch.frombuffer(memory, dtype=torch.uint8)
+    if device.type == "cuda":
+        if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)) == 0:
+            weakref.finalize(memory, _unpin, buffer.data_ptr(), device).atexit = False
+        else:
+            with contextlib.suppress(RuntimeError):  # the next launch reports the refusal, so spend one on it
+                torch.ones(1, device=device)
+            warnings.warn("the driver refused to pin host memory, so copies will not overlap compute", stacklevel=2)
+    return buffer
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()  # a copy may still be using it
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def briefly_pinned(size: int, device: torch.device) -> Tensor:
+    """Like `pinned`, from PyTorch's cache, for bytes that are soon let go."""
+    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
+def has_own_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def release_cached(device: torch.device) -> None:
+    """Give what PyTorch's allocator holds unused back to the driver."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def free_bytes(device: torch.device) -> int:

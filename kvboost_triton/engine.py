@@ -16,7 +16,7 @@ from kvboost_triton.model import loading, rerotation, support, untested
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
-from kvboost_triton.runtime import verify
+from kvboost_triton.runtime import sizing, stats, verify
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
 from kvboost_triton.runtime.request import Request
@@ -56,11 +56,7 @@ class KVBoost:
         self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
         eos = settings.eos_token_id
         self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
-        capacity = scheduler.memory.pool.size * parsed.block_size
-        self._limit, limit_name = min(
-            (paged.context_length, f"the model's context length of {paged.context_length}"),
-            (capacity, f"the page pool's capacity of {capacity}; raise num_blocks"),
-        )
+        self._limit, limit_name = sizing.length_limit(paged, scheduler.memory.pool.size)
         self._prompts = PromptEncoder(tokenizer, paged.vocab_size, self._limit, limit_name)
         self._worker = Worker(scheduler)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
@@ -148,23 +144,30 @@ class KVBoost:
                 tokens = self._prompts.encode(prompt).tolist()
                 plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
                 self.warm(tokens, cache_salt=salt)
+                self._worker.call(lambda scheduler: scheduler.memory.pack(salt))
                 checks.append(verify.compare(plain, self.generate(tokens, max_new_tokens, cache_salt=salt)))
         finally:
             self._worker.call(lambda scheduler: scheduler.memory.forget(salt))
         return CorrectnessReport(checks)
 
     def cache_stats(self) -> dict[str, float]:
-        return self._worker.call(lambda scheduler: scheduler.memory.cache_stats())
+        return self._worker.call(
+            lambda own: stats.cache_stats(own.memory.counts, own.memory.store, own.model.page_bytes)
+        )
 
     def paged_stats(self) -> dict[str, float]:
-        return self._worker.call(lambda scheduler: scheduler.memory.paged_stats())
+        return self._worker.call(lambda own: stats.paged_stats(own.memory.counts, own.memory.store))
 
     def reset_cache(self) -> None:
-        """Forget all cached text and zero the counters. Requests under way carry on."""
+        """Forget all cached text, on disk too, and zero the counters. Requests under way carry on."""
         self._worker.call(lambda scheduler: scheduler.memory.reset())
 
+    def flush(self) -> None:
+        """Wait until all cached text is on disk, if there is a disk cache."""
+        self._worker.call(lambda scheduler: scheduler.flush())
+
     def close(self) -> None:
-        """Cancel the requests under way and free the pool."""
+        """Cancel the requests under way, finish writing to disk, and free the memory."""
         self._worker.close()
 
     def __enter__(self) -> Self:

@@ -22,6 +22,8 @@ _HOMES = {
     "paged_gather": "gather",
     "deviation": "deviation",
     "attention_mass": "mass",
+    "quantise": "kivi",
+    "dequantise": "kivi",
 }
 
 
@@ -33,6 +35,8 @@ class Ops:
     paged_gather: Callable[..., None]
     deviation: Callable[..., Tensor]
     attention_mass: Callable[..., Tensor]
+    quantise: Callable[..., None]
+    dequantise: Callable[..., None]
 
 
 @functools.cache

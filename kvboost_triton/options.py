@@ -7,6 +7,7 @@ import difflib
 import inspect
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -77,6 +78,13 @@ def _text(value: Any) -> str:
     return value
 
 
+def _path(value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise _Expected("a folder's path")
+    return path
+
+
 def _callable(value: Any) -> Any:
     if not callable(value) or inspect.iscoroutinefunction(value):
         raise _Expected("a plain function (for async code, iterate over submit())")
@@ -128,8 +136,13 @@ class EngineOptions(_Validated):
     num_blocks: int | None = _option(None, _integer(1), "pages in the pool (default: by free memory)")
     prefill_chunk_size: int = _option(2048, _integer(0), "the most prompt tokens in one step; 0 for no limit")
     max_batch_size: int = _option(32, _integer(1), "the most requests that run at once")
-    max_cache_bytes: int | None = _option(None, _integer(0), "the most bytes kept for text that no request is using")
-    max_chunks: int | None = _option(None, _integer(0), "the most chunks kept (default: no limit)")
+    max_cache_bytes: int | None = _option(
+        None, _integer(0), "the most host memory kept for cached text (default: 2 GiB)"
+    )
+    kv_cache_bits: int = _option(16, _choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole")
+    disk_cache_dir: str | None = _option(None, _path, "a folder in which the cache outlives the process")
+    disk_cache_bytes: int = _option(16 << 30, _integer(0), "the most bytes in that folder")
+    max_chunks: int | None = _option(None, _integer(0), "the most chunks kept in memory (default: no limit)")
     recency_window_chunks: int = _option(8, _integer(0), "how many of the latest chunks are evicted last")
     recompute_strategy: RecomputeStrategy = _option(
         RecomputeStrategy.QUERY,

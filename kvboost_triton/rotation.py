@@ -21,6 +21,10 @@ class Rotation(NamedTuple):
     turns: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
     kinds: Tensor  # [layers] int32, which kind of turn each layer takes
 
+    def of_layer(self, layer: int) -> Tensor:
+        """[tokens, 2, half]"""
+        return self.turns.index_select(1, self.kinds[layer : layer + 1])[:, 0]
+
     def check(self, tokens: int, layers: int, head_size: int) -> None:
         fits = len(self.turns) == tokens and len(self.kinds) == layers and 2 * self.turns.shape[3] <= head_size
         if not (fits and self.turns.is_contiguous() and self.turns.dtype == torch.float32):

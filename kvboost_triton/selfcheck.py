@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.rotation import Frequencies
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Shape(NamedTuple):
     page_size: int
     softcap: float | None = None
     half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
+    bits: int = 16  # of what leaves the pool
 
 
 class Outcome(NamedTuple):
@@ -94,6 +96,21 @@ def _pairs(
     kernels.paged_gather(ours, slots[:20], ours, slots[20:], rotation)
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:], rotation)
     yield "re-rotation", 2 * tolerance, ours, theirs  # both sides round values of up to 4
+
+    if shape.bits < 16:
+        block, rotation = slots[:GROUP], frequencies.rotation(slots[:GROUP])
+        packed = pool.new_zeros((1, 1, shape.kv_heads, Record.of(shape.head_size, shape.bits).size), dtype=torch.uint8)
+        kernels.quantise(pool, block, packed, frequencies.rotation(-block), shape.bits)
+        ours, theirs = pool.clone(), pool.clone()
+        kernels.dequantise(packed, ours, block, rotation, shape.bits)
+        reference.dequantise(packed, theirs, block, rotation, shape.bits)
+        yield (
+            "quantise",
+            2 * tolerance + 6 / (2**shape.bits - 1),
+            theirs,
+            pool,
+        )  # half a step of a range under 8, turned
+        yield "dequantise", 2 * tolerance, ours, theirs
 
     distances = [ops.deviation(v, pool[0, 1], slots) / v[0].numel() for ops in (kernels, reference)]
     yield "deviation", TOLERANCE[torch.float32], distances[0], distances[1]

@@ -46,31 +46,40 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    length: int | None = None,
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp."""
-    batch.check(q, k)
+    """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp.
+
+    With `length`, the pages hold only so many keys, and queries may stand past them. Each must still see one.
+    """
+    batch.check(q, k, length)
     heads, kv_heads = q.shape[1], k.shape[2]
     fused = not (softcap or return_lse)
     outs, sums = [], []
     for index, extent in enumerate(batch.extents):
+        if length and length <= extent.highest:
+            extent = extent._replace(highest=length - 1, consecutive=False)
         oldest = max(0, extent.lowest - window + 1) if window else 0
         keys, values = (read_sequence(pages, batch.page_table[index], extent, oldest) for pages in (k, v))
-        own, length = q[extent.start : extent.stop], keys.shape[2]
+        own, count = q[extent.start : extent.stop], keys.shape[2]
         if fused and len(own) == 1:  # sees all that was read, and the group can stand in for the rows
             out = scaled_dot_product_attention(own.reshape(kv_heads, 1, -1, q.shape[2]), keys, values, scale=scale)
             outs.append(out.reshape(own.shape))
             continue
         own = own.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)  # [kv_heads, group, rows, head_size]
         keys, values = (part.expand(-1, heads // kv_heads, -1, -1) for part in (keys, values))
-        if fused and extent.consecutive and extent.lowest == 0 and length <= (window or length):
+        if fused and extent.consecutive and extent.lowest == 0 and count <= (window or count):
             outs.append(_packed(scaled_dot_product_attention(own, keys, values, is_causal=True, scale=scale)))
             continue
         # Queries go in blocks, and each block stops at its own last key.
-        step = max(1, min(64 if own.shape[2] < 512 else 256, MAX_SCORES // (length if fused else length * heads)))
+        step = max(1, min(64 if own.shape[2] < 512 else 256, MAX_SCORES // (count if fused else count * heads)))
         for first in range(0, own.shape[2], step):
             rows = slice(extent.start + first, min(extent.start + first + step, extent.stop))
-            some, reach = own[:, :, first : first + step], int(batch.host_positions[rows].max()) + 1 - oldest
+            some, reach = (
+                own[:, :, first : first + step],
+                min(count, int(batch.host_positions[rows].max()) + 1 - oldest),
+            )
             near_keys, near_values = keys[:, :, :reach], values[:, :, :reach]
             seen = visible(batch.positions[rows], oldest, reach, window)
             if fused:

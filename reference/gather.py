@@ -24,5 +24,5 @@ def paged_gather(
     for layer, (old, new) in enumerate(zip(source.flatten(2, 3), target.flatten(2, 3), strict=True)):
         keys, values = (plane.index_select(0, source_slots) for plane in old)
         if rotation:
-            keys = rotate(keys, rotation.turns[:, rotation.kinds[layer : layer + 1]][:, 0]).to(target.dtype)
+            keys = rotate(keys, rotation.of_layer(layer)).to(target.dtype)
         new[0][target_slots], new[1][target_slots] = keys, values

@@ -53,9 +53,11 @@ def test_doctor():
     assert "FAILED" not in output
 
 
-@pytest.mark.parametrize("name", ["kernels", "ttft", "quality"])
+@pytest.mark.parametrize("name", ["kernels", "ttft", "quality", "tiers", "eviction"])
 def test_benchmarks_run(name, folder, tmp_path):
     small = {
+        "tiers": ["--rounds", "1", "--model", folder, "--files", "30"],
+        "eviction": ["--requests", "300"],
         "kernels": ["--rounds", "1", "--shapes", "SmolLM2-135M", "--keys", "64"],
         "ttft": ["--rounds", "1", "--model", folder, "--cached", "200", "--shuffled", "400"],
         "quality": ["--model", folder, "--cases", "4", "--ratios", "0.2", "--workloads", "two-hop", "continuation"],

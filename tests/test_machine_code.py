@@ -9,7 +9,16 @@ import pytest
 
 from tests.tiny import needs_triton
 
-KERNELS = {"_attention", "_attention_decode", "_merge", "_kv_write", "_paged_gather", "_deviation", "_attention_mass"}
+KERNELS = {
+    "_attention",
+    "_attention_decode",
+    "_merge",
+    "_kv_write",
+    "_paged_gather",
+    "_deviation",
+    "_attention_mass",
+    "_kivi",
+}
 
 
 @needs_triton
@@ -24,7 +33,7 @@ def test_real_shapes_compile_well_and_only_at_start_up(arch):
     for model, found in report.items():
         assert found["compiled_late"] == [], model
         assert {kernel["name"] for kernel in found["kernels"]} == KERNELS
-        for kernel in found["kernels"]:
+        for kernel in found["kernels"] + found["variants"]:
             where = f"{model}: {kernel}"
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where

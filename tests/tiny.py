@@ -98,14 +98,19 @@ def assert_as_hf(result, model, prompt, count):
 def assert_sound(store, held):
     """Recount every page's holders. `held` has the page lists of the requests."""
     pool = store.pool
-    kept = [chunk.pages for chunk in store.chunks.values()]
-    for counts, lists in (pool.requests, held), (pool.chunks, kept):
+    chunks = list(store.index.chunks.values())
+    for counts, lists in (pool.requests, held), (pool.chunks, [chunk.pages for chunk in chunks]):
         assert {page: counts[page] for page in np.flatnonzero(counts)} == Counter(page for own in lists for page in own)
     assert pool.free == ((pool.requests == 0) & (pool.chunks == 0)).sum()
     assert pool.idle == ((pool.requests == 0) & (pool.chunks > 0)).sum()
-    for chunk in store.chunks.values():
+    for chunk in chunks:
         assert chunk in chunk.parent.children
-        assert chunk.parent.parent is None or store.chunks[chunk.parent.prefix_hash] is chunk.parent
+        assert chunk.parent.parent is None or chunk.parent in store.index
+        assert chunk.pages or any(chunk in tier for tier in store.tiers)
+    assert store.in_memory == {chunk for chunk in chunks if chunk.pages or chunk in store.host}
+    on_host = store.host.read([chunk for chunk in chunks if chunk in store.host])
+    assert sum(len(view) for packed in on_host for view in packed.views) == store.host.arena.used
+    assert store.host.arena.used <= store.host.arena.capacity
 
 
 def inside(engine):
@@ -114,8 +119,9 @@ def inside(engine):
 
 def assert_idle(engine):
     assert engine.paged_stats()["active_blocks"] == 0
+    engine.flush()
     assert not inside(engine).busy
-    assert_sound(inside(engine).memory.store, [])
+    engine._worker.call(lambda scheduler: assert_sound(scheduler.memory.store, []))
 
 
 @contextlib.contextmanager

@@ -56,17 +56,22 @@ _tokens_of = attrgetter("tokens")
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """A run of tokens whose KV is in the pool. A tree's root is a chunk with no tokens and no parent."""
+    """A run of tokens whose KV is cached. A tree's root is a chunk with no tokens and no parent."""
 
     prefix_hash: bytes
     content_hash: bytes = b""
     tokens: Tokens = field(default_factory=lambda: array("i"))
     start: int = 0  # the position at which its first token was computed
-    pages: Tokens = field(default_factory=lambda: array("i"))
+    pages: Tokens = field(default_factory=lambda: array("i"))  # empty while it is not in the pool
     parent: Chunk | None = field(default=None, repr=False)
     root: bytes = b""  # the root hash of the requests that may use it
     provenance: Provenance = Provenance.EXACT
     depth: int = 0  # how many tokens its ancestors hold
+    long_rope: bool = False
+    lossy: int = 0  # how many of its first tokens have been through quantisation, in the pool's copy
+    uses: int = 1
+    used_ns: int = 0  # when, for the disk
+    key_norm: float = 0.0  # the mean l2 norm of its keys; 0 if not known
     children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
 
     @property

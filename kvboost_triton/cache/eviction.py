@@ -1,52 +1,66 @@
-"""The order in which chunks leave the pool."""
+"""The order in which chunks leave a tier."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvboost_triton.cache.chunk import Chunk
 
-MAX_CREDIT = 8  # a chunk that has gone out of use outlives at most this many turnovers of the cache
+MAX_CREDIT = 8  # a chunk that has gone out of use outlives at most this many turnovers of the tier
+NORM_WEIGHT = 16  # keys of twice the usual norm count as so many uses of the tier younger
 
 
 class _Rank(NamedTuple):
     priority: int
-    time: int
-    uses: int
+    time: float
 
 
 class EvictionOrder:
     """Least frequently used, with ageing.
 
     A chunk's priority is its number of uses plus the priority of the last chunk evicted before its
-    latest use; ties go by age. Only leaves are offered, since a chunk is of no use without its
-    parent, and the `spared` latest chunks are offered last.
+    latest use. Ties go by age, which the norm of the chunk's keys shifts a little. Only chunks with
+    no child in the tier are offered, since a chunk is of no use without its parent, and the
+    `spared` latest chunks are offered last.
     """
 
     def __init__(self, spared: int) -> None:
         self._spared = spared
         self._ranks: OrderedDict[Chunk, _Rank] = OrderedDict()  # the latest used is last
+        self._children: Counter[Chunk | None] = Counter()
         self._leaves: list[tuple[_Rank, int, Chunk]] = []  # a heap, whose stale entries are skipped
-        self._clock = itertools.count()
+        self._clock, self._entries = itertools.count(), itertools.count()
         self._floor = 0
+        self._usual_norm = 0.0
 
-    def use(self, chunks: Iterable[Chunk], like: Chunk | None = None) -> None:
-        """Count a use of each. A chunk that takes over from another starts with that one's uses."""
-        for chunk in chunks:
-            earlier = self._ranks.pop(chunk, None)
-            uses = min(earlier.uses + 1, MAX_CREDIT) if earlier else self._ranks[like].uses if like else 1
-            self._ranks[chunk] = _Rank(self._floor + uses, next(self._clock), uses)
-            self._offer(chunk)
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return iter(self._ranks)
+
+    def use(self, chunk: Chunk) -> None:
+        """Rank a chunk as just used. It joins the tier if it is new."""
+        if self._ranks.pop(chunk, None) is None:
+            self._children[chunk.parent] += 1
+        time: float = next(self._clock)
+        if chunk.key_norm:
+            self._usual_norm += (chunk.key_norm - self._usual_norm) / (32 if self._usual_norm else 1)
+            time += NORM_WEIGHT * min(chunk.key_norm / self._usual_norm - 1, 1)
+        self._ranks[chunk] = _Rank(self._floor + min(chunk.uses, MAX_CREDIT), time)
+        self._offer(chunk)
 
     def forget(self, chunk: Chunk) -> None:
-        """Call this once the chunk has left its parent, which may now be a leaf."""
         del self._ranks[chunk]
-        if chunk.parent and chunk.parent in self._ranks:
-            self._offer(chunk.parent)
+        self._children[chunk.parent] -= 1
+        if not self._children[chunk.parent]:
+            del self._children[chunk.parent]
+            if chunk.parent and chunk.parent in self._ranks:
+                self._offer(chunk.parent)
 
     def victim(self, worthwhile: Callable[[Chunk], bool]) -> Chunk:
         """The leaf to evict, of which there must be one. Those not `worthwhile` come last of all."""
@@ -54,7 +68,7 @@ class EvictionOrder:
         passed: list[tuple[int, tuple[_Rank, int, Chunk]]] = []
         while self._leaves and not (passed and passed[-1][0] == 0):
             entry = rank, _, chunk = heapq.heappop(self._leaves)
-            if self._ranks.get(chunk) is rank and not chunk.children:
+            if self._ranks.get(chunk) is rank and chunk not in self._children:
                 passed.append((2 if not worthwhile(chunk) else int(chunk in latest), entry))
         rank, _, chunk = min(passed)[1]
         for _, entry in passed:
@@ -63,9 +77,10 @@ class EvictionOrder:
         return chunk
 
     def _offer(self, chunk: Chunk) -> None:
-        if chunk.children:
+        if chunk in self._children:
             return
-        heapq.heappush(self._leaves, (self._ranks[chunk], next(self._clock), chunk))
+        heapq.heappush(self._leaves, (self._ranks[chunk], next(self._entries), chunk))
         if len(self._leaves) > 2 * len(self._ranks) + 64:
-            self._leaves = [(rank, next(self._clock), leaf) for leaf, rank in self._ranks.items() if not leaf.children]
+            leaves = (item for item in self._ranks.items() if item[0] not in self._children)
+            self._leaves = [(rank, next(self._entries), leaf) for leaf, rank in leaves]
             heapq.heapify(self._leaves)

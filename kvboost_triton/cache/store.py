@@ -1,17 +1,26 @@
-"""The cache: which text has its KV in which pages."""
+"""The cache: which chunks are in which pages, and their way down through the tiers."""
 
 from __future__ import annotations
 
 import math
+import time
 from array import array
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import Chunk, Provenance, Tokens, common_length, content_hash, loose_root, prefix_hash
+from kvboost_triton.cache.disk import DiskTier
 from kvboost_triton.cache.eviction import EvictionOrder
+from kvboost_triton.cache.host import HostTier
+from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.windows import WindowIndex
+from kvboost_triton.cache.tier import Carrier, Tier
 from kvboost_triton.options import EngineOptions
+
+DEFAULT_CACHE_BYTES = 2 << 30
+ABSENT = -1
 
 
 class Prefix(NamedTuple):
@@ -19,7 +28,7 @@ class Prefix(NamedTuple):
 
     length: int
     chunks: list[Chunk]
-    pages: Tokens  # the last may hold other text after the prefix's end
+    pages: Tokens  # ABSENT where a chunk is in a lower tier. The last may hold other text after the prefix's end.
 
 
 @dataclass(eq=False)
@@ -32,113 +41,182 @@ class Chain:
     limit: int = 1 << 31
     published: int = 0
     tip: Chunk | None = None  # the last whole chunk published
+    long_rope: bool = False
+    lossy: int = 0  # positions below this may have been through quantisation
+    norms: array[float] = field(default_factory=lambda: array("f"))  # of the keys at each position; 0 if not known
 
 
 class ChunkStore:
-    """Trees of chunks over one page pool, one tree for each root hash.
+    """A chunk stays in the index while the pool or any tier has a copy of it, and of its ancestors.
 
-    A chunk shares the pages of the request that computed it. That request may go on writing after
-    the end of a short chunk; anyone else copies such a page first. So a cached slot never changes.
+    In the pool, a chunk shares the pages of the request that computed it. That request may go on writing
+    after the end of a short chunk; anyone else copies such a page first. So a cached slot never changes.
     """
 
-    def __init__(self, pool: PagePool, options: EngineOptions, max_idle_pages: int) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, options: EngineOptions, carrier: Carrier, identity: bytes | None = None) -> None:
+        self.pool, self.index = pool, ChunkIndex(options.chunk_size)
         self.chunk_size, self.page_size = options.chunk_size, options.block_size
-        self.chunks: dict[bytes, Chunk] = {}  # by prefix hash
-        self.windows = WindowIndex()
-        self.evictions = 0
-        self._roots: dict[bytes, Chunk] = {}
+        self.in_memory: set[Chunk] = set()
+        self.evictions = 0  # from the pool
         self._order = EvictionOrder(options.recency_window_chunks)
-        self._max_idle_pages = max_idle_pages
         self._max_chunks = math.inf if options.max_chunks is None else options.max_chunks
+        self.packs = carrier.layout.bits < 16
+        # What an idle page takes of the host's budget.
+        self._idle_bytes = 0 if devices.has_own_memory(carrier.device) else carrier.layout.row_bytes * self.page_size
+        budget = DEFAULT_CACHE_BYTES if options.max_cache_bytes is None else options.max_cache_bytes
+        self.host = HostTier(budget, options, carrier, self._lost)
+        self.disk = DiskTier(identity, options, carrier, self.index, self._lost) if identity else None
+        self.tiers: list[Tier] = [self.host, self.disk] if self.disk else [self.host]
 
     def match(self, root: bytes, tokens: Tokens) -> Prefix:
-        """Follow the chain of whole chunks, then go on inside the best child of the last."""
-        chunks, pages, length = [], array("i"), 0
-        chunk = self._roots.get(root)
-        while chunk is not None and length == chunk.stop < len(tokens):
-            piece = tokens[length : length + self.chunk_size]
-            child = self.chunks.get(prefix_hash(chunk.prefix_hash, piece))
-            chunk, shared = (child, len(piece)) if child and child.tokens == piece else chunk.best_child(piece)
-            if not shared:
-                break
-            chunks.append(chunk)
-            pages += chunk.pages
-            length += shared
+        chunks, length = self.index.match(root, tokens)
+        pages = array("i")
+        for chunk in chunks:
+            pages += chunk.pages or array("i", [ABSENT]) * -(-len(chunk.tokens) // self.page_size)
         return Prefix(length, chunks, pages[: -(-length // self.page_size)])
 
-    def touch(self, chunks: list[Chunk]) -> None:
-        self._order.use(chunks)
+    def touch(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.uses += 1
+            if chunk.pages:
+                self._order.use(chunk)
+        for tier in self.tiers:
+            tier.touch(chunks)
 
-    def publish(self, chain: Chain, tokens: Tokens, pages: Tokens, stop: int) -> None:
-        """Cache the chain's part of `tokens[:stop]`, whose KV is in `pages`."""
+    def publish(self, chain: Chain, tokens: Tokens, pages: Sequence[int], stop: int, first_page: int = 0) -> None:
+        """Cache the chain's part of `tokens[:stop]`, whose KV is in `pages`. Those begin at `first_page`."""
         stop = min(stop, chain.limit)
         if stop <= chain.published:
             return
         tip = chain.tip
-        if tip is None or self.chunks.get(tip.prefix_hash) is not tip:
-            top = loose_root(chain.root) if chain.provenance == Provenance.MOVED else chain.root
-            tip = self._roots.get(top) or Chunk(top, root=chain.root)
+        if tip is None or tip not in self.index:
+            tip = self.index.top(
+                loose_root(chain.root) if chain.provenance == Provenance.MOVED else chain.root, chain.root
+            )
         for start in range(chain.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
             piece = tokens[start : min(start + self.chunk_size, stop)]
-            chunk = self._insert(chain, tip, piece, start, pages)
+            first, end = start // self.page_size, -(-(start + len(piece)) // self.page_size)
+            own = array("i", pages[first - first_page : end - first_page])
+            chunk = self._insert(chain, tip, piece, start, own)
             if len(piece) == self.chunk_size:
                 tip = chunk
         chain.tip, chain.published = tip if tip.parent else None, stop
 
-    def allocate(self, count: int) -> list[int]:
-        """Pages for a request, which has made sure that so many are available."""
-        while self.pool.free < count:
-            self._evict()
+    def allocate(self, count: int, wanted: Collection[Chunk] = ()) -> list[int]:
+        """Pages for a request, which has made sure that so many are available. The host keeps what is `wanted`."""
+        self.host.wanted = wanted
+        self._evict_while(lambda: self.pool.free < count)
+        self.host.wanted = ()
         return self.pool.allocate(count)
 
     def trim(self) -> None:
-        """Evict down to the budgets."""
-        while self.pool.idle > self._max_idle_pages or len(self.chunks) > self._max_chunks:
-            self._evict()
+        """Evict down to the budgets. Where the pool is host memory too, packing its idle pages is tried first."""
+        arena = self.host.arena
+
+        def over() -> bool:
+            return self.pool.idle * self._idle_bytes + arena.used > arena.capacity
+
+        self._evict_while(lambda: self.packs and self.pool.idle > 0 and over())
+        while over() or len(self.in_memory) > self._max_chunks:
+            if len(self.host):
+                self.host.evict()
+            else:
+                self._leave_pool(self._victim(), self.tiers[1:])
+        self._commit()
+
+    def demote(self, root: bytes | None = None) -> None:
+        """Move what is under one root hash, or everything, out of the pool."""
+        for chunk in self._family(root):
+            if chunk.pages:
+                self._leave_pool(chunk, self.tiers)
+        self._commit()
 
     def clear(self, root: bytes | None = None) -> None:
-        """Forget what is under one root hash, or everything."""
-        doomed = [tree for tree in self._roots.values() if root in (None, tree.root)]
-        for chunk in doomed:
-            doomed += chunk.children
-        for chunk in reversed(doomed):
-            if chunk.parent:
-                self._remove(chunk)
+        """Forget what is under one root hash, or everything, in every tier."""
+        for chunk in self._family(root):
+            self._remove(chunk, erase=True)
+        if self.disk and root is None:
+            self.disk.erase_orphans()
+
+    def close(self) -> None:
+        self.host.arena.close()
+        if self.disk:
+            self.disk.close()
+
+    def _family(self, root: bytes | None) -> list[Chunk]:
+        return self.index.family([tree for tree in self.index.roots.values() if root in (None, tree.root)])
 
     def _insert(self, chain: Chain, parent: Chunk, piece: Tokens, start: int, pages: Tokens) -> Chunk:
         outgrown = None
         for sibling in parent.neighbours(piece):
             shared = common_length(sibling.tokens, piece)
             if shared == len(piece):
+                if not sibling.pages and shared == len(sibling.tokens) and chain.provenance != Provenance.MOVED:
+                    self._enter_pool(sibling, chain, pages)
+                    if chain.provenance > sibling.provenance:  # the tiers' copies are better than this one
+                        sibling.lossy = len(piece)
                 return sibling
             if shared == len(sibling.tokens):
                 outgrown = sibling
-        own = pages[start // self.page_size : -(-(start + len(piece)) // self.page_size)]
         hashes = prefix_hash(parent.prefix_hash, piece), content_hash(chain.root, piece)
-        chunk = Chunk(*hashes, piece, start, own, parent, chain.root, chain.provenance, start - chain.start)
-        if parent.parent is None:
-            self._roots[parent.prefix_hash] = parent
-        parent.adopt(chunk)
-        self.chunks[chunk.prefix_hash] = chunk
-        self.windows.add(chunk)
-        self.pool.keep(own)
-        self._order.use([chunk], like=outgrown)
+        chunk = Chunk(*hashes, piece, start, root=chain.root, provenance=chain.provenance)
+        norms = list(filter(None, chain.norms[start : chunk.stop]))
+        chunk.key_norm, chunk.uses = sum(norms) / max(len(norms), 1), outgrown.uses if outgrown else 1
+        chunk.used_ns = parent.used_ns - 1000 * len(parent.tokens) if parent.used_ns else time.time_ns()
+        self.index.link(chunk, parent)
+        self._enter_pool(chunk, chain, pages)
+        if self.disk:
+            self.disk.published(chunk)
         if outgrown:
-            self._remove(outgrown)
+            self._remove(outgrown, erase=True)
         return chunk
 
-    def _evict(self) -> None:
-        self._remove(self._order.victim(lambda chunk: self.pool.unused(chunk.pages) > 0))
-        self.evictions += 1
+    def _enter_pool(self, chunk: Chunk, chain: Chain, pages: Tokens) -> None:
+        chunk.pages, chunk.long_rope = pages, chain.long_rope
+        chunk.lossy = min(max(chain.lossy - chunk.start, 0), len(chunk.tokens))
+        self.pool.keep(pages)
+        self._order.use(chunk)
+        self.in_memory.add(chunk)
 
-    def _remove(self, leaf: Chunk) -> None:
-        parent = leaf.parent
-        assert parent is not None
-        parent.disown(leaf)
-        if parent.parent is None and not parent.children:
-            del self._roots[parent.prefix_hash]
-        del self.chunks[leaf.prefix_hash]
-        self.windows.remove(leaf)
-        self._order.forget(leaf)
-        self.pool.drop(leaf.pages)
+    def _victim(self) -> Chunk:
+        return self._order.victim(lambda chunk: self.pool.unused(chunk.pages) > 0)
+
+    def _evict_while(self, needed: Callable[[], bool]) -> None:
+        while needed():
+            self._leave_pool(self._victim(), self.tiers)
+        self._commit()
+
+    def _leave_pool(self, chunk: Chunk, tiers: Sequence[Tier]) -> None:
+        # A dequantised chunk could only be kept whole, which is not worth it while a packed copy exists.
+        if not (chunk.lossy == len(chunk.tokens) and any(chunk in tier for tier in self.tiers)):
+            for tier in tiers:
+                if chunk.pages:  # making room in a tier can take an ancestor, and so the chunk itself
+                    tier.put(chunk)
+        self._release(chunk)
+        self.evictions += 1
+        self._lost(chunk)
+
+    def _commit(self) -> None:
+        for tier in self.tiers:
+            tier.commit()
+
+    def _release(self, chunk: Chunk) -> None:
+        if chunk.pages:
+            self._order.forget(chunk)
+            self.pool.drop(chunk.pages)
+            chunk.pages = array("i")
+
+    def _lost(self, chunk: Chunk) -> None:
+        """One of a chunk's copies has gone."""
+        if chunk in self.index and not chunk.pages and chunk not in self.host:
+            self.in_memory.discard(chunk)
+            if not any(chunk in tier for tier in self.tiers):
+                for member in self.index.family([chunk]):
+                    self._remove(member, erase=False)
+
+    def _remove(self, leaf: Chunk, *, erase: bool) -> None:
+        self._release(leaf)
+        for tier in self.tiers:
+            tier.drop(leaf, erase=erase)
+        self.in_memory.discard(leaf)
+        self.index.unlink(leaf)

@@ -56,7 +56,8 @@ def _windows(chunk: Chunk) -> dict[int, int]:
 
 
 class WindowIndex:
-    def __init__(self) -> None:
+    def __init__(self, chunk_size: int) -> None:
+        self._chunk_size = chunk_size
         self._tables: dict[bytes, dict[int, dict[Chunk, int]]] = {}  # by root hash, then by window hash
 
     def add(self, chunk: Chunk) -> None:
@@ -84,7 +85,7 @@ class WindowIndex:
                 continue
             floor, places = spans[-1].stop if spans else start, table[key].items()
             tried = dict(itertools.chain(itertools.islice(places, 2), itertools.islice(reversed(places), 2)))
-            found = [_extend(chunk, end, tokens, at + WINDOW, floor) for chunk, end in tried.items()]
+            found = [_extend(chunk, end, tokens, at + WINDOW, floor, self._chunk_size) for chunk, end in tried.items()]
             best = max(found, key=lambda span: (span.stop - span.start, -span.chunks[0][0].provenance))
             if best.start <= at:
                 reached = best.stop
@@ -93,7 +94,7 @@ class WindowIndex:
         return spans
 
 
-def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int) -> Span:
+def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, chunk_size: int) -> Span:
     """The longest match, from `floor` on, that lines up offset `end` of a chunk with `position` of the prompt."""
     chunks, start = [(chunk, position - end)], position
     while True:
@@ -108,8 +109,12 @@ def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int) -
     chunks.reverse()
 
     stop = position + common_length(chunk.tokens[end:], tokens[position : position + len(chunk.tokens) - end])
+    origin = position - end
+    if start <= origin and stop < origin + chunk_size and chunk.parent:  # a sibling may begin alike and go further
+        chunk, shared = chunk.parent.best_child(tokens[origin : origin + chunk_size])
+        chunks[-1], stop = (chunk, origin), origin + shared
     while chunk.children and stop == chunks[-1][1] + len(chunk.tokens):
-        chunk, shared = chunk.best_child(tokens[stop : stop + len(chunk.tokens)])
+        chunk, shared = chunk.best_child(tokens[stop : stop + chunk_size])
         if not shared:
             break
         chunks.append((chunk, stop))

@@ -49,7 +49,7 @@ def _check(device: torch.device, dtype: torch.dtype) -> bool:
     name = str(dtype).removeprefix("torch.")
     try:
         outcomes = selfcheck.run(
-            ops.load("triton"), ops.load("torch"), device, selfcheck.Shape(dtype, 8, 2, 128, 16, half=64)
+            ops.load("triton"), ops.load("torch"), device, selfcheck.Shape(dtype, 8, 2, 128, 16, half=64, bits=4)
         )
     except Exception as error:  # reporting it is the point
         print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")

@@ -18,8 +18,11 @@ from kvboost_triton import ops
 from kvboost_triton.batch import Ints, PagedBatch, slots_of
 from kvboost_triton.model import hook, rope
 from kvboost_triton.model.hook import Layer
+from kvboost_triton.model.overflow import Overflow
+from kvboost_triton.model.staging import Staging
 from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.packing import Layout, Record
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import Shape
 
@@ -33,11 +36,12 @@ class Rows:
     pages: Sequence[int]
     wants_logits: int = 0  # those of its last so many rows
     long_rope: bool = False
+    overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
 
 
 class StepOutput(NamedTuple):
     logits: Tensor  # [rows that wanted them, vocabulary]
-    finite: Tensor  # [rows] bool
+    norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
 
 
 class PagedModel:
@@ -59,17 +63,24 @@ class PagedModel:
         self.layers, (self.heads, self.kv_heads, self.head_size) = self._survey()
         shape = functools.partial(Shape, self.dtype, self.heads, self.kv_heads, self.head_size, self.page_size)
         self.half = min(rope.half_width(model), self.head_size // 2)
-        self.shapes = {shape(layer.softcap, self.half) for layer in self.layers}
+        self.shapes = {shape(layer.softcap, self.half, options.kv_cache_bits) for layer in self.layers}
         # By RoPE regime. Keys are left as they are until `rerotation.calibrate` has found how they turn.
         still = Frequencies([np.zeros(self.half)] * len(self.layers), self.upload)
         self.frequencies, self.moves_keys = dict.fromkeys([False, self.long_above is not None], still), False
         self.ops = ops.choose(options.backend, self.device, self.shapes)
-        self.page_bytes = 2 * len(self.layers) * self.page_size * self.kv_heads * self.head_size * self.dtype.itemsize
+        heads = len(self.layers) * self.kv_heads
+        bits, row_bytes = options.kv_cache_bits, 2 * heads * self.head_size * self.dtype.itemsize
+        self.layout = Layout(bits, row_bytes, heads * Record.of(self.head_size, bits).size)
+        self.page_bytes = self.page_size * row_bytes
+        self.staging = Staging(
+            self.device, max(self.page_bytes, self.layout.block_bytes), self.page_bytes // len(self.layers)
+        )
         self.allocate(0)
 
     def allocate(self, pages: int) -> None:
         """Replace the pool. On the host, memory is only taken as pages get written."""
         size = (len(self.layers), 2, pages, self.page_size, self.kv_heads, self.head_size)
+        self.pool, self.planes = torch.empty(0), []  # the old one goes first
         with torch.inference_mode(False):
             self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
         self.planes = [layer.unbind() for layer in self.pool]
@@ -79,27 +90,45 @@ class PagedModel:
 
     def step(self, parts: Sequence[Rows]) -> StepOutput:
         """Compute the rows, and write their KV to their pages. Nothing here waits for the device."""
-        batch = PagedBatch.build([part.positions for part in parts], [part.pages for part in parts], self.upload)
-        sampled = [
-            row
-            for extent, part in zip(batch.extents, parts, strict=True)
-            for row in range(extent.stop - part.wants_logits, extent.stop)
-        ]
+        ends = np.cumsum([len(part.tokens) for part in parts]).tolist()
+        inside = [part for part in parts if not part.overflow]
         columns = [
-            *(part.tokens for part in parts),
-            *(slots_of(part.pages, part.positions, self.page_size) for part in parts),
-            *(np.full(len(part.tokens), part.long_rope, dtype=np.int32) for part in parts),
-            np.array(sampled, dtype=np.int32),
+            [part.tokens for part in parts],
+            [part.positions for part in parts],
+            [np.full_like(part.tokens, part.long_rope) for part in parts],
+            [np.arange(end - part.wants_logits, end) for end, part in zip(ends, parts, strict=True)],
+            [slots_of(part.pages, part.positions, self.page_size) for part in inside],
         ]
-        rows = len(batch.positions)
-        tokens, slots, long_rows, keep = self.upload(np.concatenate(columns)).split([rows, rows, rows, len(sampled)])
+        flat = np.concatenate([own for column in columns for own in column], dtype=np.int32)
+        tokens, positions, long_rows, keep, slots = self.upload(flat).split([sum(map(len, own)) for own in columns])
+
+        ways = [(part.overflow.attention(part), len(part.tokens)) for part in parts if part.overflow]
+        if inside:
+            batch = PagedBatch.build([part.positions for part in inside], [part.pages for part in inside], self.upload)
+            ways.insert(0, (functools.partial(self.attend_in_pool, batch, slots), len(slots)))
+        norms = []
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            pages = self.planes[layer.number]
-            self.ops.kv_write(k, v, *pages, slots)
-            return self.ops.paged_attention(q, *pages, batch, **layer.options)[0]
+            if layer.number == len(self.layers) // 2:
+                norms.append(torch.linalg.vector_norm(k, dim=(1, 2), dtype=torch.float32))
+            if len(ways) == 1:
+                return ways[0][0](layer, q, k, v)
+            shares = zip(*(own.split([rows for _, rows in ways]) for own in (q, k, v)), strict=True)
+            return torch.cat([way(layer, *share) for (way, _), share in zip(ways, shares, strict=True)])
 
-        return self._forward(hook.Step(attend, long_rows), tokens, batch.positions, keep)
+        logits, finite = self._forward(hook.Step(attend, long_rows), tokens, positions, keep)
+        return StepOutput(logits, norms[0].where(finite, torch.nan))
+
+    def attend_in_pool(self, batch: PagedBatch, slots: Tensor, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        pages = self.planes[layer.number]
+        self.ops.kv_write(k, v, *pages, slots)
+        return self.ops.paged_attention(q, *pages, batch, **layer.options)[0]
+
+    def as_rows(self, buffer: Tensor, count: int, layers: int | None = None) -> tuple[Tensor, Tensor]:
+        """Bytes that hold one token after another, as pages and slots for the paged gather."""
+        size = torch.Size((count, 1, layers or len(self.layers), 2, self.kv_heads, self.head_size))
+        rows = buffer[: size.numel() * self.dtype.itemsize].view(self.dtype).view(size)
+        return rows.permute(2, 3, 0, 1, 4, 5), torch.arange(count, dtype=torch.int32, device=self.device)
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         """Copy the first tokens of a page."""
@@ -119,7 +148,8 @@ class PagedModel:
             self._forward(hook.Step(attend, long_rows), ids, places, ids[:0])
 
     @torch.inference_mode()
-    def _forward(self, step: hook.Step, tokens: Tensor, positions: Tensor, keep: Tensor) -> StepOutput:
+    def _forward(self, step: hook.Step, tokens: Tensor, positions: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of the rows to keep, and whether each row is finite."""
         reset = hook.STEP.set(step)
         try:
             logits = self.module(
@@ -132,7 +162,7 @@ class PagedModel:
                 return_dict=True,
             ).logits[0]
             # Keys or values that are not finite make their own row's hidden state so too.
-            return StepOutput(logits, self._hidden[-1].isfinite().all(-1))
+            return logits, self._hidden[-1].isfinite().all(-1)
         finally:
             hook.STEP.reset(reset)
             self._hidden.clear()

@@ -57,12 +57,10 @@ def deviation(model: PagedModel, rows: Rows, moved: NDArray[np.bool_]) -> Tensor
     (slots, stored), scores = model.upload(np.stack([own, np.where(moved, own, -1)])), []
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pages = model.planes[layer.number]
         if layer.number == min(DEVIATION_LAYER, len(model.layers) - 1):
-            scores.append(model.ops.deviation(v, pages[1], stored))
+            scores.append(model.ops.deviation(v, model.planes[layer.number][1], stored))
             raise StopForward
-        model.ops.kv_write(k, v, *pages, slots)
-        return model.ops.paged_attention(q, *pages, batch, **layer.options)[0]
+        return model.attend_in_pool(batch, slots, layer, q, k, v)
 
     model.trial(attend, rows.tokens, rows.positions, rows.long_rope)
     return scores[0]

@@ -2,104 +2,149 @@
 
 from __future__ import annotations
 
+import contextlib
+from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
+import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.chunk import Provenance, root_hash
+from kvboost_triton.cache.chunk import Chunk, Provenance, root_hash
 from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.store import Chain, ChunkStore, Prefix
-from kvboost_triton.cache.windows import MIN_SPAN, Span
+from kvboost_triton.cache.store import ABSENT, Chain, ChunkStore, Prefix
+from kvboost_triton.cache.windows import MIN_SPAN
+from kvboost_triton.model.identity import identify
+from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import Origin
-from kvboost_triton.runtime.moving import Mover
+from kvboost_triton.runtime import sizing, spilling
+from kvboost_triton.runtime.fetching import Fetcher, Piece
+from kvboost_triton.runtime.moving import SpanFinder
 from kvboost_triton.runtime.request import Placement, Request
-
-DEFAULT_CACHE_BYTES = 2 << 30
-POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
-_TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "recomputed_tokens", "probed_tokens", "computed_tokens")
-
-
-def default_pages(model: PagedModel, options: EngineOptions) -> int:
-    config = model.config
-    widest = 8 * config.hidden_size + 3 * getattr(config, "intermediate_size", 4 * config.hidden_size)
-    activations = (options.prefill_chunk_size or 8192) * widest * 4 + options.max_batch_size * model.vocab_size * 32
-    free = devices.free_bytes(model.device)
-    room = int(max(free - activations, free / 4) * POOL_SHARE) // model.page_bytes
-    if room < 1:
-        raise ValueError(f"the model leaves no room for a cache on {model.device}: {free} bytes are free")
-    cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // model.page_bytes
-    return min(room, cache + options.max_batch_size * -(-model.context_length // model.page_size))
 
 
 class Memory:
     def __init__(self, model: PagedModel, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
-        self._model, self._options = model, options
-        pages = options.num_blocks or default_pages(model, options)
-        free = devices.free_bytes(model.device)
-        if pages * model.page_bytes > free or pages * model.page_size >= 1 << 31:
-            most = min(free // model.page_bytes, ((1 << 31) - 1) // model.page_size)
-            raise ValueError(f"num_blocks={pages} does not fit on {model.device}: there is room for {most} at most")
+        self._model = model
+        pages = sizing.pool_pages(model, options)
         model.allocate(pages)
-        budget = options.max_cache_bytes
-        if budget is None:
-            budget = DEFAULT_CACHE_BYTES if model.device.type == "cpu" else pages * model.page_bytes
-        self.pool = PagePool(pages)
-        self.store = ChunkStore(self.pool, options, budget // model.page_bytes)
-        self._mover = Mover(model, options, self.store, ends_clause)
+        identity = identify(model, options.chunk_size) if options.disk_cache_dir else None
+        transfer = Transfer(model)
+        self.store = ChunkStore(PagePool(pages), options, transfer, identity)
         self.counts: Counter[str] = Counter()
+        self._fetcher = Fetcher(model, self.store, transfer, self.counts)
+        self._spans = SpanFinder(options, self.store.index.windows, ends_clause)
+
+    @property
+    def pool(self) -> PagePool:
+        return self.store.pool
 
     def root(self, salt: str | None, long_rope: bool) -> bytes:
-        # The pool belongs to one model and dies with it, so the weights need no part in this.
+        # The weights need no part in this: memory belongs to one model, and each file names its own.
         return root_hash(str(self._model.dtype), long_rope, salt)
 
     def look_up(self, request: Request) -> tuple[Placement, Prefix]:
-        """What is cached for a request. Nothing changes until it is placed."""
+        """What is cached for a request. Nothing is taken until it is placed."""
+        if self.store.disk and request.uses_cache:
+            self.store.disk.refresh()
         long_rope = self._model.uses_long_rope(len(request.tokens))
         root = self.root(request.options.cache_salt, long_rope)
         prefix = self.store.match(root, request.reusable if request.uses_cache else request.tokens[:0])
         return Placement(root, long_rope), prefix
 
-    def place(self, request: Request, place: Placement, prefix: Prefix, spare: int) -> bool:
-        """Take pages for all of the request's tokens, if that leaves `spare` pages available."""
-        whole, rest = divmod(prefix.length, self._model.page_size)
-        shared, needed = prefix.pages[:whole], self._pages_for(len(request.tokens)) - whole
-        if self.pool.available - self.pool.unused(shared) < needed + spare:
+    def place(
+        self, request: Request, place: Placement, prefix: Prefix, spare: int, waiting: Iterable[Request] = ()
+    ) -> bool:
+        """Take pages for the request's tokens and fill them, if that leaves `spare` pages available.
+
+        If it raises, the request holds nothing.
+        """
+        size, own, borrowed = self._model.page_size, self._pages_for(len(request.tokens)), 0
+        if own > self.pool.size:
+            own, borrowed = spilling.resident_pages(self.store), spilling.borrowed_pages(self.store)
+            place.overflow = Overflow(self._model, own * size)
+        table = np.full(own + borrowed, ABSENT, dtype=np.int32)
+        whole = min(prefix.length // size, own)
+        table[:whole] = prefix.pages[:whole]
+        shared = table[table != ABSENT].tolist()
+        if self.pool.available - self.pool.unused(shared) < len(table) - len(shared) + spare:
             return False
-        self.store.touch(prefix.chunks)
         self.pool.hold(shared)
-        place.pages += shared
-        place.spans = self._allocate_beside_spans(request, place, prefix.length, needed)
-        # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
-        if rest and prefix.pages[whole] != place.pages[whole]:
-            self._model.copy_page(prefix.pages[whole], place.pages[whole], rest)
-        place.computed = prefix.length
-        place.chains = [Chain(place.root, published=prefix.length)]
-        place.origins = np.zeros(len(request.tokens), dtype=np.uint8)
-        place.origins[: prefix.length] = Origin.PREFIX
-        if place.spans:
-            place.chains[0].limit = place.spans[0].start
-            self._mover.move(place)
-        else:
-            request.note_origins(place.origins)
+        try:
+            self._fill(request, place, prefix, table, own, waiting)
+        except BaseException:
+            self.pool.release(table[table != ABSENT].tolist())
+            raise
+        self.pool.release(table[own:].tolist())
         return True
 
-    def _allocate_beside_spans(self, request: Request, place: Placement, cached: int, count: int) -> list[Span]:
-        """Give a request more pages, and return its moved spans, whose sources the eviction has spared."""
-        spans = self._mover.find(request, place.root, cached)
-        chunks = list({chunk: None for span in spans for chunk, *_ in span.pieces()})
+    def _fill(
+        self,
+        request: Request,
+        place: Placement,
+        prefix: Prefix,
+        table: np.ndarray,
+        own: int,
+        waiting: Iterable[Request],
+    ) -> None:
+        """Complete the page table, and bring in the prefix and the moved spans."""
+        size, length = self._model.page_size, prefix.length
+        pieces = [Piece(chunk, chunk.start, 0, min(chunk.stop, length) - chunk.start) for chunk in prefix.chunks]
+        absent = [piece for piece in pieces if piece.origin < own * size and not piece.chunk.pages]
+        beyond = [piece for piece in pieces if piece.origin >= own * size]
+        lossy = {chunk: chunk.lossy for chunk in prefix.chunks}
+        self.store.touch(prefix.chunks)
+        self._allocate(request, place, prefix, table, waiting)
+        place.pages = array("i", table[:own].tolist())
+
+        # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
+        whole, rest = divmod(length, size)
+        if rest and whole < own and prefix.pages[whole] not in (ABSENT, place.pages[whole]):
+            self._model.copy_page(prefix.pages[whole], place.pages[whole], rest)
+        lossy |= {piece.chunk: self._fetcher.lossy(piece.chunk) for piece in absent + beyond}
+        moved = [Piece(*piece) for span in place.spans for piece in span.pieces()]
+        self._fetcher.fetch(absent + moved, place.pages, place.long_rope)
+        if beyond:
+            spilling.fill(place, beyond, table[own:].tolist(), self._fetcher, size)
+
+        chain = Chain(place.root, published=0 if absent else length, long_rope=place.long_rope, norms=place.norms)
+        chain.lossy = max((min(chunk.start + count, length) for chunk, count in lossy.items() if count), default=0)
+        chain.provenance = max([Provenance(chain.lossy > 0), *(chunk.provenance for chunk in prefix.chunks)])
+        chain.limit = place.spans[0].start if place.spans else own * size if place.overflow else Chain.limit
+        place.chains, place.computed = [chain], length
+        request.exact &= chain.provenance == Provenance.EXACT
+        place.origins = np.zeros(len(request.tokens), dtype=np.uint8)
+        place.origins[:length] = Origin.PREFIX
+        for span in place.spans:
+            place.origins[span.start : span.stop] = Origin.MOVED
+        if not place.spans:
+            request.note_origins(place.origins)
+        self.publish(request, place)  # what came from a lower tier is back in the pool, for others to share
+
+    def _allocate(
+        self, request: Request, place: Placement, prefix: Prefix, table: np.ndarray, waiting: Iterable[Request]
+    ) -> None:
+        """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
+
+        def sources() -> list[Chunk]:
+            if self._model.moves_keys and not place.overflow:
+                place.spans = self._spans.find(request, place, prefix.length, waiting)
+            return list({chunk: None for span in place.spans for chunk, *_ in span.pieces()})
+
+        chunks, gaps, evictions = sources(), table == ABSENT, self.store.evictions
         self.store.touch(chunks)
-        sources = list({page for chunk in chunks for page in chunk.pages})
-        if self.pool.available - self.pool.unused(sources) < count:
-            sources = []
-        evictions = self.store.evictions
-        self.pool.hold(sources)
-        place.pages.extend(self.store.allocate(count))
-        self.pool.release(sources)
-        return self._mover.find(request, place.root, cached) if spans and self.store.evictions > evictions else spans
+        held = list({page for chunk in chunks for page in chunk.pages})
+        if self.pool.available - self.pool.unused(held) < gaps.sum():
+            held = []
+        self.pool.hold(held)
+        table[gaps] = self.store.allocate(int(gaps.sum()), wanted={*prefix.chunks, *chunks})
+        self.pool.release(held)
+        if chunks and self.store.evictions > evictions:
+            sources()
 
     def settle(self, request: Request, place: Placement) -> None:
         """Once the repairs are chosen, fix what is left to compute, and what of it will be published."""
@@ -114,80 +159,69 @@ class Memory:
         edges = np.flatnonzero(np.diff(place.origins == Origin.NEW, prepend=False)).tolist()
         for start, limit in zip(edges[::2], [*edges[1::2], Chain.limit], strict=True):  # the last token is always new
             if start > place.chains[0].limit and limit - start >= MIN_SPAN:
-                place.chains.append(Chain(place.root, Provenance.MOVED, start, limit, published=start + MIN_SPAN - 1))
+                too_short = start + MIN_SPAN - 1  # to be found
+                chain = Chain(
+                    place.root, Provenance.MOVED, start, limit, too_short, None, place.long_rope, 0, place.norms
+                )
+                place.chains.append(chain)
 
     def grow(self, request: Request, place: Placement) -> bool:
         """Make room for the request's latest token, if there is any."""
-        if needed := self._pages_for(len(request.tokens)) - len(place.pages):
+        if not place.overflow and (needed := self._pages_for(len(request.tokens)) - len(place.pages)):
             if self.pool.available < needed:
                 return False
             place.pages.extend(self.store.allocate(needed))
         return True
 
     def publish(self, request: Request, place: Placement) -> None:
-        """Offer all that the request has computed to other requests."""
+        """Offer all that the request has computed in its pages to other requests."""
         if request.uses_cache:
             for chain in place.chains:
                 self.store.publish(chain, request.tokens, place.pages, place.computed)
 
-    def release(self, request: Request, place: Placement) -> None:
+    def release(self, request: Request, place: Placement, *, publish: bool = False) -> None:
+        if publish:
+            self.publish(request, place)
         self.pool.release(place.pages)
         del place.pages[:]
+        if publish and request.uses_cache and place.overflow:
+            with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
+                spilling.publish(request, place, self.store)
+        place.overflow = None
         if request.finish_reason and (place.origins == Origin.MOVED).any():
-            self._mover.revisits.record(place.root, request.tokens)
+            self._spans.revisits.record(place.root, request.tokens, place.history)
 
-    def count(self, request: Request) -> None:
-        """Enter a request whose prompt has been read in the statistics."""
-        if request.uses_cache:
-            # A chunk of the prompt is a hit if most of it was found.
-            starts = np.arange(0, request.prompt_length, self._options.chunk_size)
-            exact, found = (
-                int((np.add.reduceat(np.where(mask, 1, -1), starts) > 0).sum())
-                for mask in (request.origins == Origin.PREFIX, request.origins != Origin.NEW)
-            )
-            self.counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=len(starts) - found)
-        self.counts.update(
-            prompt_tokens=request.prompt_length,
-            cached_tokens=request.cached_tokens,
-            recomputed_tokens=request.recomputed_tokens,
-        )
+    def shrink(self, pages: int) -> None:
+        """Move all cached text down a tier, and start again with a smaller pool. No request may be running."""
+        self.store.demote()
+        self._model.allocate(0)
+        devices.release_cached(self._model.device)
+        while True:
+            try:
+                self._model.allocate(pages)
+                break
+            except torch.OutOfMemoryError:
+                if not (pages := pages // 2):
+                    raise
+        self.store.pool = PagePool(pages)
+
+    def roots(self, salt: str) -> list[bytes]:
+        return [self.root(salt, long_rope) for long_rope in (False, True)]
 
     def forget(self, salt: str) -> None:
-        for long_rope in False, True:
-            self.store.clear(self.root(salt, long_rope))
+        for root in self.roots(salt):
+            self.store.clear(root)
+
+    def pack(self, salt: str) -> None:
+        """Put a salt's text through quantisation, if there is any."""
+        for root in self.roots(salt) if self.store.packs else ():
+            self.store.demote(root)
 
     def reset(self) -> None:
         self.store.clear()
         self.store.evictions = 0
-        self._mover.revisits.clear()
+        self._spans.revisits.clear()
         self.counts.clear()
-
-    def cache_stats(self) -> dict[str, float]:
-        hits, near, misses = (self.counts[name] for name in ("cache_hits", "approximate_hits", "cache_misses"))
-        lookups = max(1, hits + near + misses)
-        return {
-            "hot_chunks": len(self.store.chunks),
-            "hot_memory_mb": int((self.pool.chunks > 0).sum()) * self._model.page_bytes / 1e6,
-            "cache_hits": hits,
-            "approximate_hits": near,
-            "cache_misses": misses,
-            "evictions": self.store.evictions,
-            "hit_rate": (hits + near) / lookups,
-            "exact_hit_rate": hits / lookups,
-            **{name: self.counts[name] for name in _TOKEN_COUNTS},
-        }
-
-    def paged_stats(self) -> dict[str, float]:
-        used = self.pool.size - self.pool.free
-        return {
-            "num_blocks": self.pool.size,
-            "used_blocks": used,
-            "free_blocks": self.pool.free,
-            "active_blocks": used - self.pool.idle,
-            "block_utilization": used / self.pool.size,
-            "block_size": self._model.page_size,
-            "preemptions": self.counts["preemptions"],
-        }
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._model.page_size)

@@ -1,50 +1,34 @@
-"""Decides which cached spans a request takes from other positions, and copies them to its pages."""
+"""Decides which cached spans a request takes from other positions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from kvboost_triton.batch import slots_of
-from kvboost_triton.cache.chunk import Tokens
-from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.cache.windows import MIN_SPAN, Span
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.cache.chunk import Tokens, common_length
+from kvboost_triton.cache.windows import MIN_SPAN, Span, WindowIndex
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.results import Origin
 from kvboost_triton.runtime.request import Placement, Request
 from kvboost_triton.runtime.revisits import Revisits
 
+CROWD = 4  # text that so many waiting requests begin with too costs less to compute once than to repair for each
 
-class Mover:
-    def __init__(
-        self, model: PagedModel, options: EngineOptions, store: ChunkStore, ends_clause: Callable[[int], bool]
-    ) -> None:
-        self._model, self._options, self._store, self._ends_clause = model, options, store, ends_clause
+
+class SpanFinder:
+    def __init__(self, options: EngineOptions, windows: WindowIndex, ends_clause: Callable[[int], bool]) -> None:
+        self._options, self._windows, self._ends_clause = options, windows, ends_clause
         self.revisits = Revisits()
 
-    def find(self, request: Request, root: bytes, cached: int) -> list[Span]:
+    def find(self, request: Request, place: Placement, cached: int, waiting: Iterable[Request]) -> list[Span]:
         """The spans to move, after a prefix of `cached` tokens."""
-        if not (request.takes_moved and self._model.moves_keys) or len(request.tokens) - cached <= MIN_SPAN:
+        if not request.takes_moved or len(request.tokens) - cached <= MIN_SPAN:
             return []
-        tokens = request.reusable
-        start = max(self.revisits.exact_until(root, tokens, cached), self._options.sink_tokens)
-        spans = [self._retreat(span, tokens) for span in self._store.windows.find(root, tokens, start)]
+        tokens, salt = request.reusable, request.options.cache_salt
+        alike = [other for other in waiting if other.uses_cache and other.options.cache_salt == salt]
+        shared = sorted((common_length(tokens, other.tokens) for other in alike), reverse=True)
+        place.history = self.revisits.history(place.root, tokens, cached)
+        start = max(place.history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])
+        spans = [self._retreat(span, tokens) for span in self._windows.find(place.root, tokens, start)]
         return [span for span in spans if span.stop - span.start >= MIN_SPAN]
-
-    def move(self, place: Placement) -> None:
-        """Copy the placement's spans, always from the stored original, so that roundings do not add up."""
-        size, read, positions, shifts = self._model.page_size, [], [], []
-        for span in place.spans:
-            place.origins[span.start : span.stop] = Origin.MOVED
-            for chunk, origin, low, high in span.pieces():
-                offsets = np.arange(low, high, dtype=np.int32)
-                read.append(slots_of(chunk.pages, offsets + chunk.start % size, size))
-                positions.append(offsets + origin)
-                shifts.append(np.full_like(offsets, origin - chunk.start))
-        write = slots_of(place.pages, np.concatenate(positions), size)
-        self._model.move(np.concatenate(read), write, np.concatenate(shifts), place.long_rope)
 
     def _retreat(self, span: Span, tokens: Tokens) -> Span:
         """Draw each edge back to just after a clause's end, if there is one within `chunk_boundary_window`."""

@@ -38,8 +38,8 @@ class Repair:
         probing = self._options.recompute_strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND)
         return not probing or place.spans[0].start - place.computed <= LEAD
 
-    def choose(self, request: Request, place: Placement) -> None:
-        """Mark the tokens to repair in `place.origins`."""
+    def choose(self, request: Request, place: Placement, most_rows: int) -> None:
+        """Mark the tokens to repair in `place.origins`. A long probe goes in steps of `most_rows`."""
         options, origins, strategy = self._options, place.origins, self._options.recompute_strategy
         seam = options.recompute_overlap if strategy == RecomputeStrategy.SELECTIVE else 0
         for span in place.spans:
@@ -51,7 +51,7 @@ class Repair:
         count = round(options.recompute_ratio * len(moved))
         if 0 < count < len(moved):
             by_query = strategy == RecomputeStrategy.QUERY
-            scores = self._attention(request, place, count) if by_query else self._deviation(request, place)
+            scores = self._attention(request, place, count) if by_query else self._deviation(request, place, most_rows)
             moved = moved[np.argsort(-scores[moved], kind="stable")]
         origins[moved[:count]] = Origin.REPAIRED
 
@@ -75,9 +75,8 @@ class Repair:
         scores[asking] = np.inf
         return scores
 
-    def _deviation(self, request: Request, place: Placement) -> NDArray[np.float32]:
-        start, stop = place.computed, place.spans[-1].stop
-        step, parts = self._options.prefill_chunk_size or stop, []
+    def _deviation(self, request: Request, place: Placement, step: int) -> NDArray[np.float32]:
+        start, stop, parts = place.computed, place.spans[-1].stop, []
         for first in range(start, stop, step):
             positions = np.arange(first, min(first + step, stop))
             moved = place.origins[positions] == Origin.MOVED

@@ -14,10 +14,12 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Tokens
 from kvboost_triton.cache.store import Chain
 from kvboost_triton.cache.windows import Span
+from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import GenerationResult, Origin, TokenLogprob
 from kvboost_triton.runtime.generation import Channel, Piece
+from kvboost_triton.runtime.revisits import History
 from kvboost_triton.runtime.sampling import Sampler, token_logprob
 from kvboost_triton.runtime.text import Detokenizer
 
@@ -36,19 +38,28 @@ class Placement:
     spans: list[Span] = field(default_factory=list)  # moved in, and waiting for their repair to be chosen
     todo: Ints | None = None  # the positions left to compute, where some are skipped
     chains: list[Chain] = field(default_factory=list)  # the first is the prefix
+    norms: array[float] = field(default_factory=lambda: array("f"))  # of the keys that it computed, by position
+    history: History = field(default_factory=History)
+    overflow: Overflow | None = None  # set where the pool is too small for it
 
     def pending(self, request: Request) -> Ints:
         """The positions that can be computed now."""
         if self.todo is not None:
             return self.todo
-        return np.arange(self.computed, self.spans[0].start if self.spans else len(request.tokens), dtype=np.int32)
+        stop = self.spans[0].start if self.spans else len(request.tokens)
+        if self.overflow and self.computed < self.overflow.start:
+            stop = self.overflow.start
+        return np.arange(self.computed, stop, dtype=np.int32)
 
     def rows(self, request: Request, positions: NDArray[np.integer]) -> Rows:
         tokens = np.frombuffer(request.tokens, dtype=np.int32)[positions]
         wants_logits = request.generates and int(positions[-1]) + 1 == len(request.tokens)
-        return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.long_rope)
+        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
+        return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.long_rope, overflow)
 
-    def advance(self, rows: Rows) -> None:
+    def advance(self, rows: Rows, norms: NDArray[np.float32] | float = 0.0) -> None:
+        self.norms.frombytes(bytes(4 * (int(rows.positions[-1]) + 1 - len(self.norms))))
+        np.frombuffer(self.norms, dtype=np.float32)[rows.positions] = norms
         rest = self.todo[len(rows.positions) :] if self.todo is not None else rows.positions[:0]
         self.todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(rows.positions[-1]) + 1)
 

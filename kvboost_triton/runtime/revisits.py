@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kvboost_triton.cache.chunk import Tokens
 
@@ -19,30 +21,39 @@ def _keys(root: bytes, tokens: Tokens) -> Iterator[int]:
         yield (key := hash((key, tokens[start : start + BLOCK].tobytes())))
 
 
+class History(NamedTuple):
+    """What was known of a prompt when it was placed."""
+
+    visits: tuple[int, ...] = ()  # to each of its first blocks, by approximate requests one after another
+    turns: int = 0  # how many of those it continues, each in full
+
+    def exact_until(self, cached: int) -> int:
+        """How far to compute exactly: a third of the text that has come before, then half of the rest, then all."""
+        known = max(cached, len(self.visits) * BLOCK)
+        if self.turns >= VISITS:  # a chat grows as fast as the shares catch up, so the gap has to be closed at once
+            return known
+        return min(known, cached + int(sum(BLOCK / (VISITS + 1 - count) for count in self.visits[cached // BLOCK :])))
+
+
 class Revisits:
     def __init__(self) -> None:
-        self._visits: OrderedDict[int, int] = OrderedDict()
+        self._blocks: OrderedDict[int, tuple[int, int]] = OrderedDict()  # visits, and the turns that ended there
 
-    def record(self, root: bytes, tokens: Tokens) -> None:
-        for key in reversed(list(_keys(root, tokens))):  # so that a text is forgotten from its end
-            self._visits[key] = min(self._visits.pop(key, 0) + 1, VISITS)
-        while len(self._visits) > MAX_BLOCKS:
-            self._visits.popitem(last=False)
+    def history(self, root: bytes, tokens: Tokens, cached: int) -> History:
+        known = [self._blocks[key] for key in itertools.takewhile(self._blocks.__contains__, _keys(root, tokens))]
+        turns = max((turns for _, turns in known[cached // BLOCK :]), default=0)
+        return History(tuple(visits for visits, _ in known), turns)
 
-    def exact_until(self, root: bytes, tokens: Tokens, cached: int) -> int:
-        """How far to compute exactly: a third of the text that has come before, then half of the rest, then all."""
-        visits = []
-        for key in _keys(root, tokens):
-            if key not in self._visits:
-                break
-            visits.append(self._visits[key])
-        known, visits = len(visits) * BLOCK, visits[cached // BLOCK :]
-        if not visits:
-            return cached
-        # A chat grows as fast as the shares catch up, so at some point the gap has to be closed at once.
-        if visits[0] == VISITS and 2 * (known - cached) <= len(tokens):
-            return known
-        return min(known, cached + int(sum(BLOCK / (VISITS + 1 - count) for count in visits)))
+    def record(self, root: bytes, tokens: Tokens, history: History) -> None:
+        """Requests that ran side by side count as one visit, since none of them did a share for the others."""
+        keys = list(_keys(root, tokens))
+        for index in reversed(range(len(keys))):  # so that a text is forgotten from its end
+            visits, turns = self._blocks.pop(keys[index], (0, 0))
+            before = history.visits[index] if index < len(history.visits) else 0
+            ended = history.turns + 1 if index == len(keys) - 1 else 0
+            self._blocks[keys[index]] = max(visits, min(before + 1, VISITS)), max(turns, ended)
+        while len(self._blocks) > MAX_BLOCKS:
+            self._blocks.popitem(last=False)
 
     def clear(self) -> None:
-        self._visits.clear()
+        self._blocks.clear()

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import traceback
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
+from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import common_length
+from kvboost_triton.cache.tier import Complaints
 from kvboost_triton.model.paged import PagedModel, Rows
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.runtime import stats
+from kvboost_triton.runtime.fetching import CacheChanged
 from kvboost_triton.runtime.memory import Memory
+from kvboost_triton.runtime.pressure import Pressure
 from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
 from kvboost_triton.runtime.sampling import sample
@@ -28,26 +35,71 @@ class Scheduler:
         self.repair = Repair(model, options, self.memory.counts)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Placement] = {}  # oldest first
+        self._pressure = Pressure(self.memory.pool.size)
+        self._complain = Complaints()
+        self._at_stake: list[Request] = []  # whose work is on the device, and how many rows that is
+        self._rows = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        disk = self.memory.store.disk
+        return bool(self.waiting or self.running or (disk and disk.busy))
 
     def step(self) -> None:
-        if plan := self._plan():
-            try:
+        try:
+            if plan := self._plan():
+                self._at_stake, self._rows = [request for request, _ in plan], sum(len(rows.tokens) for _, rows in plan)
                 self._run(plan)
-            except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
-                self._fail([request for request, _ in plan], error)
+                self._pressure.succeeded()
+        except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
+            if not self._at_stake:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+            if not (isinstance(error, torch.OutOfMemoryError) and self._give_way()):
+                for request in self._at_stake:
+                    self._end(request, error)
+        self._at_stake = []
         self.memory.store.trim()
+        if disk := self.memory.store.disk:
+            if disk.busy and not (self.running or self.waiting):
+                disk.wait()
+            disk.pump()
 
     def cancel(self, request: Request) -> None:
-        if request.channel.outcome.done():
-            return
-        if request not in self.running:
-            self.waiting.remove(request)
-        self._finish(request)
+        self._end(request)
         self.memory.store.trim()
+
+    def flush(self) -> None:
+        for request, place in self.running.items():
+            self.memory.publish(request, place)
+        if self.memory.store.disk:
+            self.memory.store.disk.flush()
+
+    def close(self) -> None:
+        for request in [*self.running, *self.waiting]:
+            self.cancel(request)
+        self.flush()
+
+    def free(self) -> None:
+        """A traceback that a caller keeps could hold the memory for good."""
+        self.model.allocate(0)
+        self.model.staging.close()
+        self.memory.store.close()
+
+    def _give_way(self) -> bool:
+        """Prepare to try again with less memory, if that is possible."""
+        before = self.memory.pool.size
+        if (pages := self._pressure.failed(self._rows, before)) is None:
+            return False
+        self.memory.counts["out_of_memory_retries"] += 1
+        for request, place in reversed(list(self.running.items())):
+            if pages < before or place.computed == len(request.tokens):  # the latter has lost its logits
+                self._set_aside(request)
+        if pages < before:
+            self.memory.shrink(pages)
+            self._complain("pool", f"{self.model.device} ran out of memory, so the pool of {before} pages has shrunk")
+        devices.release_cached(self.model.device)
+        return True
 
     def _plan(self) -> Plan:
         for request, place in list(self.running.items()):
@@ -57,29 +109,36 @@ class Scheduler:
                 self._set_aside(next(reversed(self.running)))
                 self.memory.counts["preemptions"] += 1
 
-        budget = self.options.prefill_chunk_size or self.model.context_length * self.options.max_batch_size
-        plan: Plan = []
-        queue, held = deque(self.running), list[Request]()
-        while queue or (budget and self._admit(queue, held)):
+        held: list[Request] = []
+        try:
+            plan = self._spend(held)
+        finally:
+            self.waiting.extendleft(reversed(held))
+        return sorted(plan, key=lambda entry: (entry[1].overflow is not None, len(entry[1].tokens) > 1))
+
+    def _spend(self, held: list[Request]) -> Plan:
+        """Share out a step's rows, oldest request first."""
+        room = self._pressure.rows
+        most = budget = min(self.options.prefill_chunk_size or room, room)
+        plan, queue = Plan(), deque(self.running)
+        while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
             place = self.running[request]
             if place.spans and budget and self.repair.can_choose(place):
-                try:
-                    self.repair.choose(request, place)
-                except Exception as error:
-                    self._fail([request], error)
-                    continue
+                self._at_stake, self._rows = [request], min(most, len(request.tokens))
+                self.repair.choose(request, place, most)
+                self._at_stake = []
                 self.memory.settle(request, place)
             positions = place.pending(request)
-            if len(positions) > 1:  # a decode row is never kept waiting
-                positions = positions[:budget]
+            if len(positions) > 1:  # a decode row does not wait for the budget
+                positions = positions[: min(budget, room)]
                 budget -= len(positions)
             if len(positions):
                 plan.append((request, place.rows(request, positions)))
+                room -= len(positions)
             elif place.computed == len(request.tokens):
                 self._prompt_read(request)
-        self.waiting.extendleft(reversed(held))
-        return sorted(plan, key=lambda entry: len(entry[1].tokens) > 1)
+        return plan
 
     def _admit(self, queue: deque[Request], held: list[Request]) -> bool:
         """Move the next waiting request to `queue`, passing over to `held` those that gain by waiting."""
@@ -89,17 +148,19 @@ class Scheduler:
             if request.uses_cache and self._is_being_computed(request, place.root, prefix.length):
                 held.append(self.waiting.popleft())
                 continue
-            # A spare page for each running request keeps a newcomer from being preempted at once.
+            self._at_stake, self._rows = [request], len(request.tokens)
+            others = list(itertools.islice(self.waiting, 1, self.options.max_batch_size))
             try:
-                if not self.memory.place(request, place, prefix, spare=len(self.running)):
-                    return False
-            except Exception as error:  # in a copy on the device
-                self.running[self.waiting.popleft()] = place
-                self._fail([request], error)
+                # A spare page for each running request keeps a newcomer from being preempted at once.
+                placed = self.memory.place(request, place, prefix, len(self.running), others)
+            except CacheChanged:
+                self._at_stake = []
                 continue
-            self.running[self.waiting.popleft()] = place
-            queue.append(request)
-            return True
+            self._at_stake = []
+            if placed:
+                self.running[self.waiting.popleft()] = place
+                queue.append(request)
+            return placed
         return False
 
     def _is_being_computed(self, request: Request, root: bytes, cached: int) -> bool:
@@ -114,24 +175,25 @@ class Scheduler:
         return False
 
     def _run(self, plan: Plan) -> None:
-        logits, finite = self.model.step([rows for _, rows in plan])
+        logits, norms = self.model.step([rows for _, rows in plan])
         tokens = sample(logits, [request.sampler for request, rows in plan if rows.wants_logits])
         tokens = torch.where(logits.amax(-1).isfinite(), tokens, -1)
-        on_host = torch.cat([finite.long(), tokens]).cpu().numpy()  # the step's one wait for the device
-        self.memory.counts["computed_tokens"] += len(finite)
+        on_host = torch.cat([norms, tokens.float()]).cpu().numpy()  # the step's one wait for the device
+        self.memory.counts["computed_tokens"] += len(norms)
+        self.memory.counts["overflow_tokens"] += sum(len(rows.tokens) for _, rows in plan if rows.overflow)
 
-        sampled, start = iter(zip(on_host[len(finite) :].tolist(), logits, strict=True)), 0
+        sampled, start = iter(zip(on_host[len(norms) :].astype(int).tolist(), logits, strict=True)), 0
         for request, rows in plan:
             token, own_logits = next(sampled) if rows.wants_logits else (0, None)
-            start, sound = start + len(rows.tokens), on_host[start : start + len(rows.tokens)].all()
-            if token < 0 or not sound:
+            start, own_norms = start + len(rows.tokens), on_host[start : start + len(rows.tokens)]
+            if token < 0 or np.isnan(own_norms).any():
                 hint = "; bfloat16 has a wider range" if self.model.dtype == torch.float16 else ""
                 self._finish(
                     request, FloatingPointError(f"the model produced NaN or infinity in {self.model.dtype}{hint}")
                 )
                 continue
             place = self.running[request]
-            place.advance(rows)
+            place.advance(rows, own_norms.clip(max=1e30))
             if not request.answering or len(rows.tokens) > 1 or place.computed % self.options.chunk_size == 0:
                 self.memory.publish(request, place)
             if place.computed == len(request.tokens) and not request.answering:
@@ -142,7 +204,7 @@ class Scheduler:
                     self._finish(request)
 
     def _prompt_read(self, request: Request) -> None:
-        self.memory.count(request)
+        stats.count_prompt(self.memory.counts, request, self.options.chunk_size)
         if not request.generates:
             request.finish_reason = "length"
             self._finish(request)
@@ -154,16 +216,15 @@ class Scheduler:
 
     def _leave(self, request: Request, publish: bool) -> Placement | None:
         if place := self.running.pop(request, None):
-            if publish:
-                self.memory.publish(request, place)
-            self.memory.release(request, place)
+            self.memory.release(request, place, publish=publish)
         return place
 
-    def _fail(self, requests: list[Request], error: Exception) -> None:
-        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-        for request in requests:
-            if request in self.running:
-                self._finish(request, error)
+    def _end(self, request: Request, error: Exception | None = None) -> None:
+        """Finish a request early, wherever it is."""
+        if not request.channel.outcome.done():
+            if request not in self.running:
+                self.waiting.remove(request)
+            self._finish(request, error)
 
     def _finish(self, request: Request, error: Exception | None = None) -> None:
         place = self._leave(request, publish=error is None)

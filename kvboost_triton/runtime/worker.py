@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
@@ -74,11 +75,11 @@ class Worker:
             with devices.using(scheduler.model.device), torch.inference_mode():
                 while self._read_inbox(scheduler):
                     scheduler.step()
-                for request in [*scheduler.running, *scheduler.waiting]:
-                    scheduler.cancel(request)
+                scheduler.close()
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
-        scheduler.model.allocate(0)  # a traceback that a caller keeps could hold the pool for good
+        with contextlib.suppress(RuntimeError):  # the device itself may be what failed
+            scheduler.free()
         with self._lock:
             self._ended.set_exception(failure) if failure else self._ended.set_result(None)
         for fail in self._pending.copy():

@@ -3,10 +3,9 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.eviction import pool_only_store
 from kvboost_triton.cache.chunk import common_length, root_hash
-from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.store import Chain, ChunkStore
-from kvboost_triton.options import EngineOptions
+from kvboost_triton.cache.store import Chain
 from tests.tiny import assert_sound
 
 ROOT = root_hash("test")
@@ -14,7 +13,7 @@ texts = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14).map(lamb
 
 
 def make_store(pages, spared=0):
-    return ChunkStore(PagePool(pages), EngineOptions(chunk_size=4, block_size=2, recency_window_chunks=spared), pages)
+    return pool_only_store(pages, chunk_size=4, block_size=2, recency_window_chunks=spared)
 
 
 def read(store, tokens, slots=None, root=ROOT):
@@ -45,14 +44,14 @@ def test_a_match_is_the_longest_there_is_and_its_pages_hold_that_text(history, s
         assert store.match(ROOT, tokens).length == len(tokens)
         assert_sound(store, [])
     store.clear()
-    assert (store.pool.free, store.chunks, store._roots) == (size, {}, {})
+    assert (store.pool.free, store.index.chunks, store.index.roots) == (size, {}, {})
 
 
 def test_the_two_hashes():
     store = make_store(20)
     read(store, [1, 2, 3, 4] * 2)
     read(store, [1, 2, 3, 4], root=root_hash("other"))
-    first, second, foreign = store.chunks.values()
+    first, second, foreign = store.index.chunks.values()
     assert len({first.prefix_hash, second.prefix_hash, foreign.prefix_hash}) == 3
     assert first.content_hash == second.content_hash != foreign.content_hash
 
@@ -61,7 +60,7 @@ def test_a_short_chunk_gives_way_to_its_continuation():
     store = make_store(20)
     for length in 1, 3, 2, 6:
         read(store, range(length))
-    assert [chunk.tokens.tolist() for chunk in store.chunks.values()] == [[0, 1, 2, 3], [4, 5]]
+    assert [chunk.tokens.tolist() for chunk in store.index.chunks.values()] == [[0, 1, 2, 3], [4, 5]]
 
 
 def test_eviction_takes_the_oldest_text_from_its_end():
@@ -90,3 +89,12 @@ def test_the_latest_chunks_are_spared():
         for token in 1, 1, 1, 2, 3:
             read(store, [token] * 4)
         assert store.match(ROOT, array("i", [2] * 4)).length == kept
+
+
+def test_of_chunks_of_about_one_age_the_one_with_the_smaller_keys_goes_first():
+    store = make_store(6)
+    for token, norm in (1, 5.0), (2, 5.0), (3, 1.0), (4, 5.0):
+        pages = store.allocate(2)
+        store.publish(Chain(ROOT, norms=array("f", [norm] * 4)), array("i", [token] * 4), pages, 4)
+        store.pool.release(pages)
+    assert [store.match(ROOT, array("i", [token] * 4)).length for token in (1, 2, 3, 4)] == [4, 4, 0, 4]

@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.eviction import pool_only_store
 from kvboost_triton.cache import windows
 from kvboost_triton.cache.chunk import root_hash
-from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.store import Chain, ChunkStore
-from kvboost_triton.options import EngineOptions
+from kvboost_triton.cache.store import Chain
 from tests.tiny import tokens
 
 ROOT = root_hash("test")
@@ -19,7 +18,7 @@ ROOT = root_hash("test")
 
 def store_of(texts, chunk_size=128):
     pages = sum(map(len, texts)) // 4 + len(texts)
-    store = ChunkStore(PagePool(pages), EngineOptions(chunk_size=chunk_size, block_size=4), pages)
+    store = pool_only_store(pages, chunk_size=chunk_size, block_size=4)
     for text in texts:
         own = array("i", store.allocate(-(-len(text) // 4)))
         store.publish(Chain(ROOT), array("i", text), own, len(text))
@@ -29,7 +28,7 @@ def store_of(texts, chunk_size=128):
 
 def found(store, prompt, start=0):
     """How many tokens are found, having checked that each span's pieces spell its text."""
-    spans = store.windows.find(ROOT, array("i", prompt), start)
+    spans = store.index.windows.find(ROOT, array("i", prompt), start)
     for span in spans:
         assert span.start >= start
         assert span.stop - span.start >= windows.MIN_SPAN
@@ -81,7 +80,14 @@ def test_repetitive_text_is_never_mismatched_and_leaves_nothing_behind(texts, pr
     store = store_of(texts, chunk_size)
     assert found(store, prompt, start) <= max(0, len(prompt) - start)
     store.clear()
-    assert store.windows._tables == {}
+    assert store.index.windows._tables == {}
+
+
+@pytest.mark.parametrize(("header", "body"), [(40, 30), (64, 40)])
+def test_documents_with_a_common_header(header, body):
+    documents = [tokens(header, 1) + tokens(body, 10 + number) for number in range(10)]
+    store = store_of(documents)
+    assert [found(store, NEW + document + NEW) for document in documents] == [header + body] * 10
 
 
 def test_a_hit_is_confirmed_on_the_tokens(monkeypatch):

@@ -64,7 +64,7 @@ def test_a_step_never_waits_for_the_device(kind):
         tokens = sample(output.logits, [Sampler(options, [1, 2]) for _ in range(3)])
         filtered(output.logits, [options] * 3)
     assert [score.shape[-1] for score in scores] == [9, 49]
-    assert (tokens.is_meta, tokens.shape, output.finite.shape) == (True, (3,), (30,))
+    assert (tokens.is_meta, tokens.shape, output.norms.shape) == (True, (3,), (30,))
 
 
 @tiny.needs_triton

@@ -184,18 +184,47 @@ def test_warm_always_computes_exactly(engine, llama):
     tiny.assert_as_hf(result, llama, PROMPT, 3)
 
 
-@pytest.mark.parametrize("growth", [0, 10, 100])
-def test_a_chat_becomes_exact_with_no_slow_turn(growth, make_engine, llama):
-    system = tiny.tokens(600, 9)
-    engine, history, results = warmed(make_engine(num_blocks=600), system), SYSTEM + system + QUESTION, []
-    for turn in range(6):
-        results.append(engine.generate(history, 8))
+@pytest.mark.parametrize(
+    ("length", "answer", "growth"), [(600, 8, 0), (600, 8, 10), (600, 8, 100), (100, 150, 10), (60, 64, 10)]
+)
+def test_a_chat_becomes_exact_with_no_slow_turn(length, answer, growth, make_engine, llama):
+    system = tiny.tokens(length, 9)
+    engine, history, results = warmed(make_engine(num_blocks=600), system), SYSTEM[:5] + system + QUESTION, []
+    for turn in range(5):
+        results.append(engine.generate(history, answer))
         if results[-1].exact:
-            tiny.assert_as_hf(results[-1], llama, history, 8)
+            tiny.assert_as_hf(results[-1], llama, history, answer)
         if growth:
             history = history + results[-1].output_token_ids + tiny.tokens(growth, 20 + turn)
-    assert [result.exact for result in (results[0], *results[4:])] == [False, True, True]
-    assert min(result.kv_reuse_ratio for result in results) > 0.4
+    assert [result.exact for result in (results[0], *results[3:])] == [False, True, True]
+    assert min(result.kv_reuse_ratio for result in results) > 1 / 3
+
+
+def test_requests_side_by_side_count_as_one_visit(engine):
+    document = tiny.tokens(600, 9)
+    prompts = [SYSTEM + document + tiny.tokens(15, 50 + number) for number in range(4)]
+    assert not any(result.exact for result in warmed(engine, document).generate_batch(prompts[:3], 2))
+    assert engine.generate(prompts[3], 2).kv_reuse_ratio > 0.5
+
+
+def test_a_large_batch_computes_its_shared_document_once(engine):
+    document = tiny.tokens(600, 9)
+    results = warmed(engine, document).generate_batch([SYSTEM + document + [number] * 5 for number in range(8)], 1)
+    assert all(result.exact for result in results)
+    assert engine.cache_stats()["computed_tokens"] == 600 + 620 + 8 * 5
+
+
+@pytest.mark.parametrize("step", [0, 1, 2, 3])
+def test_cancelling_in_mid_repair_leaves_the_cache_exact(step, make_engine, llama):
+    engine, prompt = warmed(make_engine(prefill_chunk_size=30)), tiny.tokens(60, 8) + PROMPT
+    with tiny.paused(engine, step) as reached:
+        generation = engine.submit(prompt, 5)
+        reached()
+        generation.cancel()
+    assert generation.result().finish_reason == "cancelled"
+    result = engine.generate(prompt, 3, "prefix_cache")
+    assert result.cached_tokens >= 30
+    tiny.assert_as_hf(result, llama, prompt, 3)
 
 
 def test_nothing_is_found_across_salts_or_in_the_other_modes(engine):

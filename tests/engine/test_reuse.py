@@ -94,6 +94,7 @@ def test_statistics_and_reset(engine):
         "hot_chunks": 3,
         "hot_memory_mb": 6 * page_mb,
         "evictions": 0,
+        **dict.fromkeys(["host_chunks", "host_bytes", "host_hits", "disk_chunks", "disk_bytes", "disk_hits"], 0),
         "cache_hits": 2,
         "approximate_hits": 0,
         "cache_misses": 3,
@@ -117,7 +118,7 @@ def test_statistics_and_reset(engine):
     ("budget", "kept"), [({"max_cache_bytes": 5 * 8192}, 64), ({"max_chunks": 3}, 96), ({"max_chunks": 0}, 0)]
 )
 def test_budgets_keep_the_start_of_a_text(budget, kept, make_engine, llama):
-    engine = make_engine(**budget)
+    engine = make_engine(device="cpu", **budget)  # where idle pages count against the budget
     assert engine.warm(tiny.tokens(200)).chunks_stored == kept // 32
     assert engine.paged_stats()["used_blocks"] == kept // 16
     result = engine.generate(tiny.tokens(200), 3)

@@ -45,9 +45,9 @@ def test_eviction_and_preemption_while_requests_run(make_engine, llama):
 def test_a_prompt_can_fill_the_whole_pool_twice(make_engine, llama):
     engine = make_engine(num_blocks=4)
     for cached in 0, 59:
-        result = engine.generate(tiny.tokens(60), 30)
+        result = engine.generate(tiny.tokens(60), 5)
         tiny.assert_as_hf(result, llama, tiny.tokens(60), 5)
-        assert (result.cached_tokens, result.finish_reason) == (cached, "length")
+        assert (result.cached_tokens, engine.paged_stats()["overflow_tokens"]) == (cached, 0)
 
 
 def test_streaming_gives_the_results_text(engine):
@@ -161,7 +161,7 @@ def test_nan_fails_its_own_request_and_is_not_cached(make_engine):
     with pytest.raises(FloatingPointError, match="NaN"):
         bad.result()
     tiny.assert_as_hf(good.result(), model, tiny.tokens(20), 3)
-    assert all(259 not in chunk.tokens for chunk in tiny.inside(engine).memory.store.chunks.values())
+    assert all(259 not in chunk.tokens for chunk in tiny.inside(engine).memory.store.index.chunks.values())
 
 
 def test_resetting_the_cache_under_a_running_request(engine, llama):

@@ -129,9 +129,10 @@ def test_a_huge_text_is_refused_from_its_beginning():
     assert sum(read) < 10_000
 
 
-def test_a_prompt_over_the_pool_names_the_option(make_engine):
-    with pytest.raises(ValueError, match="capacity of 32; raise num_blocks"):
-        make_engine(num_blocks=2).generate([1] * 33)
+def test_a_prompt_whose_kv_fits_nowhere_is_refused(make_engine, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.device.free_bytes", lambda device: 400 * 512)
+    with pytest.raises(ValueError, match="whose KV fits the pool and half of the host's memory"):
+        make_engine(num_blocks=2).generate([1] * 300)
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,8 @@ def _products(lines):
 
 
 def _narrow_loads(ir):
-    """The loads of floating-point tiles in which a thread takes fewer than 16 adjacent bytes."""
+    """The loads of floating-point or byte tiles in which a thread takes fewer than 16 adjacent bytes."""
     runs = {name: int(run) for name, run in re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir)}
-    tile = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<b?f(\d+)>, (#\w+)>"
+    tile = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<(?:b?f|i(?=8))(\d+)>, (#\w+)>"
     loads = re.findall(tile, ir)
     return sum(runs.get(layout, 0) * int(bits) < 128 for bits, layout in loads)

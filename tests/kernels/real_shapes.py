@@ -11,13 +11,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.models import config_of
+from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.model import probes
+from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.rotation import Frequencies
 from tests.kernels import machine_code
 
-MODELS = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Gemma-2-9B": torch.bfloat16}
+MODELS = {"Qwen2.5-3B": (torch.bfloat16, 4), "Llama-3-8B": (torch.float16, 8), "Gemma-2-9B": (torch.bfloat16, 4)}
 # Each sequence as (tokens cached, tokens new). Triton specialises on 1 and on multiples of 16.
 STEPS = [
     [(0, 1)],
@@ -46,15 +51,34 @@ def serve(paged):
         probes.deviation(paged, rows, positions % 2 == 0)
         rows = Rows(positions[-33:] % 100, positions[-33:] + 16, range(200))
         probes.attention_mass(paged, rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1])
+        whole = min(tokens, 4)
+        views = [torch.empty(paged.layout.size(tokens, whole), dtype=torch.uint8, device="meta")]
+        transfer = Transfer(paged)
+        for shift in 0, 5:
+            transfer.save([Parcel(Packed(views, whole), positions, 0, False)])
+            transfer.load([Parcel(Packed(views, whole), positions, shift, False, shift)])
+    overflow = Overflow(paged, 128)
+    overflow.copy(128, positions[:100], to_pool=True)
+    for own in positions[128:], positions[-1:]:
+        paged.step([Rows(own % 100, own, range(8), True, overflow=overflow)])
+
+
+def variants(paged):
+    """Forms that these models do not launch: the cosine deviation, and RoPE on a quarter of the channels."""
+    slots = paged.upload(np.arange(32, dtype=np.int32))
+    paged.ops.deviation(paged.planes[0][0][:2].flatten(0, 1), paged.planes[0][1], slots, cosine=True)
+    partial = Frequencies([np.ones(paged.head_size // 8)] * 2, paged.upload)
+    paged.ops.paged_gather(paged.pool, slots, paged.pool, slots, partial.rotation(slots))
 
 
 def main(arch):
     machine_code.use_card(arch)
+    devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
     report = {}
-    for name, dtype in MODELS.items():
+    for name, (dtype, bits) in MODELS.items():
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config_of(name, num_hidden_layers=2), dtype=dtype)
-        paged = PagedModel(model.eval(), EngineOptions(backend="torch"))
+        paged = PagedModel(model.eval(), EngineOptions(backend="torch", kv_cache_bits=bits))
         paged.allocate(4096)
         paged.ops = ops.load("triton")
         with machine_code.compiling() as at_start:
@@ -62,7 +86,10 @@ def main(arch):
                 selfcheck.run(paged.ops, ops.load("torch"), torch.device("cpu"), shape)
         with machine_code.compiling() as in_service:
             serve(paged)
+        with machine_code.compiling() as others:
+            variants(paged)
         report[name] = {
+            "variants": [machine_code.measure(*entry) for entry in others.values()],
             "kernels": [machine_code.measure(*entry) for entry in in_service.values()],
             "compiled_late": [binary.name for key, (binary, _) in in_service.items() if key not in at_start],
         }

@@ -142,3 +142,20 @@ def test_arguments_that_do_not_fit_are_refused(attention):
         attention(problem.q[:, :3], *problem.pool, problem.batch, scale=1.0)
     with pytest.raises(ValueError, match="position 16 is outside"):
         attention(problem.q, *problem.pool, PagedBatch.build([[3, 16]], [[0]]), scale=1.0)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 600), st.integers(0, 40), st.integers(1, 20), st.sampled_from([None, 60, 300]), cases.dtypes)
+def test_queries_past_the_last_key(length, gap, rows, window, dtype):
+    problem = Paged([list(range(length))], dtype=dtype)  # the slots after its last position hold NaN
+    positions = [list(range(max(0, length - 9) + gap, max(0, length - 9) + gap + rows))]
+    q, (_, k, v, _) = cases.random((rows, 4, 64), dtype, 1), problem.exact()
+    keys, values = (part.flatten(0, 1)[slots_of(problem.pages[0], np.arange(length), 16)] for part in (k, v))
+    distance = torch.tensor(positions[0])[:, None] - torch.arange(length)
+    scores = torch.einsum("qhd,khd->hqk", q.cpu().double(), keys.repeat_interleave(2, 1)) / 8
+    weights = scores.masked_fill((distance < 0) | (distance >= (window or 9999)), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(2, 1))
+    batch = PagedBatch.build(positions, problem.pages, cases.to_device)
+    for attention in kernels.paged_attention, reference.paged_attention:
+        out, _ = attention(q, *problem.pool, batch, scale=1 / 8, window=window, length=length, return_lse=True)
+        torch.testing.assert_close(out.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=0)

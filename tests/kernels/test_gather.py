@@ -55,3 +55,12 @@ def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, se
         assert got[2].equal(moved[2])
         assert got[:, 1].equal(moved[:, 1])
         assert target.isfinite().sum() == got.numel()
+
+
+def test_to_and_from_rows_with_tokens_outermost():
+    pool, slots = cases.random((3, 2, 2, 16, 2, 80), torch.float16, 0), cases.on_device([30, 2, 17])
+    rows, target = pool.new_full((3, 1, 3, 2, 2, 80), torch.nan), torch.full_like(pool, torch.nan)
+    kernels.paged_gather(pool, slots, rows.permute(2, 3, 0, 1, 4, 5), cases.on_device([0, 1, 2]))
+    assert rows[:, 0].equal(pool.flatten(2, 3)[:, :, slots].movedim(2, 0))
+    kernels.paged_gather(rows.permute(2, 3, 0, 1, 4, 5), cases.on_device([0, 1, 2]), target, slots)
+    assert target.flatten(2, 3)[:, :, slots].equal(pool.flatten(2, 3)[:, :, slots])

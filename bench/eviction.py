@@ -1,0 +1,69 @@
+"""The cache's hit rate beside plain LRU's, on made-up traffic. It needs no model."""
+
+from __future__ import annotations
+
+import argparse
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.timing import Row
+from kvboost_triton.cache.pool import PagePool
+from kvboost_triton.cache.store import Chain, ChunkStore
+from kvboost_triton.options import EngineOptions
+from kvboost_triton.packing import Layout
+
+DOCUMENTS, CHUNKS_EACH, CAPACITY = 1000, 4, 400  # so the cache holds a tenth of the documents
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--requests", type=int, default=20_000)
+
+
+def pool_only_store(pages: int, **options: Any) -> ChunkStore:
+    """A store with no KV behind its pages, and no room in its host tier."""
+    carrier: Any = SimpleNamespace(layout=Layout(16, 1, 1), device=torch.device("cuda"))
+    return ChunkStore(PagePool(pages), EngineOptions(max_cache_bytes=0, **options), carrier)
+
+
+def traffic(count: int) -> Iterator[tuple[str, np.ndarray]]:
+    rng, weights = np.random.default_rng(0), 1 / np.arange(1, DOCUMENTS + 1)
+    zipf, steps = rng.choice(DOCUMENTS, count, p=weights / weights.sum()), np.arange(count)
+    yield "uniform", rng.integers(DOCUMENTS, size=count)
+    yield "Zipf", zipf
+    yield "bursty: 60 documents, changing every 1,000 requests", steps // 1000 * 60 + rng.integers(60, size=count)
+    yield "Zipf, with floods of 200 one-off documents", np.where(steps % 500 < 200, DOCUMENTS + steps, zipf)
+
+
+def ours(documents: np.ndarray) -> float:
+    store, hits = pool_only_store(CAPACITY, chunk_size=1, block_size=1), 0
+    for document in documents.tolist():
+        tokens = array("i", [document] * CHUNKS_EACH)
+        length, chunks, pages = store.match(b"", tokens)
+        store.touch(chunks)
+        store.pool.hold(pages)
+        pages.extend(store.allocate(CHUNKS_EACH - length))
+        store.publish(Chain(b""), tokens, pages, CHUNKS_EACH)
+        store.pool.release(pages)
+        hits += length
+    return hits / (CHUNKS_EACH * len(documents))
+
+
+def lru(documents: np.ndarray) -> float:
+    kept, hits = OrderedDict[int, bool](), 0
+    for document in documents.tolist():
+        hits += kept.pop(document, False)
+        kept[document] = True
+        if len(kept) > CAPACITY // CHUNKS_EACH:
+            kept.popitem(last=False)
+    return hits / len(documents)
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    rows = [{"traffic": name, "ours": ours(own), "LRU": lru(own)} for name, own in traffic(arguments.requests)]
+    return f"Hit rates, with room for {CAPACITY // CHUNKS_EACH} documents", rows

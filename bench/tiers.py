@@ -1,0 +1,142 @@
+"""What quantisation costs in KL and saves in bytes, and how fast the host and disk tiers are."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import random
+import statistics
+import tempfile
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench import cases, models
+from bench.timing import Row, interleaved, wall_ms
+from kvboost_triton.cache import chunkfile
+from kvboost_triton.cache.chunk import Provenance, prefix_hash
+from kvboost_triton.cli import demo
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.model.identity import identify
+from kvboost_triton.runtime.scheduler import Scheduler
+
+SCORED = 24  # the last tokens of each text
+TOKENS = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a checkpoint, or one of the shapes (default: a shape, by device)")
+    parser.add_argument("--files", type=int, default=10_000, help="in the folder that is opened (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=5)
+
+
+def _texts() -> list[str]:
+    reports = [" ".join(cases.single_fact(random.Random(seed), sentences=6).documents) for seed in (0, 1)]
+    code = cases.edited_code(random.Random(0)).documents[0]
+    return [" ".join(demo.NOTES[:2]), " ".join(demo.NOTES[2:]), " ".join(demo.NOTES[::-1]), code, *reports]
+
+
+def _demote(engine: KVBoost) -> None:
+    engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
+
+
+def _last_logits(engine: KVBoost, tokens: list[int], scheduler: Scheduler) -> Tensor:
+    request = engine._request(tokens, {"mode": "prefix_cache"}, 0.0)
+    place, prefix = scheduler.memory.look_up(request)
+    if prefix.length != len(tokens) - SCORED or not scheduler.memory.place(request, place, prefix, 0):
+        raise RuntimeError("the text was not found in the cache")
+    rows = dataclasses.replace(place.rows(request, place.pending(request)), wants_logits=SCORED)
+    logits = scheduler.model.step([rows]).logits
+    scheduler.memory.release(request, place)
+    return logits.cpu().double().log_softmax(-1)
+
+
+def quantisation_kl(model: Any, tokenizer: Any, bits: int, texts: int | None = None) -> Tensor:
+    """The KL of each next-token distribution at a text's end, with all before that quantised."""
+    found = []
+    with KVBoost(model, tokenizer, kv_cache_bits=bits) as engine:
+        for text in _texts()[:texts]:
+            tokens = tokenizer.encode(text)
+            engine.reset_cache()
+            engine.warm(tokens[:-SCORED])
+            expected = engine._worker.call(functools.partial(_last_logits, engine, tokens))
+            _demote(engine)
+            got = engine._worker.call(functools.partial(_last_logits, engine, tokens))
+            found.append((expected.exp() * (expected - got)).sum(-1))
+    return torch.cat(found)
+
+
+def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tuple[str, float]]:
+    """`warm` of a cached text loads it and computes nothing."""
+    text = np.random.default_rng(0).integers(10, model.config.vocab_size, TOKENS).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        start = functools.partial(KVBoost, model, tokenizer, kv_cache_bits=bits, num_blocks=4 * TOKENS // 16)
+        with start() as host, start(disk_cache_dir=folder, max_cache_bytes=0) as disk:
+
+            def load(engine: KVBoost) -> float:
+                _demote(engine)
+                before = engine.cache_stats()["computed_tokens"]
+                elapsed = wall_ms(lambda: engine.warm(text), engine.device)
+                if engine.cache_stats()["computed_tokens"] > before:
+                    raise RuntimeError("the text was computed, not loaded")
+                return elapsed
+
+            for engine in host, disk:
+                engine.warm(text)
+                engine.flush()
+            peers = {"host": lambda: load(host), "disk": lambda: load(disk)}
+            peers["computed"] = lambda: wall_ms(lambda: host.generate(text, 0, "baseline"), host.device)
+            ms = interleaved(peers, rounds)
+            _demote(host)
+            fp16 = TOKENS * host._worker.call(lambda own: 2 * own.model.layout.row_bytes // own.model.dtype.itemsize)
+            yield "times smaller than fp16", fp16 / host.cache_stats()["host_bytes"]
+    for name, value in ms.items():
+        yield f"ms a chunk, {name}", value * 128 / TOKENS
+
+
+def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
+    """To start an engine on a folder. The model is tiny and the files hold no KV, which opening never reads."""
+    config = models.config_of("SmolLM2-135M", num_hidden_layers=1, vocab_size=300)
+    model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
+    start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
+    with start() as engine:
+        identity, root = engine._worker.call(lambda own: (identify(own.model, 128), own.memory.root(None, False)))
+    with tempfile.TemporaryDirectory() as folder:
+        name = root
+        for number in range(files):
+            parent, tokens = name if number % 20 else root, array("i", rng.integers(300, size=128).tolist())
+            header = chunkfile.Header(identity, root, parent, number % 20 * 128, Provenance.EXACT, 128, tokens)
+            name = prefix_hash(parent, tokens)
+            path = Path(folder, f"{identity.hex()[:16]}-{name.hex()}.safetensors")
+            path.write_bytes(chunkfile.encode(header, np.zeros(1, np.uint8)))
+
+        def open_once() -> float:
+            engines = []
+            elapsed = wall_ms(lambda: engines.append(start(disk_cache_dir=folder)), device)
+            with engines[0] as engine:
+                if engine.cache_stats()["disk_chunks"] != files:
+                    raise RuntimeError("not every file was opened")
+            return elapsed / 1000
+
+        return statistics.median(open_once() for _ in range(rounds))
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    name = arguments.model or ("Qwen2.5-3B" if device.type == "cuda" else "SmolLM2-135M")
+    model, tokenizer = models.load(name, device)
+    rows: list[Row] = []
+    for bits in 16, 8, 4:
+        figures = list(_loading(model, tokenizer, bits, arguments.rounds))
+        if bits < 16 and name not in models.SHAPES:
+            kl = quantisation_kl(model, tokenizer, bits)
+            figures += [(f"mean KL of {len(kl)}", float(kl.mean())), ("worst KL", float(kl.max()))]
+        rows += [{"bits": bits, "measure": measure, "value": value} for measure, value in figures]
+    opening = opening_seconds(arguments.files, arguments.rounds, device)
+    rows.append({"bits": None, "measure": f"seconds to open {arguments.files} files", "value": opening})
+    return f"{name}, {TOKENS} tokens, files in the page cache", rows

@@ -1,0 +1,74 @@
+"""One chunk as one safetensors file. docs/disk-format.md describes it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from array import array
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from kvboost_triton.cache.chunk import Provenance, Tokens
+
+FORMAT, VERSION = "kvboost-triton chunk", 1
+
+
+class Damaged(Exception):
+    """Not a sound chunk file."""
+
+
+class NewerFormat(Exception):
+    """Written by a later release."""
+
+
+class Header(NamedTuple):
+    model: bytes  # its identity
+    root: bytes
+    parent: bytes  # its prefix hash
+    start: int
+    provenance: Provenance
+    whole: int
+    tokens: Tokens
+
+
+def _checksum(description: str, tokens: NDArray[Any]) -> str:
+    return str(zlib.crc32(tokens.data, zlib.crc32(description.encode())))
+
+
+def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
+    fields = {name: value.hex() if isinstance(value, bytes) else value for name, value in header._asdict().items()}
+    tokens = np.array(fields.pop("tokens"), dtype="<i4")
+    description = json.dumps({**fields, "kv_crc32": zlib.crc32(kv.data)})
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "chunk": description,
+        "crc32": _checksum(description, tokens),
+    }
+    return safetensors.numpy.save({"tokens": tokens, "kv": kv}, metadata)
+
+
+def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None]:
+    """Raises OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+            if metadata["format"] == FORMAT and int(metadata["version"]) > VERSION:
+                raise NewerFormat(f"it has format version {metadata['version']}, and this release reads {VERSION}")
+            tokens, kv = file.get_tensor("tokens"), file.get_tensor("kv") if with_kv else None
+        sound = (metadata["format"], int(metadata["version"]), tokens.dtype) == (FORMAT, VERSION, np.int32)
+        if not sound or metadata["crc32"] != _checksum(metadata["chunk"], tokens):
+            raise Damaged("its header fails its checksum")
+        fields = json.loads(metadata["chunk"])
+        if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
+            raise Damaged("its KV fails its checksum")
+        model, root, parent = (bytes.fromhex(fields[name]) for name in ("model", "root", "parent"))
+        provenance, own = Provenance(fields["provenance"]), array("i", tokens.tobytes())
+        return Header(model, root, parent, fields["start"], provenance, fields["whole"], own), kv
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise Damaged(str(error)) from error

@@ -1,0 +1,59 @@
+"""Which text is cached, in whatever tier: trees of chunks, one for each root hash."""
+
+from __future__ import annotations
+
+from kvboost_triton.cache.chunk import Chunk, Tokens, prefix_hash
+from kvboost_triton.cache.windows import WindowIndex
+
+
+class ChunkIndex:
+    def __init__(self, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+        self.chunks: dict[bytes, Chunk] = {}  # by prefix hash
+        self.roots: dict[bytes, Chunk] = {}
+        self.windows = WindowIndex(chunk_size)
+
+    def __contains__(self, chunk: Chunk) -> bool:
+        return self.chunks.get(chunk.prefix_hash) is chunk
+
+    def top(self, key: bytes, root: bytes) -> Chunk:
+        """The root of a tree. A new one stays out of the index until it has a child."""
+        return self.roots.get(key) or Chunk(key, root=root)
+
+    def match(self, root: bytes, tokens: Tokens) -> tuple[list[Chunk], int]:
+        """Follow the chain of whole chunks, then go on inside the best child of the last. Also says how far."""
+        chunks, length = [], 0
+        chunk = self.roots.get(root)
+        while chunk is not None and length == chunk.stop < len(tokens):
+            piece = tokens[length : length + self.chunk_size]
+            child = self.chunks.get(prefix_hash(chunk.prefix_hash, piece))
+            chunk, shared = (child, len(piece)) if child and child.tokens == piece else chunk.best_child(piece)
+            if not shared:
+                break
+            chunks.append(chunk)
+            length += shared
+        return chunks, length
+
+    def link(self, chunk: Chunk, parent: Chunk) -> None:
+        if parent.parent is None:
+            self.roots[parent.prefix_hash] = parent
+        chunk.parent, chunk.depth = parent, parent.depth + len(parent.tokens)
+        parent.adopt(chunk)
+        self.chunks[chunk.prefix_hash] = chunk
+        self.windows.add(chunk)
+
+    def unlink(self, leaf: Chunk) -> None:
+        parent = leaf.parent
+        assert parent is not None
+        parent.disown(leaf)
+        if parent.parent is None and not parent.children:
+            del self.roots[parent.prefix_hash]
+        del self.chunks[leaf.prefix_hash]
+        self.windows.remove(leaf)
+
+    def family(self, ancestors: list[Chunk]) -> list[Chunk]:
+        """These chunks and all their descendants, each before its parent. Roots are left out."""
+        found = list(ancestors)
+        for chunk in found:
+            found += chunk.children
+        return [chunk for chunk in reversed(found) if chunk.parent]

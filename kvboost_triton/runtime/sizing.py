@@ -1,0 +1,42 @@
+"""How large the pool is, and how long a context can be beside it."""
+
+from __future__ import annotations
+
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton.cache.store import DEFAULT_CACHE_BYTES
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.options import EngineOptions
+
+POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
+OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
+
+
+def pool_pages(model: PagedModel, options: EngineOptions) -> int:
+    free, config = devices.free_bytes(model.device), model.config
+    most = min(free // model.page_bytes, ((1 << 31) - 1) // model.page_size)
+    if options.num_blocks:
+        if options.num_blocks > most:
+            raise ValueError(
+                f"num_blocks={options.num_blocks} does not fit on {model.device}: there is room for {most} at most"
+            )
+        return options.num_blocks
+    widest = 8 * config.hidden_size + 3 * getattr(config, "intermediate_size", 4 * config.hidden_size)
+    activations = (options.prefill_chunk_size or 8192) * widest * 4 + options.max_batch_size * model.vocab_size * 32
+    room = int(max(free - activations, free / 4) * POOL_SHARE) // model.page_bytes
+    if room < 1:
+        raise ValueError(f"the model leaves no room for a cache on {model.device}: {free} bytes are free")
+    cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // model.page_bytes
+    return min(room, most, cache + options.max_batch_size * -(-model.context_length // model.page_size))
+
+
+def length_limit(model: PagedModel, pages: int) -> tuple[int, str]:
+    """The most tokens in a sequence, and what to call that limit."""
+    spare = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // model.layout.row_bytes
+    capacity = spare + pages * model.page_size * devices.has_own_memory(model.device)
+    capacity = max(capacity, pages * model.page_size)
+    return min(
+        (model.context_length, f"the model's context length of {model.context_length}"),
+        (capacity, f"the {capacity} whose KV fits the pool and half of the host's memory"),
+    )

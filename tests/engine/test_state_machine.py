@@ -1,0 +1,99 @@
+"""Any order of warming, generating, cancelling, evicting and restarting."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from kvboost_triton import KVBoost
+from kvboost_triton.model import staging
+from tests import tiny
+from tests.streams import simulate
+
+MODEL = tiny.model("llama")
+_parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
+prompts = st.lists(_parts, min_size=1, max_size=3).map(lambda parts: [token for part in parts for token in part])
+modes = st.sampled_from(["prefix_cache", "chunk_kv_reuse"])
+
+
+class Engine(RuleBasedStateMachine):
+    engine = None
+
+    @initialize(
+        bits=st.sampled_from([16, 16, 8, 4]),
+        pages=st.sampled_from([3, 12, 40]),
+        memory=st.sampled_from([0, 20_000, 70_001, 1 << 20]),
+        disk=st.sampled_from([None, 50_000, 1 << 20]),
+        own_memory=st.booleans(),
+    )
+    def set_up(self, bits, pages, memory, disk, own_memory):
+        self.folder, self.own_memory = Path(tempfile.mkdtemp()), own_memory
+        self.options = {"kv_cache_bits": bits, "num_blocks": pages, "max_cache_bytes": memory, "disk_cache_bytes": disk}
+        self.options |= {"disk_cache_dir": disk and self.folder, "chunk_size": 32, "prefill_chunk_size": 60}
+        self.restart()
+
+    @rule()
+    def restart(self):
+        self.close()
+        with (
+            mock.patch("kvboost_triton.device.has_own_memory", lambda device: self.own_memory),
+            mock.patch.object(staging, "BUFFER_BYTES", 10_000),
+        ):
+            self.engine = KVBoost(MODEL, tiny.TOKENIZER, **self.options)
+        self.streams = simulate(self.engine)
+        tiny.inside(self.engine).model.pool.fill_(torch.nan)
+
+    @rule(prompt=prompts)
+    def warm(self, prompt):
+        stored = self.engine.warm(prompt).chunks_stored
+        if not self.options["disk_cache_dir"]:  # which may still refuse the files
+            assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)
+
+    @rule(batch=st.lists(prompts, min_size=1, max_size=3), mode=modes, count=st.integers(1, 18))
+    def generate(self, batch, mode, count):
+        for prompt, result in zip(batch, self.engine.generate_batch(batch, count, mode=mode), strict=True):
+            if result.exact or (mode == "prefix_cache" and self.options["kv_cache_bits"] == 16):
+                tiny.assert_as_hf(result, MODEL, prompt, count)
+            elif mode == "prefix_cache" and self.options["kv_cache_bits"] == 8:
+                assert (torch.from_numpy(result.first_token_logits) - tiny.hf_logits(MODEL, prompt)).abs().max() < 0.5
+
+    @rule(prompt=prompts, step=st.integers(0, 4))
+    def cancel(self, prompt, step):
+        with tiny.paused(self.engine, step) as reached:
+            generation = self.engine.submit(prompt, 9)
+            reached()
+            generation.cancel()
+        assert generation.result().finish_reason == "cancelled"
+
+    @rule()
+    def evict(self):
+        self.engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
+        assert self.engine.paged_stats()["used_blocks"] == 0
+
+    @invariant()
+    def pages_and_budgets(self):
+        assert self.engine.paged_stats()["active_blocks"] == 0
+        self.engine._worker.call(lambda scheduler: tiny.assert_sound(scheduler.memory.store, []))
+        stats = self.engine.cache_stats()
+        used = stats["host_bytes"] if self.own_memory else round(stats["hot_memory_mb"] * 1e6)
+        assert used <= self.options["max_cache_bytes"]
+        assert not self.streams.races
+
+    def close(self):
+        if self.engine:
+            self.engine.close()
+            assert sum(path.stat().st_size for path in self.folder.iterdir()) <= (self.options["disk_cache_bytes"] or 0)
+
+    def teardown(self):
+        self.close()
+        if self.engine:
+            shutil.rmtree(self.folder)
+
+
+TestEngine = Engine.TestCase
+TestEngine.settings = settings(max_examples=60, stateful_step_count=14)
