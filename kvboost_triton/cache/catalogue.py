@@ -91,10 +91,10 @@ class Catalogue:
         except OSError:
             names = set()
         present = names | coming
-        for name in self._seen.keys() - present:
-            self._forget(name)
         for chunk in [self._linked[name] for name in self._linked.keys() - present]:
             self.lose(chunk)
+        for name in self._seen.keys() - present:
+            self._forget(name)
         new = names - self._linked.keys() - self._seen.keys()
         self._next_listing = time.monotonic() + _REST * (time.monotonic() - started) * (len(names) > _LARGE)
         headers = [header for name in sorted(new) if (header := self._enter(name))]

@@ -43,11 +43,11 @@ NOTES = (
 )
 QUESTIONS = (
     "How many books may a member borrow at a time?",
-    "How long does a loan last?",
-    "What does a colour page cost to print?",
+    "Where is the printer?",
+    "How many people does the hall seat?",
     "How many study rooms are there?",
 )
-ANSWER_TOKENS = 24
+ANSWER_TOKENS = 40
 STYLES = {
     Origin.PREFIX: ("exact", "green"),
     Origin.MOVED: ("moved", "blue"),
@@ -77,8 +77,17 @@ def _plain(model: Any, tokenizer: Any, messages: list[dict[str, str]]) -> tuple[
     return output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds
 
 
-def _figures(result: GenerationResult, plain_tokens: list[int], plain_ms: float) -> list[str]:
-    return [
+def _ask(
+    engine: KVBoost, model: Any, messages: list[dict[str, str]], question: str, console: Console
+) -> tuple[GenerationResult, list[str]]:
+    """Prints the answer, and returns it with its row of the table."""
+    result = engine.generate(messages, ANSWER_TOKENS)
+    plain_tokens, plain_ms = _plain(model, engine.tokenizer, messages)
+    text = Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n")
+    if plain_tokens != result.output_token_ids:
+        text.append(f"(plain HF: {engine.tokenizer.decode(plain_tokens, skip_special_tokens=True).strip()})\n", "dim")
+    console.print(text)
+    return result, [
         str(result.prompt_tokens),
         f"{result.kv_reuse_ratio:.0%}",
         f"{result.ttft_ms:.0f} ms",
@@ -93,26 +102,26 @@ def _chat(engine: KVBoost, model: Any, console: Console) -> None:
     messages = [{"role": "system", "content": "Answer briefly from these notes.\n\n" + "\n\n".join(NOTES)}]
     for turn, question in enumerate(QUESTIONS, 1):
         messages.append({"role": "user", "content": question})
-        result = engine.generate(messages, ANSWER_TOKENS)
-        console.print(Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n"))
-        table.add_row(str(turn), *_figures(result, *_plain(model, engine.tokenizer, messages)))
+        result, figures = _ask(engine, model, messages, question, console)
+        table.add_row(str(turn), *figures)
         messages.append({"role": "assistant", "content": result.output_text})
     console.print(table)
 
 
 def _coloured(engine: KVBoost, messages: list[dict[str, str]], result: GenerationResult) -> Text:
     tokens = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    text = Text()
-    for origin, run in itertools.groupby(zip(result._origins, tokens, strict=True), key=lambda pair: pair[0]):
-        text.append(engine.tokenizer.decode([token for _, token in run]), STYLES[origin][1])
-    text.append("\n")
+    text = Text("The last prompt. ")
     for origin, (name, style) in STYLES.items():
         text.append(f"{name}: {(result._origins == origin).sum()}", style).append("  ")
+    text.append("\n\n")
+    for origin, run in itertools.groupby(zip(result._origins, tokens, strict=True), key=lambda pair: pair[0]):
+        text.append(engine.tokenizer.decode([token for _, token in run]), STYLES[origin][1])
     return text
 
 
 def _shuffled(engine: KVBoost, model: Any, console: Console) -> None:
-    console.print("\nThe same notes, read once each, and then in a new order for every question.\n")
+    console.print("\nThe same notes, read once each, and then in a new order for every question.")
+    console.print("Moved text is approximate, so an answer can differ from plain transformers'.\n")
     engine.reset_cache()
     for note in NOTES:
         engine.warm(note)
@@ -120,9 +129,8 @@ def _shuffled(engine: KVBoost, model: Any, console: Console) -> None:
     for question, order in zip(QUESTIONS, ("3142", "4213", "2431", "1324"), strict=True):
         notes = [NOTES[int(number) - 1] for number in order]
         messages = [{"role": "user", "content": "\n\n".join(["Answer briefly from these notes.", *notes, question])}]
-        result = engine.generate(messages, ANSWER_TOKENS)
-        console.print(Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n"))
-        table.add_row(order, *_figures(result, *_plain(model, engine.tokenizer, messages)))
+        result, figures = _ask(engine, model, messages, question, console)
+        table.add_row(order, *figures)
     console.print(_coloured(engine, messages, result))
     console.print(table)
 

@@ -67,6 +67,7 @@ class Memory:
         if own > self.pool.size:
             own, borrowed = spilling.resident_pages(self.store), spilling.borrowed_pages(self.store)
             place.overflow = Overflow(self._model, own * size)
+            prefix = prefix if borrowed else Prefix(0, [], array("i"))
         table = np.full(own + borrowed, ABSENT, dtype=np.int32)
         whole = min(prefix.length // size, own)
         table[:whole] = prefix.pages[:whole]

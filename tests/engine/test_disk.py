@@ -103,7 +103,7 @@ def test_provenance_is_kept(start, llama):
         engine.warm(A)
         engine.generate([257] * 7 + A + B, 1)
     with start() as engine:
-        result = engine.generate([258] * 3 + B + [257], 1)
+        result = engine.generate([258] * 5 + B + [257], 1)
         assert (result.cached_tokens + result.recomputed_tokens, result.exact) == (100, False)
         for prompt in B, [257] * 7 + A + B:
             tiny.assert_as_hf(engine.generate(prompt, 2, "prefix_cache"), llama, prompt, 2)

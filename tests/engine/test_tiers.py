@@ -48,7 +48,7 @@ def test_what_leaves_the_pool_comes_back_exactly(backend, make_engine, llama):
 def test_prefixes_and_moved_spans_from_the_host(bits, kl, backend, make_engine):
     model = tiny.model("phi", num_hidden_layers=1)  # in one layer, moving costs nothing
     engine = make_engine(model, kv_cache_bits=bits, backend=backend, recompute_strategy="none", overlap_k=0)
-    for prompt, cached in (A[:70] + B[3:] + [9], 167), (A[:37] + [9], 37):
+    for prompt, cached in (A[:70] + B[3:] + [9], 167), ([*A[:37], 9], 37):
         engine.reset_cache()
         engine.warm(A), engine.warm(B)
         demote(engine)
