@@ -1,1 +1,1 @@
-"""Pages, chunks, matching and eviction. Knows no model."""
+"""Pages, chunks, matching, eviction and tiers. Knows no model."""
