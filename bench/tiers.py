@@ -36,10 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=5)
 
 
-def _texts() -> list[str]:
-    reports = [" ".join(cases.single_fact(random.Random(seed), sentences=6).documents) for seed in (0, 1)]
-    code = cases.edited_code(random.Random(0)).documents[0]
-    return [" ".join(demo.NOTES[:2]), " ".join(demo.NOTES[2:]), " ".join(demo.NOTES[::-1]), code, *reports]
+def texts() -> dict[str, list[str]]:
+    prose = [" ".join(notes) for notes in (demo.NOTES[:2], demo.NOTES[2:], demo.NOTES[::-1])]
+    return {
+        "prose and code": [*prose, *cases.edited_code(random.Random(0)).documents],
+        # A few clauses in random order, so the next token hangs on fine differences between near-equal keys.
+        "repetitive": [" ".join(cases.single_fact(random.Random(seed), sentences=6).documents) for seed in (0, 1)],
+    }
 
 
 def _demote(engine: KVBoost) -> None:
@@ -57,11 +60,11 @@ def _last_logits(engine: KVBoost, tokens: list[int], scheduler: Scheduler) -> Te
     return logits.cpu().double().log_softmax(-1)
 
 
-def quantisation_kl(model: Any, tokenizer: Any, bits: int, texts: int | None = None) -> Tensor:
+def quantisation_kl(model: Any, tokenizer: Any, bits: int, samples: list[str]) -> Tensor:
     """The KL of each next-token distribution at a text's end, with all before that quantised."""
     found = []
     with KVBoost(model, tokenizer, kv_cache_bits=bits) as engine:
-        for text in _texts()[:texts]:
+        for text in samples:
             tokens = tokenizer.encode(text)
             engine.reset_cache()
             engine.warm(tokens[:-SCORED])
@@ -133,9 +136,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     rows: list[Row] = []
     for bits in 16, 8, 4:
         figures = list(_loading(model, tokenizer, bits, arguments.rounds))
-        if bits < 16 and name not in models.SHAPES:
-            kl = quantisation_kl(model, tokenizer, bits)
-            figures += [(f"mean KL of {len(kl)}", float(kl.mean())), ("worst KL", float(kl.max()))]
+        for kind, samples in texts().items() if bits < 16 and name not in models.SHAPES else ():
+            kl = quantisation_kl(model, tokenizer, bits, samples)
+            figures += [(f"mean KL of {len(kl)}, {kind}", float(kl.mean())), (f"worst KL, {kind}", float(kl.max()))]
         rows += [{"bits": bits, "measure": measure, "value": value} for measure, value in figures]
     opening = opening_seconds(arguments.files, arguments.rounds, device)
     rows.append({"bits": None, "measure": f"seconds to open {arguments.files} files", "value": opening})

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from bench.tiers import quantisation_kl
+from bench.tiers import quantisation_kl, texts
 from kvboost_triton.runtime.verify import compare
 from tests import tiny
 
@@ -153,5 +153,5 @@ def test_verify_correctness_goes_through_the_quantised_tier(bits, make_engine):
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.0001), (4, 0.002)])
 def test_smollm_keeps_its_distribution(bits, limit, smol):
-    kl = quantisation_kl(*smol, bits, texts=2)
+    kl = quantisation_kl(*smol, bits, texts()["prose and code"])
     assert 0 < kl.mean() <= limit
