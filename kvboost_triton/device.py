@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -46,7 +47,10 @@ def synchronize(device: torch.device) -> None:
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy to the device without waiting for it. PyTorch keeps the pinned copy alive until it has been read."""
-    host = torch.from_numpy(array)
+    return send(torch.from_numpy(array), device)
+
+
+def send(host: Tensor, device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
@@ -63,6 +67,11 @@ class Streams:
     def copy(self, target: Tensor, source: Tensor) -> None:
         with torch.cuda.stream(self._copies) if self._copies is not None else contextlib.nullcontext():
             target.copy_(source, non_blocking=self._copies is not None)
+
+    def share(self, tensor: Tensor) -> None:
+        """Tell the allocator that the copies use a tensor, so that its memory is not reused while they do."""
+        if self._copies is not None:
+            tensor.record_stream(self._copies)
 
     def copied(self) -> Event:
         """The end of the copies so far."""
@@ -88,11 +97,12 @@ class Streams:
 def pinned(size: int, device: torch.device) -> Tensor:
     """Host bytes that a card can copy without the host. PyTorch's own would be rounded up to a power of two."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # whole pages, which nothing else shares
+    array = np.frombuffer(memory, np.uint8)
     with torch.inference_mode(False):
-        buffer = torch.frombuffer(memory, dtype=torch.uint8)
+        buffer = torch.from_numpy(array)
     if device.type == "cuda":
         if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)) == 0:
-            weakref.finalize(memory, _unpin, buffer.data_ptr(), device).atexit = False
+            weakref.finalize(array, _unpin, buffer.data_ptr(), device, memory).atexit = False
         else:
             with contextlib.suppress(RuntimeError):  # the next launch reports the refusal, so spend one on it
                 torch.ones(1, device=device)
@@ -100,7 +110,8 @@ def pinned(size: int, device: torch.device) -> Tensor:
     return buffer
 
 
-def _unpin(address: int, device: torch.device) -> None:
+def _unpin(address: int, device: torch.device, memory: mmap.mmap) -> None:
+    """Holding `memory` keeps it mapped until the driver has let go."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()  # a copy may still be using it
         torch.cuda.cudart().cudaHostUnregister(address)

@@ -39,7 +39,7 @@ class Catalogue:
         self._linked: dict[str, Chunk] = {}  # by file name
         self._orphans: dict[bytes, dict[str, Chunk]] = {}  # by the prefix hash of the parent that they lack
         self._seen: dict[str, bytes | None] = {}  # every other file, with that hash if it is an orphan
-        self.damaged: list[str] = []  # for the owner to remove
+        self.doomed: list[str] = []  # for the owner to remove
         self._next_listing = 0.0
         self.refresh(set(), set())
         models = {name[: len(self._prefix)] for name in [*self._seen, *self._linked] if CHUNK_NAME.fullmatch(name)}
@@ -74,12 +74,13 @@ class Catalogue:
             self.drop(chunk, keep=False)
             self._lost(chunk)
 
-    def forget_orphans(self) -> list[str]:
-        """Returns their names."""
-        names = [name for own in self._orphans.values() for name in own]
-        for name in names:
+    def doom_all(self) -> None:
+        """For when the index holds none of this model's chunks any more."""
+        with contextlib.suppress(OSError):
+            names = (path.name for path in self._folder.path.glob(f"{self._prefix}*"))
+            self.doomed += filter(CHUNK_NAME.fullmatch, names)
+        for name in self.doomed:
             self._forget(name)
-        return names
 
     def refresh(self, coming: set[str], going: set[str]) -> None:
         """Catch up with the folder, in which our own writer has yet to add and remove these files."""
@@ -158,9 +159,9 @@ class Catalogue:
                 return header, kv
         except Damaged as error:
             self._complain("damaged", f"{path} is damaged, so its text will be computed again: {error}")
-            self.damaged.append(name)
+            self.doomed.append(name)
         except NewerFormat as error:
-            self._complain("newer", f"{path} is left alone: {error}")
+            self._complain("newer", f"{path} is not used: {error}")
         except OSError as error:
             self._complain("read", f"cannot read {path}: {error}")
         return None, None

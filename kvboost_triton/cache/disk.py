@@ -74,7 +74,7 @@ class DiskTier:
             self._pause(error)
         self.catalogue = Catalogue(self.folder, model, carrier.layout, index, lost, self._complain)
         self._writer = _Writer()
-        self._remove_damaged()
+        self._remove_doomed()
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self.catalogue
@@ -84,15 +84,21 @@ class DiskTier:
         return bool(self._unwritten)
 
     def published(self, chunk: Chunk) -> None:
-        self._unwritten[chunk] = None
+        """A chunk has entered the pool. Its file is of no use without its ancestors', which may have been evicted."""
         self.catalogue.attach_children(chunk)
+        missing = []
+        while chunk.pages and chunk not in self and chunk not in self._unwritten and chunk.parent:
+            missing.append(chunk)
+            chunk = chunk.parent
+        self._unwritten.update(dict.fromkeys(reversed(missing)))
 
     def refresh(self) -> None:
         """Take in what other processes have written, and let go of what has been evicted."""
+        self._remove_doomed()
         self._reap()
         coming = {self.catalogue.name_of(chunk) for chunk, *_ in self._writes}
         self.catalogue.refresh(coming, going={name for names, _ in self._removals for name in names})
-        self._remove_damaged()
+        self._remove_doomed()
 
     def pump(self) -> None:
         """Hand the writer as many chunks as its backlog has room for."""
@@ -108,10 +114,13 @@ class DiskTier:
         self._reap()
 
     def flush(self) -> None:
+        self._reap()
         while self._unwritten or self._writes:
             self.pump()
             self.wait()
+        self._remove_doomed()
         self._writer.submit(lambda: None).result()
+        self._reap()
 
     def close(self) -> None:
         self._writer.close()
@@ -140,6 +149,7 @@ class DiskTier:
         self.catalogue.add(chunk)
 
     def commit(self) -> None:
+        self._remove_doomed()
         leaving, self._leaving = self._leaving, []
         saved = Future[devices.Event]()
         try:
@@ -156,7 +166,7 @@ class DiskTier:
         while any(chunk in wanted for chunk, *_ in self._writes):
             self.wait()
         found = self.catalogue.read(chunks)
-        self._remove_damaged()
+        self._remove_doomed()
         return found
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
@@ -166,6 +176,7 @@ class DiskTier:
             while chunk.parent and chunk not in family:
                 family[chunk], chunk.used_ns = None, now - 1000 * chunk.depth
                 chunk = chunk.parent
+        self._unwritten.update({chunk: None for chunk in family if chunk.pages and chunk not in self})
         if times := {self.catalogue.name_of(chunk): chunk.used_ns for chunk in family if chunk in self}:
             self._writer.submit(functools.partial(self.folder.touch, times))
 
@@ -173,17 +184,16 @@ class DiskTier:
         self._unwritten.pop(chunk, None)
         if chunk in self:
             self.catalogue.drop(chunk, keep=not erase)
-            self._remove([self.catalogue.name_of(chunk)] if erase else [])
+            self.catalogue.doomed += [self.catalogue.name_of(chunk)] * erase
 
-    def erase_orphans(self) -> None:
-        self._remove(self.catalogue.forget_orphans())
+    def erase_all(self) -> None:
+        """Remove every file of this model, also those that are not in the index."""
+        self.flush()
+        self.catalogue.doom_all()
         self.flush()
 
-    def _remove_damaged(self) -> None:
-        self._remove(self.catalogue.damaged)
-        self.catalogue.damaged = []
-
-    def _remove(self, names: list[str]) -> None:
+    def _remove_doomed(self) -> None:
+        names, self.catalogue.doomed = self.catalogue.doomed, []
         if names:
             self._removals.append((names, self._writer.submit(functools.partial(self.folder.remove, names))))
 
@@ -199,11 +209,12 @@ class DiskTier:
 
     def _reap(self) -> None:
         while self._removals and self._removals[0][1].done():
-            self._removals.popleft()
+            if error := self._removals.popleft()[1].exception():
+                self._complain("write", f"cannot remove files from the disk cache in {self.folder.path}: {error}")
         while self._writes and self._writes[0][2].done():
             chunk, size, future = self._writes.popleft()
             self._backlog -= size
-            if error := future.exception():
+            if (error := future.exception()) and not isinstance(error, torch.OutOfMemoryError):
                 self._pause(error)
             if error or not future.result():
                 self.catalogue.lose(chunk)

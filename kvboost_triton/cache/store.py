@@ -135,8 +135,9 @@ class ChunkStore:
         """Forget what is under one root hash, or everything, in every tier."""
         for chunk in self._family(root):
             self._remove(chunk, erase=True)
+        self._commit()
         if self.disk and root is None:
-            self.disk.erase_orphans()
+            self.disk.erase_all()
 
     def close(self) -> None:
         self.host.arena.close()
@@ -165,18 +166,19 @@ class ChunkStore:
         chunk.used_ns = parent.used_ns - 1000 * len(parent.tokens) if parent.used_ns else time.time_ns()
         self.index.link(chunk, parent)
         self._enter_pool(chunk, chain, pages)
-        if self.disk:
-            self.disk.published(chunk)
         if outgrown:
             self._remove(outgrown, erase=True)
         return chunk
 
     def _enter_pool(self, chunk: Chunk, chain: Chain, pages: Tokens) -> None:
+        assert pages
         chunk.pages, chunk.long_rope = pages, chain.long_rope
         chunk.lossy = min(max(chain.lossy - chunk.start, 0), len(chunk.tokens))
         self.pool.keep(pages)
         self._order.use(chunk)
         self.in_memory.add(chunk)
+        if self.disk:
+            self.disk.published(chunk)
 
     def _victim(self) -> Chunk:
         return self._order.victim(lambda chunk: self.pool.unused(chunk.pages) > 0)

@@ -76,6 +76,8 @@ class PagedModel:
             self.device, max(self.page_bytes, self.layout.block_bytes), self.page_bytes // len(self.layers)
         )
         self.allocate(0)
+        self._shared = [weight for weight in model.parameters() if not weight.is_inference()]
+        self._writes = sum(weight._version for weight in self._shared)
 
     def allocate(self, pages: int) -> None:
         """Replace the pool. On the host, memory is only taken as pages get written."""
@@ -84,6 +86,11 @@ class PagedModel:
         with torch.inference_mode(False):
             self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
         self.planes = [layer.unbind() for layer in self.pool]
+
+    def weights_changed(self) -> bool:
+        """Whether the caller, who shares the weights, has written to one since the last time that this was asked."""
+        before, self._writes = self._writes, sum(weight._version for weight in self._shared)
+        return before != self._writes
 
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above

@@ -21,6 +21,8 @@ class Staging:
         size = -(-max(BUFFER_BYTES, least_bytes) // multiple) * multiple
         with torch.inference_mode(False):
             buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2)]
+        for buffer in buffers:
+            self.streams.share(buffer)
         # Each with the event after which it is free.
         self._ring = deque((buffer, self.streams.computed()) for buffer in buffers)
 
@@ -51,8 +53,6 @@ class Staging:
             self._turn(self.streams.copied())
 
     def close(self) -> None:
-        """The allocator does not know that the copy stream uses the buffers, so they must not go while it does."""
-        self.streams.host_waits(self.streams.copied())
         self._ring.clear()
 
     def _turn(self, free: devices.Event) -> None:

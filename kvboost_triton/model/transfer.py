@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
@@ -37,7 +38,11 @@ class Transfer:
 
     def save(self, parcels: Sequence[Parcel]) -> devices.Event:
         """The pages may be reused at once. The host may read the bytes after `wait` for the event."""
-        self._carry(parcels, outward=True)
+        try:
+            self._carry(parcels, outward=True)
+        except torch.OutOfMemoryError:
+            devices.release_cached(self.device)
+            self._carry(parcels, outward=True)
         return self._model.staging.streams.copied()
 
     def wait(self, event: devices.Event) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import uuid
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -32,9 +33,10 @@ class Memory:
         self._model = model
         pages = sizing.pool_pages(model, options)
         model.allocate(pages)
-        identity = identify(model, options.chunk_size) if options.disk_cache_dir else None
+        self._identity = identity = identify(model, options.chunk_size) if options.disk_cache_dir else None
         transfer = Transfer(model)
         self.store = ChunkStore(PagePool(pages), options, transfer, identity)
+        self._edition: list[str] = []  # set once the weights have changed
         self.counts: Counter[str] = Counter()
         self._fetcher = Fetcher(model, self.store, transfer, self.counts)
         self._spans = SpanFinder(options, self.store.index.windows, ends_clause)
@@ -45,7 +47,11 @@ class Memory:
 
     def root(self, salt: str | None, long_rope: bool) -> bytes:
         # The weights need no part in this: memory belongs to one model, and each file names its own.
-        return root_hash(str(self._model.dtype), long_rope, salt)
+        return root_hash(str(self._model.dtype), long_rope, salt, *self._edition)
+
+    def start_afresh(self) -> None:
+        """The weights have changed. From now on no earlier text is found, and no other engine finds ours."""
+        self._edition = [uuid.uuid4().hex]
 
     def look_up(self, request: Request) -> tuple[Placement, Prefix]:
         """What is cached for a request. Nothing is taken until it is placed."""
@@ -220,6 +226,8 @@ class Memory:
 
     def reset(self) -> None:
         self.store.clear()
+        if self._identity and self._identity != identify(self._model, self.store.chunk_size):
+            self.start_afresh()
         self.store.evictions = 0
         self._spans.revisits.clear()
         self.counts.clear()

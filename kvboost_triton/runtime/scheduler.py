@@ -46,6 +46,11 @@ class Scheduler:
         return bool(self.waiting or self.running or (disk and disk.busy))
 
     def step(self) -> None:
+        if self.model.weights_changed():
+            self._complain("weights", "the model's weights have changed, so what was cached before is no longer used")
+            self.memory.start_afresh()
+            for request in reversed(list(self.running)):
+                self._set_aside(request)
         try:
             if plan := self._plan():
                 self._at_stake, self._rows = [request for request, _ in plan], sum(len(rows.tokens) for _, rows in plan)
@@ -157,6 +162,9 @@ class Scheduler:
                 self._at_stake = []
                 continue
             self._at_stake = []
+            if not placed and place.overflow and any(other.overflow for other in self.running.values()):
+                held.append(self.waiting.popleft())  # shorter requests need not wait behind it
+                continue
             if placed:
                 self.running[self.waiting.popleft()] = place
                 queue.append(request)

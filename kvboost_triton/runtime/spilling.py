@@ -42,6 +42,7 @@ def publish(request: Request, place: Placement, store: ChunkStore) -> None:
     if cached == place.computed or cached < place.overflow.start or not 0 < count <= store.pool.available:
         return
     chain.tip, chain.limit = chunks[cached // size - 1] if cached >= size else None, place.computed
+    chain.published = 0  # what it had published may have been lost since
     for start in range(cached // size * size, place.computed, size):
         pages, stop = store.allocate(count), min(start + size, place.computed)
         try:

@@ -1,6 +1,7 @@
 """No silent fallback."""
 
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -80,3 +81,14 @@ def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):
 @pytest.mark.parametrize("dtype", selfcheck.TOLERANCE)
 def test_the_real_kernels_pass(dtype):
     assert ops.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"
+
+
+def test_pinned_memory_stays_mapped_until_it_is_unpinned(monkeypatch):
+    calls = []
+    runtime = types.SimpleNamespace(cudaHostRegister=lambda address, size, flags: calls.append(size) or 0)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(devices, "_unpin", lambda address, device, memory: calls.append(memory[1]))
+    view = devices.pinned(5000, CARD)[1:].fill_(7)
+    assert calls == [5000]
+    del view
+    assert calls == [5000, 7]

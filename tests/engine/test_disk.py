@@ -11,11 +11,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import filelock
 import pytest
 import safetensors.numpy
 import torch
 
 from kvboost_triton import KVBoost
+from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
 from tests import samples, tiny
 
@@ -315,3 +317,58 @@ def test_the_header_is_as_documented(stored):
     manual = (Path(__file__).parents[2] / "docs/disk-format.md").read_text()
     assert [name for name in [*metadata, *json.loads(metadata["chunk"])] if f"`{name}`" not in manual] == []
     assert tokens == A[32:64]
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_weights_that_change_in_place_poison_nothing(unseen, start, restart):
+    model = tiny.model("llama")
+    weight = model.model.layers[0].mlp.down_proj.weight
+    with warnings.catch_warnings(record=True, action="always") as warned, start(model) as engine, torch.no_grad():
+        engine.warm(A[:40])
+        (weight.data if unseen else weight).mul_(2)
+        if unseen:
+            engine.reset_cache()
+        tiny.assert_as_hf(engine.generate(A, 3), model, A, 3)
+    assert len(warned) == (not unseen)
+    assert restart() == (0 if unseen else 40, [])
+
+
+def test_an_ancestor_that_was_evicted_from_disk_is_written_again(start, restart):
+    with start(disk_cache_bytes=200_000, num_blocks=256) as engine:
+        engine.warm(A[:64])
+        for document in range(8):
+            engine.warm(tiny.tokens(64, 50 + document))
+            engine.flush()
+        engine.warm(A)
+    assert restart() == (99, [])
+
+
+def test_reset_erases_files_that_this_engine_has_not_seen(start, tmp_path):
+    with start() as engine:
+        with start() as other:
+            other.warm(A)
+        engine.reset_cache()
+        assert (files(tmp_path), engine.generate(A, 1).cached_tokens) == ([], 0)
+
+
+def test_a_lock_that_is_never_released(start, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.cache.folder.LOCK_SECONDS", 0.05)
+    with start() as engine, filelock.FileLock(tmp_path / ".kvboost-lock"), pytest.warns(match="cannot remove"):
+        engine.reset_cache()
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_running_out_of_device_memory_in_a_save(failures, start, restart, monkeypatch):
+    carry, left = Transfer._carry, [torch.OutOfMemoryError()] * failures
+
+    def fail(*args, **options):
+        if left:
+            raise left.pop()
+        carry(*args, **options)
+
+    monkeypatch.setattr(Transfer, "_carry", fail)
+    with start() as engine:
+        for _ in range(failures):
+            engine.warm(A)
+            engine.flush()
+    assert restart() == (99, [])

@@ -148,3 +148,20 @@ def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
     result = engine.generate(LONG[:20], 3, logprobs=1)
     tiny.assert_as_hf(result, llama, LONG[:20], 3)
     assert len(result.logprobs) == 3
+
+
+@pytest.mark.parametrize("pages", [2, 8])
+def test_the_cache_is_reset_under_a_long_request(pages, make_engine, llama, tmp_path):
+    engine = make_engine(num_blocks=pages, disk_cache_dir=tmp_path)
+    engine.warm(LONG)
+    with tiny.watching_steps(engine, lambda number: number == 2 and scheduler.memory.reset()):
+        scheduler = tiny.inside(engine)
+        engine.generate(LONG, 50)
+    tiny.assert_as_hf(engine.generate(LONG, 3), llama, LONG, 3)
+
+
+def test_a_short_request_passes_a_long_one_that_has_to_wait(make_engine):
+    engine = make_engine(num_blocks=16)
+    with tiny.watching_steps(engine) as steps:
+        engine.generate_batch([LONG, LONG[::-1], [1, 2, 3]], 5)
+    assert [0, 1, 2] in steps[0]

@@ -70,6 +70,13 @@ class Engine(RuleBasedStateMachine):
             generation.cancel()
         assert generation.result().finish_reason == "cancelled"
 
+    @rule(prompt=prompts, step=st.integers(0, 4), everything=st.booleans())
+    def lose_the_cache_under_a_request(self, prompt, step, everything):
+        store = tiny.inside(self.engine).memory.store
+        lose = store.clear if everything else store.demote
+        with tiny.watching_steps(self.engine, lambda number: number == step and lose()):
+            self.generate([prompt], "prefix_cache", 9)
+
     @rule()
     def evict(self):
         self.engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
