@@ -50,30 +50,25 @@ class Repair:
         moved = np.flatnonzero(origins == Origin.MOVED)
         count = round(options.recompute_ratio * len(moved))
         if 0 < count < len(moved):
-            by_query = strategy == RecomputeStrategy.QUERY
-            scores = self._attention(request, place, count) if by_query else self._deviation(request, place, most_rows)
+            # With no question after the spans, the last tokens attend to little but their neighbours.
+            asked = strategy == RecomputeStrategy.QUERY and len(origins) - place.spans[-1].stop >= QUESTION
+            scores = self._attention(request, place) if asked else self._deviation(request, place, most_rows)
             moved = moved[np.argsort(-scores[moved], kind="stable")]
         origins[moved[:count]] = Origin.REPAIRED
 
-    def _attention(self, request: Request, place: Placement, count: int) -> NDArray[np.float64]:
+    def _attention(self, request: Request, place: Placement) -> NDArray[np.float64]:
         origins, length, first = place.origins, len(place.origins), place.spans[0].start
-        trailing = length - place.spans[-1].stop
-        # The probe overwrites its rows, so moved ones have to be repaired. They may take half of the count.
-        asked = min(ASKING, trailing + (count // 2 if trailing < QUESTION else 0))
-        asking = np.arange(length - asked, length)
+        asking = np.arange(max(place.spans[-1].stop, length - ASKING), length)
         rows = place.rows(request, np.concatenate([np.arange(place.computed, first), asking]))
         written = origins == Origin.MOVED  # not a span's head, which may be another text's attention sink
         written[: place.computed] = True
         mass = probes.attention_mass(self._model, rows, written, len(asking), self._layers)
         self._counts["probed_tokens"] += len(rows.tokens)
         candidates = origins == Origin.MOVED
-        candidates[asking] = False
         attention = mass.sum((0, 1)).cpu().numpy() * candidates
         # Attention falls with distance. Against its surroundings, a fact in the first document stands out as well.
         usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
-        scores = _moving_sum(attention / (usual + 1e-12), PHRASE)
-        scores[asking] = np.inf
-        return scores
+        return _moving_sum(attention / (usual + 1e-12), PHRASE)
 
     def _deviation(self, request: Request, place: Placement, step: int) -> NDArray[np.float32]:
         start, stop, parts = place.computed, place.spans[-1].stop, []

@@ -130,7 +130,7 @@ def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
 
 
 @pytest.mark.parametrize("lead", [1, 20, 80])
-@pytest.mark.parametrize("ending", [[], [9], QUESTION, QUESTION * 4])
+@pytest.mark.parametrize("ending", [QUESTION, QUESTION * 4])
 def test_a_probe_is_short_and_sees_only_slots_that_hold_kv(lead, ending, make_engine, monkeypatch):
     masses, original = [], probes.attention_mass
     monkeypatch.setattr(probes, "attention_mass", lambda *args: masses.append(original(*args)) or masses[-1])
@@ -150,6 +150,16 @@ def test_smollm_repairs_the_fact_that_is_asked_for(smol, make_engine):
     prompt = smol[1].apply_chat_template(case.prompt, add_generation_prompt=True)["input_ids"]
     assert case.answer in smol[1].decode([prompt[at] for at in repaired(result)])
     assert result.recomputed_tokens <= 0.25 * (result.cached_tokens + result.recomputed_tokens)
+
+
+@pytest.mark.parametrize("ending", [[], [9] * 5])
+def test_with_no_question_at_the_end_query_chooses_as_cacheblend_does(ending, make_engine):
+    query, blend = (
+        repaired(warmed(make_engine(recompute_strategy=strategy)).generate(QUESTION + A + ending, 1))
+        for strategy in ("query", "cacheblend")
+    )
+    assert query == blend
+    assert len(query) == 4 + 19
 
 
 def test_seams_sinks_and_boundaries(make_engine):

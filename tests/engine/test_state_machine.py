@@ -51,7 +51,8 @@ class Engine(RuleBasedStateMachine):
     @rule(prompt=prompts)
     def warm(self, prompt):
         stored = self.engine.warm(prompt).chunks_stored
-        if not self.options["disk_cache_dir"]:  # which may still refuse the files
+        # The disk may still refuse the files, and reading past the pool needs pages that cached text may be in.
+        if not self.options["disk_cache_dir"] and len(prompt) <= 16 * self.options["num_blocks"]:
             assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)
 
     @rule(batch=st.lists(prompts, min_size=1, max_size=3), mode=modes, count=st.integers(1, 18))
