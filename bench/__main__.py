@@ -19,6 +19,8 @@ BENCHMARKS = {
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "eviction": "the cache's hit rate beside plain LRU's",
+    "awq": "the 4-bit product beside a plain one",
+    "streaming": "a streamed 4-bit model within a budget of device memory",
 }
 
 

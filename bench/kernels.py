@@ -74,7 +74,7 @@ class Cases:
         slots = self.rng.permutation(2 * tokens // PAGE)[:, None] * PAGE + np.arange(PAGE)
         read, write = upload(slots.astype(np.int32).reshape(2, -1), self.device)
         kv = self.random(2, tokens, kv_heads)
-        ours = functools.partial(self.ops.kv_write, *kv, *pool[0], write)
+        ours: Callable[[], Any] = functools.partial(self.ops.kv_write, *kv, *pool[0], write)
         yield self.beside_a_copy(f"KV write {tokens}", ours, 2 * kv.nbytes)
         ours = functools.partial(self.ops.paged_gather, pool, read, pool, write)
         yield self.beside_a_copy(f"gather {tokens}", ours, pool.nbytes)

@@ -14,8 +14,9 @@ _SHAPES = {
     "Qwen2.5-3B": ("qwen2", 2048, 11008, 36, 16, 2, 128, 151936),
     "Llama-3-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256),
     "Gemma-2-9B": ("gemma2", 3584, 14336, 42, 16, 8, 256, 256000),
+    "Qwen2.5-32B": ("qwen2", 5120, 27648, 64, 40, 8, 128, 152064),
 }
-SHAPES = tuple(_SHAPES)
+*SHAPES, LARGE = _SHAPES  # the last is only ever run in 4 bits
 _TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -25,7 +26,9 @@ _TEMPLATE = (
 def config_of(shape: str, **changes: Any) -> Any:
     model_type, *sizes = _SHAPES[shape]
     settings = dict(zip(_FIELDS.split(), sizes, strict=True), max_position_embeddings=32768)
-    return AutoConfig.for_model(model_type, **{**settings, "tie_word_embeddings": shape != "Llama-3-8B", **changes})
+    return AutoConfig.for_model(
+        model_type, **{**settings, "tie_word_embeddings": shape not in ("Llama-3-8B", LARGE), **changes}
+    )
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:

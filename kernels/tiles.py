@@ -92,3 +92,27 @@ def attention_tiles(arch: int, head_size: int, dtype: torch.dtype) -> Tiles:
     # A card that is not listed gets the tiles that ask least of shared memory.
     table = _FLOAT if dtype == torch.float32 else _HALF.get(arch, _GEFORCE)
     return table[max(64, padded(head_size))]
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+_GEMV = MatmulTile(1, 16, 256, 4, 3)
+_SPLIT_K = MatmulTile(16, 64, 256, 4, 3)
+_TILED = MatmulTile(64, 64, 128, 4, 3)
+
+
+def matmul_tile(arch: int, rows: int) -> MatmulTile | None:
+    """The form of the W4A16 product; None where dequantising once and calling cuBLAS should be faster."""
+    # An A100 or H100 has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
+    datacentre = arch in (80, 90)
+    if rows == 1 and not datacentre:
+        return _GEMV
+    if rows <= 16:
+        return _SPLIT_K
+    return _TILED if rows <= (128 if datacentre else 256) else None

@@ -40,9 +40,9 @@ class KVBoost:
         parsed = self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
-        own = loading.adopt(model, parsed)
-        with devices.using(own.device), torch.autocast(own.device.type, enabled=False):
-            paged = PagedModel(own, parsed)
+        placed = loading.adopt(model, parsed)
+        with devices.using(placed.device), torch.autocast(placed.device.type, enabled=False):
+            paged = PagedModel(placed, parsed)
             if model.config.model_type not in support.TESTED:
                 untested.admit(paged, model)
             rerotation.calibrate(paged)
@@ -51,7 +51,7 @@ class KVBoost:
         self.tokenizer = tokenizer
         self.backend: str = paged.ops.name
         self.device = paged.device
-        settings = own.generation_config
+        settings = placed.module.generation_config
         support.warn_of_ignored_settings(settings)
         self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
         eos = settings.eos_token_id

@@ -24,6 +24,8 @@ _HOMES = {
     "attention_mass": "mass",
     "quantise": "kivi",
     "dequantise": "kivi",
+    "awq_matmul": "awq",
+    "awq_dequantise": "awq",
 }
 
 
@@ -37,6 +39,8 @@ class Ops:
     attention_mass: Callable[..., Tensor]
     quantise: Callable[..., None]
     dequantise: Callable[..., None]
+    awq_matmul: Callable[..., Tensor]
+    awq_dequantise: Callable[..., Tensor]
 
 
 @functools.cache

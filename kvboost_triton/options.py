@@ -126,6 +126,29 @@ class _Validated:
 
 
 @dataclass(frozen=True)
+class StreamingConfig:
+    """How much of the device a model may take. With nothing set, it is fitted to the free memory."""
+
+    vram_budget_bytes: int | None = None
+    keep_first_k: int | None = None
+    keep_last_k: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            try:
+                if value is not None:
+                    object.__setattr__(self, name, _integer(int(name == "vram_budget_bytes"))(value))
+            except _Expected as expected:
+                raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+
+
+def _streaming(value: Any) -> StreamingConfig:
+    if not isinstance(value, StreamingConfig):
+        raise _Expected("a StreamingConfig")
+    return value
+
+
+@dataclass(frozen=True)
 class EngineOptions(_Validated):
     device: str | None = _option(None, str, "cuda, cuda:N, mps or cpu (default: the first of these that is present)")
     dtype: str | None = _option(None, _dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)")
@@ -154,6 +177,7 @@ class EngineOptions(_Validated):
     overlap_k: int = _option(4, _integer(0), "the first tokens of a moved span, which are always repaired")
     sink_tokens: int = _option(4, _integer(0), "the first tokens of a prompt, which never come from a moved span")
     chunk_boundary_window: int = _option(0, _integer(0), "a moved span's edges retreat to punctuation this near")
+    streaming_config: StreamingConfig | None = _option(None, _streaming)
 
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:

@@ -14,6 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.rotation import Frequencies
+from kvboost_triton.w4 import Weights
 
 if TYPE_CHECKING:
     from kvboost_triton.ops import Ops
@@ -34,6 +35,7 @@ class Shape(NamedTuple):
     softcap: float | None = None
     half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
     bits: int = 16  # of what leaves the pool
+    linears: tuple[tuple[int, int, bool], ...] = ()  # of each kind of 4-bit layer: inputs, groups, and whether biased
 
 
 class Outcome(NamedTuple):
@@ -111,6 +113,18 @@ def _pairs(
             pool,
         )  # half a step of a range under 8, turned
         yield "dequantise", 2 * tolerance, ours, theirs
+
+    for inputs, groups, biased in shape.linears:
+        codes = upload(rng.integers(-(1 << 31), 1 << 31, (64, inputs // 8), dtype=np.int32))
+        scales = upload(rng.uniform(0.5, 1, (groups, 64)).astype(np.float32) / (8 * inputs**0.5)).to(shape.dtype)
+        weights = Weights(codes, scales, upload(rng.integers(16, size=(groups, 64), dtype=np.uint8)))
+        x = upload(rng.standard_normal((300, inputs), dtype=np.float32)).to(shape.dtype)
+        bias = scales[0] * inputs**0.5 if biased else None
+        truth = x.cpu().double() @ reference.awq_dequantise(weights).cpu().double().T
+        truth += 0 if bias is None else bias.cpu().double()
+        counts = 1, 16, 17, 300  # a number of rows for each form
+        products = [kernels.awq_matmul(x[:rows], weights, bias) for rows in counts]
+        yield "4-bit product", 2 * tolerance, torch.cat(products), torch.cat([truth[:rows] for rows in counts])
 
     distances = [ops.deviation(v, pool[0, 1], slots) / v[0].numel() for ops in (kernels, reference)]
     yield "deviation", TOLERANCE[torch.float32], distances[0], distances[1]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from kvboost_triton import device as devices
+
 
 class SimulatedStreams:
     """Each copy really runs as late as it may: when somebody waits for it.
@@ -19,16 +21,19 @@ class SimulatedStreams:
     def __init__(self, ignored=None):
         self.sites, self.races, self.queued = set(), [], deque()
         self._ignored = ignored  # the file and line of a wait to leave out
-        self._copies = self._kernels = self._awaited_kernels = 0
+        self.copies = self._kernels = self._awaited_kernels = 0
         self._last_kernel = {}  # by the memory that it used
         self._lock = threading.Lock()
+
+    def note(self, tensors):
+        """A kernel uses these."""
+        self._kernels += 1
+        self._last_kernel.update(dict.fromkeys(map(_memory, tensors), self._kernels))
 
     def watch(self, ops):
         def noting(kernel):
             def launch(*args, **options):
-                self._kernels += 1
-                tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
-                self._last_kernel.update(dict.fromkeys(map(_memory, tensors), self._kernels))
+                self.note(filter(torch.is_tensor, args))
                 return kernel(*args, **options)
 
             return launch
@@ -39,21 +44,21 @@ class SimulatedStreams:
         on_device = next(tensor for tensor in (target, source) if _memory(tensor) in self.buffers)
         if self._last_kernel.get(_memory(on_device), 0) > self._awaited_kernels:
             self.races.append("a copy may overtake a kernel that uses its buffer")
-        self._copies += 1
-        self.queued.append((self._copies, target, source))
+        self.copies += 1
+        self.queued.append((self.copies, target, source))
 
     def copied(self):
-        return "copies", self._copies
+        return "copies", self.copies
 
     def computed(self):
         return "kernels", self._kernels
 
     def copies_wait(self, event):
-        if self._heeded() and event[0] == "kernels":
+        if self._heeded() and isinstance(event, tuple) and event[0] == "kernels":
             self._awaited_kernels = max(self._awaited_kernels, event[1])
 
     def compute_waits(self, event):
-        if self._heeded() and event[0] == "copies":
+        if self._heeded() and isinstance(event, tuple) and event[0] == "copies":
             with self._lock, torch.inference_mode():
                 while self.queued and self.queued[0][0] <= event[1]:
                     _, target, source = self.queued.popleft()
@@ -74,7 +79,14 @@ def _memory(tensor):
 def simulate(engine, ignored=None):
     """Put an engine that has done nothing yet on a simulated stream."""
     streams, model = SimulatedStreams(ignored), engine._worker.call(lambda scheduler: scheduler.model)
+    devices.synchronize(engine.device)  # so the real stream's events have all passed
     streams.buffers = {_memory(buffer) for buffer, _ in model.staging._ring}
-    model.staging._ring = deque((buffer, streams.computed()) for buffer, _ in model.staging._ring)
     model.staging.streams, model.ops = streams, streams.watch(model.ops)
+    if model.streamer:
+        model.streamer.streams = streams
+        streams.buffers |= set(map(_memory, model.streamer.slots))
+        for module in model.module.modules():
+            module.register_forward_pre_hook(
+                lambda own, args: streams.note([*own.parameters(False), *own.buffers(False)])
+            )
     return streams

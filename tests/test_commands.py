@@ -53,17 +53,18 @@ def test_doctor():
     assert "FAILED" not in output
 
 
-@pytest.mark.parametrize("name", ["kernels", "ttft", "quality", "tiers", "eviction"])
+@pytest.mark.parametrize("name", ["kernels", "ttft", "quality", "tiers", "eviction", "awq", "streaming"])
 def test_benchmarks_run(name, folder, tmp_path):
     small = {
+        "awq": ["--rounds", "1", "--shapes", "SmolLM2-135M", "--rows", "1", "300"],
+        "streaming": ["--shape", "Qwen2.5-3B", "--budget", "2.4", "--context", "64"],
         "tiers": ["--rounds", "1", "--model", folder, "--files", "30"],
         "eviction": ["--requests", "300"],
         "kernels": ["--rounds", "1", "--shapes", "SmolLM2-135M", "--keys", "64"],
         "ttft": ["--rounds", "1", "--model", folder, "--cached", "200", "--shuffled", "400"],
         "quality": ["--model", folder, "--cases", "4", "--ratios", "0.2", "--workloads", "two-hop", "continuation"],
     }
-    if name == "quality":
-        pytest.importorskip("matplotlib")
+    pytest.importorskip({"quality": "matplotlib", "streaming": "triton"}.get(name, "torch"))
     subprocess.check_call([sys.executable, "-m", "bench", name, "--out", tmp_path, *small[name]])
     report = json.loads((tmp_path / f"{name}.json").read_text())
     assert report["hardware"]

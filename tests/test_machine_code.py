@@ -21,23 +21,43 @@ KERNELS = {
 }
 
 
-@needs_triton
-@pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])
-def test_real_shapes_compile_well_and_only_at_start_up(arch):
+pytestmark = [needs_triton, pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])]
+
+
+def compiled(arch, part):
+    """Checks what holds for every kernel."""
     from tests.kernels.machine_code import SHARED_BYTES
 
-    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch)]
+    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), part]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     report = json.loads(output.splitlines()[-1])
     assert len(report) == 3
     for model, found in report.items():
         assert found["compiled_late"] == [], model
-        assert {kernel["name"] for kernel in found["kernels"]} == KERNELS
-        for kernel in found["kernels"] + found["variants"]:
+        for kernel in found["kernels"] + found.get("variants", []):
             where = f"{model}: {kernel}"
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where
             assert kernel["wide_loads"] > 0, where
+    return report
+
+
+def test_4_bit_products(arch):
+    for model, found in compiled(arch, "awq").items():
+        assert {kernel["name"] for kernel in found["kernels"]} == {"_awq_matmul", "_awq_reduce", "_awq_dequantise"}
+        assert {kernel["rows"] for kernel in found["kernels"]} - {1} == {None, 16, 64}
+        for kernel in found["kernels"]:
+            assert kernel["narrow_codes"] == 0, f"{model}: {kernel}"
+            assert (kernel["products"] > 0) == (kernel["rows"] in (16, 64))
+            if (arch, kernel["rows"]) == (86, 16):
+                assert kernel["per_product"] <= 20, f"{model}: {kernel}"
+
+
+def test_attention_and_the_cache(arch):
+    for model, found in compiled(arch, "attention").items():
+        assert {kernel["name"] for kernel in found["kernels"]} == KERNELS
+        for kernel in found["kernels"] + found["variants"]:
+            where = f"{model}: {kernel}"
             assert kernel["narrow_loads"] == 0, where
             if kernel["name"].startswith("_attention"):
                 assert kernel["products"] > 0, where

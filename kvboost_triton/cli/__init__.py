@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
+import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kvboost_triton.options import EngineOptions, RequestOptions
+from kvboost_triton.options import EngineOptions, RequestOptions, StreamingConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VRAM = "the device memory to fit in, such as 8GB (default: what is free)"
 
 
 def _value(text: str) -> Any:
@@ -22,6 +25,13 @@ def _value(text: str) -> Any:
         except ValueError:
             continue
     return text
+
+
+def _budget(text: str) -> StreamingConfig:
+    """A card's 8GB are 8 GiB."""
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MG])I?B?)?", text.upper())) or not float(size[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8GB or 7500MB")
+    return StreamingConfig(math.ceil(float(size[1]) * {None: 1, "M": 1 << 20, "G": 1 << 30}[size[2]]))
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[EngineOptions | RequestOptions]) -> None:
@@ -57,8 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     for command in demo, generate:
         command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
         _add_flags(command, "engine", EngineOptions)
+    generate.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
     doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
     doctor.add_argument("--device", help="the device to check (default: the best one present)")
+    doctor.add_argument("--model", help="instead, show how this model would be laid out, from its config alone")
+    doctor.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
+    doctor.add_argument("--num-blocks", type=int, metavar="X", help="pages of 16 tokens in the plan's pool")
     return parser
 
 

@@ -138,6 +138,8 @@ def _shuffled(engine: KVBoost, model: Any, console: Console) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options, console = chosen(arguments, EngineOptions), Console(highlight=False)
     model, tokenizer = loading.load(arguments.model, EngineOptions.parse(options), {})
+    if model.device.type == "meta":
+        raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")
     model.to(devices.resolve(arguments.device))
     with KVBoost(model, tokenizer, **options) as engine:
         console.print(

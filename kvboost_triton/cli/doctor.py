@@ -22,6 +22,10 @@ def _version(package: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.model:
+        return importlib.import_module("kvboost_triton.cli.plan").run(arguments)
+    if arguments.streaming_config or arguments.num_blocks:
+        raise ValueError("--vram and --num-blocks describe a plan, which needs --model")
     device = devices.resolve(arguments.device)
     print(f"{'device':<16}{devices.describe(device)}")
     print(f"{'python':<16}{platform.python_version()}")
@@ -46,11 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
+    shape = selfcheck.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),))
     name = str(dtype).removeprefix("torch.")
     try:
-        outcomes = selfcheck.run(
-            ops.load("triton"), ops.load("torch"), device, selfcheck.Shape(dtype, 8, 2, 128, 16, half=64, bits=4)
-        )
+        outcomes = selfcheck.run(ops.load("triton"), ops.load("torch"), device, shape)
     except Exception as error:  # reporting it is the point
         print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")
         return False

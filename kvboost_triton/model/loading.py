@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -19,56 +17,103 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import cached_file
 
 from kvboost_triton import device as devices
-from kvboost_triton.model import internlm, support
+from kvboost_triton.model import checkpoint, internlm, placing, planner, support
+from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code")
 
 
-def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
-    """The model, on the host and in the dtype that it will run in, and its tokenizer."""
-    device = devices.resolve(options.device)
-    trusted = bool(hub.pop("trust_remote_code", False))
+_SOURCE = "_kvboost_triton_checkpoint"
+
+
+def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+    """The config as it is stored, as transformers has it, and its 4-bit scheme if it has one."""
+    trusted = bool(hub.get("trust_remote_code"))
+    hub = {key: value for key, value in hub.items() if key != "trust_remote_code"}
     settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
-    dtype = options.dtype or ("float32" if device.type == "cpu" else "auto")
-    if dtype == "auto" and (devices.capability(device) or 80) < 80:
-        dtype = "float16" if (settings.get("dtype") or settings.get("torch_dtype")) == "bfloat16" else dtype
     mapped = settings.get("model_type") in internlm.MODEL_TYPES
-    if mapped:
-        config = internlm.llama_config(settings)
-    else:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
+    config = (
+        internlm.llama_config(settings)
+        if mapped
+        else AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
+    )
     support.check_config(config, options.strict)
+    if not settings.get("quantization_config"):
+        return settings, config, None
+    scheme = scheme_of(settings["quantization_config"])
+    if getattr(config, "num_experts_per_tok", None):
+        raise support.UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
+    if config.model_type not in support.TESTED or settings["model_type"] == "internlm2":
+        raise ValueError(f"4-bit checkpoints of {settings['model_type']} models are not supported")
+    vars(config).pop("quantization_config", None)
+    return settings, config, scheme
+
+
+def _dtype(settings: dict[str, Any], options: EngineOptions, device: torch.device) -> str:
+    if options.dtype or device.type == "cpu":
+        return options.dtype or "float32"
+    stored = (
+        settings.get("dtype")
+        or settings.get("torch_dtype")
+        or ("float16" if settings.get("quantization_config") else "auto")
+    )
+    return "float16" if stored == "bfloat16" and (devices.capability(device) or 80) < 80 else stored
+
+
+def outline(name: str, options: EngineOptions) -> PreTrainedModel:
+    """An empty model as it would be on a card, from the config alone."""
+    settings, config, scheme = _settings(name, options, {})
+    dtype = _dtype(settings, options, torch.device("meta"))
+    model = checkpoint.skeleton(config, getattr(torch, dtype.replace("auto", "float16")))
+    if scheme:
+        checkpoint.pack_as_configured(model, scheme)
+    return model
+
+
+def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+    """The model, on the host and in the dtype that it will run in, and its tokenizer.
+
+    A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
+    """
+    settings, config, scheme = _settings(name, options, hub)
+    dtype, trusted = (
+        _dtype(settings, options, devices.resolve(options.device)),
+        bool(hub.pop("trust_remote_code", False)),
+    )
     tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
-    if not mapped:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trusted, **hub), tokenizer
-    model = internlm.as_llama(settings, _read_weights(name, hub), dtype)
+    if scheme:
+        model, source = checkpoint.skeleton(config, getattr(torch, dtype)), checkpoint.Checkpoint(name, scheme, hub)
+        source.shape(model)
+        setattr(model, _SOURCE, source)
+    elif settings.get("model_type") in internlm.MODEL_TYPES:
+        model = internlm.as_llama(settings, _read_weights(name, hub), dtype)
+    else:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **hub
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers has made them up
+            raise ValueError(f"{name} lacks the tensor {missing[0]}; if it is quantised, config.json has to say so")
+        return model, tokenizer
     with contextlib.suppress(OSError):  # the file is optional
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     return model, tokenizer
 
 
 def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if index := cached_file(name, f"{single}.index.json", _raise_exceptions_for_missing_entries=False, **hub):
-            shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-            paths = [cached_file(name, shard, **hub) for shard in shards]
-        elif path := cached_file(name, single, _raise_exceptions_for_missing_entries=False, **hub):
-            paths = [path]
-        else:
-            continue
-        weights: dict[str, Tensor] = {}
-        for path in paths:
-            safe = single.endswith("safetensors")
-            weights |= load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return weights
-    raise OSError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+    weights: dict[str, Tensor] = {}
+    for path in checkpoint.weight_files(name, "model.safetensors", hub):
+        weights |= load_file(path)
+    for path in () if weights else checkpoint.weight_files(name, "pytorch_model.bin", hub):
+        weights |= torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if not weights:
+        raise OSError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+    return weights
 
 
-def adopt(model: PreTrainedModel, options: EngineOptions) -> PreTrainedModel:
+def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
     """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "generate"):
         raise ValueError(
@@ -80,7 +125,10 @@ def adopt(model: PreTrainedModel, options: EngineOptions) -> PreTrainedModel:
         model.to(original.device).generation_config = original.generation_config
     support.check_config(model.config, options.strict)
     places = {str(weight.device) for weight in model.parameters()}
-    if "meta" in places or (len(places) > 1 and options.device is None):
+    source = getattr(model, _SOURCE, None)
+    if getattr(model.config, "quantization_config", None):
+        raise ValueError("a quantised model has to be loaded by the engine itself, with from_pretrained()")
+    if ("meta" in places and not source) or (len(places) > 1 and options.device is None):
         raise ValueError(
             f"the model's weights must be loaded on one device, and they are on {', '.join(sorted(places))}"
         )
@@ -89,13 +137,10 @@ def adopt(model: PreTrainedModel, options: EngineOptions) -> PreTrainedModel:
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
-    # deepcopy takes what it finds in its memo as already copied. Buffers keep their dtype, as inv_freq must.
-    memo: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in model.buffers()}
-    for weight in model.parameters():
-        moved = weight.to(device, dtype if weight.dtype == model.dtype else None)
-        memo[id(weight)] = weight if moved is weight else nn.Parameter(moved.detach(), requires_grad=False)
-    own = copy.deepcopy(model, memo).eval()
+    # deepcopy takes what it finds in its memo as already copied.
+    own = copy.deepcopy(model, {id(shared): shared for shared in (*planner.tensors(model), source)}).eval()
     for module in own.modules():  # a compiled forward is bound to the original
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
-    return own
+    with devices.using(device), torch.inference_mode(False), torch.no_grad():
+        return placing.place(own, options, device, dtype, source)

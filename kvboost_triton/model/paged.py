@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops
@@ -19,6 +18,8 @@ from kvboost_triton.batch import Ints, PagedBatch, slots_of
 from kvboost_triton.model import hook, rope
 from kvboost_triton.model.hook import Layer
 from kvboost_triton.model.overflow import Overflow
+from kvboost_triton.model.placing import Placed
+from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.staging import Staging
 from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
@@ -47,13 +48,15 @@ class StepOutput(NamedTuple):
 class PagedModel:
     """Takes over a model, which must be the engine's own copy, and owns the memory of the pages."""
 
-    def __init__(self, model: PreTrainedModel, options: EngineOptions) -> None:
-        self.module, self.device, self.dtype = model, model.device, model.dtype
+    def __init__(self, placed: Placed, options: EngineOptions) -> None:
+        self.module, self.device, self.plan, self.streamer = placed
+        model, self.dtype = self.module, self.module.dtype
+        self._embedding_device = model.get_input_embeddings().weight.device
         self.config = model.config.get_text_config()
         self.page_size = options.block_size
         self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
         self.context_length = rope.context_length(self.config)
-        self.long_above = rope.install(model)
+        self.long_above = rope.install(model, self.device)
         self.upload = functools.partial(devices.upload, device=self.device)
         self.config._attn_implementation = hook.NAME
         # A list, not self, is in the hook's closure: a cycle would keep the pages until the next collection.
@@ -63,11 +66,15 @@ class PagedModel:
         self.layers, (self.heads, self.kv_heads, self.head_size) = self._survey()
         shape = functools.partial(Shape, self.dtype, self.heads, self.kv_heads, self.head_size, self.page_size)
         self.half = min(rope.half_width(model), self.head_size // 2)
-        self.shapes = {shape(layer.softcap, self.half, options.kv_cache_bits) for layer in self.layers}
+        packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
+        linears = tuple(sorted({(own.in_features, len(own.scales), own.bias is not None) for own in packed}))
+        self.shapes = {shape(layer.softcap, self.half, options.kv_cache_bits, linears) for layer in self.layers}
         # By RoPE regime. Keys are left as they are until `rerotation.calibrate` has found how they turn.
         still = Frequencies([np.zeros(self.half)] * len(self.layers), self.upload)
         self.frequencies, self.moves_keys = dict.fromkeys([False, self.long_above is not None], still), False
         self.ops = ops.choose(options.backend, self.device, self.shapes)
+        for linear in packed:
+            linear.multiply = self.ops.awq_matmul
         heads = len(self.layers) * self.kv_heads
         bits, row_bytes = options.kv_cache_bits, 2 * heads * self.head_size * self.dtype.itemsize
         self.layout = Layout(bits, row_bytes, heads * Record.of(self.head_size, bits).size)
@@ -100,14 +107,13 @@ class PagedModel:
         ends = np.cumsum([len(part.tokens) for part in parts]).tolist()
         inside = [part for part in parts if not part.overflow]
         columns = [
-            [part.tokens for part in parts],
             [part.positions for part in parts],
             [np.full_like(part.tokens, part.long_rope) for part in parts],
             [np.arange(end - part.wants_logits, end) for end, part in zip(ends, parts, strict=True)],
             [slots_of(part.pages, part.positions, self.page_size) for part in inside],
         ]
         flat = np.concatenate([own for column in columns for own in column], dtype=np.int32)
-        tokens, positions, long_rows, keep, slots = self.upload(flat).split([sum(map(len, own)) for own in columns])
+        positions, long_rows, keep, slots = self.upload(flat).split([sum(map(len, own)) for own in columns])
 
         ways = [(part.overflow.attention(part), len(part.tokens)) for part in parts if part.overflow]
         if inside:
@@ -123,6 +129,7 @@ class PagedModel:
             shares = zip(*(own.split([rows for _, rows in ways]) for own in (q, k, v)), strict=True)
             return torch.cat([way(layer, *share) for (way, _), share in zip(ways, shares, strict=True)])
 
+        tokens = np.concatenate([part.tokens for part in parts])
         logits, finite = self._forward(hook.Step(attend, long_rows), tokens, positions, keep)
         return StepOutput(logits, norms[0].where(finite, torch.nan))
 
@@ -150,17 +157,17 @@ class PagedModel:
 
     def trial(self, attend: hook.Attend, tokens: Ints, positions: Ints, long_rope: bool = False) -> None:
         """Run the model for what `attend` does, which may cut it short."""
-        ids, places, long_rows = self.upload(np.stack([tokens, positions, np.full_like(tokens, long_rope)]))
+        places, long_rows = self.upload(np.stack([positions, np.full_like(tokens, long_rope)]))
         with contextlib.suppress(hook.StopForward):
-            self._forward(hook.Step(attend, long_rows), ids, places, ids[:0])
+            self._forward(hook.Step(attend, long_rows), tokens, places, places[:0])
 
     @torch.inference_mode()
-    def _forward(self, step: hook.Step, tokens: Tensor, positions: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, step: hook.Step, tokens: Ints, positions: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of the rows to keep, and whether each row is finite."""
         reset = hook.STEP.set(step)
         try:
             logits = self.module(
-                input_ids=tokens.long()[None],
+                input_ids=devices.upload(tokens.astype(np.int64), self._embedding_device)[None],
                 position_ids=positions.long()[None],
                 use_cache=False,
                 logits_to_keep=keep.long(),

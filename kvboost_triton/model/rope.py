@@ -64,7 +64,7 @@ class PackedRotary(nn.Module):
         return tuple(torch.where(long_rows, *pair) for pair in zip(self.extended(*args, **kwargs), brief, strict=True))
 
 
-def install(model: PreTrainedModel) -> int | None:
+def install(model: PreTrainedModel, device: torch.device) -> int | None:
     """Swap the model's rotary modules. Returns the length above which a request uses longrope's long factors."""
     config = model.config.get_text_config()
     limits = {
@@ -78,7 +78,7 @@ def install(model: PreTrainedModel) -> int | None:
     if not found:
         raise UnsupportedModel(model.config, "it has no rotary position embedding (RoPE) module")
     for name, rotary in found:
-        decoder.set_submodule(name, PackedRotary(rotary, long_above, model.device))
+        decoder.set_submodule(name, PackedRotary(rotary, long_above, device))
     return long_above
 
 

@@ -39,7 +39,9 @@ class Memory:
         self._edition: list[str] = []  # set once the weights have changed
         self.counts: Counter[str] = Counter()
         self._fetcher = Fetcher(model, self.store, transfer, self.counts)
-        self._spans = SpanFinder(options, self.store.index.windows, ends_clause)
+        self._spans = SpanFinder(
+            options, self.store.index.windows, ends_clause, model.plan.free_rows if model.plan else 0
+        )
 
     @property
     def pool(self) -> PagePool:

@@ -7,6 +7,7 @@ import torch
 from kvboost_triton import device as devices
 from kvboost_triton.cache.store import DEFAULT_CACHE_BYTES
 from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.planner import activation_bytes
 from kvboost_triton.options import EngineOptions
 
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
@@ -14,7 +15,9 @@ OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
 
 
 def pool_pages(model: PagedModel, options: EngineOptions) -> int:
-    free, config = devices.free_bytes(model.device), model.config
+    if model.plan:
+        return model.plan.pages
+    free = devices.free_bytes(model.device)
     most = min(free // model.page_bytes, ((1 << 31) - 1) // model.page_size)
     if options.num_blocks:
         if options.num_blocks > most:
@@ -22,8 +25,7 @@ def pool_pages(model: PagedModel, options: EngineOptions) -> int:
                 f"num_blocks={options.num_blocks} does not fit on {model.device}: there is room for {most} at most"
             )
         return options.num_blocks
-    widest = 8 * config.hidden_size + 3 * getattr(config, "intermediate_size", 4 * config.hidden_size)
-    activations = (options.prefill_chunk_size or 8192) * widest * 4 + options.max_batch_size * model.vocab_size * 32
+    activations = activation_bytes(model.module, options, model.dtype.itemsize)
     room = int(max(free - activations, free / 4) * POOL_SHARE) // model.page_bytes
     if room < 1:
         raise ValueError(f"the model leaves no room for a cache on {model.device}: {free} bytes are free")

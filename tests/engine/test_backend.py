@@ -92,3 +92,10 @@ def test_pinned_memory_stays_mapped_until_it_is_unpinned(monkeypatch):
     assert calls == [5000]
     del view
     assert calls == [5000, 7]
+
+
+def test_where_pinning_is_refused_it_warns_and_goes_on(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: types.SimpleNamespace(cudaHostRegister=lambda *args: 2))
+    monkeypatch.setattr(torch, "ones", lambda *args, **options: None)
+    with pytest.warns(UserWarning, match="refused to pin"):
+        assert devices.pinned(5000, CARD).fill_(1).sum() == 5000

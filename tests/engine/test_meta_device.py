@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from kvboost_triton import ops
 from kvboost_triton.model import probes
 from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.placing import Placed
 from kvboost_triton.options import EngineOptions, RequestOptions
 from kvboost_triton.runtime.sampling import Sampler, filtered, sample
 from tests import tiny
@@ -32,7 +33,7 @@ class Trace(TorchDispatchMode):
 
 
 def on_meta(kind):
-    paged = PagedModel(tiny.model(kind).to("meta"), EngineOptions(backend="torch"))
+    paged = PagedModel(Placed(tiny.model(kind).to("meta"), torch.device("meta")), EngineOptions(backend="torch"))
     paged.allocate(128)
     return paged
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kvboost_triton
-from kvboost_triton import KVBoost
+from kvboost_triton import KVBoost, StreamingConfig
 from tests import tiny
 from tests.streams import simulate
 
@@ -22,7 +22,13 @@ pytestmark = pytest.mark.usefixtures("small_buffers")
 
 
 def exercise(llama, folder, ignored=None):
-    """Through the host tier, an overflow and the disk. Returns the waits that were reached."""
+    """Through streamed layers, then the host tier, an overflow and the disk. Returns the waits that were reached."""
+    deep = tiny.model("llama", num_hidden_layers=3)
+    with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=StreamingConfig(keep_first_k=0)) as engine:
+        layers = simulate(engine, ignored)
+        tiny.assert_as_hf(engine.generate(TEXTS[0], 3), deep, TEXTS[0], 3)
+    assert not layers.races
+
     options = {"chunk_size": 32, "num_blocks": 8, "disk_cache_dir": folder}
     with KVBoost(llama, tiny.TOKENIZER, **options) as engine:
         streams = simulate(engine, ignored)
@@ -35,7 +41,7 @@ def exercise(llama, folder, ignored=None):
             result = engine.generate(text, 2)
             tiny.assert_as_hf(result, llama, text, 2)
             assert result.cached_tokens == len(text) - 1
-    return streams.sites
+    return streams.sites | layers.sites
 
 
 def test_with_every_wait(llama, tmp_path):

@@ -24,6 +24,13 @@ def mend_bfloat16():
         rounded = torch.tensor(as_float(handle).data).bfloat16()
         return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
 
+    def mended_binary(builder, left, right, operation, binary=InterpreterBuilder.binary_op):
+        if left.dtype.scalar != tl.bfloat16:
+            return binary(builder, left, right, operation)
+        result = binary(builder, as_float(left), as_float(right), operation)
+        return result if result.data.dtype == bool else mended_cast(builder, result, tl.bfloat16)
+
+    InterpreterBuilder.binary_op = mended_binary
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, as_float(a), as_float(b), *rest)
     InterpreterBuilder.cast_impl = mended_cast
 

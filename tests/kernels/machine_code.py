@@ -66,6 +66,8 @@ def measure(binary, arguments):
         "products": _products(code.values()),
         "per_product": len(main) / _products(main) if main else None,
         "narrow_loads": _narrow_loads(binary.asm["ttgir"]),
+        "narrow_codes": _narrow_loads(binary.asm["ttgir"], "i(?=32)"),
+        "rows": arguments.get("ROWS"),
         "wide_loads": sum(bool(re.search(r"LDG\S*\.128", line)) for line in main or code.values()),
     }
 
@@ -74,9 +76,9 @@ def _products(lines):
     return sum(bool(re.search(r"\bHG?MMA\b", line)) for line in lines)
 
 
-def _narrow_loads(ir):
-    """The loads of floating-point or byte tiles in which a thread takes fewer than 16 adjacent bytes."""
+def _narrow_loads(ir, types="b?f|i(?=8)"):
+    """The loads of tiles, by default of floats or bytes, in which a thread takes fewer than 16 adjacent bytes."""
     runs = {name: int(run) for name, run in re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir)}
-    tile = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<(?:b?f|i(?=8))(\d+)>, (#\w+)>"
+    tile = rf"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<(?:{types})(\d+)>, (#\w+)>"
     loads = re.findall(tile, ir)
     return sum(runs.get(layout, 0) * int(bits) < 128 for bits, layout in loads)

@@ -1,8 +1,10 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86
+TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq]
 """
 
+import dataclasses
+import itertools
 import json
 import sys
 
@@ -16,6 +18,8 @@ from kvboost_triton import ops, selfcheck
 from kvboost_triton.model import probes
 from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.placing import Placed
+from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
@@ -71,14 +75,47 @@ def variants(paged):
     paged.ops.paged_gather(paged.pool, slots, paged.pool, slots, partial.rotation(slots))
 
 
-def main(arch):
+def products(name, dtype):
+    """A model's 4-bit layers at every size of step, after the check that an engine makes at its start."""
+    config = config_of(name)
+    narrow, wide = config.hidden_size, config.intermediate_size
+    layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
+    linears = tuple((inputs, inputs // 128, biased) for inputs, _, biased in layers)
+    with machine_code.compiling() as at_start:
+        selfcheck.run(
+            dataclasses.replace(ops.load("torch"), awq_matmul=ops.load("triton").awq_matmul),
+            ops.load("torch"),
+            torch.device("cpu"),
+            selfcheck.Shape(dtype, 2, 1, 64, 16, half=32, linears=linears),
+        )
+    with machine_code.compiling() as in_service, torch.device("meta"):
+        for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
+            linear = PackedLinear(inputs, outputs, inputs // 128, biased, dtype)
+            linear.multiply = ops.load("triton").awq_matmul
+            linear(torch.empty(1, rows, inputs, dtype=dtype))
+    return summary(at_start, in_service)
+
+
+def summary(at_start, in_service):
+    return {
+        "kernels": [machine_code.measure(*entry) for entry in in_service.values()],
+        "compiled_late": [binary.name for key, (binary, _) in in_service.items() if key not in at_start],
+    }
+
+
+def main(arch, part="attention"):
     machine_code.use_card(arch)
     devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
+    if part == "awq":
+        models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
+        return {name: products(name, dtype) for name, dtype in models.items()}
     report = {}
     for name, (dtype, bits) in MODELS.items():
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config_of(name, num_hidden_layers=2), dtype=dtype)
-        paged = PagedModel(model.eval(), EngineOptions(backend="torch", kv_cache_bits=bits))
+        paged = PagedModel(
+            Placed(model.eval(), torch.device("meta")), EngineOptions(backend="torch", kv_cache_bits=bits)
+        )
         paged.allocate(4096)
         paged.ops = ops.load("triton")
         with machine_code.compiling() as at_start:
@@ -90,11 +127,10 @@ def main(arch):
             variants(paged)
         report[name] = {
             "variants": [machine_code.measure(*entry) for entry in others.values()],
-            "kernels": [machine_code.measure(*entry) for entry in in_service.values()],
-            "compiled_late": [binary.name for key, (binary, _) in in_service.items() if key not in at_start],
+            **summary(at_start, in_service),
         }
-    print(json.dumps(report))
+    return report
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    print(json.dumps(main(int(sys.argv[1]), *sys.argv[2:])))

@@ -1,0 +1,106 @@
+"""An AWQ checkpoint of any shape with no download, and the real loader and step on a device that holds no data."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import struct
+import weakref
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from bench import models
+from kvboost_triton import device as devices
+from kvboost_triton import ops
+from kvboost_triton.model import checkpoint, loading
+from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.planner import Plan, aligned
+from kvboost_triton.model.quantised import scheme_of
+from kvboost_triton.options import EngineOptions, StreamingConfig
+
+SETTINGS = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+
+
+def write_config(folder: Path, config: Any) -> None:
+    settings = {**config.to_dict(), "dtype": "float16", "quantization_config": SETTINGS}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+def write_checkpoint(folder: Path, config: Any) -> int:
+    """All its weights are zero, so the file is sparse and takes no room. Returns its size."""
+    write_config(folder, config)
+    models.byte_tokenizer().save_pretrained(folder)
+    scheme, header, size = scheme_of(SETTINGS), {}, 0
+    for key, weight in checkpoint.skeleton(config, torch.float16).named_parameters():
+        tensors = {key: (tuple(weight.shape), "F16")}
+        if key.endswith("proj.weight"):
+            shapes = scheme.shapes(weight.shape[1], weight.shape[0], scheme.groups(weight.shape[1]))
+            names = [key.removesuffix("weight") + own for own in scheme.names]
+            tensors = dict(zip(names, zip(shapes, ("I32", "F16", "I32"), strict=True), strict=True))
+        for name, (shape, dtype) in tensors.items():
+            offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        return file.truncate(8 + len(text) + size)
+
+
+class _Meter(TorchDispatchMode):
+    """The bytes of all the meta tensors that operations have made and that are still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._now = 0
+        self.counting = True
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        for storage in (own.untyped_storage() for own in tree_leaves(result) if torch.is_tensor(own) and own.is_meta):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(size := aligned(storage.nbytes()) * self.counting)
+                weakref.finalize(storage, self._add, -size)
+        return result
+
+    def _add(self, size: int) -> None:
+        self._now += size
+        self.peak = max(self.peak, self._now)
+
+    def host_buffer(self, size: int, device: torch.device) -> torch.Tensor:
+        self.counting = False
+        buffer = torch.empty(size, dtype=torch.uint8, device="meta")
+        self.counting = True
+        return buffer
+
+
+def on_meta(folder: Path, budget: int, context: int) -> tuple[Plan, int]:
+    """Load, read a whole context in one step and decode. Returns the plan, and the most device bytes in use."""
+    given = {"dtype": "float16", "backend": "torch", "num_blocks": context // 16, "device": "cpu"}
+    options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
+    model, _ = loading.load(str(folder), options, {})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
+        stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))
+        stack.enter_context(mock.patch.object(devices, "pinned", meter.host_buffer))
+        # The kernels' launchers run, and allocate as they would on a card. Only the launch itself is left out.
+        stack.enter_context(
+            mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *a, **k: None)
+        )
+        stack.enter_context(mock.patch.object(ops, "choose", lambda *_: ops.load("triton")))
+        stack.enter_context(meter)
+        paged = PagedModel(loading.adopt(model, options), options)
+        assert paged.plan
+        paged.allocate(paged.plan.pages)
+        for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
+            paged.step([Rows(positions % 100, positions, range(context // 16), 1)])
+    return paged.plan, meter.peak

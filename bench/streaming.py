@@ -1,0 +1,79 @@
+"""A streamed AWQ model within a budget. On a card: its speed beside the link's. Elsewhere: its memory, on paper."""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bench import dry_run, models
+from bench.timing import Row, wall_ms
+from kvboost_triton import device as devices
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.model.planner import Plan
+from kvboost_triton.options import StreamingConfig
+
+DECODE_TOKENS = 17
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shape", default="Qwen2.5-32B", choices=[*models.SHAPES, models.LARGE])
+    parser.add_argument("--budget", type=float, default=8, help="in GiB (%(default)s)")
+    parser.add_argument("--context", type=int, default=2048)
+
+
+def _link_bytes_per_second(device: torch.device) -> float:
+    host = devices.pinned(256 << 20, device)
+    target = torch.empty_like(host, device=device)
+    times = [wall_ms(lambda: target.copy_(host, non_blocking=True), device) for _ in range(7)]
+    return 1000 * len(host) / statistics.median(times)
+
+
+def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tuple[Plan, int, dict[str, float]]:
+    link, stamps = _link_bytes_per_second(device), list[float]()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    host_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    options = {"device": device, "num_blocks": context // 16, "streaming_config": StreamingConfig(budget)}
+    with KVBoost.from_pretrained(folder, **options) as engine:
+        host = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - host_before)
+        plan = engine._worker.call(lambda scheduler: scheduler.model.plan)
+        assert plan
+        prompt = np.random.default_rng(0).integers(200, size=context - DECODE_TOKENS).tolist()
+        result = engine.generate(prompt, DECODE_TOKENS, on_token=lambda token: stamps.append(time.perf_counter()))
+    speed = (len(stamps) - 1) / (stamps[-1] - stamps[0])
+    figures = {
+        "host GB at load": host / 1e9,
+        "first token, ms": result.ttft_ms,
+        "tokens/s": speed,
+        "link GB/s": link / 1e9,
+        "share of the link (target: 0.9)": speed * plan.bytes_per_pass / link,
+    }
+    return plan, torch.cuda.max_memory_reserved(device), figures
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    budget, on_card = int(arguments.budget * 2**30), device.type == "cuda"
+    with tempfile.TemporaryDirectory() as folder:
+        size = dry_run.write_checkpoint(Path(folder), models.config_of(arguments.shape))
+        if on_card:
+            plan, peak, measured = _on_card(folder, budget, arguments.context, device)
+        else:
+            (plan, peak), measured = dry_run.on_meta(Path(folder), budget, arguments.context), {}
+    figures = {
+        "checkpoint GB": size / 1e9,
+        f"layers resident, of {plan.layers}": plan.layers - len(plan.streamed),
+        "GB moved a step": plan.bytes_per_pass / 1e9,
+        "device GiB, planned": plan.device_bytes / 2**30,
+        "device GiB, peak": peak / 2**30,
+        **measured,
+    }
+    where = "" if on_card else ", on the meta device (no card, so no speed)"
+    title = f"{arguments.shape} AWQ in {arguments.budget} GiB, {arguments.context} tokens{where}"
+    return title, [{"measure": name, "value": value} for name, value in figures.items()]

@@ -1,0 +1,134 @@
+"""Layers streamed from the host, and the plan behind them."""
+
+import re
+
+import numpy as np
+import pytest
+
+from bench import dry_run, models
+from kvboost_triton import KVBoost, StreamingConfig
+from kvboost_triton.cli import main
+from tests import tiny
+from tests.streams import simulate
+
+PROMPT = tiny.tokens(70)
+ALL = StreamingConfig(keep_first_k=0)
+
+
+@pytest.fixture(scope="module")
+def deep():
+    return tiny.model("llama", num_hidden_layers=7)
+
+
+def assert_same_bits(ours, theirs):
+    assert ours.output_token_ids == theirs.output_token_ids
+    assert np.array_equal(ours.first_token_logits, theirs.first_token_logits)
+    assert ours.logprobs == theirs.logprobs
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "phi"])
+@pytest.mark.parametrize(("dtype", "first", "last"), [("float32", 0, 0), ("bfloat16", 1, None), ("float32", 1, 1)])
+def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_engine):
+    model = tiny.model(kind, tie_word_embeddings=kind == "gemma2")
+    before = {name: weight.data_ptr() for name, weight in model.named_parameters()}
+    streamed = make_engine(model, dtype=dtype, streaming_config=StreamingConfig(None, first, last))
+    streams, resident = simulate(streamed), make_engine(model, dtype=dtype)
+    for prompts in [PROMPT], [[*PROMPT, 5], [1, 2, 3]]:
+        for pair in zip(*(own.generate_batch(prompts, 5, logprobs=2) for own in (streamed, resident)), strict=True):
+            assert_same_bits(*pair)
+    assert streamed.cache_stats()["cached_tokens"] == len(PROMPT)
+    assert not streams.races
+    assert before == {name: weight.data_ptr() for name, weight in model.named_parameters()}
+
+
+def test_one_copy_a_layer_for_a_whole_batch_and_prefetch_runs_on(deep, make_engine):
+    engine = make_engine(deep, streaming_config=StreamingConfig(keep_first_k=1, keep_last_k=1))
+    engine.generate([1], 1)
+    streams, model = simulate(engine), tiny.inside(engine).model
+    engine.generate_batch([tiny.tokens(9, seed) for seed in range(4)], 3)
+    assert streams.copies == 3 * 5
+    assert [source.data_ptr() for _, _, source in streams.queued] == [
+        layer.host.data_ptr() for layer in model.streamer._layers[:2]
+    ]
+    assert model.module.model.embed_tokens.weight.is_cpu
+
+
+@pytest.mark.parametrize("layer", [0, 3, 6])
+def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engine):
+    engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=20)
+    streams = simulate(engine)
+    mlp = tiny.inside(engine).model.module.model.layers[layer].mlp
+    with mlp.register_forward_hook(lambda *args: 1 / 0), pytest.raises(ZeroDivisionError):
+        engine.generate(PROMPT, 2)
+    with tiny.paused(engine, 1) as reached:
+        generation = engine.submit(PROMPT, 2)
+        reached()
+        generation.cancel()
+    assert generation.result().finish_reason == "cancelled"
+    tiny.assert_as_hf(engine.generate(PROMPT, 4), deep, PROMPT, 4)
+    assert not streams.races
+
+
+@pytest.mark.parametrize(("free_rows", "moves"), [(50, True), (400, False)])
+def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, deep, make_engine, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.model.planner.FLOPS_PER_LINK_BYTE", free_rows // 2)
+    engine, document = make_engine(deep, streaming_config=ALL), tiny.tokens(500, 1)
+    streams = simulate(engine)
+    engine.warm(document)
+    result = engine.generate([9, *document, *PROMPT[:20]], 1)
+    assert (result.cached_tokens > 350, engine.cache_stats()["probed_tokens"] > 0) == (moves, moves)
+    assert result.exact != moves
+    assert not streams.races
+
+
+def test_the_plan_keeps_as_many_layers_as_fit_and_spreads_them(deep):
+    def plan(budget):
+        with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=StreamingConfig(budget)) as engine:
+            return tiny.inside(engine).model.plan
+
+    with pytest.raises(ValueError, match="too small") as refusal:
+        plan(1000)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    with pytest.raises(ValueError, match="too small"):
+        plan(least - 1)
+    layer = plan(least).bytes_per_pass // 7
+    assert plan(least + 3 * layer - 1).streamed == (0, 1, 2, 4, 5)
+    assert plan(least + 3 * layer).streamed == (0, 1, 3, 5)
+    assert plan(least + 5 * layer).streamed == ()
+
+
+def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypatch, tmp_path):
+    deep.save_pretrained(tmp_path)
+    tiny.TOKENIZER.save_pretrained(tmp_path)
+    with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=ALL) as engine:
+        least = tiny.inside(engine).model.plan.device_bytes
+    monkeypatch.setattr("kvboost_triton.device.has_own_memory", lambda device: True)
+    monkeypatch.setattr("kvboost_triton.model.placing.devices.free_bytes", lambda device: least)
+    monkeypatch.setattr("kvboost_triton.model.placing._is_there", lambda model, device: False)
+    with KVBoost.from_pretrained(tmp_path, num_blocks=8) as engine:
+        assert len(tiny.inside(engine).model.plan.streamed) == 7
+        tiny.assert_as_hf(engine.generate(PROMPT, 3), deep, PROMPT, 3)
+
+
+@pytest.mark.parametrize("value", [{"keep_first_k": -1}, {"vram_budget_bytes": "8GB"}, {"vram_budget_bytes": 0}])
+def test_a_bad_config_is_named(value):
+    with pytest.raises(ValueError, match=next(iter(value))):
+        StreamingConfig(**value)
+
+
+def test_doctor_plans_from_the_config_alone(tmp_path, capsys):
+    dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
+    assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB", "--num-blocks", "128"]) == 0
+    output = capsys.readouterr().out
+    assert int(re.search(r"(\d+) of 64 layers resident", output)[1]) >= 14
+    assert re.search(r"PCIe 4.0 x16 .* 2\.\d\d tokens/s", output)
+    assert main(["doctor", "--model", str(tmp_path), "--vram", "2GB"]) == 1
+    assert "needs at least" in capsys.readouterr().err
+
+
+@tiny.needs_triton
+def test_a_32b_model_loads_and_steps_within_8_gib(tmp_path):
+    dry_run.write_checkpoint(tmp_path, models.config_of("Qwen2.5-32B"))
+    plan, peak = dry_run.on_meta(tmp_path, 8 << 30, 2048)
+    assert plan.layers - len(plan.streamed) >= 14
+    assert 0.8 * plan.budget < peak <= plan.device_bytes <= plan.budget == 8 << 30
