@@ -21,6 +21,7 @@ BENCHMARKS = {
     "eviction": "the cache's hit rate beside plain LRU's",
     "awq": "the 4-bit product beside a plain one",
     "streaming": "a streamed 4-bit model within a budget of device memory",
+    "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
 }
 
 

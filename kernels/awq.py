@@ -51,9 +51,9 @@ def _weights(
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F | MAGIC * 0x10001
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(half, bitcast=True)
 
-    at = output[:, None] + tl.arange(0, INPUTS // SPAN)[None, :].to(tl.int64) * scale_stride
+    at = output[:, None] + tl.arange(0, INPUTS // SPAN)[None, :] * scale_stride
     if GROUP:
-        at += (block * INPUTS // GROUP).to(tl.int64) * scale_stride
+        at += block * INPUTS // GROUP * scale_stride
     zero = (tl.load(zeros + at).to(tl.int16) | MAGIC).to(tl.int16).to(half, bitcast=True)
     steps = tl.reshape(halves, (OUTPUTS, INPUTS // SPAN, SPAN)) - zero[:, :, None]
     return tl.reshape(steps.to(dtype) * tl.load(scales + at)[:, :, None], (OUTPUTS, INPUTS))
@@ -92,7 +92,7 @@ def _awq_matmul(
             acc = tl.dot(w, tl.trans(a), acc)
     result = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
     if bias is not None:
-        result += tl.load(bias + own, mask=split == 0, other=0.0).to(tl.float32)[None, :]
+        result += tl.where(split == 0, tl.load(bias + own).to(tl.float32), 0.0)[None, :]
     at = (split * rows + row).to(tl.int64)[:, None] * outputs + output[None, :]
     mask = (row < rows)[:, None] & (output < outputs)[None, :]
     if splits == 1:

@@ -29,7 +29,9 @@ def awq():
 @torch.no_grad()
 def quantise(awq, model, version="gemm", group=32, skip=()):
     """The checkpoint's tensors and settings. The model is left with the weights that they stand for."""
-    tensors = {key: tensor.half() for key, tensor in model.cpu().half().float().state_dict().items()}
+    for weight in model.cpu().parameters():  # model.half() would round the RoPE frequencies too
+        weight.copy_(weight.half())
+    tensors = {key: tensor.half() for key, tensor in model.state_dict().items()}
     for name, linear in model.named_modules():
         if isinstance(linear, torch.nn.Linear) and name != "lm_head" and not name.endswith(skip):
             size = linear.in_features if group == -1 else group
@@ -58,7 +60,7 @@ def save(folder, model, tensors, settings, shards=1):
     for name in names:
         save_file({key: tensors[key].clone().contiguous() for key in tensors if where[key] == name}, folder / name)
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
     return folder
 
 
@@ -109,7 +111,9 @@ def test_in_fp16_on_the_kernels_against_autoawqs_own_layers(awq, tmp_path, monke
     model = tiny.model("qwen2", **SIZES)
     tensors, settings = quantise(awq, model, group=128)
     monkeypatch.setattr(awq.gemm, "TRITON_AVAILABLE", False)
-    theirs = copy.deepcopy(model).cpu().half()
+    theirs = copy.deepcopy(model).cpu()
+    for weight in theirs.parameters():
+        weight.data = weight.data.half()
     for name, linear in list(theirs.named_modules()):
         if f"{name}.qweight" in tensors:
             theirs.set_submodule(name, awq.gemm.WQLinear_GEMM.from_linear(linear, 4, 128, init_only=True))
