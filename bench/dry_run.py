@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import re
 import struct
+import sys
+import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
@@ -104,3 +107,22 @@ def on_meta(folder: Path, budget: int, context: int) -> tuple[Plan, int]:
         for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
             paged.step([Rows(positions % 100, positions, range(context // 16), 1)])
     return paged.plan, meter.peak
+
+
+def host_memory_at_load(shape: str, layers: int | None = None) -> float:
+    """The process's growth over the checkpoint's size, with half of the layers streamed and the rest on the CPU."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    config = models.config_of(shape, **({"num_hidden_layers": layers} if layers else {}))
+    streaming = StreamingConfig(keep_first_k=config.num_hidden_layers // 2)
+    options = EngineOptions(device="cpu", dtype="float16", num_blocks=1, streaming_config=streaming)
+    with tempfile.TemporaryDirectory() as folder:
+        size, before = write_checkpoint(Path(folder), config), status("VmRSS")
+        loading.adopt(loading.load(folder, options, {})[0], options)
+    return (status("VmHWM") - before) / size
+
+
+if __name__ == "__main__":  # a process of its own, since the peak cannot be reset
+    print(f"{host_memory_at_load(sys.argv[1], *map(int, sys.argv[2:])):.3f}")

@@ -34,10 +34,10 @@ def _quantise(name: str, group: int, folder: str) -> tuple[Any, Any]:
     )
     wrapped = LlamaAWQForCausalLM(model, "llama", False, model.config, None, None)
     settings = {"w_bit": 4, "q_group_size": group, "zero_point": True, "version": "GEMM"}
-    samples = [tokenizer.encode(text)[:256] for own in tiers.texts().values() for text in own]
+    samples = [tokenizer.encode(text)[:128] for text in tiers.texts()["prose and code"][:2]]
     # Its search restores weights from a snapshot made with .cpu(), which on a CPU is no copy.
     with mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True)):
-        wrapped.quantize(tokenizer, settings, calib_data=samples, max_calib_seq_len=256)
+        wrapped.quantize(tokenizer, settings, calib_data=samples, max_calib_seq_len=128, apply_clip=False)
     for weight in model.parameters():
         weight.data = weight.data.half()
     wrapped.save_quantized(folder)

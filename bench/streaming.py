@@ -39,17 +39,16 @@ def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tu
     link, stamps = _link_bytes_per_second(device), list[float]()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    host_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     options = {"device": device, "num_blocks": context // 16, "streaming_config": StreamingConfig(budget)}
     with KVBoost.from_pretrained(folder, **options) as engine:
-        host = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - host_before)
+        host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         plan = engine._worker.call(lambda scheduler: scheduler.model.plan)
         assert plan
         prompt = np.random.default_rng(0).integers(200, size=context - DECODE_TOKENS).tolist()
         result = engine.generate(prompt, DECODE_TOKENS, on_token=lambda token: stamps.append(time.perf_counter()))
     speed = (len(stamps) - 1) / (stamps[-1] - stamps[0])
     figures = {
-        "host GB at load": host / 1e9,
+        "host GB, the whole process's peak at load": host / 1e9,
         "first token, ms": result.ttft_ms,
         "tokens/s": speed,
         "link GB/s": link / 1e9,

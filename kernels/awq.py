@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.tiles import current_card, matmul_tile
-from kvboost_triton.w4 import SCRATCH_WEIGHTS, Weights
+from kvboost_triton.w4 import SCRATCH_WEIGHTS, Weights, fp32_sums
 
 MAX_SPLITS = 16
 MIN_SPLIT_INPUTS = 512
@@ -163,7 +163,8 @@ def awq_matmul(x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tenso
         step = max(1, SCRATCH_WEIGHTS // weights.inputs // 128) * 128
         for start in range(0, outputs, step):
             w, own = awq_dequantise(weights.outputs(start, start + step)).T, out[:, start : start + step]
-            torch.mm(x, w, out=own) if bias is None else torch.addmm(bias[start : start + step], x, w, out=own)
+            with fp32_sums(x):
+                torch.mm(x, w, out=own) if bias is None else torch.addmm(bias[start : start + step], x, w, out=own)
         return out
 
     grid = -(-rows // tile.rows), -(-outputs // tile.outputs)

@@ -51,7 +51,10 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def send(host: Tensor, device: torch.device) -> Tensor:
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    if device.type == "cuda":
+        with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
+            return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
 
 
 Event: TypeAlias = Any  # a point in a stream; None where all work is in order anyway

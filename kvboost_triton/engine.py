@@ -188,10 +188,15 @@ class KVBoost:
 
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
         generations = [Generation(request.channel, self._canceller(request)) for request in requests]
-        self._worker.submit(requests)
-        for request, generation in zip(requests, generations, strict=True):
-            if request.options.on_token:
-                generation._deliver(request.options.on_token, background=background)
+        try:
+            self._worker.submit(requests)
+            for request, generation in zip(requests, generations, strict=True):
+                if request.options.on_token:
+                    generation._deliver(request.options.on_token, background=background)
+        except KeyboardInterrupt:  # the caller will never get the handles
+            for generation in generations:
+                generation.cancel()
+            raise
         return generations
 
     def _canceller(self, request: Request) -> Callable[[], None]:

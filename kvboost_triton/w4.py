@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -43,6 +45,19 @@ class Weights(NamedTuple):
             raise ValueError(f"expected {scales.dtype} rows of {self.inputs} inputs, not {x.dtype} {list(x.shape)}")
         if bias is not None and (bias.shape != (len(codes),) or not bias.is_contiguous()):
             raise ValueError(f"expected a contiguous bias of {len(codes)} outputs, not {list(bias.shape)}")
+
+
+@contextlib.contextmanager
+def fp32_sums(x: Tensor) -> Iterator[None]:
+    """By default cuBLAS may add up the parts of a split product in 16 bits."""
+    flag = f"allow_{'bf16' if x.dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
+    if allowed := getattr(torch.backends.cuda.matmul, flag):
+        setattr(torch.backends.cuda.matmul, flag, False)
+    try:
+        yield
+    finally:
+        if allowed:
+            setattr(torch.backends.cuda.matmul, flag, True)
 
 
 def unpack(words: Tensor, places: tuple[int, ...]) -> Tensor:

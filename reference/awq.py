@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.w4 import INTERLEAVED, SCRATCH_WEIGHTS, Weights, unpack
+from kvboost_triton.w4 import INTERLEAVED, SCRATCH_WEIGHTS, Weights, fp32_sums, unpack
 
 
 def awq_dequantise(weights: Weights) -> Tensor:
@@ -21,5 +21,6 @@ def awq_matmul(x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tenso
     step, parts = max(1, SCRATCH_WEIGHTS // weights.inputs), []
     for start in range(0, len(weights.codes), step):
         own_bias = None if bias is None else bias[start : start + step]
-        parts.append(torch.nn.functional.linear(x, awq_dequantise(weights.outputs(start, start + step)), own_bias))
+        with fp32_sums(x):
+            parts.append(torch.nn.functional.linear(x, awq_dequantise(weights.outputs(start, start + step)), own_bias))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 
 from kvboost_triton.model.quantised import PackedLinear, Scheme, repack
 
+_PIECE = 32 << 20
 _IGNORED = re.compile(r"\.(weight_shape|rotary_emb\.inv_freq)$")
 
 
@@ -100,8 +101,13 @@ class Checkpoint:
             module.codes, module.scales, module.zeros = weights
         for field, empty in module.state_dict(keep_vars=True).items():
             own = "." not in field and (field == "bias" or not isinstance(module, PackedLinear))
-            if own and (stored := self._read(f"{name}.{field}".lstrip("."))) is not None:
-                tensor = stored.to(device, empty.dtype, copy=True)
+            if own:
+                tensor = torch.empty_like(empty, device=device)
+                flat, key = tensor.view(-1), f"{name}.{field}".lstrip(".")
+                for start in range(0, len(flat), _PIECE):  # so that an embedding is never in memory twice
+                    stored = self._read(key)
+                    assert stored is not None
+                    flat[start : start + _PIECE].copy_(stored.view(-1)[start : start + _PIECE])
                 setattr(module, field, nn.Parameter(tensor, False) if isinstance(empty, nn.Parameter) else tensor)
 
     def _packed(self, name: str, linear: nn.Linear, dtype: torch.dtype) -> PackedLinear:

@@ -94,6 +94,13 @@ class PagedModel:
             self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
         self.planes = [layer.unbind() for layer in self.pool]
 
+    def close(self) -> None:
+        """Let go of all device and pinned memory now, whoever still refers to this object."""
+        self.allocate(0)
+        self.staging.close()
+        del self.module, self.streamer, self._shared
+        devices.release_cached(self.device)
+
     def weights_changed(self) -> bool:
         """Whether the caller, who shares the weights, has written to one since the last time that this was asked."""
         before, self._writes = self._writes, sum(weight._version for weight in self._shared)

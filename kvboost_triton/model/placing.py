@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,12 @@ def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, 
     if not devices.has_own_memory(device) or _is_there(model, device) or planner.layers_of(model) is None:
         return None
     plan = planner.make_plan(model, options, dtype.itemsize, free)
-    return plan if plan.streamed or plan.device_bytes + plan.table_bytes > free else None
+    if plan.streamed:
+        logging.getLogger("kvboost_triton").warning(
+            f"the model does not fit {device}, so {len(plan.streamed)} of its {plan.layers} layers are streamed: "
+            f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step"
+        )
+    return plan if plan.streamed or plan.device_bytes + plan.table_bytes >= 0.9 * free else None
 
 
 def place(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,6 +15,8 @@ from kvboost_triton.options import EngineOptions, StreamingConfig
 SLOTS = 2
 ALIGNMENT = 512  # as the allocator has it, so that a kernel sees no difference
 POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
+LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
+PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
 WORKSPACE_BYTES = 256 << 20  # for cuBLAS, compiled kernels, and gaps in the allocator's memory
 # A pass costs the longer of its copies and its arithmetic. 50 TFLOP/s over 12.5 GB/s is a typical gaming card.
 FLOPS_PER_LINK_BYTE = 4000
@@ -67,7 +68,7 @@ def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: i
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = max(inner, experts * ((getattr(config, "moe_intermediate_size", None) or inner) + config.hidden_size))
     row = 4 * inner * itemsize + 24 * config.hidden_size
-    return (options.prefill_chunk_size or 8192) * row + options.max_batch_size * config.vocab_size * 32
+    return (options.prefill_chunk_size or PLANNED_ROWS) * row + options.max_batch_size * config.vocab_size * 32
 
 
 def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> Plan:
@@ -87,7 +88,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES
     weights = sum(own.numel() * (1 if own.is_floating_point() else 2 * own.element_size()) for own in tensors(layers))
 
-    def plan(streamed: tuple[int, ...]) -> Plan:
+    def plan(streamed: tuple[int, ...], pages: int = pages) -> Plan:
         moved = sum(sizes[number] for number in streamed)
         parts = {
             "resident layers": sum(sizes) - moved,
@@ -101,21 +102,29 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
             budget, len(layers), streamed, parts, pages, table, moved, FLOPS_PER_LINK_BYTE * moved // (2 * weights)
         )
 
-    if asked.keep_first_k is None and asked.keep_last_k is None:
-        # Evenly spread, so that the link always has a layer to copy while a resident one computes.
-        choices = [tuple(index * len(layers) // count for index in range(count)) for count in range(len(layers) + 1)]
+    fitted = asked.keep_first_k is None and asked.keep_last_k is None
+    if fitted:  # evenly spread, so that the link always has a layer to copy while a resident one computes
+        counts = range(len(layers) + 1)
+        plans = [plan(tuple(index * len(layers) // count for index in range(count))) for count in counts]
+        if not options.num_blocks:
+            plans.insert(1, plan((), min(pages, -(-LEAST_POOL_TOKENS // options.block_size))))
     else:
-        choices = [tuple(range(asked.keep_first_k or 0, len(layers) - (asked.keep_last_k or 0)))]
-    plans = list(map(plan, choices))
-    best = next(itertools.dropwhile(lambda own: own.device_bytes > budget, plans), None)
+        plans = [plan(tuple(range(asked.keep_first_k or 0, len(layers) - (asked.keep_last_k or 0))))]
+    best = next((own for own in plans if own.device_bytes <= budget), None)
     if best is None:
         least = min(own.device_bytes for own in plans)
+        what = (
+            f"the budget of {budget} bytes" if budget == asked.vram_budget_bytes else f"the free memory, {free} bytes,"
+        )
+        knobs = ("" if fitted else "keep_first_k, keep_last_k, ") + "prefill_chunk_size, num_blocks or max_batch_size"
         raise ValueError(
-            f"a budget of {budget} bytes on the device is too small: this model needs at least {least} "
-            f"({least / 2**30:.2f} GiB). A smaller prefill_chunk_size, num_blocks or max_batch_size lowers that"
+            f"{what} is too small: this model needs at least {least} ({least / 2**30:.2f} GiB) on the device. "
+            f"A smaller {knobs} lowers that"
         )
     if options.num_blocks:
         return best
+    # Where memory is short the pool gets all that is left, and otherwise half.
+    short = fitted and best is not plans[0]
+    more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)
     most = options.max_batch_size * -(-config.max_position_embeddings // options.block_size)
-    pages = min(pages + (budget - best.device_bytes) // page_bytes // (1 if best.streamed else 2), max(pages, most))
-    return plan(best.streamed)
+    return plan(best.streamed, min(best.pages + more, most))

@@ -76,7 +76,7 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
         layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
         bits, group = (
             settings.get("bits", settings.get("w_bit", 4)),
-            settings.get("group_size", settings.get("q_group_size")),
+            settings.get("group_size", settings.get("q_group_size", 128)),
         )
         if layout not in ("gemm", "gemv") or settings.get("backend") == "llm-awq":
             raise _refuse(f"the AWQ version {settings.get('backend') if layout in ('gemm', 'gemv') else layout!r}")
@@ -119,6 +119,8 @@ def repack(
             unpacked = w4.unpack(stored[start : start + step].to(device), w4.INTERLEAVED)
             codes[:, start // 8 : (start + step) // 8] = w4.pack(unpacked.T)
     else:
+        if scheme.layout == "gemv" and (used := int(scales.any(0).sum())) != groups:  # the padding is zeros
+            raise ValueError(f"a layer has scales for {used} groups, and the group_size in config.json makes {groups}")
         step, scales = max(1, w4.SCRATCH_WEIGHTS // inputs), scales[:, :groups].T
         for start in range(0, outputs, step):
             codes[start : start + step] = w4.pack(w4.unpack(stored[start : start + step].to(device), w4.IN_ORDER))

@@ -14,6 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.cache.tier import Complaints
 from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.planner import PLANNED_ROWS
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.runtime import stats
 from kvboost_triton.runtime.fetching import CacheChanged
@@ -47,6 +48,10 @@ class Scheduler:
 
     def step(self) -> None:
         if self.model.weights_changed():
+            if self.model.plan:
+                raise RuntimeError(
+                    "the model's weights have changed, and some of the engine's are copies: make a new one"
+                )
             self._complain("weights", "the model's weights have changed, so what was cached before is no longer used")
             self.memory.start_afresh()
             for request in reversed(list(self.running)):
@@ -87,9 +92,8 @@ class Scheduler:
 
     def free(self) -> None:
         """A traceback that a caller keeps could hold the memory for good."""
-        self.model.allocate(0)
-        self.model.staging.close()
         self.memory.store.close()
+        self.model.close()
 
     def _give_way(self) -> bool:
         """Prepare to try again with less memory, if that is possible."""
@@ -124,7 +128,7 @@ class Scheduler:
     def _spend(self, held: list[Request]) -> Plan:
         """Share out a step's rows, oldest request first."""
         room = self._pressure.rows
-        most = budget = min(self.options.prefill_chunk_size or room, room)
+        most = budget = min(self.options.prefill_chunk_size or (PLANNED_ROWS if self.model.plan else room), room)
         plan, queue = Plan(), deque(self.running)
         while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
@@ -230,7 +234,7 @@ class Scheduler:
     def _end(self, request: Request, error: Exception | None = None) -> None:
         """Finish a request early, wherever it is."""
         if not request.channel.outcome.done():
-            if request not in self.running:
+            if request in self.waiting:
                 self.waiting.remove(request)
             self._finish(request, error)
 

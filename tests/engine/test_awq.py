@@ -224,3 +224,12 @@ def test_a_config_that_lies(version, cause, sharded):
     (sharded / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=cause):
         KVBoost.from_pretrained(sharded)
+
+
+@pytest.mark.parametrize(("real", "claimed"), [(32, 128), (32, None), (128, 64)])
+def test_gemv_with_the_wrong_group_size(real, claimed, awq, tmp_path):
+    model = tiny.model("llama", **SIZES)
+    tensors, settings = quantise(awq, model, "gemv", real)
+    del settings["group_size"]
+    with pytest.raises(ValueError, match="group_size in config"):
+        KVBoost.from_pretrained(save(tmp_path, model, tensors, settings | ({"group_size": claimed} if claimed else {})))

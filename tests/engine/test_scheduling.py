@@ -124,9 +124,11 @@ def test_ctrl_c(engine, llama):
         pytest.skip("signals reach only the main thread")
 
     def interrupt(number):
-        if number == 3:
+        # Python misses a signal that comes just as a thread is about to block, so it may take a second one.
+        for _ in range(12 * (number == 3)):
             signal.pthread_kill(main.ident, signal.SIGINT)
-            caught.wait(60)
+            if caught.wait(5):
+                break
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
     with tiny.watching_steps(engine, interrupt) as steps:

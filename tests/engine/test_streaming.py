@@ -1,13 +1,20 @@
 """Layers streamed from the host, and the plan behind them."""
 
+import gc
 import re
+import subprocess
+import sys
+import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from bench import dry_run, models
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
+from kvboost_triton.model import checkpoint, planner
+from kvboost_triton.options import EngineOptions
 from tests import tiny
 from tests.streams import simulate
 
@@ -132,3 +139,54 @@ def test_a_32b_model_loads_and_steps_within_8_gib(tmp_path):
     plan, peak = dry_run.on_meta(tmp_path, 8 << 30, 2048)
     assert plan.layers - len(plan.streamed) >= 14
     assert 0.8 * plan.budget < peak <= plan.device_bytes <= plan.budget == 8 << 30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_takes_little_more_host_memory_than_the_checkpoint():
+    assert 0.9 < float(subprocess.check_output([sys.executable, "-m", "bench.dry_run", "Llama-3-8B", "4"])) <= 1.15
+
+
+def test_closing_frees_the_weights_without_a_collection(deep):
+    gc.disable()
+    try:
+        with KVBoost(
+            deep, tiny.TOKENIZER, dtype="bfloat16", streaming_config=StreamingConfig(keep_first_k=1)
+        ) as engine:
+            engine.generate(PROMPT, 2)
+            model = tiny.inside(engine).model
+            held = model.streamer.slots[0], model.streamer._layers[0].host, model.module.lm_head.weight
+            held = list(map(weakref.ref, held))
+        assert [own() for own in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_weights_that_change_under_a_streamed_engine_are_an_error():
+    model = tiny.model("llama")
+    with KVBoost(model, tiny.TOKENIZER, num_blocks=8, streaming_config=StreamingConfig(keep_first_k=1)) as engine:
+        with torch.no_grad():
+            model.lm_head.weight.mul_(2)
+        with pytest.raises(RuntimeError, match="weights have changed"):
+            engine.generate(PROMPT, 1)
+
+
+def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
+    model = checkpoint.skeleton(models.config_of("Llama-3-8B"), torch.float16)
+
+    def plan(free, **config):
+        return planner.make_plan(model, EngineOptions(streaming_config=StreamingConfig(**config)), 2, free)
+
+    needed = planner.make_plan(model, EngineOptions(num_blocks=64), 2, 1 << 40).device_bytes
+    assert (plan(needed).streamed, plan(needed).pages) == ((), 64)
+    assert plan(needed - 1).streamed
+    assert plan(24 << 30, keep_first_k=2).device_bytes < 15 << 30
+    with pytest.raises(ValueError, match=r"the free memory.*keep_first_k"):
+        plan(8 << 30, keep_first_k=30)
+
+
+def test_a_step_is_no_larger_than_was_planned(deep, make_engine, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.runtime.scheduler.PLANNED_ROWS", 50)
+    engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=0)
+    with tiny.watching_steps(engine) as steps:
+        engine.warm(PROMPT)
+    assert [len(step[0]) for step in steps] == [50, 20]
