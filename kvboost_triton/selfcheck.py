@@ -106,12 +106,8 @@ def _pairs(
         ours, theirs = pool.clone(), pool.clone()
         kernels.dequantise(packed, ours, block, rotation, shape.bits)
         reference.dequantise(packed, theirs, block, rotation, shape.bits)
-        yield (
-            "quantise",
-            2 * tolerance + 6 / (2**shape.bits - 1),
-            theirs,
-            pool,
-        )  # half a step of a range under 8, turned
+        half_a_step = 6 / (2**shape.bits - 1)  # of a range under 8, in each of two channels that turn together
+        yield "quantise", 2 * tolerance + half_a_step, theirs, pool
         yield "dequantise", 2 * tolerance, ours, theirs
 
     for inputs, groups, biased in shape.linears:

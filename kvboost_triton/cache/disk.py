@@ -61,7 +61,7 @@ class DiskTier:
         self.folder = Folder(Path(options.disk_cache_dir or "").expanduser().absolute(), options.disk_cache_bytes)
         self._model, self._carrier, self._page_size = model, carrier, options.block_size
         self._complain = Complaints()
-        self._unwritten: dict[Chunk, None] = {}  # all are in the pool
+        self._unwritten: dict[Chunk, None] = {}
         self._leaving: list[tuple[Chunk, Header, Parcel]] = []
         self._writes: deque[tuple[Chunk, int, Future[bool]]] = deque()  # under way, each with its size
         self._removals: deque[tuple[list[str], Future[None]]] = deque()
@@ -126,7 +126,7 @@ class DiskTier:
         self._writer.close()
 
     def put(self, chunk: Chunk) -> None:
-        if self._unwritten.pop(chunk, True) or time.monotonic() < self._paused_until:
+        if self._unwritten.pop(chunk, True) or not chunk.pages or time.monotonic() < self._paused_until:
             return
         if self._backlog >= BACKLOG_BYTES:
             self.commit()

@@ -24,8 +24,6 @@ from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code")
-
-
 _SOURCE = "_kvboost_triton_checkpoint"
 
 
@@ -79,10 +77,8 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
     A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
     """
     settings, config, scheme = _settings(name, options, hub)
-    dtype, trusted = (
-        _dtype(settings, options, devices.resolve(options.device)),
-        bool(hub.pop("trust_remote_code", False)),
-    )
+    dtype = _dtype(settings, options, devices.resolve(options.device))
+    trusted = bool(hub.pop("trust_remote_code", False))
     tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
     if scheme:
         model, source = checkpoint.skeleton(config, getattr(torch, dtype)), checkpoint.Checkpoint(name, scheme, hub)

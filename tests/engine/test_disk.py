@@ -372,3 +372,15 @@ def test_running_out_of_device_memory_in_a_save(failures, start, restart, monkey
             engine.warm(A)
             engine.flush()
     assert restart() == (99, [])
+
+
+def test_a_dequantised_chunk_that_leaves_the_pool_before_it_is_written_again(start, tmp_path):
+    with start(kv_cache_bits=8) as engine, start(kv_cache_bits=8) as other:
+        engine.warm(A)
+        scheduler = tiny.inside(engine)
+        engine._worker.call(lambda _: scheduler.memory.store.demote())
+        engine.flush()
+        other.reset_cache()  # so the files are gone, and loading from the host queues them again
+        with tiny.watching_steps(engine, lambda number: scheduler.memory.store.demote()):
+            assert engine.generate(A, 2).cached_tokens == 99
+        tiny.assert_idle(engine)
