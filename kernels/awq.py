@@ -182,6 +182,7 @@ def awq_matmul(x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tenso
         OUTPUTS=tile.outputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
         **_blocks(weights, tile.inputs),
     )
     if splits > 1:

@@ -100,6 +100,7 @@ class MatmulTile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 _GEMV = MatmulTile(1, 16, 256, 4, 3)
@@ -114,5 +115,6 @@ def matmul_tile(arch: int, rows: int) -> MatmulTile | None:
     if rows == 1 and not datacentre:
         return _GEMV
     if rows <= 16:
-        return _SPLIT_K
+        # Left to itself, sm_120's assembler would rather spill two registers than pass 128.
+        return _SPLIT_K._replace(registers=168) if arch >= 120 else _SPLIT_K
     return _TILED if rows <= (128 if datacentre else 256) else None
