@@ -285,6 +285,8 @@ def paged_attention(
             EDGE_KEYS=tile.edge_keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            # One such program fills a multiprocessor, yet sm_120's assembler would spill to stay at 168.
+            maxnreg=255 if card.arch >= 120 and width == 256 else None,
             enable_fp_fusion=True,
         )
         if splits > 1:
