@@ -98,6 +98,7 @@ def _ask(
 
 
 def _chat(engine: KVBoost, model: Any, console: Console) -> None:
+    console.print("A chat over four notes. A small model gets some answers wrong, with or without the cache.\n")
     table = Table("turn", *_COLUMNS)
     messages = [{"role": "system", "content": "Answer briefly from these notes.\n\n" + "\n\n".join(NOTES)}]
     for turn, question in enumerate(QUESTIONS, 1):
