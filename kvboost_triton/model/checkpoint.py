@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from kvboost_triton.model.planner import is_tied
 from kvboost_triton.model.quantised import PackedLinear, Scheme, repack
 
 _PIECE = 32 << 20
@@ -123,9 +124,9 @@ class Checkpoint:
 
     def _tie(self, model: PreTrainedModel) -> None:
         """A tied checkpoint holds the embedding, the head, or both. If the two differ, they are not tied."""
-        modules = model.get_input_embeddings(), model.get_output_embeddings()
-        if getattr(modules[1], "weight", None) is not modules[0].weight:
+        if not is_tied(model):
             return
+        modules = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: name for name, module in model.named_modules()}
         keys = [f"{names[module]}.weight" for module in modules]
         first, second = map(self._read, keys)

@@ -54,7 +54,7 @@ def place(
     streamer = Streamer(plan, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = planner.host_embedding(model) is None
+    tied = planner.is_tied(model)
 
     def settle(module: nn.Module, target: torch.device | None) -> None:
         """One module's own tensors. Buffers keep their dtype, as inv_freq must."""

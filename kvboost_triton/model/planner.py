@@ -55,10 +55,9 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
     return layers if isinstance(layers, nn.ModuleList) else None
 
 
-def host_embedding(model: PreTrainedModel) -> nn.Module | None:
-    """The embedding, unless the head needs its table on the device anyway."""
-    embedding = model.get_input_embeddings()
-    return None if getattr(model.get_output_embeddings(), "weight", None) is embedding.weight else embedding
+def is_tied(model: PreTrainedModel) -> bool:
+    """Whether the head uses the embedding's table, which then has to be on the device."""
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 
 def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
@@ -78,8 +77,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     if layers is None:
         raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
     sizes = [_bytes(tensors(layer), model, itemsize) for layer in layers]
-    embedding = host_embedding(model)
-    table = _bytes(tensors(embedding), model, itemsize) if embedding else 0
+    table = 0 if is_tied(model) else _bytes(tensors(model.get_input_embeddings()), model, itemsize)
     others = _bytes(tensors(model), model, itemsize) - sum(sizes) - table
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

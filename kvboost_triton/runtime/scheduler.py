@@ -177,12 +177,14 @@ class Scheduler:
 
     def _is_being_computed(self, request: Request, root: bytes, cached: int) -> bool:
         """Whether a running request is about to publish more of this one's prefix."""
-        own = request.reusable
+        size = self.model.page_size
         for other, place in self.running.items():
+            if not other.uses_cache or place.root != root or place.computed >= cached + size:
+                continue
             # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
-            wanted = cached + (1 if other.cached_tokens < cached else self.model.page_size)
-            coming = other.uses_cache and place.root == root and place.computed < wanted <= place.chains[0].limit
-            if coming and common_length(own[:wanted], other.tokens) == wanted:
+            wanted = cached + (1 if other.cached_tokens < cached else size)
+            coming = place.computed < wanted <= place.chains[0].limit
+            if coming and common_length(request.reusable[:wanted], other.tokens) == wanted:
                 return True
         return False
 
