@@ -2,7 +2,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.util
 import json
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import torch
@@ -14,47 +18,91 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 
 BENCHMARKS = {
-    "kernels": "each kernel beside PyTorch's own way of doing its job",
+    "workloads": "five scenarios and mixed traffic, beside transformers, kvboost and vLLM",
     "ttft": "first-token time and decode speed beside plain transformers",
+    "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
+    "host": "the host's work for a first token and for a decode step",
+    "awq": "the 4-bit product beside a plain one",
+    "speculation": "requests with drafts and without",
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "eviction": "the cache's hit rate beside plain LRU's",
-    "awq": "the 4-bit product beside a plain one",
     "streaming": "a streamed 4-bit model within a budget of device memory",
     "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
+    "tune": "search attention's tiles on a card",
 }
+# What `all` runs, with its arguments on a card. None of it needs a download.
+ALL = {
+    "ttft": ["--rounds", "3"],
+    "kernels": ["--shapes", "Qwen2.5-3B"],
+    "host": [],
+    "awq": ["--shapes", "Llama-3-8B", "--rounds", "1"],
+    "workloads": [],
+}
+CARD_MINUTES = 8
 
 
-def main() -> None:
+def _run_all(device: torch.device, out: Path, minutes: float | None) -> int:
+    """Each in a process of its own, so that none inherits another's memory or its failure."""
+    on_card, failed = device.type == "cuda", []
+    limit = 60 * (minutes or (CARD_MINUTES if on_card else 600))
+    deadline = time.monotonic() + limit
+    for name, options in ALL.items():
+        command = [sys.executable, "-m", "bench", name, "--device", str(device), "--out", str(out), *options * on_card]
+        try:
+            subprocess.run(command, check=True, timeout=max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            failed.append(f"{name} (out of time: raise --minutes)")
+        except subprocess.CalledProcessError:
+            failed.append(name)
+    if failed:
+        print(f"not completed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _run(arguments: argparse.Namespace, device: torch.device) -> None:
+    benchmark, hardware = importlib.import_module(f"bench.{arguments.name}"), devices.describe(device)
+    with devices.using(device):
+        title, rows = benchmark.run(arguments, device)
+    table = Table(*rows[0], title=f"{title}\n{hardware}")
+    for row in rows:
+        table.add_row(
+            *(f"{own:.4g}" if isinstance(own, float) else "" if own is None else str(own) for own in row.values())
+        )
+    Console(width=160, markup=False).print(table)
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    path = arguments.out / f"{arguments.name}.json"
+    path.write_text(json.dumps({"title": title, "hardware": hardware, **versions, "rows": rows}, indent=1) + "\n")
+    print(f"written to {path}")
+    if hasattr(benchmark, "plot") and importlib.util.find_spec("matplotlib"):
+        figure = benchmark.plot(rows)
+        figure.suptitle(f"{title}\n{hardware}", fontsize=10, wrap=True)
+        figure.savefig(path.with_suffix(".png"), dpi=110)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(dest="name", required=True)
-    for name, meaning in BENCHMARKS.items():
+    for name, meaning in {"all": f"run {', '.join(ALL)}", **BENCHMARKS}.items():
         command = commands.add_parser(name, help=meaning, description=meaning)
         command.add_argument("--device", help="default: the best one present")
         command.add_argument("--out", type=Path, default=Path("bench/out"), help="where results go (%(default)s)")
-        importlib.import_module(f"bench.{name}").add_arguments(command)
+        if name == "all":
+            command.add_argument(
+                "--minutes", type=float, help=f"stop after so many (default on a card: {CARD_MINUTES})"
+            )
+        else:
+            importlib.import_module(f"bench.{name}").add_arguments(command)
     arguments = parser.parse_args()
     device = devices.resolve(arguments.device)
     if device.type == "cuda" and ops.interpreting():
         parser.error("TRITON_INTERPRET is set, and the interpreter's times say nothing about a card")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    with devices.using(device):
-        title, rows = importlib.import_module(f"bench.{arguments.name}").run(arguments, device)
-
-    hardware = devices.describe(device)
-    table = Table(*rows[0], title=f"{title}\n{hardware}")
-    for row in rows:
-        table.add_row(
-            *(
-                f"{value:.4g}" if isinstance(value, float) else str("" if value is None else value)
-                for value in row.values()
-            )
-        )
-    Console(width=160).print(table)
-    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    path = arguments.out / f"{arguments.name}.json"
-    path.write_text(json.dumps({"title": title, "hardware": hardware, **versions, "rows": rows}, indent=1) + "\n")
-    print(f"written to {path}")
+    if arguments.name == "all":
+        return _run_all(device, arguments.out, arguments.minutes)
+    _run(arguments, device)
+    return 0
 
 
-main()
+if __name__ == "__main__":  # vLLM's processes import this file again
+    sys.exit(main())

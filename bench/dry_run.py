@@ -23,9 +23,10 @@ from bench import models
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.model import checkpoint, loading
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.planner import Plan, aligned
 from kvboost_triton.model.quantised import scheme_of
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
 SETTINGS = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}

@@ -1,18 +1,25 @@
-"""Each kernel beside PyTorch's own way of doing its job, on dense tensors."""
+"""Each kernel beside PyTorch's own ways of doing its job on dense tensors, and as a share of a ceiling.
+
+The ceilings are a large matrix product (cuBLAS, on a card) and a large copy, measured in the same run.
+"""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench import models
+from bench import models, plots
 from bench.timing import Row, interleaved, kernel_ms
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
@@ -22,13 +29,17 @@ from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import TOLERANCE
 
 PAGE = 16
+BACKENDS = {
+    "SDPA flash": SDPBackend.FLASH_ATTENTION,
+    "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 class Case(NamedTuple):
     name: str
     ours: Callable[[], Any]
-    peer_name: str
-    peer: Callable[[], Any]
+    peers: dict[str, Callable[[], Any]]
     amount: float  # of work, in the unit's numerator
     unit: str
 
@@ -36,12 +47,51 @@ class Case(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", nargs="+", choices=models.SHAPES, help="default: by device")
     parser.add_argument("--keys", type=int, nargs="+", help="context lengths, multiples of 32 (default: by device)")
+    parser.add_argument(
+        "--flex", action=argparse.BooleanOptionalAction, help="compile FlexAttention (default: on a card)"
+    )
     parser.add_argument("--rounds", type=int, default=3)
 
 
+def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bool) -> dict[str, Callable[[], Any]]:
+    """Those that take these shapes on this device."""
+    rows, keys = q.shape[2], k.shape[2]
+    mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
+
+    def sdpa(backend: SDPBackend) -> Callable[[], Any]:
+        grouped = backend != SDPBackend.EFFICIENT_ATTENTION  # which needs a KV head for each head
+        pair = [own if grouped else own.repeat_interleave(q.shape[1] // k.shape[1], 1) for own in (k, v)]
+
+        def attend() -> torch.Tensor:
+            with sdpa_kernel(backend):
+                return scaled_dot_product_attention(
+                    q, pair[0], pair[1], mask, is_causal=rows == keys, enable_gqa=grouped
+                )
+
+        return attend
+
+    def flexible() -> Callable[[], Any]:
+        blocks = create_block_mask(lambda batch, head, query, key: query >= key, None, None, rows, keys, q.device)
+        return functools.partial(
+            torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=blocks, enable_gqa=True
+        )
+
+    makers: dict[str, Callable[[], Any]] = {name: functools.partial(sdpa, own) for name, own in BACKENDS.items()}
+    peers = {}
+    for name, make in (makers | ({"FlexAttention": flexible} if flex else {})).items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                (peer := make())()
+            peers[name] = peer
+        except RuntimeError as error:
+            if q.is_cuda or name == "FlexAttention":
+                print(f"{name} is left out at {rows} x {keys}: {error!s:.100}", file=sys.stderr)
+    return peers
+
+
 class Cases:
-    def __init__(self, chosen: ops.Ops, config: Any, device: torch.device) -> None:
-        self.ops, self.config, self.device = chosen, config, device
+    def __init__(self, chosen: ops.Ops, config: Any, device: torch.device, flex: bool = False) -> None:
+        self.ops, self.config, self.device, self.flex = chosen, config, device, flex
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self.rng = np.random.default_rng(0)
 
@@ -57,16 +107,38 @@ class Cases:
         dense = [part[upload(pages, self.device)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
         dense_q = q.unflatten(0, (sequences, rows)).transpose(1, 2)
         ours = functools.partial(self.ops.paged_attention, q, k, v, batch, scale=self.config.head_dim**-0.5)
-        mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
-        peer = functools.partial(
-            scaled_dot_product_attention, dense_q, dense[0], dense[1], mask, is_causal=rows == keys, enable_gqa=True
-        )
+        peers = _attention_peers(dense_q, *dense, flex=self.flex and rows == keys)
         tolerance = 2 * TOLERANCE[self.dtype]  # both sides round
-        torch.testing.assert_close(ours()[0], peer().transpose(1, 2).flatten(0, 1), atol=tolerance, rtol=tolerance)
+        for peer in peers.values():
+            torch.testing.assert_close(ours()[0], peer().transpose(1, 2).flatten(0, 1), atol=tolerance, rtol=tolerance)
         if rows == keys:
-            return Case(f"prefill {keys}", ours, "SDPA", peer, 2 * q.numel() * keys / 1e12, "TFLOP/s")
+            return Case(f"prefill {keys}", ours, peers, 2 * q.numel() * keys / 1e12, "TFLOP/s")
         name = f"decode {sequences} x {keys}" if rows == 1 else f"{rows} new after {keys - rows}"
-        return Case(name, ours, "SDPA", peer, 2 * k.nbytes / 1e9, "GB/s")
+        return Case(name, ours, peers, 2 * k.nbytes / 1e9, "GB/s")
+
+    def fused(self, rows: int) -> Iterator[Case]:
+        """Beside the twins, which launch about what transformers does."""
+        config, twins = self.config, ops.load("torch")
+        sizes = config.hidden_size, config.intermediate_size
+        x, gate = (torch.randn(rows, size, dtype=self.dtype, device=self.device) for size in sizes)
+        q, kv = self.random(rows, config.num_attention_heads), self.random(2, rows, config.num_key_value_heads)
+        turns, pool = self.random(2, rows)[..., : config.head_dim // 2], torch.empty_like(kv)[:, :, None]
+        slots = torch.arange(rows, dtype=torch.int32, device=self.device)
+        for name, arguments, moved in (
+            ("rms_norm", (x, x[0], 1e-6), 2 * x.nbytes),
+            ("gated_activation", (gate, gate.clone()), 3 * gate.nbytes),
+            ("rope_write", (q, *kv, *turns, *pool, slots), 2 * (q.nbytes + kv.nbytes)),
+        ):
+            ours, twin = (functools.partial(getattr(own, name), *arguments) for own in (self.ops, twins))
+            yield Case(f"{name} {rows}", ours, {"PyTorch": twin}, moved / 1e9, "GB/s")
+
+    def ceilings(self) -> dict[str, float]:
+        size = 8192 if self.device.type == "cuda" else 1024
+        square = torch.randn(size, size, dtype=self.dtype, device=self.device)
+        first, second = torch.zeros((2, size << 16), dtype=torch.uint8, device=self.device)
+        works = {"TFLOP/s": functools.partial(torch.mm, square, square), "GB/s": functools.partial(second.copy_, first)}
+        ms = interleaved({unit: functools.partial(kernel_ms, work, self.device) for unit, work in works.items()}, 5)
+        return {"TFLOP/s": 2 * size**3 / 1e9 / ms["TFLOP/s"], "GB/s": 2 * len(first) / 1e6 / ms["GB/s"]}
 
     def copies(self, tokens: int) -> Iterator[Case]:
         kv_heads = self.config.num_key_value_heads
@@ -103,37 +175,42 @@ class Cases:
     def beside_a_copy(self, name: str, ours: Callable[[], Any], moved: int) -> Case:
         """The peer reads and writes as many bytes in all, so the speed-up is the share of the copy bandwidth."""
         first, second = torch.zeros((2, moved // 2), dtype=torch.uint8, device=self.device)
-        return Case(name, ours, "copy", functools.partial(second.copy_, first), moved / 1e9, "GB/s")
+        return Case(name, ours, {"copy": functools.partial(second.copy_, first)}, moved / 1e9, "GB/s")
 
     def all(self, lengths: list[int]) -> Iterator[Case]:
         for keys in lengths:
             for sequences, rows in (1, keys), (1, 16), (1, 1), (16, 1):
                 yield self.attention(sequences, rows, keys)
         yield from self.copies(min(max(lengths), 4096))
+        yield from self.fused(min(max(lengths), 4096))
+
+
+def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: int) -> Iterator[Row]:
+    for case in cases.all(lengths):
+        works = {"kvboost-triton": case.ours, **case.peers}
+        ms = interleaved(
+            {name: functools.partial(kernel_ms, work, cases.device) for name, work in works.items()}, rounds
+        )
+        for name, own in ms.items():
+            rate = 1000 * case.amount / own
+            figures = {"ms": own, "rate": rate, "unit": case.unit, "share of the ceiling": rate / ceilings[case.unit]}
+            yield {"case": case.name, "by": name, **figures, "our speed-up": own / ms["kvboost-triton"]}
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
-    chosen = ops.choose("triton" if on_card else "torch", device, [])
-    rows = []
-    for shape in arguments.shapes or (models.SHAPES[1:] if on_card else models.SHAPES[:1]):
-        for case in Cases(chosen, models.config_of(shape), device).all(
-            arguments.keys or ([2048, 16384] if on_card else [1024])
-        ):
-            peers = {"ours": case.ours, "peer": case.peer}
-            ms = interleaved(
-                {name: functools.partial(kernel_ms, work, device) for name, work in peers.items()}, arguments.rounds
-            )
-            rows.append(
-                {
-                    "shape": shape,
-                    "case": case.name,
-                    "ms": ms["ours"],
-                    "rate": 1000 * case.amount / ms["ours"],
-                    "unit": case.unit,
-                    "peer": case.peer_name,
-                    "peer ms": ms["peer"],
-                    "speed-up": ms["peer"] / ms["ours"],
-                }
-            )
-    return "Triton kernels, bf16" if on_card else "The PyTorch reference, fp32 (no card, so no Triton kernel ran)", rows
+    chosen, flex = ops.choose("triton" if on_card else "torch", device, []), arguments.flex
+    shapes = arguments.shapes or (models.SHAPES[1:] if on_card else models.SHAPES[:1])
+    makers = {own: Cases(chosen, models.config_of(own), device, on_card if flex is None else flex) for own in shapes}
+    ceilings, lengths = makers[shapes[0]].ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
+    rows = [
+        {**row, "case": f"{shape}, {row['case']}"}
+        for shape, cases in makers.items()
+        for row in _rows(cases, lengths, ceilings, arguments.rounds)
+    ]
+    what = "Triton kernels, bf16" if on_card else "The PyTorch twins, fp32 (no card, so no Triton kernel ran)"
+    return f"{what}. Ceilings: " + ", ".join(f"{rate:.3g} {unit}" for unit, rate in ceilings.items()), rows
+
+
+def plot(rows: list[Row]) -> Any:
+    return plots.bars(rows, "case", "by", {"share of the ceiling": "linear"})

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from kvboost_triton.cli.scenarios import SCENARIOS
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 _SHAPES = {
@@ -34,8 +36,24 @@ def config_of(shape: str, **changes: Any) -> Any:
 def byte_tokenizer() -> PreTrainedTokenizerFast:
     """A token for each byte, then <s> as 256 and </s> as 257."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    return _wrapped(_byte_level(models.BPE(vocabulary, [])))
+
+
+def word_tokenizer() -> PreTrainedTokenizerFast:
+    """Trained on the scenarios, so that they have about as many tokens as with a real model."""
+    tokenizer, alphabet = _byte_level(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    texts = [message["content"] for make in SCENARIOS.values() for prompt in make().prompts for message in prompt]
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    return _wrapped(tokenizer)
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return tokenizer
+
+
+def _wrapped(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     return PreTrainedTokenizerFast(
@@ -50,4 +68,8 @@ def load(name: str, device: torch.device) -> tuple[Any, Any]:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), AutoTokenizer.from_pretrained(name)
     torch.manual_seed(0)
     with device:
-        return AutoModelForCausalLM.from_config(config_of(name), dtype=dtype).eval(), byte_tokenizer()
+        return AutoModelForCausalLM.from_config(config_of(name), dtype=dtype).eval(), word_tokenizer()
+
+
+def describe(name: str, model: Any) -> str:
+    return f"{name}{' (random weights)' if name in SHAPES else ''}, {str(model.dtype).removeprefix('torch.')}"

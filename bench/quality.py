@@ -87,11 +87,11 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                     }
                 )
             print(f"{workload}: done", file=sys.stderr)
-    plot(rows, arguments.model, arguments.out / "quality.png")
+    _draw(rows, arguments.model, arguments.out / "quality.png")
     return f"{arguments.model}, moved text against a full prefill", rows
 
 
-def plot(rows: list[Row], title: str, path: Path) -> None:
+def _draw(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
@@ -107,8 +107,8 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         for strategy in dict.fromkeys(row["strategy"] for row in others):
             own = [row for row in others if row["strategy"] == strategy]
             shares = [100 * row["recomputed"] for row in own]
-            top.plot(shares, [row["KL"] for row in own], "o-", label=strategy)
-            bottom.plot(shares, [quality(row) for row in own], "o-")
+            top._draw(shares, [row["KL"] for row in own], "o-", label=strategy)
+            bottom._draw(shares, [quality(row) for row in own], "o-")
         bottom.axhline(quality(full), color="grey", linestyle="--", label="full prefill")
         top.set(title=workload, yscale="log", ylabel="KL from a full prefill")
         bottom.set(xlabel="moved tokens recomputed, %", ylim=(0, 104))

@@ -5,7 +5,6 @@ Nothing that a case computes is published, so each case meets the same cache.
 
 from __future__ import annotations
 
-import dataclasses
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -72,14 +71,14 @@ class Reader:
             if not repair.can_choose(place):
                 lead = place.rows(request, place.pending(request))
                 self.model.step([lead])
-                place.advance(lead)
+                place.advance(lead.positions)
             repair.choose(request, place, len(request.tokens))
             self.memory.settle(request, place)
         length = len(request.tokens)
         positions = np.concatenate([place.pending(request), np.arange(length, length + len(forced))])
         request.tokens.extend(forced)
         self.memory.grow(request, place)
-        rows = dataclasses.replace(place.rows(request, positions), wants_logits=len(forced) + 1)
+        rows = place.rows(request, positions)._replace(wants_logits=len(forced) + 1)
         logits = self.model.step([rows]).logits
         own = logits.argmax(-1).tolist()
         agreed = next((at for at, token in enumerate(forced) if token != own[at]), len(forced))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import functools
 import random
 import statistics
@@ -54,7 +53,7 @@ def _last_logits(engine: KVBoost, tokens: list[int], scheduler: Scheduler) -> Te
     place, prefix = scheduler.memory.look_up(request)
     if prefix.length != len(tokens) - SCORED or not scheduler.memory.place(request, place, prefix, 0):
         raise RuntimeError("the text was not found in the cache")
-    rows = dataclasses.replace(place.rows(request, place.pending(request)), wants_logits=SCORED)
+    rows = place.rows(request, place.pending(request))._replace(wants_logits=SCORED)
     logits = scheduler.model.step([rows]).logits
     scheduler.memory.release(request, place)
     return logits.cpu().double().log_softmax(-1)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from bench import models
+from bench import models, plots
 from bench.timing import Row, interleaved, wall_ms
 from kvboost_triton.engine import KVBoost
 
@@ -135,19 +135,34 @@ class Workloads:
 
         yield from self.compare(f"decode after {length}, per token", {"ours": ours, "HF generate": plain})
 
+    def batch(self, count: int) -> Iterator[Row]:
+        def ms_per_token(requests: int) -> float:
+            prompts = [self.tokens(NEW_TOKENS) for _ in range(requests)]
+            return self.timed(lambda: self.engine.generate_batch(prompts, 2 * DECODE_TOKENS)) / (
+                2 * DECODE_TOKENS * requests
+            )
+
+        peers = {"ours": lambda: ms_per_token(count), "one at a time": lambda: ms_per_token(1)}
+        yield from self.compare(f"{count} requests at once, per token", peers, min(self.rounds, 3))
+
+
+def plot(rows: list[Row]) -> Any:
+    return plots.bars(rows, "workload", "peer", {"speed-up": "log"})
+
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
     name = arguments.model or ("Qwen2.5-3B" if on_card else "SmolLM2-135M")
-    lengths = arguments.cached or ([1350, 4000, 16000] if on_card else [1350])
+    lengths = arguments.cached or ([1350, 4000, 16000] if on_card else [1350, 4000])
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
     with KVBoost(model, tokenizer) as engine:
         workloads, rows = Workloads(model, engine, arguments.rounds), list[Row]()
         for length in lengths:
-            rows += [*workloads.warm(length), *workloads.cold(length + NEW_TOKENS)]
+            rows += workloads.warm(length)
+        for length in lengths if on_card else lengths[:1]:
+            rows += workloads.cold(length + NEW_TOKENS)
         for length in arguments.shuffled:
             rows += workloads.shuffled(length)
-        rows += workloads.decode(lengths[0])
-    weights = "random weights" if name in models.SHAPES else "its own weights"
-    return f"{name} ({weights}), {str(model.dtype).removeprefix('torch.')}, backend {engine.backend}", rows
+        rows += [*workloads.decode(lengths[0]), *workloads.batch(8)]
+    return f"{models.describe(name, model)}, backend {engine.backend}", rows

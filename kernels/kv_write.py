@@ -51,13 +51,17 @@ def _kv_write(
     _copy(v, v_strides, row, head, v_pages + at, mask)
 
 
-def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
-    """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
-    rows, kv_heads, head_size = k.shape
+def check_pages(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
     if not (k.shape == v.shape == (len(slots), *k_pages.shape[2:]) and k_pages.shape == v_pages.shape):
         raise ValueError(f"{list(k.shape)} rows and {len(slots)} slots do not fit pages of {list(k_pages.shape)}")
     if not (k_pages.is_contiguous() and v_pages.is_contiguous() and slots.is_contiguous()):
         raise ValueError("the pages and the slots must be contiguous")
+
+
+def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
+    """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
+    check_pages(k, v, k_pages, v_pages, slots)
+    rows, kv_heads, head_size = k.shape
     width = padded(head_size)
     pairs = max(1, TILE_ELEMENTS // width)
     _kv_write[(-(-rows * kv_heads // pairs),)](

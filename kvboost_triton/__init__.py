@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         install_flash_attention,
         uninstall_flash_attention,
     )
-    from kvboost_triton.options import GenerationMode, RecomputeStrategy, StreamingConfig
+    from kvboost_triton.options import GenerationMode, RecomputeStrategy, SpeculativeConfig, StreamingConfig
     from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
     from kvboost_triton.runtime.generation import Generation
 
@@ -25,6 +25,7 @@ __all__ = [
     "GenerationResult",
     "KVBoost",
     "RecomputeStrategy",
+    "SpeculativeConfig",
     "StreamingConfig",
     "WarmResult",
     "flash_attention_available",

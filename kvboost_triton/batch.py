@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,17 +56,17 @@ class PagedBatch:
         width = 1 << (max(len(own) for own in pages) - 1).bit_length()
         packed = np.zeros(rows + count + 1 + count * width, dtype=np.int32)
         table = packed[rows + count + 1 :].reshape(count, width)
-        extents, start = [], 0
-        for index, (own_positions, own_pages) in enumerate(zip(positions, pages, strict=True)):
-            stop = start + len(own_positions)
-            packed[start:stop], packed[rows + index + 1] = own_positions, stop
-            table[index, : len(own_pages)] = own_pages
-            own = packed[start:stop]
-            first_page = int(table[index, 0]) if _consecutive(table[index, : len(own_pages)]) else None
-            extents.append(
-                Extent(start, stop, int(own.min()), int(own.max()), _consecutive(own), len(own_pages), first_page)
-            )
-            start = stop
+        starts = [0, *itertools.accumulate(map(len, positions))]
+        np.concatenate(positions, out=packed[:rows])
+        packed[rows : rows + count + 1], table[:] = starts, page_table(pages, width)
+        lowest, highest = (own.reduceat(packed[:rows], starts[:-1]).tolist() for own in (np.minimum, np.maximum))
+        # How far each sequence's pages go on as neighbours.
+        runs = np.pad(table == table[:, :1] + np.arange(width, dtype=np.int32), ((0, 0), (0, 1))).argmin(1).tolist()
+        extents = []
+        for index, ((start, stop), own) in enumerate(zip(itertools.pairwise(starts), pages, strict=True)):
+            consecutive = stop - start == 1 or bool((np.diff(packed[start:stop]) == 1).all())
+            first_page = int(own[0]) if runs[index] >= len(own) > 0 else None
+            extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(own), first_page))
         decodes = next((index for index, own in enumerate(positions) if len(own) > 1), count)
         on_device = upload(packed).split([rows, count + 1, count * width])
         return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents), packed[:rows])
@@ -85,8 +86,11 @@ class PagedBatch:
                 raise ValueError(f"position {wrong} is outside its sequence's {extent.pages} pages")
 
 
-def _consecutive(values: Ints) -> bool:
-    return len(values) == 1 or (values[-1] - values[0] == len(values) - 1 and bool((np.diff(values) == 1).all()))
+def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:
+    table = np.zeros((len(pages), width), dtype=np.int32)
+    for row, own in zip(table, pages, strict=True):
+        row[: len(own)] = own
+    return table
 
 
 def slots_of(pages: Sequence[int] | Ints, positions: Ints, page_size: int) -> Ints:

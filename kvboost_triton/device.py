@@ -1,12 +1,14 @@
-"""The accelerator's side of things: which device, how much memory, streams, events and pinned memory."""
+"""The accelerator's side of things: which device, how much memory, streams, events, graphs and pinned memory."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -95,6 +97,46 @@ class Streams:
     def host_waits(self, event: Event) -> None:
         if self._copies is not None:
             event.synchronize()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Recorder:
+    """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Runs `work` once. Returns what replays its launches, on the current stream."""
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                work()  # cuBLAS takes a workspace for each stream, which must not come from the graphs' pool
+                self._stream.synchronize()
+                # It makes tensors for the default generator, which the caller's own captures will write to.
+                with torch.inference_mode(False):
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # it would only hide the cause
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
+        finally:
+            current.wait_stream(self._stream)
+        return graph.replay
+
+
+def download(tensors: list[Tensor]) -> list[NDArray[np.float32]]:
+    """As fp32, which holds any token id, and with one wait for the device."""
+    flat = torch.cat([own.flatten().float() for own in tensors]).cpu().numpy()
+    ends = list(itertools.accumulate(own.numel() for own in tensors))
+    return [flat[end - own.numel() : end].reshape(own.shape) for own, end in zip(tensors, ends, strict=True)]
 
 
 def pinned(size: int, device: torch.device) -> Tensor:

@@ -9,18 +9,18 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
-
 from kvboost_triton import device as devices
-from kvboost_triton.model import loading, rerotation, support, untested
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model import loading, support
+from kvboost_triton.model.preparing import prepare
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
 from kvboost_triton.runtime import sizing, stats, verify
+from kvboost_triton.runtime.drafting import DraftModel
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
+from kvboost_triton.runtime.speculation import Lookup
 from kvboost_triton.runtime.text import Detokenizer, clause_ends
 from kvboost_triton.runtime.worker import Worker
 
@@ -40,18 +40,21 @@ class KVBoost:
         parsed = self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
-        placed = loading.adopt(model, parsed)
-        with devices.using(placed.device), torch.autocast(placed.device.type, enabled=False):
-            paged = PagedModel(placed, parsed)
-            if model.config.model_type not in support.TESTED:
-                untested.admit(paged, model)
-            rerotation.calibrate(paged)
-            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer))
+        loading.check_kind(model)
+        draft, config = None, parsed.speculative_config
+        if config and config.draft_model_id:
+            device = devices.resolve(parsed.device or model.device)
+            draft = DraftModel(os.fspath(config.draft_model_id), parsed, device, tokenizer, loading.hub_options(model))
+        paged = prepare(model, parsed)
+        if draft:
+            draft.serve(paged)
+        with devices.using(paged.device):
+            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer), draft or Lookup())
 
         self.tokenizer = tokenizer
         self.backend: str = paged.ops.name
         self.device = paged.device
-        settings = placed.module.generation_config
+        settings = paged.module.generation_config
         support.warn_of_ignored_settings(settings)
         self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
         eos = settings.eos_token_id
@@ -160,7 +163,8 @@ class KVBoost:
 
     def reset_cache(self) -> None:
         """Forget all cached text, on disk too, and zero the counters. Requests under way carry on."""
-        self._worker.call(lambda scheduler: scheduler.memory.reset())
+        self._prompts.segments.clear()
+        self._worker.call(Scheduler.reset)
 
     def flush(self) -> None:
         """Wait until all cached text is on disk, if there is a disk cache."""
@@ -183,7 +187,7 @@ class KVBoost:
     def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
         defaults = {name: value for name, value in self._defaults.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
-        tokens = self._prompts.encode(prompt, reply=reply)
+        tokens = self._prompts.encode(prompt, parsed, reply=reply)
         return Request(tokens, parsed, Detokenizer(self.tokenizer, parsed.stop), self._eos, self._limit, started)
 
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:

@@ -19,6 +19,9 @@ from kvboost_triton.selfcheck import Shape
 _HOMES = {
     "paged_attention": "attention",
     "kv_write": "kv_write",
+    "rope_write": "rope",
+    "rms_norm": "norm",
+    "gated_activation": "activation",
     "paged_gather": "gather",
     "deviation": "deviation",
     "attention_mass": "mass",
@@ -34,6 +37,9 @@ class Ops:
     name: str  # "triton" or "torch"
     paged_attention: Callable[..., tuple[Tensor, Tensor | None]]
     kv_write: Callable[..., None]
+    rope_write: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    gated_activation: Callable[..., Tensor]
     paged_gather: Callable[..., None]
     deviation: Callable[..., Tensor]
     attention_mass: Callable[..., Tensor]

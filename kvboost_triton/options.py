@@ -81,7 +81,7 @@ def _text(value: Any) -> str:
 def _path(value: Any) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "\0" in path:
-        raise _Expected("a folder's path")
+        raise _Expected("a folder's path or a name")
     return path
 
 
@@ -101,6 +101,13 @@ def _stop(value: Any) -> tuple[str, ...]:
 _flag = _choice(True, False)
 
 
+def _checked(name: str, parse: Parser, value: Any) -> Any:
+    try:
+        return parse(value)
+    except _Expected as expected:
+        raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+
+
 def _option(default: Any, parse: Parser, meaning: str = "") -> Any:
     return field(default=default, metadata={"parse": parse, "help": meaning})
 
@@ -117,11 +124,8 @@ class _Validated:
                 close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
                 raise ValueError(f"unknown option {name!r}: {hint}")
-            try:
-                if value is not None:
-                    values[name] = known[name].metadata["parse"](value)
-            except _Expected as expected:
-                raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+            if value is not None:
+                values[name] = _checked(name, known[name].metadata["parse"], value)
         return cls(**values)
 
 
@@ -135,17 +139,30 @@ class StreamingConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            try:
-                if value is not None:
-                    object.__setattr__(self, name, _integer(int(name == "vram_budget_bytes"))(value))
-            except _Expected as expected:
-                raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+            if value is not None:
+                object.__setattr__(self, name, _checked(name, _integer(int(name == "vram_budget_bytes")), value))
 
 
-def _streaming(value: Any) -> StreamingConfig:
-    if not isinstance(value, StreamingConfig):
-        raise _Expected("a StreamingConfig")
-    return value
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """Where drafts come from: a smaller model with the same tokenizer or, with none, the text so far."""
+
+    draft_model_id: str | os.PathLike[str] | None = None
+    draft_k: int = 5  # the most tokens in a draft
+
+    def __post_init__(self) -> None:
+        if self.draft_model_id is not None:
+            object.__setattr__(self, "draft_model_id", _checked("draft_model_id", _path, self.draft_model_id))
+        object.__setattr__(self, "draft_k", _checked("draft_k", _integer(1, 32), self.draft_k))
+
+
+def _instance(kind: type) -> Parser:
+    def parse(value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise _Expected(f"a {kind.__name__}")
+        return value
+
+    return parse
 
 
 @dataclass(frozen=True)
@@ -177,7 +194,9 @@ class EngineOptions(_Validated):
     overlap_k: int = _option(4, _integer(0), "the first tokens of a moved span, which are always repaired")
     sink_tokens: int = _option(4, _integer(0), "the first tokens of a prompt, which never come from a moved span")
     chunk_boundary_window: int = _option(0, _integer(0), "a moved span's edges retreat to punctuation this near")
-    streaming_config: StreamingConfig | None = _option(None, _streaming)
+    streaming_config: StreamingConfig | None = _option(None, _instance(StreamingConfig))
+    speculative_config: SpeculativeConfig | None = _option(None, _instance(SpeculativeConfig))
+    cuda_graphs: bool = _option(True, _flag, "replay short steps as CUDA graphs")
 
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.w4 import Weights
 
@@ -88,6 +89,17 @@ def _pairs(
     reference.kv_write(k, v, *theirs[0], slots)
     yield "KV write", 0, ours, theirs
 
+    q, angles = random(40, shape.heads), random(40)[:, : shape.half].repeat(1, 2)  # as transformers lays them out
+    cos, sin = angles.cos()[:, : shape.half], angles.sin()[:, : shape.half]
+    got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots), ours]
+    expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots), theirs]
+    yield "RoPE and KV write", 2 * tolerance, _joined(got), _joined(expected)  # both sides round values of up to 4
+
+    weight = random() / 4
+    yield "RMSNorm", 2 * tolerance, kernels.rms_norm(q, weight, 0.1), reference.rms_norm(q, weight, 0.1)
+    gated = [_joined([ops.gated_activation(k, v / 4, kind) for kind in KINDS]) for ops in (kernels, reference)]
+    yield "gated activation", 2 * tolerance, gated[0], gated[1]
+
     ours, theirs = pool.clone(), pool.clone()
     kernels.paged_gather(ours, slots[:20], ours, slots[20:])
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
@@ -135,5 +147,5 @@ def _pairs(
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
 
-def _joined(parts: list[Tensor | None]) -> Tensor:
+def _joined(parts: Sequence[Tensor | None]) -> Tensor:
     return torch.cat([part.cpu().double().flatten() for part in parts if part is not None])

@@ -17,7 +17,7 @@ from kvboost_triton.cache.chunk import Chunk, content_hash, loose_root, prefix_h
 from kvboost_triton.cache.chunkfile import Damaged, Header, NewerFormat
 from kvboost_triton.cache.folder import CHUNK_NAME, Folder
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Complaints
+from kvboost_triton.complaints import Complaints
 from kvboost_triton.packing import Layout, Packed
 
 _LARGE, _REST = 1000, 20  # listing a folder of so many files takes at most one part in so many of the time

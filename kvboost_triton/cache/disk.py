@@ -21,7 +21,8 @@ from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.chunkfile import Header
 from kvboost_triton.cache.folder import UNFINISHED, Folder
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Carrier, Complaints, outgoing, whole_tokens
+from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
+from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from kvboost_triton.cache.arena import Arena, Run
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.eviction import EvictionOrder
-from kvboost_triton.cache.tier import Carrier, Complaints, outgoing, whole_tokens
+from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
+from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -57,18 +55,3 @@ def whole_tokens(chunk: Chunk, layout: Layout) -> int:
 def outgoing(chunk: Chunk, packed: Packed, page_size: int) -> Parcel:
     offsets = np.arange(len(chunk.tokens), dtype=np.int32) + chunk.start % page_size
     return Parcel(packed, slots_of(chunk.pages, offsets, page_size), chunk.start, chunk.long_rope)
-
-
-class Complaints:
-    """Warns once of each kind of fault."""
-
-    def __init__(self) -> None:
-        self._made: set[str] = set()
-
-    def __call__(self, kind: str, message: str) -> None:
-        if kind not in self._made:
-            self._made.add(kind)
-            try:
-                warnings.warn(message, stacklevel=2)
-            except Warning:  # a filter has made it an error, which must not stop the scheduler's thread
-                logging.getLogger("kvboost_triton").warning(message)

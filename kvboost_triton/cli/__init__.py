@@ -11,7 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kvboost_triton.options import EngineOptions, RequestOptions, StreamingConfig
+from kvboost_triton.cli.scenarios import SCENARIOS
+from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VRAM = "the device memory to fit in, such as 8GB (default: what is free)"
@@ -52,6 +53,10 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
     """The options of one kind that the command line sets, checked."""
     given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
+    draft = {name: getattr(arguments, name, None) for name in ("draft_model_id", "draft_k")}
+    draft = {name: value for name, value in draft.items() if value is not None}
+    if options is EngineOptions and (draft or getattr(arguments, "speculate", False)):
+        given["speculative_config"] = SpeculativeConfig(**draft)
     options.parse(given)
     return {name: value for name, value in given.items() if value is not None}
 
@@ -59,7 +64,8 @@ def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestO
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvboost-triton", description="KV cache reuse for Hugging Face models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="run a chat and shuffled documents beside plain transformers")
+    demo = commands.add_parser("demo", help="run a scenario beside plain transformers")
+    demo.add_argument("name", nargs="?", choices=SCENARIOS, help="default: chat, then rag")
     generate = commands.add_parser("generate", help="answer one prompt")
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
@@ -67,6 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     for command in demo, generate:
         command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
         _add_flags(command, "engine", EngineOptions)
+        group = command.add_argument_group("speculative decoding")
+        group.add_argument("--speculate", action="store_true", help="draft tokens by looking them up in the text")
+        group.add_argument("--draft-model", dest="draft_model_id", metavar="NAME", help="draft with this model instead")
+        group.add_argument("--draft-k", type=_value, metavar="X", help="the most tokens in a draft (default: 5)")
     generate.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
     doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
     doctor.add_argument("--device", help="the device to check (default: the best one present)")

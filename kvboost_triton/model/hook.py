@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -39,6 +39,9 @@ class Step:
 
     attend: Attend
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
+    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then its cos and sin
+    angles: list[Tensor] = field(default_factory=list)  # those that the current layer has left to us
+    products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
 
 
 # Some architectures drop unknown keywords on the way down to attention, so the step travels beside the call.
@@ -68,7 +71,12 @@ def _attention(
     number: Any = module.layer_idx
     layer = Layer(number, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
     q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    return current_step().attend(layer, q, k, v)[None], None
+    step = current_step()
+    if step.angles and step.attend_unturned:
+        cos, sin = (own[0, :, : own.shape[2] // 2] for own in step.angles)  # their second halves repeat the first
+        step.angles.clear()
+        return step.attend_unturned(layer, q, k, v, cos, sin)[None], None
+    return step.attend(layer, q, k, v)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -24,7 +24,7 @@ from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code")
-_SOURCE = "_kvboost_triton_checkpoint"
+_SOURCE, _HUB = "_kvboost_triton_checkpoint", "_kvboost_triton_hub"
 
 
 def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
@@ -76,6 +76,17 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
 
     A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
     """
+    model, tokenizer = _load(name, options, dict(hub))
+    setattr(model, _HUB, hub)
+    return model, tokenizer
+
+
+def hub_options(model: Any) -> dict[str, Any]:
+    """Those that the model was loaded with, for what else is loaded beside it. A revision is the model's alone."""
+    return {name: value for name, value in getattr(model, _HUB, {}).items() if name != "revision"}
+
+
+def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
     settings, config, scheme = _settings(name, options, hub)
     dtype = _dtype(settings, options, devices.resolve(options.device))
     trusted = bool(hub.pop("trust_remote_code", False))
@@ -109,13 +120,16 @@ def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     return weights
 
 
-def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
-    """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
+def check_kind(model: Any) -> None:
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "generate"):
         raise ValueError(
             f"model must be a transformers causal language model, not {type(model).__name__}; "
             "to load one by name, use from_pretrained()"
         )
+
+
+def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
+    """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
     if model.config.model_type in internlm.MODEL_TYPES and not isinstance(model, internlm.LlamaForCausalLM):
         original, model = model, internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
         model.to(original.device).generation_config = original.generation_config

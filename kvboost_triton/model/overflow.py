@@ -14,7 +14,8 @@ from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.model.hook import Attend, Layer
 
 if TYPE_CHECKING:
-    from kvboost_triton.model.paged import PagedModel, Rows
+    from kvboost_triton.model.paged import PagedModel
+    from kvboost_triton.model.step import Rows
 
 SEGMENT = 512  # host memory is taken for so many tokens at a time
 

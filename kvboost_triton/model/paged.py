@@ -4,52 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from kvboost_triton.batch import Ints, PagedBatch, slots_of
+from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.model import hook, rope
+from kvboost_triton.model.graphs import Graphs
 from kvboost_triton.model.hook import Layer
-from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.placing import Placed
 from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.staging import Staging
+from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Layout, Record
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import Shape
 
-
-@dataclass(frozen=True)
-class Rows:
-    """One sequence's part in a step."""
-
-    tokens: Ints
-    positions: Ints  # ascending
-    pages: Sequence[int]
-    wants_logits: int = 0  # those of its last so many rows
-    long_rope: bool = False
-    overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
-
-
-class StepOutput(NamedTuple):
-    logits: Tensor  # [rows that wanted them, vocabulary]
-    norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
+_version = operator.attrgetter("_version")
 
 
 class PagedModel:
     """Takes over a model, which must be the engine's own copy, and owns the memory of the pages."""
 
     def __init__(self, placed: Placed, options: EngineOptions) -> None:
-        self.module, self.device, self.plan, self.streamer = placed
+        self.module, self.device, self.plan, self.streamer, self.shared = placed
         model, self.dtype = self.module, self.module.dtype
         self._embedding_device = model.get_input_embeddings().weight.device
         self.config = model.config.get_text_config()
@@ -82,13 +68,20 @@ class PagedModel:
         self.staging = Staging(
             self.device, max(self.page_bytes, self.layout.block_bytes), self.page_bytes // len(self.layers)
         )
+        self.graphs: Graphs | None = None
+        # The twins, experts and streamed layers all take decisions on the host. A plan has no room for graphs.
+        steady = self.ops.name == "triton" and not (self.plan or getattr(self.config, "num_experts_per_tok", None))
+        if options.cuda_graphs and steady and devices.has_graphs(self.device):
+            self.graphs = Graphs(self.device, self.page_size, self.context_length, options.max_batch_size)
         self.allocate(0)
-        self._shared = [weight for weight in model.parameters() if not weight.is_inference()]
-        self._writes = sum(weight._version for weight in self._shared)
+        self._watched = [own for own in self.shared if isinstance(own, nn.Parameter) and not own.is_inference()]
+        self._writes = sum(map(_version, self._watched))
 
     def allocate(self, pages: int) -> None:
         """Replace the pool. On the host, memory is only taken as pages get written."""
         size = (len(self.layers), 2, pages, self.page_size, self.kv_heads, self.head_size)
+        if self.graphs:
+            self.graphs.clear()
         self.pool, self.planes = torch.empty(0), []  # the old one goes first
         with torch.inference_mode(False):
             self.pool = torch.empty(size, dtype=self.dtype, device=self.device)
@@ -98,51 +91,66 @@ class PagedModel:
         """Let go of all device and pinned memory now, whoever still refers to this object."""
         self.allocate(0)
         self.staging.close()
-        del self.module, self.streamer, self._shared
+        del self.module, self.streamer, self.shared, self._watched
+        self.graphs = None
         devices.release_cached(self.device)
 
     def weights_changed(self) -> bool:
         """Whether the caller, who shares the weights, has written to one since the last time that this was asked."""
-        before, self._writes = self._writes, sum(weight._version for weight in self._shared)
+        before, self._writes = self._writes, sum(map(_version, self._watched))
         return before != self._writes
 
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above
 
+    @torch.inference_mode()
     def step(self, parts: Sequence[Rows]) -> StepOutput:
-        """Compute the rows, and write their KV to their pages. Nothing here waits for the device."""
-        ends = np.cumsum([len(part.tokens) for part in parts]).tolist()
-        inside = [part for part in parts if not part.overflow]
-        columns = [
-            [part.positions for part in parts],
-            [np.full_like(part.tokens, part.long_rope) for part in parts],
-            [np.arange(end - part.wants_logits, end) for end, part in zip(ends, parts, strict=True)],
-            [slots_of(part.pages, part.positions, self.page_size) for part in inside],
-        ]
-        flat = np.concatenate([own for column in columns for own in column], dtype=np.int32)
-        positions, long_rows, keep, slots = self.upload(flat).split([sum(map(len, own)) for own in columns])
-
-        ways = [(part.overflow.attention(part), len(part.tokens)) for part in parts if part.overflow]
+        """Compute the rows, and write their KV to their pages. Only the capture of a graph waits for the device."""
+        if self.graphs and (output := self.graphs.step(parts, self._compute)):
+            return output
+        flat, rows = flatten(parts, self.page_size), sum(len(part.tokens) for part in parts)
+        inputs = self._inputs(flat, rows)
+        inside, batch = [part for part in parts if not part.overflow], None
         if inside:
             batch = PagedBatch.build([part.positions for part in inside], [part.pages for part in inside], self.upload)
-            ways.insert(0, (functools.partial(self.attend_in_pool, batch, slots), len(slots)))
-        norms = []
+        beyond = [(part.overflow.attention(part), len(part.tokens)) for part in parts if part.overflow]
+        return self._compute(inputs, batch, beyond)
 
-        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _inputs(self, flat: Ints, rows: int) -> Inputs:
+        inputs = Inputs.of(self.upload(flat), rows)
+        return (
+            inputs if self._embedding_device == self.device else inputs._replace(tokens=torch.from_numpy(flat[:rows]))
+        )
+
+    def _compute(
+        self, inputs: Inputs, batch: PagedBatch | None, beyond: Sequence[tuple[hook.Attend, int]] = ()
+    ) -> StepOutput:
+        """The batch's rows attend in the pool. Those that follow have a way of their own for each sequence."""
+        ways, norms = list(beyond), []
+        if batch:
+            slots = inputs.slots[: len(batch.positions)]
+            ways.insert(0, (functools.partial(self.attend_in_pool, batch, slots), len(slots)))
+
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
             if layer.number == len(self.layers) // 2:
                 norms.append(torch.linalg.vector_norm(k, dim=(1, 2), dtype=torch.float32))
             if len(ways) == 1:
-                return ways[0][0](layer, q, k, v)
+                return ways[0][0](layer, q, k, v, *angles)
             shares = zip(*(own.split([rows for _, rows in ways]) for own in (q, k, v)), strict=True)
             return torch.cat([way(layer, *share) for (way, _), share in zip(ways, shares, strict=True)])
 
-        tokens = np.concatenate([part.tokens for part in parts])
-        logits, finite = self._forward(hook.Step(attend, long_rows), tokens, positions, keep)
+        logits, finite = self._forward(hook.Step(attend, inputs.long_rows, None if beyond else attend), inputs)
         return StepOutput(logits, norms[0].where(finite, torch.nan))
 
-    def attend_in_pool(self, batch: PagedBatch, slots: Tensor, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend_in_pool(
+        self, batch: PagedBatch, slots: Tensor, layer: Layer, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor
+    ) -> Tensor:
+        """With `angles`, a cosine and a sine, RoPE has yet to be applied."""
         pages = self.planes[layer.number]
-        self.ops.kv_write(k, v, *pages, slots)
+        if angles:
+            q = self.ops.rope_write(q, k, v, *angles, *pages, slots)
+        else:
+            self.ops.kv_write(k, v, *pages, slots)
         return self.ops.paged_attention(q, *pages, batch, **layer.options)[0]
 
     def as_rows(self, buffer: Tensor, count: int, layers: int | None = None) -> tuple[Tensor, Tensor]:
@@ -162,22 +170,30 @@ class PagedModel:
         source, target, by = self.upload(np.stack([read, write, shifts]))
         self.ops.paged_gather(self.pool, source, self.pool, target, self.frequencies[long_rope].rotation(by))
 
-    def trial(self, attend: hook.Attend, tokens: Ints, positions: Ints, long_rope: bool = False) -> None:
+    def trial(
+        self,
+        attend: hook.Attend,
+        tokens: Ints,
+        positions: Ints,
+        long_rope: bool = False,
+        attend_unturned: Callable[..., Tensor] | None = None,
+    ) -> None:
         """Run the model for what `attend` does, which may cut it short."""
-        places, long_rows = self.upload(np.stack([positions, np.full_like(tokens, long_rope)]))
+        flat = np.concatenate([tokens, positions, np.full_like(tokens, long_rope), np.full_like(tokens, -1)])
+        inputs = self._inputs(flat, len(tokens))
         with contextlib.suppress(hook.StopForward):
-            self._forward(hook.Step(attend, long_rows), tokens, places, places[:0])
+            self._forward(hook.Step(attend, inputs.long_rows, attend_unturned), inputs)
 
     @torch.inference_mode()
-    def _forward(self, step: hook.Step, tokens: Ints, positions: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, step: hook.Step, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The logits of the rows to keep, and whether each row is finite."""
         reset = hook.STEP.set(step)
         try:
             logits = self.module(
-                input_ids=devices.upload(tokens.astype(np.int64), self._embedding_device)[None],
-                position_ids=positions.long()[None],
+                input_ids=inputs.tokens.long()[None],
+                position_ids=inputs.positions.long()[None],
                 use_cache=False,
-                logits_to_keep=keep.long(),
+                logits_to_keep=inputs.keep.long(),
                 output_hidden_states=False,
                 output_attentions=False,
                 return_dict=True,

@@ -25,6 +25,7 @@ class Placed(NamedTuple):
     device: torch.device
     plan: Plan | None = None  # set where memory is short, or was budgeted
     streamer: Streamer | None = None
+    shared: tuple[Tensor, ...] = ()  # the tensors that are still the caller's too
 
 
 def _is_there(model: PreTrainedModel, device: torch.device) -> bool:
@@ -54,7 +55,7 @@ def place(
     streamer = Streamer(plan, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = planner.is_tied(model)
+    tied, original = planner.is_tied(model), set(planner.tensors(model))
 
     def settle(module: nn.Module, target: torch.device | None) -> None:
         """One module's own tensors. Buffers keep their dtype, as inv_freq must."""
@@ -87,4 +88,4 @@ def place(
             streamer.adopt(layer)
     if source or streamer:
         devices.release_cached(device)
-    return Placed(model, device, plan, streamer)
+    return Placed(model, device, plan, streamer, tuple(original.intersection(planner.tensors(model))))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.model.hook import Layer, StopForward
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.step import Rows
 
 DEVIATION_LAYER = 1  # the first whose keys and values depend on other tokens
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.step import Rows
 from kvboost_triton.model.support import UnsupportedModel
 
 # The largest difference allowed, as a share of the logits' spread.

@@ -121,6 +121,8 @@ class Memory:
             spilling.fill(place, beyond, table[own:].tolist(), self._fetcher, size)
 
         chain = Chain(place.root, published=0 if absent else length, long_rope=place.long_rope, norms=place.norms)
+        if not absent and not beyond and length >= self.store.chunk_size:
+            chain.tip = prefix.chunks[length // self.store.chunk_size - 1]
         chain.lossy = max((min(chunk.start + count, length) for chunk, count in lossy.items() if count), default=0)
         chain.provenance = max([Provenance(chain.lossy > 0), *(chunk.provenance for chunk in prefix.chunks)])
         chain.limit = place.spans[0].start if place.spans else own * size if place.overflow else Chain.limit
@@ -174,9 +176,9 @@ class Memory:
                 )
                 place.chains.append(chain)
 
-    def grow(self, request: Request, place: Placement) -> bool:
-        """Make room for the request's latest token, if there is any."""
-        if not place.overflow and (needed := self._pages_for(len(request.tokens)) - len(place.pages)):
+    def grow(self, request: Request, place: Placement, ahead: int = 0) -> bool:
+        """Make room for the request's latest token and so many more, if there is any."""
+        if (needed := self._pages_for(len(request.tokens) + ahead) - len(place.pages)) > 0 and not place.overflow:
             if self.pool.available < needed:
                 return False
             place.pages.extend(self.store.allocate(needed))
@@ -197,7 +199,7 @@ class Memory:
             with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
                 spilling.publish(request, place, self.store)
         place.overflow = None
-        if request.finish_reason and (place.origins == Origin.MOVED).any():
+        if request.finish_reason and (place.origins == Origin.MOVED.value).any():
             self._spans.revisits.record(place.root, request.tokens, place.history)
 
     def shrink(self, pages: int) -> None:

@@ -12,19 +12,22 @@ import jinja2
 import numpy as np
 
 from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.options import GenerationMode, RequestOptions
+from kvboost_triton.runtime.segments import Segments
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
+_DEFAULTS = RequestOptions()
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int, limit: int, limit_name: str) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
-        self._private = copy.deepcopy(tokenizer)
+        self.segments = Segments(copy.deepcopy(tokenizer))
         self._limit, self._limit_name = limit, limit_name
 
-    def encode(self, prompt: Prompt, *, reply: bool = True) -> Tokens:
+    def encode(self, prompt: Prompt, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
         """With `reply`, chat messages end in the template's opening of an assistant's turn."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -36,9 +39,9 @@ class PromptEncoder:
         if isinstance(prompt, str):
             # Text that has been through a chat template already carries its BOS.
             bos = self._tokenizer.bos_token
-            ids = self._tokenize(prompt, special=not (bos and prompt.startswith(bos)))
+            ids = self._tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
         elif isinstance(prompt[0], Mapping):
-            ids = self._tokenize(self._render(prompt, reply), special=False)
+            ids = self._tokenize(self._render(prompt, reply), options, special=False)
         if not ids:
             raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
         if len(ids) > self._limit:
@@ -58,7 +61,7 @@ class PromptEncoder:
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
-    def _tokenize(self, text: str, special: bool) -> list[int]:
+    def _tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
         # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
         length = 8 * self._limit + 4096
         while True:
@@ -67,15 +70,15 @@ class PromptEncoder:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-            ids = self._private(piece, add_special_tokens=special, return_attention_mask=False, verbose=False)
+            ids = self.segments.encode(piece, special, options.cache_salt, options.mode != GenerationMode.BASELINE)
             if length >= len(text):
-                return ids["input_ids"]
-            if len(ids["input_ids"]) > self._limit + 256:
+                return ids
+            if len(ids) > self._limit + 256:
                 raise self._too_long(f"more than {self._limit}")
             length *= 2
 
     def _checked(self, ids: Sequence[Any]) -> Tokens:
-        for kind in set(map(type, ids)):
+        for kind in () if isinstance(ids, array) else set(map(type, ids)):
             if kind is bool or not issubclass(kind, numbers.Integral):
                 hint = "; generate_batch() takes several prompts" if issubclass(kind, str | list) else ""
                 raise ValueError(f"{_KINDS}, and this list holds a {kind.__name__}{hint}")

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Tokens
 from kvboost_triton.cache.store import Chain
 from kvboost_triton.cache.windows import Span
 from kvboost_triton.model.overflow import Overflow
-from kvboost_triton.model.paged import Rows
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import GenerationResult, Origin, TokenLogprob
 from kvboost_triton.runtime.generation import Channel, Piece
 from kvboost_triton.runtime.revisits import History
-from kvboost_triton.runtime.sampling import Sampler, token_logprob
+from kvboost_triton.runtime.sampling import Choice, Sampler
 from kvboost_triton.runtime.text import Detokenizer
+
+
+def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    # Against an enum, rather than its value, NumPy would first widen the array.
+    return (origins == Origin.PREFIX.value) | (origins == Origin.MOVED.value)
 
 
 @dataclass(eq=False)
@@ -57,11 +62,24 @@ class Placement:
         overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
         return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.long_rope, overflow)
 
-    def advance(self, rows: Rows, norms: NDArray[np.float32] | float = 0.0) -> None:
-        self.norms.frombytes(bytes(4 * (int(rows.positions[-1]) + 1 - len(self.norms))))
-        np.frombuffer(self.norms, dtype=np.float32)[rows.positions] = norms
-        rest = self.todo[len(rows.positions) :] if self.todo is not None else rows.positions[:0]
-        self.todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(rows.positions[-1]) + 1)
+    def rows_ahead(self, request: Request, draft: Sequence[int] = ()) -> Rows:
+        """The request's last token and a draft of the next ones, each with logits."""
+        last, count = len(request.tokens) - 1, 1 + len(draft)
+        tokens, positions = np.array([request.tokens[last], *draft], np.int32), np.arange(last, last + count, dtype="i")
+        overflow = self.overflow if self.overflow and last >= self.overflow.start else None
+        return Rows(tokens, positions, self.pages, count, self.long_rope, overflow)
+
+    def advance(self, positions: Ints, norms: NDArray[np.float32] | float = 0.0) -> None:
+        self.norms.frombytes(bytes(4 * max(0, int(positions[-1]) + 1 - len(self.norms))))
+        np.frombuffer(self.norms, dtype=np.float32)[positions] = norms
+        rest = self.todo[len(positions) :] if self.todo is not None else positions[:0]
+        self.todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(positions[-1]) + 1)
+
+    def advance_by_one(self, norm: float) -> None:
+        """For a token of the answer, before which all is computed."""
+        self.norms.frombytes(bytes(4 * (self.computed - len(self.norms))))
+        self.norms.append(norm)
+        self.todo, self.computed = None, self.computed + 1
 
 
 class Request:
@@ -109,15 +127,20 @@ class Request:
 
     @property
     def cached_tokens(self) -> int:
-        return int(np.count_nonzero((self.origins == Origin.PREFIX) | (self.origins == Origin.MOVED)))
+        return int(np.count_nonzero(_reused(self.origins)))
 
     @property
     def recomputed_tokens(self) -> int:
-        return int(np.count_nonzero(self.origins == Origin.REPAIRED))
+        return int(np.count_nonzero(self.origins == Origin.REPAIRED.value))
 
     @property
     def answering(self) -> bool:
         return len(self.tokens) > self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that are still to come."""
+        return self._max_length - len(self.tokens)
 
     @property
     def reusable(self) -> Tokens:
@@ -127,15 +150,19 @@ class Request:
     def note_origins(self, origins: NDArray[np.uint8]) -> None:
         """A request that is placed again finds its own work in the cache, and that is not reuse."""
         if not self.answering:
-            reused = np.isin(self.origins, (Origin.PREFIX, Origin.MOVED)) | (not self._placed)
-            self.origins, self._placed = np.where(reused, origins, self.origins), True
+            reused = np.where(_reused(self.origins), origins, self.origins) if self._placed else origins.copy()
+            self.origins, self._placed = reused, True
 
-    def accept(self, token: int, logits: Tensor) -> None:
+    def shadow(self, tokens: list[int], options: RequestOptions) -> Request:
+        """A request for another model to read the same text with. It gives no answer."""
+        return Request(array("i", tokens), options, self._text, self._eos, len(tokens), self._started)
+
+    def accept(self, choice: Choice) -> None:
+        token = choice.token
         if not self.answering:
-            self._first_token_at = time.perf_counter()
-            self._first_logits = logits.cpu().float().numpy().copy()
-        if self.options.logprobs is not None:
-            self._logprobs.append(token_logprob(logits, token, self.options.logprobs))
+            self._first_token_at, self._first_logits = time.perf_counter(), choice.logits
+        if choice.logprob:
+            self._logprobs.append(choice.logprob)
         self.tokens.append(token)
         self.sampler.record(token)
         self.channel.put(Piece(token, "" if token in self._eos else self._text.add(token)))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost_triton.cache.chunk import Tokens
-from kvboost_triton.device import upload
+from kvboost_triton.device import download, upload
+from kvboost_triton.model.step import StepOutput
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import TokenLogprob
 
@@ -20,52 +24,108 @@ class Sampler:
 
     def __init__(self, options: RequestOptions, prompt: Tokens) -> None:
         self.options, self._prompt = options, prompt
+        self.samples = options.samples
+        self.penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         # Without a seed it takes one from PyTorch's generator, so that torch.manual_seed() has its usual effect.
         needs_seed = options.samples and options.seed is None
         self._seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else options.seed or 0
         self._generator: torch.Generator | None = None
-        self._in_prompt: Tensor | None = None
-        self._counts: Tensor | None = None
+        self._noise: deque[Tensor] = deque()
+        self._seen: Tensor | None = None
 
-    def penalise(self, scores: Tensor) -> None:
-        options = self.options
-        if options.repetition_penalty == 1 and not options.presence_penalty and not options.frequency_penalty:
-            return
-        if self._counts is None or self._in_prompt is None:
-            self._in_prompt = upload(np.bincount(self._prompt, minlength=len(scores))[: len(scores)] > 0, scores.device)
-            self._counts = torch.zeros_like(scores)
-        generated = self._counts > 0
-        weakened = torch.where(scores < 0, scores * options.repetition_penalty, scores / options.repetition_penalty)
-        torch.where(generated | self._in_prompt, weakened, scores, out=scores)
-        scores -= self._counts * options.frequency_penalty + generated * options.presence_penalty
-        scores.nan_to_num_()
+    def seen(self, like: Tensor) -> Tensor:
+        """How often each token has been generated, plus a half for those in the prompt."""
+        if self._seen is None:
+            in_prompt = np.bincount(self._prompt, minlength=len(like))[: len(like)] > 0
+            self._seen = upload(in_prompt, like.device) * 0.5
+        return self._seen
 
-    def fill(self, noise: Tensor) -> None:
-        """Each request draws from its own generator, so its tokens do not depend on its neighbours."""
+    def noise(self, ahead: int, like: Tensor) -> Tensor:
+        """For the token so far past the next. Each token has its own, whatever the batch and the drafts were."""
         if self._generator is None:
-            self._generator = torch.Generator(noise.device).manual_seed(self._seed)
-        noise.uniform_(generator=self._generator)
+            self._generator = torch.Generator(like.device).manual_seed(self._seed)
+        while len(self._noise) <= ahead:
+            self._noise.append(torch.empty_like(like).uniform_(generator=self._generator))
+        return self._noise[ahead]
 
     def record(self, token: int) -> None:
-        if self._counts is not None:
-            self._counts[token] += 1
+        if self._seen is not None:
+            self._seen[token : token + 1].add_(1)
+        if self._noise:
+            self._noise.popleft()
+
+    def release(self) -> None:
+        """A caller may keep a finished request for long, and this is device memory."""
+        self._seen = None
+        self._noise.clear()
 
 
-def sample(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
-    """A token for each row of [requests, vocabulary] logits, which are left as they are."""
-    scores = logits.to(torch.float32, copy=True)
-    for row, sampler in enumerate(samplers):
-        sampler.penalise(scores[row])
+class Draw(NamedTuple):
+    """A token to choose from one row of logits."""
+
+    sampler: Sampler
+    drafted: Sequence[int] = ()  # the tokens that are taken to come before it
+    first: bool = False  # of an answer, whose logits are reported
+
+
+class Choice(NamedTuple):
+    token: int  # -1 where the logits are not finite
+    logprob: TokenLogprob | None
+    logits: NDArray[np.float32] | None
+
+
+def _penalised(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    seen = torch.stack([draw.sampler.seen(scores[0]) for draw in draws]).float()
+    if drafted := [(row, token) for row, draw in enumerate(draws) for token in draw.drafted]:
+        seen.index_put_(tuple(upload(np.array(drafted), scores.device).T), seen.new_ones(()), accumulate=True)
+    settings = np.array([draw.sampler.penalties for draw in draws], dtype=np.float32)
+    repetition, frequency, presence = upload(settings, scores.device).T[..., None]
+    scores = torch.where(seen > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
+    return (scores - (seen.floor() * frequency + (seen >= 1) * presence)).nan_to_num_()
+
+
+def _rows(wanted: Iterable[bool], device: torch.device) -> tuple[list[int], Tensor | slice]:
+    flags = list(wanted)
+    rows = [row for row, flag in enumerate(flags) if flag]
+    return rows, slice(len(rows)) if len(rows) in (0, len(flags)) else upload(np.array(rows, dtype=np.int64), device)
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A token for each row of [draws, vocabulary] logits, which are left as they are."""
+    scores = logits
+    rows, index = _rows((draw.sampler.penalties != (1, 0, 0) for draw in draws), logits.device)
+    if rows:
+        scores = logits.to(torch.float32, copy=True)
+        scores[index] = _penalised(scores[index], [draws[row] for row in rows])
     tokens = scores.argmax(-1)
-    if rows := [row for row, sampler in enumerate(samplers) if sampler.options.samples]:
-        index = upload(np.array(rows, dtype=np.int64), scores.device)
-        scores = filtered(scores[index], [samplers[row].options for row in rows])
-        noise = torch.empty_like(scores)
-        for own, row in zip(noise, rows, strict=True):
-            samplers[row].fill(own)
+    rows, index = _rows((draw.sampler.samples for draw in draws), logits.device)
+    if rows:
+        scores = filtered(scores[index].float(), [draws[row].sampler.options for row in rows])
+        noise = torch.stack([draws[row].sampler.noise(len(draws[row].drafted), scores[0]) for row in rows])
         # The largest score after adding Gumbel noise is a draw from the scores' softmax.
         tokens[index] = (scores - noise.clamp_(1e-20, 1 - 1e-7).log_().neg_().log_()).argmax(-1)
     return tokens
+
+
+def choose(output: StepOutput, draws: Sequence[Draw]) -> tuple[NDArray[np.float32], list[Choice]]:
+    """The step's norms and each draw's choice, on the host. This is the step's one wait for the device."""
+    logits, tokens = output.logits, sample(output.logits, draws)
+    firsts, index = _rows((draw.first for draw in draws), logits.device)
+    wanted = [output.norms, tokens.where(logits.amax(-1).isfinite(), -1), logits[index]]
+    depths = [draw.sampler.options.logprobs for draw in draws]
+    scored, index = _rows((depth is not None for depth in depths), logits.device)
+    if scored:
+        logprobs = logits[index].float().log_softmax(-1)
+        best = logprobs.topk(min(max(depth or 0 for depth in depths), logits.shape[1]))
+        wanted += [logprobs.gather(1, tokens[index, None])[:, 0], best.indices, best.values]
+    norms, on_host, first_logits, *scores = download(wanted)
+    choices = [Choice(token, None, None) for token in on_host.astype(int).tolist()]
+    for row, own in zip(firsts, first_logits, strict=True):
+        choices[row] = choices[row]._replace(logits=own.copy())
+    for row, logprob, ids, values in zip(scored, *scores, strict=True):
+        top = dict(zip(ids[: depths[row]].astype(int).tolist(), values.tolist(), strict=False))
+        choices[row] = choices[row]._replace(logprob=TokenLogprob(choices[row].token, float(logprob), top))
+    return norms, choices
 
 
 def filtered(scores: Tensor, options: Sequence[RequestOptions]) -> Tensor:
@@ -87,10 +147,3 @@ def filtered(scores: Tensor, options: Sequence[RequestOptions]) -> Tensor:
         needed = (mass.cumsum(-1) - mass < top_p).sum(-1, keepdim=True).clamp(min=1)
         floor = torch.where(top_p < 1, floor.maximum(ranked.gather(1, needed - 1)), floor)
     return scores.masked_fill(scores < floor, -torch.inf)
-
-
-def token_logprob(logits: Tensor, token: int, alternatives: int) -> TokenLogprob:
-    logprobs = logits.float().log_softmax(-1)
-    best = logprobs.topk(min(alternatives, len(logprobs)))
-    top = dict(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-    return TokenLogprob(token, top[token] if token in top else float(logprobs[token]), top)

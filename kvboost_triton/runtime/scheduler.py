@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import common_length
-from kvboost_triton.cache.tier import Complaints
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.complaints import Complaints
+from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.planner import PLANNED_ROWS
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.runtime import stats
 from kvboost_triton.runtime.fetching import CacheChanged
@@ -22,18 +24,31 @@ from kvboost_triton.runtime.memory import Memory
 from kvboost_triton.runtime.pressure import Pressure
 from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
-from kvboost_triton.runtime.sampling import sample
+from kvboost_triton.runtime.sampling import Choice, Draw, choose
+from kvboost_triton.runtime.speculation import Source, Speculator
 
-Plan = list[tuple[Request, Rows]]
+Plan = dict[Request, Rows]
+
+
+def _order(entry: tuple[Request, Rows]) -> tuple[bool, bool]:
+    return entry[1].overflow is not None, len(entry[1].tokens) > 1
 
 
 class Scheduler:
     """Owns all of an engine's mutable state. Only one thread may use it."""
 
-    def __init__(self, model: PagedModel, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        model: PagedModel,
+        options: EngineOptions,
+        ends_clause: Callable[[int], bool],
+        drafts: Source | None = None,
+    ) -> None:
         self.model, self.options = model, options
         self.memory = Memory(model, options, ends_clause)
         self.repair = Repair(model, options, self.memory.counts)
+        config = options.speculative_config
+        self.speculator = Speculator(model, self.memory, drafts, config.draft_k) if drafts and config else None
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Placement] = {}  # oldest first
         self._pressure = Pressure(self.memory.pool.size)
@@ -58,8 +73,11 @@ class Scheduler:
                 self._set_aside(request)
         try:
             if plan := self._plan():
-                self._at_stake, self._rows = [request for request, _ in plan], sum(len(rows.tokens) for _, rows in plan)
-                self._run(plan)
+                self._at_stake, self._rows = list(plan), sum(len(rows.tokens) for rows in plan.values())
+                if self.speculator:
+                    self.speculator.extend(plan, self.running, self._pressure.rows - self._rows)
+                    self._rows = sum(len(rows.tokens) for rows in plan.values())
+                self._run(dict(sorted(plan.items(), key=_order)))
                 self._pressure.succeeded()
         except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
             if not self._at_stake:
@@ -94,6 +112,13 @@ class Scheduler:
         """A traceback that a caller keeps could hold the memory for good."""
         self.memory.store.close()
         self.model.close()
+        if self.speculator:
+            self.speculator.source.close()
+
+    def reset(self) -> None:
+        self.memory.reset()
+        if self.speculator:
+            self.speculator.source.reset()
 
     def _give_way(self) -> bool:
         """Prepare to try again with less memory, if that is possible."""
@@ -120,10 +145,9 @@ class Scheduler:
 
         held: list[Request] = []
         try:
-            plan = self._spend(held)
+            return self._spend(held)
         finally:
             self.waiting.extendleft(reversed(held))
-        return sorted(plan, key=lambda entry: (entry[1].overflow is not None, len(entry[1].tokens) > 1))
 
     def _spend(self, held: list[Request]) -> Plan:
         """Share out a step's rows, oldest request first."""
@@ -133,6 +157,9 @@ class Scheduler:
         while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
             place = self.running[request]
+            if request.answering and place.computed == len(request.tokens) - 1:
+                plan[request], room = place.rows_ahead(request), room - 1
+                continue
             if place.spans and budget and self.repair.can_choose(place):
                 self._at_stake, self._rows = [request], min(most, len(request.tokens))
                 self.repair.choose(request, place, most)
@@ -143,7 +170,7 @@ class Scheduler:
                 positions = positions[: min(budget, room)]
                 budget -= len(positions)
             if len(positions):
-                plan.append((request, place.rows(request, positions)))
+                plan[request] = place.rows(request, positions)
                 room -= len(positions)
             elif place.computed == len(request.tokens):
                 self._prompt_read(request)
@@ -189,33 +216,58 @@ class Scheduler:
         return False
 
     def _run(self, plan: Plan) -> None:
-        logits, norms = self.model.step([rows for _, rows in plan])
-        tokens = sample(logits, [request.sampler for request, rows in plan if rows.wants_logits])
-        tokens = torch.where(logits.amax(-1).isfinite(), tokens, -1)
-        on_host = torch.cat([norms, tokens.float()]).cpu().numpy()  # the step's one wait for the device
+        draws = [
+            Draw(request.sampler, rows.tokens[1 : 1 + ahead].tolist() if ahead else (), not request.answering)
+            for request, rows in plan.items()
+            for ahead in range(rows.wants_logits)
+        ]
+        norms, choices = choose(self.model.step(list(plan.values())), draws)
+        self.memory.counts["graph_steps"] += bool(self.model.graphs and self.model.graphs.replayed)
         self.memory.counts["computed_tokens"] += len(norms)
-        self.memory.counts["overflow_tokens"] += sum(len(rows.tokens) for _, rows in plan if rows.overflow)
+        self.memory.counts["overflow_tokens"] += sum(len(rows.tokens) for rows in plan.values() if rows.overflow)
+        norms, chosen, start = np.minimum(norms, 1e30), iter(choices), 0
+        all_sound = not np.isnan(norms).any() and all(choice.token >= 0 for choice in choices)
+        for request, rows in plan.items():
+            own, own_norms = list(itertools.islice(chosen, rows.wants_logits)), norms[start : start + len(rows.tokens)]
+            start += len(rows.tokens)
+            if not all_sound and (np.isnan(own_norms).any() or any(choice.token < 0 for choice in own)):
+                self._not_finite(request, rows)
+            elif request.answering and len(own) == len(rows.tokens):
+                self._decoded(request, rows.tokens[1:].tolist(), own, own_norms.tolist())
+            else:
+                self._read(request, rows, own, own_norms)
+            if request.finish_reason and request in self.running:
+                self._finish(request)
 
-        sampled, start = iter(zip(on_host[len(norms) :].astype(int).tolist(), logits, strict=True)), 0
-        for request, rows in plan:
-            token, own_logits = next(sampled) if rows.wants_logits else (0, None)
-            start, own_norms = start + len(rows.tokens), on_host[start : start + len(rows.tokens)]
-            if token < 0 or np.isnan(own_norms).any():
-                hint = "; bfloat16 has a wider range" if self.model.dtype == torch.float16 else ""
-                self._finish(
-                    request, FloatingPointError(f"the model produced NaN or infinity in {self.model.dtype}{hint}")
-                )
-                continue
-            place = self.running[request]
-            place.advance(rows, own_norms.clip(max=1e30))
-            if not request.answering or len(rows.tokens) > 1 or place.computed % self.options.chunk_size == 0:
+    def _read(self, request: Request, rows: Rows, choices: list[Choice], norms: NDArray[np.float32]) -> None:
+        place = self.running[request]
+        place.advance(rows.positions, norms)
+        self.memory.publish(request, place)
+        if place.computed == len(request.tokens) and not request.answering:
+            self._prompt_read(request)
+        for choice in choices:
+            request.accept(choice)
+
+    def _decoded(self, request: Request, draft: list[int], choices: list[Choice], norms: list[float]) -> None:
+        """Rejected rows stay past `computed`, where nothing reads or publishes them and later rows write over them."""
+        place, accepted = self.running[request], 0
+        for choice, norm in zip(choices, norms, strict=True):
+            place.advance_by_one(norm)
+            if place.computed % self.options.chunk_size == 0:
                 self.memory.publish(request, place)
-            if place.computed == len(request.tokens) and not request.answering:
-                self._prompt_read(request)
-            if own_logits is not None:
-                request.accept(token, own_logits)
-                if request.finish_reason:
-                    self._finish(request)
+            request.accept(choice)
+            if accepted == len(draft) or draft[accepted] != choice.token or request.finish_reason:
+                break
+            accepted += 1
+        if draft and self.speculator:
+            self.speculator.note(request, len(draft), accepted)
+
+    def _not_finite(self, request: Request, rows: Rows) -> None:
+        if rows.wants_logits > 1 and self.speculator:  # the draft may be to blame
+            self.speculator.give_up(request)
+            return
+        hint = "; bfloat16 has a wider range" if self.model.dtype == torch.float16 else ""
+        self._finish(request, FloatingPointError(f"the model produced NaN or infinity in {self.model.dtype}{hint}"))
 
     def _prompt_read(self, request: Request) -> None:
         stats.count_prompt(self.memory.counts, request, self.options.chunk_size)
@@ -231,6 +283,8 @@ class Scheduler:
     def _leave(self, request: Request, publish: bool) -> Placement | None:
         if place := self.running.pop(request, None):
             self.memory.release(request, place, publish=publish)
+        if self.speculator:
+            self.speculator.forget(request)
         return place
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
@@ -249,4 +303,5 @@ class Scheduler:
             outcome = error or request.result()
         except Exception as failure:  # the tokenizer's, on the last of the text
             outcome = failure
+        request.sampler.release()
         request.channel.close(outcome)

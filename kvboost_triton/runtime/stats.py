@@ -21,6 +21,8 @@ _COUNTS = (
     "recomputed_tokens",
     "probed_tokens",
     "computed_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
 )
 
 
@@ -28,9 +30,10 @@ def count_prompt(counts: Counter[str], request: Request, chunk_size: int) -> Non
     """Enter a request whose prompt has been read. A chunk of it is a hit if most of that chunk was found."""
     if request.uses_cache:
         starts = np.arange(0, request.prompt_length, chunk_size)
+        sizes = np.diff(starts, append=request.prompt_length)
         exact, found = (
-            int((np.add.reduceat(np.where(mask, 1, -1), starts) > 0).sum())
-            for mask in (request.origins == Origin.PREFIX, request.origins != Origin.NEW)
+            int((2 * np.add.reduceat(mask, starts, dtype=np.int32) > sizes).sum())
+            for mask in (request.origins == Origin.PREFIX.value, request.origins != Origin.NEW.value)
         )
         counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=len(starts) - found)
     counts.update(
@@ -67,5 +70,5 @@ def paged_stats(counts: Counter[str], store: ChunkStore) -> dict[str, float]:
         "active_blocks": used - pool.idle,
         "block_utilization": used / pool.size,
         "block_size": store.page_size,
-        **{name: counts[name] for name in ("preemptions", "overflow_tokens", "out_of_memory_retries")},
+        **{name: counts[name] for name in ("preemptions", "overflow_tokens", "out_of_memory_retries", "graph_steps")},
     }

@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_leaves
 
 from kvboost_triton import ops
 from kvboost_triton.model import probes
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.placing import Placed
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, RequestOptions
-from kvboost_triton.runtime.sampling import Sampler, filtered, sample
+from kvboost_triton.runtime.sampling import Draw, Sampler, filtered, sample
 from tests import tiny
 
 
@@ -62,7 +63,7 @@ def test_a_step_never_waits_for_the_device(kind):
         paged.move(some.positions, some.positions + 9, some.positions, False)
         scores = probes.deviation(paged, some, written[:9]), probes.attention_mass(paged, some, written, 4, [1])
         output = paged.step([rows(40, 1), rows(0, 20), rows(600, 9)])
-        tokens = sample(output.logits, [Sampler(options, [1, 2]) for _ in range(3)])
+        tokens = sample(output.logits, [Draw(Sampler(options, [1, 2]), [7] * count) for count in range(3)])
         filtered(output.logits, [options] * 3)
     assert [score.shape[-1] for score in scores] == [9, 49]
     assert (tokens.is_meta, tokens.shape, output.norms.shape) == (True, (3,), (30,))

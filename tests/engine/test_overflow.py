@@ -135,16 +135,16 @@ def test_when_nothing_helps_the_error_reaches_the_user_and_the_engine_lives_on(m
 
 
 def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
-    from kvboost_triton.runtime import request
+    from kvboost_triton.runtime import sampling
 
-    original, failures = request.token_logprob, [torch.OutOfMemoryError()]
+    original, failures = sampling.download, [torch.OutOfMemoryError()]
 
     def once(*args):
         if failures:
             raise failures.pop()
         return original(*args)
 
-    monkeypatch.setattr(request, "token_logprob", once)
+    monkeypatch.setattr(sampling, "download", once)
     result = engine.generate(LONG[:20], 3, logprobs=1)
     tiny.assert_as_hf(result, llama, LONG[:20], 3)
     assert len(result.logprobs) == 3

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.runtime.sampling import Sampler, filtered, sample
+from kvboost_triton.runtime.sampling import Draw, Sampler, filtered, sample
 from tests import tiny
 
 PROMPT = tiny.tokens(30)
@@ -34,7 +34,7 @@ def test_filters_keep_what_transformers_keeps(batch, seed):
 
 def test_draws_follow_the_distribution():
     expected, draws = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0]), 4000
-    samplers = [Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT) for seed in range(draws)]
+    samplers = [Draw(Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT)) for seed in range(draws)]
     counts = sample(expected.log().expand(draws, -1).to(tiny.DEVICE), samplers).bincount(minlength=5).cpu()
     assert counts[4] == 0
     assert ((counts - draws * expected)[:4] ** 2 / (draws * expected[:4])).sum() < 16.3  # chi-squared at p = 0.001
@@ -115,3 +115,25 @@ def test_logprobs_are_the_models_own(engine, llama):
         assert math.isclose(entry.logprob, expected[entry.token_id], abs_tol=1e-4)
         assert list(entry.top) == expected.topk(3).indices.tolist()
     assert engine.generate(PROMPT, 1).logprobs is None
+
+
+def test_a_step_waits_for_the_device_once_whatever_the_batch_asks_for(engine, monkeypatch):
+    waits, paged = [], tiny.inside(engine).model
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            waits.extend({function.__name__} & {"cpu", "item", "tolist", "__int__", "__float__", "__bool__"})
+            return function(*args, **(kwargs or {}))
+
+    def unwatched(parts, step=paged.step):  # the meta device's tests cover the model's part
+        with torch._C.DisableTorchFunction():
+            return step(parts)
+
+    monkeypatch.setattr(paged, "step", unwatched)
+    mode = Watching()
+    engine._worker.call(lambda scheduler: mode.__enter__())
+    options = {"do_sample": [True, False, True], "logprobs": [None, 0, 5], "repetition_penalty": [1.2, 1, 1.1]}
+    results = engine.generate_batch([tiny.tokens(9, seed) for seed in range(3)], 4, top_k=5, **options)
+    engine._worker.call(lambda scheduler: mode.__exit__(None, None, None))
+    assert waits == ["cpu"] * 4
+    assert [len(result.logprobs[3].top) for result in results[1:]] == [0, 5]

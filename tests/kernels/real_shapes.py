@@ -15,11 +15,13 @@ from transformers import AutoModelForCausalLM
 from bench.models import config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
-from kvboost_triton.model import probes
+from kvboost_triton.model import fusion, linears, probes
+from kvboost_triton.model.graphs import Graphs, bucket_of
 from kvboost_triton.model.overflow import Overflow
-from kvboost_triton.model.paged import PagedModel, Rows
+from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.placing import Placed
 from kvboost_triton.model.quantised import PackedLinear
+from kvboost_triton.model.step import Rows
 from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
@@ -46,6 +48,8 @@ def serve(paged):
             positions = np.arange(cached, cached + new, dtype=np.int32)
             parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
         paged.step(parts)
+        if bucket := bucket_of(parts):
+            paged._compute(*Graphs(paged.device, 16, paged.context_length, 32)._views(bucket))
     for tokens in 1, 7, 15:
         paged.copy_page(3, 4, tokens)
     for tokens in 1, 16, 3001:
@@ -80,13 +84,13 @@ def products(name, dtype):
     config = config_of(name)
     narrow, wide = config.hidden_size, config.intermediate_size
     layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
-    linears = tuple((inputs, inputs // 128, biased) for inputs, _, biased in layers)
+    kinds = tuple((inputs, inputs // 128, biased) for inputs, _, biased in layers)
     with machine_code.compiling() as at_start:
         selfcheck.run(
             dataclasses.replace(ops.load("torch"), awq_matmul=ops.load("triton").awq_matmul),
             ops.load("torch"),
             torch.device("cpu"),
-            selfcheck.Shape(dtype, 2, 1, 64, 16, half=32, linears=linears),
+            selfcheck.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
         )
     with machine_code.compiling() as in_service, torch.device("meta"):
         for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
@@ -121,6 +125,8 @@ def main(arch, part="attention"):
         with machine_code.compiling() as at_start:
             for shape in paged.shapes:
                 selfcheck.run(paged.ops, ops.load("torch"), torch.device("cpu"), shape)
+            linears.install(paged)
+            fusion.install(paged)
         with machine_code.compiling() as in_service:
             serve(paged)
         with machine_code.compiling() as others:

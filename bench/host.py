@@ -1,0 +1,84 @@
+"""The host's share of a request: everything but the model's forward pass, whose time is taken out.
+
+The model is tiny and its layers are skipped, so the figures hold for any model and any device.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench import models
+from bench.timing import Row, wall_ms
+from kvboost_triton.cli.scenarios import NOTES
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.model.step import Inputs, StepOutput
+
+REQUESTS, CONTEXT, STEPS = 32, 1000, 200
+CPU = torch.device("cpu")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cached", type=int, nargs="+", default=[32_000, 100_000, 320_000])
+    parser.add_argument("--tokenizer", help="a checkpoint (default: one that is trained on the spot)")
+    parser.add_argument("--rounds", type=int, default=15)
+
+
+def _hollow_engine(tokenizer: Any, longest: int) -> tuple[KVBoost, list[float]]:
+    """Also returns a list that gets the time of each step."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = models.config_of(
+        "SmolLM2-135M", **sizes, head_dim=16, num_hidden_layers=1, max_position_embeddings=2 * longest
+    )
+    config.eos_token_id, stamps = None, []
+    engine = KVBoost(AutoModelForCausalLM.from_config(config), tokenizer, num_blocks=longest // 4 + 4096)
+
+    def compute(inputs: Inputs, *_: object) -> StepOutput:
+        stamps.append(time.perf_counter())
+        return StepOutput(torch.zeros(len(inputs.keep), 256), torch.ones(len(inputs.tokens)))
+
+    engine._worker.call(lambda scheduler: setattr(scheduler.model, "_compute", compute))
+    return engine, stamps
+
+
+def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int) -> Iterator[tuple[str, float]]:
+    rng = np.random.default_rng(0)
+
+    def first_token(prompts: list[Any]) -> float:
+        results = [engine.generate(prompt, 1) for prompt in prompts]
+        if any(result.prompt_tokens - result.cached_tokens > 32 for result in results):
+            raise RuntimeError("the prompt was not reused")
+        return statistics.median(result.ttft_ms for result in results)
+
+    for length in lengths:
+        engine.warm(known := rng.integers(256, size=length).tolist())
+        prompts = [known + rng.integers(256, size=16).tolist() for _ in range(rounds)]
+        yield f"first token, {length} cached ids + 16 new", first_token(prompts)
+        engine.reset_cache()
+
+    words = " ".join(NOTES).split()
+    text = " ".join(rng.choice(words, lengths[0]))
+    text = engine.tokenizer.decode(engine.tokenizer.encode(text, verbose=False)[: lengths[0]])
+    count = engine.warm(text).token_count
+    yield f"first token, a known text of {count} tokens", first_token([f"{text} {n}?" for n in range(rounds)])
+    whole = [wall_ms(lambda: engine.tokenizer(text, verbose=False), CPU) for _ in range(min(rounds, 5))]
+    yield "tokenising that text whole", statistics.median(whole)
+
+    engine.generate_batch(rng.integers(256, size=(REQUESTS, CONTEXT)).tolist(), STEPS)
+    yield f"a decode step of {REQUESTS} requests", 1000 * float(np.median(np.diff(stamps[-STEPS:])))
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    name = arguments.tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(name) if name else models.word_tokenizer()
+    engine, stamps = _hollow_engine(tokenizer, max(*arguments.cached, CONTEXT))
+    with engine:
+        rows = [{"work": work, "ms": ms} for work, ms in _rows(engine, stamps, arguments.cached, arguments.rounds)]
+    return "Host work, from the call to the token, with no forward pass", rows

@@ -1,0 +1,201 @@
+"""The engines that the workloads run on. Each takes a text, answers greedily, and says when each token came."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import importlib.util
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from kvboost_triton.engine import KVBoost
+
+OnToken = Callable[[int], object]
+
+
+class Peer:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+
+    def generate(self, text: str, count: int, on_token: OnToken) -> None:
+        raise NotImplementedError
+
+    def computed(self) -> int:
+        """The tokens that have gone through the model since the last reset."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget all text."""
+
+    def warm(self, text: str) -> None:
+        """For those that can use a text at another position."""
+
+    def close(self) -> None: ...
+
+
+class Ours(Peer):
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.engine = KVBoost(model, tokenizer)
+
+    def generate(self, text: str, count: int, on_token: OnToken) -> None:
+        self.engine.generate(text, count, on_token=on_token)
+
+    def computed(self) -> int:
+        stats = self.engine.cache_stats()
+        return int(stats["computed_tokens"] + stats["probed_tokens"])
+
+    def reset(self) -> None:
+        self.engine.reset_cache()
+
+    def warm(self, text: str) -> None:
+        self.engine.warm(text)
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class _Streamer:
+    def __init__(self, on_token: OnToken) -> None:
+        self._on_token, self._past_the_prompt = on_token, False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self._past_the_prompt:
+            self._on_token(int(tokens))
+        self._past_the_prompt = True
+
+    def end(self) -> None: ...
+
+
+class Plain(Peer):
+    """transformers' generate(), for one request at a time. Tokens are counted where they enter the model."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, tokenizer)
+        self._lock, self._tokens = threading.Lock(), 0
+        self._hook = model.get_input_embeddings().register_forward_pre_hook(self._count)
+
+    def _count(self, module: Any, args: tuple[torch.Tensor]) -> None:
+        self._tokens += args[0].numel()
+
+    def generate(self, text: str, count: int, on_token: OnToken) -> None:
+        with self._lock, torch.inference_mode():
+            self._generate(text, count, on_token)
+
+    def _generate(self, text: str, count: int, on_token: OnToken) -> None:
+        self._continue(self.tokenizer.encode(text), count, on_token, DynamicCache())
+
+    def _continue(self, prompt: list[int], count: int, on_token: OnToken, cache: DynamicCache) -> list[int]:
+        ids = torch.tensor([prompt], device=self.model.device)
+        settings = {"max_new_tokens": count, "do_sample": False, "streamer": _Streamer(on_token)}
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **settings)[
+            0
+        ].tolist()
+
+    def computed(self) -> int:
+        return self._tokens
+
+    def reset(self) -> None:
+        self._tokens = 0
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+class HandKept(Plain):
+    """What a careful user writes: a DynamicCache for each kind of prompt, cropped to what the next one shares."""
+
+    SAME_KIND = 48  # tokens in common
+
+    def reset(self) -> None:
+        super().reset()
+        self._kept: list[tuple[list[int], DynamicCache]] = []
+
+    def _generate(self, text: str, count: int, on_token: OnToken) -> None:
+        prompt = self.tokenizer.encode(text)
+
+        def common(tokens: list[int]) -> int:
+            pairs = enumerate(zip(tokens, prompt[:-1], strict=False))
+            return next((at for at, (own, other) in pairs if own != other), min(len(tokens), len(prompt) - 1))
+
+        shared, index = max(((common(own), at) for at, (own, _) in enumerate(self._kept)), default=(0, 0))
+        cache = DynamicCache()
+        if shared >= self.SAME_KIND:
+            tokens, cache = self._kept.pop(index)
+            if shared < len(tokens):
+                cache.crop(shared - len(tokens))
+        self._kept.append((self._continue(prompt, count, on_token, cache)[:-1], cache))
+
+
+class OldPackage(Plain):
+    def reset(self) -> None:
+        super().reset()
+        package = importlib.import_module("kvboost")
+        self._engine = package.KVBoost(self.model, self.tokenizer, max_cache_bytes=2 << 30)
+
+    def warm(self, text: str) -> None:
+        self._engine.warm(text)
+
+    def _generate(self, text: str, count: int, on_token: OnToken) -> None:
+        self._engine.generate(text, max_new_tokens=count, on_token=on_token)
+
+
+class Vllm(Peer):
+    """With prefix caching. It runs in a process of its own, from a saved copy of the model."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._vllm, self._tokens = importlib.import_module("vllm"), 0
+        self._folder, self._loop = tempfile.TemporaryDirectory(), asyncio.new_event_loop()
+        model.save_pretrained(self._folder.name)
+        tokenizer.save_pretrained(self._folder.name)
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        settings = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.4, "max_model_len": 4096}
+
+        async def start() -> Any:
+            return self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(self._folder.name, **settings))
+
+        self._engine = self._wait(start())
+
+    def _wait(self, work: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def generate(self, text: str, count: int, on_token: OnToken) -> None:
+        async def stream() -> None:
+            settings, given = self._vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True), 0
+            async for output in self._engine.generate(text, settings, uuid.uuid4().hex):
+                for token in output.outputs[0].token_ids[given:]:
+                    on_token(token)
+                    given += 1
+            self._tokens += len(output.prompt_token_ids) - (output.num_cached_tokens or 0) + given - 1
+
+        self._wait(stream())
+
+    def computed(self) -> int:
+        return self._tokens
+
+    def reset(self) -> None:
+        self._wait(self._engine.reset_prefix_cache())
+        self._tokens = 0
+
+    def close(self) -> None:
+        with self._folder:
+            self._engine.shutdown()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+
+PEERS: dict[str, type[Peer]] = {
+    "plain HF": Plain,
+    "hand-kept cache": HandKept,
+    "kvboost": OldPackage,
+    "vllm": Vllm,
+    "kvboost-triton": Ours,
+}
+
+
+def installed() -> list[str]:
+    return [name for name in PEERS if name not in ("kvboost", "vllm") or importlib.util.find_spec(name)]

@@ -1,0 +1,60 @@
+"""Whole requests with drafts and without."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from bench import models
+from bench.timing import Row, interleaved
+from kvboost_triton import KVBoost, SpeculativeConfig
+from kvboost_triton.cli.scenarios import CODE, NOTES
+
+_FUNCTIONS = CODE[CODE.index("def borrow") : CODE.index("def give_back")]
+PROMPTS = {
+    "copying a passage": f"Original:\n{NOTES[1]}\n\nExact copy:\nBorrowing. A member",
+    "editing a passage": f"{_FUNCTIONS}# The same functions, with `member` renamed to `reader`:\n\ndef borrow(reader,",
+    "free text, a story": [{"role": "user", "content": "Write a story about a lighthouse keeper."}],
+    "free text, an explanation": [{"role": "user", "content": "Explain in detail why the sea is salty."}],
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="it needs real weights")
+    parser.add_argument("--draft-model", help="default: prompt lookup")
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=3)
+
+
+def _compare(plain: KVBoost, drafting: KVBoost, tokens: int, rounds: int) -> Iterator[Row]:
+    for name, prompt in PROMPTS.items():
+        answers: set[tuple[int, ...]] = set()
+
+        def speed(engine: KVBoost, prompt: Any = prompt, answers: set[tuple[int, ...]] = answers) -> float:
+            engine.reset_cache()  # so the prompt is read each time, by a draft model too
+            result = engine.generate(prompt, tokens)
+            answers.add(tuple(result.output_token_ids))
+            return result.tokens_per_sec
+
+        peers = {"plain": functools.partial(speed, plain), "drafting": functools.partial(speed, drafting)}
+        speeds, stats = interleaved(peers, rounds), drafting.cache_stats()
+        yield {
+            "text": name,
+            "tokens/s": speeds["drafting"],
+            "without drafts": speeds["plain"],
+            "speed-up": speeds["drafting"] / speeds["plain"],
+            "drafted": stats["drafted_tokens"],
+            "accepted": stats["accepted_tokens"],
+            "same answer": len(answers) == 1,
+        }
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    (model, tokenizer), config = models.load(arguments.model, device), SpeculativeConfig(arguments.draft_model)
+    with KVBoost(model, tokenizer) as plain, KVBoost(model, tokenizer, speculative_config=config) as drafting:
+        rows = list(_compare(plain, drafting, arguments.tokens, arguments.rounds))
+    return f"{arguments.model}, drafts from {arguments.draft_model or 'prompt lookup'}, cold prompts", rows

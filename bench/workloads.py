@@ -1,0 +1,131 @@
+"""The five scenarios and mixed traffic, on each engine in turn. Every run starts from an empty cache."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from bench import models, peers, plots
+from bench.timing import Row
+from kvboost_triton.cli.scenarios import SCENARIOS
+
+BASELINE = "plain HF"
+
+
+class Workload(NamedTuple):
+    name: str
+    prompts: list[str]
+    documents: tuple[str, ...]
+    clients: int = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help=f"a checkpoint, or random weights in one of {', '.join(models.SHAPES)}")
+    parser.add_argument("--scenarios", nargs="*", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--clients", type=int, nargs="*", default=[1, 8, 32], help="of the mixed traffic")
+    parser.add_argument("--peers", nargs="+", choices=peers.PEERS, help="default: all that are installed")
+    parser.add_argument("--tokens", type=int, default=16, help="in each answer (%(default)s)")
+
+
+def _workloads(tokenizer: Any, names: list[str], crowds: list[int]) -> Iterator[Workload]:
+    scenarios = {}
+    for name, make in SCENARIOS.items():
+        texts = [
+            tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=True) for own in make().prompts
+        ]
+        bare = [text.removeprefix(tokenizer.bos_token) if tokenizer.encode("") else text for text in texts]
+        scenarios[name] = Workload(name, bare, make().documents)
+    yield from map(scenarios.__getitem__, names)
+    in_turn = itertools.zip_longest(*(own.prompts for own in scenarios.values()))
+    mixed = [prompt for prompts in in_turn for prompt in prompts if prompt]
+    for clients in crowds:
+        prompts = list(itertools.islice(itertools.cycle(mixed), max(clients, 16)))
+        yield Workload(f"mixed, {clients} at once", prompts, scenarios["rag"].documents, clients)
+
+
+def _reset_peak(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak_gb(device: torch.device) -> float | None:
+    """Of tensors on a card, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    with contextlib.suppress(OSError, IndexError):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+    return None
+
+
+def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, list[list[int]]]:
+    def ask(prompt: str) -> tuple[float, list[int]]:
+        started, got = time.perf_counter(), list[tuple[float, int]]()
+        peer.generate(prompt, count, lambda token: got.append((time.perf_counter(), token)))
+        return 1000 * (got[0][0] - started), [token for _, token in got]
+
+    peer.reset()
+    for document in workload.documents:
+        peer.warm(document)
+    started = time.perf_counter()
+    with ThreadPoolExecutor(workload.clients) as clients:
+        waits, answers = zip(*clients.map(ask, workload.prompts), strict=True)
+    row = {
+        "median first token, ms": float(np.median(waits)),
+        "p95, ms": float(np.percentile(waits, 95)),
+        "tokens/s": sum(map(len, answers)) / (time.perf_counter() - started),
+        "tokens computed": peer.computed(),
+    }
+    return row, list(answers)
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    on_card = device.type == "cuda"
+    name = arguments.model or ("Qwen2.5-3B" if on_card else "SmolLM2-135M")
+    model, tokenizer = models.load(name, device)
+    model.generation_config.eos_token_id = None
+    workloads = list(_workloads(tokenizer, arguments.scenarios, arguments.clients))
+    rows, expected, failures = list[Row](), dict[str, list[list[int]]](), list[str]()
+    for peer_name in dict.fromkeys([BASELINE, *(arguments.peers or peers.installed())]):
+        try:
+            with contextlib.closing(peers.PEERS[peer_name](model, tokenizer)) as peer:
+                # Nobody pays for first calls. On a card that takes every size of step, for graphs are captured lazily.
+                for workload in workloads if on_card and peer_name == "kvboost-triton" else [Workload("", ["Hi"], ())]:
+                    _measure(peer, workload, arguments.tokens)
+                for workload in workloads:
+                    peer.reset()
+                    _reset_peak(device)
+                    row, answers = _measure(peer, workload, arguments.tokens)
+                    # The old package stops at the tokenizer's EOS, whatever the model's settings are.
+                    pairs = zip(answers, expected.setdefault(workload.name, answers), strict=True)
+                    same = sum(own == theirs[: len(own)] for own, theirs in pairs)
+                    row["peak GB"] = None if peer_name == "vllm" else _peak_gb(device)
+                    rows.append(
+                        {"workload": workload.name, "peer": peer_name, **row, "as HF": f"{same}/{len(answers)}"}
+                    )
+        except Exception as error:  # another package's failure must not cost the rest of the run
+            if peer_name not in ("kvboost", "vllm"):
+                raise
+            failures.append(f"; {peer_name} failed: {error!r}")
+    order = [workload.name for workload in workloads]
+    rows.sort(key=lambda row: order.index(row["workload"]))
+    return f"{models.describe(name, model)}, answers of {arguments.tokens} tokens{''.join(failures)}", rows
+
+
+def plot(rows: list[Row]) -> Any:
+    return plots.bars(rows, "workload", "peer", {"median first token, ms": "log", "tokens/s": "linear"})

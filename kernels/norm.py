@@ -1,0 +1,74 @@
+"""RMSNorm over the last dimension: x / sqrt(mean(x * x) + eps) * (offset + weight), in fp32 and rounded once.
+
+    x         [..., size], any strides in its last three dimensions
+    weight    [size]
+    returns   x's shape, contiguous
+
+Bound by bytes: each is read once and written once.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels.attention import load_rows
+from kvboost_triton.kernels.tiles import padded
+
+TILE_ELEMENTS = 2048
+MAX_SIZE = 1 << 15  # a vector has to fit a program's registers
+
+
+@triton.jit(do_not_specialize=["count", "inner"])
+def _rms_norm(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    strides: tl.tuple,
+    count: tl.tensor,
+    inner: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    vector, channels = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS), tl.arange(0, WIDTH)
+    start = (vector // inner).to(tl.int64) * strides[0] + (vector % inner).to(tl.int64) * strides[1]
+    at = start[:, None] + channels[None, :].to(tl.int64) * strides[2]
+    x = load_rows(x_ptr + at, vector < count, SIZE, WIDTH).to(tl.float32)
+    weight = tl.load(weight_ptr + channels, mask=channels < SIZE, other=0.0).to(tl.float32)
+    out = x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * (weight + offset)[None, :]
+    at = vector.to(tl.int64)[:, None] * SIZE + channels[None, :]
+    mask = (vector < count)[:, None] & (channels < SIZE)[None, :]
+    tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=mask)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """Gemma keeps its weights less one, and so takes an `offset` of 1."""
+    size = x.shape[-1]
+    if x.ndim < 2 or weight.shape != (size,) or not weight.is_contiguous() or size > MAX_SIZE:
+        raise ValueError(
+            f"expected rows of at most {MAX_SIZE} and a weight for each column, "
+            f"not {list(x.shape)} and {list(weight.shape)}"
+        )
+    out, x = x.new_empty(x.shape), x.reshape(-1, *x.shape[-2:])
+    count, width = x.shape[0] * x.shape[1], padded(size)
+    vectors = max(1, TILE_ELEMENTS // width)
+    _rms_norm[(-(-count // vectors),)](
+        x,
+        weight,
+        out,
+        x.stride(),
+        count,
+        x.shape[1],
+        float(eps),
+        float(offset),
+        SIZE=size,
+        WIDTH=width,
+        VECTORS=vectors,
+        num_warps=min(32, vectors * width // 512),
+        enable_fp_fusion=True,
+    )
+    return out

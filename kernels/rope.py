@@ -1,0 +1,123 @@
+"""RoPE and the KV write in one launch: turn a step's queries and keys, and scatter the keys and values to their slots.
+
+    q                  [rows, heads, head_size], any strides
+    k, v               [rows, kv_heads, head_size], any strides
+    cos, sin           [rows, half], with contiguous rows. Channel c < half turns with channel c + half
+    k_pages, v_pages   [pages, page_size, kv_heads, head_size], contiguous
+    slots              [rows] int32; a negative slot marks a padding row
+    returns            the turned queries, contiguous
+
+Bound by bytes: each is read once and written once.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels.kv_write import TILE_ELEMENTS, check_pages
+from kvboost_triton.kernels.tiles import padded
+
+
+@triton.jit
+def _copy(source: tl.tensor, step: tl.tensor, target: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> None:
+    """`source` and `target` point to the first of COUNT channels in each head."""
+    channels = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
+    mask = live[:, None] & (channels < COUNT)
+    values = tl.load(source[:, None] + channels.to(tl.int64) * step, mask=mask, other=0.0)
+    tl.store(target[:, None] + channels, values, mask=mask)
+
+
+@triton.jit
+def _turn(
+    source: tl.tensor,
+    step: tl.tensor,
+    target: tl.tensor,
+    live: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HEAD: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    channels = tl.arange(0, cos.shape[1]).to(tl.int64)[None, :]
+    mask, dtype = live[:, None] & (channels < HALF), target.dtype.element_ty
+    low = tl.load(source[:, None] + channels * step, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source[:, None] + (channels + HALF) * step, mask=mask, other=0.0).to(tl.float32)
+    tl.store(target[:, None] + channels, (low * cos - high * sin).to(dtype), mask=mask)
+    tl.store(target[:, None] + channels + HALF, (high * cos + low * sin).to(dtype), mask=mask)
+    if 2 * HALF < HEAD:
+        _copy(source + tl.full((), 2 * HALF, tl.int64) * step, step, target + 2 * HALF, live, HEAD - 2 * HALF)
+
+
+@triton.jit(do_not_specialize=["heads", "kv_heads"], do_not_specialize_on_alignment=["slots"])
+def _rope_write(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    out: tl.tensor,
+    k_pages: tl.tensor,
+    v_pages: tl.tensor,
+    slots: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    turn_stride: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    HEAD: tl.constexpr,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    row, tile, q_tiles = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.cdiv(heads, HEADS)
+    channels = tl.arange(0, WIDTH)
+    cos = tl.load(cos_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
+    sin = tl.load(sin_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
+    head = (tl.where(tile < q_tiles, tile, tile - q_tiles) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
+    if tile < q_tiles:
+        queries = q + row * q_strides[0] + head * q_strides[1]
+        _turn(queries, q_strides[2], out + (row * heads + head) * HEAD, head < heads, cos, sin, HEAD, HALF)
+    else:
+        slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
+        at, live = (slot * kv_heads + head) * HEAD, (head < kv_heads) & (slot >= 0)
+        _turn(k + row * k_strides[0] + head * k_strides[1], k_strides[2], k_pages + at, live, cos, sin, HEAD, HALF)
+        _copy(v + row * v_strides[0] + head * v_strides[1], v_strides[2], v_pages + at, live, HEAD)
+
+
+def rope_write(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor
+) -> Tensor:
+    """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
+    check_pages(k, v, k_pages, v_pages, slots)
+    (rows, kv_heads, head_size), heads, half = k.shape, q.shape[1], cos.shape[-1]
+    if not (q.shape == (rows, heads, head_size) and cos.shape == sin.shape == (rows, half) and 2 * half <= head_size):
+        raise ValueError(f"queries of {list(q.shape)} and angles of {list(cos.shape)} do not fit {list(k.shape)} keys")
+    if cos.stride() != sin.stride() or cos.stride(1) != 1:
+        raise ValueError("cos and sin need the same strides, with contiguous rows")
+    out, tile = q.new_empty(q.shape), max(1, TILE_ELEMENTS // padded(head_size))
+    _rope_write[rows, -(-heads // tile) - (-kv_heads // tile)](
+        q,
+        k,
+        v,
+        cos,
+        sin,
+        out,
+        k_pages,
+        v_pages,
+        slots,
+        q.stride(),
+        k.stride(),
+        v.stride(),
+        cos.stride(0),
+        heads,
+        kv_heads,
+        HEAD=head_size,
+        HALF=half,
+        WIDTH=triton.next_power_of_2(half),
+        HEADS=tile,
+        enable_fp_fusion=True,
+    )
+    return out

@@ -1,0 +1,134 @@
+"""Short steps as CUDA graphs. A step is padded to a bucket, whose graph is captured the first time that it is met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost_triton import device as devices
+from kvboost_triton.batch import Extent, PagedBatch, page_table
+from kvboost_triton.complaints import Complaints
+from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
+
+ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # past these, a step's arithmetic hides its launches
+COUNTS = 1, 4, 16, 64, 256  # of sequences and of logits: few, since padding them costs little
+FEWEST_RAGGED_ROWS = 8
+
+Compute = Callable[[Inputs, PagedBatch], StepOutput]
+
+
+class Bucket(NamedTuple):
+    rows: int
+    sequences: int
+    keep: int
+    decodes: int  # all of the sequences, or none
+
+
+def _up(count: int, sizes: Sequence[int]) -> int:
+    return next(size for size in sizes if size >= count)
+
+
+def bucket_of(parts: Sequence[Rows]) -> Bucket | None:
+    rows = sum(len(part.tokens) for part in parts)
+    if rows > ROWS[-1] or any(part.overflow for part in parts):
+        return None
+    if rows == len(parts):
+        return Bucket(*[_up(rows, ROWS)] * 4)
+    rows = _up(max(rows, FEWEST_RAGGED_ROWS), ROWS)
+    sequences, keep = (min(_up(n, COUNTS), rows) for n in (len(parts), sum(part.wants_logits for part in parts)))
+    return Bucket(rows, sequences + 1, keep, 0)  # one more sequence, for the padding rows
+
+
+class Graphs:
+    """All graphs share their inputs, their outputs and one pool for what lies between, so any may follow any other."""
+
+    def __init__(self, device: torch.device, page_size: int, context_length: int, most_sequences: int) -> None:
+        self.replayed = False  # the latest step
+        self._device, self._page_size = device, page_size
+        sequences = _up(min(most_sequences, ROWS[-1]), COUNTS) + 1
+        with torch.inference_mode(False):
+            self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=device)
+            self._table = self._flat.new_zeros((sequences, -(-context_length // page_size)))
+        self._out: StepOutput | None = None
+        self._failed = False
+        self.clear()
+
+    def clear(self) -> None:
+        """For when something that the graphs point to is about to go."""
+        self._graphs: dict[Bucket, tuple[Callable[[], None], StepOutput]] = {}  # each with where it writes
+        self._recorder: devices.Recorder | None = None
+
+    def step(self, parts: Sequence[Rows], compute: Compute) -> StepOutput | None:
+        """None for a step that has to run eagerly."""
+        bucket = None if self._failed else bucket_of(parts)
+        self.replayed = bucket in self._graphs
+        if bucket is None or bucket.sequences > len(self._table):
+            return None
+        self._load(parts, bucket)
+        rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
+        if self.replayed:
+            return self._run(bucket, rows, keep)
+        logits, norms = compute(*self._views(bucket))  # which also compiles and allocates what a capture may not
+        eager = StepOutput(logits[:keep], norms[:rows])
+        try:
+            self._capture(bucket, compute, logits)
+            for replayed, expected in zip(self._run(bucket, rows, keep), eager, strict=True):
+                if not torch.allclose(replayed, expected, rtol=1e-2, atol=1e-2, equal_nan=True):
+                    raise RuntimeError("a replay differs from the step that was captured")
+        except Exception as error:  # the model's own code may do anything that a capture forbids
+            self._give_up(error)
+            return None  # a wrong replay may have written wrong KV, which the eager step now replaces
+        return eager
+
+    def _load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
+        """Padding rows stand at position 0 of the first sequence's pages, and write nothing."""
+        flat = flatten(parts, self._page_size, bucket.rows, bucket.keep)
+        if bucket.decodes:
+            starts = np.arange(bucket.sequences + 1, dtype=np.int32)
+        else:
+            starts = np.full(bucket.sequences + 1, bucket.rows, dtype=np.int32)
+            starts[: len(parts) + 1] = np.cumsum([0, *(len(part.tokens) for part in parts)])
+        pages = [part.pages for part in parts] + [parts[0].pages[:1]] * (bucket.sequences - len(parts))
+        table = page_table(pages, max(map(len, pages)))
+        sent = devices.upload(np.concatenate([flat, starts, table.ravel()]), self._device)
+        self._flat[: len(sent) - table.size] = sent[: -table.size]
+        self._table[: len(table), : table.shape[1]] = sent[-table.size :].view(table.shape)
+
+    def _views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
+        flat, starts = self._flat.narrow(0, 0, size := 4 * bucket.rows + bucket.keep), self._flat[size:]
+        inputs = Inputs.of(flat, bucket.rows)
+        # The launchers learn nothing from the host but the numbers of rows and sequences.
+        extents = (Extent(0, bucket.rows, 0, 0, False, 1, None),) * bucket.sequences
+        table, unknown = self._table[: bucket.sequences], np.zeros(0, dtype=np.int32)
+        return inputs, PagedBatch(
+            inputs.positions, starts[: bucket.sequences + 1], table, bucket.decodes, extents, unknown
+        )
+
+    def _capture(self, bucket: Bucket, compute: Compute, logits: Tensor) -> None:
+        if self._out is None or len(self._out.logits) < bucket.keep:  # the graphs so far hold on to the smaller one
+            size = _up(bucket.keep, COUNTS), logits.shape[1]
+            self._out = StepOutput(logits.new_empty(size), logits.new_empty(ROWS[-1], dtype=torch.float32))
+        self._recorder = self._recorder or devices.Recorder(self._device)
+        out, views = self._out, self._views(bucket)
+
+        def work() -> None:
+            for target, source in zip(out, compute(*views), strict=True):
+                target[: len(source)] = source
+
+        self._graphs[bucket] = self._recorder.capture(work), out
+        for own in out:
+            own.fill_(torch.nan)
+
+    def _run(self, bucket: Bucket, rows: int, keep: int) -> StepOutput:
+        replay, (logits, norms) = self._graphs[bucket]
+        replay()
+        return StepOutput(logits[:keep].clone(), norms[:rows].clone())
+
+    def _give_up(self, error: Exception) -> None:
+        self._failed, self._out = True, None
+        self.clear()
+        Complaints()("graphs", f"running without CUDA graphs, which is slower: {type(error).__name__}: {error}")

@@ -1,0 +1,66 @@
+"""What goes into a step, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvboost_triton.batch import Ints
+
+if TYPE_CHECKING:
+    from kvboost_triton.model.overflow import Overflow
+
+
+class Rows(NamedTuple):
+    """One sequence's part in a step."""
+
+    tokens: Ints
+    positions: Ints  # ascending
+    pages: Sequence[int]
+    wants_logits: int = 0  # those of its last so many rows
+    long_rope: bool = False
+    overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
+
+
+class Inputs(NamedTuple):
+    """A step's rows, on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    long_rows: Tensor
+    slots: Tensor  # negative where a row is not written to the pool
+    keep: Tensor  # the rows whose logits are wanted
+
+    @classmethod
+    def of(cls, flat: Tensor, rows: int) -> Inputs:
+        return cls(*flat.split([rows] * 4 + [len(flat) - 4 * rows]))
+
+
+class StepOutput(NamedTuple):
+    logits: Tensor  # [rows that wanted them, vocabulary]
+    norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
+
+
+def flatten(parts: Sequence[Rows], page_size: int, rows: int = 0, keep: int = 0) -> Ints:
+    """What `Inputs.of` takes, padded to at least `rows` rows and `keep` logits."""
+    counts, wanted, slots, end = [len(part.tokens) for part in parts], list[int](), list[int](), 0
+    for part, count in zip(parts, counts, strict=True):
+        end += count
+        wanted += range(end - part.wants_logits, end)
+        if part.overflow:
+            slots += [-1] * count
+        else:
+            pages = part.pages
+            slots += [pages[at // page_size] * page_size + at % page_size for at in part.positions.tolist()]
+    rows = max(rows, end)
+    flat = np.zeros(4 * rows + max(keep, len(wanted)), dtype=np.int32)
+    columns = flat[: 4 * rows].reshape(4, rows)
+    columns[0, :end] = np.concatenate([part.tokens for part in parts])
+    columns[1, :end] = np.concatenate([part.positions for part in parts])
+    columns[2, :end] = np.repeat([part.long_rope for part in parts], counts)
+    columns[3, :end], columns[3, end:] = slots, -1
+    flat[4 * rows : 4 * rows + len(wanted)] = wanted
+    return flat

@@ -1,0 +1,150 @@
+"""Tokenises a long text in segments, and remembers them, so that a known prefix is not tokenised again.
+
+`encode(a) + encode(b)` is not `encode(a + b)` in general. So a text is cut only just after a letter, and only for a
+tokenizer whose every stage is known to work on the two sides of such a cut apart. Any other is run whole.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+import unicodedata
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from kvboost_triton.cache.chunk import Tokens
+
+SEGMENT_CHARS = 1024  # a segment ends at the first cut after so many
+MAX_CHARS = 16 << 20  # that are remembered
+
+# In these patterns, nothing looks behind, and no piece runs on from a letter into a space or one of these marks.
+_AFTER_A_WORD = re.compile("(?<=[A-Za-z\u0430-\u044f\u4e00-\u9fa5])[ \n,.\u3002\uff0c]")
+_WORD_PATTERNS = {
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for digits in ("", "{1,3}")  # Qwen's, and Llama 3's
+}
+# SentencePiece's BPE takes the whole text for one word, but cannot merge where no token holds both characters.
+_BEFORE_A_SPACE = re.compile("(?<=[A-Za-z]) ")
+_ACROSS_A_SPACE = re.compile("[A-Za-z][ \u2581]")
+_ENCODING_METHODS = "__call__", "_encode_plus", "_batch_encode_plus", "_call_one", "_switch_to_input_mode"
+
+
+def _stages(component: Any) -> list[dict[str, Any]]:
+    def flat(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if state["type"] != "Sequence":
+            yield state
+        for own in state.get("normalizers") or state.get("pretokenizers") or state.get("processors") or ():
+            yield from flat(own)
+
+    return list(flat(json.loads(component.__getstate__()))) if component else []
+
+
+def _splits_words(stage: dict[str, Any]) -> bool:
+    if stage["type"] == "Split":
+        return stage["pattern"].get("Regex") in _WORD_PATTERNS and stage["behavior"] == "Isolated"
+    return stage["type"] == "ByteLevel" and stage["use_regex"] and not stage["add_prefix_space"]
+
+
+def _cuts_of_byte_level(normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
+    """After the first stage that splits words, each later one sees the same pieces wherever the text was cut."""
+    first = next((stage for stage in splitters if stage["type"] != "Digits"), None)
+    rest_known = all(stage["type"] in ("Digits", "Split", "ByteLevel") for stage in splitters)
+    return bool(first and _splits_words(first) and rest_known) and all(own["type"] == "NFC" for own in normalizers)
+
+
+def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
+    """Metaspace puts nothing in front of a segment that begins with a space."""
+    model, space = backend.model, {"String": " "}
+    if type(model).__name__ != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return False
+    replaces = [own == {"type": "Replace", "pattern": space, "content": "\u2581"} for own in normalizers]
+    marks = [own["type"] == "Metaspace" and own["replacement"] == "\u2581" for own in splitters]
+    idle = [bool(replaces) and own.get("pattern") == space and not own["invert"] for own in splitters]
+    known = all(replaces) and (marks == [True] or (bool(replaces) and all(idle))) and not model.ignore_merges
+    vocabulary = backend.get_vocab(False) if known else ()
+    return "\u2581" in vocabulary and not _ACROSS_A_SPACE.search("\0".join(vocabulary))
+
+
+def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
+    """Matches the characters before which this tokenizer's texts may be cut."""
+    kind, base = type(tokenizer), PreTrainedTokenizerFast
+    if not issubclass(kind, base) or any(getattr(kind, own, 0) != getattr(base, own, 0) for own in _ENCODING_METHODS):
+        return None
+    backend = tokenizer.backend_tokenizer
+    normalizers, splitters, wrappers = map(_stages, (backend.normalizer, backend.pre_tokenizer, backend.post_processor))
+    if getattr(backend.model, "dropout", None) or {own["type"] for own in wrappers} - {
+        "ByteLevel",
+        "TemplateProcessing",
+    }:
+        return None
+    if _cuts_of_byte_level(normalizers, splitters):
+        cuts = _AFTER_A_WORD
+    elif _cuts_of_sentencepiece(backend, normalizers, splitters):
+        cuts = _BEFORE_A_SPACE
+    else:
+        return None
+    for token in backend.get_added_tokens_decoder().values():  # they are matched first, across any cut
+        text = unicodedata.normalize("NFC", token.content).replace("\u2581", " ")
+        edge_counts = token.single_word or (token.rstrip and text[-1].isalpha())
+        if edge_counts or cuts.search(text) or cuts.search(token.content):
+            return None
+    return cuts
+
+
+class Segments:
+    """Safe from any thread."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._cuts = tokenizer, safe_cuts(tokenizer)
+        self._known: OrderedDict[tuple[object, str], Tokens] = OrderedDict()  # the latest used is last
+        self._chars, self._lock = 0, threading.Lock()
+        if self._cuts:  # find what it wraps a text in
+            bare, wrapped = self._run("a", False), self._run("a", True)
+            places = [at for at in range(len(wrapped)) if bare and wrapped[at : at + len(bare)] == bare]
+            if len(places) == 1:
+                self._wrapping = array("i", wrapped[: places[0]]), array("i", wrapped[places[0] + len(bare) :])
+            else:
+                self._cuts = None
+
+    def encode(self, text: str, special: bool, salt: str | None = None, remember: bool = True) -> Tokens:
+        """Segments are shared only within a salt, since the time saved would tell of another's text."""
+        if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
+            return array("i", self._run(text, special))
+        keys, start = list[tuple[object, str]](), 0
+        while start < len(text):
+            cut = self._cuts.search(text, start + SEGMENT_CHARS)
+            keys.append((salt, text[start : (start := cut.start() if cut else len(text))]))
+        with self._lock:
+            found = {key: self._known.get(key) for key in keys}
+        if missing := [key for key, tokens in found.items() if tokens is None]:
+            ids = self._run([segment for _, segment in missing], False)
+            found.update((key, array("i", own)) for key, own in zip(missing, ids, strict=True))
+        self._remember(found)
+        tokens = array("i")
+        for key in keys:
+            tokens += found[key]  # type: ignore[arg-type]
+        return self._wrapping[0] + tokens + self._wrapping[1] if special else tokens
+
+    def clear(self) -> None:
+        with self._lock:
+            self._known.clear()
+            self._chars = 0
+
+    def _remember(self, found: dict[tuple[object, str], Any]) -> None:
+        with self._lock:
+            for key in reversed(found):  # so that a text is forgotten from its end
+                self._chars += (len(key[1]) + SEGMENT_CHARS // 4) * (self._known.pop(key, None) is None)
+                self._known[key] = found[key]
+            while self._chars > MAX_CHARS:
+                self._chars -= len(self._known.popitem(last=False)[0][1]) + SEGMENT_CHARS // 4
+
+    def _run(self, text: str | list[str], special: bool) -> Any:
+        return self._tokenizer(text, add_special_tokens=special, return_attention_mask=False, verbose=False)[
+            "input_ids"
+        ]

@@ -1,0 +1,137 @@
+"""Speculative decoding: a decoding request's row is followed by a draft of the tokens that may come next.
+
+The step gives logits for each, and a token is chosen from each in the usual way. The draft counts for as long as it
+agrees with those choices, so it changes how many tokens a step yields and never which.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.step import Rows
+from kvboost_triton.runtime.memory import Memory
+from kvboost_triton.runtime.request import Placement, Request
+
+# What one more row adds to a step's time, as a share of a step of one row.
+ROW_COST = {"cpu": 0.1, "mps": 0.1, "cuda": 0.005}
+STREAMED_DISCOUNT = 0.05  # on both costs, where a step's time is that of its copies
+MEMORY = 0.85  # how much of a request's record is left after each draft
+FIRST_PAUSE, LONGEST_PAUSE = 4, 128  # in steps without a draft, before one token is tried again
+
+
+class Source(Protocol):
+    cost: float  # of drafting one token, as a share of a step
+
+    def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
+        """At most so many tokens for each request."""
+
+    def forget(self, request: Request) -> None: ...
+    def reset(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Lookup:
+    """Drafts what followed the last time that the text ended as it does now."""
+
+    cost = 0.0
+    SHORTEST, LONGEST = 2, 8  # matches
+
+    def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
+        return {request: self._continue(np.array(request.tokens), count) for request, count in wanted.items()}
+
+    def _continue(self, tokens: np.ndarray, count: int) -> list[int]:
+        ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        while matched < min(self.LONGEST, len(tokens)):
+            longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[-1 - matched])]
+            if not len(longer):
+                break
+            ends, matched = longer, matched + 1
+        if matched < self.SHORTEST:
+            return []
+        # A short match earns a short draft. One that runs into the text's end is a loop, and goes round again.
+        return np.resize(
+            tokens[ends[-1] + 1 :][:count], count if matched == self.LONGEST else min(count, matched)
+        ).tolist()
+
+    def forget(self, request: Request) -> None: ...
+    def reset(self) -> None: ...
+    def close(self) -> None: ...
+
+
+@dataclass
+class Record:
+    """How a request's recent drafts have fared. It starts out hopeful."""
+
+    right: float = 1.7
+    tried: float = 2.0
+    rested: int = 0
+    pause: float = FIRST_PAUSE
+
+    def length(self, most: int, token_cost: float) -> int:
+        """The length of draft that should yield the most tokens for its time."""
+        rate, best, best_speed, expected = self.right / self.tried, 0, 1.0, 1.0
+        for count in range(1, most + 1):
+            expected += rate**count
+            if (speed := expected / (1 + count * token_cost)) > best_speed:
+                best, best_speed = count, speed
+        if best or not most or token_cost >= 1:
+            return best
+        self.rested += 1
+        if self.rested <= self.pause:
+            return 0
+        self.right, self.tried = self.right / 2, self.tried / 2
+        self.rested, self.pause = 0, min(2 * self.pause, LONGEST_PAUSE)
+        return 1
+
+    def note(self, drafted: int, accepted: int) -> None:
+        self.right = self.right * MEMORY + accepted
+        self.tried = self.tried * MEMORY + accepted + (accepted < drafted)
+
+
+class Speculator:
+    def __init__(self, model: PagedModel, memory: Memory, source: Source, most: int) -> None:
+        self.source, self._model, self._memory, self._most = source, model, memory, most
+        self._discount = STREAMED_DISCOUNT if model.streamer else 1.0
+        self._row_cost = ROW_COST[model.device.type] * self._discount
+        self._counts: Counter[str] = memory.counts
+        self._records: dict[Request, Record | None] = {}  # None for a request that gets no more drafts
+
+    def extend(self, plan: dict[Request, Rows], places: Mapping[Request, Placement], room: int) -> None:
+        """Add drafts, of `room` rows in all at most, to the plan's decode rows."""
+        decoding = [own for own, rows in plan.items() if own.answering and rows.wants_logits == len(rows.tokens) == 1]
+        load = self._row_cost * len(decoding)
+        token_cost = load / (1 + load - self._row_cost) + self.source.cost * self._discount
+        wanted = {}
+        for request in decoding:
+            record = self._records.setdefault(request, Record())
+            most = min(self._most, room // len(decoding), self._reach(request, places[request]))
+            if record and (count := record.length(most, token_cost)):
+                wanted[request] = count
+        for request, draft in self.source.propose(wanted).items():
+            place = places[request]
+            if draft and self._memory.grow(request, place, ahead=len(draft)):
+                plan[request] = place.rows_ahead(request, draft)
+
+    def _reach(self, request: Request, place: Placement) -> int:
+        """A draft stays inside the answer's length, the pool and the RoPE regime."""
+        long_above = self._model.long_above
+        regime = long_above - len(request.tokens) if long_above and not place.long_rope else self._most
+        return 0 if place.overflow else min(request.remaining - 1, regime)
+
+    def note(self, request: Request, drafted: int, accepted: int) -> None:
+        self._counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
+        if record := self._records.get(request):
+            record.note(drafted, accepted)
+
+    def give_up(self, request: Request) -> None:
+        self._records[request] = None
+
+    def forget(self, request: Request) -> None:
+        self._records.pop(request, None)
+        self.source.forget(request)

@@ -1,0 +1,25 @@
+"""RoPE and the KV write in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kvboost_triton.reference.kv_write import kv_write
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[rows, heads, head_size] by [rows, half]."""
+    half, precise = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
+    low, high, rest = x.to(precise).split([half, half, x.shape[2] - 2 * half], dim=2)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(x.dtype)
+
+
+def rope_write(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor
+) -> Tensor:
+    """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
+    q, k = turned(torch.cat([q, k], dim=1), cos, sin).split([q.shape[1], k.shape[1]], dim=1)
+    kv_write(k, v, k_pages, v_pages, slots)
+    return q

@@ -1,0 +1,102 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from transformers import DynamicCache
+
+from kvboost_triton.model import fusion, linears, loading
+from kvboost_triton.model.identity import identify
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.preparing import prepare
+from kvboost_triton.model.step import Rows
+from kvboost_triton.options import EngineOptions
+from tests import tape, tiny
+
+PROMPT = tiny.tokens(40)
+
+
+def varied(kind, **changes):
+    """With norms and biases that are not all ones or zeros."""
+    model = tiny.model(kind, **changes)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += torch.randn_like(weight) / 4
+    return model
+
+
+def unfused(model, **options):
+    options = EngineOptions(**options)
+    return PagedModel(loading.adopt(model, options), options)
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
+    model = varied(kind)
+    norms = sum("RMSNorm" in type(module).__name__ for module in model.modules())
+    gated = 0 if kind in ("phi", "mixtral", "qwen3_moe") else 2
+    for dtype in "float32", "bfloat16":
+        fused = fusion.install(unfused(model, dtype=dtype))
+        assert (fused["norms"], fused["activations"], fused["ropes"]) == (norms, gated, 1 if kind == "smollm3" else 2)
+    engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
+    assert any(hasattr(own, "merged") for own in tiny.inside(engine).model.module.modules()) == (kind != "phi3")
+    tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
+
+
+def test_modules_that_only_look_alike_are_left_alone(make_engine):
+    model = varied("llama")
+    first, second = model.model.layers
+
+    class OtherRMSNorm(type(first.input_layernorm)):
+        def forward(self, x):
+            return super().forward(x - x.mean(-1, keepdim=True))
+
+    class Clamped(type(first.mlp)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    first.input_layernorm.__class__, first.mlp.__class__, second.mlp.act_fn = OtherRMSNorm, Clamped, torch.nn.ReLU()
+    assert fusion.install(unfused(model)) == {"norms": 4, "ropes": 2}
+    tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
+
+
+def test_rope_on_neighbouring_channels_is_left_alone():
+    assert not fusion.install(unfused(tiny.model("cohere"), strict=False))["ropes"]
+
+
+def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
+    model = varied("qwen2")
+    before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
+    assert linears.install(unfused(model)) == 0
+    paged = unfused(model, dtype="bfloat16")
+    identity = identify(paged, 128)
+    assert linears.install(paged) == 4
+    assert fusion.install(paged)
+    assert identify(paged, 128) == identity
+    assert ([type(module) for module in model.modules()], [own.data_ptr() for own in model.parameters()]) == before
+
+
+@tiny.needs_triton
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma2", "phi3"])
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_a_layer_decodes_in_at_most_half_of_transformers_launches(kind, own_weights):
+    ours, theirs = [], []
+    for layers in 1, 2:
+        changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
+        model = tiny.model(kind, num_hidden_layers=layers, **changes)
+        paged = prepare(
+            model if own_weights else model.half(), EngineOptions(dtype="float16", backend="triton", cuda_graphs=False)
+        )
+        paged.allocate(64)
+        one, cache = np.array([600], dtype=np.int32), DynamicCache()
+        paged.pool.zero_()
+        with torch.inference_mode():
+            model.half()(torch.tensor([PROMPT], device=tiny.DEVICE), None, None, cache)
+            with tape.Tape().recording() as recorded:
+                model(torch.tensor([[5]], device=tiny.DEVICE), None, None, cache)
+            theirs.append(len(recorded.entries))
+            with tape.Tape().recording() as recorded:
+                paged.step([Rows(one % 9, one, range(64), 1)])
+            ours.append(len(recorded.entries))
+    print(kind, own_weights, ours[1] - ours[0], theirs[1] - theirs[0])
+    assert 0 < ours[1] - ours[0] <= (theirs[1] - theirs[0]) / 2

@@ -1,0 +1,111 @@
+"""The padded path through static buffers. Without a card, a tape of its operations stands in for each graph."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvboost_triton import SpeculativeConfig
+from kvboost_triton import device as devices
+from kvboost_triton.model import graphs
+from kvboost_triton.model.preparing import prepare
+from kvboost_triton.model.step import Rows
+from kvboost_triton.options import EngineOptions
+from tests import tape, tiny
+
+pytestmark = tiny.needs_triton
+
+
+@pytest.fixture(autouse=True)
+def taped(monkeypatch, request):
+    if tiny.DEVICE.type != "cuda":
+        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
+        monkeypatch.setattr(devices, "Recorder", tape.Recorder)
+        # Splitting keys is slow in the interpreter, so only one model does it.
+        split = getattr(getattr(request.node, "callspec", None), "id", "") == "llama"
+        monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024 if split else 4096)
+
+
+def step_of(*sequences, long_rope=False):
+    """Each as (tokens cached, tokens new, logits wanted), in pages of its own."""
+    parts = []
+    for number, (cached, new, wanted) in enumerate(sequences):
+        positions = np.arange(cached, cached + new, dtype=np.int32)
+        pages = [8 * page + number for page in range((cached + new - 1) // 16 + 1)]
+        parts.append(Rows(positions * 7 % 250, positions, pages, wanted, long_rope and number == 0))
+    return parts
+
+
+def prepared(kind, **options):
+    paged = prepare(tiny.model(kind, num_key_value_heads=1), EngineOptions(backend="triton", **options))
+    paged.allocate(64)
+    paged.pool.copy_(torch.randn(paged.pool.shape, generator=torch.Generator().manual_seed(0)))
+    return paged
+
+
+PAIRS = [
+    (
+        step_of((3, 1, 1), (70, 1, 1), (16, 1, 1)),
+        step_of((100, 1, 1), (0, 1, 0), (5, 1, 1), (31, 1, 1), long_rope=True),
+    ),
+    (step_of((40, 11, 1)), step_of((0, 16, 0))),
+    (step_of((9, 1, 1), (20, 3, 3)), step_of((90, 2, 1), (5, 1, 1), (15, 2, 2), (0, 3, 0))),
+]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope"])
+def test_a_replay_gives_the_eager_steps_logits_and_pages(kind):
+    paged, eager = prepared(kind), prepared(kind, cuda_graphs=False)
+    assert eager.graphs is None
+    for replayed, steps in enumerate(zip(*PAIRS, strict=True)):
+        for parts in steps:
+            torch.testing.assert_close(paged.step(parts), eager.step(parts), atol=5e-5, rtol=1e-5)
+            torch.testing.assert_close(paged.pool, eager.pool, atol=5e-5, rtol=1e-5)
+            assert paged.graphs.replayed == replayed
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_two_steps_of_a_bucket_do_the_same_to_the_same_buffers(pair):
+    paged, outlines = prepared("gemma2"), []
+    for parts in pair:
+        paged.graphs._load(parts, bucket := graphs.bucket_of(parts))
+        with torch.inference_mode(), tape.Tape().recording() as recorded:
+            paged._compute(*paged.graphs._views(bucket))
+        outlines.append(recorded.outline())
+    assert outlines[0] == outlines[1]
+    assert sum(title.startswith("_attention") for title, _ in outlines[0]) == 2
+
+
+def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, llama):
+    engine, known = make_engine(backend="triton", speculative_config=SpeculativeConfig()), [5, 6, 7, 8] * 9
+    engine.generate([*known, 1, 2], 5)
+    for seed in range(2):
+        before, prompt = engine.paged_stats()["graph_steps"], known + tiny.tokens(3, seed)
+        tiny.assert_as_hf(result := engine.generate(prompt, 3), llama, prompt, 3)
+        assert result.cached_tokens >= len(known)
+    assert engine.paged_stats()["graph_steps"] == before + 3
+
+
+def test_a_new_pool_gets_new_graphs():
+    paged, parts = prepared("llama"), step_of((0, 5, 1))
+    expected = paged.step(parts)
+    paged.allocate(8)
+    torch.testing.assert_close(paged.step(parts), expected)
+    assert not paged.graphs.replayed
+
+
+def refuse(recorder, work):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(("capture", "cause"), [(refuse, "not permitted"), (lambda *_: lambda: None, "replay differs")])
+def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engine, llama, monkeypatch):
+    monkeypatch.setattr(devices.Recorder, "capture", capture)
+    engine = make_engine(backend="triton")
+    with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as caught:
+        tiny.assert_as_hf(engine.generate([1, 2, 3], 3), llama, [1, 2, 3], 3)
+    assert (len(caught), engine.paged_stats()["graph_steps"]) == (1, 0)
+
+
+def test_what_is_never_captured():
+    assert graphs.bucket_of(step_of((0, 257, 1))) is None
+    assert prepared("mixtral").graphs is None

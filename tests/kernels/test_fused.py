@@ -1,0 +1,102 @@
+"""RMSNorm, the gated activation, and RoPE with the KV write."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from kvboost_triton import ops
+from kvboost_triton.selfcheck import TOLERANCE
+from tests.kernels import cases
+
+KERNELS, TWINS = ops.load("triton"), ops.load("torch")
+
+
+def assert_near(got, expected, dtype):
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 2)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.integers(1, 9),
+    heads=st.integers(1, 5),
+    size=st.sampled_from([8, 64, 80, 576, 3584]),
+    scale=st.sampled_from([1e-3, 1, 5000]),
+    offset=st.sampled_from([0.0, 1.0]),
+    layout=st.sampled_from([*cases.LAYOUTS, "every other"]),
+    dtype=cases.dtypes,
+)
+def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
+    x, weight = cases.random((rows, heads, size), dtype, 0) * scale, cases.random((size,), dtype, 1)
+    expected = torch.rms_norm(x.cpu().double(), (size,), weight.cpu().double() + offset, 1e-5)
+    for own in KERNELS, TWINS:
+        assert_near(own.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.integers(1, 5),
+    size=st.sampled_from([1, 96, 1024, 2500]),
+    scale=st.sampled_from([1, 30]),
+    kind=st.sampled_from(["silu", "gelu_tanh"]),
+    dtype=cases.dtypes,
+)
+def test_gated_activation(rows, size, scale, kind, dtype):
+    both = cases.random((1, rows, 2 * size), dtype, 0)
+    both[..., :size] *= scale
+    expected = TWINS.gated_activation(*both.cpu().double().chunk(2, dim=-1), kind)
+    for own in KERNELS, TWINS:
+        assert_near(own.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
+
+
+@settings(max_examples=30)
+@given(
+    padding=st.lists(st.booleans(), min_size=1, max_size=7),
+    heads=cases.head_counts | st.just((40, 10)),
+    head_size=cases.head_sizes,
+    turned=st.sampled_from([1, 0.75, 0.25]),
+    layouts=st.tuples(*[st.sampled_from([*cases.LAYOUTS, "every other"])] * 3),
+    dtype=cases.dtypes,
+)
+def test_rope_write(padding, heads, head_size, turned, layouts, dtype):
+    rows, half = len(padding), int(head_size * turned) // 2
+    q, (k, v) = (
+        cases.random((rows, heads[0], head_size), dtype, 0),
+        cases.random((2, rows, heads[1], head_size), dtype, 1),
+    )
+    angles = cases.random((rows, half), dtype, 2).repeat(1, 2) * 9
+    slots = np.where(padding, -1, np.random.default_rng(0).permutation(32)[:rows])
+    exact = [own.cpu().double() for own in (q, k, angles.cos(), angles.sin())]
+    exact[0][..., : 2 * half], exact[1][..., : 2 * half] = apply_rotary_pos_emb(
+        *(own[..., : 2 * half] for own in exact)
+    )
+    for own in KERNELS, TWINS:
+        pool = q.new_full((2, 2, 16, heads[1], head_size), torch.nan)
+        turns = angles.cos()[:, :half], angles.sin()[:, :half]
+        out = own.rope_write(*map(cases.laid_out, (q, k, v), layouts), *turns, *pool, cases.on_device(slots))
+        live, written = np.flatnonzero(slots >= 0), pool.flatten(1, 2)
+        assert_near(out, exact[0], dtype)
+        assert_near(written[0, slots[live]], exact[1][live], dtype)
+        assert torch.equal(written[1, slots[live]], v[live])
+        assert (~pool.isnan()).sum() == 2 * len(live) * heads[1] * head_size
+
+
+def test_a_slot_past_2_to_the_31():
+    pool = cases.huge_pool(((1 << 20) + 2, 16, 1, 128), torch.float16)
+    q, k, v = cases.random((3, 1, 1, 128), torch.float16, 0)
+    cos, sin = q.new_ones(1, 64), q.new_zeros(1, 64)
+    KERNELS.rope_write(q, k, v, cos, sin, pool[:-1], pool[1:], cases.on_device([(1 << 24) + 5]))
+    assert torch.equal(pool[-2:, 5], torch.cat([k, v]))
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    x, pool = cases.random((3, 2, 64), torch.float16, 0), cases.random((2, 4, 16, 2, 64), torch.float16, 0)
+    with pytest.raises(ValueError, match="a weight for each column"):
+        KERNELS.rms_norm(x, x[0, 0, :9], 1e-5)
+    with pytest.raises(ValueError, match="one shape"):
+        KERNELS.gated_activation(x, x[1:])
+    with pytest.raises(ValueError, match="angles of"):
+        KERNELS.rope_write(x, x, x, x[:, 0], x[:, 0], *pool, cases.on_device([0, 1, 2]))
