@@ -6,6 +6,7 @@ The model is tiny and its layers are skipped, so the figures hold for any model 
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -48,6 +49,19 @@ def _hollow_engine(tokenizer: Any, longest: int) -> tuple[KVBoost, list[float]]:
     return engine, stamps
 
 
+def _time_planning(scheduler: Any) -> list[float]:
+    """Choosing a step's rows, giving them pages, and packing them with their page tables."""
+    times, plan, step = list[float](), scheduler._plan, scheduler.model.step
+
+    def timed(work: Any, *arguments: Any) -> Any:
+        started, result = time.perf_counter(), work(*arguments)
+        times.append(1000 * (time.perf_counter() - started) + (times.pop() if work is step else 0))
+        return result
+
+    scheduler._plan, scheduler.model.step = functools.partial(timed, plan), functools.partial(timed, step)
+    return times
+
+
 def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int) -> Iterator[tuple[str, float]]:
     rng = np.random.default_rng(0)
 
@@ -71,8 +85,10 @@ def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int)
     whole = [wall_ms(lambda: engine.tokenizer(text, verbose=False), CPU) for _ in range(min(rounds, 5))]
     yield "tokenising that text whole", statistics.median(whole)
 
+    planning = engine._worker.call(_time_planning)
     engine.generate_batch(rng.integers(256, size=(REQUESTS, CONTEXT)).tolist(), STEPS)
-    yield f"a decode step of {REQUESTS} requests", 1000 * float(np.median(np.diff(stamps[-STEPS:])))
+    yield f"scheduling a decode step of {REQUESTS} requests", statistics.median(planning[-STEPS:])
+    yield "that whole step, with sampling and text", 1000 * float(np.median(np.diff(stamps[-STEPS:])))
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:

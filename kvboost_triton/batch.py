@@ -61,11 +61,11 @@ class PagedBatch:
         packed[rows : rows + count + 1], table[:] = starts, page_table(pages, width)
         lowest, highest = (own.reduceat(packed[:rows], starts[:-1]).tolist() for own in (np.minimum, np.maximum))
         # How far each sequence's pages go on as neighbours.
-        runs = np.pad(table == table[:, :1] + np.arange(width, dtype=np.int32), ((0, 0), (0, 1))).argmin(1).tolist()
+        runs = (table == table[:, :1] + np.arange(width, dtype=np.int32)).argmin(1).tolist()  # 0 for all the way
         extents = []
         for index, ((start, stop), own) in enumerate(zip(itertools.pairwise(starts), pages, strict=True)):
             consecutive = stop - start == 1 or bool((np.diff(packed[start:stop]) == 1).all())
-            first_page = int(own[0]) if runs[index] >= len(own) > 0 else None
+            first_page = int(own[0]) if (runs[index] or width) >= len(own) > 0 else None
             extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(own), first_page))
         decodes = next((index for index, own in enumerate(positions) if len(own) > 1), count)
         on_device = upload(packed).split([rows, count + 1, count * width])

@@ -6,7 +6,6 @@ import heapq
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from kvboost_triton.cache.chunk import Chunk
 
@@ -14,9 +13,7 @@ MAX_CREDIT = 8  # a chunk that has gone out of use outlives at most this many tu
 NORM_WEIGHT = 16  # keys of twice the usual norm count as so many uses of the tier younger
 
 
-class _Rank(NamedTuple):
-    priority: int
-    time: float
+_Rank = tuple[int, float]  # a priority and a time
 
 
 class EvictionOrder:
@@ -51,8 +48,9 @@ class EvictionOrder:
         if chunk.key_norm:
             self._usual_norm += (chunk.key_norm - self._usual_norm) / (32 if self._usual_norm else 1)
             time += NORM_WEIGHT * min(chunk.key_norm / self._usual_norm - 1, 1)
-        self._ranks[chunk] = _Rank(self._floor + min(chunk.uses, MAX_CREDIT), time)
-        self._offer(chunk)
+        self._ranks[chunk] = self._floor + min(chunk.uses, MAX_CREDIT), time
+        if chunk not in self._children:
+            self._offer(chunk)
 
     def forget(self, chunk: Chunk) -> None:
         del self._ranks[chunk]
@@ -73,12 +71,10 @@ class EvictionOrder:
         rank, _, chunk = min(passed)[1]
         for _, entry in passed:
             heapq.heappush(self._leaves, entry)
-        self._floor = max(self._floor, min(entry[0].priority for _, entry in passed))
+        self._floor = max(self._floor, min(entry[0][0] for _, entry in passed))
         return chunk
 
     def _offer(self, chunk: Chunk) -> None:
-        if chunk in self._children:
-            return
         heapq.heappush(self._leaves, (self._ranks[chunk], next(self._entries), chunk))
         if len(self._leaves) > 2 * len(self._ranks) + 64:
             leaves = (item for item in self._ranks.items() if item[0] not in self._children)

@@ -63,9 +63,8 @@ class HostTier:
         return [self._packed(chunk) for chunk in chunks]
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
-        for chunk in chunks:
-            if chunk in self:
-                self._order.use(chunk)
+        for chunk in filter(self._copies.__contains__, chunks):
+            self._order.use(chunk)
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
         if chunk in self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvboost_triton.cache.chunk import Chunk, Tokens, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, Tokens
 from kvboost_triton.cache.windows import WindowIndex
 
 
@@ -22,16 +22,16 @@ class ChunkIndex:
 
     def match(self, root: bytes, tokens: Tokens) -> tuple[list[Chunk], int]:
         """Follow the chain of whole chunks, then go on inside the best child of the last. Also says how far."""
-        chunks, length = [], 0
+        chunks, length, size = [], 0, self.chunk_size
         chunk = self.roots.get(root)
-        while chunk is not None and length == chunk.stop < len(tokens):
-            piece = tokens[length : length + self.chunk_size]
-            child = self.chunks.get(prefix_hash(chunk.prefix_hash, piece))
-            chunk, shared = (child, len(piece)) if child and child.tokens == piece else chunk.best_child(piece)
-            if not shared:
+        while chunk is not None and chunk.children and length < len(tokens):
+            piece, only = tokens[length : length + size], chunk.children[0]
+            chunk, shared = (only, len(piece)) if only.tokens == piece else chunk.best_child(piece)
+            if shared:
+                chunks.append(chunk)
+                length += shared
+            if shared < size:
                 break
-            chunks.append(chunk)
-            length += shared
         return chunks, length
 
     def link(self, chunk: Chunk, parent: Chunk) -> None:

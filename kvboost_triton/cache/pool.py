@@ -55,6 +55,8 @@ class PagePool:
 
     def _count(self, holders: np.ndarray, pages: Sequence[int], change: int) -> None:
         """Add or remove one holder of each of these distinct pages."""
+        if not len(pages):
+            return
         index = np.array(pages, dtype=np.intp)
         free_before, idle_before = self._states(index)
         holders[index] += change

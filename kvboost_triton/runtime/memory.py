@@ -79,7 +79,7 @@ class Memory:
         table = np.full(own + borrowed, ABSENT, dtype=np.int32)
         whole = min(prefix.length // size, own)
         table[:whole] = prefix.pages[:whole]
-        shared = table[table != ABSENT].tolist()
+        shared = array("i", table[table != ABSENT].tobytes())
         if self.pool.available - self.pool.unused(shared) < len(table) - len(shared) + spare:
             return False
         self.pool.hold(shared)
@@ -102,13 +102,14 @@ class Memory:
     ) -> None:
         """Complete the page table, and bring in the prefix and the moved spans."""
         size, length = self._model.page_size, prefix.length
-        pieces = [Piece(chunk, chunk.start, 0, min(chunk.stop, length) - chunk.start) for chunk in prefix.chunks]
-        absent = [piece for piece in pieces if piece.origin < own * size and not piece.chunk.pages]
+        unshared = (chunk for chunk in prefix.chunks if not chunk.pages or chunk.start >= own * size)
+        pieces = [Piece(chunk, chunk.start, 0, min(chunk.stop, length) - chunk.start) for chunk in unshared]
+        absent = [piece for piece in pieces if piece.origin < own * size]
         beyond = [piece for piece in pieces if piece.origin >= own * size]
-        lossy = {chunk: chunk.lossy for chunk in prefix.chunks}
+        lossy = {chunk: chunk.lossy for chunk in prefix.chunks if chunk.lossy}
         self.store.touch(prefix.chunks)
         self._allocate(request, place, prefix, table, waiting)
-        place.pages = array("i", table[:own].tolist())
+        place.pages = array("i", table[:own].tobytes())
 
         # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
         whole, rest = divmod(length, size)
@@ -178,7 +179,8 @@ class Memory:
 
     def grow(self, request: Request, place: Placement, ahead: int = 0) -> bool:
         """Make room for the request's latest token and so many more, if there is any."""
-        if (needed := self._pages_for(len(request.tokens) + ahead) - len(place.pages)) > 0 and not place.overflow:
+        needed = -(-(len(request.tokens) + ahead) // self._model.page_size) - len(place.pages)
+        if needed > 0 and not place.overflow:
             if self.pool.available < needed:
                 return False
             place.pages.extend(self.store.allocate(needed))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
+import struct
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -78,16 +80,17 @@ class PromptEncoder:
             length *= 2
 
     def _checked(self, ids: Sequence[Any]) -> Tokens:
-        for kind in () if isinstance(ids, array) else set(map(type, ids)):
+        with contextlib.suppress(struct.error, TypeError):
+            # Three times as fast as array("i", ids). It lets a bool through, which can only be a 0 or a 1.
+            tokens = ids if isinstance(ids, array) else array("i", struct.pack(f"{len(ids)}i", *ids))
+            values = np.frombuffer(tokens, np.uint32)
+            doubtful = map(ids.__getitem__, np.flatnonzero(values < 2).tolist())
+            if values.max() < self._vocab_size and bool not in map(type, doubtful):
+                return tokens
+        for kind in set(map(type, ids)):
             if kind is bool or not issubclass(kind, numbers.Integral):
                 hint = "; generate_batch() takes several prompts" if issubclass(kind, str | list) else ""
                 raise ValueError(f"{_KINDS}, and this list holds a {kind.__name__}{hint}")
-        try:
-            tokens = array("i", ids)
-            if np.array(tokens).view(np.uint32).max() < self._vocab_size:
-                return tokens
-        except OverflowError:
-            pass
         wrong = next(token for token in ids if not 0 <= token < self._vocab_size)
         raise ValueError(f"token id {wrong} is out of range: the model's ids are 0 to {self._vocab_size - 1}")
 

@@ -111,7 +111,7 @@ def choose(output: StepOutput, draws: Sequence[Draw]) -> tuple[NDArray[np.float3
     """The step's norms and each draw's choice, on the host. This is the step's one wait for the device."""
     logits, tokens = output.logits, sample(output.logits, draws)
     firsts, index = _rows((draw.first for draw in draws), logits.device)
-    wanted = [output.norms, tokens.where(logits.amax(-1).isfinite(), -1), logits[index]]
+    wanted = [output.norms, tokens.where(logits.amax(-1).abs() < math.inf, -1), logits[index]]
     depths = [draw.sampler.options.logprobs for draw in draws]
     scored, index = _rows((depth is not None for depth in depths), logits.device)
     if scored:

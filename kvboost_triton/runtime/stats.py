@@ -32,8 +32,12 @@ def count_prompt(counts: Counter[str], request: Request, chunk_size: int) -> Non
         starts = np.arange(0, request.prompt_length, chunk_size)
         sizes = np.diff(starts, append=request.prompt_length)
         exact, found = (
-            int((2 * np.add.reduceat(mask, starts, dtype=np.int32) > sizes).sum())
-            for mask in (request.origins == Origin.PREFIX.value, request.origins != Origin.NEW.value)
+            int(
+                (
+                    2 * np.diff(np.flatnonzero(missed).searchsorted(starts), append=np.count_nonzero(missed)) < sizes
+                ).sum()
+            )
+            for missed in (request.origins != Origin.PREFIX.value, request.origins == Origin.NEW.value)
         )
         counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=len(starts) - found)
     counts.update(

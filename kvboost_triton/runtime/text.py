@@ -6,6 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
+
+def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
+    """Where transformers would only pass the call on, it is left out: it takes five times as long as the decoding."""
+    kind, base = type(tokenizer), PreTrainedTokenizerFast
+    if issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode:
+        return tokenizer.backend_tokenizer.decode
+    return functools.partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
 
 class Detokenizer:
     """Gives out only whole characters, and nothing that could be the start of a stop string.
@@ -15,7 +25,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, stop: tuple[str, ...]) -> None:
         self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
+        self._to_text, self._stop = _decoder(tokenizer), stop
         # A token's text can depend on the token before it, so the window starts with some already given out.
         self._window: list[int] = []
         self._old_tokens = 0
@@ -41,9 +51,11 @@ class Detokenizer:
         return text + self._held
 
     def _decode(self) -> str:
-        return self._tokenizer.decode(self._window, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._to_text(self._window)
 
     def _release(self, fresh: str) -> str:
+        if not self._stop:
+            return fresh
         text = self._held + fresh
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
