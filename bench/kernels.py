@@ -107,7 +107,7 @@ class Cases:
         dense = [part[upload(pages, self.device)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
         dense_q = q.unflatten(0, (sequences, rows)).transpose(1, 2)
         ours = functools.partial(self.ops.paged_attention, q, k, v, batch, scale=self.config.head_dim**-0.5)
-        peers = _attention_peers(dense_q, *dense, flex=self.flex and rows == keys)
+        peers = _attention_peers(dense_q, dense[0], dense[1], flex=self.flex and rows == keys)
         tolerance = 2 * TOLERANCE[self.dtype]  # both sides round
         for peer in peers.values():
             torch.testing.assert_close(ours()[0], peer().transpose(1, 2).flatten(0, 1), atol=tolerance, rtol=tolerance)

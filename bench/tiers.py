@@ -20,7 +20,7 @@ from bench import cases, models
 from bench.timing import Row, interleaved, wall_ms
 from kvboost_triton.cache import chunkfile
 from kvboost_triton.cache.chunk import Provenance, prefix_hash
-from kvboost_triton.cli import demo
+from kvboost_triton.cli import scenarios
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.identity import identify
 from kvboost_triton.runtime.scheduler import Scheduler
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def texts() -> dict[str, list[str]]:
-    prose = [" ".join(notes) for notes in (demo.NOTES[:2], demo.NOTES[2:], demo.NOTES[::-1])]
+    prose = [" ".join(notes) for notes in (scenarios.NOTES[:2], scenarios.NOTES[2:], scenarios.NOTES[::-1])]
     return {
         "prose and code": [*prose, *cases.edited_code(random.Random(0)).documents],
         # A few clauses in random order, so the next token hangs on fine differences between near-equal keys.

@@ -53,7 +53,7 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
     """The options of one kind that the command line sets, checked."""
     given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
-    draft = {name: getattr(arguments, name, None) for name in ("draft_model_id", "draft_k")}
+    draft: dict[str, Any] = {name: getattr(arguments, name, None) for name in ("draft_model_id", "draft_k")}
     draft = {name: value for name, value in draft.items() if value is not None}
     if options is EngineOptions and (draft or getattr(arguments, "speculate", False)):
         given["speculative_config"] = SpeculativeConfig(**draft)
