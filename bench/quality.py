@@ -107,8 +107,8 @@ def _draw(rows: list[Row], title: str, path: Path) -> None:
         for strategy in dict.fromkeys(row["strategy"] for row in others):
             own = [row for row in others if row["strategy"] == strategy]
             shares = [100 * row["recomputed"] for row in own]
-            top._draw(shares, [row["KL"] for row in own], "o-", label=strategy)
-            bottom._draw(shares, [quality(row) for row in own], "o-")
+            top.plot(shares, [row["KL"] for row in own], "o-", label=strategy)
+            bottom.plot(shares, [quality(row) for row in own], "o-")
         bottom.axhline(quality(full), color="grey", linestyle="--", label="full prefill")
         top.set(title=workload, yscale="log", ylabel="KL from a full prefill")
         bottom.set(xlabel="moved tokens recomputed, %", ylim=(0, 104))

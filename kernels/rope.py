@@ -41,11 +41,11 @@ def _turn(
     HALF: tl.constexpr,
 ) -> None:
     channels = tl.arange(0, cos.shape[1]).to(tl.int64)[None, :]
-    mask, dtype = live[:, None] & (channels < HALF), target.dtype.element_ty
+    mask = live[:, None] & (channels < HALF)
     low = tl.load(source[:, None] + channels * step, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(source[:, None] + (channels + HALF) * step, mask=mask, other=0.0).to(tl.float32)
-    tl.store(target[:, None] + channels, (low * cos - high * sin).to(dtype), mask=mask)
-    tl.store(target[:, None] + channels + HALF, (high * cos + low * sin).to(dtype), mask=mask)
+    tl.store(target[:, None] + channels, (low * cos - high * sin).to(target.dtype.element_ty), mask=mask)
+    tl.store(target[:, None] + channels + HALF, (high * cos + low * sin).to(target.dtype.element_ty), mask=mask)
     if 2 * HALF < HEAD:
         _copy(source + tl.full((), 2 * HALF, tl.int64) * step, step, target + 2 * HALF, live, HEAD - 2 * HALF)
 

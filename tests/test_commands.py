@@ -45,9 +45,10 @@ def _demo(capsys, *arguments):
 
 
 def test_demo(folder, capsys):
+    _, rows = _demo(capsys, "chat", "--model", folder, "--recompute-ratio", "1")
+    assert [(reused > 90, same) for reused, same in rows] == [(False, "yes")] + [(True, "yes")] * 7
     output, rows = _demo(capsys, "--model", folder)
-    assert [(reused > 90, same) for reused, same in rows[:8]] == [(False, "yes")] + [(True, "yes")] * 7
-    assert [reused > 60 for reused, _ in rows[8:]] == [True] * 6
+    assert [reused > 60 for reused, _ in rows] == [False] + [True] * 13
     assert re.search(r"exact: [1-9]\d* +moved: [1-9]\d* +repaired: [1-9]\d* +new: [1-9]", output)
 
 

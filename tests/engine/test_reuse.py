@@ -91,6 +91,8 @@ def test_statistics_and_reset(engine):
     page_mb = 2 * 2 * 16 * 2 * 16 * 4 / 1e6
     stats = engine.cache_stats()
     assert stats == {
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
         "hot_chunks": 3,
         "hot_memory_mb": 6 * page_mb,
         "evictions": 0,
