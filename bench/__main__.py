@@ -24,6 +24,7 @@ BENCHMARKS = {
     "host": "the host's work for a first token and for a decode step",
     "awq": "the 4-bit product beside a plain one",
     "speculation": "requests with drafts and without",
+    "server": "a server under load, and what HTTP adds to a first token",
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "eviction": "the cache's hit rate beside plain LRU's",
@@ -91,7 +92,7 @@ def main() -> int:
             command.add_argument(
                 "--minutes", type=float, help=f"stop after so many (default on a card: {CARD_MINUTES})"
             )
-        else:
+        elif name in sys.argv[1:2]:  # the others may need packages that are not here
             importlib.import_module(f"bench.{name}").add_arguments(command)
     arguments = parser.parse_args()
     device = devices.resolve(arguments.device)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         uninstall_flash_attention,
     )
     from kvboost_triton.options import GenerationMode, RecomputeStrategy, SpeculativeConfig, StreamingConfig
-    from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
+    from kvboost_triton.results import CorrectnessReport, GenerationResult, Piece, WarmResult
     from kvboost_triton.runtime.generation import Generation
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "GenerationMode",
     "GenerationResult",
     "KVBoost",
+    "Piece",
     "RecomputeStrategy",
     "SpeculativeConfig",
     "StreamingConfig",

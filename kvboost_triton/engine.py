@@ -153,6 +153,11 @@ class KVBoost:
             self._worker.call(lambda scheduler: scheduler.memory.forget(salt))
         return CorrectnessReport(checks)
 
+    @property
+    def alive(self) -> bool:
+        """False once the engine is closed or has stopped on an error. It does not wait for a step."""
+        return self._worker.alive
+
     def cache_stats(self) -> dict[str, float]:
         return self._worker.call(
             lambda own: stats.cache_stats(own.memory.counts, own.memory.store, own.model.page_bytes)

@@ -98,6 +98,12 @@ def _stop(value: Any) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def _tools(value: Any) -> tuple[Mapping[str, Any], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, Mapping) for item in value):
+        raise _Expected("a list of JSON schemas, as dicts")
+    return tuple(value)
+
+
 _flag = _choice(True, False)
 
 
@@ -222,6 +228,8 @@ class RequestOptions(_Validated):
     logprobs: int | None = _option(None, _integer(0, 100))
     on_token: Callable[[int], object] | None = _option(None, _callable)
     cache_salt: str | None = _option(None, _text)
+    exact_only: bool = _option(False, _flag, "use nothing moved or quantised from the cache")
+    tools: tuple[Mapping[str, Any], ...] = _option((), _tools)
 
     @property
     def samples(self) -> bool:
@@ -229,10 +237,11 @@ class RequestOptions(_Validated):
 
     @staticmethod
     def spread(given: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-        """The options of each prompt in a batch. A list holds a value for each, unless it is a list of stop strings."""
+        """The options of each prompt in a batch. A list holds a value for each, but for stop strings and tools."""
         spread: list[dict[str, Any]] = [{} for _ in range(count)]
         for name, value in given.items():
-            listed = isinstance(value, list | tuple) and not (name == "stop" and all(isinstance(v, str) for v in value))
+            item = {"stop": str, "tools": Mapping}.get(name)
+            listed = isinstance(value, list | tuple) and not (item and all(isinstance(own, item) for own in value))
             if listed and len(value) != count:
                 raise ValueError(f"{name} has {len(value)} values for {count} prompts")
             for index, own in enumerate(spread):

@@ -30,6 +30,16 @@ class TokenLogprob(NamedTuple):
     top: dict[int, float]  # the likeliest tokens, best first
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A token of an answer under way, and the text that it lets out."""
+
+    token: int | None  # None in the last piece, which has the text that was held back
+    text: str
+    logprob: TokenLogprob | None
+    exact: bool  # the same in all of an answer's pieces
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationResult:
     output_text: str

@@ -66,7 +66,20 @@ def test_doctor():
 
 
 @pytest.mark.parametrize(
-    "name", ["kernels", "ttft", "quality", "tiers", "eviction", "awq", "streaming", "host", "speculation", "workloads"]
+    "name",
+    [
+        "kernels",
+        "ttft",
+        "quality",
+        "tiers",
+        "eviction",
+        "awq",
+        "streaming",
+        "host",
+        "speculation",
+        "workloads",
+        "server",
+    ],
 )
 def test_benchmarks_run(name, folder, tmp_path):
     small = {
@@ -76,17 +89,22 @@ def test_benchmarks_run(name, folder, tmp_path):
         "host": ["--rounds", "2", "--cached", "2000"],
         "speculation": ["--rounds", "1", "--model", folder, "--tokens", "8"],
         "workloads": ["--model", folder, "--scenarios", "few-shot", "--clients", "4", "--tokens", "2"],
+        "server": ["--requests", "60", "--clients", "8", "--num-blocks", "100"],
         "eviction": ["--requests", "300"],
         "kernels": ["--rounds", "1", "--shapes", "SmolLM2-135M", "--keys", "64"],
         "ttft": ["--rounds", "1", "--model", folder, "--cached", "200", "--shuffled", "400"],
         "quality": ["--model", folder, "--cases", "4", "--ratios", "0.2", "--workloads", "two-hop", "continuation"],
     }
-    pytest.importorskip({"quality": "matplotlib", "streaming": "triton"}.get(name, "torch"))
+    pytest.importorskip({"quality": "matplotlib", "streaming": "triton", "server": "openai"}.get(name, "torch"))
     subprocess.check_call([sys.executable, "-m", "bench", name, "--out", tmp_path, *small[name]])
     report = json.loads((tmp_path / f"{name}.json").read_text())
     assert report["hardware"]
     assert len(report["rows"]) >= 4
     assert (tmp_path / f"{name}.png").exists() == (name in ("kernels", "ttft", "quality", "workloads"))
+    if name == "server":
+        found = {row["measure"]: row["value"] for row in report["rows"]}
+        assert min(found["exact answers"], found["of which hung up"], found["evictions"]) > 0
+        assert found["of which differ from the answer given alone"] == found["pages still held"] == 0
     if name == "workloads":
         computed = {row["peer"]: row["tokens computed"] for row in report["rows"] if row["as HF"] == "6/6"}
         assert computed["kvboost-triton"] <= computed["hand-kept cache"] < computed["plain HF"] / 4

@@ -53,12 +53,56 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
     """The options of one kind that the command line sets, checked."""
     given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
-    draft: dict[str, Any] = {name: getattr(arguments, name, None) for name in ("draft_model_id", "draft_k")}
-    draft = {name: value for name, value in draft.items() if value is not None}
-    if options is EngineOptions and (draft or getattr(arguments, "speculate", False)):
-        given["speculative_config"] = SpeculativeConfig(**draft)
     options.parse(given)
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """All that the command line gives `from_pretrained`."""
+    options = chosen(arguments, EngineOptions)
+    if (draft := _given(arguments, "draft_model_id", "draft_k")) or arguments.speculate:
+        options["speculative_config"] = SpeculativeConfig(**draft)
+    if kept := _given(arguments, "keep_first_k", "keep_last_k"):
+        options["streaming_config"] = dataclasses.replace(options.get("streaming_config", StreamingConfig()), **kept)
+    return options | _given(arguments, "revision", "cache_dir", "trust_remote_code")
+
+
+def _add_engine(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
+    _add_flags(command, "engine", EngineOptions)
+    group = command.add_argument_group("speculative decoding")
+    group.add_argument("--speculate", action="store_true", help="draft tokens by looking them up in the text")
+    group.add_argument("--draft-model", dest="draft_model_id", metavar="NAME", help="draft with this model instead")
+    group.add_argument("--draft-k", type=_value, metavar="X", help="the most tokens in a draft (default: 5)")
+
+
+def _add_loading(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("loading")
+    group.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are kept")
+    group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the checkpoint's own code")
+    group.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
+    for end in "first", "last":
+        group.add_argument(f"--keep-{end}-k", type=_value, metavar="X", help=f"stream all but the {end} so many layers")
+
+
+def _add_server(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--port", type=int, default=8000, help="0 for any that is free (%(default)s)")
+    add("--model-name", metavar="NAME", help="what clients call the model (default: --model)")
+    add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds more, with commas")
+    add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
+    add("--max-queue-size", type=int, default=256, metavar="X", help="the most requests that wait (%(default)s)")
+    add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")
+    add("--max-body-bytes", type=float, default=8 << 20, metavar="X", help="in one request (%(default)s)")
+    add("--log-level", default="info", choices=["debug", "info", "warning", "error"])
+    for name in "--batch-window-ms", "--workers":
+        add(name, type=float, metavar="X", help="has no effect")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,14 +114,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
     _add_flags(generate, "generation", RequestOptions)
-    for command in demo, generate:
-        command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
-        _add_flags(command, "engine", EngineOptions)
-        group = command.add_argument_group("speculative decoding")
-        group.add_argument("--speculate", action="store_true", help="draft tokens by looking them up in the text")
-        group.add_argument("--draft-model", dest="draft_model_id", metavar="NAME", help="draft with this model instead")
-        group.add_argument("--draft-k", type=_value, metavar="X", help="the most tokens in a draft (default: 5)")
-    generate.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
+    serve = commands.add_parser("serve", help="serve the OpenAI API")
+    _add_server(serve)
+    for command in demo, generate, serve:
+        _add_engine(command)
+    for command in generate, serve:
+        _add_loading(command)
     doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
     doctor.add_argument("--device", help="the device to check (default: the best one present)")
     doctor.add_argument("--model", help="instead, show how this model would be laid out, from its config alone")

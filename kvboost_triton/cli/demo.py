@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvboost_triton import device as devices
-from kvboost_triton.cli import chosen
+from kvboost_triton.cli import engine_options
 from kvboost_triton.cli.scenarios import SCENARIOS, Scenario
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model import loading
@@ -99,7 +99,7 @@ def _show(scenario: Scenario, engine: KVBoost, model: Any, console: Console) -> 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, console = chosen(arguments, EngineOptions), Console(highlight=False)
+    options, console = engine_options(arguments), Console(highlight=False)
     model, tokenizer = loading.load(arguments.model, EngineOptions.parse(options), {})
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")

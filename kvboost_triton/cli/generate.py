@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 
-from kvboost_triton.cli import chosen
+from kvboost_triton.cli import chosen, engine_options
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.options import EngineOptions, RequestOptions
+from kvboost_triton.options import RequestOptions
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not text:
         raise ValueError("the prompt is empty")
-    with KVBoost.from_pretrained(arguments.model, **chosen(arguments, EngineOptions)) as engine:
+    with KVBoost.from_pretrained(arguments.model, **engine_options(arguments)) as engine:
         as_chat = engine.tokenizer.chat_template and not arguments.raw
         generation = engine.submit([{"role": "user", "content": text}] if as_chat else text, **options)
         for piece in generation:

@@ -6,16 +6,10 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
 
-from kvboost_triton.results import GenerationResult
-
-
-class Piece(NamedTuple):
-    token: int | None  # None for text that was held back until the end
-    text: str
+from kvboost_triton.results import GenerationResult, Piece
 
 
 class Channel:
@@ -82,6 +76,13 @@ class Generation:
         self.result()
 
     async def __aiter__(self) -> AsyncIterator[str]:
+        async with contextlib.aclosing(self.pieces()) as pieces:
+            async for piece in pieces:
+                if piece.text:
+                    yield piece.text
+
+    async def pieces(self) -> AsyncGenerator[Piece, None]:
+        """Each token as it comes. Once this ends, `result()` does not wait."""
         news = asyncio.Event()
         with self._cancelling_on(asyncio.CancelledError):
             for piece in self._channel.poll(
@@ -90,8 +91,8 @@ class Generation:
                 if piece is None:
                     await news.wait()
                     news.clear()
-                elif piece.text:
-                    yield piece.text
+                else:
+                    yield piece
             await asyncio.shield(asyncio.wrap_future(self._outcome))
 
     def _pieces(self) -> Iterator[Piece]:

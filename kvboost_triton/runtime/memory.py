@@ -23,7 +23,7 @@ from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import Origin
 from kvboost_triton.runtime import sizing, spilling
-from kvboost_triton.runtime.fetching import Fetcher, Piece
+from kvboost_triton.runtime.fetching import CacheChanged, Fetcher, Piece
 from kvboost_triton.runtime.moving import SpanFinder
 from kvboost_triton.runtime.request import Placement, Request
 
@@ -62,6 +62,10 @@ class Memory:
         long_rope = self._model.uses_long_rope(len(request.tokens))
         root = self.root(request.options.cache_salt, long_rope)
         prefix = self.store.match(root, request.reusable if request.uses_cache else request.tokens[:0])
+        if request.stays_exact:
+            inexact = (chunk for chunk in prefix.chunks if chunk.provenance or self._fetcher.lossy(chunk))
+            if first := next(inexact, None):
+                prefix = self.store.match(root, request.tokens[: first.start])
         return Placement(root, long_rope), prefix
 
     def place(
@@ -127,6 +131,8 @@ class Memory:
         chain.lossy = max((min(chunk.start + count, length) for chunk, count in lossy.items() if count), default=0)
         chain.provenance = max([Provenance(chain.lossy > 0), *(chunk.provenance for chunk in prefix.chunks)])
         chain.limit = place.spans[0].start if place.spans else own * size if place.overflow else Chain.limit
+        if chain.provenance and request.stays_exact:  # making room has packed some of the prefix
+            raise CacheChanged
         place.chains, place.computed = [chain], length
         request.exact &= chain.provenance == Provenance.EXACT
         place.origins = np.zeros(len(request.tokens), dtype=np.uint8)

@@ -37,20 +37,22 @@ class PromptEncoder:
             raise ValueError(f"{_KINDS}, not {type(prompt).__name__}")
         if not prompt:
             raise ValueError("the prompt is empty")
+        if options.tools and not isinstance(prompt[0], Mapping):
+            raise ValueError("tools go through the chat template, so the prompt must be a list of chat messages")
         ids: Sequence[Any] = prompt
         if isinstance(prompt, str):
             # Text that has been through a chat template already carries its BOS.
             bos = self._tokenizer.bos_token
             ids = self._tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
         elif isinstance(prompt[0], Mapping):
-            ids = self._tokenize(self._render(prompt, reply), options, special=False)
+            ids = self._tokenize(self._render(prompt, list(options.tools) or None, reply), options, special=False)
         if not ids:
             raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
         if len(ids) > self._limit:
             raise self._too_long(str(len(ids)))
         return self._checked(ids)
 
-    def _render(self, messages: Sequence[Any], reply: bool) -> str:
+    def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
@@ -58,9 +60,13 @@ class PromptEncoder:
                 raise ValueError(f"the 'content' of chat message {index} must be a string")
         if not getattr(self._tokenizer, "chat_template", None):
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
+        if tools and "tools" not in self._tokenizer.get_chat_template(tools=tools):
+            raise ValueError("the model's chat template takes no tools")
         try:
-            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tools, tokenize=False, add_generation_prompt=reply
+            )
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def _tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:

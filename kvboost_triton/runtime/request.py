@@ -17,8 +17,8 @@ from kvboost_triton.cache.windows import Span
 from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
-from kvboost_triton.results import GenerationResult, Origin, TokenLogprob
-from kvboost_triton.runtime.generation import Channel, Piece
+from kvboost_triton.results import GenerationResult, Origin, Piece, TokenLogprob
+from kvboost_triton.runtime.generation import Channel
 from kvboost_triton.runtime.revisits import History
 from kvboost_triton.runtime.sampling import Choice, Sampler
 from kvboost_triton.runtime.text import Detokenizer
@@ -120,10 +120,13 @@ class Request:
         return self.options.max_new_tokens > 0
 
     @property
+    def stays_exact(self) -> bool:
+        """If it asks to, or if it began its answer exactly and was then preempted."""
+        return self.options.exact_only or (self.answering and self.exact)
+
+    @property
     def takes_moved(self) -> bool:
-        """Not if it only reads, nor if it began its answer exactly and was then preempted."""
-        wanted = self.options.mode == GenerationMode.CHUNK_KV_REUSE and self.generates
-        return wanted and not (self.answering and self.exact)
+        return self.options.mode == GenerationMode.CHUNK_KV_REUSE and self.generates and not self.stays_exact
 
     @property
     def cached_tokens(self) -> int:
@@ -165,14 +168,14 @@ class Request:
             self._logprobs.append(choice.logprob)
         self.tokens.append(token)
         self.sampler.record(token)
-        self.channel.put(Piece(token, "" if token in self._eos else self._text.add(token)))
+        self.channel.put(Piece(token, "" if token in self._eos else self._text.add(token), choice.logprob, self.exact))
         if token in self._eos or self._text.stopped:
             self.finish_reason = "stop"
         elif len(self.tokens) == self._max_length:
             self.finish_reason = "length"
 
     def result(self) -> GenerationResult:
-        self.channel.put(Piece(None, self._text.finish()))
+        self.channel.put(Piece(None, self._text.finish(), None, self.exact))
         output, now = self.tokens[self.prompt_length :].tolist(), time.perf_counter()
         return GenerationResult(
             output_text="".join(piece.text for piece in self.channel.pieces),

@@ -28,6 +28,8 @@ from kvboost_triton.runtime.sampling import Choice, Draw, choose
 from kvboost_triton.runtime.speculation import Source, Speculator
 
 Plan = dict[Request, Rows]
+# The most prompt tokens in a step that others are decoding in: enough to keep the device busy, and no more.
+ROWS_BESIDE_DECODES = {"cuda": 512, "mps": 256, "cpu": 128}
 
 
 def _order(entry: tuple[Request, Rows]) -> tuple[bool, bool]:
@@ -150,10 +152,13 @@ class Scheduler:
             self.waiting.extendleft(reversed(held))
 
     def _spend(self, held: list[Request]) -> Plan:
-        """Share out a step's rows, oldest request first."""
+        """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
         room = self._pressure.rows
         most = budget = min(self.options.prefill_chunk_size or (PLANNED_ROWS if self.model.plan else room), room)
-        plan, queue = Plan(), deque(self.running)
+        shared = not self.model.streamer  # where every step is slow, fewer are better for everyone
+        if shared and any(request.answering for request in self.running):
+            budget = min(budget, ROWS_BESIDE_DECODES[self.model.device.type])
+        plan, queue, reserve = Plan(), deque(self.running), budget // 4 * shared
         while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
             place = self.running[request]
@@ -167,7 +172,8 @@ class Scheduler:
                 self.memory.settle(request, place)
             positions = place.pending(request)
             if len(positions) > 1:  # a decode row does not wait for the budget
-                positions = positions[: min(budget, room)]
+                crowded = len(positions) > most and (self.waiting or not all(own.answering for own in queue))
+                positions = positions[: min(budget - reserve if crowded and budget > reserve else budget, room)]
                 budget -= len(positions)
             if len(positions):
                 plan[request] = place.rows(request, positions)

@@ -33,6 +33,10 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, args=(scheduler,), name="kvboost-scheduler", daemon=True)
         self._thread.start()
 
+    @property
+    def alive(self) -> bool:
+        return not self._ended.done()
+
     def submit(self, requests: list[Request]) -> None:
         """The requests arrive together, so they can share their first step."""
         for request in requests:

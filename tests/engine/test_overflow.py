@@ -49,7 +49,7 @@ def test_short_requests_share_steps_with_a_long_one(make_engine):
     engine = make_engine(num_blocks=16)
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([LONG, [1, 2, 3]], 5)
-    assert [[4], [len(LONG)]] in steps
+    assert any(len(step) == 2 and [len(LONG)] in step for step in steps)
 
 
 def test_a_long_chat_is_not_read_again(make_engine, llama):

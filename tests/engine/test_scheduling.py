@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from kvboost_triton import KVBoost
+from kvboost_triton.runtime.scheduler import ROWS_BESIDE_DECODES
 from tests import tiny
 
 
@@ -236,3 +237,11 @@ def test_a_preempted_prompt_does_not_count_its_own_work_as_reuse(make_engine):
     results = engine.generate_batch([[1, *tiny.tokens(14, 1)], [2, *tiny.tokens(200, 2)]], [60, 2])
     assert engine.paged_stats()["preemptions"] > 0
     assert [result.cached_tokens for result in results] == [0, 0]
+
+
+def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(make_engine):
+    engine = make_engine(prefill_chunk_size=600)
+    with tiny.watching_steps(engine) as steps:
+        engine.generate_batch([tiny.tokens(2000), tiny.tokens(20, 1)], [1, 3])
+    beside = ROWS_BESIDE_DECODES[engine.device.type]
+    assert [sorted(map(len, step)) for step in steps[:3]] == [[20, 450], [1, beside], [1, beside]]

@@ -155,3 +155,19 @@ def test_verify_correctness_goes_through_the_quantised_tier(bits, make_engine):
 def test_smollm_keeps_its_distribution(bits, limit, smol):
     kl = quantisation_kl(*smol, bits, texts()["prose and code"])
     assert 0 < kl.mean() <= limit
+
+
+@pytest.mark.parametrize("pages", [256, 6])
+def test_exact_only_takes_nothing_quantised(pages, make_engine, llama):
+    engine, prompt = make_engine(kv_cache_bits=4, num_blocks=pages), tiny.tokens(150)
+    engine.warm(prompt)
+    demote(engine)
+    assert not engine.generate(prompt, 2).exact
+    tiny.assert_as_hf(engine.generate(prompt, 5, exact_only=True), llama, prompt, 5)
+
+
+def test_an_answer_that_began_exactly_stays_so_through_preemption(make_engine, llama):
+    engine, prompts = make_engine(kv_cache_bits=4, num_blocks=10), [tiny.tokens(40, seed) for seed in range(3)]
+    for prompt, result in zip(prompts, engine.generate_batch(prompts, 80), strict=True):
+        tiny.assert_as_hf(result, llama, prompt, 80)
+    assert engine.paged_stats()["preemptions"] > 0

@@ -1,0 +1,159 @@
+"""Many clients on a server with a small pool, some of which hang up; and what HTTP adds to a first token.
+
+The default model is tiny, with random weights, so that the server's own work is what is measured.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import http.client
+import json
+import random
+import tempfile
+import time
+import urllib.request
+from typing import Any, NamedTuple
+
+import openai
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from bench import models
+from bench.serving import Server, serving
+from bench.timing import Row, interleaved
+from kvboost_triton import KVBoost
+from kvboost_triton.cli.scenarios import SCENARIOS
+
+HANGING_UP = 0.1
+
+
+class Job(NamedTuple):
+    settings: dict[str, Any]
+    chat: bool
+    exact_only: bool
+    stream: bool
+    hangs_up: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a checkpoint")
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--num-blocks", type=int, default=256)
+
+
+def _save_tiny_model(folder: str) -> str:
+    tokenizer = models.word_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+    config = models.config_of("SmolLM2-135M", **sizes, num_attention_heads=4, num_key_value_heads=2)
+    config.update({"vocab_size": len(tokenizer), "initializer_range": 0.2, "eos_token_id": None})
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _jobs(count: int) -> list[Job]:
+    rng, prompts, jobs = random.Random(0), [own for make in SCENARIOS.values() for own in make().prompts], []
+    for number in range(count):
+        *history, last = rng.choice(prompts)
+        messages = [*history, {**last, "content": f"{last['content']} ({rng.randrange(8)})"}]
+        chat, hangs_up = rng.random() < 0.7, number % round(1 / HANGING_UP) == 0
+        prompt = {"messages": messages} if chat else {"prompt": "\n".join(own["content"] for own in messages)}
+        sampling = {"temperature": rng.choice([0, 0.8]), "seed": number}
+        settings = {"model": "model", **prompt, **sampling, "max_tokens": 3000 if hangs_up else rng.randint(1, 32)}
+        jobs.append(Job(settings, chat, rng.random() < 0.6, rng.random() < 0.5, hangs_up))
+    return jobs
+
+
+async def _ask(client: openai.AsyncOpenAI, job: Job, **extra: Any) -> tuple[str, bool]:
+    """The answer, and whether the server calls it exact."""
+    route: Any = client.chat.completions if job.chat else client.completions
+    body = {"exact_only": job.exact_only, **extra}
+    raw = await route.with_raw_response.create(**job.settings, stream=job.stream, extra_body=body)
+    if job.stream:
+        async with raw.parse() as chunks:
+            parts = [chunk.choices[0] async for chunk in chunks]
+        text = "".join((own.delta.content or "") if job.chat else own.text for own in parts)
+    else:
+        text = raw.parse().choices[0].message.content if job.chat else raw.parse().choices[0].text
+    return text, raw.headers["x-kvboost-exact"] == "true"
+
+
+def _stats(server: Server) -> dict[str, float]:
+    with urllib.request.urlopen(f"{server.url}/v1/stats") as response:
+        return json.load(response)
+
+
+async def _load(server: Server, jobs: list[Job], clients: int) -> dict[str, float]:
+    answers, memory, remaining = list[tuple[Job, str, bool]](), list[float](), iter(jobs)
+    process, rng, started = psutil.Process(server.process.pid), random.Random(0), time.perf_counter()
+
+    async def work(client: openai.AsyncOpenAI) -> None:
+        for job in remaining:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(rng.uniform(0.01, 1.5) if job.hangs_up else None):
+                    answers.append((job, *await _ask(client, job)))
+            memory.append(process.memory_info().rss / 1e6)
+
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        await asyncio.gather(*(work(client) for _ in range(clients)))
+        seconds = time.perf_counter() - started
+        await asyncio.sleep(1)
+        stats, claimed = _stats(server), [(job, text) for job, text, exact in answers if exact or job.exact_only]
+        alone = [
+            await _ask(client, job._replace(stream=False), cache_salt=str(at)) for at, (job, _) in enumerate(claimed)
+        ]
+    return {
+        "requests": len(jobs),
+        "of which hung up": len(jobs) - len(answers),
+        "requests a second": len(jobs) / seconds,
+        "share of prompt tokens reused": stats["cached_tokens"] / stats["prompt_tokens"],
+        "evictions": stats["evictions"],
+        "preemptions": stats["preemptions"],
+        "exact answers": len(claimed),
+        "of which differ from the answer given alone": sum(a[0] != b[1] for a, b in zip(alone, claimed, strict=True)),
+        "pages still held": stats["active_blocks"],
+        "requests still in flight": stats["requests_in_flight"],
+        **{f"MB after {n} quarters of the requests": memory[n * len(memory) // 4 - 1] for n in range(1, 5)},
+    }
+
+
+def _overhead(server: Server, engine: KVBoost) -> dict[str, float]:
+    messages = SCENARIOS["system-prompt"]().prompts[0]
+    body = json.dumps({"messages": messages, "max_tokens": 1, "temperature": 0, "stream": True})
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+
+    def over_http() -> float:
+        started = time.perf_counter()
+        connection.request("POST", "/v1/chat/completions", body, {"content-type": "application/json"})
+        response = connection.getresponse()
+        for _ in range(3):  # the role, an empty line, and the token
+            response.readline()
+        elapsed = time.perf_counter() - started
+        response.read()
+        return 1000 * elapsed
+
+    def direct() -> float:
+        started = time.perf_counter()
+        engine.generate(messages, 1)
+        return 1000 * (time.perf_counter() - started)
+
+    with contextlib.closing(connection):
+        ms = interleaved({"first token over HTTP, ms": over_http, "first token in the library, ms": direct}, 100)
+    return {**ms, "added by HTTP, ms": ms["first token over HTTP, ms"] - ms["first token in the library, ms"]}
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    with tempfile.TemporaryDirectory() as folder:
+        name = arguments.model or _save_tiny_model(folder)
+        flags = "--model", name, "--model-name", "model", "--device", device, "--dtype", "float32"
+        with serving(*flags, "--num-blocks", arguments.num_blocks, "--max-cache-bytes", 4e6) as server:
+            figures = asyncio.run(_load(server, _jobs(arguments.requests), arguments.clients))
+            with KVBoost.from_pretrained(name, device=device, dtype="float32") as engine:
+                figures |= _overhead(server, engine)
+    title = f"{arguments.model or 'A tiny model'}, {arguments.clients} clients, {arguments.num_blocks} pages"
+    return title, [{"measure": measure, "value": value} for measure, value in figures.items()]

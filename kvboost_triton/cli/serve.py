@@ -1,0 +1,103 @@
+"""`kvboost-triton serve`: the OpenAI-compatible server."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import ipaddress
+import math
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from kvboost_triton.cli import engine_options
+from kvboost_triton.options import EngineOptions
+
+KEYS_VARIABLE = "KVBOOST_API_KEYS"
+
+
+def _note(text: str) -> None:
+    print(f"kvboost-triton: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _bound(host: str, port: int) -> Iterator[socket.socket]:
+    """Before the model loads, so that a port in use is known at once. asyncio needs the protocol, to turn Nagle off."""
+    with contextlib.ExitStack() as stack:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, proto=socket.IPPROTO_TCP)[0]
+            listener = stack.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError as error:
+            raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+        yield listener
+
+
+def _keys(arguments: argparse.Namespace) -> list[str]:
+    given = os.environ.get(KEYS_VARIABLE)
+    keys = [key.strip() for key in [*(arguments.api_key or ()), *([] if given is None else given.split(","))]]
+    if not all(keys):
+        raise ValueError(f"an API key is empty: check --api-key and {KEYS_VARIABLE}")
+    return keys
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
+        raise RuntimeError(f'the server needs {", ".join(missing)}: in a checkout, run pip install ".[server]"')
+    ranges = {
+        "port": (0, 65535),
+        "max_queue_size": (0, 1e9),
+        "request_timeout": (1e-3, 1e9),
+        "max_body_bytes": (1, 1e12),
+    }
+    for name, (low, high) in ranges.items():
+        if not low <= getattr(arguments, name) <= high:
+            raise ValueError(f"--{name.replace('_', '-')} must be {low:g} to {high:g}, not {getattr(arguments, name)}")
+    if arguments.batch_window_ms is not None or arguments.workers is not None:
+        _note("--batch-window-ms and --workers have no effect: continuous batching needs neither")
+    if arguments.backend == "cpu-paged":
+        if arguments.device not in (None, "cpu"):
+            raise ValueError(f"--backend cpu-paged runs on the CPU, not on {arguments.device}")
+        arguments.device = "cpu"
+    if arguments.backend in ("default", "cpu-paged"):
+        arguments.backend = None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    options, keys = engine_options(arguments), _keys(arguments)
+    with _bound(arguments.host, arguments.port) as listener:
+        _serve(arguments, options, keys, listener)
+    return 0
+
+
+def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[str], listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    if not keys and not ipaddress.ip_address(host).is_loopback:
+        _note(f"warning: {host} is open to the network, and there is no key. Set --api-key or {KEYS_VARIABLE}")
+
+    import uvicorn
+
+    from kvboost_triton.engine import KVBoost
+    from kvboost_triton.server.app import create_app
+    from kvboost_triton.server.service import Service, Settings
+
+    capacity = options.get("max_batch_size", EngineOptions.max_batch_size) + arguments.max_queue_size
+    name, limit = arguments.model_name or arguments.model, arguments.request_timeout
+    # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with KVBoost.from_pretrained(arguments.model, **options) as engine:
+        service = Service(engine, Settings(name, keys, int(capacity), limit, int(arguments.max_body_bytes)))
+        for text in arguments.warm or ():
+            service.warm(text)
+        config = uvicorn.Config(
+            create_app(service), log_level=arguments.log_level, timeout_graceful_shutdown=math.ceil(limit) + 1
+        )
+        listener.listen(config.backlog)
+        _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server. It uses the public engine only."""

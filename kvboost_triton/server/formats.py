@@ -1,0 +1,145 @@
+"""An answer's pieces as OpenAI's choices, whole or streamed."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from kvboost_triton import GenerationResult, Piece
+from kvboost_triton.server.tools import Call, Parser
+
+Choice = dict[str, Any]
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Spelling:
+    """Each token's own bytes, which decoding it alone would not give: part of a character, or a leading space."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._added = tokenizer, set(tokenizer.get_added_vocab())
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._alphabet = (
+            {char: byte for byte, char in bytes_to_unicode().items()} if "ByteLevel" in repr(decoder) else {}
+        )
+        self.bytes_of = functools.lru_cache(1 << 16)(self._bytes_of)
+
+    def _bytes_of(self, token: int) -> bytes:
+        name = (self._tokenizer.convert_ids_to_tokens(token) or "") if token < len(self._tokenizer) else ""
+        if name in self._added:
+            return name.encode()
+        if self._alphabet:
+            return b"".join(bytes([self._alphabet[own]]) if own in self._alphabet else own.encode() for own in name)
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
+
+    def text_of(self, token: int) -> str:
+        return self.bytes_of(token).decode(errors="backslashreplace")
+
+    def entry(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self.text_of(token), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": [*self.bytes_of(token)]}
+
+
+class TextChoice:
+    """One choice of a completion. `add` gives its chunks for a stream, and `whole` all of it."""
+
+    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, index: int, spelling: Spelling, scored: bool) -> None:
+        self._index, self._spelling, self._scored = index, spelling, scored
+        self._texts: list[str] = []
+        self._scores: list[tuple[Piece, int]] = []  # each with where its text begins
+        self._length, self._reason = 0, ""
+
+    def add(self, event: Piece | GenerationResult) -> Iterator[Choice]:
+        if isinstance(event, GenerationResult):
+            self._reason = event.finish_reason
+            yield self._choice(self._reason, [], text="")
+        elif event.text or event.logprob:
+            scores = [(event, self._length)] if event.logprob else []
+            self._texts.append(event.text)
+            self._scores += scores
+            self._length += len(event.text)
+            yield self._choice(None, scores, text=event.text)
+
+    def whole(self) -> Choice:
+        return self._choice(self._reason, self._scores, text="".join(self._texts))
+
+    def _choice(self, reason: str | None, scores: list[tuple[Piece, int]], **content: Any) -> Choice:
+        logprobs = self._logprobs(scores) if scores or (self._scored and reason) else None
+        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
+        found, text = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.text_of
+        tops = [{**own.top, own.token_id: own.logprob} for own in found]
+        return {
+            "tokens": [text(own.token_id) for own in found],
+            "token_logprobs": [max(own.logprob, LOWEST_LOGPROB) for own in found],
+            "top_logprobs": [{text(token): max(value, LOWEST_LOGPROB) for token, value in own.items()} for own in tops],
+            "text_offset": [offset for _, offset in scores],
+        }
+
+
+class ChatChoice(TextChoice):
+    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, index: int, spelling: Spelling, scored: bool, parser: Parser, most_calls: int | None) -> None:
+        super().__init__(index, spelling, scored)
+        self._parser, self._most_calls, self._begun = parser, most_calls, False
+        self._calls: list[Call] = []
+
+    def add(self, event: Piece | GenerationResult) -> Iterator[Choice]:
+        if not self._begun:
+            self._begun = True
+            yield self._choice(None, [], delta={"role": "assistant", "content": ""})
+        if isinstance(event, GenerationResult):
+            yield from self._deltas("", [], last=True)
+            self._reason = "tool_calls" if self._calls and event.finish_reason == "stop" else event.finish_reason
+            yield self._choice(self._reason, [], delta={})
+        else:
+            text = event.text
+            if self._parser.MARKS and event.token is not None and not text:  # a special token has no text
+                text = name if (name := self._spelling.text_of(event.token)) in self._parser.MARKS else ""
+            yield from self._deltas(text, [(event, 0)] if event.logprob else [], last=False)
+
+    def _deltas(self, text: str, scores: list[tuple[Piece, int]], last: bool) -> Iterator[Choice]:
+        self._scores += scores
+        deltas: list[dict[str, Any]] = []
+        for part in filter(None, self._parser.feed(text, last)):
+            if isinstance(part, str):
+                self._texts.append(part)
+                deltas.append({"content": part})
+            elif len(self._calls) != self._most_calls:
+                deltas.append({"tool_calls": [{"index": len(self._calls), **part}]})
+                self._calls.append(part)
+        for number, delta in enumerate(deltas or [{"content": ""}] * len(scores)):
+            yield self._choice(None, [] if number else scores, delta=delta)
+
+    def whole(self) -> Choice:
+        message: dict[str, Any] = {"role": "assistant", "content": "".join(self._texts)}
+        if self._calls:
+            message.update(content=message["content"] or None, tool_calls=self._calls)
+        return self._choice(self._reason, self._scores, message=message)
+
+    def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
+        found, entry = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.entry
+        content = [
+            {**entry(own.token_id, own.logprob), "top_logprobs": [entry(*pair) for pair in own.top.items()]}
+            for own in found
+        ]
+        return {"content": content}
+
+
+def usage(results: list[GenerationResult], n: int) -> dict[str, Any]:
+    """A prompt counts once, however many choices it has."""
+    prompts, answers = results[::n], sum(result.generated_tokens for result in results)
+    tokens = sum(result.prompt_tokens for result in prompts)
+    return {
+        "prompt_tokens": tokens,
+        "completion_tokens": answers,
+        "total_tokens": tokens + answers,
+        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
+    }

@@ -1,0 +1,65 @@
+"""What happens to a request before its route: the key, the body's size, and the count of outcomes."""
+
+from __future__ import annotations
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.service import Service, namespace
+
+OPEN_PATHS = "/health", "/openapi.json"
+CLIENT_LEFT = 499
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        status, headers = CLIENT_LEFT, Headers(scope=scope)
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        async def replaying() -> Message:
+            return read.pop() if read else await receive()
+
+        try:
+            scope["tenant"] = None if scope["path"] in OPEN_PATHS else self._tenant(headers)
+            if read := await self._body(headers, receive):
+                await self._app(scope, replaying, noting)
+        except ApiError as error:
+            await error.response()(scope, receive, noting)
+        finally:
+            self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+
+    def _tenant(self, headers: Headers) -> str | None:
+        """Hashes are compared, so the time taken says nothing of a key."""
+        if not self._service.tenants:
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        tenant = namespace(key.strip().encode("latin-1"))
+        if scheme.lower() != "bearer" or tenant not in self._service.tenants:
+            raise ApiError(401, "give a valid API key, as Authorization: Bearer KEY", code="invalid_api_key")
+        return tenant
+
+    async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
+        """All of it as one message; none if the client has left."""
+        settings, body = self._service.settings, bytearray()
+        try:
+            async with asyncio.timeout(settings.timeout):
+                while max(int(headers.get("content-length", 0)), len(body)) <= settings.max_body_bytes:
+                    message = await receive()
+                    body += message.get("body", b"")
+                    if not message.get("more_body") and len(body) <= settings.max_body_bytes:
+                        return [{**message, "body": bytes(body)}] if message["type"] == "http.request" else []
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {settings.timeout:g} seconds") from None
+        raise ApiError(413, f"the body is over the limit of {settings.max_body_bytes} bytes", code="body_too_large")

@@ -1,0 +1,170 @@
+"""Runs a request's generations for as long as its client is there and its time lasts."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvboost_triton import Generation, GenerationResult, Piece
+from kvboost_triton.server import errors, formats
+from kvboost_triton.server.errors import ApiError, Json
+from kvboost_triton.server.formats import TextChoice
+from kvboost_triton.server.schema import Generating
+from kvboost_triton.server.service import Service
+
+EXACT_HEADER = "x-kvboost-exact"
+Event = tuple[int, Piece | GenerationResult]
+
+
+class Reply(Response):
+    """The part that every generating route shares. A subclass says what is sent."""
+
+    def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]]) -> None:
+        super().__init__()
+        self._service, self._submissions = service, submissions
+        self._generations: list[Generation] = []
+        self._over, self._streaming = threading.Event(), False
+        self._queued = 0
+
+    async def answer(self, send: Send) -> Response | None:
+        raise NotImplementedError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._watched(self.answer(send), receive)
+        except Exception as failure:
+            error = errors.from_engine(failure, self._service.engine.alive)
+            response = None if self._streaming else error.response()
+            if self._streaming:
+                await self._send_event(send, errors.encode(error.body), last=True)
+        if response:
+            await response(scope, receive, send)
+
+    async def _watched(self, work: Awaitable[Response | None], receive: Receive) -> Response | None:
+        answering, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # the body has been read
+        limit = self._service.settings.timeout
+        try:
+            done, _ = await asyncio.wait([answering, leaving], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            self._over.set()
+            self._service.in_flight -= self._queued
+            for generation in self._generations:
+                generation.cancel()
+        if not done:
+            raise ApiError(504, f"the request took longer than the limit of {limit:g} seconds", code="timeout")
+        return answering.result() if answering in done else None
+
+    def _submit(self) -> None:
+        """In a thread, since it tokenises. The request may end meanwhile."""
+        for prompt, options in self._submissions:
+            try:
+                self._generations.append(generation := self._service.engine.submit(prompt, **options))
+            except ValueError as error:
+                too_long = str(error).startswith("the prompt has")
+                raise ApiError(400, str(error), code="context_length_exceeded" if too_long else None) from None
+            if self._over.is_set():
+                return generation.cancel()
+
+    async def _events(self) -> AsyncIterator[Event]:
+        """Each generation's pieces and then its result, by its number."""
+        self._service.admit(len(self._submissions))
+        self._queued = len(self._submissions)
+        await asyncio.to_thread(self._submit)
+        events: asyncio.Queue[tuple[int, Piece | GenerationResult | Exception]] = asyncio.Queue()
+
+        async def follow(number: int, generation: Generation) -> None:
+            try:
+                async for piece in generation.pieces():
+                    events.put_nowait((number, piece))
+                events.put_nowait((number, generation.result()))
+            except Exception as error:
+                events.put_nowait((number, error))
+
+        # They end with their generations, which are cancelled when the request is over.
+        self._followers = [asyncio.create_task(follow(*pair)) for pair in enumerate(self._generations)]
+        while self._queued:
+            number, event = await events.get()
+            if isinstance(event, Exception):
+                raise event
+            if isinstance(event, GenerationResult):
+                if event.finish_reason == "cancelled":
+                    raise ApiError(503, "the server is shutting down", code="engine_stopped")
+                self._queued -= 1
+                self._service.in_flight -= 1
+            yield number, event
+
+    async def _send_event(self, send: Send, data: bytes, last: bool = False) -> None:
+        await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": not last})
+
+
+class Warming(Reply):
+    async def answer(self, send: Send) -> Response:
+        (result,) = [event async for _, event in self._events() if isinstance(event, GenerationResult)]
+        return Json({"status": "warmed", "tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens})
+
+
+class Answering(Reply):
+    def __init__(
+        self,
+        service: Service,
+        body: Generating,
+        prompts: list[Any],
+        options: dict[str, Any],
+        choice: Callable[[int], TextChoice],
+    ) -> None:
+        seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
+        super().__init__(service, [(prompt, {**options, "seed": seed}) for prompt in prompts for seed in seeds])
+        self._request, self._choice, self._results = body, choice, dict[int, GenerationResult]()
+
+    async def answer(self, send: Send) -> Response | None:
+        body, exact, unsent = self._request, dict[int, bool](), list[formats.Choice]()
+        choices = list(map(self._choice, range(min(len(self._submissions), self._service.settings.capacity))))
+        head = {
+            "id": f"{choices[0].PREFIX}-{uuid.uuid4().hex}",
+            "object": choices[0].CHUNK if body.stream else choices[0].WHOLE,
+            "created": int(time.time()),
+            "model": body.model or self._service.settings.name,
+        }
+        counted = bool(body.stream_options and body.stream_options.include_usage)
+        async for number, event in self._events():
+            exact[number] = event.exact
+            if isinstance(event, GenerationResult):
+                self._results[number] = event
+                self._service.metrics.finished(event)
+            unsent += list(choices[number].add(event)) * body.stream
+            if unsent and len(exact) == len(choices):  # the header has to wait for every choice's first token
+                await self._start_stream(send, all(exact.values()))
+                for chunk in unsent:
+                    await self._send_event(
+                        send, errors.encode({**head, "choices": [chunk]} | ({"usage": None} if counted else {}))
+                    )
+                unsent = []
+        usage = formats.usage([self._results[number] for number in range(len(choices))], body.n)
+        if not body.stream:
+            content = {**head, "choices": [choice.whole() for choice in choices], "usage": usage}
+            return Json(content, headers={EXACT_HEADER: str(all(exact.values())).lower()})
+        if counted:
+            await self._send_event(send, errors.encode({**head, "choices": [], "usage": usage}))
+        await self._send_event(send, b"[DONE]", last=True)
+        return None
+
+    async def _start_stream(self, send: Send, exact: bool) -> None:
+        if not self._streaming:
+            self._streaming = True
+            headers = {
+                "content-type": "text/event-stream",
+                "cache-control": "no-cache",
+                "x-accel-buffering": "no",
+                EXACT_HEADER: str(exact).lower(),
+            }
+            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})

@@ -1,0 +1,186 @@
+"""The requests' bodies. Null stands for a parameter's default, and nothing that would change an answer is ignored."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kvboost_triton.server.errors import ApiError, unsupported
+
+MAX_CHOICES = 128
+UNLIMITED = 1 << 30
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Depth = Annotated[int, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+# For OpenAI's own accounting and storage.
+_HARMLESS = (
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # What is not supported, with the values that ask for nothing.
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    harmless: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_says_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
+        for name in kept.keys() & cls.neutral.keys():
+            if kept.pop(name) not in cls.neutral[name]:
+                raise unsupported(name)
+        return kept
+
+
+class TextPart(Body):
+    harmless = ("cache_control",)
+    type: Literal["text"]
+    text: str
+
+
+class Called(Body):
+    harmless = ("parsed_arguments",)
+    name: str
+    arguments: str
+
+
+class ToolCall(Body):
+    harmless = ("index",)
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates write the arguments as JSON themselves."""
+        try:
+            arguments = json.loads(self.function.arguments or "{}")
+        except (ValueError, RecursionError):
+            raise ApiError(400, "a tool call's arguments must be JSON", "messages") from None
+        return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
+
+
+class Message(Body):
+    neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
+    harmless = "refusal", "annotations", "parsed"
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True, include={"name", "tool_call_id", "reasoning_content"})
+        parts = [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
+        message.update(role="system" if self.role == "developer" else self.role, content="\n".join(parts))
+        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
+
+
+class Function(Body):
+    neutral: ClassVar[dict[str, list[Any]]] = {"strict": [False]}
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class StreamOptions(Body):
+    harmless = ("include_obfuscation",)
+    include_usage: bool = False
+
+
+class Addressed(Body):
+    model: str | None = None
+    cache_salt: str | None = Field(None, description="Text is shared only between requests with the same one.")
+
+
+class Generating(Addressed):
+    harmless = _HARMLESS
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: Share | None = None
+    top_k: int | None = Field(None, ge=-1)
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
+
+    def options(self) -> dict[str, Any]:
+        """For the engine's submit()."""
+        shared = {"temperature", "top_p", "min_p", "seed", "stop", "exact_only"}
+        penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+        top_k = None if self.top_k is None else max(self.top_k, 0)
+        return {**self.model_dump(include=shared | penalties), "top_k": top_k, "do_sample": True}
+
+
+class Chat(Generating):
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "logit_bias": [{}],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "functions": [[]],
+        "function_call": ["none"],
+        **{name: [] for name in ("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options")},
+    }
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Depth | None = None
+    tools: list[Tool] | None = Field(None, max_length=128)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        if self.tool_choice not in ("auto", "none"):
+            raise unsupported("tool_choice", 'it can be "auto" or "none"')
+        offered = self.tools if self.tool_choice == "auto" else None
+        return super().options() | {
+            "max_new_tokens": min(self.max_completion_tokens or self.max_tokens or UNLIMITED, UNLIMITED),
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "tools": [tool.model_dump(exclude_none=True) for tool in offered] if offered else None,
+        }
+
+
+class Completion(Generating):
+    neutral: ClassVar[dict[str, list[Any]]] = {"logit_bias": [{}], "echo": [False], "suffix": [""], "best_of": [1]}
+    prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: Depth | None = None
+
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else list(self.prompt)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"max_new_tokens": min(self.max_tokens, UNLIMITED), "logprobs": self.logprobs}
+
+
+class Warm(Addressed):
+    text: str | None = None
+    messages: list[Message] | None = Field(None, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=128)

@@ -1,0 +1,74 @@
+"""What all requests share: the engine, the limits and the queue's length."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvboost_triton import KVBoost
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.formats import Spelling
+from kvboost_triton.server.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    keys: Sequence[str]
+    capacity: int  # choices, running and waiting together
+    timeout: float
+    max_body_bytes: int
+
+
+def namespace(key: bytes) -> str:
+    return hashlib.sha256(b"kvboost-triton key " + key).hexdigest()
+
+
+def salt(tenant: str | None, own: str | None) -> str | None:
+    """Without keys, a server shares its text with any program that uses the same tiers."""
+    return own if tenant is None else json.dumps([tenant, own])
+
+
+class Service:
+    """Only the event loop's thread changes it."""
+
+    def __init__(self, engine: KVBoost, settings: Settings) -> None:
+        self.engine, self.settings, self.in_flight = engine, settings, 0
+        self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
+        self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
+        self.models = [settings.name]
+
+    def route(self, model: str | None) -> dict[str, Any]:
+        """The engine's options for a request's `model`."""
+        if model not in (None, *self.models):
+            message = f"the model {model!r:.200} is not served here; there is {', '.join(self.models)}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return {}
+
+    def admit(self, count: int) -> None:
+        if count > self.settings.capacity:
+            raise ApiError(
+                400, f"{count} choices are more than the queue holds, which is {self.settings.capacity}", "n"
+            )
+        if self.in_flight + count > self.settings.capacity:
+            raise ApiError(503, "the queue is full: try again shortly", code="queue_full")
+        self.in_flight += count
+
+    def stats(self) -> dict[str, float]:
+        """It waits for the engine's current step, so call it off the event loop."""
+        return {**self.engine.cache_stats(), **self.engine.paged_stats(), "requests_in_flight": self.in_flight}
+
+    def warm(self, text: str) -> None:
+        """For every key, as it stands and as a chat's system message."""
+        # Some templates need a user's turn, and some put the system message inside it.
+        chat = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
+        for tenant in self.tenants or [None]:
+            self.engine.warm(text, cache_salt=salt(tenant, None))
+            if self.engine.tokenizer.chat_template:
+                try:
+                    self.engine.warm(chat, cache_salt=salt(tenant, None))
+                except ValueError:  # the template takes no system message
+                    self.engine.warm([{"role": "user", "content": text}], cache_salt=salt(tenant, None))

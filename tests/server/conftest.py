@@ -1,0 +1,34 @@
+import importlib.util
+
+import pytest
+
+from bench.serving import serving
+from tests import tiny
+
+collect_ignore_glob = [] if all(map(importlib.util.find_spec, ["fastapi", "openai"])) else ["test_*"]
+
+
+@pytest.fixture(scope="session")
+def long_llama():
+    return tiny.model("llama", max_position_embeddings=60_000)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(long_llama, tmp_path_factory):
+    path = tmp_path_factory.mktemp("served")
+    long_llama.save_pretrained(path)
+    tiny.TOKENIZER.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    """As the old kvboost-server would have been started."""
+    flags = (
+        "--host 127.0.0.1 --device cpu --dtype float32 --backend cpu-paged --max-cache-bytes 4e9 --kv-cache-bits 16 "
+        "--recompute-strategy cacheblend --block-size 16 --num-blocks 8192 --max-batch-size 4 --max-queue-size 2 "
+        "--batch-window-ms 20 --workers 1 --model-name tiny --max-body-bytes 200000"
+    )
+    with serving("--model", checkpoint, *flags.split(), "--warm", "Be brief. " * 9, OMP_NUM_THREADS="1") as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()

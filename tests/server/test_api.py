@@ -1,0 +1,202 @@
+"""A real server process, through the official client."""
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests import tiny
+from tests.server.clients import call, client_of
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+
+
+@pytest.fixture
+def client(server):
+    with client_of(server) as own:
+        yield own
+
+
+def chat(client, messages=HELLO, **options):
+    return client.chat.completions.create(model="tiny", messages=messages, **{"max_tokens": 12, **options})
+
+
+def text_of(tokens):
+    return tiny.TOKENIZER.decode(tokens, skip_special_tokens=True)
+
+
+def test_a_greedy_chat_is_transformers_own_whole_and_streamed(client, long_llama):
+    prompt = tiny.TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    expected, whole = text_of(tiny.hf_generate(long_llama, prompt, 12)), chat(client, temperature=0)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
+    *chunks, last = chat(client, temperature=0, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (chunks[0].choices[0].delta.role, len(chunks) > 5, last.choices) == ("assistant", True, [])
+    usage = last.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (len(prompt), 12, len(prompt) + 12)
+    assert usage.prompt_tokens_details.cached_tokens == len(prompt) - 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0.5}, {"top_p": 0.3}, {"presence_penalty": -2}, {"frequency_penalty": -2}, {"top_k": 2}],
+    ids=str,
+)
+def test_each_choice_is_the_librarys_answer(options, client, make_engine, long_llama):
+    engine = make_engine(long_llama, device="cpu")
+    expected = [engine.generate(HELLO, 12, do_sample=True, seed=seed, **options).output_text for seed in (7, 8, 9)]
+    answer = chat(client, seed=7, n=3, extra_body=options)
+    assert [choice.message.content for choice in answer.choices] == expected
+    assert (len(set(expected)), answer.usage.completion_tokens) == (3, 36)
+    streamed = [""] * 3
+    for chunk in chat(client, seed=7, n=3, extra_body=options, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+    assert streamed == expected
+
+
+def test_completions_of_every_kind_of_prompt(client, long_llama):
+    ids = [tiny.TOKENIZER.encode(text) for text in ("one", "two")]
+    expected = [text_of(tiny.hf_generate(long_llama, own, 16)) for own in ids]
+    for prompt, texts in ("one", expected[:1]), (ids[1], expected[1:]), (["one", "two"], expected), (ids, expected):
+        assert [
+            own.text for own in client.completions.create(model="tiny", prompt=prompt, temperature=0).choices
+        ] == texts
+    stop = next(char for char in expected[0][3:] if char.isascii())
+    chunks = list(client.completions.create(model="tiny", prompt="one", temperature=0, stop=stop, stream=True))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0].partition(stop)[0]
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert client.completions.create(model="tiny", prompt="one", max_tokens=0).choices[0].text == ""
+
+
+def test_logprobs(client, long_llama):
+    prompt = tiny.TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    expected = tiny.hf_logits(long_llama, prompt).log_softmax(0).topk(3).values.tolist()
+    options = {"temperature": 0, "logprobs": True, "top_logprobs": 3}
+    choice = chat(client, **options).choices[0]
+    entries = choice.logprobs.content
+    assert [own.logprob for own in entries[0].top_logprobs] == pytest.approx(expected, abs=2e-4)
+    assert bytes(byte for own in entries for byte in own.bytes).decode(errors="replace") == choice.message.content
+    streamed = [chunk.choices[0].logprobs for chunk in chat(client, **options, stream=True)]
+    assert [own.token for part in streamed if part for own in part.content] == [own.token for own in entries]
+    old = client.completions.create(model="tiny", prompt=prompt, temperature=0, logprobs=3).choices[0].logprobs
+    assert list(old.top_logprobs[0].values()) == pytest.approx(expected, abs=2e-4)
+    assert len(old.tokens) == len(old.token_logprobs) == len(old.text_offset) == 16
+
+
+def test_parts_nulls_and_both_names_for_the_length(client):
+    plain = [{"role": "system", "content": "a\nb"}, {"role": "assistant", "content": ""}, *HELLO]
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    fancy = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "refusal": None}, *HELLO]
+    nulls = dict.fromkeys(["top_p", "n", "stop", "seed", "tools", "logit_bias", "logprobs", "stream_options", "audio"])
+    answer = chat(client, fancy, temperature=0, max_tokens=None, max_completion_tokens=12, user="u", extra_body=nulls)
+    assert answer.choices[0].message == chat(client, plain, temperature=0, logit_bias={}).choices[0].message
+
+
+def test_warming_salts_and_the_exact_header(client, server):
+    def ask(text, stream=False, **extra):
+        messages = text if isinstance(text, list) else [{"role": "user", "content": text}]
+        raw = client.chat.completions.with_raw_response.create(
+            model="tiny", messages=messages, max_tokens=2, stream=stream, extra_body=extra
+        )
+        cached = list(raw.parse()) and None if stream else raw.parse().usage.prompt_tokens_details.cached_tokens
+        return raw.headers["x-kvboost-exact"], cached
+
+    assert ask([{"role": "system", "content": "Be brief. " * 9}, *HELLO]) >= ("true", 99)
+    document = " ".join(f"fact {number}" for number in range(40))
+    assert call(server, "/v1/warm", {"text": document})[1] == {"status": "warmed", "tokens": 309, "cached_tokens": 0}
+    exact, cached = ask(f"First: {document}?")
+    assert (exact, cached > 200) == ("false", True)
+    assert ask(f"Second: {document}?", stream=True)[0] == "false"
+    assert ask(f"Other: {document}?", cache_salt="other") == ("true", 0)
+    exact, cached = ask(f"Third: {document}?", exact_only=True)
+    assert (exact, cached < 10) == ("true", True)
+    system = [{"role": "system", "content": document[::-1]}]
+    assert call(server, "/v1/warm", {"messages": system})[0] == 200
+    assert ask(system + HELLO) >= ("true", 319)
+    assert "fact 3" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"min_tokens": 3}, "min_tokens"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "0"}, "temperature"),
+        ({"top_logprobs": 2}, "logprobs"),
+        ({"n": 7}, "queue holds"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode|unicode"),
+        ({"messages": [{"role": "user", "content": "a" * 70_000}]}, "context length of 60000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_400_names_its_cause(body, named, server):
+    status, answer, _ = call(server, "/v1/chat/completions", {"messages": HELLO, "stream": True, **body})
+    assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
+    assert any(name in answer["error"]["message"] for name in named.split("|"))
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_other_errors_have_the_same_shape(client, server):
+    with pytest.raises(openai.NotFoundError, match="there is tiny"):
+        client.chat.completions.create(model="other", messages=HELLO)
+    for path, body, expected in [
+        ("/v1/completions", b"{", 400),
+        ("/v1/completions", b"[" * 100_000, 400),
+        ("/v1/completions", {"prompt": "a", "echo": True}, 400),
+        ("/v1/completions", {"prompt": [999]}, 400),
+        ("/v1/warm", {}, 400),
+        ("/v1/embeddings", {}, 404),
+        ("/v1/completions", None, 405),
+    ]:
+        status, answer, _ = call(server, path, body)
+        assert (status, bool(answer["error"]["message"])) == (expected, True)
+
+
+def test_models_health_and_metrics(client, server):
+    def metrics():
+        families = text_string_to_metric_families(call(server, "/metrics")[1])
+        return {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+    assert call(server, "/health")[:2] == (200, {"status": "ok", "model": "tiny"})
+    chat(client)
+    before, _, after = metrics(), chat(client), metrics()
+    grown = {name: after[name] - before[name] for name in before}
+    assert grown["kvboost_requests_total", "/v1/chat/completions", "200"] == 1
+    assert (grown["kvboost_generated_tokens_total",], grown["kvboost_first_token_seconds_count",]) == (12, 1)
+    assert (grown["kvboost_cached_tokens_total",] > 0, after["kvboost_num_blocks",]) == (True, 8192)
+    assert "continuous batching needs neither" in server.log.read_text()
+    assert "open to the network" not in server.log.read_text()
+
+
+def test_no_request_that_the_schema_suggests_gets_a_500(server):
+    schemathesis = pytest.importorskip("schemathesis")
+    from hypothesis import given, settings
+    from hypothesis import strategies as st
+
+    schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
+    posts = [schema[path]["POST"] for path in ("/v1/chat/completions", "/v1/completions", "/v1/warm")]
+    operations = [*posts, schema["/v1/models/{name}"]["GET"]]
+
+    @settings(max_examples=250)
+    @given(
+        st.one_of([own.as_strategy(mode) for own in operations for mode in schemathesis.GenerationMode]), st.booleans()
+    )
+    def check(case, plausible):
+        if isinstance(case.body, dict) and case.path != "/v1/warm":
+            case.body.update({"max_tokens": 3, "max_completion_tokens": None})
+            if plausible:
+                case.body.update(model=None, n=1, tools=None, tool_choice=None, top_logprobs=None)
+        response = case.call()
+        statuses.add(response.status_code)
+        assert response.status_code < 500, response.text
+
+    check()
+    assert statuses >= {200, 400, 404}
