@@ -36,6 +36,10 @@ class Peer:
     def warm(self, text: str) -> None:
         """For those that can use a text at another position."""
 
+    def unused_bytes(self) -> int:
+        """Of a card's memory that it has set aside for KV and not filled."""
+        return 0
+
     def close(self) -> None: ...
 
 
@@ -55,6 +59,10 @@ class Ours(Peer):
 
     def warm(self, text: str) -> None:
         self.engine.warm(text)
+
+    def unused_bytes(self) -> int:
+        unused = self.engine._worker.call(lambda own: own.memory.pool.free * own.model.page_bytes)
+        return unused if self.engine.device.type == "cuda" else 0
 
     def close(self) -> None:
         self.engine.close()
@@ -154,7 +162,9 @@ class Vllm(Peer):
         model.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        settings = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.4, "max_model_len": 4096}
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info() if model.device.type == "cuda" else (1, 1)
+        settings = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.85 * free / total, "max_model_len": 4096}
 
         async def start() -> Any:
             return self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(self._folder.name, **settings))

@@ -1,4 +1,8 @@
-"""The five scenarios and mixed traffic, on each engine in turn. Every run starts from an empty cache."""
+"""The five scenarios and mixed traffic, on each engine in turn.
+
+Every run starts from an empty cache. The engines that can use a text at another position are then given the
+scenario's documents: that counts among their tokens computed, and not in their times.
+"""
 
 from __future__ import annotations
 
@@ -64,10 +68,10 @@ def _reset_peak(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak_gb(device: torch.device) -> float | None:
+def _peak_gb(device: torch.device, unused: int) -> float | None:
     """Of tensors on a card, and of the whole process on a CPU."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
+        return (torch.cuda.max_memory_allocated(device) - unused) / 1e9
     with contextlib.suppress(OSError, IndexError):
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
     return None
@@ -104,8 +108,12 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     for peer_name in dict.fromkeys([BASELINE, *(arguments.peers or peers.installed())]):
         try:
             with contextlib.closing(peers.PEERS[peer_name](model, tokenizer)) as peer:
-                # Nobody pays for first calls. On a card that takes every size of step, for graphs are captured lazily.
-                for workload in workloads if on_card and peer_name == "kvboost-triton" else [Workload("", ["Hi"], ())]:
+                # Nobody pays for first calls. With graphs, that takes every size of step.
+                for workload in (
+                    workloads[: None if peer_name in ("kvboost-triton", "vllm") else 1]
+                    if on_card
+                    else [Workload("", ["Hi"], ())]
+                ):
                     _measure(peer, workload, arguments.tokens)
                 for workload in workloads:
                     peer.reset()
@@ -114,7 +122,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                     # The old package stops at the tokenizer's EOS, whatever the model's settings are.
                     pairs = zip(answers, expected.setdefault(workload.name, answers), strict=True)
                     same = sum(own == theirs[: len(own)] for own, theirs in pairs)
-                    row["peak GB"] = None if peer_name == "vllm" else _peak_gb(device)
+                    row["peak GB"] = None if peer_name == "vllm" else _peak_gb(device, peer.unused_bytes())
                     rows.append(
                         {"workload": workload.name, "peer": peer_name, **row, "as HF": f"{same}/{len(answers)}"}
                     )

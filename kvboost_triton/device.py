@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import mmap
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -44,7 +46,8 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def synchronize(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
-        torch.accelerator.synchronize(device)
+        with _CAPTURING:
+            torch.accelerator.synchronize(device)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -103,6 +106,34 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+# A wait for the whole device, from any thread, breaks a capture.
+_CAPTURING = threading.RLock()
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A finaliser could wait for the device, or destroy another graph."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _record(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], None]) -> None:
+    with torch.inference_mode(False):  # it makes tensors that the caller's own captures will write to
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        work()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # it would only hide the cause
+            graph.capture_end()
+        raise
+    graph.capture_end()
+
+
 class Recorder:
     """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
 
@@ -117,16 +148,8 @@ class Recorder:
             with torch.cuda.stream(self._stream):
                 work()  # cuBLAS takes a workspace for each stream, which must not come from the graphs' pool
                 self._stream.synchronize()
-                # It makes tensors for the default generator, which the caller's own captures will write to.
-                with torch.inference_mode(False):
-                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    work()
-                except BaseException:
-                    with contextlib.suppress(RuntimeError):  # it would only hide the cause
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
+                with _CAPTURING, _without_collections():
+                    _record(graph, self._pool, work)
         finally:
             current.wait_stream(self._stream)
         return graph.replay
@@ -157,7 +180,7 @@ def pinned(size: int, device: torch.device) -> Tensor:
 
 def _unpin(address: int, device: torch.device, memory: mmap.mmap) -> None:
     """Holding `memory` keeps it mapped until the driver has let go."""
-    with torch.cuda.device(device):
+    with _CAPTURING, torch.cuda.device(device):
         torch.cuda.synchronize()  # a copy may still be using it
         torch.cuda.cudart().cudaHostUnregister(address)
 
@@ -174,7 +197,8 @@ def has_own_memory(device: torch.device) -> bool:
 def release_cached(device: torch.device) -> None:
     """Give what PyTorch's allocator holds unused back to the driver."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with _CAPTURING:
+            torch.cuda.empty_cache()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -17,6 +17,7 @@ from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # past these, a step's arithmetic hides its launches
 COUNTS = 1, 4, 16, 64, 256  # of sequences and of logits: few, since padding them costs little
 FEWEST_RAGGED_ROWS = 8
+TRIES = 3  # a capture can fail by chance: for want of memory, or because another thread waits for the device
 
 Compute = Callable[[Inputs, PagedBatch], StepOutput]
 
@@ -54,7 +55,7 @@ class Graphs:
             self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=device)
             self._table = self._flat.new_zeros((sequences, -(-context_length // page_size)))
         self._out: StepOutput | None = None
-        self._failed = False
+        self._failures, self._complain = 0, Complaints()
         self.clear()
 
     def clear(self) -> None:
@@ -64,7 +65,7 @@ class Graphs:
 
     def step(self, parts: Sequence[Rows], compute: Compute) -> StepOutput | None:
         """None for a step that has to run eagerly."""
-        bucket = None if self._failed else bucket_of(parts)
+        bucket = None if self._failures >= TRIES else bucket_of(parts)
         self.replayed = bucket in self._graphs
         if bucket is None or bucket.sequences > len(self._table):
             return None
@@ -129,6 +130,7 @@ class Graphs:
         return StepOutput(logits[:keep].clone(), norms[:rows].clone())
 
     def _give_up(self, error: Exception) -> None:
-        self._failed, self._out = True, None
+        self._failures, self._out = self._failures + 1, None
         self.clear()
-        Complaints()("graphs", f"running without CUDA graphs, which is slower: {type(error).__name__}: {error}")
+        cause = f"{type(error).__name__}: {error}"
+        self._complain("graphs", f"a capture failed, and after {TRIES} the engine runs without CUDA graphs: {cause}")

@@ -69,6 +69,7 @@ class PagedModel:
             self.device, max(self.page_bytes, self.layout.block_bytes), self.page_bytes // len(self.layers)
         )
         self.graphs: Graphs | None = None
+        self._addresses: list[int] = []
         # The twins, experts and streamed layers all take decisions on the host. A plan has no room for graphs.
         steady = self.ops.name == "triton" and not (self.plan or getattr(self.config, "num_experts_per_tok", None))
         if options.cuda_graphs and steady and devices.has_graphs(self.device):
@@ -106,6 +107,9 @@ class PagedModel:
     @torch.inference_mode()
     def step(self, parts: Sequence[Rows]) -> StepOutput:
         """Compute the rows, and write their KV to their pages. Only the capture of a graph waits for the device."""
+        if self.graphs and self._addresses != (addresses := list(map(Tensor.data_ptr, self.shared))):
+            self._addresses = addresses  # the caller has assigned to a weight's `.data`
+            self.graphs.clear()
         if self.graphs and (output := self.graphs.step(parts, self._compute)):
             return output
         flat, rows = flatten(parts, self.page_size), sum(len(part.tokens) for part in parts)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+import string
 import threading
 import unicodedata
 from array import array
@@ -68,7 +69,8 @@ def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], spli
     idle = [bool(replaces) and own.get("pattern") == space and not own["invert"] for own in splitters]
     known = all(replaces) and (marks == [True] or (bool(replaces) and all(idle))) and not model.ignore_merges
     vocabulary = backend.get_vocab(False) if known else ()
-    return "\u2581" in vocabulary and not _ACROSS_A_SPACE.search("\0".join(vocabulary))
+    spelled = all(char in vocabulary for char in string.ascii_letters + "\u2581")  # not dropped, nor made of bytes
+    return spelled and not _ACROSS_A_SPACE.search("\0".join(vocabulary))
 
 
 def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:

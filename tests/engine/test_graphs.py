@@ -109,3 +109,22 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engin
 def test_what_is_never_captured():
     assert graphs.bucket_of(step_of((0, 257, 1))) is None
     assert prepared("mixtral").graphs is None
+
+
+def test_a_weight_that_is_given_new_memory_is_not_replayed_from_the_old(make_engine):
+    model = tiny.model("llama", num_hidden_layers=1)
+    engine = make_engine(model, backend="triton")
+    engine.generate([1], 2)
+    model.lm_head.weight.data = -model.lm_head.weight.data
+    engine.reset_cache()
+    tiny.assert_as_hf(engine.generate([1], 2), model, [1], 2)
+    assert engine.paged_stats()["graph_steps"] == 1
+
+
+def test_a_capture_that_fails_once_is_tried_again(make_engine, monkeypatch):
+    captures = [devices.Recorder.capture, refuse]
+    monkeypatch.setattr(devices.Recorder, "capture", lambda *args: captures.pop()(*args))
+    engine = make_engine(backend="triton")
+    with pytest.warns(UserWarning, match="a capture failed"):
+        engine.generate([1], 3)
+    assert engine.paged_stats()["graph_steps"] == 1

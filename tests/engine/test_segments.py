@@ -1,6 +1,7 @@
 """A text that is tokenised in remembered segments gets the tokenizer's own ids."""
 
 import functools
+import string
 from unittest import mock
 
 import pytest
@@ -35,12 +36,14 @@ QWEN, LLAMA3 = (
 SPACES = normalizers.Replace(" ", "\u2581")
 
 
-def trained(splitter, normalizer=None, learning=None, added=()):
+def trained(splitter, normalizer=None, learning=None, added=(), letters=string.ascii_letters):
     """`learning` splits the text while the merges are learned."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, learning or splitter
     corpus = [first + second + third for first in PIECES for second in PIECES for third in PIECES[::3]]
-    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=list(letters), special_tokens=["<unk>", "<s>", "</s>"], show_progress=False
+    )
     tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.pre_tokenizer = splitter
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
@@ -119,3 +122,8 @@ def test_memory_is_bounded(monkeypatch):
     encoder = Segments(SAFE["GPT-2"]())
     encoder.encode("".join(f"{number} words " for number in range(9000)), False)
     assert 10_000 < sum(len(text) for _, text in encoder._known) <= 20_000
+
+
+def test_sentencepiece_has_to_know_every_letter():
+    assert safe_cuts(trained(None, SPACES, pre_tokenizers.Metaspace())) is not None
+    assert safe_cuts(trained(None, SPACES, pre_tokenizers.Metaspace(), letters="")) is None
