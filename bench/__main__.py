@@ -27,6 +27,7 @@ BENCHMARKS = {
     "server": "a server under load, and what HTTP adds to a first token",
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
+    "remote": "a first token from a shared server, beside computing it",
     "eviction": "the cache's hit rate beside plain LRU's",
     "streaming": "a streamed 4-bit model within a budget of device memory",
     "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",

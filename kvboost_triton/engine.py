@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 import uuid
@@ -10,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from kvboost_triton import device as devices
-from kvboost_triton.model import loading, support
+from kvboost_triton.model import loading, lora, sharding, support
 from kvboost_triton.model.preparing import prepare
+from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
-from kvboost_triton.runtime import sizing, stats, verify
+from kvboost_triton.runtime import parallel, sizing, stats, verify
 from kvboost_triton.runtime.drafting import DraftModel
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
@@ -42,13 +44,14 @@ class KVBoost:
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
         loading.check_kind(model)
         draft, config = None, parsed.speculative_config
-        if config and config.draft_model_id:
+        if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
             draft = DraftModel(os.fspath(config.draft_model_id), parsed, device, tokenizer, loading.hub_options(model))
         paged = prepare(model, parsed)
         if draft:
             draft.serve(paged)
         with devices.using(paged.device):
+            parsed = parallel.join(paged, parsed) if parsed.tensor_parallel else parsed
             scheduler = Scheduler(paged, parsed, clause_ends(tokenizer), draft or Lookup())
 
         self.tokenizer = tokenizer
@@ -61,6 +64,12 @@ class KVBoost:
         self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
         self._limit, limit_name = sizing.length_limit(paged, scheduler.memory.pool.size)
         self._prompts = PromptEncoder(tokenizer, paged.vocab_size, self._limit, limit_name)
+        self._adapters: dict[str, lora.Adapter] = {}
+        shapes, hub = lora.linear_shapes(paged.module), loading.hub_options(model)
+        self._read_adapter = functools.partial(
+            lora.load, shapes=shapes, device=paged.device, dtype=paged.dtype, hub=hub
+        )
+        self._parallel = parsed.tensor_parallel
         self._worker = Worker(scheduler)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
 
@@ -127,10 +136,21 @@ class KVBoost:
             raise
 
     def warm(
-        self, prompt: Prompt = "", position_offset: int = 0, *, cache_salt: str | None = None, text: str | None = None
+        self,
+        prompt: Prompt = "",
+        position_offset: int = 0,
+        *,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+        text: str | None = None,
     ) -> WarmResult:
         """Read a text into the cache. `position_offset` has no effect, and `text` is another name for `prompt`."""
-        options = {"max_new_tokens": 0, "mode": GenerationMode.PREFIX_CACHE, "cache_salt": cache_salt}
+        options = {
+            "max_new_tokens": 0,
+            "mode": GenerationMode.PREFIX_CACHE,
+            "cache_salt": cache_salt,
+            "adapter": adapter,
+        }
         request = self._request(prompt if text is None else text, options, time.perf_counter(), reply=False)
         result = self._start([request])[0].result()
         return WarmResult(chunks_stored=request.chunks_stored, token_count=result.prompt_tokens)
@@ -153,6 +173,20 @@ class KVBoost:
             self._worker.call(lambda scheduler: scheduler.memory.forget(salt))
         return CorrectnessReport(checks)
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load a LoRA adapter from a folder or the Hub, in place of any that has the name."""
+        if not isinstance(name, str) or not name or not isinstance(path, str | os.PathLike):
+            raise ValueError("load_adapter() takes a name for the adapter, and its folder or its name on the Hub")
+        if self._parallel:
+            raise ValueError("tensor_parallel does not work with adapters: merge the adapter into the model first")
+        adapter = self._read_adapter(os.fspath(path))
+        self._worker.call(lambda _: self._rename(name, adapter))
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests under way finish with it."""
+        self._adapter(name)
+        self._worker.call(lambda _: self._rename(name, None))
+
     @property
     def alive(self) -> bool:
         """False once the engine is closed or has stopped on an error. It does not wait for a step."""
@@ -167,12 +201,12 @@ class KVBoost:
         return self._worker.call(lambda own: stats.paged_stats(own.memory.counts, own.memory.store))
 
     def reset_cache(self) -> None:
-        """Forget all cached text, on disk too, and zero the counters. Requests under way carry on."""
+        """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
         self._prompts.segments.clear()
         self._worker.call(Scheduler.reset)
 
     def flush(self) -> None:
-        """Wait until all cached text is on disk, if there is a disk cache."""
+        """Wait until all cached text is on disk and on the shared server, where there are such."""
         self._worker.call(lambda scheduler: scheduler.flush())
 
     def close(self) -> None:
@@ -187,13 +221,31 @@ class KVBoost:
 
     @classmethod
     def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
-        return EngineOptions.parse(options)
+        parsed = EngineOptions.parse(options)
+        return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
         defaults = {name: value for name, value in self._defaults.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
         tokens = self._prompts.encode(prompt, parsed, reply=reply)
-        return Request(tokens, parsed, Detokenizer(self.tokenizer, parsed.stop), self._eos, self._limit, started)
+        adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)
+        return Request(
+            tokens, parsed, Detokenizer(self.tokenizer, parsed.stop), self._eos, self._limit, started, adapter
+        )
+
+    def _adapter(self, name: str) -> lora.Adapter:
+        if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:
+            raise ValueError(f"there is no adapter {name!r}; those loaded are {sorted(self._adapters.copy())}")
+        return adapter
+
+    def _rename(self, name: str, adapter: lora.Adapter | None) -> None:
+        """In the scheduler's thread, which frees the name's last adapter once no request has it."""
+        if old := self._adapters.get(name):
+            old.retired = True
+        if adapter:
+            self._adapters[name] = adapter
+        else:
+            self._adapters.pop(name, None)
 
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
         generations = [Generation(request.channel, self._canceller(request)) for request in requests]
@@ -220,7 +272,7 @@ class CPUPagedEngine(KVBoost):
     def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
         if str(options.get("device") or "cpu") != "cpu":
             raise ValueError(f"CPUPagedEngine runs on the CPU; use KVBoost for device={options['device']!r}")
-        return EngineOptions.parse({**options, "device": "cpu"})
+        return super()._parse({**options, "device": "cpu"})
 
 
 def _listed(prompts: Sequence[Prompt]) -> Sequence[Prompt]:

@@ -85,6 +85,14 @@ def _path(value: Any) -> str:
     return path
 
 
+def _server(value: Any) -> str:
+    if not isinstance(value, str) or not value.startswith(("redis://", "rediss://")):
+        raise ValueError(
+            "remote_cache_url must be a string that begins with redis:// or rediss://"
+        )  # and is not quoted
+    return value
+
+
 def _callable(value: Any) -> Any:
     if not callable(value) or inspect.iscoroutinefunction(value):
         raise _Expected("a plain function (for async code, iterate over submit())")
@@ -188,6 +196,14 @@ class EngineOptions(_Validated):
     kv_cache_bits: int = _option(16, _choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole")
     disk_cache_dir: str | None = _option(None, _path, "a folder in which the cache outlives the process")
     disk_cache_bytes: int = _option(16 << 30, _integer(0), "the most bytes in that folder")
+    remote_cache_url: str | None = field(
+        default=None,
+        repr=False,
+        metadata={"parse": _server, "help": "redis://... or rediss://..., for a cache that replicas share"},
+    )
+    remote_cache_ttl: int = _option(
+        86_400, _integer(1, 1 << 31), "the seconds for which it keeps text that is not used"
+    )
     max_chunks: int | None = _option(None, _integer(0), "the most chunks kept in memory (default: no limit)")
     recency_window_chunks: int = _option(8, _integer(0), "how many of the latest chunks are evicted last")
     recompute_strategy: RecomputeStrategy = _option(
@@ -203,10 +219,14 @@ class EngineOptions(_Validated):
     streaming_config: StreamingConfig | None = _option(None, _instance(StreamingConfig))
     speculative_config: SpeculativeConfig | None = _option(None, _instance(SpeculativeConfig))
     cuda_graphs: bool = _option(True, _flag, "replay short steps as CUDA graphs")
+    tensor_parallel: bool = _option(False, _flag, "split the model among the processes that torchrun has started")
 
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:
             raise ValueError(f"chunk_size ({self.chunk_size}) must be a multiple of block_size ({self.block_size})")
+        for name in ("kv_cache_bits", "disk_cache_dir", "remote_cache_url", "streaming_config") * self.tensor_parallel:
+            if getattr(self, name) != getattr(EngineOptions, name):
+                raise ValueError(f"tensor_parallel does not work with {name}")
 
 
 @dataclass(frozen=True)
@@ -228,6 +248,7 @@ class RequestOptions(_Validated):
     logprobs: int | None = _option(None, _integer(0, 100))
     on_token: Callable[[int], object] | None = _option(None, _callable)
     cache_salt: str | None = _option(None, _text)
+    adapter: str | None = _option(None, _text)
     exact_only: bool = _option(False, _flag, "use nothing moved or quantised from the cache")
     tools: tuple[Mapping[str, Any], ...] = _option((), _tools)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zlib
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,22 +55,42 @@ def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
     return safetensors.numpy.save({"tokens": tokens, "kv": kv}, metadata)
 
 
-def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None]:
-    """Raises OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata()
-            if metadata["format"] == FORMAT and int(metadata["version"]) > VERSION:
-                raise NewerFormat(f"it has format version {metadata['version']}, and this release reads {VERSION}")
-            tokens, kv = file.get_tensor("tokens"), file.get_tensor("kv") if with_kv else None
-        sound = (metadata["format"], int(metadata["version"]), tokens.dtype) == (FORMAT, VERSION, np.int32)
-        if not sound or metadata["crc32"] != _checksum(metadata["chunk"], tokens):
-            raise Damaged("its header fails its checksum")
-        fields = json.loads(metadata["chunk"])
-        if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
-            raise Damaged("its KV fails its checksum")
-        model, root, parent = (bytes.fromhex(fields[name]) for name in ("model", "root", "parent"))
-        provenance, own = Provenance(fields["provenance"]), array("i", tokens.tobytes())
-        return Header(model, root, parent, fields["start"], provenance, fields["whole"], own), kv
+        yield
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged(str(error)) from error
+
+
+def _check_version(metadata: dict[str, str]) -> None:
+    if metadata["format"] == FORMAT and int(metadata["version"]) > VERSION:
+        raise NewerFormat(f"it has format version {metadata['version']}, and this release reads {VERSION}")
+
+
+def _header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | None) -> Header:
+    sound = (metadata["format"], int(metadata["version"]), tokens.dtype) == (FORMAT, VERSION, np.int32)
+    if not sound or metadata["crc32"] != _checksum(metadata["chunk"], tokens):
+        raise Damaged("its header fails its checksum")
+    fields = json.loads(metadata["chunk"])
+    if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
+        raise Damaged("its KV fails its checksum")
+    model, root, parent = (bytes.fromhex(fields[name]) for name in ("model", "root", "parent"))
+    provenance, own = Provenance(fields["provenance"]), array("i", tokens.tobytes())
+    return Header(model, root, parent, int(fields["start"]), provenance, int(fields["whole"]), own)
+
+
+def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None]:
+    """Raises OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
+    with _reading(), safetensors.safe_open(path, "numpy") as file:
+        _check_version(metadata := file.metadata())
+        kv = file.get_tensor("kv") if with_kv else None
+        return _header(metadata, file.get_tensor("tokens"), kv), kv
+
+
+def decode(data: bytes) -> tuple[Header, NDArray[np.uint8]]:
+    """The same, from a file's bytes."""
+    with _reading():
+        tensors = safetensors.numpy.load(data)  # which checks the header, but leaves out its metadata
+        _check_version(metadata := json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"])
+        return _header(metadata, tensors["tokens"], tensors["kv"]), tensors["kv"]

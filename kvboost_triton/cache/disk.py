@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache import chunkfile
+from kvboost_triton.cache.background import Background
 from kvboost_triton.cache.catalogue import Catalogue
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.chunkfile import Header
@@ -28,29 +26,6 @@ from kvboost_triton.packing import Packed, Parcel
 
 BACKLOG_BYTES = 128 << 20  # the most that waits in host memory for the writer
 RETRY_SECONDS = 30  # after a write has failed
-
-
-class _Writer:
-    """A thread that runs jobs in order. Unlike an executor's, it still takes them while the program exits."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="kvboost-disk", daemon=True).start()
-
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        self._jobs.put((future := Future[Any](), job))
-        return future
-
-    def close(self) -> None:
-        self._jobs.put(None)
-
-    def _serve(self) -> None:
-        while entry := self._jobs.get():
-            try:
-                entry[0].set_result(entry[1]())
-            except Exception as error:
-                entry[0].set_exception(error)
-            del entry  # it holds the chunk's bytes
 
 
 class DiskTier:
@@ -74,7 +49,7 @@ class DiskTier:
         except OSError as error:
             self._pause(error)
         self.catalogue = Catalogue(self.folder, model, carrier.layout, index, lost, self._complain)
-        self._writer = _Writer()
+        self._writer = Background("kvboost-disk")
         self._remove_doomed()
 
     def __contains__(self, chunk: Chunk) -> bool:

@@ -16,6 +16,7 @@ from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.host import HostTier
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.pool import PagePool
+from kvboost_triton.cache.remote import RemoteTier
 from kvboost_triton.cache.tier import Carrier, Tier
 from kvboost_triton.options import EngineOptions
 
@@ -65,8 +66,12 @@ class ChunkStore:
         self._idle_bytes = 0 if devices.has_own_memory(carrier.device) else carrier.layout.row_bytes * self.page_size
         budget = DEFAULT_CACHE_BYTES if options.max_cache_bytes is None else options.max_cache_bytes
         self.host = HostTier(budget, options, carrier, self._lost)
-        self.disk = DiskTier(identity, options, carrier, self.index, self._lost) if identity else None
-        self.tiers: list[Tier] = [self.host, self.disk] if self.disk else [self.host]
+        shared = (options, carrier, self.index, self._lost)
+        self.remote = RemoteTier(identity, *shared) if identity and options.remote_cache_url else None
+        self.disk = DiskTier(identity, *shared) if identity and options.disk_cache_dir else None
+        self.behind = [tier for tier in (self.disk, self.remote) if tier]  # these are written in the background
+        # A tier would hold only this rank's heads.
+        self.tiers: list[Tier] = [] if options.tensor_parallel else [self.host, *self.behind]
 
     def match(self, root: bytes, tokens: Tokens) -> Prefix:
         chunks, length = self.index.match(root, tokens)
@@ -132,7 +137,7 @@ class ChunkStore:
         self._commit()
 
     def clear(self, root: bytes | None = None) -> None:
-        """Forget what is under one root hash, or everything, in every tier."""
+        """Forget what is under one root hash, or everything, in every tier but a shared server."""
         for chunk in self._family(root):
             self._remove(chunk, erase=True)
         self._commit()
@@ -141,8 +146,8 @@ class ChunkStore:
 
     def close(self) -> None:
         self.host.arena.close()
-        if self.disk:
-            self.disk.close()
+        for tier in self.behind:
+            tier.close()
 
     def _family(self, root: bytes | None) -> list[Chunk]:
         return self.index.family([tree for tree in self.index.roots.values() if root in (None, tree.root)])
@@ -177,8 +182,8 @@ class ChunkStore:
         self.pool.keep(pages)
         self._order.use(chunk)
         self.in_memory.add(chunk)
-        if self.disk:
-            self.disk.published(chunk)
+        for tier in self.behind:
+            tier.published(chunk)
 
     def _victim(self) -> Chunk:
         return self._order.victim(lambda chunk: self.pool.unused(chunk.pages) > 0)

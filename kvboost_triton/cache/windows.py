@@ -37,10 +37,10 @@ class Span(NamedTuple):
                 yield chunk, origin, low, high
 
 
-def window_hashes(tokens: Tokens) -> NDArray[np.uint64]:
+def window_hashes(tokens: Tokens, multipliers: NDArray[np.uint64] = _MULTIPLIERS) -> NDArray[np.uint64]:
     """The hash of the window that starts at each offset, built by doubling its width."""
     hashes = np.array(tokens, dtype=np.uint64)
-    for level, multiplier in enumerate(_MULTIPLIERS):
+    for level, multiplier in enumerate(multipliers):
         hashes = hashes[: -(1 << level)] * multiplier + hashes[1 << level :]
     return hashes
 

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import importlib
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -63,12 +64,13 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """All that the command line gives `from_pretrained`."""
+    arguments.remote_cache_url = arguments.remote_cache_url or os.environ.get("KVBOOST_REMOTE_CACHE_URL") or None
     options = chosen(arguments, EngineOptions)
     if (draft := _given(arguments, "draft_model_id", "draft_k")) or arguments.speculate:
         options["speculative_config"] = SpeculativeConfig(**draft)
     if kept := _given(arguments, "keep_first_k", "keep_last_k"):
         options["streaming_config"] = dataclasses.replace(options.get("streaming_config", StreamingConfig()), **kept)
-    return options | _given(arguments, "revision", "cache_dir", "trust_remote_code")
+    return options | _given(arguments, "revision", "cache_dir", "trust_remote_code", "gguf_file")
 
 
 def _add_engine(command: argparse.ArgumentParser) -> None:
@@ -83,6 +85,7 @@ def _add_engine(command: argparse.ArgumentParser) -> None:
 def _add_loading(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("loading")
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    group.add_argument("--gguf-file", metavar="FILE", help="a GGUF file in the model's folder or repository")
     group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are kept")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the checkpoint's own code")
     group.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
@@ -96,6 +99,13 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 for any that is free (%(default)s)")
     add("--model-name", metavar="NAME", help="what clients call the model (default: --model)")
     add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds more, with commas")
+    add(
+        "--adapter",
+        action="append",
+        dest="adapters",
+        metavar="NAME=PATH",
+        help="a LoRA adapter, served as the model NAME",
+    )
     add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
     add("--max-queue-size", type=int, default=256, metavar="X", help="the most requests that wait (%(default)s)")
     add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")

@@ -100,6 +100,8 @@ def _show(scenario: Scenario, engine: KVBoost, model: Any, console: Console) -> 
 
 def run(arguments: argparse.Namespace) -> int:
     options, console = engine_options(arguments), Console(highlight=False)
+    if options.get("tensor_parallel"):
+        raise ValueError("the demo runs in one process; `generate` and `serve` take --tensor-parallel")
     model, tokenizer = loading.load(arguments.model, EngineOptions.parse(options), {})
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")

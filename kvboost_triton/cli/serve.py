@@ -46,6 +46,15 @@ def _keys(arguments: argparse.Namespace) -> list[str]:
     return keys
 
 
+def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, path in (own.partition("=") for own in arguments.adapters or ()):
+        if not (name and path) or name in (*adapters, arguments.model_name or arguments.model):
+            raise ValueError(f"--adapter takes NAME=PATH, with a name that no other model here has, not {name}={path}")
+        adapters[name] = path
+    return adapters
+
+
 def _check(arguments: argparse.Namespace) -> None:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
         raise RuntimeError(f'the server needs {", ".join(missing)}: in a checkout, run pip install ".[server]"')
@@ -71,6 +80,10 @@ def _check(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     options, keys = engine_options(arguments), _keys(arguments)
+    if options.get("tensor_parallel") and os.environ.get("RANK", "0") != "0":
+        from kvboost_triton.engine import KVBoost
+
+        KVBoost.from_pretrained(arguments.model, **options)  # it follows rank 0, and exits with it
     with _bound(arguments.host, arguments.port) as listener:
         _serve(arguments, options, keys, listener)
     return 0
@@ -88,11 +101,14 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     from kvboost_triton.server.service import Service, Settings
 
     capacity = options.get("max_batch_size", EngineOptions.max_batch_size) + arguments.max_queue_size
+    adapters = _adapters(arguments)
     name, limit = arguments.model_name or arguments.model, arguments.request_timeout
     # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with KVBoost.from_pretrained(arguments.model, **options) as engine:
         service = Service(engine, Settings(name, keys, int(capacity), limit, int(arguments.max_body_bytes)))
+        for adapter, path in adapters.items():
+            service.add_adapter(adapter, path)
         for text in arguments.warm or ():
             service.warm(text)
         config = uvicorn.Config(

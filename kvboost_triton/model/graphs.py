@@ -27,21 +27,23 @@ class Bucket(NamedTuple):
     sequences: int
     keep: int
     decodes: int  # all of the sequences, or none
+    adapter: object = None  # a graph has the addresses of its weights
 
 
 def _up(count: int, sizes: Sequence[int]) -> int:
     return next(size for size in sizes if size >= count)
 
 
-def bucket_of(parts: Sequence[Rows]) -> Bucket | None:
+def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
     rows = sum(len(part.tokens) for part in parts)
     if rows > ROWS[-1] or any(part.overflow for part in parts):
         return None
     if rows == len(parts):
-        return Bucket(*[_up(rows, ROWS)] * 4)
+        size = _up(rows, ROWS)
+        return Bucket(size, size, size, size, adapter)
     rows = _up(max(rows, FEWEST_RAGGED_ROWS), ROWS)
     sequences, keep = (min(_up(n, COUNTS), rows) for n in (len(parts), sum(part.wants_logits for part in parts)))
-    return Bucket(rows, sequences + 1, keep, 0)  # one more sequence, for the padding rows
+    return Bucket(rows, sequences + 1, keep, 0, adapter)  # one more sequence, for the padding rows
 
 
 class Graphs:
@@ -63,9 +65,9 @@ class Graphs:
         self._graphs: dict[Bucket, tuple[Callable[[], None], StepOutput]] = {}  # each with where it writes
         self._recorder: devices.Recorder | None = None
 
-    def step(self, parts: Sequence[Rows], compute: Compute) -> StepOutput | None:
+    def step(self, parts: Sequence[Rows], compute: Compute, adapter: object = None) -> StepOutput | None:
         """None for a step that has to run eagerly."""
-        bucket = None if self._failures >= TRIES else bucket_of(parts)
+        bucket = None if self._failures >= TRIES else bucket_of(parts, adapter)
         self.replayed = bucket in self._graphs
         if bucket is None or bucket.sequences > len(self._table):
             return None

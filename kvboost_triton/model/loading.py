@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ from transformers import (
 )
 
 from kvboost_triton import device as devices
-from kvboost_triton.model import checkpoint, internlm, placing, planner, support
+from kvboost_triton.model import checkpoint, gguf_file, internlm, placing, planner, sharding, support
 from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.options import EngineOptions
 
-HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code")
+HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
 _SOURCE, _HUB = "_kvboost_triton_checkpoint", "_kvboost_triton_hub"
 
 
@@ -76,14 +77,19 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
 
     A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
     """
-    model, tokenizer = _load(name, options, dict(hub))
+    if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
+        name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
+    if hub.get("gguf_file"):
+        model, tokenizer = gguf_file.load(name, options, hub)
+    else:
+        model, tokenizer = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
     setattr(model, _HUB, hub)
     return model, tokenizer
 
 
 def hub_options(model: Any) -> dict[str, Any]:
-    """Those that the model was loaded with, for what else is loaded beside it. A revision is the model's alone."""
-    return {name: value for name, value in getattr(model, _HUB, {}).items() if name != "revision"}
+    """Those that the model was loaded with, for what else is loaded beside it."""
+    return {name: value for name, value in getattr(model, _HUB, {}).items() if name not in ("revision", "gguf_file")}
 
 
 def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
@@ -153,4 +159,6 @@ def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
     with devices.using(device), torch.inference_mode(False), torch.no_grad():
+        if options.tensor_parallel:
+            sharding.shard(own, device, quantised=source is not None)
         return placing.place(own, options, device, dtype, source)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops
@@ -18,8 +19,10 @@ from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.model import hook, rope
 from kvboost_triton.model.graphs import Graphs
 from kvboost_triton.model.hook import Layer
+from kvboost_triton.model.lora import Adapter
 from kvboost_triton.model.placing import Placed
 from kvboost_triton.model.quantised import PackedLinear
+from kvboost_triton.model.ranks import Ranks, mirrored
 from kvboost_triton.model.staging import Staging
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 from kvboost_triton.model.support import TESTED, UnsupportedModel
@@ -36,6 +39,9 @@ class PagedModel:
 
     def __init__(self, placed: Placed, options: EngineOptions) -> None:
         self.module, self.device, self.plan, self.streamer, self.shared = placed
+        self.ranks: Ranks | None = None
+        self.adapter: Adapter | None = None  # of the steps to come
+        self._attached: tuple[Adapter | None, list[RemovableHandle]] = None, []
         model, self.dtype = self.module, self.module.dtype
         self._embedding_device = model.get_input_embeddings().weight.device
         self.config = model.config.get_text_config()
@@ -72,12 +78,14 @@ class PagedModel:
         self._addresses: list[int] = []
         # The twins, experts and streamed layers all take decisions on the host. A plan has no room for graphs.
         steady = self.ops.name == "triton" and not (self.plan or getattr(self.config, "num_experts_per_tok", None))
+        steady &= not options.tensor_parallel  # where a capture that failed on one rank would leave the others waiting
         if options.cuda_graphs and steady and devices.has_graphs(self.device):
             self.graphs = Graphs(self.device, self.page_size, self.context_length, options.max_batch_size)
         self.allocate(0)
         self._watched = [own for own in self.shared if isinstance(own, nn.Parameter) and not own.is_inference()]
         self._writes = sum(map(_version, self._watched))
 
+    @mirrored
     def allocate(self, pages: int) -> None:
         """Replace the pool. On the host, memory is only taken as pages get written."""
         size = (len(self.layers), 2, pages, self.page_size, self.kv_heads, self.head_size)
@@ -90,11 +98,28 @@ class PagedModel:
 
     def close(self) -> None:
         """Let go of all device and pinned memory now, whoever still refers to this object."""
+        ranks, self.ranks = self.ranks, None
+        if ranks:
+            ranks.close()
+        self.drop_adapters()
         self.allocate(0)
         self.staging.close()
         del self.module, self.streamer, self.shared, self._watched
         self.graphs = None
         devices.release_cached(self.device)
+
+    def drop_adapters(self) -> None:
+        """Let go of all that refers to an adapter's weights."""
+        self.adapter = None
+        self._attach()
+        if self.graphs:
+            self.graphs.clear()
+
+    def _attach(self) -> None:
+        if self._attached[0] is not self.adapter:
+            for handle in self._attached[1]:
+                handle.remove()
+            self._attached = self.adapter, self.adapter.attach(self.module) if self.adapter else []
 
     def weights_changed(self) -> bool:
         """Whether the caller, who shares the weights, has written to one since the last time that this was asked."""
@@ -104,13 +129,14 @@ class PagedModel:
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above
 
+    @mirrored
     @torch.inference_mode()
     def step(self, parts: Sequence[Rows]) -> StepOutput:
         """Compute the rows, and write their KV to their pages. Only the capture of a graph waits for the device."""
         if self.graphs and self._addresses != (addresses := list(map(Tensor.data_ptr, self.shared))):
             self._addresses = addresses  # the caller has assigned to a weight's `.data`
             self.graphs.clear()
-        if self.graphs and (output := self.graphs.step(parts, self._compute)):
+        if self.graphs and (output := self.graphs.step(parts, self._compute, self.adapter)):
             return output
         flat, rows = flatten(parts, self.page_size), sum(len(part.tokens) for part in parts)
         inputs = self._inputs(flat, rows)
@@ -163,12 +189,14 @@ class PagedModel:
         rows = buffer[: size.numel() * self.dtype.itemsize].view(self.dtype).view(size)
         return rows.permute(2, 3, 0, 1, 4, 5), torch.arange(count, dtype=torch.int32, device=self.device)
 
+    @mirrored
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         """Copy the first tokens of a page."""
         slots = np.array([[source], [target]], dtype=np.int32) * self.page_size + np.arange(tokens, dtype=np.int32)
         read, write = self.upload(slots)
         self.ops.paged_gather(self.pool, read, self.pool, write)
 
+    @mirrored
     def move(self, read: Ints, write: Ints, shifts: Ints, long_rope: bool) -> None:
         """Copy tokens from slot to slot, with their keys turned on by `shifts` positions."""
         source, target, by = self.upload(np.stack([read, write, shifts]))
@@ -191,6 +219,7 @@ class PagedModel:
     @torch.inference_mode()
     def _forward(self, step: hook.Step, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The logits of the rows to keep, and whether each row is finite."""
+        self._attach()
         reset = hook.STEP.set(step)
         try:
             logits = self.module(

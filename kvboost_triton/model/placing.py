@@ -36,7 +36,12 @@ def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, 
     free = devices.free_bytes(device)
     if options.streaming_config:
         return planner.make_plan(model, options, dtype.itemsize, free)
-    if not devices.has_own_memory(device) or _is_there(model, device) or planner.layers_of(model) is None:
+    if (
+        options.tensor_parallel
+        or not devices.has_own_memory(device)
+        or _is_there(model, device)
+        or planner.layers_of(model) is None
+    ):
         return None
     plan = planner.make_plan(model, options, dtype.itemsize, free)
     if plan.streamed:

@@ -12,11 +12,13 @@ from torch import Tensor
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.model.hook import Layer, StopForward
 from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.ranks import mirrored
 from kvboost_triton.model.step import Rows
 
 DEVIATION_LAYER = 1  # the first whose keys and values depend on other tokens
 
 
+@mirrored
 def attention_mass(model: PagedModel, rows: Rows, written: NDArray[np.bool_], asking: int, layers: list[int]) -> Tensor:
     """[layers, kv_heads, positions]: the attention that the last `asking` rows pay to each position.
 
@@ -45,9 +47,10 @@ def attention_mass(model: PagedModel, rows: Rows, written: NDArray[np.bool_], as
     model.trial(attend, rows.tokens, rows.positions, rows.long_rope)
     spread = masses[0].new_zeros((len(masses), model.kv_heads, len(seen)))
     spread[..., model.upload(positions)] = torch.stack(masses)
-    return spread
+    return model.ranks.total(spread) if model.ranks else spread
 
 
+@mirrored
 def deviation(model: PagedModel, rows: Rows, moved: NDArray[np.bool_]) -> Tensor:
     """[rows]: how far each `moved` row's values at an early layer are from what its true context gives.
 
@@ -64,4 +67,4 @@ def deviation(model: PagedModel, rows: Rows, moved: NDArray[np.bool_]) -> Tensor
         return model.attend_in_pool(batch, slots, layer, q, k, v)
 
     model.trial(attend, rows.tokens, rows.positions, rows.long_rope)
-    return scores[0]
+    return model.ranks.total(scores[0]) if model.ranks else scores[0]

@@ -17,6 +17,7 @@ from kvboost_triton.cache.pool import PagePool
 from kvboost_triton.cache.store import ABSENT, Chain, ChunkStore, Prefix
 from kvboost_triton.cache.windows import MIN_SPAN
 from kvboost_triton.model.identity import identify
+from kvboost_triton.model.lora import Adapter
 from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.transfer import Transfer
@@ -33,7 +34,8 @@ class Memory:
         self._model = model
         pages = sizing.pool_pages(model, options)
         model.allocate(pages)
-        self._identity = identity = identify(model, options.chunk_size) if options.disk_cache_dir else None
+        lasting = options.disk_cache_dir or options.remote_cache_url
+        self._identity = identity = identify(model, options.chunk_size) if lasting else None
         transfer = Transfer(model)
         self.store = ChunkStore(PagePool(pages), options, transfer, identity)
         self._edition: list[str] = []  # set once the weights have changed
@@ -47,9 +49,11 @@ class Memory:
     def pool(self) -> PagePool:
         return self.store.pool
 
-    def root(self, salt: str | None, long_rope: bool) -> bytes:
+    def root(self, salt: str | None, long_rope: bool, adapter: Adapter | None = None) -> bytes:
         # The weights need no part in this: memory belongs to one model, and each file names its own.
-        return root_hash(str(self._model.dtype), long_rope, salt, *self._edition)
+        return root_hash(
+            str(self._model.dtype), long_rope, salt, *self._edition, *[{"lora": adapter.digest}] if adapter else ()
+        )
 
     def start_afresh(self) -> None:
         """The weights have changed. From now on no earlier text is found, and no other engine finds ours."""
@@ -60,7 +64,10 @@ class Memory:
         if self.store.disk and request.uses_cache:
             self.store.disk.refresh()
         long_rope = self._model.uses_long_rope(len(request.tokens))
-        root = self.root(request.options.cache_salt, long_rope)
+        root = self.root(request.options.cache_salt, long_rope, request.adapter)
+        if self.store.remote and request.uses_cache and not request.looked_up:
+            self.store.remote.discover(root, request.tokens, request.takes_moved and self._model.moves_keys)
+            request.looked_up = True
         prefix = self.store.match(root, request.reusable if request.uses_cache else request.tokens[:0])
         if request.stays_exact:
             inexact = (chunk for chunk in prefix.chunks if chunk.provenance or self._fetcher.lossy(chunk))

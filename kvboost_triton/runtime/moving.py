@@ -27,8 +27,8 @@ class SpanFinder:
         """The spans to move, after a prefix of `cached` tokens."""
         if not request.takes_moved or len(request.tokens) - cached <= MIN_SPAN:
             return []
-        tokens, salt = request.reusable, request.options.cache_salt
-        alike = [other for other in waiting if other.uses_cache and other.options.cache_salt == salt]
+        tokens, kind = request.reusable, (request.options.cache_salt, request.adapter)
+        alike = [other for other in waiting if other.uses_cache and (other.options.cache_salt, other.adapter) == kind]
         shared = sorted((common_length(tokens, other.tokens) for other in alike), reverse=True)
         place.history = self.revisits.history(place.root, tokens, cached)
         start = max(place.history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])

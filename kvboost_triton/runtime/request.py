@@ -14,6 +14,7 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Tokens
 from kvboost_triton.cache.store import Chain
 from kvboost_triton.cache.windows import Span
+from kvboost_triton.model.lora import Adapter
 from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
@@ -93,7 +94,10 @@ class Request:
         eos: frozenset[int],
         limit: int,
         started: float,
+        adapter: Adapter | None = None,
     ) -> None:
+        self.adapter = adapter
+        self.looked_up = False  # on a shared server, which is asked once
         self.tokens = prompt[:]  # the prompt, then the answer
         self.prompt_length = len(prompt)
         self.options = options

@@ -26,6 +26,7 @@ from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
 from kvboost_triton.runtime.sampling import Choice, Draw, choose
 from kvboost_triton.runtime.speculation import Source, Speculator
+from kvboost_triton.runtime.turns import Turns
 
 Plan = dict[Request, Rows]
 # The most prompt tokens in a step that others are decoding in: enough to keep the device busy, and no more.
@@ -54,14 +55,13 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Placement] = {}  # oldest first
         self._pressure = Pressure(self.memory.pool.size)
-        self._complain = Complaints()
+        self._complain, self.turns = Complaints(), Turns(model)
         self._at_stake: list[Request] = []  # whose work is on the device, and how many rows that is
         self._rows = 0
 
     @property
     def busy(self) -> bool:
-        disk = self.memory.store.disk
-        return bool(self.waiting or self.running or (disk and disk.busy))
+        return bool(self.waiting or self.running or any(tier.busy for tier in self.memory.store.behind))
 
     def step(self) -> None:
         if self.model.weights_changed():
@@ -90,10 +90,11 @@ class Scheduler:
                     self._end(request, error)
         self._at_stake = []
         self.memory.store.trim()
-        if disk := self.memory.store.disk:
-            if disk.busy and not (self.running or self.waiting):
-                disk.wait()
-            disk.pump()
+        self.turns.sweep(self.running, self.waiting)
+        for tier in self.memory.store.behind:
+            if tier.busy and not (self.running or self.waiting):
+                tier.wait()
+            tier.pump()
 
     def cancel(self, request: Request) -> None:
         self._end(request)
@@ -102,8 +103,8 @@ class Scheduler:
     def flush(self) -> None:
         for request, place in self.running.items():
             self.memory.publish(request, place)
-        if self.memory.store.disk:
-            self.memory.store.disk.flush()
+        for tier in self.memory.store.behind:
+            tier.flush()
 
     def close(self) -> None:
         for request in [*self.running, *self.waiting]:
@@ -145,6 +146,7 @@ class Scheduler:
                 self._set_aside(next(reversed(self.running)))
                 self.memory.counts["preemptions"] += 1
 
+        self.turns.next(self.running or list(itertools.islice(self.waiting, 1)))
         held: list[Request] = []
         try:
             return self._spend(held)
@@ -162,6 +164,8 @@ class Scheduler:
         while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
             place = self.running[request]
+            if request.adapter is not self.model.adapter:
+                continue
             if request.answering and place.computed == len(request.tokens) - 1:
                 plan[request], room = place.rows_ahead(request), room - 1
                 continue
@@ -310,4 +314,5 @@ class Scheduler:
         except Exception as failure:  # the tokenizer's, on the last of the text
             outcome = failure
         request.sampler.release()
+        request.adapter = None
         request.channel.close(outcome)

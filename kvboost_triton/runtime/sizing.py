@@ -37,8 +37,9 @@ def length_limit(model: PagedModel, pages: int) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
     spare = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // model.layout.row_bytes
     capacity = spare + pages * model.page_size * devices.has_own_memory(model.device)
-    capacity = max(capacity, pages * model.page_size)
+    capacity = max(0 if model.ranks else capacity, pages * model.page_size)
+    where = "the pool, under tensor_parallel" if model.ranks else "the pool and half of the host's memory"
     return min(
         (model.context_length, f"the model's context length of {model.context_length}"),
-        (capacity, f"the {capacity} whose KV fits the pool and half of the host's memory"),
+        (capacity, f"the {capacity} whose KV fits {where}"),
     )

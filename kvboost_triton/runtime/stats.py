@@ -16,6 +16,7 @@ _COUNTS = (
     "cache_misses",
     "host_hits",
     "disk_hits",
+    "remote_hits",
     "prompt_tokens",
     "cached_tokens",
     "recomputed_tokens",

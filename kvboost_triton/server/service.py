@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +48,11 @@ class Service:
         if model not in (None, *self.models):
             message = f"the model {model!r:.200} is not served here; there is {', '.join(self.models)}"
             raise ApiError(404, message, "model", "model_not_found")
-        return {}
+        return {"adapter": None if model == self.settings.name else model}
+
+    def add_adapter(self, name: str, path: str) -> None:
+        self.engine.load_adapter(name, path)
+        self.models.append(name)
 
     def admit(self, count: int) -> None:
         if count > self.settings.capacity:
@@ -62,13 +68,15 @@ class Service:
         return {**self.engine.cache_stats(), **self.engine.paged_stats(), "requests_in_flight": self.in_flight}
 
     def warm(self, text: str) -> None:
-        """For every key, as it stands and as a chat's system message."""
+        """For every key and adapter, as it stands and as a chat's system message."""
         # Some templates need a user's turn, and some put the system message inside it.
         chat = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
-        for tenant in self.tenants or [None]:
-            self.engine.warm(text, cache_salt=salt(tenant, None))
+        for tenant, model in itertools.product(self.tenants or [None], self.models):
+            adapter = self.route(model)["adapter"]
+            warm = functools.partial(self.engine.warm, cache_salt=salt(tenant, None), adapter=adapter)
+            warm(text)
             if self.engine.tokenizer.chat_template:
                 try:
-                    self.engine.warm(chat, cache_salt=salt(tenant, None))
+                    warm(chat)
                 except ValueError:  # the template takes no system message
-                    self.engine.warm([{"role": "user", "content": text}], cache_salt=salt(tenant, None))
+                    warm([{"role": "user", "content": text}])

@@ -91,6 +91,7 @@ def test_statistics_and_reset(engine):
     page_mb = 2 * 2 * 16 * 2 * 16 * 4 / 1e6
     stats = engine.cache_stats()
     assert stats == {
+        "remote_hits": 0,
         "drafted_tokens": 0,
         "accepted_tokens": 0,
         "hot_chunks": 3,

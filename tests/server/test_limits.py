@@ -127,3 +127,17 @@ def test_what_is_said_before_the_model_loads(tmp_path, capsys, monkeypatch):
     assert "kv_cache_bits must be" in said("--kv-cache-bits", 3)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen on 127.0.0.1" in said("--port", taken.getsockname()[1])
+
+
+def test_the_model_field_chooses_among_adapters(checkpoint, long_llama, tmp_path):
+    from tests.engine.test_lora import adapt
+
+    models = {"tiny": long_llama, "one": adapt(long_llama, tmp_path)}
+    flags = "--model", checkpoint, "--model-name", "tiny", "--adapter", f"one={tmp_path}", "--warm", "w" * 40
+    with serving(*flags, OMP_NUM_THREADS="1") as server, client_of(server) as client:
+        assert [model.id for model in client.models.list()] == list(models)
+        for name, model in models.items():
+            answer = client.completions.create(model=name, prompt="w" * 41, temperature=0)
+            expected = tiny.hf_generate(model, tiny.TOKENIZER.encode("w" * 41), 16)
+            assert answer.choices[0].text == tiny.TOKENIZER.decode(expected, skip_special_tokens=True)
+            assert (answer.model, answer.usage.prompt_tokens_details.cached_tokens) == (name, 40)

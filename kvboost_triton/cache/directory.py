@@ -1,0 +1,55 @@
+"""The keys under which a shared server holds a chunk, and by which a prompt finds it. See docs/disk-format.md."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from kvboost_triton.cache.chunk import Chunk, Tokens, prefix_hash
+from kvboost_triton.cache.windows import MIN_SPAN, WINDOW, window_hashes
+
+START_STEP = 16  # a chunk can be found by so many of its first tokens, or any multiple
+HASH_BYTES = 32
+_MULTIPLIERS = np.frombuffer(hashlib.sha512(b"kvboost-triton anchors").digest(), "<u8")[:5] | np.uint64(1)
+
+
+class Directory:
+    def __init__(self, model: bytes, chunk_size: int) -> None:
+        self._prefix, self._chunk_size = b"kvboost:1:" + model.hex()[:16].encode(), chunk_size
+
+    def key(self, kind: str, name: bytes) -> bytes:
+        return b":".join([self._prefix, kind.encode(), name.hex().encode()])
+
+    def starts(self, parent: bytes, tokens: Tokens) -> list[bytes]:
+        """For `tokens`, which follow a whole chunk or begin a tree: a key for each way that a chunk could begin."""
+        keys = []
+        for start in range(0, len(tokens), self._chunk_size):
+            piece = tokens[start : start + self._chunk_size]
+            names = [prefix_hash(parent, piece[:size]) for size in (*range(0, len(piece), START_STEP), None)]
+            keys += [self.key("start", name) for name in names]
+            parent = names[-1]
+        return keys
+
+    def anchors(self, root: bytes, tokens: Tokens) -> list[bytes]:
+        """A key for the least window in every MIN_SPAN tokens, so that two texts which share so many share a key."""
+        if len(tokens) < MIN_SPAN:
+            return []
+        least = sliding_window_view(window_hashes(tokens, _MULTIPLIERS), MIN_SPAN - WINDOW + 1).min(1)
+        names = (hashlib.sha256(root + own.to_bytes(8, "little")).digest() for own in np.unique(least).tolist())
+        return [self.key("anchor", name[:16]) for name in names]
+
+    def entries(self, chunk: Chunk, card: bytes) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
+        """All that leads to a chunk, but its anchors; and those."""
+        assert chunk.parent
+        ancestors, text, ancestor = [], chunk.tokens, chunk.parent
+        while ancestor.parent:
+            ancestors.append(ancestor.prefix_hash)
+            if (lacking := len(chunk.tokens) + MIN_SPAN - 1 - len(text)) > 0:
+                text = ancestor.tokens[-lacking:] + text
+            ancestor = ancestor.parent
+        name, starts = chunk.prefix_hash, self.starts(chunk.parent.prefix_hash, chunk.tokens)
+        entries = {self.key("card", name): card, self.key("line", name): b"".join(ancestors)}
+        entries |= dict.fromkeys(starts[len(chunk.tokens) >= START_STEP :], name)  # a tiny chunk is found by its parent
+        return entries, dict.fromkeys(self.anchors(chunk.root, text), name)
