@@ -179,7 +179,10 @@ class KVBoost:
             raise ValueError("load_adapter() takes a name for the adapter, and its folder or its name on the Hub")
         if self._parallel:
             raise ValueError("tensor_parallel does not work with adapters: merge the adapter into the model first")
-        adapter = self._read_adapter(os.fspath(path))
+        adapter = self._read_adapter(
+            os.fspath(path),
+            is_head=lambda weight: self._worker.call(lambda own: lora.is_head(own.model.module, weight)),
+        )
         self._worker.call(lambda _: self._rename(name, adapter))
 
     def unload_adapter(self, name: str) -> None:
@@ -206,7 +209,7 @@ class KVBoost:
         self._worker.call(Scheduler.reset)
 
     def flush(self) -> None:
-        """Wait until all cached text is on disk and on the shared server, where there are such."""
+        """Wait until all cached text is on disk, and for up to 10 seconds for a shared server."""
         self._worker.call(lambda scheduler: scheduler.flush())
 
     def close(self) -> None:

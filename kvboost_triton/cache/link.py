@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,8 @@ from kvboost_triton.cache.background import Background
 from kvboost_triton.complaints import Complaints
 
 SOCKET_SECONDS = 3
-RETRY_SECONDS = 2
+RETRY_SECONDS, LONGEST_PAUSE = 2, 120
+PING_SECONDS = 0.1  # a lookup is several round trips
 
 
 class Link:
@@ -42,6 +44,7 @@ class Link:
         self._reader, self._complain = Background("kvboost-remote-reader"), Complaints()
         self._down, self._closed = threading.Lock(), threading.Event()
         self._no_writes_until, self.outages = 0.0, 0
+        self._pause, self._back_at = float(RETRY_SECONDS), -math.inf
         self._call(self._client.ping, time.monotonic() + SOCKET_SECONDS)
 
     @property
@@ -91,18 +94,25 @@ class Link:
     def _fail(self, error: Exception) -> None:
         if not self._closed.is_set() and self._down.acquire(blocking=False):
             self.outages += 1
-            self._warn("does not answer, and is left out until it does", error)
+            self._warn("cannot be used, and is left out until it can", error)
             self._reader.submit(self._revive)
 
     def _revive(self) -> None:
-        while not self._closed.wait(RETRY_SECONDS):
+        """A server that answers pings and then fails again is left out for longer each time."""
+        relapsed = time.monotonic() - self._back_at < LONGEST_PAUSE
+        pause = self._pause = min(2 * self._pause, LONGEST_PAUSE) if relapsed else RETRY_SECONDS
+        while not self._closed.wait(pause):
+            pause = RETRY_SECONDS
             with contextlib.suppress(Exception):
-                self._client.ping()
-                return self._down.release()
+                self._client.ping()  # which connects
+                started, _ = time.monotonic(), self._client.ping()
+                if time.monotonic() - started < PING_SECONDS:
+                    self._back_at = time.monotonic()
+                    return self._down.release()
 
     def _warn(self, what: str, error: Exception) -> None:
         # redis-py quotes the command that failed, and so the text or the password.
         cause = str(error).rpartition("caused error: ")[2] or "it took too long"
         for secret in self._secrets:
             cause = cause.replace(secret, "***")
-        self._complain("remote", f"the shared cache at {self._where} {what}: {cause:.200}")
+        self._complain(what, f"the shared cache at {self._where} {what}: {cause:.200}")

@@ -107,7 +107,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         help="a LoRA adapter, served as the model NAME",
     )
     add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
-    add("--max-queue-size", type=int, default=256, metavar="X", help="the most requests that wait (%(default)s)")
+    add("--max-queue-size", type=int, default=256, metavar="X", help="the most choices that wait (%(default)s)")
     add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")
     add("--max-body-bytes", type=float, default=8 << 20, metavar="X", help="in one request (%(default)s)")
     add("--log-level", default="info", choices=["debug", "info", "warning", "error"])

@@ -67,6 +67,8 @@ def _check(arguments: argparse.Namespace) -> None:
     for name, (low, high) in ranges.items():
         if not low <= getattr(arguments, name) <= high:
             raise ValueError(f"--{name.replace('_', '-')} must be {low:g} to {high:g}, not {getattr(arguments, name)}")
+    if _adapters(arguments) and arguments.tensor_parallel:
+        raise ValueError("--tensor-parallel does not work with --adapter: merge the adapter into the model first")
     if arguments.batch_window_ms is not None or arguments.workers is not None:
         _note("--batch-window-ms and --workers have no effect: continuous batching needs neither")
     if arguments.backend == "cpu-paged":

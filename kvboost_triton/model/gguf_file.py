@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.model import support
@@ -23,6 +24,23 @@ def _named(file: Path) -> Iterator[None]:
         yield
     except (ValueError, IndexError, KeyError, struct.error) as error:
         raise ValueError(f"{file} cannot be read as a GGUF model: {error}") from error
+
+
+def _rope_divisors(path: str, config: Any) -> torch.Tensor | float:
+    """transformers reads no RoPE scaling from a file. Llama 3's and linear scaling only divide the frequencies."""
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+    parameters = config.get_text_config().rope_parameters
+    if parameters.get("full_attention", parameters)["rope_type"] != "default":  # then it has
+        return 1.0
+    rope = {key.partition(".rope.")[2]: field.contents() for key, field in reader.fields.items() if ".rope." in key}
+    tensors = {own.name: own.data for own in reader.tensors if own.name.startswith("rope_")}
+    kind = "longrope" if tensors.keys() - {"rope_freqs.weight"} else rope.get("scaling.type", "linear")
+    if kind not in ("linear", "none"):
+        raise ValueError(f"it uses {kind} RoPE scaling, which transformers does not read; use its safetensors")
+    factor = (rope.get("scaling.factor") or rope.get("scale_linear") or 1.0) if kind == "linear" else 1.0
+    return factor * torch.tensor(tensors["rope_freqs.weight"].tolist()) if tensors else factor
 
 
 def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
@@ -38,9 +56,12 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
     with _named(file):
         config = AutoConfig.from_pretrained(name, **hub)
     support.check_config(config, options.strict)
-    unpacked = (
-        {"quantization_config": transformers.GgufConfig(dequantize=True)} if hasattr(transformers, "GgufConfig") else {}
-    )
+    with _named(file):
+        where = {key: hub[key] for key in hub.keys() & {"revision", "cache_dir", "token"}}
+        divisors = _rope_divisors(
+            str(file) if file.is_file() else hf_hub_download(name, hub["gguf_file"], **where), config
+        )
+    unpacked = {"quantization_config": GgufConfig(dequantize=True)}
     with _named(file):
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, output_loading_info=True, **unpacked, **hub
@@ -48,4 +69,7 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
     vars(model.config).pop("quantization_config", None)
     if lacking := sorted(report["missing_keys"]):  # transformers has made them up
         raise ValueError(f"{file} lacks the tensor {lacking[0]}")
+    for key, frequencies in model.named_buffers():
+        if key.endswith("inv_freq") and "sliding_attention" not in key:
+            frequencies.copy_(frequencies / divisors)
     return model, AutoTokenizer.from_pretrained(name, **hub)

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,6 +68,10 @@ def _read(path: str, hub: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         for name, value in vars(config).items()
         if name not in known and value and value != getattr(plain, name, None)
     ]
+    if "target_parameters" in changed:
+        raise ValueError(
+            f"{path} adapts parameters such as MoE experts (target_parameters); only linear layers are supported"
+        )
     if changed := changed + ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_STARTS):
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
     try:
@@ -80,14 +85,30 @@ def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
     return {name: (own.in_features, own.out_features) for name, own in linears}
 
 
+def is_head(model: Any, weight: Tensor) -> bool:
+    """Within the rounding of the narrowest type that either may have been in."""
+    own = getattr(model.get_output_embeddings(), "weight", None)
+    if own is None or own.shape != weight.shape:
+        return False
+    pieces = zip(own.split(4096), weight.split(4096), strict=True)
+    return all(torch.allclose(ours.float().cpu(), theirs.float(), rtol=2**-7, atol=1e-7) for ours, theirs in pieces)
+
+
 def load(
-    path: str, shapes: dict[str, tuple[int, int]], device: torch.device, dtype: torch.dtype, hub: dict[str, Any]
+    path: str,
+    shapes: dict[str, tuple[int, int]],
+    is_head: Callable[[Tensor], bool],
+    device: torch.device,
+    dtype: torch.dtype,
+    hub: dict[str, Any],
 ) -> Adapter:
     config, weights = _read(path, hub)
     from peft.utils.other import get_pattern_key
 
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, weight in sorted(weights.items()):
+        if key.endswith("lm_head.base_layer.weight") and is_head(weight):  # PEFT saves a copy in case it was resized
+            continue
         if not (found := _KEY.fullmatch(key)) or found[1] not in shapes:
             raise ValueError(f"{path} holds {key}, which is not a LoRA factor of one of this model's linear layers")
         pairs.setdefault(found[1], {})[found[2]] = weight.float()

@@ -93,6 +93,7 @@ class Ranks:
             self._inside = True
             with contextlib.suppress(RuntimeError):
                 dist.broadcast_object_list([("close", ())], 0, self._orders)
-        for group in self._orders, self._data:
-            dist.destroy_process_group(group)
-        del self._orders, self._data
+        dist.destroy_process_group(self._orders)
+        del self._orders  # first, since NCCL may wait for ranks that are still waiting for an order
+        dist.destroy_process_group(self._data)
+        del self._data

@@ -57,7 +57,13 @@ def create_app(service: Service) -> FastAPI:
 
         def choice(index: int) -> ChatChoice:
             parser = style(names) if style and names else tools.Parser()
-            return ChatChoice(index, service.spelling, body.logprobs, parser, None if body.parallel_tool_calls else 1)
+            return ChatChoice(
+                index,
+                service.spelling,
+                body.logprobs,
+                parser,
+                None if body.parallel_tool_calls and parser.PARALLEL else 1,
+            )
 
         return Answering(service, body, [[message.for_template() for message in body.messages]], options, choice)
 

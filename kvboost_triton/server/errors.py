@@ -11,7 +11,7 @@ import torch
 from starlette.responses import JSONResponse
 
 _TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error", 504: "timeout_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 def encode(content: Any) -> bytes:
@@ -43,7 +43,11 @@ def unsupported(param: str, instead: str = "") -> ApiError:
 def from_validation(faults: Sequence[Mapping[str, Any]]) -> ApiError:
     """Of a union's complaints, the one that got furthest says most."""
     fault = max((own for own in faults if own["loc"][:2] == faults[0]["loc"][:2]), key=lambda own: len(own["loc"]))
-    path = [str(part) for part in fault["loc"][1:] if isinstance(part, int) or not (part == "str" or "[" in part)]
+    path = [
+        str(part)
+        for part in fault["loc"][1:]
+        if isinstance(part, int) or not (part in ("str", "constrained-str") or "[" in part)
+    ]
     if fault["type"] == "json_invalid" or not path:
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     param = ".".join(path)[:200]

@@ -62,7 +62,7 @@ class TextChoice:
             scores = [(event, self._length)] if event.logprob else []
             self._texts.append(event.text)
             self._scores += scores
-            self._length += len(event.text)
+            self._length += len(self._spelling.text_of(event.logprob.token_id)) if event.logprob else 0
             yield self._choice(None, scores, text=event.text)
 
     def whole(self) -> Choice:

@@ -12,6 +12,7 @@ from kvboost_triton.server.service import Service, namespace
 
 OPEN_PATHS = "/health", "/openapi.json"
 CLIENT_LEFT = 499
+SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwise hold up a shutdown
 
 
 class Gate:
@@ -33,7 +34,9 @@ class Gate:
 
         try:
             scope["tenant"] = None if scope["path"] in OPEN_PATHS else self._tenant(headers)
-            if read := await self._body(headers, receive):
+            if scope["path"] in OPEN_PATHS:  # they take no body
+                await self._app(scope, receive, noting)
+            elif read := await self._body(headers, receive):
                 await self._app(scope, replaying, noting)
         except ApiError as error:
             await error.response()(scope, receive, noting)
@@ -56,10 +59,10 @@ class Gate:
         try:
             async with asyncio.timeout(settings.timeout):
                 while max(int(headers.get("content-length", 0)), len(body)) <= settings.max_body_bytes:
-                    message = await receive()
+                    message = await asyncio.wait_for(receive(), SILENCE_SECONDS)
                     body += message.get("body", b"")
                     if not message.get("more_body") and len(body) <= settings.max_body_bytes:
                         return [{**message, "body": bytes(body)}] if message["type"] == "http.request" else []
         except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {settings.timeout:g} seconds") from None
+            raise ApiError(408, "the body did not arrive in time") from None
         raise ApiError(413, f"the body is over the limit of {settings.max_body_bytes} bytes", code="body_too_large")

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from kvboost_triton.server.errors import ApiError, unsupported
 
 MAX_CHOICES = 128
+MAX_ITEMS = 5000
 UNLIMITED = 1 << 30
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -110,6 +111,16 @@ class StreamOptions(Body):
 class Addressed(Body):
     model: str | None = None
     cache_salt: str | None = Field(None, description="Text is shared only between requests with the same one.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_flood(cls, given: Any) -> Any:
+        """Before each is checked, which happens on the event loop."""
+        if isinstance(given, dict) and isinstance(messages := given.get("messages"), list):
+            inner = (own for message in messages[:MAX_ITEMS] if isinstance(message, dict) for own in message.values())
+            if len(messages) + sum(len(own) for own in inner if isinstance(own, list)) > MAX_ITEMS:
+                raise ApiError(400, f"messages has over {MAX_ITEMS} messages, parts and calls in all", "messages")
+        return given
 
 
 class Generating(Addressed):

@@ -11,15 +11,16 @@ Call = dict[str, Any]
 
 
 def _call(value: Any, names: Collection[str]) -> Call | None:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str) or value["name"] not in names:
+    if not isinstance(value, dict) or value.keys() - {"name", "type", "arguments", "parameters"}:
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {
-        "id": f"call_{uuid.uuid4().hex[:24]}",
-        "type": "function",
-        "function": {"name": value["name"], "arguments": text},
-    }
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        function = {"name": value.get("name"), "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
+    except (ValueError, RecursionError):
+        return None
+    known = isinstance(arguments, dict) and isinstance(function["name"], str) and function["name"] in names
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function} if known else None
 
 
 def _calls(text: str, names: Collection[str]) -> list[Call]:
@@ -41,6 +42,7 @@ class Parser:
     """Passes text through. Its subclasses hold back what may be a call, and give it as text if it is none."""
 
     MARKS: tuple[str, ...] = ()
+    PARALLEL = True
 
     def __init__(self, names: Collection[str] = ()) -> None:
         self._names, self._held = names, ""
@@ -53,14 +55,15 @@ class Hermes(Parser):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>, as Hermes and Qwen write it."""
 
     MARKS = OPEN, CLOSE = "<tool_call>", "</tool_call>"
-    _after_a_call = False
+    _after_a_call, _said = False, ""
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
         self._held += text
         while (start := self._held.find(self.OPEN)) >= 0:
             before, rest = self._held[:start], self._held[start + len(self.OPEN) :]
-            calls, end = self._closed(rest, last)
-            if not calls and not last:  # the closing mark may have been inside a string
+            thinking = (said := self._said + before).rfind("<think>") > said.rfind("</think>")
+            calls, end = ([], 0) if thinking else self._closed(rest, last)
+            if not (calls or last or thinking):  # the closing mark may have been inside a string
                 yield self._text(before.rstrip())
                 self._held = self._held[len(before.rstrip()) :]
                 return
@@ -82,8 +85,10 @@ class Hermes(Parser):
         return calls, len(rest) if calls else 0
 
     def _text(self, text: str) -> str:
-        text = text.lstrip() if self._after_a_call else text
+        """White space after a call is kept only between two texts."""
+        text = text.lstrip() if self._after_a_call and not (self._said and text.strip()) else text
         self._after_a_call &= not text
+        self._said += text
         return text
 
 
@@ -91,6 +96,7 @@ class Llama3(Parser):
     """A whole answer of {"name": ..., "parameters": ...}."""
 
     TAG = "<|python_tag|>"
+    PARALLEL = False  # its template refuses a turn with several calls, so the chat could not go on
     _is_text = False
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:

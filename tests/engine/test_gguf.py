@@ -22,6 +22,12 @@ def write(model, path, kind, skip=None):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if (scaling := config.rope_parameters["rope_type"]) == "llama3":
+        plain = tiny.model("llama").model.rotary_emb.inv_freq
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).cpu().numpy())
+    elif scaling != "default":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling))
+        writer.add_rope_scaling_factor(config.rope_parameters["factor"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_name("tiny")
     writer.add_tokenizer_model("llama")
@@ -71,3 +77,15 @@ def test_from_the_command_line_and_what_is_wrong_with_a_file(tmp_path, capsys):
         assert "tiny.gguf" in run(path)[1].splitlines()[-1]
     write(tiny.model("llama"), path, gguf.GGMLQuantizationType.F32, skip="model.norm.weight")
     assert "lacks the tensor model.norm.weight" in run(path)[1]
+
+
+@pytest.mark.parametrize("kind", ["llama3", "linear", "yarn"])
+def test_rope_scaling_is_applied_or_refused(kind, tmp_path):
+    model, prompt = tiny.model(kind, eos_token_id=2), tiny.tokens(300)
+    write(model, tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32)
+    if kind == "yarn":
+        with pytest.raises(ValueError, match="yarn RoPE scaling"):
+            KVBoost.from_pretrained(tmp_path / "tiny.gguf")
+        return
+    with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=32) as engine:
+        tiny.assert_as_hf(engine.generate(prompt, 4), model, prompt, 4)

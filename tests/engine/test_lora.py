@@ -37,6 +37,7 @@ def two(llama, tmp_path_factory):
         ("llama", {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}, {}),
         ("qwen3", {"use_rslora": True, "rank_pattern": {"up_proj": 2}, "alpha_pattern": {"o_proj": 3}}, {}),
         ("phi3", {"lora_dropout": 0.5}, {}),
+        ("mistral", {"target_modules": ["q_proj", "lm_head"]}, {}),
         ("gemma2", {}, {"streaming_config": StreamingConfig(keep_first_k=0)}),
     ],
 )

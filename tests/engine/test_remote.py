@@ -1,5 +1,6 @@
 """The shared tier, on a real server."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -131,7 +132,7 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
     share(replica(), TEXT)
     engine = replica()
     shared.process.send_signal(signal.SIGSTOP)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="does not answer") as caught:
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be used") as caught:
         patch.setattr(remote, "WAIT_SECONDS", 0.1)
         for seed in range(4):
             tiny.assert_as_hf(engine.generate(prompt := tiny.tokens(60, 50 + seed), 2), llama, prompt, 2)
@@ -146,7 +147,7 @@ def test_a_server_that_restarts_empty_is_filled_again(shared, replica):
     engine = share(replica(), TEXT)
     shared.process.kill()
     shared.process.wait()
-    with pytest.warns(UserWarning, match="does not answer") as caught:
+    with pytest.warns(UserWarning, match="cannot be used") as caught:
         assert share(engine, DOCUMENT).generate(TEXT, 1).cached_tokens == 199
     with cache_server("--requirepass", PASSWORD, port=shared.port):
         wait_until_back(engine)
@@ -179,7 +180,7 @@ def test_beside_a_disk_and_a_small_pool(replica, llama, tmp_path):
 
 
 def test_a_password_is_never_printed(shared, replica):
-    with pytest.warns(UserWarning, match=f"127.0.0.1:{shared.port} does not answer") as caught:
+    with pytest.warns(UserWarning, match=f"127.0.0.1:{shared.port} cannot be used") as caught:
         assert replica(remote_cache_url=shared.url.replace("open", "shut")).generate(TEXT, 1).exact
     said = [str(own.message) for own in caught] + [repr(EngineOptions.parse({"remote_cache_url": shared.url}))]
     for url in (
@@ -201,3 +202,18 @@ def test_entries_of_format_version_1_are_still_found(shared):
         with samples.engine(None, 8, remote_cache_url=shared.url, recompute_strategy="none") as engine:
             result = engine.generate([*lead, *samples.TEXT * 2, 9], 1)
             assert result.cached_tokens + result.recomputed_tokens == 2 * len(samples.TEXT)
+
+
+def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
+    engine, pings, execute = replica(), [], redis.Redis.execute_command
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="took too long"):
+        patch.setattr(remote, "WAIT_SECONDS", 0.1)
+        patch.setattr(
+            redis.Redis,
+            "execute_command",
+            lambda *args, **more: pings.append(time.sleep(0.2)) or execute(*args, **more),
+        )
+        for seed in itertools.takewhile(lambda _: len(pings) < 8, itertools.count()):
+            engine.generate(tiny.tokens(40, seed), 1)
+        assert tiny.inside(engine).memory.store.remote.link.outages == 1
+    wait_until_back(engine)

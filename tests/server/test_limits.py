@@ -43,6 +43,7 @@ def test_others_are_served_during_a_long_prefill(server):
 
 
 def test_an_oversized_body_is_refused_before_it_has_come(server):
+    assert call(server, "/v1/completions", b" " * 9_000_000)[0] == 413
     for header, sent in (
         (("content-length", "900000000"), b""),
         (("transfer-encoding", "chunked"), b"FFFFFF\r\n" + b"a" * 200_001),

@@ -18,6 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 OSLO, ROME = ({"name": "weather", "arguments": {"city": city}} for city in ("Oslo </tool_call> é", "Rome"))
 TAGGED = "".join(f"\n<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in (OSLO, ROME))
 BARE = "; ".join(json.dumps({"name": "weather", "parameters": call["arguments"]}) for call in (OSLO, ROME))
+MALFORMED = '"arguments": "Oslo"', '"arguments": null', '"arguments": {"a": NaN}', '"args": {"a": 1}'
 _CALLS = "{% for call in message.tool_calls %}{{ call.function.arguments.city }}{% endfor %}"
 _TURNS = "{% for message in messages %}{{ message.content }}" + _CALLS + "{% endfor %}"
 STYLES = {
@@ -49,6 +50,9 @@ def parsed(style, pieces):
         (Hermes, "a <tool b \n", None, 0),
         (Hermes, 'x <tool_call>{"name": "other"}</tool_call> y', None, 0),
         (Hermes, 'x <tool_call>{"name": "weather", "argu', None, 0),
+        (Hermes, f"<think>I could write{TAGGED}, or <tool_call></think>No.", None, 0),
+        (Hermes, f"<think><tool_call></think>A {TAGGED}\nB", "<think><tool_call></think>A\nB", 2),
+        *((Hermes, f'<tool_call>{{"name": "weather", {rest}}}</tool_call>', None, 0) for rest in MALFORMED),
         (Llama3, f" {BARE}", "", 2),
         (Llama3, '{"answer": 42}', None, 0),
         (Llama3, f"Like this: {BARE}", None, 0),
@@ -67,7 +71,7 @@ def test_however_the_text_is_cut(style, text, content, count, data):
 @pytest.mark.parametrize("style", STYLES)
 def test_a_round_trip(style, tmp_path):
     (template, script, content), tokenizer = STYLES[style], copy.deepcopy(tiny.TOKENIZER)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, count = template, 2 if style == "hermes" else 1
     tokenizer.add_tokens(["<tool_call>", "<|python_tag|>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     tiny.model("llama", eos_token_id=257).save_pretrained(tmp_path)
@@ -86,15 +90,15 @@ def test_a_round_trip(style, tmp_path):
             assert [{"name": own.function.name, "arguments": json.loads(own.function.arguments)} for own in calls] == [
                 OSLO,
                 ROME,
-            ]
-            assert len({own.id for own in calls}) == 2
+            ][:count]
+            assert len({own.id for own in calls}) == count
         assert whole.usage.prompt_tokens == len(json.dumps(TOOLS) + "Is it warm?")
 
         replies = [choice.message, {"role": "tool", "tool_call_id": calls[0].id, "content": "cold"}]
         again = client.chat.completions.create(
             **{**request, "messages": request["messages"] + replies}, parallel_tool_calls=False
         )
-        added = f"{content or ''}{OSLO['arguments']['city']}Romecold".encode()
+        added = f"{content or ''}{OSLO['arguments']['city']}{'Rome' * (count - 1)}cold".encode()
         assert (again.usage.prompt_tokens, len(again.choices[0].message.tool_calls)) == (
             whole.usage.prompt_tokens + len(added),
             1,
