@@ -21,7 +21,11 @@ from kvboost_triton.runtime.sampling import Draw, sample
 
 POOL_SHARE = 1 / 32  # of the device's free memory
 CACHE_SHARE = 1 / 8  # of max_cache_bytes, and on top of it
-LAYER_COST = 0.2  # a small model's step is bound by its depth as well as by its bytes
+LAYER_COST = {
+    "cpu": 0.35,
+    "mps": 0.35,
+    "cuda": 0.2,
+}  # a small model's step is bound by its depth as well as by its bytes
 CATCH_UP_ROWS = 512  # the most that it reads of a new prompt between two of the large model's steps
 
 
@@ -58,7 +62,8 @@ class DraftModel:
 
     def serve(self, target: PagedModel) -> None:
         self._vocabulary = target.vocab_size
-        self.cost = _bytes(self.model) / _bytes(target) + LAYER_COST * len(self.model.layers) / len(target.layers)
+        depth = LAYER_COST[target.device.type] * len(self.model.layers) / len(target.layers)
+        self.cost = _bytes(self.model) / _bytes(target) + depth
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Each token is chosen with the request's own settings and noise, and so tends to be the one it will choose."""

@@ -21,6 +21,8 @@ from kvboost_triton.runtime.request import Placement, Request
 # What one more row adds to a step's time, as a share of a step of one row.
 ROW_COST = {"cpu": 0.1, "mps": 0.1, "cuda": 0.005}
 STREAMED_DISCOUNT = 0.05  # on both costs, where a step's time is that of its copies
+MARGIN = 0.1  # the gain that a draft has to promise, as a share of its cost, since the costs are estimates
+HOPE = 0.85  # the share of drafted tokens that is expected to be right, at first
 MEMORY = 0.85  # how much of a request's record is left after each draft
 FIRST_PAUSE, LONGEST_PAUSE = 4, 128  # in steps without a draft, before one token is tried again
 
@@ -40,7 +42,10 @@ class Lookup:
     """Drafts what followed the last time that the text ended as it does now."""
 
     cost = 0.0
-    SHORTEST, LONGEST = 2, 8  # matches
+    LONGEST = 8  # match
+
+    def __init__(self, shortest: int = 2) -> None:
+        self._shortest = shortest
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
         return {request: self._continue(np.array(request.tokens), count) for request, count in wanted.items()}
@@ -52,7 +57,7 @@ class Lookup:
             if not len(longer):
                 break
             ends, matched = longer, matched + 1
-        if matched < self.SHORTEST:
+        if matched < self._shortest:
             return []
         # A short match earns a short draft. One that runs into the text's end is a loop, and goes round again.
         return np.resize(
@@ -68,7 +73,7 @@ class Lookup:
 class Record:
     """How a request's recent drafts have fared. It starts out hopeful."""
 
-    right: float = 1.7
+    right: float = 2 * HOPE
     tried: float = 2.0
     rested: int = 0
     pause: float = FIRST_PAUSE
@@ -78,12 +83,12 @@ class Record:
         rate, best, best_speed, expected = self.right / self.tried, 0, 1.0, 1.0
         for count in range(1, most + 1):
             expected += rate**count
-            if (speed := expected / (1 + count * token_cost)) > best_speed:
+            if (speed := expected / (1 + count * token_cost * (1 + MARGIN))) > best_speed:
                 best, best_speed = count, speed
-        if best or not most or token_cost >= 1:
+        if best or not most or token_cost * (1 + MARGIN) >= HOPE:  # a draft model would read the prompt for nothing
             return best
         self.rested += 1
-        if self.rested <= self.pause:
+        if self.rested <= self.pause / (1 - token_cost):  # the dearer a try, the rarer
             return 0
         self.right, self.tried = self.right / 2, self.tried / 2
         self.rested, self.pause = 0, min(2 * self.pause, LONGEST_PAUSE)
@@ -100,23 +105,30 @@ class Speculator:
         self._discount = STREAMED_DISCOUNT if model.streamer else 1.0
         self._row_cost = ROW_COST[model.device.type] * self._discount
         self._counts: Counter[str] = memory.counts
-        self._records: dict[Request, Record | None] = {}  # None for a request that gets no more drafts
+        # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
+        self._sources = [source] if isinstance(source, Lookup) else [Lookup(Lookup.LONGEST), source, Lookup()]
+        self._records: dict[Request, dict[Source, Record]] = {}  # empty for a request that gets no more drafts
+        self._latest: dict[Request, Record] = {}  # the one that this step's draft goes into
 
     def extend(self, plan: dict[Request, Rows], places: Mapping[Request, Placement], room: int) -> None:
         """Add drafts, of `room` rows in all at most, to the plan's decode rows."""
         decoding = [own for own, rows in plan.items() if own.answering and rows.wants_logits == len(rows.tokens) == 1]
         load = self._row_cost * len(decoding)
-        token_cost = load / (1 + load - self._row_cost) + self.source.cost * self._discount
-        wanted = {}
+        row_cost, share, self._latest = load / (1 + load - self._row_cost), room // max(1, len(decoding)), {}
         for request in decoding:
-            record = self._records.setdefault(request, Record())
-            most = min(self._most, room // len(decoding), self._reach(request, places[request]))
-            if record and (count := record.length(most, token_cost)):
-                wanted[request] = count
-        for request, draft in self.source.propose(wanted).items():
-            place = places[request]
-            if draft and self._memory.grow(request, place, ahead=len(draft)):
-                plan[request] = place.rows_ahead(request, draft)
+            if request not in self._records:
+                self._records[request] = {source: Record() for source in self._sources}
+        for source in self._sources:
+            wanted = {}
+            for request in decoding:
+                record = None if request in self._latest else self._records[request].get(source)
+                most = min(self._most, share, self._reach(request, places[request]))
+                if record and (count := record.length(most, row_cost + source.cost * self._discount)):
+                    wanted[request] = count
+            for request, draft in source.propose(wanted).items():
+                if draft and self._memory.grow(request, places[request], ahead=len(draft)):
+                    plan[request] = places[request].rows_ahead(request, draft)
+                    self._latest[request] = self._records[request][source]
 
     def _reach(self, request: Request, place: Placement) -> int:
         """A draft stays inside the answer's length, the pool and the RoPE regime."""
@@ -126,12 +138,13 @@ class Speculator:
 
     def note(self, request: Request, drafted: int, accepted: int) -> None:
         self._counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
-        if record := self._records.get(request):
+        if record := self._latest.get(request):
             record.note(drafted, accepted)
 
     def give_up(self, request: Request) -> None:
-        self._records[request] = None
+        self._records[request] = {}
 
     def forget(self, request: Request) -> None:
         self._records.pop(request, None)
+        self._latest.pop(request, None)
         self.source.forget(request)

@@ -193,3 +193,12 @@ def test_smollm_copies_a_passage_in_few_steps(smol, make_engine):
     with tiny.watching_steps(engine) as steps:
         tiny.assert_as_hf(engine.generate(prompt, 18), smol[0], prompt, 18)
     assert len(steps) <= 6
+
+
+def test_a_long_match_is_drafted_without_the_draft_model(similar, make_engine, llama):
+    model = copy.deepcopy(llama)
+    model.lm_head.weight.data.zero_()  # so it says token 0 for ever
+    engine = make_engine(model, speculative_config=similar)  # too dear to be asked
+    assert engine.generate([0] * 20, 31).output_token_ids == [0] * 31
+    assert counts(engine) == (25, 25)
+    assert not tiny.inside(engine).speculator.source._memory.store.index.chunks
