@@ -117,6 +117,13 @@ def inside(engine):
     return engine._worker.call(lambda scheduler: scheduler)
 
 
+def eager_layers(engine):
+    """For hooks, which a graph's replay would pass by."""
+    paged = inside(engine).model
+    paged.graphs = None
+    return paged.module.model.layers
+
+
 def assert_idle(engine):
     assert engine.paged_stats()["active_blocks"] == 0
     engine.flush()

@@ -74,7 +74,7 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
     options = {"recompute_strategy": RecomputeStrategy(strategy), "recompute_ratio": 0.25}
     engine = warmed(make_engine(tiny.model("llama", num_hidden_layers=8), **options))
     rows = [[] for _ in range(8)]
-    for seen, layer in zip(rows, tiny.inside(engine).model.module.model.layers, strict=True):
+    for seen, layer in zip(rows, tiny.eager_layers(engine), strict=True):
         layer.register_forward_pre_hook(lambda module, args, seen=seen: seen.append(args[0].shape[1]))
     before, result = engine.cache_stats(), engine.generate(PROMPT, 1)
     assert (result.recomputed_tokens, result.cached_tokens) == (count, 170 - count)

@@ -102,7 +102,7 @@ def fail_when(engine, too_much):
         if too_much(args[0].shape[1]):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    return tiny.inside(engine).model.module.model.layers[1].register_forward_pre_hook(check)
+    return tiny.eager_layers(engine)[1].register_forward_pre_hook(check)
 
 
 def test_a_step_that_does_not_fit_is_halved(engine, llama):

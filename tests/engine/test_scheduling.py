@@ -146,7 +146,7 @@ def test_a_step_that_fails_midway_publishes_nothing(engine, llama):
     def explode(module, args):
         raise torch.OutOfMemoryError("no room")
 
-    hook = tiny.inside(engine).model.module.model.layers[1].register_forward_pre_hook(explode)
+    hook = tiny.eager_layers(engine)[1].register_forward_pre_hook(explode)
     with pytest.raises(torch.OutOfMemoryError):
         engine.generate(tiny.tokens(70), 3)
     hook.remove()
