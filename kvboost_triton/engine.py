@@ -22,7 +22,6 @@ from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
-from kvboost_triton.runtime.speculation import Lookup
 from kvboost_triton.runtime.text import Detokenizer, clause_ends
 from kvboost_triton.runtime.worker import Worker
 
@@ -52,7 +51,7 @@ class KVBoost:
             draft.serve(paged)
         with devices.using(paged.device):
             parsed = parallel.join(paged, parsed) if parsed.tensor_parallel else parsed
-            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer), draft or Lookup())
+            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer), draft)
 
         self.tokenizer = tokenizer
         self.backend: str = paged.ops.name

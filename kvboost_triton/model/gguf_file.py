@@ -30,10 +30,10 @@ def _rope_divisors(path: str, config: Any) -> torch.Tensor | float:
     """transformers reads no RoPE scaling from a file. Llama 3's and linear scaling only divide the frequencies."""
     import gguf
 
-    reader = gguf.GGUFReader(path)
     parameters = config.get_text_config().rope_parameters
     if parameters.get("full_attention", parameters)["rope_type"] != "default":  # then it has
         return 1.0
+    reader = gguf.GGUFReader(path)
     rope = {key.partition(".rope.")[2]: field.contents() for key, field in reader.fields.items() if ".rope." in key}
     tensors = {own.name: own.data for own in reader.tensors if own.name.startswith("rope_")}
     kind = "longrope" if tensors.keys() - {"rope_freqs.weight"} else rope.get("scaling.type", "linear")

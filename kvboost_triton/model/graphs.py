@@ -83,7 +83,7 @@ class Graphs:
                 if not torch.allclose(replayed, expected, rtol=1e-2, atol=1e-2, equal_nan=True):
                     raise RuntimeError("a replay differs from the step that was captured")
         except Exception as error:  # the model's own code may do anything that a capture forbids
-            self._give_up(error)
+            self._note_failure(error)
             return None  # a wrong replay may have written wrong KV, which the eager step now replaces
         return eager
 
@@ -131,7 +131,7 @@ class Graphs:
         replay()
         return StepOutput(logits[:keep].clone(), norms[:rows].clone())
 
-    def _give_up(self, error: Exception) -> None:
+    def _note_failure(self, error: Exception) -> None:
         self._failures, self._out = self._failures + 1, None
         self.clear()
         cause = f"{type(error).__name__}: {error}"

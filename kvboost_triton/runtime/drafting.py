@@ -21,11 +21,8 @@ from kvboost_triton.runtime.sampling import Draw, sample
 
 POOL_SHARE = 1 / 32  # of the device's free memory
 CACHE_SHARE = 1 / 8  # of max_cache_bytes, and on top of it
-LAYER_COST = {
-    "cpu": 0.35,
-    "mps": 0.35,
-    "cuda": 0.2,
-}  # a small model's step is bound by its depth as well as by its bytes
+# A small model's step is bound by its depth as well as by its bytes.
+LAYER_COST = {"cpu": 0.35, "mps": 0.35, "cuda": 0.2}
 CATCH_UP_ROWS = 512  # the most that it reads of a new prompt between two of the large model's steps
 
 

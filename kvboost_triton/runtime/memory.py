@@ -192,7 +192,7 @@ class Memory:
 
     def grow(self, request: Request, place: Placement, ahead: int = 0) -> bool:
         """Make room for the request's latest token and so many more, if there is any."""
-        needed = -(-(len(request.tokens) + ahead) // self._model.page_size) - len(place.pages)
+        needed = self._pages_for(len(request.tokens) + ahead) - len(place.pages)
         if needed > 0 and not place.overflow:
             if self.pool.available < needed:
                 return False

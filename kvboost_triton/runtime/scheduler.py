@@ -45,13 +45,13 @@ class Scheduler:
         model: PagedModel,
         options: EngineOptions,
         ends_clause: Callable[[int], bool],
-        drafts: Source | None = None,
+        draft_model: Source | None,
     ) -> None:
         self.model, self.options = model, options
         self.memory = Memory(model, options, ends_clause)
         self.repair = Repair(model, options, self.memory.counts)
         config = options.speculative_config
-        self.speculator = Speculator(model, self.memory, drafts, config.draft_k) if drafts and config else None
+        self.speculator = Speculator(model, self.memory, draft_model, config.draft_k) if config else None
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Placement] = {}  # oldest first
         self._pressure = Pressure(self.memory.pool.size)

@@ -6,7 +6,6 @@ agrees with those choices, so it changes how many tokens a step yields and never
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -100,13 +99,13 @@ class Record:
 
 
 class Speculator:
-    def __init__(self, model: PagedModel, memory: Memory, source: Source, most: int) -> None:
-        self.source, self._model, self._memory, self._most = source, model, memory, most
+    def __init__(self, model: PagedModel, memory: Memory, draft_model: Source | None, most: int) -> None:
+        self.source: Source = draft_model or Lookup()
+        self._model, self._memory, self._most = model, memory, most
         self._discount = STREAMED_DISCOUNT if model.streamer else 1.0
         self._row_cost = ROW_COST[model.device.type] * self._discount
-        self._counts: Counter[str] = memory.counts
         # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
-        self._sources = [source] if isinstance(source, Lookup) else [Lookup(Lookup.LONGEST), source, Lookup()]
+        self._sources = [Lookup(Lookup.LONGEST), draft_model, Lookup()] if draft_model else [self.source]
         self._records: dict[Request, dict[Source, Record]] = {}  # empty for a request that gets no more drafts
         self._latest: dict[Request, Record] = {}  # the one that this step's draft goes into
 
@@ -137,7 +136,7 @@ class Speculator:
         return 0 if place.overflow else min(request.remaining - 1, regime)
 
     def note(self, request: Request, drafted: int, accepted: int) -> None:
-        self._counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
+        self._memory.counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
         if record := self._latest.get(request):
             record.note(drafted, accepted)
 

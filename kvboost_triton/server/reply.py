@@ -140,7 +140,9 @@ class Answering(Reply):
             if isinstance(event, GenerationResult):
                 self._results[number] = event
                 self._service.metrics.finished(event)
-            unsent += list(choices[number].add(event)) * body.stream
+            chunks = list(choices[number].add(event))
+            if body.stream:
+                unsent += chunks
             if unsent and len(exact) == len(choices):  # the header has to wait for every choice's first token
                 await self._start_stream(send, all(exact.values()))
                 for chunk in unsent:
