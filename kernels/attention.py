@@ -145,7 +145,9 @@ def _attention(
     row, head = start + own // group, kv_head * group + own % group
     channels = tl.arange(0, WIDTH)
     q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
-    q = load_rows(q_rows[:, None] + channels[None, :].to(tl.int64) * q_strides[2], pair < pairs, HEAD, WIDTH)
+    # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
+    q_at = q_rows[:, None] + channels[None, :].to(tl.int64) * q_strides[2]
+    q = load_rows(q_at, tl.full((ROWS,), True, tl.int1), HEAD, WIDTH)
     position = tl.load(positions + row)
     lowest, highest = tl.min(position), tl.max(position)
 

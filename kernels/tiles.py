@@ -37,11 +37,11 @@ def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int,
 
 
 # By architecture, then by head size rounded up to a power of two: the largest tiles that compile
-# without spills, under Triton 3.6 and 3.9 alike, and fit the card's shared memory. The page lookup
+# without spills, under every Triton from 3.6 to 3.9, and fit the card's shared memory. The page lookup
 # takes up two pipeline stages, so five of them keep two blocks of K and V in flight, and three keep one.
 _GEFORCE = {
     64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
-    128: _tiles((128, 64, 32, 8, 5), (32, 32, 4, 5)),
+    128: _tiles((128, 32, 32, 8, 5), (32, 32, 4, 5)),
     256: _tiles((64, 32, 16, 8, 3), (32, 32, 4, 5)),
 }
 _HALF = {
@@ -55,10 +55,17 @@ _HALF = {
     90: {
         64: _tiles((128, 64, 32, 4, 5), (64, 64, 4, 5)),
         128: _tiles((128, 64, 32, 8, 5), (64, 32, 4, 5)),
-        256: _tiles((128, 32, 16, 8, 5), (32, 16, 4, 3)),
+        256: _tiles((128, 32, 16, 8, 5), (32, 32, 4, 5)),
     },
-    120: _GEFORCE,
+    100: {
+        64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
+        128: _tiles((128, 64, 32, 8, 5), (64, 32, 4, 5)),
+        256: _tiles((64, 32, 16, 8, 5), (32, 16, 4, 3)),
+    },
+    120: {**_GEFORCE, 128: _tiles((128, 64, 32, 8, 5), (32, 32, 4, 5))},
 }
+_SAME_AS = {103: 100, 121: 120}  # B300 and B200; GB10 and the RTX 50 series
+_DATACENTRE = 80, 90, 100
 _FLOAT = {
     64: _tiles((32, 32, 16, 4, 2), (32, 16, 4, 2)),
     128: _tiles((32, 16, 16, 8, 2), (16, 16, 8, 2)),
@@ -90,7 +97,7 @@ def attention_tiles(arch: int, head_size: int, dtype: torch.dtype) -> Tiles:
     if head_size > MAX_HEAD_SIZE:
         raise ValueError(f"the kernels take head sizes up to {MAX_HEAD_SIZE}, not {head_size}")
     # A card that is not listed gets the tiles that ask least of shared memory.
-    table = _FLOAT if dtype == torch.float32 else _HALF.get(arch, _GEFORCE)
+    table = _FLOAT if dtype == torch.float32 else _HALF.get(_SAME_AS.get(arch, arch), _GEFORCE)
     return table[max(64, padded(head_size))]
 
 
@@ -110,8 +117,8 @@ _TILED = MatmulTile(64, 64, 128, 4, 3)
 
 def matmul_tile(arch: int, rows: int) -> MatmulTile | None:
     """The form of the W4A16 product; None where dequantising once and calling cuBLAS should be faster."""
-    # An A100 or H100 has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
-    datacentre = arch in (80, 90)
+    # Such a card has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
+    datacentre = _SAME_AS.get(arch, arch) in _DATACENTRE
     if rows == 1 and not datacentre:
         return _GEMV
     if rows <= 16:

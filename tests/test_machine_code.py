@@ -24,12 +24,12 @@ KERNELS = {
 }
 
 
-pytestmark = [needs_triton, pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])]
+pytestmark = [needs_triton, pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])]
 
 
 def compiled(arch, part):
     """Checks what holds for every kernel."""
-    from tests.kernels.machine_code import SHARED_BYTES
+    from tests.kernels.machine_code import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
 
     command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), part]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
@@ -41,6 +41,7 @@ def compiled(arch, part):
             where = f"{model}: {kernel}"
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where
+            assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
             assert kernel["wide_loads"] > 0, where
     return report
 
@@ -48,7 +49,8 @@ def compiled(arch, part):
 def test_4_bit_products(arch):
     for model, found in compiled(arch, "awq").items():
         assert {kernel["name"] for kernel in found["kernels"]} == {"_awq_matmul", "_awq_reduce", "_awq_dequantise"}
-        assert {kernel["rows"] for kernel in found["kernels"]} - {1} == {None, 16, 64}
+        gemv = set() if arch in (80, 90, 100) else {1}  # which skips the tensor cores
+        assert {kernel["rows"] for kernel in found["kernels"]} == {None, 16, 64} | gemv
         for kernel in found["kernels"]:
             assert kernel["narrow_codes"] == 0, f"{model}: {kernel}"
             assert (kernel["products"] > 0) == (kernel["rows"] in (16, 64))

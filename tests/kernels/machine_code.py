@@ -16,8 +16,9 @@ from triton.runtime.jit import JITFunction
 
 from kvboost_triton.kernels import tiles
 
-SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
-PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
+PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
 
 
 def use_card(arch):
@@ -63,6 +64,7 @@ def measure(binary, arguments):
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
         "shared": binary.metadata.shared,
+        "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
         "products": _products(code.values()),
         "per_product": len(main) / _products(main) if main else None,
         "narrow_loads": _narrow_loads(binary.asm["ttgir"]),
@@ -73,7 +75,7 @@ def measure(binary, arguments):
 
 
 def _products(lines):
-    return sum(bool(re.search(r"\bHG?MMA\b", line)) for line in lines)
+    return sum(bool(re.search(r"\b(HG?MMA|UTCHMMA)\b", line)) for line in lines)
 
 
 def _narrow_loads(ir, types="b?f|i(?=8)"):
