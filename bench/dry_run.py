@@ -11,7 +11,7 @@ import sys
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from bench import models
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from kvboost_triton.model import checkpoint, loading
+from kvboost_triton.model import checkpoint, graphs, linears, loading
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.planner import Plan, aligned
 from kvboost_triton.model.quantised import scheme_of
@@ -63,7 +63,7 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._now = 0
+        self.peak = self.now = 0
         self.counting = True
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -77,8 +77,8 @@ class _Meter(TorchDispatchMode):
         return result
 
     def _add(self, size: int) -> None:
-        self._now += size
-        self.peak = max(self.peak, self._now)
+        self.now += size
+        self.peak = max(self.peak, self.now)
 
     def host_buffer(self, size: int, device: torch.device) -> torch.Tensor:
         self.counting = False
@@ -87,11 +87,18 @@ class _Meter(TorchDispatchMode):
         return buffer
 
 
-def on_meta(folder: Path, budget: int, context: int) -> tuple[Plan, int]:
-    """Load, read a whole context in one step and decode. Returns the plan, and the most device bytes in use."""
-    given = {"dtype": "float16", "backend": "torch", "num_blocks": context // 16, "device": "cpu"}
+class DryRun(NamedTuple):
+    plan: Plan
+    peak: int  # the most device bytes in use
+    graph_bytes: int  # the most that the largest graph holds at once
+    merged: str  # how many of the projections
+
+
+def on_meta(folder: Path, budget: int, context: int) -> DryRun:
+    """Load, read a whole context in one step and decode, with default options but for the pool and the budget."""
+    given = {"dtype": "float16", "num_blocks": context // 16, "device": "cpu"}
     options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
-    model, _ = loading.load(str(folder), options, {})
+    loaded = loading.load(str(folder), options, {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
         stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))
@@ -102,12 +109,16 @@ def on_meta(folder: Path, budget: int, context: int) -> tuple[Plan, int]:
         )
         stack.enter_context(mock.patch.object(ops, "choose", lambda *_: ops.load("triton")))
         stack.enter_context(meter)
-        paged = PagedModel(loading.adopt(model, options), options)
+        paged = PagedModel(loading.adopt(loaded, options), options)
         assert paged.plan
+        merged = linears.merge(paged.module, paged.device, (), paged.streamer is not None)
         paged.allocate(paged.plan.pages)
         for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
             paged.step([Rows(positions % 100, positions, range(context // 16), 1)])
-    return paged.plan, meter.peak
+        peak, meter.peak = meter.peak, (before := meter.now)
+        positions = np.arange(min(context, graphs.ROWS[-1]), dtype=np.int32)
+        paged.step([Rows(positions, positions, range(context // 16), graphs.padded_count(options.max_batch_size))])
+    return DryRun(paged.plan, peak, meter.peak - before, merged.state)
 
 
 def host_memory_at_load(shape: str, layers: int | None = None) -> float:
@@ -121,7 +132,7 @@ def host_memory_at_load(shape: str, layers: int | None = None) -> float:
     options = EngineOptions(device="cpu", dtype="float16", num_blocks=1, streaming_config=streaming)
     with tempfile.TemporaryDirectory() as folder:
         size, before = write_checkpoint(Path(folder), config), status("VmRSS")
-        loading.adopt(loading.load(folder, options, {})[0], options)
+        loading.adopt(loading.load(folder, options, {}), options)
     return (status("VmHWM") - before) / size
 
 

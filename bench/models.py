@@ -8,10 +8,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from bench.timing import Skipped
+from kvboost_triton import device as devices
+from kvboost_triton import ops
 from kvboost_triton.cli.scenarios import SCENARIOS
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.model.loading import Loaded
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 _SHAPES = {
+    "toy": ("llama", 128, 256, 2, 2, 1, 64, 4096),  # for trying a benchmark out
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152),
     "Qwen2.5-3B": ("qwen2", 2048, 11008, 36, 16, 2, 128, 151936),
     "Llama-3-8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256),
@@ -61,9 +67,32 @@ def _wrapped(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
     )
 
 
+def dtype_for(device: torch.device) -> torch.dtype:
+    """bf16 on a card that has it, fp16 on an older one, and otherwise fp32."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if (devices.capability(device) or 80) >= 80 else torch.float16
+
+
+def default(device: torch.device) -> str:
+    return "Qwen2.5-3B" if device.type == "cuda" else "SmolLM2-135M"
+
+
+def ops_for(device: torch.device) -> ops.Ops:
+    """The kernels on a card, and elsewhere their twins."""
+    if device.type == "cuda" and (cause := ops.obstacle(device)):
+        raise Skipped(cause)
+    return ops.load("triton" if device.type == "cuda" else "torch")
+
+
+def engine(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
+    """An engine as `from_pretrained` makes it, with merged projections. The model still runs, on the same memory."""
+    return KVBoost(model, tokenizer, _loaded=Loaded(model, owned=True), **options)
+
+
 def load(name: str, device: torch.device) -> tuple[Any, Any]:
-    """One of SHAPES with random weights, or else a checkpoint. In bf16 on a card, and otherwise in fp32."""
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    """One of SHAPES with random weights, or else a checkpoint."""
+    dtype = dtype_for(device)
     if name not in SHAPES:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), AutoTokenizer.from_pretrained(name)
     torch.manual_seed(0)

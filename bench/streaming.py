@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from bench import dry_run, models
-from bench.timing import Row, wall_ms
+from bench.timing import Row, Skipped, wall_ms
 from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.planner import Plan
@@ -61,10 +61,12 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     budget, on_card = int(arguments.budget * 2**30), device.type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         size = dry_run.write_checkpoint(Path(folder), models.config_of(arguments.shape))
+        if on_card and size > (host := devices.free_bytes(torch.device("cpu"))):
+            raise Skipped(f"the model has {size / 1e9:.0f} GB, and the host {host / 1e9:.0f}")
         if on_card:
             plan, peak, measured = _on_card(folder, budget, arguments.context, device)
         else:
-            (plan, peak), measured = dry_run.on_meta(Path(folder), budget, arguments.context), {}
+            (plan, peak, *_), measured = dry_run.on_meta(Path(folder), budget, arguments.context), {}
     figures = {
         "checkpoint GB": size / 1e9,
         f"layers resident, of {plan.layers}": plan.layers - len(plan.streamed),

@@ -12,6 +12,11 @@ import torch
 from kvboost_triton import device as devices
 
 Row: TypeAlias = dict[str, Any]
+GRAPH_MS, MOST_REPEATS = 20, 50  # of the work in one graph
+
+
+class Skipped(Exception):
+    """A benchmark cannot run on this machine. It holds the cause."""
 
 
 def interleaved(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -33,9 +38,21 @@ def wall_ms(work: Callable[[], object], device: torch.device) -> float:
 
 
 def kernel_ms(work: Callable[[], object], device: torch.device) -> float:
-    """On a card, the time between two events, with the L2 cache flushed."""
-    if device.type != "cuda":
+    """The device's time for some work, from a cold L2 cache. On a card it is replayed as a graph, without Python."""
+    if not devices.has_graphs(device):
         return wall_ms(work, device)
-    from triton.testing import do_bench
+    work()  # which may compile
+    repeats = max(1, min(MOST_REPEATS, int(GRAPH_MS / wall_ms(work, device))))
+    flush = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
 
-    return do_bench(work, warmup=5, rep=30, return_mode="median")
+    def replay_ms(*steps: Callable[[], object]) -> float:
+        def repeated() -> None:
+            for step in steps * repeats:
+                step()
+
+        replay = devices.Recorder(device).capture(repeated)
+        return statistics.median(wall_ms(replay, device) for _ in range(5))
+
+    ms = (replay_ms(flush.zero_, work) - replay_ms(flush.zero_)) / repeats
+    devices.release_cached(device)  # the graphs' pools
+    return ms

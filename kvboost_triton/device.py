@@ -50,6 +50,15 @@ def synchronize(device: torch.device) -> None:
             torch.accelerator.synchronize(device)
 
 
+def is_lost(device: torch.device) -> bool:
+    """Whether a fault, such as an illegal access, has ended the CUDA context. Then every later call fails."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy to the device without waiting for it. PyTorch keeps the pinned copy alive until it has been read."""
     return send(torch.from_numpy(array), device)
@@ -122,23 +131,48 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _record(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], None]) -> None:
+def _begin_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     with torch.inference_mode(False):  # it makes tensors that the caller's own captures will write to
         graph.capture_begin(pool, capture_error_mode="thread_local")
+
+
+# The host's allocator goes on asking these whether a stream is theirs.
+_INVALIDATED: list[torch.cuda.CUDAGraph] = []
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    """End a capture and, if it was invalidated, do what torch 2.11 then leaves undone."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _INVALIDATED.append(graph)
+        with contextlib.suppress(RuntimeError):  # later releases have left the pool by themselves
+            torch._C._cuda_endAllocateToPool(device.index, pool)  # until which no cached block is freed
+            torch._C._cuda_releasePool(device.index, pool)
+        # Only a capture that succeeds tells the default random generator that it is no longer being captured.
+        scratch, mending = torch.empty(1, device=device), torch.cuda.CUDAGraph()
+        _begin_capture(mending, None)
+        scratch.zero_()
+        mending.capture_end()
+        raise
+
+
+def _record(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, work: Callable[[], None]) -> None:
+    _begin_capture(graph, pool)
     try:
         work()
     except BaseException:
         with contextlib.suppress(RuntimeError):  # it would only hide the cause
-            graph.capture_end()
+            _end_capture(graph, pool, device)
         raise
-    graph.capture_end()
+    _end_capture(graph, pool, device)
 
 
 class Recorder:
     """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Runs `work` once. Returns what replays its launches, on the current stream."""
@@ -149,7 +183,7 @@ class Recorder:
                 work()  # cuBLAS takes a workspace for each stream, which must not come from the graphs' pool
                 self._stream.synchronize()
                 with _CAPTURING, _without_collections():
-                    _record(graph, self._pool, work)
+                    _record(graph, self._pool, self._device, work)
         finally:
             current.wait_stream(self._stream)
         return graph.replay

@@ -38,6 +38,7 @@ class KVBoost:
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
+        loaded = options.pop("_loaded", None) or loading.Loaded(model)
         parsed = self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
@@ -45,8 +46,8 @@ class KVBoost:
         draft, config = None, parsed.speculative_config
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
-            draft = DraftModel(os.fspath(config.draft_model_id), parsed, device, tokenizer, loading.hub_options(model))
-        paged = prepare(model, parsed)
+            draft = DraftModel(os.fspath(config.draft_model_id), parsed, device, tokenizer, loaded.hub)
+        paged = prepare(loaded._replace(model=model), parsed)
         if draft:
             draft.serve(paged)
         with devices.using(paged.device):
@@ -64,7 +65,7 @@ class KVBoost:
         self._limit, limit_name = sizing.length_limit(paged, scheduler.memory.pool.size)
         self._prompts = PromptEncoder(tokenizer, paged.vocab_size, self._limit, limit_name)
         self._adapters: dict[str, lora.Adapter] = {}
-        shapes, hub = lora.linear_shapes(paged.module), loading.hub_options(model)
+        shapes, hub = lora.linear_shapes(paged.module), loaded.hub
         self._read_adapter = functools.partial(
             lora.load, shapes=shapes, device=paged.device, dtype=paged.dtype, hub=hub
         )
@@ -80,8 +81,9 @@ class KVBoost:
             raise ValueError("from_pretrained() takes one model: a name on the Hugging Face Hub, or a folder")
         hub = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
         parsed = cls._parse(options)
-        model, tokenizer = loading.load(os.fspath(names[0]), parsed, hub)
-        return cls(model, tokenizer, **{**options, "device": devices.resolve(parsed.device)})
+        loaded = loading.load(os.fspath(names[0]), parsed, hub)
+        options["device"] = devices.resolve(parsed.device)
+        return cls(loaded.model, loaded.tokenizer, _loaded=loaded, **options)
 
     def generate(
         self,

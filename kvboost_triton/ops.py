@@ -5,9 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -72,6 +76,20 @@ def obstacle(device: torch.device) -> str | None:
     return None if arch >= 80 else f"the kernels need sm_80 or newer, and this card is sm_{arch}"
 
 
+def missing_build_tools() -> str | None:
+    """What Triton lacks here to build its launcher, and how to get it; None if nothing."""
+    needs = {
+        "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+        "Python's headers": Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file(),
+    }
+    if missing := [name for name, found in needs.items() if not found]:
+        return (
+            f"Triton needs {' and '.join(missing)}: `apt install gcc python3-dev` on Debian and Ubuntu, "
+            "`dnf install gcc python3-devel` on Fedora and RHEL"
+        )
+    return None
+
+
 @functools.cache
 def _fault(device: torch.device, shape: Shape) -> str | None:
     try:
@@ -79,20 +97,27 @@ def _fault(device: torch.device, shape: Shape) -> str | None:
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, and must not be remembered
     except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
-        return f"{type(error).__name__}: {error}"
+        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), missing_build_tools()]))
     if failed and interpreting() and shape.dtype == torch.bfloat16:
         return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
     return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None
 
 
+def why_not_kernels(backend: str, device: torch.device, shapes: Iterable[Shape]) -> str | None:
+    """Why a model of these shapes runs on the twins; None if it runs on the kernels."""
+    if backend == "torch":
+        return "backend is torch"
+    if backend == "auto" and device.type != "cuda":
+        return "the Triton kernels need an NVIDIA card"
+    return obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
+
+
 def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
     """The operations for a model's shapes. Checking the kernels also compiles all that the model will launch."""
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
-        return load("torch")
-    cause = obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
-    if cause is None:
+    if (cause := why_not_kernels(backend, device, shapes)) is None:
         return load("triton")
     if backend == "triton":
         raise RuntimeError(f"backend='triton' cannot be used: {cause}")
-    warnings.warn(f"running on plain PyTorch, which is slower than the Triton kernels: {cause}", stacklevel=2)
+    if backend == "auto" and device.type == "cuda":
+        warnings.warn(f"running on plain PyTorch, which is slower than the Triton kernels: {cause}", stacklevel=2)
     return load("torch")

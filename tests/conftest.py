@@ -12,7 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvboost_triton import KVBoost, ops
-from tests import tiny
+from kvboost_triton import device as devices
+from tests import tape, tiny
 
 if ops.interpreting():
     from tests.kernels import interpreter
@@ -23,6 +24,32 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
+
+
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[index::count]
+
+
+@pytest.fixture(autouse=True)
+def twins_on_an_old_card(monkeypatch):
+    """Without the warning that says so, which would be an error here."""
+    if tiny.OLD_CARD:
+        choose = ops.choose
+        monkeypatch.setattr(ops, "choose", lambda name, *rest: choose(name.replace("auto", "torch"), *rest))
+
+
+@pytest.fixture
+def with_graphs(monkeypatch):
+    """Without a card, a tape of its operations stands in for each graph."""
+    if tiny.DEVICE.type != "cuda":
+        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
+        monkeypatch.setattr(devices, "Recorder", tape.Recorder)
+        monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 4096)  # slow in the interpreter
 
 
 @pytest.fixture(scope="session")

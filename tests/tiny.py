@@ -17,6 +17,9 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOKENIZER = byte_tokenizer()
 VOCABULARY = 260
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+OLD_CARD = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_CARD else needs_triton
+needs_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a card")
 
 _BASE = {
     "vocab_size": VOCABULARY,
@@ -115,6 +118,17 @@ def assert_sound(store, held):
 
 def inside(engine):
     return engine._worker.call(lambda scheduler: scheduler)
+
+
+def statuses(engine):
+    """What the engine has said is on, by feature."""
+    return {status.feature: status for status in inside(engine).model.statuses}
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return folder
 
 
 def eager_layers(engine):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
+import logging
 import math
 import os
 import re
@@ -132,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_loading(command)
     doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
     doctor.add_argument("--device", help="the device to check (default: the best one present)")
-    doctor.add_argument("--model", help="instead, show how this model would be laid out, from its config alone")
+    doctor.add_argument("--model", help="instead, show how this model would run and be laid out, from its config alone")
     doctor.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
     doctor.add_argument("--num-blocks", type=int, metavar="X", help="pages of 16 tokens in the plan's pool")
     return parser
@@ -140,6 +141,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("kvboost_triton").setLevel(getattr(arguments, "log_level", "info").upper())
     try:
         return importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
     except (ValueError, OSError, RuntimeError, FloatingPointError) as error:

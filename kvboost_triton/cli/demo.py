@@ -102,11 +102,12 @@ def run(arguments: argparse.Namespace) -> int:
     options, console = engine_options(arguments), Console(highlight=False)
     if options.get("tensor_parallel"):
         raise ValueError("the demo runs in one process; `generate` and `serve` take --tensor-parallel")
-    model, tokenizer = loading.load(arguments.model, EngineOptions.parse(options), {})
+    loaded = loading.load(arguments.model, EngineOptions.parse(options), {})
+    model, tokenizer = loaded.model, loaded.tokenizer
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")
     model.to(devices.resolve(arguments.device))
-    with KVBoost(model, tokenizer, **options) as engine:
+    with KVBoost(model, tokenizer, _loaded=loaded, **options) as engine:
         console.print(f"{arguments.model} on {devices.describe(engine.device)}, backend {engine.backend}", markup=False)
         hello = [{"role": "user", "content": "Hello"}]  # neither side should pay for its first call
         engine.generate(hello, 2, mode="baseline")

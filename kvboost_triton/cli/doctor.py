@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("triton") is None:
         print(f"{'backend':<16}torch: Triton is not installed, so there are no kernels to check")
         return 0
+    print(f"{'build tools':<16}{ops.missing_build_tools() or 'found: Triton needs a C compiler and Python.h'}")
     on_card = (devices.capability(device) or 0) >= 80
     if not on_card:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported

@@ -1,12 +1,21 @@
-"""`kvboost-triton doctor --model`: how a model would be laid out, and what the link would allow."""
+"""`kvboost-triton doctor --model`: what would be on for a model, its memory plan, and what the link would allow."""
 
 from __future__ import annotations
 
 import argparse
+import copy
+import dataclasses
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.cli import chosen
-from kvboost_triton.model import loading, planner
+from kvboost_triton.model import fusion, linears, loading, planner, preparing, status
+from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.placing import HOST, Placed
+from kvboost_triton.model.planner import Plan
+from kvboost_triton.model.status import Status
 from kvboost_triton.options import EngineOptions
 
 LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # typical bytes a second
@@ -14,16 +23,50 @@ LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # ty
 
 def run(arguments: argparse.Namespace) -> int:
     options = EngineOptions.parse(chosen(arguments, EngineOptions))
-    if options.streaming_config:
-        free = 1 << 62
-    elif devices.has_own_memory(device := devices.resolve(options.device)):
-        free = devices.free_bytes(device)
+    device, model, plan = devices.resolve(options.device), loading.outline(arguments.model, options), None
+    if options.streaming_config or devices.has_own_memory(device):
+        free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
+        plan = planner.make_plan(model, options, model.dtype.itemsize, free)
+    print(f"{arguments.model}, through from_pretrained()")
+    print(status.table(_statuses(model, options, device, plan)), end="\n\n")
+    if plan:
+        _print_plan(plan, options)
     else:
-        raise ValueError("there is no card here to plan for: give its free memory, as in --vram 8GB")
-    model = loading.outline(arguments.model, options)
-    plan = planner.make_plan(model, options, model.dtype.itemsize, free)
-    print(f"{arguments.model} in {plan.budget / 2**30:.2f} GiB")
-    print(f"{plan.layers - len(plan.streamed)} of {plan.layers} layers resident (#), the others streamed (.)")
+        print("There is no card here. To plan for one, give its free memory, as in --vram 8GB.")
+    return 0
+
+
+def _miniature(config: PreTrainedConfig, options: EngineOptions) -> PagedModel:
+    """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
+    config = copy.deepcopy(config)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "vocab_size": 64}
+    config.update(sizes | {"intermediate_size": 32, "moe_intermediate_size": 8, "pad_token_id": None})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return PagedModel(Placed(model, HOST), dataclasses.replace(options, backend="torch"))
+
+
+def _statuses(model: PreTrainedModel, options: EngineOptions, device: torch.device, plan: Plan | None) -> list[Status]:
+    config, miniature = model.config, _miniature(model.config, options)
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    real = {"dtype": model.dtype, "heads": config.num_attention_heads, "kv_heads": kv_heads}
+    if plan and not devices.has_own_memory(device):
+        kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
+    else:
+        kernels = preparing.kernel_status(options, device, [shape._replace(**real) for shape in miniature.shapes])
+    why_no_graphs = "they need the Triton kernels" if kernels.cause else planner.graph_obstacle(config, options, plan)
+    return [
+        kernels,
+        preparing.graph_status(options, device, why_no_graphs),
+        fusion.install(miniature),
+        linears.merge(model, HOST, (), bool(plan and plan.streamed)),
+        preparing.layer_status(options, plan, config.num_hidden_layers),
+    ]
+
+
+def _print_plan(plan: Plan, options: EngineOptions) -> None:
+    resident = plan.layers - len(plan.streamed)
+    print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
     on_host = {"streamed layers, on the host": plan.bytes_per_pass, "embedding, on the host": plan.table_bytes}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
@@ -33,4 +76,3 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nEach step moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")
         for link, rate in LINKS.items():
             print(f"  {link} (about {rate / 1e9:.0f} GB/s)  {rate / plan.bytes_per_pass:7.2f} tokens/s")
-    return 0

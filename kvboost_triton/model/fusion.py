@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from kvboost_triton.model import hook
 from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.status import Status
 from kvboost_triton.ops import Ops
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.reference.rope import turned
@@ -74,8 +75,21 @@ def _agree(ours: Tensor, theirs: Any) -> bool:
     return bool((error <= _TOLERANCE[ours.dtype] * size + underflow).all())
 
 
-def _fuse_modules(paged: PagedModel) -> Counter[str]:
-    """Each module is tried from inside a forward pass, when a streamed layer's weights are on the device too."""
+def _role(module: nn.Module) -> str | None:
+    """Whether a module is a norm or a gated MLP, by other signs than `_candidates` reads, so that a miss shows."""
+    name = type(module).__name__
+    if "Norm" in name and not module._modules and not isinstance(module, nn.LayerNorm):  # which is one launch
+        return "norms"
+    linears: list[Any] = [child for child in module.children() if hasattr(child, "out_features")]
+    gated = linears and sum(linear.out_features for linear in linears[:-1]) == 2 * linears[-1].in_features
+    return "activations" if gated and "MLP" in name else None
+
+
+def _fuse_modules(paged: PagedModel) -> tuple[Counter[str], list[str]]:
+    """Returns how many norms and activations were fused, and why others were not.
+
+    Each module is tried from inside a forward pass, when a streamed layer's weights are on the device too.
+    """
     chosen: dict[nn.Module, Forward] = {}
     refused: set[nn.Module] = set()
     rng = np.random.default_rng(0)
@@ -101,9 +115,16 @@ def _fuse_modules(paged: PagedModel) -> Counter[str]:
     finally:
         for handle in handles:
             handle.remove()
-    for module in chosen.keys() - refused:
+    fused = chosen.keys() - refused
+    for module in fused:
         change_forward(module, chosen[module])
-    return Counter("norms" if chosen[module] is _norm else "activations" for module in chosen.keys() - refused)
+    missed = Counter(
+        f"{type(module).__name__} {'failed the trial' if module in refused else 'not recognised'}"
+        for module in paged.module.modules()
+        if module in refused or (module not in fused and _role(module))
+    )
+    counts = Counter("norms" if chosen[module] is _norm else "activations" for module in fused)
+    return counts, [f"{count} {cause}" for cause, count in missed.items()]
 
 
 @functools.cache
@@ -130,7 +151,7 @@ def _deferring(forward: Forward) -> Forward | None:
 
 
 def _fuse_rope(paged: PagedModel) -> int:
-    """Keep it if every layer's queries, keys and values, once we have turned them, are those that it had before."""
+    """Move RoPE into the KV write, if every layer's q, k and v come out as before. Returns in how many layers."""
     classes = {module: type(module) for module in paged.module.modules() if _deferring(type(module).forward)}
     tokens = np.arange(1, 4, dtype=np.int32) * (paged.vocab_size // 4)
     positions = np.minimum([1, 37, 1000], paged.context_length - 1).astype(np.int32)
@@ -163,6 +184,9 @@ def _fuse_rope(paged: PagedModel) -> int:
     return len(deferred)
 
 
-def install(paged: PagedModel) -> Counter[str]:
-    """Returns how many norms, activations and RoPEs were fused."""
-    return _fuse_modules(paged) + Counter(ropes=_fuse_rope(paged))
+def install(paged: PagedModel) -> Status:
+    (counts, causes), ropes = _fuse_modules(paged), _fuse_rope(paged)
+    if not ropes:
+        causes.append(f"RoPE is not applied by an {_ROPE} that the kernel matches")
+    state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs"
+    return Status("fused modules", state, "; ".join(causes))

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Extent, PagedBatch, page_table
+from kvboost_triton.batch import Extent, Ints, PagedBatch, page_table
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
+from kvboost_triton.options import EngineOptions
 
 ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # past these, a step's arithmetic hides its launches
 COUNTS = 1, 4, 16, 64, 256  # of sequences and of logits: few, since padding them costs little
@@ -20,6 +22,7 @@ FEWEST_RAGGED_ROWS = 8
 TRIES = 3  # a capture can fail by chance: for want of memory, or because another thread waits for the device
 
 Compute = Callable[[Inputs, PagedBatch], StepOutput]
+Embed = Callable[[Ints], Tensor]  # looks tokens up on the host, and sends their rows to the device
 
 
 class Bucket(NamedTuple):
@@ -32,6 +35,24 @@ class Bucket(NamedTuple):
 
 def _up(count: int, sizes: Sequence[int]) -> int:
     return next(size for size in sizes if size >= count)
+
+
+def padded_count(count: int) -> int:
+    """The most sequences or logits that a graph has for a step with so many."""
+    return _up(min(count, COUNTS[-1]), COUNTS)
+
+
+def obstacle(config: PreTrainedConfig, options: EngineOptions) -> str | None:
+    """What in the options or the model rules graphs out, on any card; None if nothing does."""
+    if not options.cuda_graphs:
+        return "cuda_graphs is off"
+    if options.backend == "torch":
+        return "they need the Triton kernels"
+    if options.tensor_parallel:
+        return "under tensor_parallel, a capture that failed on one rank would leave the others waiting"
+    if getattr(config, "num_experts_per_tok", None):
+        return "transformers' MoE experts take decisions on the host"
+    return None
 
 
 def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
@@ -49,13 +70,16 @@ def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
 class Graphs:
     """All graphs share their inputs, their outputs and one pool for what lies between, so any may follow any other."""
 
-    def __init__(self, device: torch.device, page_size: int, context_length: int, most_sequences: int) -> None:
+    def __init__(
+        self, device: torch.device, page_size: int, context_length: int, most_sequences: int, embed: Embed | None = None
+    ) -> None:
         self.replayed = False  # the latest step
-        self._device, self._page_size = device, page_size
-        sequences = _up(min(most_sequences, ROWS[-1]), COUNTS) + 1
+        self._device, self._page_size, self._embed = device, page_size, embed
+        sequences = padded_count(most_sequences) + 1
         with torch.inference_mode(False):
             self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=device)
             self._table = self._flat.new_zeros((sequences, -(-context_length // page_size)))
+            self._embedded = embed(np.zeros(ROWS[-1], dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._failures, self._complain = 0, Complaints()
         self.clear()
@@ -100,10 +124,12 @@ class Graphs:
         sent = devices.upload(np.concatenate([flat, starts, table.ravel()]), self._device)
         self._flat[: len(sent) - table.size] = sent[: -table.size]
         self._table[: len(table), : table.shape[1]] = sent[-table.size :].view(table.shape)
+        if self._embed and self._embedded is not None:
+            self._embedded[: bucket.rows] = self._embed(flat[: bucket.rows])
 
     def _views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         flat, starts = self._flat.narrow(0, 0, size := 4 * bucket.rows + bucket.keep), self._flat[size:]
-        inputs = Inputs.of(flat, bucket.rows)
+        inputs = Inputs.of(flat, bucket.rows, None if self._embedded is None else self._embedded[: bucket.rows])
         # The launchers learn nothing from the host but the numbers of rows and sequences.
         extents = (Extent(0, bucket.rows, 0, 0, False, 1, None),) * bucket.sequences
         table, unknown = self._table[: bucket.sequences], np.zeros(0, dtype=np.int32)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -21,11 +22,21 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.model import checkpoint, gguf_file, internlm, placing, planner, sharding, support
+from kvboost_triton.model.checkpoint import Checkpoint
 from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
-_SOURCE, _HUB = "_kvboost_triton_checkpoint", "_kvboost_triton_hub"
+
+
+class Loaded(NamedTuple):
+    """A model, and where it came from. By default that is the caller."""
+
+    model: PreTrainedModel
+    tokenizer: Any = None
+    checkpoint: Checkpoint | None = None  # set for a 4-bit model, which is still empty
+    hub: Mapping[str, Any] = {}  # the options for what else is loaded beside it
+    owned: bool = False  # nobody but the engine writes to its weights, or minds where they lie
 
 
 def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
@@ -72,7 +83,7 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
     return model
 
 
-def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
     """The model, on the host and in the dtype that it will run in, and its tokenizer.
 
     A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
@@ -80,27 +91,21 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
     if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
         name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
     if hub.get("gguf_file"):
-        model, tokenizer = gguf_file.load(name, options, hub)
+        loaded = Loaded(*gguf_file.load(name, options, dict(hub)))
     else:
-        model, tokenizer = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
-    setattr(model, _HUB, hub)
-    return model, tokenizer
+        loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
+    return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
 
 
-def hub_options(model: Any) -> dict[str, Any]:
-    """Those that the model was loaded with, for what else is loaded beside it."""
-    return {name: value for name, value in getattr(model, _HUB, {}).items() if name not in ("revision", "gguf_file")}
-
-
-def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
     settings, config, scheme = _settings(name, options, hub)
     dtype = _dtype(settings, options, devices.resolve(options.device))
     trusted = bool(hub.pop("trust_remote_code", False))
     tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
+    source = None
     if scheme:
-        model, source = checkpoint.skeleton(config, getattr(torch, dtype)), checkpoint.Checkpoint(name, scheme, hub)
+        model, source = checkpoint.skeleton(config, getattr(torch, dtype)), Checkpoint(name, scheme, hub)
         source.shape(model)
-        setattr(model, _SOURCE, source)
     elif settings.get("model_type") in internlm.MODEL_TYPES:
         model = internlm.as_llama(settings, _read_weights(name, hub), dtype)
     else:
@@ -109,10 +114,10 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTr
         )
         if missing := sorted(report["missing_keys"]):  # transformers has made them up
             raise ValueError(f"{name} lacks the tensor {missing[0]}; if it is quantised, config.json has to say so")
-        return model, tokenizer
+        return Loaded(model, tokenizer)
     with contextlib.suppress(OSError):  # the file is optional
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
-    return model, tokenizer
+    return Loaded(model, tokenizer, source)
 
 
 def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
@@ -134,14 +139,14 @@ def check_kind(model: Any) -> None:
         )
 
 
-def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
+def adopt(loaded: Loaded, options: EngineOptions) -> placing.Placed:
     """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
+    model, source = loaded.model, loaded.checkpoint
     if model.config.model_type in internlm.MODEL_TYPES and not isinstance(model, internlm.LlamaForCausalLM):
         original, model = model, internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
         model.to(original.device).generation_config = original.generation_config
     support.check_config(model.config, options.strict)
     places = {str(weight.device) for weight in model.parameters()}
-    source = getattr(model, _SOURCE, None)
     if getattr(model.config, "quantization_config", None):
         raise ValueError("a quantised model has to be loaded by the engine itself, with from_pretrained()")
     if ("meta" in places and not source) or (len(places) > 1 and options.device is None):
@@ -154,11 +159,13 @@ def adopt(model: PreTrainedModel, options: EngineOptions) -> placing.Placed:
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
     # deepcopy takes what it finds in its memo as already copied.
-    own = copy.deepcopy(model, {id(shared): shared for shared in (*planner.tensors(model), source)}).eval()
+    own = copy.deepcopy(model, {id(shared): shared for shared in planner.tensors(model)}).eval()
     for module in own.modules():  # a compiled forward is bound to the original
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
     with devices.using(device), torch.inference_mode(False), torch.no_grad():
         if options.tensor_parallel:
             sharding.shard(own, device, quantised=source is not None)
-        return placing.place(own, options, device, dtype, source)
+        placed = placing.place(own, options, device, dtype, source)
+    callers = set() if loaded.owned else set(planner.tensors(model))
+    return placed._replace(shared=tuple(callers.intersection(planner.tensors(own))))

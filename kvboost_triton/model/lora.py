@@ -10,7 +10,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def _add(down: Tensor, up: Tensor, module: nn.Module, args: tuple[Tensor], outpu
     return torch.addmm(output.reshape(-1, up.shape[1]), rows @ down, up).view(output.shape)
 
 
-def _read(path: str, hub: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     try:
         import peft
     except ImportError:
@@ -100,7 +100,7 @@ def load(
     is_head: Callable[[Tensor], bool],
     device: torch.device,
     dtype: torch.dtype,
-    hub: dict[str, Any],
+    hub: Mapping[str, Any],
 ) -> Adapter:
     config, weights = _read(path, hub)
     from peft.utils.other import get_pattern_key

@@ -21,9 +21,11 @@ from kvboost_triton.model.graphs import Graphs
 from kvboost_triton.model.hook import Layer
 from kvboost_triton.model.lora import Adapter
 from kvboost_triton.model.placing import Placed
+from kvboost_triton.model.planner import graph_obstacle
 from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.ranks import Ranks, mirrored
 from kvboost_triton.model.staging import Staging
+from kvboost_triton.model.status import Status
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
@@ -34,16 +36,23 @@ from kvboost_triton.selfcheck import Shape
 _version = operator.attrgetter("_version")
 
 
+@torch.no_grad()
+def _embed(embedding: nn.Module, device: torch.device, tokens: Ints) -> Tensor:
+    return devices.send(embedding(torch.from_numpy(tokens).long()), device)
+
+
 class PagedModel:
     """Takes over a model, which must be the engine's own copy, and owns the memory of the pages."""
 
     def __init__(self, placed: Placed, options: EngineOptions) -> None:
         self.module, self.device, self.plan, self.streamer, self.shared = placed
         self.ranks: Ranks | None = None
+        self.statuses: list[Status] = []
         self.adapter: Adapter | None = None  # of the steps to come
         self._attached: tuple[Adapter | None, list[RemovableHandle]] = None, []
         model, self.dtype = self.module, self.module.dtype
-        self._embedding_device = model.get_input_embeddings().weight.device
+        on_host = self.plan and self.plan.table_bytes
+        self._embed = functools.partial(_embed, model.get_input_embeddings(), self.device) if on_host else None
         self.config = model.config.get_text_config()
         self.page_size = options.block_size
         self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
@@ -76,11 +85,13 @@ class PagedModel:
         )
         self.graphs: Graphs | None = None
         self._addresses: list[int] = []
-        # The twins, experts and streamed layers all take decisions on the host. A plan has no room for graphs.
-        steady = self.ops.name == "triton" and not (self.plan or getattr(self.config, "num_experts_per_tok", None))
-        steady &= not options.tensor_parallel  # where a capture that failed on one rank would leave the others waiting
-        if options.cuda_graphs and steady and devices.has_graphs(self.device):
-            self.graphs = Graphs(self.device, self.page_size, self.context_length, options.max_batch_size)
+        self.why_no_graphs = graph_obstacle(self.config, options, self.plan)
+        if self.ops.name != "triton":
+            self.why_no_graphs = self.why_no_graphs or "they need the Triton kernels"
+        if not devices.has_graphs(self.device):
+            self.why_no_graphs = "they need an NVIDIA card"
+        if self.why_no_graphs is None:
+            self.graphs = Graphs(self.device, self.page_size, self.context_length, options.max_batch_size, self._embed)
         self.allocate(0)
         self._watched = [own for own in self.shared if isinstance(own, nn.Parameter) and not own.is_inference()]
         self._writes = sum(map(_version, self._watched))
@@ -104,7 +115,7 @@ class PagedModel:
         self.drop_adapters()
         self.allocate(0)
         self.staging.close()
-        del self.module, self.streamer, self.shared, self._watched
+        del self.module, self.streamer, self.shared, self._watched, self._embed
         self.graphs = None
         devices.release_cached(self.device)
 
@@ -147,10 +158,7 @@ class PagedModel:
         return self._compute(inputs, batch, beyond)
 
     def _inputs(self, flat: Ints, rows: int) -> Inputs:
-        inputs = Inputs.of(self.upload(flat), rows)
-        return (
-            inputs if self._embedding_device == self.device else inputs._replace(tokens=torch.from_numpy(flat[:rows]))
-        )
+        return Inputs.of(self.upload(flat), rows, self._embed(flat[:rows]) if self._embed else None)
 
     def _compute(
         self, inputs: Inputs, batch: PagedBatch | None, beyond: Sequence[tuple[hook.Attend, int]] = ()
@@ -223,7 +231,8 @@ class PagedModel:
         reset = hook.STEP.set(step)
         try:
             logits = self.module(
-                input_ids=inputs.tokens.long()[None],
+                input_ids=inputs.tokens.long()[None] if inputs.embedded is None else None,
+                inputs_embeds=None if inputs.embedded is None else inputs.embedded[None],
                 position_ids=inputs.positions.long()[None],
                 use_cache=False,
                 logits_to_keep=inputs.keep.long(),

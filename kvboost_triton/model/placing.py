@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import NamedTuple
 
 import torch
@@ -44,12 +43,7 @@ def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, 
     ):
         return None
     plan = planner.make_plan(model, options, dtype.itemsize, free)
-    if plan.streamed:
-        logging.getLogger("kvboost_triton").warning(
-            f"the model does not fit {device}, so {len(plan.streamed)} of its {plan.layers} layers are streamed: "
-            f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step"
-        )
-    return plan if plan.streamed or plan.device_bytes + plan.table_bytes >= 0.9 * free else None
+    return plan if plan.short or plan.device_bytes >= 0.9 * free else None
 
 
 def place(
@@ -60,7 +54,7 @@ def place(
     streamer = Streamer(plan, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied, original = planner.is_tied(model), set(planner.tensors(model))
+    tied = planner.is_tied(model)
 
     def settle(module: nn.Module, target: torch.device | None) -> None:
         """One module's own tensors. Buffers keep their dtype, as inv_freq must."""
@@ -79,11 +73,9 @@ def place(
         if module is head and tied:
             head.weight = None
         if module not in inside:
-            settle(module, HOST if module is embedding and plan and not tied else device)
+            settle(module, HOST if module is embedding and plan and plan.table_bytes else device)
     if tied:
         head.weight = embedding.weight
-    elif plan:
-        embedding.register_forward_hook(lambda module, args, rows: devices.send(rows, device))
 
     for number, layer in enumerate(tqdm(layers, desc="Loading layers") if source else layers):
         streamed = plan and number in plan.streamed
@@ -93,4 +85,4 @@ def place(
             streamer.adopt(layer)
     if source or streamer:
         devices.release_cached(device)
-    return Placed(model, device, plan, streamer, tuple(original.intersection(planner.tensors(model))))
+    return Placed(model, device, plan, streamer)

@@ -48,8 +48,8 @@ class Ranks:
         self.rank = place_in_job()[0]
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        self._orders = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=10_000))
-        self._data = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        self._orders: Any = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=10_000))
+        self._data: Any = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
         self._inside = False
 
     def least(self, *values: int) -> list[int]:

@@ -33,10 +33,12 @@ class Inputs(NamedTuple):
     long_rows: Tensor
     slots: Tensor  # negative where a row is not written to the pool
     keep: Tensor  # the rows whose logits are wanted
+    embedded: Tensor | None = None  # the tokens' embeddings, where the table is on the host
 
     @classmethod
-    def of(cls, flat: Tensor, rows: int) -> Inputs:
-        return cls(*flat.split([rows] * 4 + [len(flat) - 4 * rows]))
+    def of(cls, flat: Tensor, rows: int, embedded: Tensor | None = None) -> Inputs:
+        tokens, positions, long_rows, slots, keep = flat.split([rows] * 4 + [len(flat) - 4 * rows])
+        return cls(tokens, positions, long_rows, slots, keep, embedded)
 
 
 class StepOutput(NamedTuple):

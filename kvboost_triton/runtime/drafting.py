@@ -35,7 +35,7 @@ class DraftModel:
 
     cost = 1.0
 
-    def __init__(self, name: str, options: EngineOptions, device: torch.device, tokenizer: Any, hub: dict[str, Any]):
+    def __init__(self, name: str, options: EngineOptions, device: torch.device, tokenizer: Any, hub: Mapping[str, Any]):
         budget = DEFAULT_CACHE_BYTES if options.max_cache_bytes is None else options.max_cache_bytes
         kept = "dtype", "backend", "strict", "chunk_size", "block_size", "max_batch_size", "cuda_graphs"
         own = EngineOptions(
@@ -43,13 +43,14 @@ class DraftModel:
             device=str(device),
             max_cache_bytes=int(budget * CACHE_SHARE),
         )
-        module, own_tokenizer = loading.load(name, own, hub)
+        loaded = loading.load(name, own, hub)
+        own_tokenizer = loaded.tokenizer
         theirs, added = tokenizer.get_vocab(), own_tokenizer.get_added_vocab()  # a family's special tokens may differ
         if any(theirs.get(token) != id_ for token, id_ in own_tokenizer.get_vocab().items() if token not in added):
             raise ValueError(
                 f"the draft model {name} has another tokenizer than the model, so its drafts are of no use"
             )
-        self.model = model = prepare(module, own)
+        self.model = model = prepare(loaded, own, "draft model")
         pages = int(devices.free_bytes(device) * POOL_SHARE) // model.page_bytes
         pages = max(1, min(pages, own.max_batch_size * -(-model.context_length // model.page_size)))
         self._memory = Memory(model, dataclasses.replace(own, num_blocks=pages), lambda token: False)

@@ -65,7 +65,7 @@ class Scheduler:
 
     def step(self) -> None:
         if self.model.weights_changed():
-            if self.model.plan:
+            if self.model.plan and (self.model.plan.streamed or self.model.plan.table_bytes):
                 raise RuntimeError(
                     "the model's weights have changed, and some of the engine's are copies: make a new one"
                 )
@@ -82,7 +82,7 @@ class Scheduler:
                 self._run(dict(sorted(plan.items(), key=_order)))
                 self._pressure.succeeded()
         except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
-            if not self._at_stake:
+            if not self._at_stake or devices.is_lost(self.model.device):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
             if not (isinstance(error, torch.OutOfMemoryError) and self._give_way()):
@@ -112,7 +112,7 @@ class Scheduler:
         self.flush()
 
     def free(self) -> None:
-        """A traceback that a caller keeps could hold the memory for good."""
+        """Let go of all memory now, since a traceback that a caller keeps could hold it for good."""
         self.memory.store.close()
         self.model.close()
         if self.speculator:

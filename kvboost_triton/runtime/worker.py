@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import queue
 import threading
@@ -18,6 +19,8 @@ from kvboost_triton.runtime.scheduler import Scheduler
 
 T = TypeVar("T")
 Job = Callable[[Scheduler], Any]
+# On a lost device, freeing a tensor that a second stream has used aborts the process. So these are never freed.
+_ABANDONED: list[Scheduler] = []
 
 
 class Worker:
@@ -82,10 +85,19 @@ class Worker:
                 scheduler.close()
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
-        with contextlib.suppress(RuntimeError):  # the device itself may be what failed
-            scheduler.free()
+        if failure and devices.is_lost(scheduler.model.device):
+            _ABANDONED.append(scheduler)
+            cause, failure = failure, RuntimeError(f"the CUDA context is lost, so restart the process: {failure}")
+            failure.__cause__ = cause
+            for tier in scheduler.memory.store.behind:
+                tier.close()
+        else:
+            with contextlib.suppress(RuntimeError):  # the device itself may be what failed
+                scheduler.free()
         with self._lock:
             self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+        if failure:
+            logging.getLogger("kvboost_triton").error(self._why_ended(), exc_info=failure)
         for fail in self._pending.copy():
             fail(self._why_ended())
 

@@ -106,7 +106,7 @@ def test_tied_weights(held, awq, tmp_path):
         assert (own.lm_head.weight is own.model.embed_tokens.weight) == (held != "both, different")
 
 
-@tiny.needs_triton
+@tiny.needs_kernels
 def test_in_fp16_on_the_kernels_against_autoawqs_own_layers(awq, tmp_path, monkeypatch):
     model = tiny.model("qwen2", **SIZES)
     tensors, settings = quantise(awq, model, group=128)

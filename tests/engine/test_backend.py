@@ -16,6 +16,11 @@ pytestmark = tiny.needs_triton
 
 
 @pytest.fixture
+def twins_on_an_old_card():
+    """Here the warning is what is tested."""
+
+
+@pytest.fixture
 def kernels_are(monkeypatch):
     """Puts other functions in the kernels' place, on a pretend card whose checks run on the CPU."""
     reference, run = ops.load("torch"), selfcheck.run
@@ -58,12 +63,17 @@ def test_attention_that_is_wrong(factor, kernels_are):
     assert_refused("attention differs")
 
 
-def test_a_kernel_that_does_not_compile(kernels_are):
+@pytest.mark.parametrize("missing", ["a C compiler", "Python's headers", None])
+def test_a_kernel_that_does_not_compile(missing, kernels_are, monkeypatch, tmp_path):
     def fail(*args):
-        raise OSError("no C compiler")
+        raise OSError("exit status 1")
 
     kernels_are(kv_write=fail)
-    assert_refused("no C compiler")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("shutil.which", lambda name: None if missing == "a C compiler" else name)
+    monkeypatch.setattr("sysconfig.get_config_var", lambda name: str(tmp_path))
+    (tmp_path / ("other.h" if missing == "Python's headers" else "Python.h")).touch()
+    assert_refused(f"exit status 1. Triton needs {missing}: .*python3-dev" if missing else "exit status 1$")
 
 
 def test_an_old_card(kernels_are, monkeypatch):
@@ -78,6 +88,7 @@ def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):
         ops.choose("triton", torch.device("cpu"), [SHAPE])
 
 
+@tiny.needs_kernels
 @pytest.mark.parametrize("dtype", selfcheck.TOLERANCE)
 def test_the_real_kernels_pass(dtype):
     assert ops.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"

@@ -28,8 +28,9 @@ import os, resource, signal, sys
 from kvboost_triton import KVBoost
 from tests import tiny
 model, A = tiny.model("llama"), tiny.tokens(100, 1)
-def start(**options):
-    return KVBoost(model, tiny.TOKENIZER, chunk_size=32, num_blocks=64, disk_cache_dir=sys.argv[1], **options)
+def start(folder=sys.argv[1], **options):  # on the twins, since Triton writes files of its own
+    options.update(backend="torch", chunk_size=32, num_blocks=64, disk_cache_dir=folder)
+    return KVBoost(model, tiny.TOKENIZER, **options)
 """
 
 
@@ -207,7 +208,7 @@ def test_a_read_only_folder_is_still_read(stored, tmp_path):
     code = """
 import tempfile
 with tempfile.TemporaryDirectory() as scratch:  # everything is imported while that is still allowed
-    with KVBoost(model, tiny.TOKENIZER, disk_cache_dir=scratch) as engine:
+    with start(scratch) as engine:
         tiny.assert_as_hf(engine.generate(A, 3), model, A, 3)
 os.chdir(sys.argv[1])
 if os.getuid() == 0:  # whom modes do not bind

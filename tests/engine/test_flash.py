@@ -20,7 +20,7 @@ MASKS = {
 }
 
 
-@pytest.fixture(params=[pytest.param("triton", marks=tiny.needs_triton), "torch"])
+@pytest.fixture(params=[pytest.param("triton", marks=tiny.needs_kernels), "torch"])
 def launches(request, monkeypatch):
     """The kernel's launches; None where the test runs without it."""
     made, chosen = [], ops.load(request.param)

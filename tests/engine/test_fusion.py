@@ -27,7 +27,7 @@ def varied(kind, **changes):
 
 def unfused(model, **options):
     options = EngineOptions(**options)
-    return PagedModel(loading.adopt(model, options), options)
+    return PagedModel(loading.adopt(loading.Loaded(model), options), options)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -36,8 +36,8 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
     norms = sum("RMSNorm" in type(module).__name__ for module in model.modules())
     gated = 0 if kind in ("phi", "mixtral", "qwen3_moe") else 2
     for dtype in "float32", "bfloat16":
-        fused = fusion.install(unfused(model, dtype=dtype))
-        assert (fused["norms"], fused["activations"], fused["ropes"]) == (norms, gated, 1 if kind == "smollm3" else 2)
+        _, state, cause, _ = fusion.install(unfused(model, dtype=dtype))
+        assert (state, cause) == (f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs", "")
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
     assert any(hasattr(own, "merged") for own in tiny.inside(engine).model.module.modules()) == (kind != "phi3")
     tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
@@ -56,27 +56,32 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
 
     first.input_layernorm.__class__, first.mlp.__class__, second.mlp.act_fn = OtherRMSNorm, Clamped, torch.nn.ReLU()
-    assert fusion.install(unfused(model)) == {"norms": 4, "ropes": 2}
+    _, state, cause, _ = fusion.install(unfused(model))
+    assert state == "4 norms, 0 activations, 2 RoPEs"
+    assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
     tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
 
 
 def test_rope_on_neighbouring_channels_is_left_alone():
-    assert not fusion.install(unfused(tiny.model("cohere"), strict=False))["ropes"]
+    status = fusion.install(unfused(tiny.model("cohere"), strict=False))
+    assert status.state.endswith(" 0 RoPEs")
+    assert "RoPE is not applied" in status.cause
 
 
 def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     model = varied("qwen2")
     before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
-    assert linears.install(unfused(model)) == 0
+    paged = unfused(model)
+    assert linears.merge(paged.module, paged.device, paged.shared, streams=False).state == "0 of 4"
     paged = unfused(model, dtype="bfloat16")
     identity = identify(paged, 128)
-    assert linears.install(paged) == 4
-    assert fusion.install(paged)
+    assert linears.merge(paged.module, paged.device, paged.shared, streams=False).state == "4 of 4"
+    assert fusion.install(paged).state == "5 norms, 2 activations, 2 RoPEs"
     assert identify(paged, 128) == identity
     assert ([type(module) for module in model.modules()], [own.data_ptr() for own in model.parameters()]) == before
 
 
-@tiny.needs_triton
+@tiny.needs_kernels
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma2", "phi3"])
 @pytest.mark.parametrize("own_weights", [False, True])
 def test_a_layer_decodes_in_at_most_half_of_transformers_launches(kind, own_weights):
@@ -84,9 +89,8 @@ def test_a_layer_decodes_in_at_most_half_of_transformers_launches(kind, own_weig
     for layers in 1, 2:
         changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
         model = tiny.model(kind, num_hidden_layers=layers, **changes)
-        paged = prepare(
-            model if own_weights else model.half(), EngineOptions(dtype="float16", backend="triton", cuda_graphs=False)
-        )
+        loaded = loading.Loaded(model if own_weights else model.half())
+        paged = prepare(loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False))
         paged.allocate(64)
         one, cache = np.array([600], dtype=np.int32), DynamicCache()
         paged.pool.zero_()

@@ -7,22 +7,13 @@ import torch
 from kvboost_triton import SpeculativeConfig
 from kvboost_triton import device as devices
 from kvboost_triton.model import graphs
+from kvboost_triton.model.loading import Loaded
 from kvboost_triton.model.preparing import prepare
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from tests import tape, tiny
 
-pytestmark = tiny.needs_triton
-
-
-@pytest.fixture(autouse=True)
-def taped(monkeypatch, request):
-    if tiny.DEVICE.type != "cuda":
-        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
-        monkeypatch.setattr(devices, "Recorder", tape.Recorder)
-        # Splitting keys is slow in the interpreter, so only one model does it.
-        split = getattr(getattr(request.node, "callspec", None), "id", "") == "llama"
-        monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024 if split else 4096)
+pytestmark = [tiny.needs_kernels, pytest.mark.usefixtures("with_graphs")]
 
 
 def step_of(*sequences, long_rope=False):
@@ -36,7 +27,7 @@ def step_of(*sequences, long_rope=False):
 
 
 def prepared(kind, **options):
-    paged = prepare(tiny.model(kind, num_key_value_heads=1), EngineOptions(backend="triton", **options))
+    paged = prepare(Loaded(tiny.model(kind, num_key_value_heads=1)), EngineOptions(backend="triton", **options))
     paged.allocate(64)
     paged.pool.copy_(torch.randn(paged.pool.shape, generator=torch.Generator().manual_seed(0)))
     return paged
@@ -53,7 +44,9 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope"])
-def test_a_replay_gives_the_eager_steps_logits_and_pages(kind):
+def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
+    if kind == "llama":
+        monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024)
     paged, eager = prepared(kind), prepared(kind, cuda_graphs=False)
     assert eager.graphs is None
     for replayed, steps in enumerate(zip(*PAIRS, strict=True)):

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from kvboost_triton import KVBoost, StreamingConfig
-from kvboost_triton import device as devices
-from tests import tape, tiny
+from tests import tiny
 from tests.engine import test_awq
 from tests.engine.test_awq import awq  # noqa: F401
 
@@ -102,11 +101,8 @@ def test_a_request_under_way_keeps_its_adapter_which_is_then_freed(two, engine):
             call()
 
 
-@tiny.needs_triton
-def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, monkeypatch):
-    if tiny.DEVICE.type != "cuda":
-        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
-        monkeypatch.setattr(devices, "Recorder", tape.Recorder)
+@tiny.needs_kernels
+def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, with_graphs):
     model = tiny.model("llama", num_hidden_layers=1, max_position_embeddings=64)
     engine = make_engine(model, backend="triton")
     for seed in 1, 2:

@@ -36,7 +36,7 @@ def test_every_tested_architecture_is_tested():
     assert {*tiny.ARCHITECTURES, "internlm2", "internlm3"} == support.TESTED
 
 
-@tiny.needs_triton
+@tiny.needs_kernels
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
 def test_on_the_kernels(kind, make_engine):
     model = tiny.model(kind)

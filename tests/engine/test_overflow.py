@@ -26,7 +26,7 @@ def test_four_times_the_pool(kind, make_engine):
     assert engine.paged_stats()["overflow_tokens"] == len(LONG) + 11 - 96
 
 
-@tiny.needs_triton
+@tiny.needs_kernels
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_on_the_kernels(kind, make_engine):
     model = tiny.model(kind)
@@ -80,7 +80,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_device_memory_does_not_grow_with_the_context(make_engine):
-    engine, sizes = make_engine(num_blocks=8, prefill_chunk_size=16), []
+    engine, sizes = make_engine(num_blocks=8, prefill_chunk_size=16, cuda_graphs=False), []
     paged = tiny.inside(engine).model
     step = paged.step
 

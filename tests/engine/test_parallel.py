@@ -41,6 +41,7 @@ def job(what):
     """What each rank runs."""
     with KVBoost(varied("qwen2"), tiny.TOKENIZER, tensor_parallel=True, **OPTIONS) as engine:
         assert (os.environ["RANK"], tiny.inside(engine).model.kv_heads) == ("0", 1)
+        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
         if what == "compare":
             with pytest.raises(ValueError, match="fits the pool, under tensor_parallel"):
                 engine.generate(tiny.tokens(641))
@@ -110,12 +111,12 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
     model, options = varied(kind).cpu(), EngineOptions(device="cpu", tensor_parallel=True)
     if kind in REFUSED:
         with pytest.raises(ValueError, match=f"tensor_parallel does not work with .*{REFUSED[kind]}"):
-            loading.adopt(model, options)
+            loading.adopt(loading.Loaded(model), options)
         return
     shares = []
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        shares.append(PagedModel(loading.adopt(model, options), options))
+        shares.append(PagedModel(loading.adopt(loading.Loaded(model), options), options))
     assert [(share.heads, share.kv_heads) for share in shares] == [(2, 1)] * 2
     for name, _, style in sharding._planned(model):
         whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share in shares]

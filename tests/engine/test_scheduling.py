@@ -217,10 +217,12 @@ def test_a_fault_in_the_scheduler_leaves_nobody_waiting(llama):
 
 def test_a_program_that_never_closes_its_engine_exits_cleanly():
     program = (
-        "from kvboost_triton import KVBoost; from tests import tiny;"
-        "engine = KVBoost(tiny.model('llama'), tiny.TOKENIZER); next(iter(engine.submit('text', 2000)))"
+        "import sys; from kvboost_triton import KVBoost; from tests import tiny;"
+        "engine = KVBoost(tiny.model('llama').double(), tiny.TOKENIZER, dtype='float32', backend=sys.argv[1]);"
+        "next(iter(engine.submit('text', 2000)))"
     )
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    command = [sys.executable, "-c", program, "torch" if tiny.OLD_CARD else "auto"]  # with nothing to warn of
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, "")
 
 

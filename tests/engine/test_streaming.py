@@ -37,9 +37,11 @@ def assert_same_bits(ours, theirs):
 @pytest.mark.parametrize(("dtype", "first", "last"), [("float32", 0, 0), ("bfloat16", 1, None), ("float32", 1, 1)])
 def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_engine):
     model = tiny.model(kind, tie_word_embeddings=kind == "gemma2")
+    for weight in model.parameters():  # so that the resident engine shares them, and does not merge them
+        weight.data = weight.data.to(getattr(torch, dtype))
     before = {name: weight.data_ptr() for name, weight in model.named_parameters()}
-    streamed = make_engine(model, dtype=dtype, streaming_config=StreamingConfig(None, first, last))
-    streams, resident = simulate(streamed), make_engine(model, dtype=dtype)
+    streamed = make_engine(model, streaming_config=StreamingConfig(None, first, last))
+    streams, resident = simulate(streamed), make_engine(model, cuda_graphs=False)
     for prompts in [PROMPT], [[*PROMPT, 5], [1, 2, 3]]:
         for pair in zip(*(own.generate_batch(prompts, 5, logprobs=2) for own in (streamed, resident)), strict=True):
             assert_same_bits(*pair)
@@ -136,7 +138,7 @@ def test_doctor_plans_from_the_config_alone(tmp_path, capsys):
 @tiny.needs_triton
 def test_a_32b_model_loads_and_steps_within_8_gib(tmp_path):
     dry_run.write_checkpoint(tmp_path, models.config_of("Qwen2.5-32B"))
-    plan, peak = dry_run.on_meta(tmp_path, 8 << 30, 2048)
+    plan, peak, *_ = dry_run.on_meta(tmp_path, 8 << 30, 2048)
     assert plan.layers - len(plan.streamed) >= 14
     assert 0.8 * plan.budget < peak <= plan.device_bytes <= plan.budget == 8 << 30
 
@@ -176,7 +178,8 @@ def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
     def plan(free, **config):
         return planner.make_plan(model, EngineOptions(streaming_config=StreamingConfig(**config)), 2, free)
 
-    needed = planner.make_plan(model, EngineOptions(num_blocks=64), 2, 1 << 40).device_bytes
+    roomy = planner.make_plan(model, EngineOptions(num_blocks=64, cuda_graphs=False), 2, 1 << 40)
+    needed = roomy.device_bytes - model.get_input_embeddings().weight.nbytes
     assert (plan(needed).streamed, plan(needed).pages) == ((), 64)
     assert plan(needed - 1).streamed
     assert plan(24 << 30, keep_first_k=2).device_bytes < 15 << 30

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -40,7 +41,10 @@ def on_device(values):
 
 def huge_pool(size, dtype):
     """More than 2**31 elements. On the host, only the pages that get written take memory."""
-    pool = torch.empty(size, dtype=dtype, device=DEVICE)
+    try:
+        pool = torch.empty(size, dtype=dtype, device=DEVICE)
+    except torch.OutOfMemoryError:
+        pytest.skip("the card has no room for a pool of 2**31 elements")
     assert pool.numel() > 1 << 31
     return pool
 

@@ -3,7 +3,15 @@ import importlib.util
 import pytest
 import torch
 
+from tests import tiny
+
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*"]
+
+
+@pytest.fixture(autouse=True)
+def not_on_an_old_card():
+    if tiny.OLD_CARD:
+        pytest.skip("the kernels need sm_80 or newer")
 
 
 @pytest.fixture(autouse=True)

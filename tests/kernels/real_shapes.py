@@ -125,7 +125,7 @@ def main(arch, part="attention"):
         with machine_code.compiling() as at_start:
             for shape in paged.shapes:
                 selfcheck.run(paged.ops, ops.load("torch"), torch.device("cpu"), shape)
-            linears.install(paged)
+            linears.merge(paged.module, paged.device, (), streams=False)
             fusion.install(paged)
         with machine_code.compiling() as in_service:
             serve(paged)

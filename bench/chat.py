@@ -1,0 +1,106 @@
+"""The main job, end to end: a chat through `from_pretrained`, in which a known document turns up at a new position.
+
+It fails unless each turn reuses what it should, and the exact turns have transformers' logits.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+
+from bench import models
+from bench.timing import Row
+from kvboost_triton import device as devices
+from kvboost_triton import ops
+from kvboost_triton.cli.scenarios import NOTES
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.model.status import Status
+from kvboost_triton.results import GenerationResult
+
+# The largest difference allowed in an exact turn, as a share of the logits' spread.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+
+
+class Turn(NamedTuple):
+    prompt: list[int]
+    result: GenerationResult
+    graph_steps: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help=f"a checkpoint, or random weights in one of {', '.join(models.SHAPES)}")
+    parser.add_argument("--tokens", type=int, default=32, help="in each answer (%(default)s)")
+
+
+def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
+    """Two exact turns, and then one that quotes the document."""
+    engine.warm(document)
+    messages, turns = [{"role": "system", "content": "Be brief."}], list[Turn]()
+    for question in "Name a river.", "And a lake?", f"{document}\n\nIn one short sentence, what is this text about?":
+        messages.append({"role": "user", "content": question})
+        prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        before, result = engine.paged_stats()["graph_steps"], engine.generate(messages, tokens)
+        turns.append(Turn(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
+        messages.append({"role": "assistant", "content": result.output_text})
+    first, second, third = (turn.result for turn in turns)
+    if not (first.exact and second.exact and second.cached_tokens >= first.prompt_tokens):
+        raise RuntimeError(f"the second turn did not reuse the first exactly: {second}")
+    if third.exact or not third.recomputed_tokens or third.cached_tokens <= second.prompt_tokens:
+        raise RuntimeError(f"the third turn did not move and repair the document: {third}")
+    return turns
+
+
+@torch.inference_mode()
+def beside_transformers(turn: Turn, model: Any) -> Row:
+    """Transformers reads the prompt and our answer, and says at each token what it would have chosen."""
+    result, answer = turn.result, turn.result.output_token_ids
+    ids = torch.tensor([turn.prompt + answer[:-1]], device=model.device)
+    theirs = model(ids, use_cache=False, logits_to_keep=len(answer)).logits[0].float().cpu()
+    error = float((torch.as_tensor(result.first_token_logits) - theirs[0]).std() / theirs[0].std())
+    if result.exact and not error <= TOLERANCE[model.dtype]:
+        raise RuntimeError(f"an exact turn's logits differ from transformers' by {error:.2g} of their spread")
+    same = int((theirs.argmax(-1) == torch.tensor(answer)).sum())
+    return {
+        "prompt": result.prompt_tokens,
+        "reused": result.cached_tokens,
+        "repaired": result.recomputed_tokens,
+        "exact": result.exact,
+        "replayed steps": turn.graph_steps,
+        "first token, ms": result.ttft_ms,
+        "tokens/s": result.tokens_per_sec,
+        "tokens as HF": f"{same}/{len(answer)}",
+        "logit error": error,
+    }
+
+
+def _check_tuned(statuses: list[Status], turns: list[Turn]) -> None:
+    if off := [status for status in statuses if status.cause]:
+        raise RuntimeError(f"the engine is not on its tuned path: {off}")
+    if not all(turn.graph_steps or turn.result.generated_tokens < 3 for turn in turns):
+        raise RuntimeError("a turn replayed no graph")
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+    name = arguments.model or models.default(device)
+    with tempfile.TemporaryDirectory() as folder:
+        source = folder if name in models.SHAPES else name
+        for part in models.load(name, device) if name in models.SHAPES else ():
+            part.save_pretrained(folder)
+        gc.collect()  # so that a small card holds one copy of the weights at a time
+        devices.release_cached(device)
+        with KVBoost.from_pretrained(source, device=device, dtype=models.dtype_for(device)) as engine:
+            statuses = engine._worker.call(lambda scheduler: scheduler.model.statuses)
+            converse(engine, " ".join(NOTES), arguments.tokens)  # which captures the graphs
+            engine.reset_cache()
+            turns = converse(engine, " ".join(NOTES), arguments.tokens)
+        if device.type == "cuda" and ops.obstacle(device) is None:
+            _check_tuned(statuses, turns)
+        model, _ = models.load(source, device)
+        rows = [{"turn": number, **beside_transformers(turn, model)} for number, turn in enumerate(turns, 1)]
+    return "; ".join(
+        [models.describe(name, model), *(f"{status.feature}: {status.state}" for status in statuses)]
+    ), rows

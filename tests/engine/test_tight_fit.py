@@ -1,0 +1,124 @@
+"""A model that only just fits keeps its graphs and merged projections, and the plan has room for them."""
+
+import weakref
+
+import pytest
+import torch
+
+from bench import dry_run, models
+from kvboost_triton import KVBoost, StreamingConfig
+from kvboost_triton import device as devices
+from kvboost_triton.model import checkpoint, linears, loading, placing, planner
+from kvboost_triton.options import EngineOptions
+from tests import tiny
+
+PROMPT = tiny.tokens(5)
+QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}
+
+
+@pytest.fixture
+def card_with(monkeypatch):
+    """Makes the device a card with so many bytes free, which has none of the weights yet."""
+    monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
+    monkeypatch.setattr(placing, "_is_there", lambda model, device: False)
+    return lambda free: monkeypatch.setattr(devices, "free_bytes", lambda device: int(free))
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "packed", "gib", "embedding_fits"),
+    [
+        ("Qwen2.5-32B", {}, True, 23, True),
+        ("Gemma-2-9B", {}, False, 23, True),
+        ("Qwen2.5-32B", QWEN_14B, True, 11.4, True),
+        ("Qwen2.5-32B", QWEN_14B, True, 11, False),
+        ("Qwen2.5-32B", {}, False, 78.6, True),
+    ],
+)
+def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, card_with, tmp_path):
+    config, options = models.config_of(shape, **changes), EngineOptions()
+    dry_run.write_config(tmp_path, config)
+    model = loading.outline(str(tmp_path), options) if packed else checkpoint.skeleton(config, torch.bfloat16)
+    card_with(gib * 2**30)
+    plan = placing._plan(model, options, tiny.DEVICE, model.dtype)
+    assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
+    assert planner.graph_obstacle(config, options, plan) is None
+    assert plan.parts["CUDA graphs"] > 0
+    assert plan.device_bytes <= gib * 2**30
+
+
+@tiny.needs_triton
+def test_the_plan_covers_merging_and_the_graphs(tmp_path):
+    dry_run.write_checkpoint(tmp_path, models.config_of("Qwen2.5-32B", **QWEN_14B))
+    run = dry_run.on_meta(tmp_path, int(11.4 * 2**30), 2048)
+    assert run.merged == "96 of 96"
+    assert run.plan.parts["CUDA graphs"] / 8 < run.graph_bytes < run.plan.parts["CUDA graphs"] / 2
+    assert 0.85 * run.plan.budget < run.peak <= run.plan.device_bytes - run.plan.parts["CUDA graphs"]
+
+
+@tiny.needs_kernels
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
+def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, with_graphs, tmp_path):
+    model, options = tiny.model(kind), EngineOptions(num_blocks=8, backend="triton")
+    free = planner.make_plan(model, options, 4, 1 << 40).device_bytes
+    tiny.saved(model, tmp_path)
+    for on_host, graphs in (False, True), (True, True), (True, False):
+        card_with(free)
+        with KVBoost.from_pretrained(tmp_path, num_blocks=8, backend="triton") as engine:
+            tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
+            plan, said = tiny.inside(engine).model.plan, tiny.statuses(engine)
+            assert (plan.table_bytes > 0, engine.paged_stats()["graph_steps"]) == (on_host, 2 * graphs)
+        assert (said["merged projections"].state, said["resident layers"].state) == ("4 of 4", "2 of 2")
+        assert ("embedding is on the host" in str(said["resident layers"].cause)) == on_host
+        assert ("no memory" in str(said["CUDA graphs"].cause)) != graphs
+        free = plan.device_bytes - 1
+
+
+def test_a_budget_that_moves_nothing_lets_the_caller_change_the_weights(make_engine):
+    model = tiny.model("llama")
+    engine = make_engine(model, streaming_config=StreamingConfig(1 << 30))
+    with torch.no_grad():
+        model.model.embed_tokens.weight.mul_(2)
+    with pytest.warns(UserWarning, match="weights have changed"):
+        tiny.assert_as_hf(engine.generate(PROMPT, 2), model, PROMPT, 2)
+
+
+def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tmp_path):
+    """The allocator keeps each weight that is let go, until it is told to release them."""
+    cached, most, merge = [], [], linears.merge
+
+    def watched(model, *rest):
+        for weight in model.parameters():
+            weakref.finalize(weight.untyped_storage(), cached.append, weight.nbytes)
+        return merge(model, *rest)
+
+    def release(device):
+        most.append(sum(cached))
+        cached.clear()
+
+    loaded = loading.Loaded(tiny.model("llama"), owned=True)
+    monkeypatch.setattr(linears, "merge", watched)
+    monkeypatch.setattr(devices, "release_cached", release)
+    with KVBoost(loaded.model, tiny.TOKENIZER, _loaded=loaded) as engine:
+        assert (most, cached) == ([4 * 64 * (64 + 32 + 32), 4 * 64 * 2 * 96] * 2, [])
+        tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
+    assert tiny.hf_generate(loaded.model, PROMPT, 2) == tiny.hf_generate(llama, PROMPT, 2)
+
+
+def test_with_no_memory_to_merge_in_the_engine_still_starts(llama, monkeypatch, tmp_path):
+    cat = torch.cat
+
+    def only_small(tensors, *rest, **options):
+        if tensors[0].shape == llama.model.layers[0].mlp.up_proj.weight.shape:
+            raise torch.OutOfMemoryError
+        return cat(tensors, *rest, **options)
+
+    monkeypatch.setattr(torch, "cat", only_small)
+    with KVBoost.from_pretrained(tiny.saved(llama, tmp_path)) as engine:
+        assert tiny.statuses(engine)["merged projections"][1:3] == ("2 of 4", "there was no memory to merge them in")
+        tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
+
+
+def test_loading_under_inference_mode(llama, tmp_path):
+    with torch.inference_mode(), KVBoost.from_pretrained(tiny.saved(llama, tmp_path)) as engine:
+        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
+        tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
