@@ -4,9 +4,8 @@ import argparse
 import importlib
 import importlib.util
 import json
-import subprocess
+import logging
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -14,10 +13,13 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
+from bench import card, report
+from bench.timing import Skipped
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 
 BENCHMARKS = {
+    "chat": "a chat with a moved document, through from_pretrained, checked against transformers",
     "workloads": "five scenarios and mixed traffic, beside transformers, kvboost and vLLM",
     "ttft": "first-token time and decode speed beside plain transformers",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
@@ -33,47 +35,28 @@ BENCHMARKS = {
     "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
     "tune": "search attention's tiles on a card",
 }
-# What `all` runs, with its arguments on a card. None of it needs a download.
-ALL = {
-    "ttft": ["--rounds", "3"],
-    "kernels": ["--shapes", "Qwen2.5-3B"],
-    "host": [],
-    "awq": ["--shapes", "Llama-3-8B", "--rounds", "1"],
-    "workloads": [],
+SUITES = {
+    "card": "the tests that matter on CUDA and then the benchmarks, in parts, with one report",
+    "all": f"the parts {', '.join(card.QUICK_BENCHMARKS)}",
 }
-CARD_MINUTES = 8
-
-
-def _run_all(device: torch.device, out: Path, minutes: float | None) -> int:
-    """Each in a process of its own, so that none inherits another's memory or its failure."""
-    on_card, failed = device.type == "cuda", []
-    limit = 60 * (minutes or (CARD_MINUTES if on_card else 600))
-    deadline = time.monotonic() + limit
-    for name, options in ALL.items():
-        command = [sys.executable, "-m", "bench", name, "--device", str(device), "--out", str(out), *options * on_card]
-        try:
-            subprocess.run(command, check=True, timeout=max(0.0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            failed.append(f"{name} (out of time: raise --minutes)")
-        except subprocess.CalledProcessError:
-            failed.append(name)
-    if failed:
-        print(f"not completed: {', '.join(failed)}", file=sys.stderr)
-    return int(bool(failed))
+ALL_MINUTES = 8  # on a card
 
 
 def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     benchmark, hardware = importlib.import_module(f"bench.{arguments.name}"), devices.describe(device)
-    with devices.using(device):
-        title, rows = benchmark.run(arguments, device)
+    path = arguments.out / f"{arguments.name}.json"
+    try:
+        with devices.using(device):
+            title, rows = benchmark.run(arguments, device)
+    except Skipped as cause:
+        print(f"skipped: {cause}")
+        path.write_text(json.dumps({"hardware": hardware, "skipped": str(cause)}) + "\n")
+        return
     table = Table(*rows[0], title=f"{title}\n{hardware}")
     for row in rows:
-        table.add_row(
-            *(f"{own:.4g}" if isinstance(own, float) else "" if own is None else str(own) for own in row.values())
-        )
+        table.add_row(*map(report.cell, row.values()))
     Console(width=160, markup=False).print(table)
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    path = arguments.out / f"{arguments.name}.json"
     path.write_text(json.dumps({"title": title, "hardware": hardware, **versions, "rows": rows}, indent=1) + "\n")
     print(f"written to {path}")
     if hasattr(benchmark, "plot") and importlib.util.find_spec("matplotlib"):
@@ -85,14 +68,12 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(dest="name", required=True)
-    for name, meaning in {"all": f"run {', '.join(ALL)}", **BENCHMARKS}.items():
+    for name, meaning in (SUITES | BENCHMARKS).items():
         command = commands.add_parser(name, help=meaning, description=meaning)
         command.add_argument("--device", help="default: the best one present")
         command.add_argument("--out", type=Path, default=Path("bench/out"), help="where results go (%(default)s)")
         if name == "all":
-            command.add_argument(
-                "--minutes", type=float, help=f"stop after so many (default on a card: {CARD_MINUTES})"
-            )
+            command.add_argument("--minutes", type=float, help=f"stop after so many (default on a card: {ALL_MINUTES})")
         elif name in sys.argv[1:2]:  # the others may need packages that are not here
             importlib.import_module(f"bench.{name}").add_arguments(command)
     arguments = parser.parse_args()
@@ -101,7 +82,13 @@ def main() -> int:
         parser.error("TRITON_INTERPRET is set, and the interpreter's times say nothing about a card")
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.name == "all":
-        return _run_all(device, arguments.out, arguments.minutes)
+        minutes = arguments.minutes or (ALL_MINUTES if device.type == "cuda" else None)
+        return card.run(list(card.QUICK_BENCHMARKS), device, arguments.out, False, minutes)
+    if arguments.name == "card":
+        if device.type != "cuda" and not arguments.toy:
+            parser.error("PyTorch sees no card here. To try the parts at toy size: make card TOY=1")
+        return card.run(arguments.parts, device, arguments.out, arguments.toy, arguments.minutes)
+    logging.basicConfig(format="%(message)s")
     _run(arguments, device)
     return 0
 

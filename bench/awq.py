@@ -21,10 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
-    chosen, dtype = (
-        ops.choose("triton" if on_card else "torch", device, []),
-        torch.float16 if on_card else torch.float32,
-    )
+    chosen, dtype = models.ops_for(device), torch.float16 if on_card else torch.float32
     rows = []
     for shape in arguments.shapes or (["Qwen2.5-3B", "Llama-3-8B", models.LARGE] if on_card else ["SmolLM2-135M"]):
         config = models.config_of(shape)

@@ -1,6 +1,7 @@
 """The host's share of a request: everything but the model's forward pass, whose time is taken out.
 
-The model is tiny and its layers are skipped, so the figures hold for any model and any device.
+The model is tiny and its layers are skipped, so the figures hold for any model. On a card they include the uploads,
+the launches of sampling, and the wait for its result.
 """
 
 from __future__ import annotations
@@ -32,37 +33,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=15)
 
 
-def _hollow_engine(tokenizer: Any, longest: int) -> tuple[KVBoost, list[float]]:
-    """Also returns a list that gets the time of each step."""
+def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoost:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = models.config_of(
         "SmolLM2-135M", **sizes, head_dim=16, num_hidden_layers=1, max_position_embeddings=2 * longest
     )
-    config.eos_token_id, stamps = None, []
-    engine = KVBoost(AutoModelForCausalLM.from_config(config), tokenizer, num_blocks=longest // 4 + 4096)
+    config.eos_token_id = None
+    engine = KVBoost(AutoModelForCausalLM.from_config(config), tokenizer, device=device, num_blocks=longest // 4 + 4096)
 
     def compute(inputs: Inputs, *_: object) -> StepOutput:
-        stamps.append(time.perf_counter())
-        return StepOutput(torch.zeros(len(inputs.keep), 256), torch.ones(len(inputs.tokens)))
+        logits = torch.zeros(len(inputs.keep), 256, device=device)
+        return StepOutput(logits, logits.new_ones(len(inputs.tokens)))
 
     engine._worker.call(lambda scheduler: setattr(scheduler.model, "_compute", compute))
-    return engine, stamps
+    return engine
 
 
-def _time_planning(scheduler: Any) -> list[float]:
-    """Choosing a step's rows, giving them pages, and packing them with their page tables."""
-    times, plan, step = list[float](), scheduler._plan, scheduler.model.step
+def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
+    """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
+    stamps, times, plan, step = list[float](), list[float](), scheduler._plan, scheduler.model.step
 
     def timed(work: Any, *arguments: Any) -> Any:
         started, result = time.perf_counter(), work(*arguments)
-        times.append(1000 * (time.perf_counter() - started) + (times.pop() if work is step else 0))
+        times.append(1000 * (time.perf_counter() - started))
+        if work is step:
+            stamps.append(started)
+            times.append(times.pop() + times.pop())
         return result
 
     scheduler._plan, scheduler.model.step = functools.partial(timed, plan), functools.partial(timed, step)
-    return times
+    return stamps, times
 
 
-def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int) -> Iterator[tuple[str, float]]:
+def _rows(engine: KVBoost, lengths: list[int], rounds: int) -> Iterator[tuple[str, float]]:
     rng = np.random.default_rng(0)
 
     def first_token(prompts: list[Any]) -> float:
@@ -85,7 +88,7 @@ def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int)
     whole = [wall_ms(lambda: engine.tokenizer(text, verbose=False), CPU) for _ in range(min(rounds, 5))]
     yield "tokenising that text whole", statistics.median(whole)
 
-    planning = engine._worker.call(_time_planning)
+    stamps, planning = engine._worker.call(_time_planning)
     engine.generate_batch(rng.integers(256, size=(REQUESTS, CONTEXT)).tolist(), STEPS)
     yield f"scheduling a decode step of {REQUESTS} requests", statistics.median(planning[-STEPS:])
     yield "that whole step, with sampling and text", 1000 * float(np.median(np.diff(stamps[-STEPS:])))
@@ -94,7 +97,6 @@ def _rows(engine: KVBoost, stamps: list[float], lengths: list[int], rounds: int)
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     name = arguments.tokenizer
     tokenizer = AutoTokenizer.from_pretrained(name) if name else models.word_tokenizer()
-    engine, stamps = _hollow_engine(tokenizer, max(*arguments.cached, CONTEXT))
-    with engine:
-        rows = [{"work": work, "ms": ms} for work, ms in _rows(engine, stamps, arguments.cached, arguments.rounds)]
-    return "Host work, from the call to the token, with no forward pass", rows
+    with _hollow_engine(tokenizer, max(*arguments.cached, CONTEXT), device) as engine:
+        rows = [{"work": work, "ms": ms} for work, ms in _rows(engine, arguments.cached, arguments.rounds)]
+    return f"Host work on {engine.device}, from the call to the token, with no forward pass", rows

@@ -92,7 +92,7 @@ def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bo
 class Cases:
     def __init__(self, chosen: ops.Ops, config: Any, device: torch.device, flex: bool = False) -> None:
         self.ops, self.config, self.device, self.flex = chosen, config, device, flex
-        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.dtype = models.dtype_for(device)
         self.rng = np.random.default_rng(0)
 
     def random(self, *size: int) -> torch.Tensor:
@@ -199,8 +199,8 @@ def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
-    chosen, flex = ops.choose("triton" if on_card else "torch", device, []), arguments.flex
-    shapes = arguments.shapes or (models.SHAPES[1:] if on_card else models.SHAPES[:1])
+    chosen, flex = models.ops_for(device), arguments.flex
+    shapes = arguments.shapes or (models.SHAPES[2:] if on_card else [models.default(device)])
     makers = {own: Cases(chosen, models.config_of(own), device, on_card if flex is None else flex) for own in shapes}
     ceilings, lengths = makers[shapes[0]].ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
     rows = [

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from kvboost_triton.engine import KVBoost
+from bench import models
 
 OnToken = Callable[[int], object]
 
@@ -45,7 +45,7 @@ class Peer:
 
 class Ours(Peer):
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.engine = KVBoost(model, tokenizer)
+        self.engine = models.engine(model, tokenizer)
 
     def generate(self, text: str, count: int, on_token: OnToken) -> None:
         self.engine.generate(text, count, on_token=on_token)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     with cache_server() as (_, port):
         url = f"redis://127.0.0.1:{port}"
         subprocess.check_call([sys.executable, "-m", __name__, arguments.model, str(device), url, str(len(prompt))])
-        with KVBoost(model, tokenizer, remote_cache_url=url) as engine:
+        with models.engine(model, tokenizer, remote_cache_url=url) as engine:
 
             def fetched() -> float:
                 engine.reset_cache()

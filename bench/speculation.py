@@ -55,6 +55,9 @@ def _compare(plain: KVBoost, drafting: KVBoost, tokens: int, rounds: int) -> Ite
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     (model, tokenizer), config = models.load(arguments.model, device), SpeculativeConfig(arguments.draft_model)
-    with KVBoost(model, tokenizer) as plain, KVBoost(model, tokenizer, speculative_config=config) as drafting:
+    with (
+        models.engine(model, tokenizer) as plain,
+        models.engine(model, tokenizer, speculative_config=config) as drafting,
+    ):
         rows = list(_compare(plain, drafting, arguments.tokens, arguments.rounds))
     return f"{arguments.model}, drafts from {arguments.draft_model or 'prompt lookup'}, cold prompts", rows

@@ -78,7 +78,7 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
     """`warm` of a cached text loads it and computes nothing."""
     text = np.random.default_rng(0).integers(10, model.config.vocab_size, TOKENS).tolist()
     with tempfile.TemporaryDirectory() as folder:
-        start = functools.partial(KVBoost, model, tokenizer, kv_cache_bits=bits, num_blocks=4 * TOKENS // 16)
+        start = functools.partial(models.engine, model, tokenizer, kv_cache_bits=bits, num_blocks=4 * TOKENS // 16)
         with start() as host, start(disk_cache_dir=folder, max_cache_bytes=0) as disk:
 
             def load(engine: KVBoost) -> float:
@@ -130,7 +130,7 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    name = arguments.model or ("Qwen2.5-3B" if device.type == "cuda" else "SmolLM2-135M")
+    name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
     rows: list[Row] = []
     for bits in 16, 8, 4:

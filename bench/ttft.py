@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from bench import models, plots
 from bench.timing import Row, interleaved, wall_ms
+from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
 
 NEW_TOKENS = 16
@@ -151,12 +152,12 @@ def plot(rows: list[Row]) -> Any:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    on_card = device.type == "cuda"
-    name = arguments.model or ("Qwen2.5-3B" if on_card else "SmolLM2-135M")
+    on_card = (devices.capability(device) or 0) >= 80  # an older one runs the twins, as a CPU does
+    name = arguments.model or models.default(device)
     lengths = arguments.cached or ([1350, 4000, 16000] if on_card else [1350, 4000])
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
-    with KVBoost(model, tokenizer) as engine:
+    with models.engine(model, tokenizer) as engine:
         workloads, rows = Workloads(model, engine, arguments.rounds), list[Row]()
         for length in lengths:
             rows += workloads.warm(length)

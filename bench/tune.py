@@ -14,9 +14,8 @@ import torch
 
 from bench import models
 from bench.kernels import Case, Cases
-from bench.timing import Row, kernel_ms
+from bench.timing import Row, Skipped, kernel_ms
 from kvboost_triton import device as devices
-from kvboost_triton import ops
 
 if TYPE_CHECKING:
     from kvboost_triton.kernels.tiles import Tile, Tiles
@@ -65,12 +64,12 @@ def time_tiles(tiles: Tiles, cases: list[Case], timer: Callable[[Callable[[], An
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     if (arch := devices.capability(device)) is None:
-        raise SystemExit("tiles can only be tuned on an NVIDIA card")
+        raise Skipped("tiles can only be tuned on an NVIDIA card")
     from kvboost_triton.kernels.tiles import attention_tiles
 
     rows = []
     for size in arguments.head_sizes:
-        maker = Cases(ops.choose("triton", device, []), models.config_of(SHAPES[size]), device)
+        maker = Cases(models.ops_for(device), models.config_of(SHAPES[size]), device)
         tiles, gains = attention_tiles(arch, size, maker.dtype), {}
         for form, shapes in SIZES.items():
             cases, start = [maker.attention(*shape) for shape in shapes], getattr(tiles, form)

@@ -100,7 +100,7 @@ def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, lis
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
-    name = arguments.model or ("Qwen2.5-3B" if on_card else "SmolLM2-135M")
+    name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None
     workloads = list(_workloads(tokenizer, arguments.scenarios, arguments.clients))

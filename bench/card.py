@@ -1,0 +1,142 @@
+"""`make card`: the tests that matter on CUDA, and then the benchmarks, in named parts. Nothing is downloaded.
+
+Each part has processes of its own, so that none inherits another's memory or its failure.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import torch
+
+from bench import report
+
+PART_SECONDS, GRACE_SECONDS = 440, 20  # on a card; together, under 8 minutes
+TOY_SHARE = 24  # a toy run takes one test in so many
+OUTPUT_CHARACTERS = 6000
+
+
+class Part(NamedTuple):
+    command: str  # the arguments of `python -m`
+    on_card: str = ""  # more of them
+    toy: str = ""
+
+
+def _engine_tests(names: str) -> Part:
+    return Part("pytest " + " ".join(f"tests/engine/test_{name}.py" for name in names.split()))
+
+
+# The most telling first.
+PARTS = {
+    "doctor": Part("kvboost_triton doctor"),
+    "chat": Part("bench chat", toy="--model toy --tokens 4"),
+    "kernel-tests": Part("pytest tests/kernels"),
+    "step-tests": _engine_tests("backend graphs capture status fusion models flash awq sampling speculation"),
+    "cache-tests": _engine_tests("reuse moved tiers disk overflow streams streaming tight_fit scheduling faults"),
+    "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
+    "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
+    "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
+    "host": Part("bench host", toy="--rounds 2 --cached 2000"),
+    "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot --clients 4 --tokens 2"),
+    "tiers": Part("bench tiers", "--rounds 2", "--model toy --rounds 1 --files 30"),
+    "streaming": Part("bench streaming", toy="--shape toy --budget 1 --context 64"),
+}
+QUICK_BENCHMARKS = "ttft", "kernels", "host", "awq", "workloads"  # what `all` runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="NAME", help=", ".join(PARTS))
+    parser.add_argument("--toy", action="store_true", help="run each part at toy size, which needs no card")
+    parser.add_argument("--minutes", type=float, help="stop after so many in all")
+
+
+def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int], str, bool]:
+    """Returns the exit codes, the output, and whether time ran out. Ctrl-C comes first, so that pytest reports."""
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    deadline, late = time.monotonic() + min(seconds, 1e6), False
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        processes = [
+            subprocess.Popen([sys.executable, "-m", *command], stdout=log, stderr=log, env=environment)
+            for command in commands
+        ]
+        for action in signal.SIGINT, signal.SIGKILL:
+            for process in processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
+            for process in processes:
+                late |= process.poll() is None
+                process.send_signal(action)
+            deadline += GRACE_SECONDS
+        codes = [process.wait() for process in processes]
+        log.seek(0)
+        return codes, log.read(), late
+
+
+def _test_results(folder: Path) -> dict[str, Any]:
+    counts, failures = Counter[str](), list[str]()
+    for case in (case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
+        if not case.get("name"):  # it was interrupted
+            continue
+        faults = [*case.iter("failure"), *case.iter("error")]
+        counts["failed" if faults else "passed" if case.find("skipped") is None else "skipped"] += 1
+        failures += [f"{case.get('classname')}::{case.get('name')}: {fault.get('message'):.600}" for fault in faults]
+    return {"tests": dict(counts), "failures": failures}
+
+
+def _test_processes(device: torch.device) -> int:
+    """Most of a test's time on a card goes on compiling. Each process takes about 1 GiB of the card."""
+    room = torch.cuda.get_device_properties(device).total_memory >> 31 if device.type == "cuda" else 1
+    return max(1, min(8, (os.cpu_count() or 2) // 2, room))
+
+
+def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: float) -> dict[str, Any]:
+    command = f"{part.command} {part.toy if toy else part.on_card if device.type == 'cuda' else ''}".split()
+    started, found = time.monotonic(), dict[str, Any]()
+    if command[0] == "pytest":
+        processes = _test_processes(device)
+        shares = processes * TOY_SHARE if toy else processes
+        with tempfile.TemporaryDirectory() as folder:
+            options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+            shards = [[f"--shard={index}/{shares}", f"--junitxml={folder}/{index}.xml"] for index in range(processes)]
+            codes, output, late = _run_together([[*command, *options, *shard] for shard in shards], seconds)
+            found = _test_results(Path(folder))
+        codes = [code for code in codes if code != 5] or codes  # pytest's code for a shard with no tests
+    elif command[0] == "bench":
+        (results := out / f"{command[1]}.json").unlink(missing_ok=True)
+        codes, output, late = _run_together([[*command, "--device", str(device), "--out", str(out)]], seconds)
+        found = json.loads(results.read_text()) if results.exists() else {}
+    else:
+        codes, output, late = _run_together([[*command, "--device", str(device)]], seconds)
+    outcome = "out of time" if late else "failed" if any(codes) else "skipped" if "skipped" in found else "passed"
+    if outcome in ("out of time", "failed") or not found:
+        found["output"] = output[-OUTPUT_CHARACTERS:]
+    return {"outcome": outcome, "seconds": round(time.monotonic() - started), "command": " ".join(command), **found}
+
+
+def run(names: list[str], device: torch.device, out: Path, toy: bool, minutes: float | None) -> int:
+    """Run the parts, and rewrite the report after each. It keeps other parts from earlier runs of the same set-up."""
+    setup = {**report.machine(device), "size": "toy: the figures mean nothing" if toy else "full"}
+    parts, deadline = report.earlier_parts(out, setup), time.monotonic() + 60 * (minutes or math.inf)
+    for name in names:
+        seconds = min(deadline - time.monotonic(), PART_SECONDS if device.type == "cuda" else math.inf)
+        print(f"{name:<14}", end="", flush=True)
+        parts[name] = run_part(PARTS[name], device, out, toy, seconds)
+        print(f"{parts[name]['outcome']} in {parts[name]['seconds']} s", flush=True)
+        path = report.write(out, setup, {name: parts[name] for name in PARTS if name in parts})
+    print(f"The report is {path}, with its JSON beside it.")
+    if failed := [name for name in names if parts[name]["outcome"] not in ("passed", "skipped")]:
+        print(f"not completed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))

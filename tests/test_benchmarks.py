@@ -1,0 +1,211 @@
+"""Each benchmark at toy size, and `make card`."""
+
+import json
+import math
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import __main__ as bench
+from bench import card, kernels, models, timing
+from kvboost_triton import device as devices
+from kvboost_triton import ops
+from tests import tiny
+
+CPU = torch.device("cpu")
+OTHERS = {
+    "speculation": "--rounds 1 --model toy --tokens 8",
+    "server": "--requests 60 --clients 8 --num-blocks 100",
+    "eviction": "--requests 300",
+    "quality": "--model toy --cases 4 --ratios 0.2 --workloads two-hop continuation",
+}
+TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command.startswith("bench")} | OTHERS
+
+
+def values(rows):
+    return {row["measure"]: row["value"] for row in rows}
+
+
+def check_chat(rows):
+    assert [(row["exact"], row["repaired"] > 0) for row in rows] == [(True, False), (True, False), (False, True)]
+    assert [row["tokens as HF"] for row in rows[:2]] == ["4/4"] * 2
+
+
+def check_ttft(rows):
+    assert [row["speed-up"] for row in rows] == pytest.approx([row["peer ms"] / row["ours ms"] for row in rows])
+    assert {row["peer"] for row in rows} == {"plain HF", "hand-kept cache", "HF generate", "one at a time"}
+
+
+def check_kernels(rows):
+    ours = {row["case"].removeprefix("toy, "): row for row in rows if row["by"] == "kvboost-triton"}
+    assert {row["our speed-up"] for row in ours.values()} == {1}
+    work = {name: row["rate"] * row["ms"] / 1000 for name, row in ours.items()}
+    assert work["prefill 64"] == pytest.approx(2 * (64 * 2 * 64) * 64 / 1e12)  # half of two products
+    assert work["decode 16 x 64"] == pytest.approx(16 * 64 * 2 * 64 * 4 / 1e9)  # the bytes of K and V
+
+
+def check_awq(rows):
+    assert [(row["shape"], row["rows"]) for row in rows[2:4]] == [("toy, 128 to 256", 1), ("toy, 128 to 256", 300)]
+    assert [row["speed-up"] for row in rows] == pytest.approx([row["plain ms"] / row["ms"] for row in rows])
+
+
+def check_host(rows):
+    ms = [row["ms"] for row in rows]
+    assert len(ms) == 5
+    assert 0 < ms[-2] < ms[-1]  # a part of each step, and the whole of it
+
+
+def check_workloads(rows):
+    computed = {row["peer"]: row["tokens computed"] for row in rows if row["as HF"] == "6/6"}
+    assert computed["kvboost-triton"] <= computed["hand-kept cache"] < computed["plain HF"] / 4
+
+
+def check_tiers(rows):
+    smaller = [row["value"] for row in rows if row["measure"] == "times smaller than fp16"]
+    assert smaller == pytest.approx([0.5, 1.7, 3.0], rel=0.06)  # unquantised, it is in fp32
+
+
+def check_streaming(rows):
+    found = values(rows)
+    assert found["layers resident, of 2"] == 2
+    assert 0 < found["device GiB, peak"] <= found["device GiB, planned"] <= 1
+
+
+def check_speculation(rows):
+    assert all(row["same answer"] and row["accepted"] <= row["drafted"] for row in rows)
+    assert sum(row["drafted"] for row in rows) > 0
+
+
+def check_server(rows):
+    found = values(rows)
+    assert min(found["exact answers"], found["of which hung up"], found["evictions"]) > 0
+    assert found["of which differ from the answer given alone"] == found["pages still held"] == 0
+
+
+def check_eviction(rows):
+    uniform, zipf, bursty, _ = ((row["ours"], row["LRU"]) for row in rows)
+    assert bursty == pytest.approx((0.8, 0.8), abs=0.01)  # 60 documents all fit, so only 60 of 300 requests miss
+    assert max(uniform) < 0.15 < min(zipf)
+
+
+def check_quality(rows):
+    found = {row["strategy"]: row for row in rows if row["workload"] == "two-hop"}
+    assert (found["full prefill"]["KL"], found["full prefill"]["same token"]) == (0, 1)
+    assert found["none"]["KL"] > 0
+    assert found["none"]["recomputed"] < 0.2 < found["query"]["recomputed"] < 0.4
+
+
+@pytest.mark.parametrize("name", TOYS)
+def test_a_benchmark_at_toy_size(name, tmp_path):
+    pytest.importorskip({"quality": "matplotlib", "streaming": "triton", "server": "openai"}.get(name, "torch"))
+    command = [sys.executable, "-m", "bench", name, "--device", "cpu", "--out", tmp_path, *TOYS[name].split()]
+    subprocess.check_call(command)
+    report = json.loads((tmp_path / f"{name}.json").read_text())
+    assert report["hardware"].endswith("threads)")
+    assert (tmp_path / f"{name}.png").exists() == (name in ("kernels", "ttft", "quality", "workloads"))
+    globals()[f"check_{name}"](report["rows"])
+
+
+def test_benchmarks_time_the_merged_path():
+    model = tiny.model("llama")
+    with models.engine(model, tiny.TOKENIZER) as engine:
+        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
+        tiny.assert_as_hf(engine.generate([1, 2, 3], 3), model, [1, 2, 3], 3)
+
+
+def test_a_kernels_time_leaves_out_python_and_the_flush(monkeypatch):
+    """On a pretend card, where a call costs 100 us of Python, the kernel 3 us, the flush 40 and a replay 10."""
+    clock, captured = [0.0], []
+
+    def launch(device_us, host_us=100):
+        clock[0] += (host_us + device_us) / 1e6
+        captured.append(device_us)
+
+    def capture(work):
+        captured.clear()
+        work()
+        return lambda total=sum(captured): launch(total, host_us=10)  # noqa: B008
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(devices, "has_graphs", lambda device: True)
+    monkeypatch.setattr(devices, "Recorder", lambda device: types.SimpleNamespace(capture=capture))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: types.SimpleNamespace(L2_cache_size=8))
+    monkeypatch.setattr(torch, "empty", lambda *args, **options: types.SimpleNamespace(zero_=lambda: launch(40)))
+    assert timing.kernel_ms(lambda: launch(3), CPU) == pytest.approx(0.003)
+
+
+@tiny.needs_kernels
+def test_every_timed_kernel_can_be_captured(with_graphs):
+    cases = list(kernels.Cases(ops.load("triton"), models.config_of("toy"), tiny.DEVICE).all([32]))
+    for case in cases:
+        devices.Recorder(tiny.DEVICE).capture(case.ours)
+    assert len(cases) == 16
+
+
+@pytest.mark.parametrize("name", ["kernels", "awq", "tune"])
+def test_on_a_t4_what_needs_the_kernels_is_skipped(name, monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "resolve", lambda name: torch.device("cuda:0"))
+    monkeypatch.setattr(devices, "capability", lambda device: 75)
+    monkeypatch.setattr(devices, "describe", lambda device: "T4")
+    monkeypatch.setattr(devices, "using", lambda device: torch.no_grad())
+    monkeypatch.setattr(ops, "interpreting", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["bench", name, "--out", str(tmp_path)])
+    pytest.importorskip("triton")
+    assert bench.main() == 0
+    assert "this card is sm_75" in json.loads((tmp_path / f"{name}.json").read_text())["skipped"]
+    assert models.dtype_for(torch.device("cuda:0")) == torch.float16
+
+
+def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_path, capsys):
+    (tests := tmp_path / "test_some.py").write_text(
+        "import pytest\ndef test_good(): pass\ndef test_bad(): assert 1 == 2, 'unequal'\ndef test_off(): pytest.skip()"
+    )
+    parts = {
+        "tests": card.Part(f"pytest -p tests.conftest {tests}"),
+        "broken": card.Part("bench host --no-such-flag"),
+        "sound": card.Part("bench eviction --requests 50"),
+    }
+    monkeypatch.setattr(card, "PARTS", parts)
+    assert card.run(["tests", "broken"], CPU, tmp_path, False, None) == 1
+    assert capsys.readouterr().err == "not completed: tests, broken\n"
+    assert card.run(["sound"], CPU, tmp_path, False, None) == 0
+    report, text = json.loads((tmp_path / "card.json").read_text()), (tmp_path / "card.md").read_text()
+    assert [part["outcome"] for part in report["parts"].values()] == ["failed", "failed", "passed"]
+    assert report["parts"]["tests"]["tests"] == {"passed": 1, "failed": 1, "skipped": 1}
+    facts = (
+        devices.describe(CPU),
+        f"torch: {torch.__version__[:4]}",
+        "test_bad: AssertionError: unequal",
+        "--no-such-flag",
+    )
+    assert [fact for fact in (*facts, report["parts"]["sound"]["title"]) if fact not in text] == []
+
+    assert card.run(["sound"], CPU, tmp_path, True, 1e-4) == 1  # another set-up, and no time
+    parts = json.loads((tmp_path / "card.json").read_text())["parts"]
+    assert {name: part["outcome"] for name, part in parts.items()} == {"sound": "out of time"}
+
+
+def test_cards_parts_name_tests_that_exist():
+    paths = [word for part in card.PARTS.values() for word in part.command.split() if word.startswith("tests/")]
+    assert [path for path in paths if not (Path(__file__).parents[1] / path).exists()] == [] != paths
+
+
+@tiny.needs_kernels
+def test_tuning_finds_the_cheapest_tile_and_rejects_a_wrong_one():
+    from bench import tune
+    from kvboost_triton.kernels import attention, tiles
+
+    start = tiles.attention_tiles(86, 64, torch.float16)
+    best, _ = tune.search(
+        start.prefill, "prefill", lambda tile: 9 + abs(tile.keys - 16) + abs(tile.rows - 64) + tile.warps
+    )
+    assert best == start.prefill._replace(rows=64, keys=16, edge_keys=16, warps=4)
+    case = kernels.Cases(ops.load("triton"), models.config_of("SmolLM2-135M"), tiny.DEVICE).attention(1, 16, 64)
+    other = start._replace(prefill=best)
+    assert tune.time_tiles(other, [case], lambda work: 2.0) == pytest.approx(2)
+    broken = case._replace(ours=lambda: [case.ours()[0] + (attention.attention_tiles(86, 64, torch.half) == other)])
+    assert tune.time_tiles(other, [broken], lambda work: 2.0) == math.inf
