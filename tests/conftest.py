@@ -28,6 +28,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
+    parser.addoption("--slow", action="store_true", help="also run SmolLM2 in Triton's interpreter")
 
 
 def pytest_collection_modifyitems(config, items):

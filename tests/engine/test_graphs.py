@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost_triton import SpeculativeConfig
+from bench.chat import converse
+from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
 from kvboost_triton.model import graphs
 from kvboost_triton.model.loading import Loaded
@@ -121,3 +122,22 @@ def test_a_capture_that_fails_once_is_tried_again(make_engine, monkeypatch):
     with pytest.warns(UserWarning, match="a capture failed"):
         engine.generate([1], 3)
     assert engine.paged_stats()["graph_steps"] == 1
+
+
+def assert_main_job(name, model, document):
+    """A chat with a moved document, on the kernels with fusion, merged projections and graphs."""
+    with KVBoost.from_pretrained(name, backend="triton", dtype="float32", num_blocks=32) as engine:
+        turns, said = converse(engine, document, 3), tiny.statuses(engine)
+    layers = model.config.num_hidden_layers
+    assert not any(status.cause for status in said.values())
+    assert said["fused modules"].state == f"{2 * layers + 1} norms, {layers} activations, {layers} RoPEs"
+    assert said["merged projections"].state == f"{2 * layers} of {2 * layers}"
+    assert all(turn.graph_steps for turn in turns)
+    for turn in turns[:2]:
+        tiny.assert_as_hf(turn.result, model, turn.prompt, 3)
+
+
+def test_the_main_job(tmp_path):
+    model = tiny.model("qwen2", num_hidden_layers=1, layer_types=["full_attention"], num_key_value_heads=1)
+    model.lm_head.weight.data[94:] = 0  # so that it answers in ASCII, which is read back as the same tokens
+    assert_main_job(tiny.saved(model, tmp_path), model, "The library opens at nine, and on Sundays it is shut all day.")

@@ -4,10 +4,9 @@ import itertools
 
 import pytest
 
-from bench.chat import converse
-from kvboost_triton import KVBoost
 from kvboost_triton.cli.scenarios import NOTES
 from tests import tiny
+from tests.engine.test_graphs import assert_main_job
 
 
 def chat(engine, model, messages, questions, length):
@@ -27,16 +26,10 @@ def test_a_chat_reuses_its_history(smol, make_engine):
 
 
 @tiny.needs_kernels
-def test_the_main_job_on_the_tuned_path(smol, with_graphs):
-    """A chat with a moved document: the kernels, fusion, merged projections and graphs."""
-    with KVBoost.from_pretrained(tiny.SMOL, backend="triton", dtype="float32", num_blocks=16) as engine:
-        turns = converse(engine, " ".join(NOTES[0].split()[:44]), 3)
-        said = [status[1:3] for status in tiny.statuses(engine).values()]
-    assert [state for state, _ in said[1:]] == ["on", "61 norms, 30 activations, 30 RoPEs", "60 of 60", "30 of 30"]
-    assert not any(cause for _, cause in said)
-    assert all(turn.graph_steps for turn in turns)
-    for turn in turns[:2]:
-        tiny.assert_as_hf(turn.result, smol[0], turn.prompt, 3)
+def test_the_main_job_on_the_tuned_path(smol, with_graphs, pytestconfig):
+    if tiny.DEVICE.type != "cuda" and not pytestconfig.getoption("slow"):
+        pytest.skip("it takes many minutes in the interpreter: pass --slow")
+    assert_main_job(tiny.SMOL, smol[0], " ".join(NOTES[0].split()[:44]))
 
 
 def test_a_batch_of_unequal_prompts(smol, make_engine):
