@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bench import models
+from bench.inside import Inside
 from bench.timing import Row
 from kvboost_triton import device as devices
 from kvboost_triton import ops
@@ -93,7 +94,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         gc.collect()  # so that a small card holds one copy of the weights at a time
         devices.release_cached(device)
         with KVBoost.from_pretrained(source, device=device, dtype=models.dtype_for(device)) as engine:
-            statuses = engine._worker.call(lambda scheduler: scheduler.model.statuses)
+            statuses = list(Inside(engine).statuses.values())
             converse(engine, " ".join(NOTES), arguments.tokens)  # which captures the graphs
             engine.reset_cache()
             turns = converse(engine, " ".join(NOTES), arguments.tokens)

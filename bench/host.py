@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import models
+from bench.inside import Inside
 from bench.timing import Row, wall_ms
 from kvboost_triton.cli.scenarios import NOTES
 from kvboost_triton.engine import KVBoost
@@ -45,7 +46,7 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
         logits = torch.zeros(len(inputs.keep), 256, device=device)
         return StepOutput(logits, logits.new_ones(len(inputs.tokens)))
 
-    engine._worker.call(lambda scheduler: setattr(scheduler.model, "_compute", compute))
+    vars(Inside(engine).runner)["_compute"] = compute
     return engine
 
 
@@ -88,7 +89,7 @@ def _rows(engine: KVBoost, lengths: list[int], rounds: int) -> Iterator[tuple[st
     whole = [wall_ms(lambda: engine.tokenizer(text, verbose=False), CPU) for _ in range(min(rounds, 5))]
     yield "tokenising that text whole", statistics.median(whole)
 
-    stamps, planning = engine._worker.call(_time_planning)
+    stamps, planning = _time_planning(Inside(engine).scheduler)
     engine.generate_batch(rng.integers(256, size=(REQUESTS, CONTEXT)).tolist(), STEPS)
     yield f"scheduling a decode step of {REQUESTS} requests", statistics.median(planning[-STEPS:])
     yield "that whole step, with sampling and text", 1000 * float(np.median(np.diff(stamps[-STEPS:])))

@@ -15,6 +15,7 @@ import torch
 from transformers import DynamicCache
 
 from bench import models
+from bench.inside import Inside
 
 OnToken = Callable[[int], object]
 
@@ -61,8 +62,8 @@ class Ours(Peer):
         self.engine.warm(text)
 
     def unused_bytes(self) -> int:
-        unused = self.engine._worker.call(lambda own: own.memory.pool.free * own.model.page_bytes)
-        return unused if self.engine.device.type == "cuda" else 0
+        pages = int(self.engine.paged_stats()["free_blocks"]) if self.engine.device.type == "cuda" else 0
+        return pages * Inside(self.engine).runner.page_bytes
 
     def close(self) -> None:
         self.engine.close()

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 
 from bench import cases, models
+from bench.inside import Inside
 from bench.reader import Reader, divergence
 from bench.timing import Row
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.runtime.repair import Repair
-from kvboost_triton.runtime.scheduler import Scheduler
 
 FULL = ("full prefill", None)
 Setting = tuple[str, float | None]  # a strategy, and its ratio if it has one
@@ -41,13 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", default="report", help="the defaults were chosen with --seed tune")
 
 
-def _measure(engine: KVBoost, group: cases.Group, settings: list[Setting], scheduler: Scheduler) -> list[list[Outcome]]:
-    reader = Reader(engine, scheduler)
+def _measure(reader: Reader, group: cases.Group, settings: list[Setting]) -> list[list[Outcome]]:
     full = reader.full(group.cases)
     outcomes = [[Outcome(1.0, 0.0, 1.0, reader.right(own)) for own in full]]
     for strategy, ratio in settings:
         options = EngineOptions.parse({"recompute_strategy": strategy, "recompute_ratio": ratio})
-        readings = reader.repaired(full, Repair(scheduler.model, options, Counter()))
+        readings = reader.repaired(full, Repair(reader.model, options, Counter()))
         outcomes.append(
             [
                 Outcome(own.repaired_share, *divergence(expected, own), reader.right(own))
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                 engine.reset_cache()
                 for document in group.documents:
                     engine.warm(document)
-                measured = engine._worker.call(functools.partial(_measure, engine, group, settings))
+                measured = Inside(engine).call(functools.partial(_measure, Reader(engine), group, settings))
                 for setting, outcomes in zip([FULL, *settings], measured, strict=True):
                     found[setting] += outcomes
             for (strategy, ratio), outcomes in found.items():

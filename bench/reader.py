@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from bench.cases import Case
+from bench.inside import Inside
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.results import Origin
 from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
-from kvboost_triton.runtime.scheduler import Scheduler
 
 ANSWER_TOKENS = 20
 
@@ -41,10 +41,11 @@ class Reading:
 
 
 class Reader:
-    """Use it in the scheduler's thread."""
+    """Reads cases on an engine. Call its methods in the scheduler's thread."""
 
-    def __init__(self, engine: KVBoost, scheduler: Scheduler) -> None:
-        self.engine, self.model, self.memory = engine, scheduler.model, scheduler.memory
+    def __init__(self, engine: KVBoost) -> None:
+        self.engine, self.inside = engine, Inside(engine)
+        self.model, self.memory = self.inside.runner, self.inside.cache
 
     def right(self, reading: Reading) -> bool:
         return reading.case.answer is not None and reading.case.answer in self.engine.tokenizer.decode(reading.answer)
@@ -61,7 +62,7 @@ class Reader:
         return readings
 
     def _read(self, case: Case, repair: Repair | None, forced: list[int]) -> Reading:
-        request = self.engine._request(case.prompt, {"mode": "chunk_kv_reuse" if repair else "baseline"}, 0.0)
+        request = self.inside.request(case.prompt, mode="chunk_kv_reuse" if repair else "baseline")
         place, prefix = self.memory.look_up(request)
         if not self.memory.place(request, place, prefix, spare=0):
             raise RuntimeError("the pool is too small for this benchmark")
@@ -87,9 +88,7 @@ class Reader:
 
     def _finish(self, readings: list[Reading], wanted: Callable[[Reading], bool], keep_logits: bool = False) -> None:
         def going(reading: Reading) -> bool:
-            return (
-                len(reading.answer) < ANSWER_TOKENS and reading.answer[-1] not in self.engine._eos and wanted(reading)
-            )
+            return len(reading.answer) < ANSWER_TOKENS and reading.answer[-1] not in self.inside.eos and wanted(reading)
 
         while active := list(filter(going, readings)):
             for own in active:

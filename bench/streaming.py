@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from bench import dry_run, models
+from bench.inside import Inside
 from bench.timing import Row, Skipped, wall_ms
 from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
@@ -42,7 +43,7 @@ def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tu
     options = {"device": device, "num_blocks": context // 16, "streaming_config": StreamingConfig(budget)}
     with KVBoost.from_pretrained(folder, **options) as engine:
         host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        plan = engine._worker.call(lambda scheduler: scheduler.model.plan)
+        plan = Inside(engine).plan
         assert plan
         prompt = np.random.default_rng(0).integers(200, size=context - DECODE_TOKENS).tolist()
         result = engine.generate(prompt, DECODE_TOKENS, on_token=lambda token: stamps.append(time.perf_counter()))

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from bench import cases, models
+from bench.inside import Inside
 from bench.timing import Row, interleaved, wall_ms
 from kvboost_triton.cache import chunkfile
 from kvboost_triton.cache.chunk import Provenance, prefix_hash
 from kvboost_triton.cli import scenarios
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.identity import identify
-from kvboost_triton.runtime.scheduler import Scheduler
 
 SCORED = 24  # the last tokens of each text
 TOKENS = 1024
@@ -44,18 +44,14 @@ def texts() -> dict[str, list[str]]:
     }
 
 
-def _demote(engine: KVBoost) -> None:
-    engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
-
-
-def _last_logits(engine: KVBoost, tokens: list[int], scheduler: Scheduler) -> Tensor:
-    request = engine._request(tokens, {"mode": "prefix_cache"}, 0.0)
-    place, prefix = scheduler.memory.look_up(request)
-    if prefix.length != len(tokens) - SCORED or not scheduler.memory.place(request, place, prefix, 0):
+def _last_logits(inside: Inside, tokens: list[int]) -> Tensor:
+    request = inside.request(tokens, mode="prefix_cache")
+    place, prefix = inside.cache.look_up(request)
+    if prefix.length != len(tokens) - SCORED or not inside.cache.place(request, place, prefix, 0):
         raise RuntimeError("the text was not found in the cache")
     rows = place.rows(request, place.pending(request))._replace(wants_logits=SCORED)
-    logits = scheduler.model.step([rows]).logits
-    scheduler.memory.release(request, place)
+    logits = inside.runner.step([rows]).logits
+    inside.cache.release(request, place)
     return logits.cpu().double().log_softmax(-1)
 
 
@@ -63,13 +59,14 @@ def quantisation_kl(model: Any, tokenizer: Any, bits: int, samples: list[str]) -
     """The KL of each next-token distribution at a text's end, with all before that quantised."""
     found = []
     with KVBoost(model, tokenizer, kv_cache_bits=bits) as engine:
+        inside = Inside(engine)
         for text in samples:
             tokens = tokenizer.encode(text)
             engine.reset_cache()
             engine.warm(tokens[:-SCORED])
-            expected = engine._worker.call(functools.partial(_last_logits, engine, tokens))
-            _demote(engine)
-            got = engine._worker.call(functools.partial(_last_logits, engine, tokens))
+            expected = inside.call(functools.partial(_last_logits, inside, tokens))
+            Inside(engine).demote()
+            got = inside.call(functools.partial(_last_logits, inside, tokens))
             found.append((expected.exp() * (expected - got)).sum(-1))
     return torch.cat(found)
 
@@ -82,7 +79,7 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
         with start() as host, start(disk_cache_dir=folder, max_cache_bytes=0) as disk:
 
             def load(engine: KVBoost) -> float:
-                _demote(engine)
+                Inside(engine).demote()
                 before = engine.cache_stats()["computed_tokens"]
                 elapsed = wall_ms(lambda: engine.warm(text), engine.device)
                 if engine.cache_stats()["computed_tokens"] > before:
@@ -95,8 +92,8 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
             peers = {"host": lambda: load(host), "disk": lambda: load(disk)}
             peers["computed"] = lambda: wall_ms(lambda: host.generate(text, 0, "baseline"), host.device)
             ms = interleaved(peers, rounds)
-            _demote(host)
-            fp16 = TOKENS * host._worker.call(lambda own: 2 * own.model.layout.row_bytes // own.model.dtype.itemsize)
+            Inside(host).demote()
+            fp16 = TOKENS * 2 * Inside(host).kv[:, :, 0, 0].numel()
             yield "times smaller than fp16", fp16 / host.cache_stats()["host_bytes"]
     for name, value in ms.items():
         yield f"ms a chunk, {name}", value * 128 / TOKENS
@@ -108,7 +105,7 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
     model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity, root = engine._worker.call(lambda own: (identify(own.model, 128), own.memory.root(None, False)))
+        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.root(None, False)
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from bench.inside import Inside
 from kvboost_triton import device as devices
 
 
@@ -78,7 +79,7 @@ def _memory(tensor):
 
 def simulate(engine, ignored=None):
     """Put an engine that has done nothing yet on a simulated stream."""
-    streams, model = SimulatedStreams(ignored), engine._worker.call(lambda scheduler: scheduler.model)
+    streams, model = SimulatedStreams(ignored), Inside(engine).runner
     devices.synchronize(engine.device)  # so the real stream's events have all passed
     streams.buffers = {_memory(buffer) for buffer, _ in model.staging._ring}
     model.staging.streams, model.ops = streams, streams.watch(model.ops)

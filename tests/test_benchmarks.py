@@ -12,6 +12,7 @@ import torch
 
 from bench import __main__ as bench
 from bench import card, kernels, models, timing
+from bench.inside import Inside
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from tests import tiny
@@ -113,7 +114,7 @@ def test_a_benchmark_at_toy_size(name, tmp_path):
 def test_benchmarks_time_the_merged_path():
     model = tiny.model("llama")
     with models.engine(model, tiny.TOKENIZER) as engine:
-        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
+        assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         tiny.assert_as_hf(engine.generate([1, 2, 3], 3), model, [1, 2, 3], 3)
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bench.inside import Inside
 from bench.models import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -116,15 +117,6 @@ def assert_sound(store, held):
     assert store.host.arena.used <= store.host.arena.capacity
 
 
-def inside(engine):
-    return engine._worker.call(lambda scheduler: scheduler)
-
-
-def statuses(engine):
-    """What the engine has said is on, by feature."""
-    return {status.feature: status for status in inside(engine).model.statuses}
-
-
 def saved(model, folder):
     model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
@@ -133,7 +125,7 @@ def saved(model, folder):
 
 def eager_layers(engine):
     """For hooks, which a graph's replay would pass by."""
-    paged = inside(engine).model
+    paged = Inside(engine).runner
     paged.graphs = None
     return paged.module.model.layers
 
@@ -141,14 +133,15 @@ def eager_layers(engine):
 def assert_idle(engine):
     assert engine.paged_stats()["active_blocks"] == 0
     engine.flush()
-    assert not inside(engine).busy
-    engine._worker.call(lambda scheduler: assert_sound(scheduler.memory.store, []))
+    inside = Inside(engine)
+    assert not inside.scheduler.busy
+    inside.call(lambda: assert_sound(inside.store, []))
 
 
 @contextlib.contextmanager
 def watching_steps(engine, before=lambda number: None):
     """Yields a list that gets each step's rows. `before` runs in the scheduler's thread, ahead of each step."""
-    paged, steps = inside(engine).model, []
+    paged, steps = Inside(engine).runner, []
     original = paged.step
 
     def step(parts, *rest):

@@ -39,6 +39,8 @@ def identify(model: PagedModel, chunk_size: int) -> bytes:
         digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
     # Rounded, since devices differ in the last bit.
     frequencies = [own.astype(np.float16).tolist() for own in rope.frequencies(model.module, False)]
-    facts = [model.config.model_type, config, digests, model.layers, frequencies, model.moves_keys]
+    # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
+    layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in model.layers]
+    facts = [model.config.model_type, config, digests, layers, frequencies, model.moves_keys]
     facts += [str(model.dtype), model.layout.bits, chunk_size]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from tests import tiny
 
@@ -102,7 +103,7 @@ def test_tied_weights(held, awq, tmp_path):
     model.config.tie_word_embeddings = True
     assert_loads_as(save(tmp_path, model, tensors, settings), model)
     with KVBoost.from_pretrained(tmp_path, num_blocks=4) as engine:
-        own = tiny.inside(engine).model.module
+        own = Inside(engine).module
         assert (own.lm_head.weight is own.model.embed_tokens.weight) == (held != "both, different")
 
 

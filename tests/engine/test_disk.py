@@ -16,6 +16,7 @@ import pytest
 import safetensors.numpy
 import torch
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
@@ -378,10 +379,20 @@ def test_running_out_of_device_memory_in_a_save(failures, start, restart, monkey
 def test_a_dequantised_chunk_that_leaves_the_pool_before_it_is_written_again(start, tmp_path):
     with start(kv_cache_bits=8) as engine, start(kv_cache_bits=8) as other:
         engine.warm(A)
-        scheduler = tiny.inside(engine)
-        engine._worker.call(lambda _: scheduler.memory.store.demote())
+        inside = Inside(engine)
+        inside.demote()
         engine.flush()
         other.reset_cache()  # so the files are gone, and loading from the host queues them again
-        with tiny.watching_steps(engine, lambda number: scheduler.memory.store.demote()):
+        with tiny.watching_steps(engine, lambda number: inside.store.demote()):
             assert engine.generate(A, 2).cached_tokens == 99
         tiny.assert_idle(engine)
+
+
+def test_the_identity_is_what_it_was_released_as(tmp_path):
+    """For every kind of layer, since the stored samples are of a plain Llama."""
+    identities = {}
+    for kind in "llama", "gemma2", "qwen2", "phi3", "longrope":
+        with samples.engine(tmp_path / kind, 16, kind) as engine:
+            engine.warm([1])
+        identities[kind] = files(tmp_path / kind)[0].name[:16]
+    assert identities == samples.IDENTITIES

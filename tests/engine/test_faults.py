@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton import device as devices
 from tests import tiny
@@ -21,7 +22,7 @@ def illegal_access(*args):
 def test_every_request_ends_and_nothing_more_is_asked_of_the_device(where, llama, monkeypatch, caplog):
     with KVBoost(llama, tiny.TOKENIZER, max_batch_size=1) as engine:
         engine.warm(tiny.tokens(20))
-        model = tiny.inside(engine).model
+        model = Inside(engine).runner
         monkeypatch.setattr(model, where, illegal_access)
         monkeypatch.setattr(devices, "synchronize", illegal_access)
         with pytest.raises(RuntimeError, match=f"{LOST}.*illegal memory access"):
@@ -35,7 +36,7 @@ def test_every_request_ends_and_nothing_more_is_asked_of_the_device(where, llama
 
 def test_an_error_that_leaves_the_context_fails_only_its_request(engine, llama, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(torch.AcceleratorError):
-        patch.setattr(tiny.inside(engine).model, "step", illegal_access)
+        patch.setattr(Inside(engine).runner, "step", illegal_access)
         engine.generate([1, 2], 2)
     tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from bench.inside import Inside
 from kvboost_triton.model import fusion, linears, loading
 from kvboost_triton.model.identity import identify
 from kvboost_triton.model.paged import PagedModel
@@ -39,7 +40,7 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
         _, state, cause, _ = fusion.install(unfused(model, dtype=dtype))
         assert (state, cause) == (f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs", "")
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
-    assert any(hasattr(own, "merged") for own in tiny.inside(engine).model.module.modules()) == (kind != "phi3")
+    assert any(hasattr(own, "merged") for own in Inside(engine).module.modules()) == (kind != "phi3")
     tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from bench.chat import converse
+from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
 from kvboost_triton.model import graphs
@@ -127,7 +128,7 @@ def test_a_capture_that_fails_once_is_tried_again(make_engine, monkeypatch):
 def assert_main_job(name, model, document):
     """A chat with a moved document, on the kernels with fusion, merged projections and graphs."""
     with KVBoost.from_pretrained(name, backend="triton", dtype="float32", num_blocks=32) as engine:
-        turns, said = converse(engine, document, 3), tiny.statuses(engine)
+        turns, said = converse(engine, document, 3), Inside(engine).statuses
     layers = model.config.num_hidden_layers
     assert not any(status.cause for status in said.values())
     assert said["fused modules"].state == f"{2 * layers + 1} norms, {layers} activations, {layers} RoPEs"

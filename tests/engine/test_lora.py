@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from tests import tiny
 from tests.engine import test_awq
@@ -65,7 +66,7 @@ def test_adapters_wait_together_and_take_turns(pages, two, make_engine, llama):
     engine, names, turns = make_engine(num_blocks=pages), ["a", None, "b", "a"], []
     engine.load_adapter("a", two[0][0])
     engine.load_adapter("b", two[1][0])
-    paged = tiny.inside(engine).model
+    paged = Inside(engine).runner
     with tiny.watching_steps(engine, lambda number: turns.append(paged.adapter)):
         results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
     for result, model in zip(results, [two[0][1], llama, two[1][1], two[0][1]], strict=True):
@@ -90,7 +91,7 @@ def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_pat
 
 def test_a_request_under_way_keeps_its_adapter_which_is_then_freed(two, engine):
     engine.load_adapter("a", two[0][0])
-    adapter, generation = weakref.ref(engine._adapters["a"]), engine.submit(PROMPT, 200, adapter="a")
+    adapter, generation = weakref.ref(Inside(engine).adapters["a"]), engine.submit(PROMPT, 200, adapter="a")
     engine.unload_adapter("a")
     tiny.assert_as_hf(generation.result(), two[0][1], PROMPT, 200)
     tiny.assert_idle(engine)

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bench.inside import Inside
 from kvboost_triton import CPUPagedEngine, KVBoost
 from kvboost_triton.model import support
 from tests import tiny
@@ -102,7 +103,7 @@ def test_the_callers_model_is_left_as_it_was(make_engine):
     assert (str(model), model.config.to_dict()) == before[:2]
     assert torch.equal(tiny.hf_logits(model, tiny.tokens(9)), before[2])
     assert (model.training, model.config._attn_implementation) == (True, "eager")
-    assert tiny.inside(engine).model.module.lm_head.weight is model.lm_head.weight
+    assert Inside(engine).module.lm_head.weight is model.lm_head.weight
 
 
 def test_from_pretrained_reads_a_folder(llama, tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench import cases
+from bench.inside import Inside
 from kvboost_triton import KVBoost, RecomputeStrategy
 from kvboost_triton.model import probes
 from kvboost_triton.results import Origin
@@ -21,7 +22,7 @@ UNREPAIRED = {"recompute_strategy": "none", "overlap_k": 0}
 
 
 def warmed(engine, *texts):
-    tiny.inside(engine).model.pool.fill_(torch.nan)
+    Inside(engine).kv.fill_(torch.nan)
     for text in texts or (A, B, C):
         engine.warm(text)
     return engine
@@ -48,7 +49,7 @@ def test_in_one_layer_moved_text_needs_no_repair(kind, make_engine):
 
 @pytest.mark.parametrize(("kind", "shift"), [("gemma3_text", 300), ("smollm3", 300), ("phi", 300), ("longrope", 700)])
 def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
-    paged, long_rope = tiny.inside(make_engine(tiny.model(kind))).model, kind == "longrope"
+    paged, long_rope = Inside(make_engine(tiny.model(kind))).runner, kind == "longrope"
     one, keys = np.ones(1, np.int32), []
     for position in 5, 5 + shift:
         paged.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bench.inside import Inside
 from kvboost_triton.model import overflow
 from tests import tiny
 
@@ -21,7 +22,7 @@ def short_segments(monkeypatch):
 def test_four_times_the_pool(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, num_blocks=8, prefill_chunk_size=100)
-    tiny.inside(engine).model.pool.fill_(torch.nan)
+    Inside(engine).kv.fill_(torch.nan)
     tiny.assert_as_hf(engine.generate(LONG, 12), model, LONG, 12)
     assert engine.paged_stats()["overflow_tokens"] == len(LONG) + 11 - 96
 
@@ -81,7 +82,7 @@ class Largest(TorchDispatchMode):
 
 def test_device_memory_does_not_grow_with_the_context(make_engine):
     engine, sizes = make_engine(num_blocks=8, prefill_chunk_size=16, cuda_graphs=False), []
-    paged = tiny.inside(engine).model
+    paged = Inside(engine).runner
     step = paged.step
 
     def measured(parts):
@@ -114,7 +115,7 @@ def test_a_step_that_does_not_fit_is_halved(engine, llama):
 
 def test_idle_pages_are_given_back_when_halving_is_not_enough(engine, llama):
     engine.warm(LONG)
-    paged = tiny.inside(engine).model
+    paged = Inside(engine).runner
     fail_when(engine, lambda rows: paged.pool.shape[2] > 150)
     prompts = [tiny.tokens(50, 7), tiny.tokens(9, 8), LONG]
     with pytest.warns(UserWarning, match="has shrunk") as warned:
@@ -154,8 +155,8 @@ def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
 def test_the_cache_is_reset_under_a_long_request(pages, make_engine, llama, tmp_path):
     engine = make_engine(num_blocks=pages, disk_cache_dir=tmp_path)
     engine.warm(LONG)
-    with tiny.watching_steps(engine, lambda number: number == 2 and scheduler.memory.reset()):
-        scheduler = tiny.inside(engine)
+    with tiny.watching_steps(engine, lambda number: number == 2 and inside.cache.reset()):
+        inside = Inside(engine)
         engine.generate(LONG, 50)
     tiny.assert_as_hf(engine.generate(LONG, 3), llama, LONG, 3)
 

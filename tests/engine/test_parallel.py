@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from bench.inside import Inside
 from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.model import loading, sharding
@@ -40,8 +41,8 @@ def exercise(engine):
 def job(what):
     """What each rank runs."""
     with KVBoost(varied("qwen2"), tiny.TOKENIZER, tensor_parallel=True, **OPTIONS) as engine:
-        assert (os.environ["RANK"], tiny.inside(engine).model.kv_heads) == ("0", 1)
-        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
+        assert (os.environ["RANK"], Inside(engine).runner.kv_heads) == ("0", 1)
+        assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         if what == "compare":
             with pytest.raises(ValueError, match="fits the pool, under tensor_parallel"):
                 engine.generate(tiny.tokens(641))

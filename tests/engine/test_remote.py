@@ -11,6 +11,7 @@ import traceback
 import pytest
 import safetensors.numpy
 
+from bench.inside import Inside
 from bench.remote import PROGRAM, cache_server
 from kvboost_triton.cache import link, remote
 from kvboost_triton.options import EngineOptions
@@ -53,7 +54,7 @@ def share(engine, *texts, **options):
 
 def wait_until_back(engine):
     deadline = time.monotonic() + 30
-    while not tiny.inside(engine).memory.store.remote.link.takes_writes:
+    while not Inside(engine).tier("remote").link.takes_writes:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -109,7 +110,7 @@ def test_entries_expire_unless_they_are_used(shared, replica):
     shared.client.delete(next(key for key in keys if b":kv:" in key))
     for key in keys:
         shared.client.expire(key, 100)
-    tiny.inside(engine).memory.store.remote._renew_seconds = 0
+    Inside(engine).tier("remote")._renew_seconds = 0
     share(engine, TEXT)
     assert all(shared.client.ttl(key) > 400 for key in keys)
 
@@ -137,7 +138,7 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
         for seed in range(4):
             tiny.assert_as_hf(engine.generate(prompt := tiny.tokens(60, 50 + seed), 2), llama, prompt, 2)
         engine.flush()
-    assert (len(caught), tiny.inside(engine).memory.store.remote.link.outages) == (1, 1)
+    assert (len(caught), Inside(engine).tier("remote").link.outages) == (1, 1)
     shared.process.send_signal(signal.SIGCONT)
     wait_until_back(engine)
     assert engine.generate(TEXT, 1).cached_tokens == 199
@@ -215,5 +216,5 @@ def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
         )
         for seed in itertools.takewhile(lambda _: len(pings) < 8, itertools.count()):
             engine.generate(tiny.tokens(40, seed), 1)
-        assert tiny.inside(engine).memory.store.remote.link.outages == 1
+        assert Inside(engine).tier("remote").link.outages == 1
     wait_until_back(engine)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.inside import Inside
 from kvboost_triton import GenerationMode, KVBoost
 from tests import tiny
 
@@ -49,7 +50,7 @@ def test_a_turn_computes_only_its_new_message(engine, llama):
 def test_a_later_decode_does_not_change_cached_pages(engine, llama):
     text = tiny.tokens(45)
     engine.warm(text)
-    pool = tiny.inside(engine).model.pool
+    pool = Inside(engine).kv
     before = pool[:, :, :3].flatten(2, 3)[:, :, :45].clone()
     for cut in 44, 40, 33, 20:
         assert engine.generate([*text[:cut], 257], 20).cached_tokens == cut
@@ -140,8 +141,8 @@ def test_verify_correctness(make_engine):
     assert not report
     assert report.checks[0].match
 
-    tiny.inside(engine).model.copy_page = lambda source, target, tokens: None
-    tiny.inside(engine).model.pool.zero_()
+    Inside(engine).runner.copy_page = lambda source, target, tokens: None
+    Inside(engine).kv.zero_()
     report = engine.verify_correctness([tiny.tokens(14)], 8)
     assert not report
     assert report.checks[0].kl > 0.01
@@ -167,11 +168,11 @@ def test_any_traffic_on_a_small_pool_gives_transformers_answers(batches, pages, 
         "max_chunks": max_chunks,
     }
     with KVBoost(llama, tiny.TOKENIZER, chunk_size=32, max_batch_size=4, **options) as engine:
-        scheduler = tiny.inside(engine)
-        scheduler.model.pool.fill_(float("nan"))
+        inside = Inside(engine)
+        inside.kv.fill_(float("nan"))
 
         def recount(number):
-            tiny.assert_sound(scheduler.memory.store, [place.pages for place in scheduler.running.values()])
+            tiny.assert_sound(inside.store, [place.pages for place in inside.scheduler.running.values()])
 
         with tiny.watching_steps(engine, recount):
             for batch in batches:

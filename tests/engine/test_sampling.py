@@ -6,6 +6,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.inside import Inside
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.runtime.sampling import Draw, Sampler, filtered, sample
 from tests import tiny
@@ -118,7 +119,7 @@ def test_logprobs_are_the_models_own(engine, llama):
 
 
 def test_a_step_waits_for_the_device_once_whatever_the_batch_asks_for(engine, monkeypatch):
-    waits, paged = [], tiny.inside(engine).model
+    waits, paged = [], Inside(engine).runner
 
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -131,9 +132,9 @@ def test_a_step_waits_for_the_device_once_whatever_the_batch_asks_for(engine, mo
 
     monkeypatch.setattr(paged, "step", unwatched)
     mode = Watching()
-    engine._worker.call(lambda scheduler: mode.__enter__())
+    Inside(engine).call(lambda: mode.__enter__())
     options = {"do_sample": [True, False, True], "logprobs": [None, 0, 5], "repetition_penalty": [1.2, 1, 1.1]}
     results = engine.generate_batch([tiny.tokens(9, seed) for seed in range(3)], 4, top_k=5, **options)
-    engine._worker.call(lambda scheduler: mode.__exit__(None, None, None))
+    Inside(engine).call(lambda: mode.__exit__(None, None, None))
     assert waits == ["cpu"] * 4
     assert [len(result.logprobs[3].top) for result in results[1:]] == [0, 5]

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.runtime.scheduler import ROWS_BESIDE_DECODES
 from tests import tiny
@@ -164,12 +165,12 @@ def test_nan_fails_its_own_request_and_is_not_cached(make_engine):
     with pytest.raises(FloatingPointError, match="NaN"):
         bad.result()
     tiny.assert_as_hf(good.result(), model, tiny.tokens(20), 3)
-    assert all(259 not in chunk.tokens for chunk in tiny.inside(engine).memory.store.index.chunks.values())
+    assert all(259 not in chunk.tokens for chunk in Inside(engine).store.index.chunks.values())
 
 
 def test_resetting_the_cache_under_a_running_request(engine, llama):
-    with tiny.watching_steps(engine, lambda number: number == 5 and scheduler.memory.reset()):
-        scheduler = tiny.inside(engine)
+    with tiny.watching_steps(engine, lambda number: number == 5 and inside.cache.reset()):
+        inside = Inside(engine)
         result = engine.generate(tiny.tokens(70), 40)
     tiny.assert_as_hf(result, llama, tiny.tokens(70), 40)
     assert engine.generate(tiny.tokens(70) + result.output_token_ids, 1).cached_tokens == 109
@@ -187,7 +188,7 @@ def test_many_threads(make_engine, llama):
 
 def test_closing_cancels_requests_and_frees_the_pool(llama):
     with KVBoost(llama, tiny.TOKENIZER) as engine:
-        pool = weakref.ref(tiny.inside(engine).model.pool)
+        pool = weakref.ref(Inside(engine).kv)
         generation = engine.submit(tiny.tokens(9), 2000)
     assert generation.result().finish_reason == "cancelled"
     assert pool() is None
@@ -209,7 +210,7 @@ def test_an_engine_lives_as_long_as_its_requests_and_no_longer(llama):
 
 def test_a_fault_in_the_scheduler_leaves_nobody_waiting(llama):
     with KVBoost(llama, tiny.TOKENIZER) as engine:
-        tiny.inside(engine).memory.look_up = None
+        Inside(engine).cache.look_up = None
         for _ in range(2):
             with pytest.raises(RuntimeError, match="stopped on an error: TypeError"):
                 engine.generate("text")
@@ -229,7 +230,7 @@ def test_a_program_that_never_closes_its_engine_exits_cleanly():
 def test_a_failed_copy_ends_only_its_own_request(engine, llama, monkeypatch):
     engine.warm(tiny.tokens(20))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tiny.inside(engine).model, "copy_page", lambda *args: 1 / 0)
+        patch.setattr(Inside(engine).runner, "copy_page", lambda *args: 1 / 0)
         engine.generate(tiny.tokens(20), 2)
     tiny.assert_as_hf(engine.generate(tiny.tokens(20), 2), llama, tiny.tokens(20), 2)
 

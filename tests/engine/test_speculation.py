@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
 from kvboost_triton.runtime.speculation import Lookup
 from tests import tiny
@@ -33,7 +34,7 @@ def similar(llama, tmp_path_factory):
 
 def cheap(engine):
     """A draft model of the same size would never be worth asking."""
-    tiny.inside(engine).speculator.source.cost = 0.0
+    Inside(engine).scheduler.speculator.source.cost = 0.0
     return engine
 
 
@@ -47,7 +48,7 @@ def drafting(engine, answer, wrong=()):
             drafts[request] = [(answer[n] + (n in wrong)) % 256 for n in range(at, min(at + count, len(answer)))]
         return drafts
 
-    tiny.inside(engine).speculator.source.propose = propose
+    Inside(engine).scheduler.speculator.source.propose = propose
     return engine
 
 
@@ -67,7 +68,7 @@ def test_a_batch_with_a_draft_model_is_unchanged(options, similar, make_engine, 
     drafted, accepted = counts(engine)
     assert 60 < accepted < drafted
     assert (engine.paged_stats()["preemptions"] > 0) == ("num_blocks" in options)
-    assert not tiny.inside(engine).speculator.source._memory.pool.requests.any()
+    assert not Inside(engine).scheduler.speculator.source._memory.pool.requests.any()
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(llama, make_engine, tmp_path):
@@ -85,7 +86,7 @@ def test_rejected_drafts_never_reach_the_cache(wrong, length, llama):
     with KVBoost(llama, tiny.TOKENIZER, chunk_size=16, num_blocks=16, speculative_config=SpeculativeConfig()) as engine:
         assert drafting(engine, answer, wrong).generate(prompt, 50).output_token_ids == answer
         assert counts(engine)[0] > 0
-        chunks = sorted(tiny.inside(engine).memory.store.index.chunks.values(), key=lambda chunk: chunk.start)
+        chunks = sorted(Inside(engine).store.index.chunks.values(), key=lambda chunk: chunk.start)
         assert [token for chunk in chunks for token in chunk.tokens] == prompt + answer[:-1]
         result = engine.generate(prompt + answer, 1)
         tiny.assert_as_hf(result, llama, prompt + answer, 1)
@@ -120,7 +121,7 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
     engine = cheap(make_engine(speculative_config=similar if source == "model" else SpeculativeConfig()))
     if source == "fixed":
         drafting(engine, max(expected, key=expected.get))
-    tiny.inside(engine).speculator._row_cost = 0.0
+    Inside(engine).scheduler.speculator._row_cost = 0.0
     results = engine.generate_batch([prompt] * draws, 3, do_sample=True, top_k=2, seed=list(range(draws)))
     seen = [tuple(result.output_token_ids) for result in results]
     assert sum((seen.count(own) - draws * share) ** 2 / (draws * share) for own, share in expected.items()) < 24.3
@@ -130,7 +131,7 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
 def test_it_backs_off_and_comes_back(make_engine, llama):
     answer = tiny.hf_generate(llama, PROMPTS[0], 400)
     engine = drafting(make_engine(speculative_config=SpeculativeConfig()), answer, wrong=range(200))
-    tiny.inside(engine).speculator.source.cost = 0.3
+    Inside(engine).scheduler.speculator.source.cost = 0.3
     engine.generate(PROMPTS[0], 200)
     assert 0 < counts(engine)[0] < 25
     assert engine.generate(PROMPTS[0], 400).output_token_ids == answer
@@ -201,4 +202,4 @@ def test_a_long_match_is_drafted_without_the_draft_model(similar, make_engine, l
     engine = make_engine(model, speculative_config=similar)  # too dear to be asked
     assert engine.generate([0] * 20, 31).output_token_ids == [0] * 31
     assert counts(engine) == (25, 25)
-    assert not tiny.inside(engine).speculator.source._memory.store.index.chunks
+    assert not Inside(engine).scheduler.speculator.source._memory.store.index.chunks

@@ -10,6 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.model import staging
 from tests import tiny
@@ -46,7 +47,7 @@ class Engine(RuleBasedStateMachine):
         ):
             self.engine = KVBoost(MODEL, tiny.TOKENIZER, **self.options)
         self.streams = simulate(self.engine)
-        tiny.inside(self.engine).model.pool.fill_(torch.nan)
+        Inside(self.engine).kv.fill_(torch.nan)
 
     @rule(prompt=prompts)
     def warm(self, prompt):
@@ -73,20 +74,21 @@ class Engine(RuleBasedStateMachine):
 
     @rule(prompt=prompts, step=st.integers(0, 4), everything=st.booleans())
     def lose_the_cache_under_a_request(self, prompt, step, everything):
-        store = tiny.inside(self.engine).memory.store
+        store = Inside(self.engine).store
         lose = store.clear if everything else store.demote
         with tiny.watching_steps(self.engine, lambda number: number == step and lose()):
             self.generate([prompt], "prefix_cache", 9)
 
     @rule()
     def evict(self):
-        self.engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
+        Inside(self.engine).demote()
         assert self.engine.paged_stats()["used_blocks"] == 0
 
     @invariant()
     def pages_and_budgets(self):
         assert self.engine.paged_stats()["active_blocks"] == 0
-        self.engine._worker.call(lambda scheduler: tiny.assert_sound(scheduler.memory.store, []))
+        inside = Inside(self.engine)
+        inside.call(lambda: tiny.assert_sound(inside.store, []))
         stats = self.engine.cache_stats()
         used = stats["host_bytes"] if self.own_memory else round(stats["hot_memory_mb"] * 1e6)
         assert used <= self.options["max_cache_bytes"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from bench import dry_run, models
+from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
 from kvboost_triton.model import checkpoint, planner
@@ -53,7 +54,7 @@ def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_eng
 def test_one_copy_a_layer_for_a_whole_batch_and_prefetch_runs_on(deep, make_engine):
     engine = make_engine(deep, streaming_config=StreamingConfig(keep_first_k=1, keep_last_k=1))
     engine.generate([1], 1)
-    streams, model = simulate(engine), tiny.inside(engine).model
+    streams, model = simulate(engine), Inside(engine).runner
     engine.generate_batch([tiny.tokens(9, seed) for seed in range(4)], 3)
     assert streams.copies == 3 * 5
     assert [source.data_ptr() for _, _, source in streams.queued] == [
@@ -66,7 +67,7 @@ def test_one_copy_a_layer_for_a_whole_batch_and_prefetch_runs_on(deep, make_engi
 def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engine):
     engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=20)
     streams = simulate(engine)
-    mlp = tiny.inside(engine).model.module.model.layers[layer].mlp
+    mlp = Inside(engine).module.model.layers[layer].mlp
     with mlp.register_forward_hook(lambda *args: 1 / 0), pytest.raises(ZeroDivisionError):
         engine.generate(PROMPT, 2)
     with tiny.paused(engine, 1) as reached:
@@ -93,7 +94,7 @@ def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, dee
 def test_the_plan_keeps_as_many_layers_as_fit_and_spreads_them(deep):
     def plan(budget):
         with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=StreamingConfig(budget)) as engine:
-            return tiny.inside(engine).model.plan
+            return Inside(engine).plan
 
     with pytest.raises(ValueError, match="too small") as refusal:
         plan(1000)
@@ -110,12 +111,12 @@ def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypat
     deep.save_pretrained(tmp_path)
     tiny.TOKENIZER.save_pretrained(tmp_path)
     with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=ALL) as engine:
-        least = tiny.inside(engine).model.plan.device_bytes
+        least = Inside(engine).plan.device_bytes
     monkeypatch.setattr("kvboost_triton.device.has_own_memory", lambda device: True)
     monkeypatch.setattr("kvboost_triton.model.placing.devices.free_bytes", lambda device: least)
     monkeypatch.setattr("kvboost_triton.model.placing._is_there", lambda model, device: False)
     with KVBoost.from_pretrained(tmp_path, num_blocks=8) as engine:
-        assert len(tiny.inside(engine).model.plan.streamed) == 7
+        assert len(Inside(engine).plan.streamed) == 7
         tiny.assert_as_hf(engine.generate(PROMPT, 3), deep, PROMPT, 3)
 
 
@@ -155,7 +156,7 @@ def test_closing_frees_the_weights_without_a_collection(deep):
             deep, tiny.TOKENIZER, dtype="bfloat16", streaming_config=StreamingConfig(keep_first_k=1)
         ) as engine:
             engine.generate(PROMPT, 2)
-            model = tiny.inside(engine).model
+            model = Inside(engine).runner
             held = model.streamer.slots[0], model.streamer._layers[0].host, model.module.lm_head.weight
             held = list(map(weakref.ref, held))
         assert [own() for own in held] == [None] * 3

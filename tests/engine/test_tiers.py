@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from bench.inside import Inside
 from bench.tiers import quantisation_kl, texts
 from kvboost_triton.runtime.verify import compare
 from tests import tiny
@@ -16,12 +17,12 @@ BACKENDS = ["torch", pytest.param("triton", marks=tiny.needs_kernels)]
 
 
 def demote(engine):
-    engine._worker.call(lambda scheduler: scheduler.memory.store.demote())
-    tiny.inside(engine).model.pool.fill_(torch.nan)
+    Inside(engine).demote()
+    Inside(engine).kv.fill_(torch.nan)
 
 
 def count_launches(engine):
-    model, counts = tiny.inside(engine).model, Counter()
+    model, counts = Inside(engine).runner, Counter()
 
     def counting(name, kernel):
         return lambda *args: counts.update({name: 1, f"{name} tokens": int((args[1] >= 0).sum())}) or kernel(*args)
@@ -96,7 +97,7 @@ def test_a_cards_host_budget_holds_to_the_byte(spare, kept, make_engine, monkeyp
     engine = make_engine(max_cache_bytes=64 * ROW + spare)
     assert engine.warm(A).chunks_stored == 4  # the pool is outside the budget
     demote(engine)
-    assert sum(map(len, tiny.inside(engine).memory.store.host.arena._slabs)) <= 64 * ROW + spare
+    assert sum(map(len, Inside(engine).store.host.arena._slabs)) <= 64 * ROW + spare
     assert engine.generate(A, 1).cached_tokens == kept
 
 
@@ -123,8 +124,8 @@ def test_a_system_prompt_in_steady_use_outlasts_a_flood_of_both_tiers(make_engin
 
 def test_chunks_know_the_norm_of_their_keys(engine):
     engine.warm(A[:32])
-    (chunk,) = tiny.inside(engine).memory.store.index.chunks.values()
-    keys = tiny.inside(engine).model.pool[1, 0, chunk.pages.tolist()]
+    (chunk,) = Inside(engine).store.index.chunks.values()
+    keys = Inside(engine).kv[1, 0, chunk.pages.tolist()]
     assert chunk.key_norm == pytest.approx(float(keys.norm(dim=(2, 3)).mean()), rel=1e-5)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench import dry_run, models
+from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton import device as devices
 from kvboost_triton.model import checkpoint, linears, loading, placing, planner
@@ -65,7 +66,7 @@ def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, with_
         card_with(free)
         with KVBoost.from_pretrained(tmp_path, num_blocks=8, backend="triton") as engine:
             tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
-            plan, said = tiny.inside(engine).model.plan, tiny.statuses(engine)
+            plan, said = Inside(engine).plan, Inside(engine).statuses
             assert (plan.table_bytes > 0, engine.paged_stats()["graph_steps"]) == (on_host, 2 * graphs)
         assert (said["merged projections"].state, said["resident layers"].state) == ("4 of 4", "2 of 2")
         assert ("embedding is on the host" in str(said["resident layers"].cause)) == on_host
@@ -114,11 +115,11 @@ def test_with_no_memory_to_merge_in_the_engine_still_starts(llama, monkeypatch, 
 
     monkeypatch.setattr(torch, "cat", only_small)
     with KVBoost.from_pretrained(tiny.saved(llama, tmp_path)) as engine:
-        assert tiny.statuses(engine)["merged projections"][1:3] == ("2 of 4", "there was no memory to merge them in")
+        assert Inside(engine).statuses["merged projections"][1:3] == ("2 of 4", "there was no memory to merge them in")
         tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
 
 
 def test_loading_under_inference_mode(llama, tmp_path):
     with torch.inference_mode(), KVBoost.from_pretrained(tiny.saved(llama, tmp_path)) as engine:
-        assert tiny.statuses(engine)["merged projections"].state == "4 of 4"
+        assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)

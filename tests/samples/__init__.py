@@ -10,10 +10,17 @@ from tests import tiny
 
 FOLDER = Path(__file__).parent
 TEXT = [1 + 37 * index % 251 for index in range(45)]
+IDENTITIES = {
+    "llama": "059c0e321af2433e",
+    "gemma2": "c38967b20d48b5db",
+    "qwen2": "fcff472e4a17ed63",
+    "phi3": "ab0863ff2f07828e",
+    "longrope": "9fc5d5927851bda5",
+}
 
 
-def engine(folder, bits, **options):
-    model = tiny.model("llama")
+def engine(folder, bits, kind="llama", **options):
+    model = tiny.model(kind)
     with torch.no_grad():  # weights that no library's random numbers can change
         for number, (_, weight) in enumerate(sorted(model.named_parameters())):
             values = (np.arange(weight.numel()) + 1000 * number) ** 2 % 1009
