@@ -19,7 +19,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.cli.scenarios import NOTES
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.model.status import Status
+from kvboost_triton.loading.status import Status
 from kvboost_triton.results import GenerationResult
 
 # The largest difference allowed in an exact turn, as a share of the logits' spread.

@@ -22,10 +22,12 @@ from torch.utils._pytree import tree_leaves
 from bench import models
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from kvboost_triton.model import checkpoint, graphs, linears, loading
+from kvboost_triton.layers import linear as linears
+from kvboost_triton.loading import awq_checkpoint, pretrained
+from kvboost_triton.loading.awq_formats import scheme_of
+from kvboost_triton.loading.memory_plan import Plan, aligned
+from kvboost_triton.model import graphs
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.planner import Plan, aligned
-from kvboost_triton.model.quantised import scheme_of
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
@@ -42,7 +44,7 @@ def write_checkpoint(folder: Path, config: Any) -> int:
     write_config(folder, config)
     models.byte_tokenizer().save_pretrained(folder)
     scheme, header, size = scheme_of(SETTINGS), {}, 0
-    for key, weight in checkpoint.skeleton(config, torch.float16).named_parameters():
+    for key, weight in awq_checkpoint.skeleton(config, torch.float16).named_parameters():
         tensors = {key: (tuple(weight.shape), "F16")}
         if key.endswith("proj.weight"):
             shapes = scheme.shapes(weight.shape[1], weight.shape[0], scheme.groups(weight.shape[1]))
@@ -98,7 +100,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
     """Load, read a whole context in one step and decode, with default options but for the pool and the budget."""
     given = {"dtype": "float16", "num_blocks": context // 16, "device": "cpu"}
     options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
-    loaded = loading.load(str(folder), options, {})
+    loaded = pretrained.load(str(folder), options, {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
         stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))
@@ -109,7 +111,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         )
         stack.enter_context(mock.patch.object(ops, "choose", lambda *_: ops.load("triton")))
         stack.enter_context(meter)
-        paged = PagedModel(loading.adopt(loaded, options), options)
+        paged = PagedModel(pretrained.adopt(loaded, options), options)
         assert paged.plan
         merged = linears.merge(paged.module, paged.device, (), paged.streamer is not None)
         paged.allocate(paged.plan.pages)
@@ -132,7 +134,7 @@ def host_memory_at_load(shape: str, layers: int | None = None) -> float:
     options = EngineOptions(device="cpu", dtype="float16", num_blocks=1, streaming_config=streaming)
     with tempfile.TemporaryDirectory() as folder:
         size, before = write_checkpoint(Path(folder), config), status("VmRSS")
-        loading.adopt(loading.load(folder, options, {}), options)
+        pretrained.adopt(pretrained.load(folder, options, {}), options)
     return (status("VmHWM") - before) / size
 
 

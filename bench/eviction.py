@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from bench.timing import Row
-from kvboost_triton.cache.pool import PagePool
+from kvboost_triton.cache.pages import PagePool
 from kvboost_triton.cache.store import Chain, ChunkStore
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Layout

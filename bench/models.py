@@ -13,7 +13,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.cli.scenarios import SCENARIOS
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.model.loading import Loaded
+from kvboost_triton.loading.pretrained import Loaded
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 _SHAPES = {

@@ -20,7 +20,7 @@ from bench.timing import Row
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.runtime.repair import Repair
+from kvboost_triton.reuse.repair import Repair
 
 FULL = ("full prefill", None)
 Setting = tuple[str, float | None]  # a strategy, and its ratio if it has one

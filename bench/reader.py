@@ -17,7 +17,7 @@ from bench.cases import Case
 from bench.inside import Inside
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.results import Origin
-from kvboost_triton.runtime.repair import Repair
+from kvboost_triton.reuse.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
 
 ANSWER_TOKENS = 20

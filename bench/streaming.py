@@ -17,7 +17,7 @@ from bench.inside import Inside
 from bench.timing import Row, Skipped, wall_ms
 from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.model.planner import Plan
+from kvboost_triton.loading.memory_plan import Plan
 from kvboost_triton.options import StreamingConfig
 
 DECODE_TOKENS = 17

@@ -11,19 +11,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from kvboost_triton import device as devices
-from kvboost_triton.model import loading, lora, sharding, support
-from kvboost_triton.model.preparing import prepare
+from kvboost_triton.layers import lora
+from kvboost_triton.loading import parallel, pretrained, sharding, sizing, support
+from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
-from kvboost_triton.runtime import parallel, sizing, stats, verify
-from kvboost_triton.runtime.drafting import DraftModel
+from kvboost_triton.runtime import stats, verify
+from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.generation import Generation
-from kvboost_triton.runtime.prompts import Prompt, PromptEncoder
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
-from kvboost_triton.runtime.text import Detokenizer, clause_ends
 from kvboost_triton.runtime.worker import Worker
+from kvboost_triton.text.detokenizer import Detokenizer, clause_ends
+from kvboost_triton.text.prompts import Prompt, PromptEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -38,11 +39,11 @@ class KVBoost:
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
-        loaded = options.pop("_loaded", None) or loading.Loaded(model)
+        loaded = options.pop("_loaded", None) or pretrained.Loaded(model)
         parsed = self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
-        loading.check_kind(model)
+        pretrained.check_kind(model)
         draft, config = None, parsed.speculative_config
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
@@ -79,9 +80,9 @@ class KVBoost:
         names = [name for name in (model_name_or_path, options.pop("model_name", None)) if name is not None]
         if len(names) != 1 or not isinstance(names[0], str | os.PathLike):
             raise ValueError("from_pretrained() takes one model: a name on the Hugging Face Hub, or a folder")
-        hub = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
+        hub = {name: options.pop(name) for name in pretrained.HUB_OPTIONS if name in options}
         parsed = cls._parse(options)
-        loaded = loading.load(os.fspath(names[0]), parsed, hub)
+        loaded = pretrained.load(os.fspath(names[0]), parsed, hub)
         options["device"] = devices.resolve(parsed.device)
         return cls(loaded.model, loaded.tokenizer, _loaded=loaded, **options)
 

@@ -93,5 +93,5 @@ def smol():
 @pytest.fixture
 def small_buffers(monkeypatch):
     """So that a transfer takes several turns of the staging buffers, and host memory comes in several slabs."""
-    monkeypatch.setattr("kvboost_triton.model.staging.BUFFER_BYTES", 10_000)
+    monkeypatch.setattr("kvboost_triton.kv.staging.BUFFER_BYTES", 10_000)
     monkeypatch.setattr("kvboost_triton.cache.arena.SLAB_BYTES", 25_001)

@@ -1,1 +1,1 @@
-"""Pages, chunks, matching, eviction and tiers. Knows no model."""
+"""Which text is where."""

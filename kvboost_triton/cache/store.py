@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import Chunk, Provenance, Tokens, common_length, content_hash, loose_root, prefix_hash
-from kvboost_triton.cache.disk import DiskTier
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.host import HostTier
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.pool import PagePool
-from kvboost_triton.cache.remote import RemoteTier
+from kvboost_triton.cache.pages import PagePool
 from kvboost_triton.cache.tier import Carrier, Tier
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.storage.disk import DiskTier
+from kvboost_triton.storage.remote import RemoteTier
 
 DEFAULT_CACHE_BYTES = 2 << 30
 ABSENT = -1

@@ -16,7 +16,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.cli import engine_options
 from kvboost_triton.cli.scenarios import SCENARIOS, Scenario
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.model import loading
+from kvboost_triton.loading import pretrained
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import GenerationResult, Origin
 
@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
     options, console = engine_options(arguments), Console(highlight=False)
     if options.get("tensor_parallel"):
         raise ValueError("the demo runs in one process; `generate` and `serve` take --tensor-parallel")
-    loaded = loading.load(arguments.model, EngineOptions.parse(options), {})
+    loaded = pretrained.load(arguments.model, EngineOptions.parse(options), {})
     model, tokenizer = loaded.model, loaded.tokenizer
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")

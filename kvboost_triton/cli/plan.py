@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.cli import chosen
-from kvboost_triton.model import fusion, linears, loading, planner, preparing, status
+from kvboost_triton.layers import linear as linears
+from kvboost_triton.loading import fusion, memory_plan, prepare, pretrained, status
+from kvboost_triton.loading.memory_plan import Plan
+from kvboost_triton.loading.placement import HOST, Placed
+from kvboost_triton.loading.status import Status
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.placing import HOST, Placed
-from kvboost_triton.model.planner import Plan
-from kvboost_triton.model.status import Status
 from kvboost_triton.options import EngineOptions
 
 LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # typical bytes a second
@@ -23,10 +24,10 @@ LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # ty
 
 def run(arguments: argparse.Namespace) -> int:
     options = EngineOptions.parse(chosen(arguments, EngineOptions))
-    device, model, plan = devices.resolve(options.device), loading.outline(arguments.model, options), None
+    device, model, plan = devices.resolve(options.device), pretrained.outline(arguments.model, options), None
     if options.streaming_config or devices.has_own_memory(device):
         free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
-        plan = planner.make_plan(model, options, model.dtype.itemsize, free)
+        plan = memory_plan.make_plan(model, options, model.dtype.itemsize, free)
     print(f"{arguments.model}, through from_pretrained()")
     print(status.table(_statuses(model, options, device, plan)), end="\n\n")
     if plan:
@@ -53,14 +54,16 @@ def _statuses(model: PreTrainedModel, options: EngineOptions, device: torch.devi
     if plan and not devices.has_own_memory(device):
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
     else:
-        kernels = preparing.kernel_status(options, device, [shape._replace(**real) for shape in miniature.shapes])
-    why_no_graphs = "they need the Triton kernels" if kernels.cause else planner.graph_obstacle(config, options, plan)
+        kernels = prepare.kernel_status(options, device, [shape._replace(**real) for shape in miniature.shapes])
+    why_no_graphs = (
+        "they need the Triton kernels" if kernels.cause else memory_plan.graph_obstacle(config, options, plan)
+    )
     return [
         kernels,
-        preparing.graph_status(options, device, why_no_graphs),
+        prepare.graph_status(options, device, why_no_graphs),
         fusion.install(miniature),
         linears.merge(model, HOST, (), bool(plan and plan.streamed)),
-        preparing.layer_status(options, plan, config.num_hidden_layers),
+        prepare.layer_status(options, plan, config.num_hidden_layers),
     ]
 
 

@@ -1,1 +1,1 @@
-"""Loading a Hugging Face model and running it on paged attention. Knows no cache index."""
+"""One step on the device."""

@@ -16,18 +16,19 @@ from torch.utils.hooks import RemovableHandle
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.batch import Ints, PagedBatch
-from kvboost_triton.model import hook, rope
+from kvboost_triton.kv.staging import Staging
+from kvboost_triton.layers import attention as hook
+from kvboost_triton.layers import rope
+from kvboost_triton.layers.attention import Layer
+from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.loading.awq_formats import PackedLinear
+from kvboost_triton.loading.memory_plan import graph_obstacle
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.loading.status import Status
+from kvboost_triton.loading.support import TESTED, UnsupportedModel
 from kvboost_triton.model.graphs import Graphs
-from kvboost_triton.model.hook import Layer
-from kvboost_triton.model.lora import Adapter
-from kvboost_triton.model.placing import Placed
-from kvboost_triton.model.planner import graph_obstacle
-from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.ranks import Ranks, mirrored
-from kvboost_triton.model.staging import Staging
-from kvboost_triton.model.status import Status
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
-from kvboost_triton.model.support import TESTED, UnsupportedModel
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Layout, Record
 from kvboost_triton.rotation import Frequencies

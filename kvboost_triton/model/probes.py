@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, slots_of
-from kvboost_triton.model.hook import Layer, StopForward
+from kvboost_triton.layers.attention import Layer, StopForward
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.ranks import mirrored
 from kvboost_triton.model.step import Rows

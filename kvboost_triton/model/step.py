@@ -11,7 +11,7 @@ from torch import Tensor
 from kvboost_triton.batch import Ints
 
 if TYPE_CHECKING:
-    from kvboost_triton.model.overflow import Overflow
+    from kvboost_triton.kv.overflow import Overflow
 
 
 class Rows(NamedTuple):

@@ -1,1 +1,1 @@
-"""Requests, the scheduler that runs them, and sampling."""
+"""Who runs, and when."""

@@ -14,15 +14,15 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Tokens
 from kvboost_triton.cache.store import Chain
 from kvboost_triton.cache.windows import Span
-from kvboost_triton.model.lora import Adapter
-from kvboost_triton.model.overflow import Overflow
+from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model.sampling import Choice, Sampler
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import GenerationResult, Origin, Piece, TokenLogprob
+from kvboost_triton.reuse.revisits import History
 from kvboost_triton.runtime.generation import Channel
-from kvboost_triton.runtime.revisits import History
-from kvboost_triton.runtime.sampling import Choice, Sampler
-from kvboost_triton.runtime.text import Detokenizer
+from kvboost_triton.text.detokenizer import Detokenizer
 
 
 def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.complaints import Complaints
+from kvboost_triton.loading.memory_plan import PLANNED_ROWS
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.planner import PLANNED_ROWS
+from kvboost_triton.model.sampling import Choice, Draw, choose
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.reuse.fetch import CacheChanged
+from kvboost_triton.reuse.manager import Memory
+from kvboost_triton.reuse.repair import Repair
 from kvboost_triton.runtime import stats
-from kvboost_triton.runtime.fetching import CacheChanged
-from kvboost_triton.runtime.memory import Memory
 from kvboost_triton.runtime.pressure import Pressure
-from kvboost_triton.runtime.repair import Repair
 from kvboost_triton.runtime.request import Placement, Request
-from kvboost_triton.runtime.sampling import Choice, Draw, choose
 from kvboost_triton.runtime.speculation import Source, Speculator
 from kvboost_triton.runtime.turns import Turns
 

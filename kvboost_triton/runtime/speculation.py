@@ -14,7 +14,7 @@ import numpy as np
 
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.step import Rows
-from kvboost_triton.runtime.memory import Memory
+from kvboost_triton.reuse.manager import Memory
 from kvboost_triton.runtime.request import Placement, Request
 
 # What one more row adds to a step's time, as a share of a step of one row.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from kvboost_triton.model.lora import Adapter
+from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.runtime.request import Request
 

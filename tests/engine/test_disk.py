@@ -18,7 +18,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.model.transfer import Transfer
+from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
 from tests import samples, tiny
 
@@ -354,7 +354,7 @@ def test_reset_erases_files_that_this_engine_has_not_seen(start, tmp_path):
 
 
 def test_a_lock_that_is_never_released(start, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.cache.folder.LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("kvboost_triton.storage.disk_folder.LOCK_SECONDS", 0.05)
     with start() as engine, filelock.FileLock(tmp_path / ".kvboost-lock"), pytest.warns(match="cannot remove"):
         engine.reset_cache()
 

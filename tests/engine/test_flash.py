@@ -7,8 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvboost_triton
-from kvboost_triton import install_flash_attention, ops, uninstall_flash_attention
-from kvboost_triton.model import flash
+from kvboost_triton import flash, install_flash_attention, ops, uninstall_flash_attention
 from tests import tiny
 
 IDS = torch.tensor([tiny.tokens(20, seed) for seed in range(3)], device=tiny.DEVICE)

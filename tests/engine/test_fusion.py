@@ -6,10 +6,11 @@ import torch
 from transformers import DynamicCache
 
 from bench.inside import Inside
-from kvboost_triton.model import fusion, linears, loading
-from kvboost_triton.model.identity import identify
+from kvboost_triton.layers import linear as linears
+from kvboost_triton.loading import fusion, pretrained
+from kvboost_triton.loading.identity import identify
+from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.preparing import prepare
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from tests import tape, tiny
@@ -28,7 +29,7 @@ def varied(kind, **changes):
 
 def unfused(model, **options):
     options = EngineOptions(**options)
-    return PagedModel(loading.adopt(loading.Loaded(model), options), options)
+    return PagedModel(pretrained.adopt(pretrained.Loaded(model), options), options)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -90,7 +91,7 @@ def test_a_layer_decodes_in_at_most_half_of_transformers_launches(kind, own_weig
     for layers in 1, 2:
         changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
         model = tiny.model(kind, num_hidden_layers=layers, **changes)
-        loaded = loading.Loaded(model if own_weights else model.half())
+        loaded = pretrained.Loaded(model if own_weights else model.half())
         paged = prepare(loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False))
         paged.allocate(64)
         one, cache = np.array([600], dtype=np.int32), DynamicCache()

@@ -8,9 +8,9 @@ from bench.chat import converse
 from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
+from kvboost_triton.loading.prepare import prepare
+from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.model import graphs
-from kvboost_triton.model.loading import Loaded
-from kvboost_triton.model.preparing import prepare
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from tests import tape, tiny

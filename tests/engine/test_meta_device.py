@@ -7,12 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kvboost_triton import ops
+from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import probes
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.placing import Placed
+from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, RequestOptions
-from kvboost_triton.runtime.sampling import Draw, Sampler, filtered, sample
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.inside import Inside
 from kvboost_triton import CPUPagedEngine, KVBoost
-from kvboost_triton.model import support
+from kvboost_triton.loading import support
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bench.inside import Inside
-from kvboost_triton.model import overflow
+from kvboost_triton.kv import overflow
 from tests import tiny
 
 LONG = tiny.tokens(4 * 128 + 9, 1)
@@ -136,7 +136,7 @@ def test_when_nothing_helps_the_error_reaches_the_user_and_the_engine_lives_on(m
 
 
 def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
-    from kvboost_triton.runtime import sampling
+    from kvboost_triton.model import sampling
 
     original, failures = sampling.download, [torch.OutOfMemoryError()]
 

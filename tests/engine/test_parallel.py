@@ -12,7 +12,7 @@ import torch
 from bench.inside import Inside
 from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig
-from kvboost_triton.model import loading, sharding
+from kvboost_triton.loading import pretrained, sharding
 from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.options import EngineOptions
 from tests import tiny
@@ -112,12 +112,12 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
     model, options = varied(kind).cpu(), EngineOptions(device="cpu", tensor_parallel=True)
     if kind in REFUSED:
         with pytest.raises(ValueError, match=f"tensor_parallel does not work with .*{REFUSED[kind]}"):
-            loading.adopt(loading.Loaded(model), options)
+            pretrained.adopt(pretrained.Loaded(model), options)
         return
     shares = []
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        shares.append(PagedModel(loading.adopt(loading.Loaded(model), options), options))
+        shares.append(PagedModel(pretrained.adopt(pretrained.Loaded(model), options), options))
     assert [(share.heads, share.kv_heads) for share in shares] == [(2, 1)] * 2
     for name, _, style in sharding._planned(model):
         whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share in shares]

@@ -13,8 +13,9 @@ import safetensors.numpy
 
 from bench.inside import Inside
 from bench.remote import PROGRAM, cache_server
-from kvboost_triton.cache import link, remote
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.storage import remote
+from kvboost_triton.storage import remote_link as link
 from tests import samples, tiny
 
 redis = pytest.importorskip("redis")

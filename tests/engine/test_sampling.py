@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.inside import Inside
+from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.runtime.sampling import Draw, Sampler, filtered, sample
 from tests import tiny
 
 PROMPT = tiny.tokens(30)

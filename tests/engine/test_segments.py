@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from kvboost_triton.runtime import segments
-from kvboost_triton.runtime.segments import Segments, safe_cuts
+from kvboost_triton.text import segments
+from kvboost_triton.text.segments import Segments, safe_cuts
 
 PIECES = [
     *"ab T\n\r\t,.'1é語。\u0301\u2581🦜",

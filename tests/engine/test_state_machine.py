@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.model import staging
+from kvboost_triton.kv import staging
 from tests import tiny
 from tests.streams import simulate
 

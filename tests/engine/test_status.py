@@ -11,7 +11,7 @@ from bench import dry_run, models
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
 from kvboost_triton import device as devices
 from kvboost_triton.cli import main
-from kvboost_triton.model import fusion
+from kvboost_triton.loading import fusion
 from tests import tiny
 
 FEATURES = ["kernels", "CUDA graphs", "fused modules", "merged projections", "resident layers"]

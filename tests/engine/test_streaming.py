@@ -14,7 +14,7 @@ from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
-from kvboost_triton.model import checkpoint, planner
+from kvboost_triton.loading import awq_checkpoint, memory_plan
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 from tests.streams import simulate
@@ -81,7 +81,7 @@ def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engi
 
 @pytest.mark.parametrize(("free_rows", "moves"), [(50, True), (400, False)])
 def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, deep, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.model.planner.FLOPS_PER_LINK_BYTE", free_rows // 2)
+    monkeypatch.setattr("kvboost_triton.loading.memory_plan.FLOPS_PER_LINK_BYTE", free_rows // 2)
     engine, document = make_engine(deep, streaming_config=ALL), tiny.tokens(500, 1)
     streams = simulate(engine)
     engine.warm(document)
@@ -113,8 +113,8 @@ def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypat
     with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=ALL) as engine:
         least = Inside(engine).plan.device_bytes
     monkeypatch.setattr("kvboost_triton.device.has_own_memory", lambda device: True)
-    monkeypatch.setattr("kvboost_triton.model.placing.devices.free_bytes", lambda device: least)
-    monkeypatch.setattr("kvboost_triton.model.placing._is_there", lambda model, device: False)
+    monkeypatch.setattr("kvboost_triton.loading.placement.devices.free_bytes", lambda device: least)
+    monkeypatch.setattr("kvboost_triton.loading.placement._is_there", lambda model, device: False)
     with KVBoost.from_pretrained(tmp_path, num_blocks=8) as engine:
         assert len(Inside(engine).plan.streamed) == 7
         tiny.assert_as_hf(engine.generate(PROMPT, 3), deep, PROMPT, 3)
@@ -174,12 +174,12 @@ def test_weights_that_change_under_a_streamed_engine_are_an_error():
 
 
 def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
-    model = checkpoint.skeleton(models.config_of("Llama-3-8B"), torch.float16)
+    model = awq_checkpoint.skeleton(models.config_of("Llama-3-8B"), torch.float16)
 
     def plan(free, **config):
-        return planner.make_plan(model, EngineOptions(streaming_config=StreamingConfig(**config)), 2, free)
+        return memory_plan.make_plan(model, EngineOptions(streaming_config=StreamingConfig(**config)), 2, free)
 
-    roomy = planner.make_plan(model, EngineOptions(num_blocks=64, cuda_graphs=False), 2, 1 << 40)
+    roomy = memory_plan.make_plan(model, EngineOptions(num_blocks=64, cuda_graphs=False), 2, 1 << 40)
     needed = roomy.device_bytes - model.get_input_embeddings().weight.nbytes
     assert (plan(needed).streamed, plan(needed).pages) == ((), 64)
     assert plan(needed - 1).streamed

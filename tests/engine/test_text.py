@@ -10,8 +10,8 @@ from transformers import LlamaTokenizer
 
 from bench.models import byte_tokenizer
 from kvboost_triton import KVBoost
-from kvboost_triton.runtime.prompts import PromptEncoder
-from kvboost_triton.runtime.text import Detokenizer
+from kvboost_triton.text.detokenizer import Detokenizer
+from kvboost_triton.text.prompts import PromptEncoder
 from tests import tiny
 
 _pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]

@@ -134,7 +134,7 @@ def test_a_failed_copy_to_the_host_is_a_miss_with_one_warning(make_engine, llama
         raise RuntimeError("no")
 
     engine = make_engine(num_blocks=7)
-    monkeypatch.setattr("kvboost_triton.model.transfer.Transfer.save", fail)
+    monkeypatch.setattr("kvboost_triton.kv.transfer.Transfer.save", fail)
     with pytest.warns(UserWarning, match="could not be copied") as warned:
         for text in A, B, A:
             result = engine.generate(text, 2)

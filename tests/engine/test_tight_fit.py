@@ -9,7 +9,8 @@ from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton import device as devices
-from kvboost_triton.model import checkpoint, linears, loading, placing, planner
+from kvboost_triton.layers import linear as linears
+from kvboost_triton.loading import awq_checkpoint, memory_plan, placement, pretrained
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 
@@ -21,7 +22,7 @@ QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}
 def card_with(monkeypatch):
     """Makes the device a card with so many bytes free, which has none of the weights yet."""
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
-    monkeypatch.setattr(placing, "_is_there", lambda model, device: False)
+    monkeypatch.setattr(placement, "_is_there", lambda model, device: False)
     return lambda free: monkeypatch.setattr(devices, "free_bytes", lambda device: int(free))
 
 
@@ -38,11 +39,11 @@ def card_with(monkeypatch):
 def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, card_with, tmp_path):
     config, options = models.config_of(shape, **changes), EngineOptions()
     dry_run.write_config(tmp_path, config)
-    model = loading.outline(str(tmp_path), options) if packed else checkpoint.skeleton(config, torch.bfloat16)
+    model = pretrained.outline(str(tmp_path), options) if packed else awq_checkpoint.skeleton(config, torch.bfloat16)
     card_with(gib * 2**30)
-    plan = placing._plan(model, options, tiny.DEVICE, model.dtype)
+    plan = placement._plan(model, options, tiny.DEVICE, model.dtype)
     assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
-    assert planner.graph_obstacle(config, options, plan) is None
+    assert memory_plan.graph_obstacle(config, options, plan) is None
     assert plan.parts["CUDA graphs"] > 0
     assert plan.device_bytes <= gib * 2**30
 
@@ -60,7 +61,7 @@ def test_the_plan_covers_merging_and_the_graphs(tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
 def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, with_graphs, tmp_path):
     model, options = tiny.model(kind), EngineOptions(num_blocks=8, backend="triton")
-    free = planner.make_plan(model, options, 4, 1 << 40).device_bytes
+    free = memory_plan.make_plan(model, options, 4, 1 << 40).device_bytes
     tiny.saved(model, tmp_path)
     for on_host, graphs in (False, True), (True, True), (True, False):
         card_with(free)
@@ -96,7 +97,7 @@ def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tm
         most.append(sum(cached))
         cached.clear()
 
-    loaded = loading.Loaded(tiny.model("llama"), owned=True)
+    loaded = pretrained.Loaded(tiny.model("llama"), owned=True)
     monkeypatch.setattr(linears, "merge", watched)
     monkeypatch.setattr(devices, "release_cached", release)
     with KVBoost(loaded.model, tiny.TOKENIZER, _loaded=loaded) as engine:

@@ -15,14 +15,16 @@ from transformers import AutoModelForCausalLM
 from bench.models import config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
-from kvboost_triton.model import fusion, linears, probes
+from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.kv.transfer import Transfer
+from kvboost_triton.layers import linear as linears
+from kvboost_triton.loading import fusion
+from kvboost_triton.loading.awq_formats import PackedLinear
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.model import probes
 from kvboost_triton.model.graphs import Graphs, bucket_of
-from kvboost_triton.model.overflow import Overflow
 from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.placing import Placed
-from kvboost_triton.model.quantised import PackedLinear
 from kvboost_triton.model.step import Rows
-from kvboost_triton.model.transfer import Transfer
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
 from kvboost_triton.rotation import Frequencies

@@ -1,0 +1,1 @@
+"""The bytes of KV. Only this package knows how they lie in memory."""

@@ -1,0 +1,102 @@
+"""RoPE for a packed row of tokens from many requests.
+
+transformers picks longrope and dynamic frequencies from the largest position in the row. Here that
+position may belong to another request, so the choice is taken out of its hands.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from kvboost_triton.layers.attention import current_step
+from kvboost_triton.loading.support import UnsupportedModel
+
+
+def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    parameters = config.rope_parameters
+    return [parameters] if "rope_type" in parameters else [own for own in parameters.values() if isinstance(own, dict)]
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """The most tokens in a sequence. For dynamic RoPE, that is where its frequencies would begin to change."""
+    stretched = [
+        int(own["original_max_position_embeddings"] * own["factor"])
+        for own in _parameter_sets(config)
+        if own["rope_type"] == "yarn" and own.get("factor") and own.get("original_max_position_embeddings")
+    ]
+    return max([config.max_position_embeddings, *stretched])
+
+
+def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module:
+    """A copy that keeps for good the frequencies which the original would pick for this position."""
+    frozen: Any = copy.deepcopy(rotary)
+    x, positions = torch.zeros(1, device=device), torch.tensor([[position]], device=device)
+    kinds = getattr(frozen, "rope_type", "default")
+    if device.type != "meta":  # where there are no frequencies to pick from
+        if isinstance(kinds, dict):
+            for layer_type in kinds:
+                frozen(x, positions, layer_type)
+        elif kinds != "default":
+            frozen(x, positions)
+    frozen.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+    return frozen
+
+
+class PackedRotary(nn.Module):
+    """Stands in for a model's rotary module, with each row in its own request's regime."""
+
+    def __init__(self, rotary: nn.Module, long_above: int | None, device: torch.device) -> None:
+        super().__init__()
+        self.brief = _frozen(rotary, 0, device)
+        self.extended = None if long_above is None else _frozen(rotary, long_above, device)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        brief = self.brief(*args, **kwargs)
+        if self.extended is None:
+            return brief
+        long_rows: Tensor = current_step().long_rows[:, None].bool()
+        return tuple(torch.where(long_rows, *pair) for pair in zip(self.extended(*args, **kwargs), brief, strict=True))
+
+
+def install(model: PreTrainedModel, device: torch.device) -> int | None:
+    """Swap the model's rotary modules. Returns the length above which a request uses longrope's long factors."""
+    config = model.config.get_text_config()
+    limits = {
+        own["original_max_position_embeddings"] for own in _parameter_sets(config) if own["rope_type"] == "longrope"
+    }
+    if len(limits) > 1:
+        raise UnsupportedModel(model.config, "its layers change RoPE frequencies at different lengths")
+    long_above = min(limits, default=None)
+    decoder = model.get_decoder()
+    found = [(name, module) for name, module in decoder.named_modules() if "RotaryEmbedding" in type(module).__name__]
+    if not found:
+        raise UnsupportedModel(model.config, "it has no rotary position embedding (RoPE) module")
+    for name, rotary in found:
+        decoder.set_submodule(name, PackedRotary(rotary, long_above, device))
+    return long_above
+
+
+def _frequency_buffers(model: PreTrainedModel, long_rope: bool) -> list[Tensor]:
+    return [
+        buffer
+        for module in model.modules()
+        if isinstance(module, PackedRotary)
+        for name, buffer in (module.extended if long_rope and module.extended else module.brief).named_buffers()
+        if name.endswith("inv_freq") and "original" not in name
+    ]
+
+
+def half_width(model: PreTrainedModel) -> int:
+    """How many pairs of channels RoPE turns."""
+    return max((len(buffer) for buffer in _frequency_buffers(model, False)), default=1)
+
+
+def frequencies(model: PreTrainedModel, long_rope: bool) -> list[np.ndarray]:
+    """Each set of frequencies that the model holds, rounded as the model has them."""
+    return [buffer.cpu().double().numpy() for buffer in _frequency_buffers(model, long_rope)]

@@ -1,0 +1,102 @@
+"""Layers that live in pinned host memory, and pass through a ring of device slots just ahead of their turn."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kvboost_triton import device as devices
+from kvboost_triton.loading.memory_plan import SLOTS, Plan, aligned
+
+Binding = list[tuple[dict[str, Any], str, Tensor]]  # a module's table of parameters or buffers, a name, and its tensor
+
+
+class _Layer(NamedTuple):
+    host: Tensor  # all its bytes
+    at_rest: Binding
+    in_slot: list[Binding]
+
+
+class _Arrival(NamedTuple):
+    layer: int
+    slot: int
+    copied: devices.Event
+
+
+def _bind(binding: Binding) -> None:
+    for table, name, tensor in binding:
+        table[name] = tensor
+
+
+class Streamer:
+    """A slot is refilled as soon as its layer has run. After the last layer comes the first, for the next step."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.streams, self._device = devices.Streams(device), device
+        size = plan.parts["slots for streamed layers"] // SLOTS
+        self.slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
+        for slot in self.slots:
+            self.streams.share(slot)
+        self._layers: list[_Layer] = []
+        self._free = deque((slot, self.streams.computed()) for slot in range(SLOTS))  # each once its event has passed
+        self._coming: deque[_Arrival] = deque()
+        self._running: _Arrival | None = None
+        self._next = 0
+
+    def adopt(self, layer: nn.Module) -> None:
+        """Move the next streamed layer's tensors into one pinned buffer."""
+        own: Binding = [
+            (table, name, tensor)
+            for module in layer.modules()
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+
+        def laid_out(buffer: Tensor) -> Binding:
+            binding, start = Binding(), 0
+            for table, name, tensor in own:
+                view = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                binding.append((table, name, nn.Parameter(view, False) if isinstance(tensor, nn.Parameter) else view))
+                start += aligned(tensor.nbytes)
+            return binding
+
+        host = devices.pinned(sum(aligned(tensor.nbytes) for *_, tensor in own), self._device)
+        at_rest = laid_out(host)
+        for (*_, target), (*_, source) in zip(at_rest, own, strict=True):
+            target.copy_(source.detach())
+        _bind(at_rest)
+        layer.register_forward_pre_hook(functools.partial(self._enter, len(self._layers)))
+        layer.register_forward_hook(self._leave, always_call=True)
+        self._layers.append(_Layer(host, at_rest, list(map(laid_out, self.slots))))
+
+    def _enter(self, layer: int, *_: object) -> None:
+        # After a pass that was cut short, the layers on their way are the wrong ones. No kernel has seen them.
+        while self._coming and self._coming[0].layer != layer:
+            unused = self._coming.popleft()
+            self._free.append((unused.slot, unused.copied))
+        if not self._coming:
+            self._next = layer
+        self._prefetch()
+        self._running = self._coming.popleft()
+        self.streams.compute_waits(self._running.copied)
+        _bind(self._layers[layer].in_slot[self._running.slot])
+
+    def _leave(self, *_: object) -> None:
+        if self._running:
+            _bind(self._layers[self._running.layer].at_rest)
+            self._free.append((self._running.slot, self.streams.computed()))
+            self._running = None
+            self._prefetch()
+
+    def _prefetch(self) -> None:
+        while self._free:
+            (slot, free), host = self._free.popleft(), self._layers[self._next].host
+            self.streams.copies_wait(free)
+            self.streams.copy(self.slots[slot][: len(host)], host)
+            self._coming.append(_Arrival(self._next, slot, self.streams.copied()))
+            self._next = (self._next + 1) % len(self._layers)

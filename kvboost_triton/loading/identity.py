@@ -1,0 +1,46 @@
+"""A name for all that a model's KV depends on, which stays the same from process to process."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost_triton.layers import rope
+from kvboost_triton.model.paged import PagedModel
+
+_PIECE_BYTES = 64 << 20
+_IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+
+
+def _digest(weight: Tensor) -> str:
+    digest = hashlib.sha256(f"{weight.dtype} {list(weight.shape)}".encode())
+    for piece in weight.detach().reshape(-1).view(torch.uint8).split(_PIECE_BYTES):
+        digest.update(piece.cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def identify(model: PagedModel, chunk_size: int) -> bytes:
+    """A hash of the config, every weight, the dtype, the bit width and the chunk size."""
+    # Only what differs from the class's defaults, so that a setting which transformers adds later changes nothing.
+    defaults = type(model.config)().to_dict()
+    config = {
+        name: value
+        for name, value in model.config.to_dict().items()
+        if value != defaults.get(name) and name not in _IRRELEVANT and not name.startswith("_")
+    }
+    weights = model.module.state_dict()
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
+    # Rounded, since devices differ in the last bit.
+    frequencies = [own.astype(np.float16).tolist() for own in rope.frequencies(model.module, False)]
+    # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
+    layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in model.layers]
+    facts = [model.config.model_type, config, digests, layers, frequencies, model.moves_keys]
+    facts += [str(model.dtype), model.layout.bits, chunk_size]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

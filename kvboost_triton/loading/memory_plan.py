@@ -1,0 +1,161 @@
+"""Which layers stay on the device, and which are streamed, within a budget of bytes. It needs only shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from kvboost_triton import w4
+from kvboost_triton.kv import staging
+from kvboost_triton.model import graphs
+from kvboost_triton.options import EngineOptions, StreamingConfig
+
+SLOTS = 2
+ALIGNMENT = 512  # as the allocator has it, so that a kernel sees no difference
+POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
+LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
+PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
+WORKSPACE_BYTES = 256 << 20  # for cuBLAS, compiled kernels, and gaps in the allocator's memory
+# For the graphs' stream, which cuBLAS gives a workspace too, and an allowance for the driver's copy of each launch.
+GRAPH_BYTES, GRAPH_LAYER_BYTES = 32 << 20, 2 << 20
+# A pass costs the longer of its copies and its arithmetic. 50 TFLOP/s over 12.5 GB/s is a typical gaming card.
+FLOPS_PER_LINK_BYTE = 4000
+
+
+class Plan(NamedTuple):
+    budget: int
+    layers: int
+    streamed: tuple[int, ...]
+    parts: dict[str, int]  # the bytes on the device, by what they are for
+    pages: int
+    table_bytes: int  # of the embedding, where that stays on the host
+    bytes_per_pass: int
+    free_rows: int  # a step of up to so many rows takes no longer than the copies do
+    graphs: bool  # whether it has room for them
+    short: bool = False  # whether the budget has cost it a layer, the embedding, pages or graphs
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _bytes(own: Iterable[Tensor], model: PreTrainedModel, itemsize: int) -> int:
+    """As they will be, once cast."""
+    return sum(aligned(t.numel() * (itemsize if t.dtype == model.dtype else t.element_size())) for t in own)
+
+
+def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
+    layers = getattr(model.get_decoder(), "layers", None)
+    return layers if isinstance(layers, nn.ModuleList) else None
+
+
+def is_tied(model: PreTrainedModel) -> bool:
+    """Whether the head uses the embedding's table, which then has to be on the device."""
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
+def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
+    """A bound on what a step holds at once for each row: the MLP's three products, and the norms in fp32."""
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = max(inner, experts * ((getattr(config, "moe_intermediate_size", None) or inner) + config.hidden_size))
+    return 4 * inner * itemsize + 24 * config.hidden_size
+
+
+def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+    """A bound on what an eager step and its sampling hold at once."""
+    config = model.config.get_text_config()
+    rows = options.prefill_chunk_size or PLANNED_ROWS
+    return rows * _row_bytes(config, itemsize) + options.max_batch_size * config.vocab_size * 32
+
+
+def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+    """A bound on what the graphs keep for good. Their pool holds twice the largest step, as sizes do not pack well."""
+    config, drafts = model.config.get_text_config(), options.speculative_config
+    wanted = options.max_batch_size * (1 + (drafts.draft_k if drafts else 0))
+    logits = graphs.padded_count(wanted) * config.vocab_size * itemsize
+    pool = 2 * (graphs.ROWS[-1] * _row_bytes(config, itemsize) + logits)
+    return pool + 2 * logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
+
+
+def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> Plan:
+    """Fit a model to the budget, giving up in turn the embedding, most of the pool, the graphs, and layers.
+
+    What is left over goes to the pool.
+    """
+    asked, config = options.streaming_config or StreamingConfig(), model.config.get_text_config()
+    budget, layers = min(asked.vram_budget_bytes or free, free), layers_of(model)
+    if layers is None:
+        raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
+    sizes = [_bytes(tensors(layer), model, itemsize) for layer in layers]
+    table = 0 if is_tied(model) else _bytes(tensors(model.get_input_embeddings()), model, itemsize)
+    others = _bytes(tensors(model), model, itemsize) - sum(sizes) - table
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    page_bytes = 2 * len(layers) * options.block_size * kv_heads * head_size * itemsize
+    pages = options.num_blocks or -(-min(POOL_TOKENS, config.max_position_embeddings) // options.block_size)
+    scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES
+    weights = sum(own.numel() * (1 if own.is_floating_point() else 2 * own.element_size()) for own in tensors(layers))
+
+    capturable = graphs.obstacle(config, options) is None
+
+    def plan(streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False) -> Plan:
+        moved = sum(sizes[number] for number in streamed)
+        parts = {
+            "resident layers": sum(sizes) - moved,
+            "slots for streamed layers": SLOTS * max((sizes[number] for number in streamed), default=0),
+            "head and other weights": others + table - on_host,
+            "KV pool": pages * page_bytes,
+            "activations": activation_bytes(model, options, itemsize),
+            "CUDA graphs": graph_bytes(model, options, itemsize) if captures else 0,
+            "buffers and workspace": scratch,
+        }
+        free_rows = FLOPS_PER_LINK_BYTE * moved // (2 * weights)
+        return Plan(budget, len(layers), streamed, parts, pages, on_host, moved, free_rows, captures)
+
+    few = options.num_blocks or min(pages, -(-LEAST_POOL_TOKENS // options.block_size))
+    plans = [plan((), pages, 0, capturable), plan((), pages, table, capturable), plan((), few, table, capturable)]
+    plans.append(plan((), few))
+    fitted = asked.keep_first_k is None and asked.keep_last_k is None
+    if fitted:  # evenly spread, so that the link always has a layer to copy while a resident one computes
+        counts = range(1, len(layers) + 1)
+        plans += [plan(tuple(index * len(layers) // count for index in range(count))) for count in counts]
+    elif streamed := tuple(range(asked.keep_first_k or 0, len(layers) - (asked.keep_last_k or 0))):
+        plans = [plan(streamed)]
+    best = next((own for own in plans if own.device_bytes <= budget), None)
+    if best is None:
+        least = min(own.device_bytes for own in plans)
+        what = (
+            f"the budget of {budget} bytes" if budget == asked.vram_budget_bytes else f"the free memory, {free} bytes,"
+        )
+        knobs = ("" if fitted else "keep_first_k, keep_last_k, ") + "prefill_chunk_size, num_blocks or max_batch_size"
+        raise ValueError(
+            f"{what} is too small: this model needs at least {least} ({least / 2**30:.2f} GiB) on the device. "
+            f"A smaller {knobs} lowers that"
+        )
+    short = best is not plans[0]
+    if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise half
+        more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)
+        most = options.max_batch_size * -(-config.max_position_embeddings // options.block_size)
+        best = plan(best.streamed, min(best.pages + more, most), best.table_bytes, best.graphs)
+    return best._replace(short=short)
+
+
+def graph_obstacle(config: PreTrainedConfig, options: EngineOptions, plan: Plan | None) -> str | None:
+    """Why a model on the Triton kernels runs without graphs; None if it has them."""
+    if (cause := graphs.obstacle(config, options)) or plan is None or plan.graphs:
+        return cause
+    if plan.streamed:
+        return "streamed layers are scheduled from the host"
+    return "there is no memory for them; a smaller prefill_chunk_size or max_batch_size leaves more"

@@ -1,0 +1,88 @@
+"""Puts each weight of the engine's own copy of a model where it will live: on the device, or on the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from kvboost_triton import device as devices
+from kvboost_triton.layers.streaming import Streamer
+from kvboost_triton.loading import memory_plan
+from kvboost_triton.loading.awq_checkpoint import Checkpoint
+from kvboost_triton.loading.memory_plan import Plan
+from kvboost_triton.options import EngineOptions
+
+HOST = torch.device("cpu")
+
+
+class Placed(NamedTuple):
+    module: PreTrainedModel
+    device: torch.device
+    plan: Plan | None = None  # set where memory is short, or was budgeted
+    streamer: Streamer | None = None
+    shared: tuple[Tensor, ...] = ()  # the tensors that are still the caller's too
+
+
+def _is_there(model: PreTrainedModel, device: torch.device) -> bool:
+    return all(weight.device == device for weight in model.parameters())
+
+
+def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Plan | None:
+    free = devices.free_bytes(device)
+    if options.streaming_config:
+        return memory_plan.make_plan(model, options, dtype.itemsize, free)
+    if (
+        options.tensor_parallel
+        or not devices.has_own_memory(device)
+        or _is_there(model, device)
+        or memory_plan.layers_of(model) is None
+    ):
+        return None
+    plan = memory_plan.make_plan(model, options, dtype.itemsize, free)
+    return plan if plan.short or plan.device_bytes >= 0.9 * free else None
+
+
+def place(
+    model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype, source: Checkpoint | None
+) -> Placed:
+    """Weights come from `source` if there is one. Those that are already in place stay shared with the caller."""
+    plan, old_dtype = _plan(model, options, device, dtype), model.dtype
+    streamer = Streamer(plan, device) if plan and plan.streamed else None
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = memory_plan.is_tied(model)
+
+    def settle(module: nn.Module, target: torch.device | None) -> None:
+        """One module's own tensors. Buffers keep their dtype, as inv_freq must."""
+        if source:
+            source.fill(module, names[module], target or device)  # a card repacks far faster than the host
+        for name, weight in module._parameters.items():
+            if weight is not None:
+                moved: Tensor = weight.to(target or weight.device, dtype if weight.dtype == old_dtype else None)
+                module._parameters[name] = weight if moved is weight else nn.Parameter(moved.detach(), False)
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = buffer if buffer is None or target is None else buffer.to(target)
+
+    layers = list(memory_plan.layers_of(model) or ())
+    inside = {module for layer in layers for module in layer.modules()}
+    for module in names:
+        if module is head and tied:
+            head.weight = None
+        if module not in inside:
+            settle(module, HOST if module is embedding and plan and plan.table_bytes else device)
+    if tied:
+        head.weight = embedding.weight
+
+    for number, layer in enumerate(tqdm(layers, desc="Loading layers") if source else layers):
+        streamed = plan and number in plan.streamed
+        for module in layer.modules():
+            settle(module, None if streamed else device)
+        if streamer and streamed:
+            streamer.adopt(layer)
+    if source or streamer:
+        devices.release_cached(device)
+    return Placed(model, device, plan, streamer)

@@ -1,0 +1,171 @@
+"""Reads a checkpoint, and makes the engine its own copy of a model's module tree."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from kvboost_triton import device as devices
+from kvboost_triton.loading import awq_checkpoint, gguf_file, internlm, memory_plan, placement, sharding, support
+from kvboost_triton.loading.awq_checkpoint import Checkpoint
+from kvboost_triton.loading.awq_formats import scheme_of
+from kvboost_triton.options import EngineOptions
+
+HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
+
+
+class Loaded(NamedTuple):
+    """A model, and where it came from. By default that is the caller."""
+
+    model: PreTrainedModel
+    tokenizer: Any = None
+    checkpoint: Checkpoint | None = None  # set for a 4-bit model, which is still empty
+    hub: Mapping[str, Any] = {}  # the options for what else is loaded beside it
+    owned: bool = False  # nobody but the engine writes to its weights, or minds where they lie
+
+
+def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+    """The config as it is stored, as transformers has it, and its 4-bit scheme if it has one."""
+    trusted = bool(hub.get("trust_remote_code"))
+    hub = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    mapped = settings.get("model_type") in internlm.MODEL_TYPES
+    config = (
+        internlm.llama_config(settings)
+        if mapped
+        else AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
+    )
+    support.check_config(config, options.strict)
+    if not settings.get("quantization_config"):
+        return settings, config, None
+    scheme = scheme_of(settings["quantization_config"])
+    if getattr(config, "num_experts_per_tok", None):
+        raise support.UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
+    if config.model_type not in support.TESTED or settings["model_type"] == "internlm2":
+        raise ValueError(f"4-bit checkpoints of {settings['model_type']} models are not supported")
+    vars(config).pop("quantization_config", None)
+    return settings, config, scheme
+
+
+def _dtype(settings: dict[str, Any], options: EngineOptions, device: torch.device) -> str:
+    if options.dtype or device.type == "cpu":
+        return options.dtype or "float32"
+    stored = (
+        settings.get("dtype")
+        or settings.get("torch_dtype")
+        or ("float16" if settings.get("quantization_config") else "auto")
+    )
+    return "float16" if stored == "bfloat16" and (devices.capability(device) or 80) < 80 else stored
+
+
+def outline(name: str, options: EngineOptions) -> PreTrainedModel:
+    """An empty model as it would be on a card, from the config alone."""
+    settings, config, scheme = _settings(name, options, {})
+    dtype = _dtype(settings, options, torch.device("meta"))
+    model = awq_checkpoint.skeleton(config, getattr(torch, dtype.replace("auto", "float16")))
+    if scheme:
+        awq_checkpoint.pack_as_configured(model, scheme)
+    return model
+
+
+def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
+    """The model, on the host and in the dtype that it will run in, and its tokenizer.
+
+    A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
+    """
+    if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
+        name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
+    if hub.get("gguf_file"):
+        loaded = Loaded(*gguf_file.load(name, options, dict(hub)))
+    else:
+        loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
+    return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
+
+
+def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
+    settings, config, scheme = _settings(name, options, hub)
+    dtype = _dtype(settings, options, devices.resolve(options.device))
+    trusted = bool(hub.pop("trust_remote_code", False))
+    tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
+    source = None
+    if scheme:
+        model, source = awq_checkpoint.skeleton(config, getattr(torch, dtype)), Checkpoint(name, scheme, hub)
+        source.shape(model)
+    elif settings.get("model_type") in internlm.MODEL_TYPES:
+        model = internlm.as_llama(settings, _read_weights(name, hub), dtype)
+    else:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **hub
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers has made them up
+            raise ValueError(f"{name} lacks the tensor {missing[0]}; if it is quantised, config.json has to say so")
+        return Loaded(model, tokenizer)
+    with contextlib.suppress(OSError):  # the file is optional
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return Loaded(model, tokenizer, source)
+
+
+def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for path in awq_checkpoint.weight_files(name, "model.safetensors", hub):
+        weights |= load_file(path)
+    for path in () if weights else awq_checkpoint.weight_files(name, "pytorch_model.bin", hub):
+        weights |= torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if not weights:
+        raise OSError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+    return weights
+
+
+def check_kind(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel) or not hasattr(model, "generate"):
+        raise ValueError(
+            f"model must be a transformers causal language model, not {type(model).__name__}; "
+            "to load one by name, use from_pretrained()"
+        )
+
+
+def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
+    """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
+    model, source = loaded.model, loaded.checkpoint
+    if model.config.model_type in internlm.MODEL_TYPES and not isinstance(model, internlm.LlamaForCausalLM):
+        original, model = model, internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
+        model.to(original.device).generation_config = original.generation_config
+    support.check_config(model.config, options.strict)
+    places = {str(weight.device) for weight in model.parameters()}
+    if getattr(model.config, "quantization_config", None):
+        raise ValueError("a quantised model has to be loaded by the engine itself, with from_pretrained()")
+    if ("meta" in places and not source) or (len(places) > 1 and options.device is None):
+        raise ValueError(
+            f"the model's weights must be loaded on one device, and they are on {', '.join(sorted(places))}"
+        )
+    device = devices.resolve(options.device or model.device)
+    dtype = getattr(torch, options.dtype) if options.dtype else model.dtype
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
+
+    # deepcopy takes what it finds in its memo as already copied.
+    own = copy.deepcopy(model, {id(shared): shared for shared in memory_plan.tensors(model)}).eval()
+    for module in own.modules():  # a compiled forward is bound to the original
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
+    with devices.using(device), torch.inference_mode(False), torch.no_grad():
+        if options.tensor_parallel:
+            sharding.shard(own, device, quantised=source is not None)
+        placed = placement.place(own, options, device, dtype, source)
+    callers = set() if loaded.owned else set(memory_plan.tensors(model))
+    return placed._replace(shared=tuple(callers.intersection(memory_plan.tensors(own))))

@@ -1,0 +1,80 @@
+"""Cuts a model's linear layers among the ranks, as its own `tp_plan` says.
+
+The shares are plain tensors rather than DTensors, so that everything else treats a rank's model as any other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from kvboost_triton import device as devices
+from kvboost_triton.loading import support
+from kvboost_triton.model.ranks import Ranks, place_in_job
+from kvboost_triton.options import EngineOptions
+
+_AXES = {"colwise": 0, "rowwise": 1}
+
+
+def _refuse(what: str) -> ValueError:
+    return ValueError(f"tensor_parallel does not work with {what}")
+
+
+def on_own_device(options: EngineOptions) -> EngineOptions:
+    """Each rank takes the card of its own number."""
+    place_in_job()
+    if devices.resolve(options.device).type == "mps":
+        raise _refuse("Apple GPUs")
+    if devices.resolve(options.device).type == "cpu":
+        return dataclasses.replace(options, device="cpu")
+    own = f"cuda:{os.environ['LOCAL_RANK']}"
+    if options.device not in (None, "auto", "cuda", own):
+        raise _refuse(f"device={options.device!r}: each rank takes its own card. Choose them with CUDA_VISIBLE_DEVICES")
+    return dataclasses.replace(options, device=str(devices.resolve(own)))
+
+
+def _planned(model: PreTrainedModel) -> Iterator[tuple[str, Any, str]]:
+    """The layers' modules that the plan cuts. The embedding and the head stay whole on every rank."""
+    for name, module in model.named_modules():
+        style = (model.tp_plan or {}).get(re.sub(r"\.\d+\.", ".*.", name), "replicated")
+        if ".layers." in name and not style.startswith("replicated"):
+            yield name, module, style
+
+
+def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None:
+    """Leave this rank's share in the engine's own copy of a model."""
+    (rank, size), config, planned = place_in_job(), model.config.get_text_config(), list(_planned(model))
+    if quantised:
+        raise _refuse("4-bit checkpoints")
+    if getattr(config, "num_experts_per_tok", None):
+        raise _refuse("MoE models")
+    whole = next((f"its plan has {name} as {style}" for name, _, style in planned if style not in _AXES), None)
+    if whole or not planned or config.model_type not in support.TESTED:
+        raise _refuse(f"{config.model_type} models: {whole or 'there is no tested tp_plan for them'}")
+    for name in "num_attention_heads", "num_key_value_heads", "intermediate_size":
+        if (count := getattr(config, name, None) or 0) % size:
+            raise _refuse(f"{size} ranks for this model: its {name}, {count}, does not divide among them")
+    for _, module, style in planned:
+        bias = module.bias if style == "colwise" or rank == 0 else None  # a sum over the ranks must have it once
+        for name, whole_tensor in ("weight", module.weight), ("bias", bias):
+            share = None if whole_tensor is None else whole_tensor.detach()
+            if share is not None and share.ndim > _AXES[style]:
+                share = share.chunk(size, _AXES[style])[rank].to(
+                    device, memory_format=torch.contiguous_format, copy=True
+                )
+            setattr(module, name, None if share is None else nn.Parameter(share, False))
+        module.out_features, module.in_features = module.weight.shape
+
+
+def connect(model: PreTrainedModel, ranks: Ranks) -> None:
+    """From here on, every forward pass needs all the ranks. The trials at load came before, each on its own share."""
+    for _, module, style in _planned(model):
+        if style == "rowwise":
+            module.register_forward_hook(lambda module, args, output: ranks.total(output))

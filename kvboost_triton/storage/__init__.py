@@ -1,0 +1,1 @@
+"""The tiers that outlive the process."""

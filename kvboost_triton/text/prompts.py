@@ -1,0 +1,104 @@
+"""Turns a prompt of any kind into checked token ids."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import numbers
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jinja2
+import numpy as np
+
+from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.options import GenerationMode, RequestOptions
+from kvboost_triton.text.segments import Segments
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
+_DEFAULTS = RequestOptions()
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, vocab_size: int, limit: int, limit_name: str) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        # Truncation is state of a tokenizer, which the caller may be setting in another thread.
+        self.segments = Segments(copy.deepcopy(tokenizer))
+        self._limit, self._limit_name = limit, limit_name
+
+    def encode(self, prompt: Prompt, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
+        """With `reply`, chat messages end in the template's opening of an assistant's turn."""
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise ValueError(f"{_KINDS}, not {type(prompt).__name__}")
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        if options.tools and not isinstance(prompt[0], Mapping):
+            raise ValueError("tools go through the chat template, so the prompt must be a list of chat messages")
+        ids: Sequence[Any] = prompt
+        if isinstance(prompt, str):
+            # Text that has been through a chat template already carries its BOS.
+            bos = self._tokenizer.bos_token
+            ids = self._tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
+        elif isinstance(prompt[0], Mapping):
+            ids = self._tokenize(self._render(prompt, list(options.tools) or None, reply), options, special=False)
+        if not ids:
+            raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
+        if len(ids) > self._limit:
+            raise self._too_long(str(len(ids)))
+        return self._checked(ids)
+
+    def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+                raise ValueError(f"the 'content' of chat message {index} must be a string")
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise ValueError("this tokenizer has no chat template: give the prompt as a string")
+        if tools and "tools" not in self._tokenizer.get_chat_template(tools=tools):
+            raise ValueError("the model's chat template takes no tools")
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tools, tokenize=False, add_generation_prompt=reply
+            )
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def _tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
+        # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
+        length = 8 * self._limit + 4096
+        while True:
+            piece = text[:length]
+            try:
+                piece.encode()
+            except UnicodeEncodeError as error:
+                raise ValueError(f"the prompt is not valid Unicode: {error}") from None
+            ids = self.segments.encode(piece, special, options.cache_salt, options.mode != GenerationMode.BASELINE)
+            if length >= len(text):
+                return ids
+            if len(ids) > self._limit + 256:
+                raise self._too_long(f"more than {self._limit}")
+            length *= 2
+
+    def _checked(self, ids: Sequence[Any]) -> Tokens:
+        with contextlib.suppress(struct.error, TypeError):
+            # Three times as fast as array("i", ids). It lets a bool through, which can only be a 0 or a 1.
+            tokens = ids if isinstance(ids, array) else array("i", struct.pack(f"{len(ids)}i", *ids))
+            values = np.frombuffer(tokens, np.uint32)
+            doubtful = map(ids.__getitem__, np.flatnonzero(values < 2).tolist())
+            if values.max() < self._vocab_size and bool not in map(type, doubtful):
+                return tokens
+        for kind in set(map(type, ids)):
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                hint = "; generate_batch() takes several prompts" if issubclass(kind, str | list) else ""
+                raise ValueError(f"{_KINDS}, and this list holds a {kind.__name__}{hint}")
+        wrong = next(token for token in ids if not 0 <= token < self._vocab_size)
+        raise ValueError(f"token id {wrong} is out of range: the model's ids are 0 to {self._vocab_size - 1}")
+
+    def _too_long(self, count: str) -> ValueError:
+        return ValueError(f"the prompt has {count} tokens, over {self._limit_name}")
