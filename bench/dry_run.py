@@ -20,14 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bench import models
+from bench.inside import bare_runner
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import awq_checkpoint, pretrained
+from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers.streaming import aligned
+from kvboost_triton.loading import awq_checkpoint, merging, pretrained
 from kvboost_triton.loading.awq_formats import scheme_of
-from kvboost_triton.loading.memory_plan import Plan, aligned
+from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.model import graphs
-from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
@@ -90,7 +91,7 @@ class _Meter(TorchDispatchMode):
 
 
 class DryRun(NamedTuple):
-    plan: Plan
+    plan: MemoryPlan
     peak: int  # the most device bytes in use
     graph_bytes: int  # the most that the largest graph holds at once
     merged: str  # how many of the projections
@@ -109,18 +110,20 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         stack.enter_context(
             mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *a, **k: None)
         )
-        stack.enter_context(mock.patch.object(ops, "choose", lambda *_: ops.load("triton")))
         stack.enter_context(meter)
-        paged = PagedModel(pretrained.adopt(loaded, options), options)
-        assert paged.plan
-        merged = linears.merge(paged.module, paged.device, (), paged.streamer is not None)
-        paged.allocate(paged.plan.pages)
+        placed = pretrained.adopt(loaded, options)
+        assert placed.plan
+        for linear in placed.module.modules():
+            if isinstance(linear, PackedLinear):
+                linear.multiply = ops.load("triton").awq_matmul
+        merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
+        runner = bare_runner(placed, ops.load("triton"), placed.plan.pages)
         for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
-            paged.step([Rows(positions % 100, positions, range(context // 16), 1)])
+            runner.forward([Rows(positions % 100, positions, range(context // 16), 1)])
         peak, meter.peak = meter.peak, (before := meter.now)
         positions = np.arange(min(context, graphs.ROWS[-1]), dtype=np.int32)
-        paged.step([Rows(positions, positions, range(context // 16), graphs.padded_count(options.max_batch_size))])
-    return DryRun(paged.plan, peak, meter.peak - before, merged.state)
+        runner.forward([Rows(positions, positions, range(context // 16), graphs.padded_count(options.max_batch_size))])
+    return DryRun(placed.plan, peak, meter.peak - before, merged.state)
 
 
 def host_memory_at_load(shape: str, layers: int | None = None) -> float:

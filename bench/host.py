@@ -42,7 +42,7 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
     config.eos_token_id = None
     engine = KVBoost(AutoModelForCausalLM.from_config(config), tokenizer, device=device, num_blocks=longest // 4 + 4096)
 
-    def compute(inputs: Inputs, *_: object) -> StepOutput:
+    def compute(adapter: object, inputs: Inputs, *_: object) -> StepOutput:
         logits = torch.zeros(len(inputs.keep), 256, device=device)
         return StepOutput(logits, logits.new_ones(len(inputs.tokens)))
 
@@ -52,7 +52,7 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
 
 def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
     """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
-    stamps, times, plan, step = list[float](), list[float](), scheduler._plan, scheduler.model.step
+    stamps, times, plan, step = list[float](), list[float](), scheduler._plan, scheduler.model.forward
 
     def timed(work: Any, *arguments: Any) -> Any:
         started, result = time.perf_counter(), work(*arguments)
@@ -62,7 +62,7 @@ def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
             times.append(times.pop() + times.pop())
         return result
 
-    scheduler._plan, scheduler.model.step = functools.partial(timed, plan), functools.partial(timed, step)
+    scheduler._plan, scheduler.model.forward = functools.partial(timed, plan), functools.partial(timed, step)
     return stamps, times
 
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from kvboost_triton.engine import KVBoost
+from kvboost_triton.kv.pool import KVPool
+from kvboost_triton.layers.streaming import Streamer
+from kvboost_triton.loading import survey
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.model.runner import Runner
+from kvboost_triton.ops import Ops
 
 T = TypeVar("T")
 
@@ -17,15 +25,24 @@ class Inside:
         self._engine = engine
         self.scheduler = engine._worker.call(lambda scheduler: scheduler)
         self.runner, self.cache = self.scheduler.model, self.scheduler.memory
-        self.store = self.cache.store
-        self.module, self.streamer = self.runner.module, self.runner.streamer
-        self.plan, self.statuses = self.runner.plan, {status.feature: status for status in self.runner.statuses}
+        self.pool, self.store = self.runner.pool, self.cache.store
+        self.plan, self.statuses = engine._prepared.plan, {row.feature: row for row in engine._prepared.statuses}
         self.adapters, self.eos = engine._adapters, engine._eos
 
     @property
-    def kv(self) -> Any:
+    def kv(self) -> Tensor:
         """The pool's tensor: [layers, 2, pages, page_size, kv_heads, head_size]."""
-        return self.runner.pool
+        return self.pool.pages
+
+    @property
+    def module(self) -> Any:
+        """The engine's copy of the transformers model."""
+        return self.runner.model.module
+
+    @property
+    def streamer(self) -> Streamer | None:
+        hooks = (hook for module in self.module.modules() for hook in module._forward_hooks.values())
+        return next((hook.__self__ for hook in hooks if isinstance(getattr(hook, "__self__", None), Streamer)), None)
 
     def call(self, job: Callable[[], T]) -> T:
         """Run a job in the scheduler's thread, between two steps."""
@@ -41,3 +58,11 @@ class Inside:
     def request(self, prompt: Any, **options: Any) -> Any:
         """A request that is not submitted."""
         return self._engine._request(prompt, options, 0.0)
+
+
+def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16) -> Runner:
+    """A runner without the trials that need values, so that it also works on the meta device."""
+    model, spec = survey.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
+    runner = Runner(spec, model, KVPool(spec, ops, 16, bits), 32)
+    runner.resize(pages)
+    return runner

@@ -63,7 +63,7 @@ class Ours(Peer):
 
     def unused_bytes(self) -> int:
         pages = int(self.engine.paged_stats()["free_blocks"]) if self.engine.device.type == "cuda" else 0
-        return pages * Inside(self.engine).runner.page_bytes
+        return pages * Inside(self.engine).pool.page_bytes
 
     def close(self) -> None:
         self.engine.close()

@@ -71,7 +71,7 @@ class Reader:
                 raise RuntimeError("no moved text was found, so there is nothing to measure")
             if not repair.can_choose(place):
                 lead = place.rows(request, place.pending(request))
-                self.model.step([lead])
+                self.model.forward([lead])
                 place.advance(lead.positions)
             repair.choose(request, place, len(request.tokens))
             self.memory.settle(request, place)
@@ -80,7 +80,7 @@ class Reader:
         request.tokens.extend(forced)
         self.memory.grow(request, place)
         rows = place.rows(request, positions)._replace(wants_logits=len(forced) + 1)
-        logits = self.model.step([rows]).logits
+        logits = self.model.forward([rows]).logits
         own = logits.argmax(-1).tolist()
         agreed = next((at for at, token in enumerate(forced) if token != own[at]), len(forced))
         request.tokens[length:] = array("i", own[: agreed + 1])
@@ -94,7 +94,7 @@ class Reader:
             for own in active:
                 self.memory.grow(own.request, own.place)
             parts = [own.place.rows(own.request, np.array([len(own.request.tokens) - 1])) for own in active]
-            for own, logits in zip(active, self.model.step(parts).logits, strict=True):
+            for own, logits in zip(active, self.model.forward(parts).logits, strict=True):
                 own.request.tokens.append(int(logits.argmax()))
                 if keep_logits:
                     own.logits.append(logits)

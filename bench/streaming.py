@@ -17,7 +17,7 @@ from bench.inside import Inside
 from bench.timing import Row, Skipped, wall_ms
 from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.loading.memory_plan import Plan
+from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.options import StreamingConfig
 
 DECODE_TOKENS = 17
@@ -36,7 +36,7 @@ def _link_bytes_per_second(device: torch.device) -> float:
     return 1000 * len(host) / statistics.median(times)
 
 
-def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tuple[Plan, int, dict[str, float]]:
+def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tuple[MemoryPlan, int, dict[str, float]]:
     link, stamps = _link_bytes_per_second(device), list[float]()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)

@@ -50,7 +50,7 @@ def _last_logits(inside: Inside, tokens: list[int]) -> Tensor:
     if prefix.length != len(tokens) - SCORED or not inside.cache.place(request, place, prefix, 0):
         raise RuntimeError("the text was not found in the cache")
     rows = place.rows(request, place.pending(request))._replace(wants_logits=SCORED)
-    logits = inside.runner.step([rows]).logits
+    logits = inside.runner.forward([rows]).logits
     inside.cache.release(request, place)
     return logits.cpu().double().log_softmax(-1)
 

@@ -189,11 +189,22 @@ class Recorder:
         return graph.replay
 
 
-def download(tensors: list[Tensor]) -> list[NDArray[np.float32]]:
-    """As fp32, which holds any token id, and with one wait for the device."""
-    flat = torch.cat([own.flatten().float() for own in tensors]).cpu().numpy()
-    ends = list(itertools.accumulate(own.numel() for own in tensors))
-    return [flat[end - own.numel() : end].reshape(own.shape) for own, end in zip(tensors, ends, strict=True)]
+def download(tensors: list[Tensor]) -> Callable[[], list[NDArray[np.float32]]]:
+    """Start one copy of tensors to the host, as fp32, which holds any token id. Returns what waits for it."""
+    flat, shapes = torch.cat([tensor.flatten().float() for tensor in tensors]), [tensor.shape for tensor in tensors]
+    copied = None
+    if flat.is_cuda:
+        with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
+            stream = torch.cuda.current_stream(flat.device)
+            flat, copied = flat.to("cpu", non_blocking=True), stream.record_event()
+
+    def wait() -> list[NDArray[np.float32]]:
+        if copied is not None:
+            copied.synchronize()
+        values, ends = flat.cpu().numpy(), itertools.accumulate(shape.numel() for shape in shapes)
+        return [values[end - shape.numel() : end].reshape(shape) for shape, end in zip(shapes, ends, strict=True)]
+
+    return wait
 
 
 def pinned(size: int, device: torch.device) -> Tensor:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import parallel, pretrained, sharding, sizing, support
+from kvboost_triton.loading import adapters, pretrained, sharding, sizing, support
+from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
@@ -45,30 +46,29 @@ class KVBoost:
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
         pretrained.check_kind(model)
         draft, config = None, parsed.speculative_config
+        # A draft model is loaded first, so that a model which has to be streamed is fitted to what it leaves.
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
-            draft = DraftModel(os.fspath(config.draft_model_id), parsed, device, tokenizer, loaded.hub)
-        paged = prepare(loaded._replace(model=model), parsed)
-        if draft:
-            draft.serve(paged)
-        with devices.using(paged.device):
-            parsed = parallel.join(paged, parsed) if parsed.tensor_parallel else parsed
-            scheduler = Scheduler(paged, parsed, clause_ends(tokenizer), draft)
+            draft = load_draft(os.fspath(config.draft_model_id), parsed, device, tokenizer, loaded.hub)
+        self._prepared = prepare(loaded._replace(model=model), parsed)
+        runner = self._prepared.runner
+        spec, module = runner.spec, runner.model.module
+        with devices.using(spec.device):
+            scheduler = Scheduler(runner, parsed, clause_ends(tokenizer), draft and DraftModel(*draft, spec))
 
         self.tokenizer = tokenizer
-        self.backend: str = paged.ops.name
-        self.device = paged.device
-        settings = paged.module.generation_config
+        self.backend: str = runner.pool.ops.name
+        self.device = spec.device
+        settings = module.generation_config
         support.warn_of_ignored_settings(settings)
         self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
         eos = settings.eos_token_id
         self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
-        self._limit, limit_name = sizing.length_limit(paged, scheduler.memory.pool.size)
-        self._prompts = PromptEncoder(tokenizer, paged.vocab_size, self._limit, limit_name)
+        self._limit, limit_name = sizing.length_limit(runner.pool, parsed.tensor_parallel)
+        self._prompts = PromptEncoder(tokenizer, spec.vocab_size, self._limit, limit_name)
         self._adapters: dict[str, lora.Adapter] = {}
-        shapes, hub = lora.linear_shapes(paged.module), loaded.hub
         self._read_adapter = functools.partial(
-            lora.load, shapes=shapes, device=paged.device, dtype=paged.dtype, hub=hub
+            adapters.load, shapes=adapters.linear_shapes(module), device=spec.device, dtype=spec.dtype, hub=loaded.hub
         )
         self._parallel = parsed.tensor_parallel
         self._worker = Worker(scheduler)
@@ -183,7 +183,7 @@ class KVBoost:
             raise ValueError("tensor_parallel does not work with adapters: merge the adapter into the model first")
         adapter = self._read_adapter(
             os.fspath(path),
-            is_head=lambda weight: self._worker.call(lambda own: lora.is_head(own.model.module, weight)),
+            is_head=lambda weight: self._worker.call(lambda own: adapters.is_head(own.model.model.module, weight)),
         )
         self._worker.call(lambda _: self._rename(name, adapter))
 
@@ -199,7 +199,7 @@ class KVBoost:
 
     def cache_stats(self) -> dict[str, float]:
         return self._worker.call(
-            lambda own: stats.cache_stats(own.memory.counts, own.memory.store, own.model.page_bytes)
+            lambda own: stats.cache_stats(own.memory.counts, own.memory.store, own.model.pool.page_bytes)
         )
 
     def paged_stats(self) -> dict[str, float]:

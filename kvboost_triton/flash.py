@@ -14,10 +14,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton import ops, selfcheck
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.loading import support
-from kvboost_triton.selfcheck import Shape
+from kvboost_triton.ops import Shape
 
 NAME = "kvboost_triton"
 _PREVIOUS = "_attention_before_kvboost_triton"
@@ -39,7 +40,7 @@ def install_flash_attention(model: PreTrainedModel) -> int:
     """Route the model's attention through the kernel, wherever that can run. Returns the number of layers."""
     support.check_config(model.config, strict=False)
     if model.config.model_type not in support.TESTED or not getattr(model, "_supports_attention_backend", False):
-        raise support.UnsupportedModel(model.config, "install_flash_attention takes only the tested architectures")
+        raise UnsupportedModel(model.config, "install_flash_attention takes only the tested architectures")
     if model.config._attn_implementation != NAME:
         setattr(model, _PREVIOUS, model.config._attn_implementation)
         model.config._attn_implementation = NAME
@@ -99,7 +100,7 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
 
 @functools.cache
 def _ops(device: torch.device, shape: Shape) -> ops.Ops:
-    return ops.choose("triton" if ops.interpreting() else "auto", device, [shape])
+    return selfcheck.choose("triton" if ops.interpreting() else "auto", device, [shape])
 
 
 def _attention(

@@ -1,4 +1,4 @@
-"""Chooses between the Triton kernels and their PyTorch twins, once for an engine."""
+"""The set of operations that an engine runs on, as Triton kernels or in PyTorch, and what the kernels need."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton import selfcheck
-from kvboost_triton.selfcheck import Shape
 
 _HOMES = {
     "paged_attention": "attention",
@@ -34,6 +32,20 @@ _HOMES = {
     "awq_matmul": "awq",
     "awq_dequantise": "awq",
 }
+
+
+class Shape(NamedTuple):
+    """All that a compiled kernel depends on."""
+
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    softcap: float | None = None
+    half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
+    bits: int = 16  # of what leaves the pool
+    linears: tuple[tuple[int, int, bool], ...] = ()  # of each kind of 4-bit layer: inputs, groups, and whether biased
 
 
 @dataclass(frozen=True)
@@ -88,36 +100,3 @@ def missing_build_tools() -> str | None:
             "`dnf install gcc python3-devel` on Fedora and RHEL"
         )
     return None
-
-
-@functools.cache
-def _fault(device: torch.device, shape: Shape) -> str | None:
-    try:
-        failed = [outcome for outcome in selfcheck.run(load("triton"), load("torch"), device, shape) if not outcome.ok]
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels, and must not be remembered
-    except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
-        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), missing_build_tools()]))
-    if failed and interpreting() and shape.dtype == torch.bfloat16:
-        return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
-    return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None
-
-
-def why_not_kernels(backend: str, device: torch.device, shapes: Iterable[Shape]) -> str | None:
-    """Why a model of these shapes runs on the twins; None if it runs on the kernels."""
-    if backend == "torch":
-        return "backend is torch"
-    if backend == "auto" and device.type != "cuda":
-        return "the Triton kernels need an NVIDIA card"
-    return obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
-
-
-def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
-    """The operations for a model's shapes. Checking the kernels also compiles all that the model will launch."""
-    if (cause := why_not_kernels(backend, device, shapes)) is None:
-        return load("triton")
-    if backend == "triton":
-        raise RuntimeError(f"backend='triton' cannot be used: {cause}")
-    if backend == "auto" and device.type == "cuda":
-        warnings.warn(f"running on plain PyTorch, which is slower than the Triton kernels: {cause}", stacklevel=2)
-    return load("torch")

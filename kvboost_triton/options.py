@@ -14,6 +14,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 Parser = Callable[[Any], Any]
+DEFAULT_CACHE_BYTES = 2 << 30
 
 
 class GenerationMode(StrEnum):
@@ -224,9 +225,14 @@ class EngineOptions(_Validated):
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:
             raise ValueError(f"chunk_size ({self.chunk_size}) must be a multiple of block_size ({self.block_size})")
-        for name in ("kv_cache_bits", "disk_cache_dir", "remote_cache_url", "streaming_config") * self.tensor_parallel:
-            if getattr(self, name) != getattr(EngineOptions, name):
+        for name in "kv_cache_bits", "disk_cache_dir", "remote_cache_url", "streaming_config":
+            if self.tensor_parallel and getattr(self, name) != getattr(EngineOptions, name):
                 raise ValueError(f"tensor_parallel does not work with {name}")
+
+    @property
+    def host_bytes(self) -> int:
+        """The budget for cached text in host memory."""
+        return DEFAULT_CACHE_BYTES if self.max_cache_bytes is None else self.max_cache_bytes
 
 
 @dataclass(frozen=True)

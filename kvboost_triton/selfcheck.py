@@ -1,48 +1,67 @@
-"""Runs each kernel beside its reference, on the device and in the shape that it is about to serve."""
+"""Chooses between the kernels and their twins, by running each pair on the device at the model's shapes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
+from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.ops import Ops, Shape
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.w4 import Weights
-
-if TYPE_CHECKING:
-    from kvboost_triton.ops import Ops
 
 # The largest error allowed on values of about unit size: a few roundings in that type.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _KEYS = 600  # enough to be split
 
 
-class Shape(NamedTuple):
-    """All that a compiled kernel depends on."""
-
-    dtype: torch.dtype
-    heads: int
-    kv_heads: int
-    head_size: int
-    page_size: int
-    softcap: float | None = None
-    half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
-    bits: int = 16  # of what leaves the pool
-    linears: tuple[tuple[int, int, bool], ...] = ()  # of each kind of 4-bit layer: inputs, groups, and whether biased
-
-
 class Outcome(NamedTuple):
     kernel: str
     error: float
     ok: bool
+
+
+@functools.cache
+def _fault(device: torch.device, shape: Shape) -> str | None:
+    try:
+        failed = [outcome for outcome in run(ops.load("triton"), ops.load("torch"), device, shape) if not outcome.ok]
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernels, and must not be remembered
+    except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
+        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), ops.missing_build_tools()]))
+    if failed and ops.interpreting() and shape.dtype == torch.bfloat16:
+        return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
+    return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None
+
+
+def why_not_kernels(backend: str, device: torch.device, shapes: Iterable[Shape]) -> str | None:
+    """Why a model of these shapes runs on the twins; None if it runs on the kernels."""
+    if backend == "torch":
+        return "backend is torch"
+    if backend == "auto" and device.type != "cuda":
+        return "the Triton kernels need an NVIDIA card"
+    return ops.obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
+
+
+def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
+    """Pick the kernels or the twins. Checking the kernels also compiles all that the model will launch."""
+    if (cause := why_not_kernels(backend, device, shapes)) is None:
+        return ops.load("triton")
+    if backend == "triton":
+        raise RuntimeError(f"backend='triton' cannot be used: {cause}")
+    if backend == "auto" and device.type == "cuda":
+        warnings.warn(f"running on plain PyTorch, which is slower than the Triton kernels: {cause}", stacklevel=2)
+    return ops.load("torch")
 
 
 def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> list[Outcome]:
@@ -97,7 +116,7 @@ def _pairs(
 
     weight = random() / 4
     yield "RMSNorm", 2 * tolerance, kernels.rms_norm(q, weight, 0.1), reference.rms_norm(q, weight, 0.1)
-    gated = [_joined([ops.gated_activation(k, v / 4, kind) for kind in KINDS]) for ops in (kernels, reference)]
+    gated = [_joined([side.gated_activation(k, v / 4, kind) for kind in KINDS]) for side in (kernels, reference)]
     yield "gated activation", 2 * tolerance, gated[0], gated[1]
 
     ours, theirs = pool.clone(), pool.clone()
@@ -134,16 +153,16 @@ def _pairs(
         products = [kernels.awq_matmul(x[:rows], weights, bias) for rows in counts]
         yield "4-bit product", 2 * tolerance, torch.cat(products), torch.cat([truth[:rows] for rows in counts])
 
-    distances = [ops.deviation(v, pool[0, 1], slots) / v[0].numel() for ops in (kernels, reference)]
+    distances = [side.deviation(v, pool[0, 1], slots) / v[0].numel() for side in (kernels, reference)]
     yield "deviation", TOLERANCE[torch.float32], distances[0], distances[1]
 
     # A probe sees the pool as pages of one token.
     keys, values = pool[0].flatten(1, 2)[:, :, None]
     q, batch = random(3, shape.heads), PagedBatch.build([[7, 290, _KEYS - 1]], [range(_KEYS)], upload)
     options, masses = {"scale": shape.head_size**-0.5, "softcap": shape.softcap}, []
-    for ops in kernels, reference:
-        lse = ops.paged_attention(q, keys, values, batch, return_lse=True, **options)[1]
-        masses.append(ops.attention_mass(q, keys, lse, batch, **options))
+    for side in kernels, reference:
+        lse = side.paged_attention(q, keys, values, batch, return_lse=True, **options)[1]
+        masses.append(side.attention_mass(q, keys, lse, batch, **options))
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
 

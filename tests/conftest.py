@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvboost_triton import KVBoost, ops
+from kvboost_triton import KVBoost, ops, selfcheck
 from kvboost_triton import device as devices
 from tests import tape, tiny
 
@@ -40,8 +40,8 @@ def pytest_collection_modifyitems(config, items):
 def twins_on_an_old_card(monkeypatch):
     """Without the warning that says so, which would be an error here."""
     if tiny.OLD_CARD:
-        choose = ops.choose
-        monkeypatch.setattr(ops, "choose", lambda name, *rest: choose(name.replace("auto", "torch"), *rest))
+        choose = selfcheck.choose
+        monkeypatch.setattr(selfcheck, "choose", lambda name, *rest: choose(name.replace("auto", "torch"), *rest))
 
 
 @pytest.fixture

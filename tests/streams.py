@@ -79,14 +79,14 @@ def _memory(tensor):
 
 def simulate(engine, ignored=None):
     """Put an engine that has done nothing yet on a simulated stream."""
-    streams, model = SimulatedStreams(ignored), Inside(engine).runner
+    streams, inside = SimulatedStreams(ignored), Inside(engine)
     devices.synchronize(engine.device)  # so the real stream's events have all passed
-    streams.buffers = {_memory(buffer) for buffer, _ in model.staging._ring}
-    model.staging.streams, model.ops = streams, streams.watch(model.ops)
-    if model.streamer:
-        model.streamer.streams = streams
-        streams.buffers |= set(map(_memory, model.streamer.slots))
-        for module in model.module.modules():
+    streams.buffers = {_memory(buffer) for buffer, _ in inside.pool.staging._ring}
+    inside.pool.staging.streams, inside.pool.ops = streams, streams.watch(inside.pool.ops)
+    if inside.streamer:
+        inside.streamer.streams = streams
+        streams.buffers |= set(map(_memory, inside.streamer.slots))
+        for module in inside.module.modules():
             module.register_forward_pre_hook(
                 lambda own, args: streams.note([*own.parameters(False), *own.buffers(False)])
             )

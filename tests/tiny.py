@@ -125,9 +125,8 @@ def saved(model, folder):
 
 def eager_layers(engine):
     """For hooks, which a graph's replay would pass by."""
-    paged = Inside(engine).runner
-    paged.graphs = None
-    return paged.module.model.layers
+    Inside(engine).runner.graphs = None
+    return Inside(engine).module.model.layers
 
 
 def assert_idle(engine):
@@ -141,19 +140,19 @@ def assert_idle(engine):
 @contextlib.contextmanager
 def watching_steps(engine, before=lambda number: None):
     """Yields a list that gets each step's rows. `before` runs in the scheduler's thread, ahead of each step."""
-    paged, steps = Inside(engine).runner, []
-    original = paged.step
+    runner, steps = Inside(engine).runner, []
+    original = runner.forward
 
     def step(parts, *rest):
         before(len(steps))
         steps.append([part.positions.tolist() for part in parts])
         return original(parts, *rest)
 
-    paged.step = step
+    runner.forward = step
     try:
         yield steps
     finally:
-        del paged.step
+        del runner.forward
 
 
 @contextlib.contextmanager

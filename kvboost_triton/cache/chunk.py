@@ -9,11 +9,10 @@ from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
-from typing import TypeAlias
 
 import numpy as np
 
-Tokens: TypeAlias = "array[int]"  # of typecode "i"
+from kvboost_triton.batch import Tokens
 
 
 def root_hash(*identity: object) -> bytes:

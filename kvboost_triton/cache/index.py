@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from kvboost_triton.cache.chunk import Chunk, Tokens
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.windows import WindowIndex
 
 

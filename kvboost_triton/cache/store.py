@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.chunk import Chunk, Provenance, Tokens, common_length, content_hash, loose_root, prefix_hash
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, content_hash, loose_root, prefix_hash
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.host import HostTier
 from kvboost_triton.cache.index import ChunkIndex
@@ -20,7 +21,6 @@ from kvboost_triton.options import EngineOptions
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
 
-DEFAULT_CACHE_BYTES = 2 << 30
 ABSENT = -1
 
 
@@ -64,8 +64,7 @@ class ChunkStore:
         self.packs = carrier.layout.bits < 16
         # What an idle page takes of the host's budget.
         self._idle_bytes = 0 if devices.has_own_memory(carrier.device) else carrier.layout.row_bytes * self.page_size
-        budget = DEFAULT_CACHE_BYTES if options.max_cache_bytes is None else options.max_cache_bytes
-        self.host = HostTier(budget, options, carrier, self._lost)
+        self.host = HostTier(options.host_bytes, options, carrier, self._lost)
         shared = (options, carrier, self.index, self._lost)
         self.remote = RemoteTier(identity, *shared) if identity and options.remote_cache_url else None
         self.disk = DiskTier(identity, *shared) if identity and options.disk_cache_dir else None

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost_triton.cache.chunk import Chunk, Tokens, common_length
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk, common_length
 
 WINDOW, STRIDE = 32, 16
 MIN_SPAN = WINDOW + STRIDE  # so long a match always holds an indexed window

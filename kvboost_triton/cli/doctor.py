@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
-    shape = selfcheck.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),))
+    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),))
     name = str(dtype).removeprefix("torch.")
     try:
         outcomes = selfcheck.run(ops.load("triton"), ops.load("torch"), device, shape)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import argparse
 import copy
-import dataclasses
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
+from kvboost_triton import ops
 from kvboost_triton.cli import chosen
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import fusion, memory_plan, prepare, pretrained, status
-from kvboost_triton.loading.memory_plan import Plan
-from kvboost_triton.loading.placement import HOST, Placed
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, status, survey
+from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading.placement import HOST
 from kvboost_triton.loading.status import Status
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.options import EngineOptions
 
 LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # typical bytes a second
@@ -37,37 +37,41 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _miniature(config: PreTrainedConfig, options: EngineOptions) -> PagedModel:
+def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
     config = copy.deepcopy(config)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "vocab_size": 64}
     config.update(sizes | {"intermediate_size": 32, "moe_intermediate_size": 8, "pad_token_id": None})
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    return PagedModel(Placed(model, HOST), dataclasses.replace(options, backend="torch"))
+    return survey.survey(model, HOST)
 
 
-def _statuses(model: PreTrainedModel, options: EngineOptions, device: torch.device, plan: Plan | None) -> list[Status]:
-    config, miniature = model.config, _miniature(model.config, options)
+def _statuses(
+    model: PreTrainedModel, options: EngineOptions, device: torch.device, plan: MemoryPlan | None
+) -> list[Status]:
+    config, (miniature, spec) = model.config, _miniature(model.config)
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     real = {"dtype": model.dtype, "heads": config.num_attention_heads, "kv_heads": kv_heads}
     if plan and not devices.has_own_memory(device):
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
     else:
-        kernels = prepare.kernel_status(options, device, [shape._replace(**real) for shape in miniature.shapes])
+        kernels = status.of_kernels(
+            options, device, [shape._replace(**real) for shape in survey.kernel_shapes(model, spec, options)]
+        )
     why_no_graphs = (
         "they need the Triton kernels" if kernels.cause else memory_plan.graph_obstacle(config, options, plan)
     )
     return [
         kernels,
-        prepare.graph_status(options, device, why_no_graphs),
-        fusion.install(miniature),
-        linears.merge(model, HOST, (), bool(plan and plan.streamed)),
-        prepare.layer_status(options, plan, config.num_hidden_layers),
+        status.of_graphs(options, device, why_no_graphs),
+        fusion.install(miniature, spec, ops.load("torch")),
+        merging.merge(model, HOST, (), bool(plan and plan.streamed)),
+        status.of_layers(options, plan, config.num_hidden_layers),
     ]
 
 
-def _print_plan(plan: Plan, options: EngineOptions) -> None:
+def _print_plan(plan: MemoryPlan, options: EngineOptions) -> None:
     resident = plan.layers - len(plan.streamed)
     print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")

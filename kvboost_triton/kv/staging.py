@@ -14,7 +14,7 @@ BUFFER_BYTES = 32 << 20
 
 
 class Staging:
-    """While one buffer is copied, the kernels work on the other."""
+    """Hands out the two buffers in turn: while one is copied, the kernels work on the other."""
 
     def __init__(self, device: torch.device, least_bytes: int, multiple: int) -> None:
         self.streams = devices.Streams(device)

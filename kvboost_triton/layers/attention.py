@@ -5,28 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from kvboost_triton.kv.spec import Attend, LayerSpec
+
 NAME = "kvboost_triton_engine"
-
-
-class Layer(NamedTuple):
-    """How one layer attends."""
-
-    number: int
-    scale: float
-    window: int | None
-    softcap: float | None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"scale": self.scale, "window": self.window, "softcap": self.softcap}
-
-
-Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]
 
 
 class StopForward(Exception):
@@ -34,7 +20,7 @@ class StopForward(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardPass:
     """What the model's modules need to know about the forward pass that they are in."""
 
     attend: Attend
@@ -44,13 +30,13 @@ class Step:
     products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
 
 
-# Some architectures drop unknown keywords on the way down to attention, so the step travels beside the call.
-STEP: ContextVar[Step] = ContextVar("step")
+# Some architectures drop unknown keywords on the way down to attention, so this travels beside the call.
+CURRENT: ContextVar[ForwardPass] = ContextVar("forward_pass")
 
 
-def current_step() -> Step:
+def current_pass() -> ForwardPass:
     try:
-        return STEP.get()
+        return CURRENT.get()
     except LookupError:
         raise RuntimeError("this is an engine's private copy of the model; call the engine's methods") from None
 
@@ -68,15 +54,16 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or others.get("s_aux") is not None:
         raise NotImplementedError("its attention has a mask or learned sinks of its own")
-    number: Any = module.layer_idx
-    layer = Layer(number, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
     q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    step = current_step()
-    if step.angles and step.attend_unturned:
-        cos, sin = (own[0, :, : own.shape[2] // 2] for own in step.angles)  # their second halves repeat the first
-        step.angles.clear()
-        return step.attend_unturned(layer, q, k, v, cos, sin)[None], None
-    return step.attend(layer, q, k, v)[None], None
+    number: Any = module.layer_idx
+    _, heads, head_size = q.shape
+    scale = head_size**-0.5 if scaling is None else scaling
+    layer, forward_pass = LayerSpec(number, scale, sliding_window, softcap, heads, *k.shape[1:]), current_pass()
+    if forward_pass.angles and forward_pass.attend_unturned:
+        cos, sin = (table[0, :, : table.shape[2] // 2] for table in forward_pass.angles)  # the halves are equal
+        forward_pass.angles.clear()
+        return forward_pass.attend_unturned(layer, q, k, v, cos, sin)[None], None
+    return forward_pass.attend(layer, q, k, v)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -14,21 +14,23 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvboost_triton.layers.attention import current_step
-from kvboost_triton.loading.support import UnsupportedModel
+from kvboost_triton.kv.spec import UnsupportedModel
+from kvboost_triton.layers.attention import current_pass
 
 
 def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
     parameters = config.rope_parameters
-    return [parameters] if "rope_type" in parameters else [own for own in parameters.values() if isinstance(own, dict)]
+    return (
+        [parameters] if "rope_type" in parameters else [kind for kind in parameters.values() if isinstance(kind, dict)]
+    )
 
 
 def context_length(config: PreTrainedConfig) -> int:
     """The most tokens in a sequence. For dynamic RoPE, that is where its frequencies would begin to change."""
     stretched = [
-        int(own["original_max_position_embeddings"] * own["factor"])
-        for own in _parameter_sets(config)
-        if own["rope_type"] == "yarn" and own.get("factor") and own.get("original_max_position_embeddings")
+        int(rope["original_max_position_embeddings"] * rope["factor"])
+        for rope in _parameter_sets(config)
+        if rope["rope_type"] == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings")
     ]
     return max([config.max_position_embeddings, *stretched])
 
@@ -60,7 +62,7 @@ class PackedRotary(nn.Module):
         brief = self.brief(*args, **kwargs)
         if self.extended is None:
             return brief
-        long_rows: Tensor = current_step().long_rows[:, None].bool()
+        long_rows: Tensor = current_pass().long_rows[:, None].bool()
         return tuple(torch.where(long_rows, *pair) for pair in zip(self.extended(*args, **kwargs), brief, strict=True))
 
 
@@ -68,7 +70,7 @@ def install(model: PreTrainedModel, device: torch.device) -> int | None:
     """Swap the model's rotary modules. Returns the length above which a request uses longrope's long factors."""
     config = model.config.get_text_config()
     limits = {
-        own["original_max_position_embeddings"] for own in _parameter_sets(config) if own["rope_type"] == "longrope"
+        rope["original_max_position_embeddings"] for rope in _parameter_sets(config) if rope["rope_type"] == "longrope"
     }
     if len(limits) > 1:
         raise UnsupportedModel(model.config, "its layers change RoPE frequencies at different lengths")

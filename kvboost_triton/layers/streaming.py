@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton import device as devices
-from kvboost_triton.loading.memory_plan import SLOTS, Plan, aligned
+
+SLOTS = 2
+ALIGNMENT = 512  # as the allocator has it, so that a kernel sees no difference
 
 Binding = list[tuple[dict[str, Any], str, Tensor]]  # a module's table of parameters or buffers, a name, and its tensor
 
@@ -27,18 +29,21 @@ class _Arrival(NamedTuple):
     copied: devices.Event
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def _bind(binding: Binding) -> None:
     for table, name, tensor in binding:
         table[name] = tensor
 
 
 class Streamer:
-    """A slot is refilled as soon as its layer has run. After the last layer comes the first, for the next step."""
+    """Copies each layer to a slot that an earlier one has left. After the last comes the first, for the next step."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, slot_bytes: int, device: torch.device) -> None:
         self.streams, self._device = devices.Streams(device), device
-        size = plan.parts["slots for streamed layers"] // SLOTS
-        self.slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
+        self.slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
         for slot in self.slots:
             self.streams.share(slot)
         self._layers: list[_Layer] = []
@@ -49,7 +54,7 @@ class Streamer:
 
     def adopt(self, layer: nn.Module) -> None:
         """Move the next streamed layer's tensors into one pinned buffer."""
-        own: Binding = [
+        loaded: Binding = [
             (table, name, tensor)
             for module in layer.modules()
             for table in (module._parameters, module._buffers)
@@ -59,15 +64,15 @@ class Streamer:
 
         def laid_out(buffer: Tensor) -> Binding:
             binding, start = Binding(), 0
-            for table, name, tensor in own:
+            for table, name, tensor in loaded:
                 view = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 binding.append((table, name, nn.Parameter(view, False) if isinstance(tensor, nn.Parameter) else view))
                 start += aligned(tensor.nbytes)
             return binding
 
-        host = devices.pinned(sum(aligned(tensor.nbytes) for *_, tensor in own), self._device)
+        host = devices.pinned(sum(aligned(tensor.nbytes) for *_, tensor in loaded), self._device)
         at_rest = laid_out(host)
-        for (*_, target), (*_, source) in zip(at_rest, own, strict=True):
+        for (*_, target), (*_, source) in zip(at_rest, loaded, strict=True):
             target.copy_(source.detach())
         _bind(at_rest)
         layer.register_forward_pre_hook(functools.partial(self._enter, len(self._layers)))

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from kvboost_triton.loading.awq_formats import PackedLinear, Scheme, repack
+from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading.awq_formats import Scheme, repack
 from kvboost_triton.loading.memory_plan import is_tied
 
 _PIECE = 32 << 20

@@ -6,36 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from kvboost_triton import ops, w4
+from kvboost_triton import w4
+from kvboost_triton.layers.linear import PackedLinear
 
 _TAKEN = "the engine takes AutoAWQ gemm and gemv, and compressed-tensors pack-quantized, in 4 bits"
-
-
-class PackedLinear(nn.Module):
-    """Stands in for an nn.Linear. It is made empty, on the meta device."""
-
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor
-    bias: Tensor | None
-
-    def __init__(self, inputs: int, outputs: int, groups: int, biased: bool, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.in_features, self.out_features = inputs, outputs
-        self.multiply = ops.load("torch").awq_matmul
-        with torch.device("meta"):
-            self.register_buffer("codes", torch.empty(outputs, inputs // 8, dtype=torch.int32))
-            self.register_buffer("scales", torch.empty(groups, outputs, dtype=dtype))
-            self.register_buffer("zeros", torch.empty(groups, outputs, dtype=torch.uint8))
-            self.register_buffer("bias", torch.empty(outputs, dtype=dtype) if biased else None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        product = self.multiply(
-            x.reshape(-1, self.in_features), w4.Weights(self.codes, self.scales, self.zeros), self.bias
-        )
-        return product.view(*x.shape[:-1], self.out_features)
 
 
 class Scheme(NamedTuple):

@@ -1,14 +1,8 @@
-"""Puts one kernel in place of a module's many launches, wherever a trial at load shows that the two agree.
-
-A module keeps its tensors under their names and only changes its class. So streaming finds them as before, and the
-model's identity on disk does not depend on what was fused.
-"""
+"""Tries each module beside the kernel that could replace it, and swaps it where the two agree."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import types
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvboost_triton.layers import attention as hook
+from kvboost_triton import device as devices
+from kvboost_triton.kv.spec import LayerSpec, ModelSpec
+from kvboost_triton.layers import fused
+from kvboost_triton.layers.fused import ROPE_FUNCTION, Forward, change_forward, deferring_rope
 from kvboost_triton.loading.status import Status
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.ops import Ops
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.reference.rope import turned
@@ -27,41 +24,15 @@ from kvboost_triton.reference.rope import turned
 # The largest error allowed, as a share of each row's norm: a few roundings in that type.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SIZES = 1e-3, 1.0, 4.0  # of the trial's rows: where a norm's epsilon counts, where most are, and where a clamp would
-_ROPE = "apply_rotary_pos_emb"
-
-Forward = Callable[..., Any]
-
-
-def change_forward(module: nn.Module, forward: Forward) -> None:
-    """Through the class, since a bound method in the instance would be a cycle that holds on to the weights."""
-    kind: Any = type(module)
-    module.__class__ = _subclass(kind, forward)
-
-
-@functools.cache
-def _subclass(kind: type, forward: Forward) -> type:
-    return type(kind.__name__, (kind,), {"forward": forward})
-
-
-def _norm(module: Any, x: Tensor) -> Tensor:
-    return module.fused(x, module.weight)
-
-
-def _mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(module.fused(module.gate_proj(x), module.up_proj(x)))
-
-
-def _joint_mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(module.fused(*module.gate_up_proj(x).chunk(2, dim=-1)))
 
 
 def _candidates(module: nn.Module, ops: Ops) -> Iterator[tuple[Forward, Callable[..., Tensor]]]:
-    """What a module may be, going by its attributes."""
+    """Yields the forwards and kernels that may suit a module, going by its attributes."""
     children, eps = module._modules.keys(), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and list(module._parameters) == ["weight"]:
-        yield from ((_norm, functools.partial(ops.rms_norm, eps=eps, offset=offset)) for offset in (0.0, 1.0))
-    for forward, names in (_mlp, {"gate_proj", "up_proj", "down_proj"}), (_joint_mlp, {"gate_up_proj", "down_proj"}):
-        if names <= children:
+        yield from ((fused.norm, functools.partial(ops.rms_norm, eps=eps, offset=offset)) for offset in (0.0, 1.0))
+    for forward, names in (fused.mlp, {"gate_proj", "up_proj"}), (fused.joint_mlp, {"gate_up_proj"}):
+        if {*names, "down_proj"} <= children:
             yield from ((forward, functools.partial(ops.gated_activation, kind=kind)) for kind in KINDS)
 
 
@@ -85,7 +56,7 @@ def _role(module: nn.Module) -> str | None:
     return "activations" if gated and "MLP" in name else None
 
 
-def _fuse_modules(paged: PagedModel) -> tuple[Counter[str], list[str]]:
+def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counter[str], list[str]]:
     """Returns how many norms and activations were fused, and why others were not.
 
     Each module is tried from inside a forward pass, when a streamed layer's weights are on the device too.
@@ -95,74 +66,51 @@ def _fuse_modules(paged: PagedModel) -> tuple[Counter[str], list[str]]:
     rng = np.random.default_rng(0)
 
     def examine(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if kwargs or len(args) != 1 or args[0].ndim < 2 or args[0].dtype != paged.dtype:
+        if kwargs or len(args) != 1 or args[0].ndim < 2 or args[0].dtype != spec.dtype:
             refused.add(module)
             return
         rows = rng.standard_normal((1, len(_SIZES), args[0].shape[-1])) * np.array(_SIZES)[:, None]
-        x = paged.upload(rows.astype(np.float32)).to(paged.dtype)
+        x = devices.upload(rows.astype(np.float32), spec.device).to(spec.dtype)
         theirs = module.forward(x)
-        for forward, fused in _candidates(module, paged.ops):
-            module.fused = fused
+        for forward, kernel in _candidates(module, ops):
+            module.fused = kernel
             if _agree(forward(module, x), theirs):
                 chosen[module] = forward
                 return
         refused.add(module)
 
-    modules = [module for module in paged.module.modules() if any(_candidates(module, paged.ops))]
+    modules = [module for module in model.module.modules() if any(_candidates(module, ops))]
     handles = [module.register_forward_pre_hook(examine, with_kwargs=True) for module in modules]
     try:
-        paged.trial(lambda layer, q, k, v: torch.zeros_like(q), *np.zeros((2, 1), dtype=np.int32))
+        model.trial(lambda layer, q, k, v: torch.zeros_like(q), *np.zeros((2, 1), dtype=np.int32))
     finally:
         for handle in handles:
             handle.remove()
-    fused = chosen.keys() - refused
-    for module in fused:
+    swapped = chosen.keys() - refused
+    for module in swapped:
         change_forward(module, chosen[module])
     missed = Counter(
         f"{type(module).__name__} {'failed the trial' if module in refused else 'not recognised'}"
-        for module in paged.module.modules()
-        if module in refused or (module not in fused and _role(module))
+        for module in model.module.modules()
+        if module in refused or (module not in swapped and _role(module))
     )
-    counts = Counter("norms" if chosen[module] is _norm else "activations" for module in fused)
+    counts = Counter("norms" if chosen[module] is fused.norm else "activations" for module in swapped)
     return counts, [f"{count} {cause}" for cause, count in missed.items()]
 
 
-@functools.cache
-def _deferring(forward: Forward) -> Forward | None:
-    """An attention module's own forward, in which RoPE hands its angles to the step if that wants them."""
-    plain = inspect.unwrap(forward)
-    if not isinstance(plain, types.FunctionType) or _ROPE not in plain.__code__.co_names:
-        return None
-    if not (original := plain.__globals__.get(_ROPE)):
-        return None
-
-    def defer(q: Tensor, k: Tensor, *angles: Any, **others: Any) -> Any:
-        step = hook.current_step()
-        if step.attend_unturned is None or len(angles) != 2 or others:
-            return original(q, k, *angles, **others)
-        step.angles.extend(angles)
-        return q, k
-
-    own = types.FunctionType(
-        plain.__code__, {**plain.__globals__, _ROPE: defer}, plain.__name__, plain.__defaults__, plain.__closure__
-    )
-    own.__kwdefaults__ = plain.__kwdefaults__
-    return own
-
-
-def _fuse_rope(paged: PagedModel) -> int:
+def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
     """Move RoPE into the KV write, if every layer's q, k and v come out as before. Returns in how many layers."""
-    classes = {module: type(module) for module in paged.module.modules() if _deferring(type(module).forward)}
-    tokens = np.arange(1, 4, dtype=np.int32) * (paged.vocab_size // 4)
-    positions = np.minimum([1, 37, 1000], paged.context_length - 1).astype(np.int32)
+    classes = {module: type(module) for module in model.module.modules() if deferring_rope(type(module).forward)}
+    tokens = np.arange(1, 4, dtype=np.int32) * (spec.vocab_size // 4)
+    positions = np.minimum([1, 37, 1000], spec.context_length - 1).astype(np.int32)
     before: list[Tensor] = []
     deferred: list[bool] = []
 
-    def record(layer: hook.Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def record(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         before.append(torch.cat([q, k, v], dim=1))
         return torch.zeros_like(q)
 
-    def compare(layer: hook.Layer, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
+    def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
         if angles:
             deferred.append(True)
             q, k = turned(q, *angles), turned(k, *angles)
@@ -170,11 +118,11 @@ def _fuse_rope(paged: PagedModel) -> int:
             raise NotImplementedError
         return torch.zeros_like(q)
 
-    paged.trial(record, tokens, positions)
+    model.trial(record, tokens, positions)
     for module, kind in classes.items():
-        change_forward(module, _deferring(kind.forward))  # type: ignore[arg-type]
+        change_forward(module, deferring_rope(kind.forward))  # type: ignore[arg-type]
     try:
-        paged.trial(compare, tokens, positions, attend_unturned=compare)
+        model.trial(compare, tokens, positions, attend_unturned=compare)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError):  # its angles or its arguments have another form
@@ -184,9 +132,10 @@ def _fuse_rope(paged: PagedModel) -> int:
     return len(deferred)
 
 
-def install(paged: PagedModel) -> Status:
-    (counts, causes), ropes = _fuse_modules(paged), _fuse_rope(paged)
+def install(model: PackedModel, spec: ModelSpec, ops: Ops) -> Status:
+    """Fuse the norms, activations and RoPEs that pass their trials."""
+    (counts, causes), ropes = _fuse_modules(model, spec, ops), _fuse_rope(model, spec)
     if not ropes:
-        causes.append(f"RoPE is not applied by an {_ROPE} that the kernel matches")
+        causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
     state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs"
     return Status("fused modules", state, "; ".join(causes))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvboost_triton.layers import rope
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.runner import Runner
 
 _PIECE_BYTES = 64 << 20
 _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
@@ -25,22 +25,24 @@ def _digest(weight: Tensor) -> str:
     return digest.hexdigest()
 
 
-def identify(model: PagedModel, chunk_size: int) -> bytes:
+def identify(runner: Runner, chunk_size: int) -> bytes:
     """A hash of the config, every weight, the dtype, the bit width and the chunk size."""
+    module, spec = runner.model.module, runner.spec
+    settings = module.config.get_text_config()
     # Only what differs from the class's defaults, so that a setting which transformers adds later changes nothing.
-    defaults = type(model.config)().to_dict()
+    defaults = type(settings)().to_dict()
     config = {
         name: value
-        for name, value in model.config.to_dict().items()
+        for name, value in settings.to_dict().items()
         if value != defaults.get(name) and name not in _IRRELEVANT and not name.startswith("_")
     }
-    weights = model.module.state_dict()
+    weights = module.state_dict()
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
     # Rounded, since devices differ in the last bit.
-    frequencies = [own.astype(np.float16).tolist() for own in rope.frequencies(model.module, False)]
+    frequencies = [table.astype(np.float16).tolist() for table in rope.frequencies(module, False)]
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
-    layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in model.layers]
-    facts = [model.config.model_type, config, digests, layers, frequencies, model.moves_keys]
-    facts += [str(model.dtype), model.layout.bits, chunk_size]
+    layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
+    facts = [settings.model_type, config, digests, layers, frequencies, spec.moves_keys]
+    facts += [str(spec.dtype), runner.pool.layout.bits, chunk_size]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import w4
 from kvboost_triton.kv import staging
+from kvboost_triton.layers.streaming import SLOTS, aligned
 from kvboost_triton.model import graphs
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
-SLOTS = 2
-ALIGNMENT = 512  # as the allocator has it, so that a kernel sees no difference
 POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
 LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
 PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
@@ -25,7 +24,7 @@ GRAPH_BYTES, GRAPH_LAYER_BYTES = 32 << 20, 2 << 20
 FLOPS_PER_LINK_BYTE = 4000
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     budget: int
     layers: int
     streamed: tuple[int, ...]
@@ -42,17 +41,14 @@ class Plan(NamedTuple):
         return sum(self.parts.values())
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _bytes(own: Iterable[Tensor], model: PreTrainedModel, itemsize: int) -> int:
-    """As they will be, once cast."""
-    return sum(aligned(t.numel() * (itemsize if t.dtype == model.dtype else t.element_size())) for t in own)
+def _bytes(module: nn.Module, dtype: torch.dtype, itemsize: int) -> int:
+    """The size of a module's tensors, once those of `dtype` are cast to `itemsize` bytes."""
+    sizes = (tensor.numel() * (itemsize if tensor.dtype == dtype else tensor.itemsize) for tensor in tensors(module))
+    return sum(map(aligned, sizes))
 
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
@@ -89,7 +85,7 @@ def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -
     return pool + 2 * logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
 
 
-def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> Plan:
+def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> MemoryPlan:
     """Fit a model to the budget, giving up in turn the embedding, most of the pool, the graphs, and layers.
 
     What is left over goes to the pool.
@@ -98,19 +94,19 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     budget, layers = min(asked.vram_budget_bytes or free, free), layers_of(model)
     if layers is None:
         raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
-    sizes = [_bytes(tensors(layer), model, itemsize) for layer in layers]
-    table = 0 if is_tied(model) else _bytes(tensors(model.get_input_embeddings()), model, itemsize)
-    others = _bytes(tensors(model), model, itemsize) - sum(sizes) - table
+    sizes = [_bytes(layer, model.dtype, itemsize) for layer in layers]
+    table = 0 if is_tied(model) else _bytes(model.get_input_embeddings(), model.dtype, itemsize)
+    others = _bytes(model, model.dtype, itemsize) - sum(sizes) - table
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     page_bytes = 2 * len(layers) * options.block_size * kv_heads * head_size * itemsize
     pages = options.num_blocks or -(-min(POOL_TOKENS, config.max_position_embeddings) // options.block_size)
     scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES
-    weights = sum(own.numel() * (1 if own.is_floating_point() else 2 * own.element_size()) for own in tensors(layers))
+    weights = sum(part.numel() if part.is_floating_point() else 2 * part.nbytes for part in tensors(layers))
 
     capturable = graphs.obstacle(config, options) is None
 
-    def plan(streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False) -> Plan:
+    def plan(streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False) -> MemoryPlan:
         moved = sum(sizes[number] for number in streamed)
         parts = {
             "resident layers": sum(sizes) - moved,
@@ -122,7 +118,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
             "buffers and workspace": scratch,
         }
         free_rows = FLOPS_PER_LINK_BYTE * moved // (2 * weights)
-        return Plan(budget, len(layers), streamed, parts, pages, on_host, moved, free_rows, captures)
+        return MemoryPlan(budget, len(layers), streamed, parts, pages, on_host, moved, free_rows, captures)
 
     few = options.num_blocks or min(pages, -(-LEAST_POOL_TOKENS // options.block_size))
     plans = [plan((), pages, 0, capturable), plan((), pages, table, capturable), plan((), few, table, capturable)]
@@ -133,9 +129,9 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
         plans += [plan(tuple(index * len(layers) // count for index in range(count))) for count in counts]
     elif streamed := tuple(range(asked.keep_first_k or 0, len(layers) - (asked.keep_last_k or 0))):
         plans = [plan(streamed)]
-    best = next((own for own in plans if own.device_bytes <= budget), None)
+    best = next((candidate for candidate in plans if candidate.device_bytes <= budget), None)
     if best is None:
-        least = min(own.device_bytes for own in plans)
+        least = min(candidate.device_bytes for candidate in plans)
         what = (
             f"the budget of {budget} bytes" if budget == asked.vram_budget_bytes else f"the free memory, {free} bytes,"
         )
@@ -152,7 +148,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     return best._replace(short=short)
 
 
-def graph_obstacle(config: PreTrainedConfig, options: EngineOptions, plan: Plan | None) -> str | None:
+def graph_obstacle(config: PreTrainedConfig, options: EngineOptions, plan: MemoryPlan | None) -> str | None:
     """Why a model on the Triton kernels runs without graphs; None if it has them."""
     if (cause := graphs.obstacle(config, options)) or plan is None or plan.graphs:
         return cause

@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers.streaming import Streamer
+from kvboost_triton.layers.streaming import SLOTS, Streamer
 from kvboost_triton.loading import memory_plan
 from kvboost_triton.loading.awq_checkpoint import Checkpoint
-from kvboost_triton.loading.memory_plan import Plan
+from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.options import EngineOptions
 
 HOST = torch.device("cpu")
@@ -22,8 +22,7 @@ HOST = torch.device("cpu")
 class Placed(NamedTuple):
     module: PreTrainedModel
     device: torch.device
-    plan: Plan | None = None  # set where memory is short, or was budgeted
-    streamer: Streamer | None = None
+    plan: MemoryPlan | None = None  # set where memory is short, or was budgeted
     shared: tuple[Tensor, ...] = ()  # the tensors that are still the caller's too
 
 
@@ -31,7 +30,9 @@ def _is_there(model: PreTrainedModel, device: torch.device) -> bool:
     return all(weight.device == device for weight in model.parameters())
 
 
-def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Plan | None:
+def _plan(
+    model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype
+) -> MemoryPlan | None:
     free = devices.free_bytes(device)
     if options.streaming_config:
         return memory_plan.make_plan(model, options, dtype.itemsize, free)
@@ -49,15 +50,15 @@ def _plan(model: PreTrainedModel, options: EngineOptions, device: torch.device, 
 def place(
     model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype, source: Checkpoint | None
 ) -> Placed:
-    """Weights come from `source` if there is one. Those that are already in place stay shared with the caller."""
+    """Move, cast or stream each weight, reading it from `source` if there is one. Those in place are left alone."""
     plan, old_dtype = _plan(model, options, device, dtype), model.dtype
-    streamer = Streamer(plan, device) if plan and plan.streamed else None
+    streamer = Streamer(plan.parts["slots for streamed layers"] // SLOTS, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = memory_plan.is_tied(model)
 
-    def settle(module: nn.Module, target: torch.device | None) -> None:
-        """One module's own tensors. Buffers keep their dtype, as inv_freq must."""
+    def move(module: nn.Module, target: torch.device | None) -> None:
+        """Move a module's tensors, and not its children's. Buffers keep their dtype, as inv_freq must."""
         if source:
             source.fill(module, names[module], target or device)  # a card repacks far faster than the host
         for name, weight in module._parameters.items():
@@ -73,16 +74,16 @@ def place(
         if module is head and tied:
             head.weight = None
         if module not in inside:
-            settle(module, HOST if module is embedding and plan and plan.table_bytes else device)
+            move(module, HOST if module is embedding and plan and plan.table_bytes else device)
     if tied:
         head.weight = embedding.weight
 
     for number, layer in enumerate(tqdm(layers, desc="Loading layers") if source else layers):
         streamed = plan and number in plan.streamed
         for module in layer.modules():
-            settle(module, None if streamed else device)
+            move(module, None if streamed else device)
         if streamer and streamed:
             streamer.adopt(layer)
     if source or streamer:
         devices.release_cached(device)
-    return Placed(model, device, plan, streamer)
+    return Placed(model, device, plan)

@@ -1,66 +1,99 @@
-"""From a transformers model to one that is ready for steps: placed, fused, tried and calibrated."""
+"""From a transformers model to a runner: place, survey, choose the kernels, fuse, and agree with the other ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import fusion, pretrained, rerotation, status, support, untested
-from kvboost_triton.loading.memory_plan import Plan
+from kvboost_triton import selfcheck
+from kvboost_triton.kv.pool import KVPool
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, sharding, sizing, status, support, survey
+from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.loading.status import Status
-from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.ranks import place_in_job
+from kvboost_triton.model.ranks import Ranks
+from kvboost_triton.model.runner import Runner
+from kvboost_triton.ops import Ops
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.selfcheck import Shape
+
+SizePool = Callable[[Placed, KVPool, EngineOptions], int]
 
 
-def prepare(loaded: Loaded, options: EngineOptions, role: str = "model") -> PagedModel:
-    """Make a model ready, and log what is on."""
-    placed, config = pretrained.adopt(loaded, options), loaded.model.config
-    device = placed.device
+class Prepared(NamedTuple):
+    runner: Runner
+    plan: MemoryPlan | None
+    statuses: list[Status]
+
+
+def prepare(
+    loaded: Loaded, options: EngineOptions, role: str = "model", size_pool: SizePool = sizing.pool_pages
+) -> Prepared:
+    """Make a model ready, and log what is on. Ranks other than 0 do not return: they follow it, and exit with it."""
+    placed, model_type = pretrained.adopt(loaded, options), loaded.model.config.model_type
+    module, device, plan, shared = placed
     with devices.using(device), torch.autocast(device.type, enabled=False):
-        paged = PagedModel(placed, options)
-        merged = linears.merge(paged.module, device, paged.shared, paged.streamer is not None)
-        if device.type == "cpu" and paged.dtype == torch.float32:
-            linears.suit_to_cpu(paged.module)
-        fused = fusion.install(paged)
-        if config.model_type not in support.TESTED:
-            untested.admit(paged, loaded.model)
-        rerotation.calibrate(paged)
-    paged.statuses = [kernel_status(options, device, paged.shapes), graph_status(options, device, paged.why_no_graphs)]
-    paged.statuses += [fused, merged, layer_status(options, paged.plan, len(paged.layers))]
-    if not (options.tensor_parallel and place_in_job()[0]):
-        status.announce(f"kvboost-triton: {config.model_type} {role} on {devices.describe(device)}", paged.statuses)
-    return paged
+        model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
+        shapes = survey.kernel_shapes(module, spec, options)
+        ops = selfcheck.choose(options.backend, device, shapes)
+        merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops)
+        if model_type not in support.TESTED:
+            survey.check_untested(model, KVPool(spec, ops, options.block_size, options.kv_cache_bits), loaded.model)
+        if frequencies := survey.find_frequencies(model, spec):
+            spec = dataclasses.replace(spec, frequencies=frequencies, moves_keys=True)
+        why_no_graphs = _why_no_graphs(placed, ops, options)
+        spec = dataclasses.replace(_with_plan(spec, plan, options), capturable=why_no_graphs is None)
+
+        pool = KVPool(spec, ops, options.block_size, options.kv_cache_bits)
+        pages, ranks = size_pool(placed, pool, options), Ranks(device) if options.tensor_parallel else None
+        if ranks:
+            pages, moves_keys = ranks.least(pages, spec.moves_keys)
+            spec = dataclasses.replace(spec, moves_keys=bool(moves_keys))
+            sharding.connect(module, ranks)
+        runner = Runner(spec, model, pool, options.max_batch_size, shared, ranks)
+        if ranks and ranks.rank:
+            ranks.follow(runner)
+            sys.exit(0)
+        runner.resize(pages)
+    statuses = [status.of_kernels(options, device, shapes), status.of_graphs(options, device, why_no_graphs)]
+    statuses += [fused, merged, status.of_layers(options, plan, len(spec.layers))]
+    status.announce(f"kvboost-triton: {model_type} {role} on {devices.describe(device)}", statuses)
+    return Prepared(runner, plan, statuses)
 
 
-def kernel_status(options: EngineOptions, device: torch.device, shapes: Iterable[Shape]) -> Status:
-    cause = ops.why_not_kernels(options.backend, device, shapes)
-    state = "plain PyTorch" if cause else "Triton, in its interpreter" if ops.interpreting() else "Triton"
-    return Status("kernels", state, cause, options.backend == "torch" or device.type != "cuda")
+def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
+    module, device, plan, shared = placed
+    for linear in module.modules():
+        if isinstance(linear, PackedLinear):
+            linear.multiply = ops.awq_matmul
+    merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
+    if device.type == "cpu" and module.dtype == torch.float32:
+        merging.suit_to_cpu(module)
+    return merged
 
 
-def graph_status(options: EngineOptions, device: torch.device, cause: str | None) -> Status:
-    asked = not options.cuda_graphs or options.backend == "torch"
-    return Status("CUDA graphs", "off" if cause else "on", cause, asked or not devices.has_graphs(device))
+def _why_no_graphs(placed: Placed, ops: Ops, options: EngineOptions) -> str | None:
+    if not devices.has_graphs(placed.device):
+        return "they need an NVIDIA card"
+    cause = memory_plan.graph_obstacle(placed.module.config.get_text_config(), options, placed.plan)
+    return cause or (None if ops.name == "triton" else "they need the Triton kernels")
 
 
-def layer_status(options: EngineOptions, plan: Plan | None, layers: int) -> Status:
-    state, causes = f"{layers - len(plan.streamed if plan else ())} of {layers}", []
-    if plan and plan.streamed:
-        causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
-    if plan and plan.table_bytes:
-        causes.append("the embedding is on the host")
-    if plan and causes:
-        reason = (
-            f"the model does not fit {plan.budget / 2**30:.1f} GiB"
-            if plan.short
-            else "streaming_config names the layers to keep"
-        )
-        return Status("resident layers", state, f"{reason}, so {' and '.join(causes)}", bool(options.streaming_config))
-    return Status("resident layers", state)
+def _with_plan(spec: ModelSpec, plan: MemoryPlan | None, options: EngineOptions) -> ModelSpec:
+    """Copy what the scheduler needs of a memory plan into the spec."""
+    if plan is None:
+        return spec
+    return dataclasses.replace(
+        spec,
+        max_step_rows=options.prefill_chunk_size or memory_plan.PLANNED_ROWS,
+        streams_layers=bool(plan.streamed),
+        free_rows=plan.free_rows,
+        copies_weights=bool(plan.streamed or plan.table_bytes),
+    )

@@ -21,6 +21,7 @@ from transformers import (
 )
 
 from kvboost_triton import device as devices
+from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.loading import awq_checkpoint, gguf_file, internlm, memory_plan, placement, sharding, support
 from kvboost_triton.loading.awq_checkpoint import Checkpoint
 from kvboost_triton.loading.awq_formats import scheme_of
@@ -55,7 +56,7 @@ def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[d
         return settings, config, None
     scheme = scheme_of(settings["quantization_config"])
     if getattr(config, "num_experts_per_tok", None):
-        raise support.UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
+        raise UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
     if config.model_type not in support.TESTED or settings["model_type"] == "internlm2":
         raise ValueError(f"4-bit checkpoints of {settings['model_type']} models are not supported")
     vars(config).pop("quantization_config", None)

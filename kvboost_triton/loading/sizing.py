@@ -5,41 +5,56 @@ from __future__ import annotations
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.store import DEFAULT_CACHE_BYTES
+from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.loading.memory_plan import activation_bytes
-from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.options import EngineOptions
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions
 
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
+DRAFT_POOL_SHARE = 1 / 32  # of the device's free memory
 OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
 
 
-def pool_pages(model: PagedModel, options: EngineOptions) -> int:
-    if model.plan:
-        return model.plan.pages
-    free = devices.free_bytes(model.device)
-    most = min(free // model.page_bytes, ((1 << 31) - 1) // model.page_size)
+def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
+    return options.max_batch_size * -(-pool.spec.context_length // pool.page_size)
+
+
+def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
+    if placed.plan:
+        return placed.plan.pages
+    free = devices.free_bytes(placed.device)
+    most = min(free // pool.page_bytes, ((1 << 31) - 1) // pool.page_size)
     if options.num_blocks:
         if options.num_blocks > most:
             raise ValueError(
-                f"num_blocks={options.num_blocks} does not fit on {model.device}: there is room for {most} at most"
+                f"num_blocks={options.num_blocks} does not fit on {placed.device}: there is room for {most} at most"
             )
         return options.num_blocks
-    activations = activation_bytes(model.module, options, model.dtype.itemsize)
-    room = int(max(free - activations, free / 4) * POOL_SHARE) // model.page_bytes
+    activations = activation_bytes(placed.module, options, pool.spec.dtype.itemsize)
+    room = int(max(free - activations, free / 4) * POOL_SHARE) // pool.page_bytes
     if room < 1:
-        raise ValueError(f"the model leaves no room for a cache on {model.device}: {free} bytes are free")
-    cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // model.page_bytes
-    return min(room, most, cache + options.max_batch_size * -(-model.context_length // model.page_size))
+        raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
+    cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // pool.page_bytes
+    return min(room, most, cache + _full_batch_pages(pool, options))
 
 
-def length_limit(model: PagedModel, pages: int) -> tuple[int, str]:
+def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
+    if placed.plan:
+        return placed.plan.pages
+    room = int(devices.free_bytes(placed.device) * DRAFT_POOL_SHARE) // pool.page_bytes
+    return max(1, min(room, _full_batch_pages(pool, options)))
+
+
+def length_limit(pool: KVPool, tensor_parallel: bool) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
-    spare = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // model.layout.row_bytes
-    capacity = spare + pages * model.page_size * devices.has_own_memory(model.device)
-    capacity = max(0 if model.ranks else capacity, pages * model.page_size)
-    where = "the pool, under tensor_parallel" if model.ranks else "the pool and half of the host's memory"
+    spec, in_pool = pool.spec, pool.size * pool.page_size
+    on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
+    if tensor_parallel:
+        capacity, where = in_pool, "the pool, under tensor_parallel"
+    else:
+        capacity = in_pool + on_host if devices.has_own_memory(spec.device) else max(in_pool, on_host)
+        where = "the pool and half of the host's memory"
     return min(
-        (model.context_length, f"the model's context length of {model.context_length}"),
+        (spec.context_length, f"the model's context length of {spec.context_length}"),
         (capacity, f"the {capacity} whose KV fits {where}"),
     )

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton import ops, selfcheck
+from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.ops import Shape
+from kvboost_triton.options import EngineOptions
 
 
 class Status(NamedTuple):
@@ -12,6 +20,33 @@ class Status(NamedTuple):
     state: str
     cause: str | None = None  # of whatever is off
     expected: bool = False  # the caller has asked for that, or has no card
+
+
+def of_kernels(options: EngineOptions, device: torch.device, shapes: Iterable[Shape]) -> Status:
+    cause = selfcheck.why_not_kernels(options.backend, device, shapes)
+    state = "plain PyTorch" if cause else "Triton, in its interpreter" if ops.interpreting() else "Triton"
+    return Status("kernels", state, cause, options.backend == "torch" or device.type != "cuda")
+
+
+def of_graphs(options: EngineOptions, device: torch.device, cause: str | None) -> Status:
+    asked = not options.cuda_graphs or options.backend == "torch"
+    return Status("CUDA graphs", "off" if cause else "on", cause, asked or not devices.has_graphs(device))
+
+
+def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:
+    state, causes = f"{layers - len(plan.streamed if plan else ())} of {layers}", []
+    if plan and plan.streamed:
+        causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
+    if plan and plan.table_bytes:
+        causes.append("the embedding is on the host")
+    if plan and causes:
+        reason = (
+            f"the model does not fit {plan.budget / 2**30:.1f} GiB"
+            if plan.short
+            else "streaming_config names the layers to keep"
+        )
+        return Status("resident layers", state, f"{reason}, so {' and '.join(causes)}", bool(options.streaming_config))
+    return Status("resident layers", state)
 
 
 def table(statuses: Sequence[Status]) -> str:

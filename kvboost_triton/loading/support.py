@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from kvboost_triton.kv.spec import UnsupportedModel
+
 TESTED = frozenset(
     [
         "gemma",
@@ -53,11 +55,6 @@ _NOT_APPLIED: dict[str, Any] = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
 }
-
-
-class UnsupportedModel(ValueError):
-    def __init__(self, config: PreTrainedConfig, reason: str) -> None:
-        super().__init__(f"{config.model_type} models are not supported: {reason}")
 
 
 def check_config(config: PreTrainedConfig, strict: bool) -> None:

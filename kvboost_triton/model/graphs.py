@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Extent, Ints, PagedBatch, page_table
 from kvboost_triton.complaints import Complaints
+from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 from kvboost_triton.options import EngineOptions
 
@@ -68,29 +69,27 @@ def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
 
 
 class Graphs:
-    """All graphs share their inputs, their outputs and one pool for what lies between, so any may follow any other."""
+    """One graph for each bucket. All share their inputs, outputs and memory pool, so any may follow any other."""
 
-    def __init__(
-        self, device: torch.device, page_size: int, context_length: int, most_sequences: int, embed: Embed | None = None
-    ) -> None:
+    def __init__(self, spec: ModelSpec, page_size: int, max_sequences: int, embed: Embed | None = None) -> None:
         self.replayed = False  # the latest step
-        self._device, self._page_size, self._embed = device, page_size, embed
-        sequences = padded_count(most_sequences) + 1
+        self._device, self._page_size, self._embed = spec.device, page_size, embed
+        sequences = padded_count(max_sequences) + 1
         with torch.inference_mode(False):
-            self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=device)
-            self._table = self._flat.new_zeros((sequences, -(-context_length // page_size)))
+            self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=spec.device)
+            self._table = self._flat.new_zeros((sequences, -(-spec.context_length // page_size)))
             self._embedded = embed(np.zeros(ROWS[-1], dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._failures, self._complain = 0, Complaints()
         self.clear()
 
     def clear(self) -> None:
-        """For when something that the graphs point to is about to go."""
+        """Drop every graph, as is needed before anything that they point to goes."""
         self._graphs: dict[Bucket, tuple[Callable[[], None], StepOutput]] = {}  # each with where it writes
         self._recorder: devices.Recorder | None = None
 
     def step(self, parts: Sequence[Rows], compute: Compute, adapter: object = None) -> StepOutput | None:
-        """None for a step that has to run eagerly."""
+        """Replay or capture the step's graph. Returns None for a step that has to run eagerly."""
         bucket = None if self._failures >= TRIES else bucket_of(parts, adapter)
         self.replayed = bucket in self._graphs
         if bucket is None or bucket.sequences > len(self._table):
@@ -112,7 +111,7 @@ class Graphs:
         return eager
 
     def _load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
-        """Padding rows stand at position 0 of the first sequence's pages, and write nothing."""
+        """Fill the graphs' inputs. Padding rows stand at position 0 of the first sequence, and write nothing."""
         flat = flatten(parts, self._page_size, bucket.rows, bucket.keep)
         if bucket.decodes:
             starts = np.arange(bucket.sequences + 1, dtype=np.int32)
@@ -149,8 +148,8 @@ class Graphs:
                 target[: len(source)] = source
 
         self._graphs[bucket] = self._recorder.capture(work), out
-        for own in out:
-            own.fill_(torch.nan)
+        for buffer in out:
+            buffer.fill_(torch.nan)
 
     def _run(self, bucket: Bucket, rows: int, keep: int) -> StepOutput:
         replay, (logits, norms) = self._graphs[bucket]

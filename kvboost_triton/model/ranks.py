@@ -20,16 +20,16 @@ _MIRRORED: dict[str, Callable[..., Any]] = {}
 
 
 class OutOfStep(BaseException):
-    """Not an Exception, since no step can follow: it must stop the engine rather than fail a request."""
+    """The ranks no longer agree. It is no Exception, since it must stop the engine rather than fail a request."""
 
 
 def mirrored(function: F) -> F:
-    """For a function of a model and host data, which every rank has to run on its own share."""
+    """Make every rank repeat a method of the runner, whose arguments must be host data."""
     _MIRRORED[function.__name__] = function
 
     @functools.wraps(function)
-    def leading(model: Any, *arguments: Any) -> Any:
-        return model.ranks.lead(function, model, arguments) if model.ranks else function(model, *arguments)
+    def leading(runner: Any, *arguments: Any) -> Any:
+        return runner.ranks.lead(function, runner, arguments) if runner.ranks else function(runner, *arguments)
 
     return cast(F, leading)
 
@@ -42,7 +42,7 @@ def place_in_job() -> tuple[int, int]:
 
 
 class Ranks:
-    """Orders go through gloo, where a rank can wait for as long as the engine is idle, and notices a death."""
+    """The link between the ranks. Orders go through gloo, where a rank can wait for ever, and notices a death."""
 
     def __init__(self, device: torch.device) -> None:
         self.rank = place_in_job()[0]
@@ -53,27 +53,27 @@ class Ranks:
         self._inside = False
 
     def least(self, *values: int) -> list[int]:
-        dist.all_reduce(own := torch.tensor(values), dist.ReduceOp.MIN, self._orders)
-        return own.tolist()
+        dist.all_reduce(lowest := torch.tensor(values), dist.ReduceOp.MIN, self._orders)
+        return lowest.tolist()
 
     def total(self, tensor: Tensor) -> Tensor:
         dist.all_reduce(tensor := tensor.contiguous(), group=self._data)
         return tensor
 
-    def lead(self, function: Callable[..., Any], model: Any, arguments: tuple[Any, ...]) -> Any:
+    def lead(self, function: Callable[..., Any], runner: Any, arguments: tuple[Any, ...]) -> Any:
         if self._inside:
-            return function(model, *arguments)
+            return function(runner, *arguments)
         self._inside = True
         try:
             dist.broadcast_object_list([(function.__name__, arguments)], 0, self._orders)
-            result = function(model, *arguments)
+            result = function(runner, *arguments)
         except Exception as error:
             raise OutOfStep(f"a tensor-parallel step failed, or another rank has died: {error!r}") from error
         self._inside = False
         return result
 
-    def follow(self, model: Any) -> None:
-        """Until rank 0 closes. Signals are left to it, so that it can finish the requests under way."""
+    def follow(self, runner: Any) -> None:
+        """Repeat rank 0's calls until it closes. Signals are left to it, so that it can finish its requests."""
         self._inside = True
         for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, signal.SIG_IGN)
@@ -84,11 +84,11 @@ class Ranks:
                 name, arguments = order[0]
                 if name not in _MIRRORED:
                     break
-                _MIRRORED[name](model, *arguments)
+                _MIRRORED[name](runner, *arguments)
         self.close()
 
     def close(self) -> None:
-        """After a failure, closing the connections is what tells the other ranks."""
+        """Tell the other ranks to stop. After a failure, closing the connections is what tells them."""
         if not self._inside:
             self._inside = True
             with contextlib.suppress(RuntimeError):

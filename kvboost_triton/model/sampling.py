@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost_triton.cache.chunk import Tokens
-from kvboost_triton.device import download, upload
-from kvboost_triton.model.step import StepOutput
+from kvboost_triton.batch import Tokens
+from kvboost_triton.device import upload
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import TokenLogprob
 
@@ -41,7 +40,7 @@ class Sampler:
         return self._seen
 
     def noise(self, ahead: int, like: Tensor) -> Tensor:
-        """For the token so far past the next. Each token has its own, whatever the batch and the drafts were."""
+        """The noise for the token so far past the next. It is the same whatever the batch and the drafts were."""
         if self._generator is None:
             self._generator = torch.Generator(like.device).manual_seed(self._seed)
         while len(self._noise) <= ahead:
@@ -55,7 +54,7 @@ class Sampler:
             self._noise.popleft()
 
     def release(self) -> None:
-        """A caller may keep a finished request for long, and this is device memory."""
+        """Free the device memory, since a caller may keep a finished request for long."""
         self._seen = None
         self._noise.clear()
 
@@ -107,38 +106,49 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return tokens
 
 
-def choose(output: StepOutput, draws: Sequence[Draw]) -> tuple[NDArray[np.float32], list[Choice]]:
-    """The step's norms and each draw's choice, on the host. This is the step's one wait for the device."""
-    logits, tokens = output.logits, sample(output.logits, draws)
-    firsts, index = _rows((draw.first for draw in draws), logits.device)
-    wanted = [output.norms, tokens.where(logits.amax(-1).abs() < math.inf, -1), logits[index]]
+def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
+    """Sample on the device. Returns the tensors that `read_choices` needs on the host."""
+    tokens = sample(logits, draws)
+    _, firsts = _rows((draw.first for draw in draws), logits.device)
+    wanted = [tokens.where(logits.amax(-1).abs() < math.inf, -1), logits[firsts]]
     depths = [draw.sampler.options.logprobs for draw in draws]
     scored, index = _rows((depth is not None for depth in depths), logits.device)
     if scored:
         logprobs = logits[index].float().log_softmax(-1)
         best = logprobs.topk(min(max(depth or 0 for depth in depths), logits.shape[1]))
         wanted += [logprobs.gather(1, tokens[index, None])[:, 0], best.indices, best.values]
-    norms, on_host, first_logits, *scores = download(wanted)
-    choices = [Choice(token, None, None) for token in on_host.astype(int).tolist()]
-    for row, own in zip(firsts, first_logits, strict=True):
-        choices[row] = choices[row]._replace(logits=own.copy())
-    for row, logprob, ids, values in zip(scored, *scores, strict=True):
-        top = dict(zip(ids[: depths[row]].astype(int).tolist(), values.tolist(), strict=False))
-        choices[row] = choices[row]._replace(logprob=TokenLogprob(choices[row].token, float(logprob), top))
-    return norms, choices
+    return wanted
+
+
+def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[Draw]) -> list[Choice]:
+    """Each draw's choice, from the host's copy of what `choose` has returned."""
+    tokens, first_logits, scores, choices = arrays[0], iter(arrays[1]), zip(*arrays[2:], strict=True), []
+    for draw, token in zip(draws, tokens.astype(int).tolist(), strict=True):
+        logprob = None
+        if (depth := draw.sampler.options.logprobs) is not None:
+            chosen, ids, values = next(scores)
+            top = dict(zip(ids[:depth].astype(int).tolist(), values.tolist(), strict=False))
+            logprob = TokenLogprob(token, float(chosen), top)
+        choices.append(Choice(token, logprob, next(first_logits).copy() if draw.first else None))
+    return choices
 
 
 def filtered(scores: Tensor, options: Sequence[RequestOptions]) -> Tensor:
     """Each row at its temperature, with -inf for what its top-k, top-p and min-p rule out."""
     vocabulary = scores.shape[1]
-    depths = [min(own.top_k or vocabulary, vocabulary) for own in options]
+    depths = [min(option.top_k or vocabulary, vocabulary) for option in options]
     settings = [
-        (min(max(own.temperature, 1e-20), 1e20), depth, own.top_p, math.log(own.min_p) if own.min_p else -math.inf)
-        for own, depth in zip(options, depths, strict=True)
+        (
+            min(max(option.temperature, 1e-20), 1e20),
+            depth,
+            option.top_p,
+            math.log(option.min_p) if option.min_p else -math.inf,
+        )
+        for option, depth in zip(options, depths, strict=True)
     ]
     temperature, top_k, top_p, floor = upload(np.array(settings, dtype=np.float32), scores.device).T[..., None]
     scores = (scores - scores.amax(-1, keepdim=True)) / temperature
-    ranks = [depth for own, depth in zip(options, depths, strict=True) if depth < vocabulary or own.top_p < 1]
+    ranks = [depth for option, depth in zip(options, depths, strict=True) if depth < vocabulary or option.top_p < 1]
     if ranks:
         ranked = scores.topk(max(ranks)).values
         kth = ranked.gather(1, top_k.long().clamp(max=max(ranks)) - 1)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost_triton.batch import Ints
-
-if TYPE_CHECKING:
-    from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model.sampling import Choice, Draw
 
 
 class Rows(NamedTuple):
@@ -23,6 +24,22 @@ class Rows(NamedTuple):
     wants_logits: int = 0  # those of its last so many rows
     long_rope: bool = False
     overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
+
+
+class Step(NamedTuple):
+    """One step, as host data."""
+
+    parts: Sequence[Rows]
+    draws: Sequence[Draw]  # one for each row that wants logits
+    adapter: Adapter | None = None
+
+
+class StepResult(NamedTuple):
+    """What a step has found, on the host."""
+
+    norms: NDArray[np.float32]  # as in `StepOutput`
+    choices: list[Choice]  # one for each draw
+    replayed: bool  # whether it ran as a graph
 
 
 class Inputs(NamedTuple):
@@ -42,12 +59,14 @@ class Inputs(NamedTuple):
 
 
 class StepOutput(NamedTuple):
+    """What a forward pass leaves on the device."""
+
     logits: Tensor  # [rows that wanted them, vocabulary]
     norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
 
 
 def flatten(parts: Sequence[Rows], page_size: int, rows: int = 0, keep: int = 0) -> Ints:
-    """What `Inputs.of` takes, padded to at least `rows` rows and `keep` logits."""
+    """Lay rows out as `Inputs.of` takes them, padded to at least `rows` rows and `keep` logits."""
     counts, wanted, slots, end = [len(part.tokens) for part in parts], list[int](), list[int](), 0
     for part, count in zip(parts, counts, strict=True):
         end += count

@@ -12,7 +12,7 @@ from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.kv.transfer import Transfer
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.packing import Parcel
 
 READ_BYTES = 256 << 20  # the most that is read from a tier at a time
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, model: PagedModel, store: ChunkStore, transfer: Transfer, counts: Counter[str]) -> None:
+    def __init__(self, model: Runner, store: ChunkStore, transfer: Transfer, counts: Counter[str]) -> None:
         self._model, self._store, self._transfer, self._counts = model, store, transfer, counts
 
     def lossy(self, chunk: Chunk) -> int:
@@ -45,7 +45,7 @@ class Fetcher:
             return
         if not all(piece.chunk in self._store.index for piece in pieces):
             raise CacheChanged
-        size, table = self._model.page_size, np.array(pages, dtype=np.int32)
+        size, table = self._model.pool.page_size, np.array(pages, dtype=np.int32)
 
         def targets(piece: Piece) -> Ints:
             return slots_of(
@@ -59,7 +59,7 @@ class Fetcher:
             ]
             shifts = [np.full(high - low, origin - chunk.start, np.int32) for chunk, origin, low, high in pooled]
             write = list(map(targets, pooled))
-            self._model.move(np.concatenate(read), np.concatenate(write), np.concatenate(shifts), long_rope)
+            self._model.copy(np.concatenate(read), np.concatenate(write), np.concatenate(shifts), long_rope)
 
         rest, hits = [piece for piece in pieces if not piece.chunk.pages], Counter[str]()
         for tier in self._store.tiers:
@@ -77,5 +77,5 @@ class Fetcher:
         self._counts.update(hits)
 
     def _batches(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
-        step = max(1, READ_BYTES // (self._store.chunk_size * self._model.layout.row_bytes))
+        step = max(1, READ_BYTES // (self._store.chunk_size * self._model.pool.layout.row_bytes))
         return (pieces[start : start + step] for start in range(0, len(pieces), step))

@@ -19,9 +19,8 @@ from kvboost_triton.cache.windows import MIN_SPAN
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.loading import sizing
 from kvboost_triton.loading.identity import identify
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as spilling
@@ -31,20 +30,16 @@ from kvboost_triton.runtime.request import Placement, Request
 
 
 class Memory:
-    def __init__(self, model: PagedModel, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
-        self._model = model
-        pages = sizing.pool_pages(model, options)
-        model.allocate(pages)
+    def __init__(self, model: Runner, options: EngineOptions, ends_clause: Callable[[int], bool]) -> None:
+        self._model, pages = model, model.pool.size
         lasting = options.disk_cache_dir or options.remote_cache_url
         self._identity = identity = identify(model, options.chunk_size) if lasting else None
-        transfer = Transfer(model)
+        transfer = Transfer(model.pool)
         self.store = ChunkStore(PagePool(pages), options, transfer, identity)
         self._edition: list[str] = []  # set once the weights have changed
         self.counts: Counter[str] = Counter()
         self._fetcher = Fetcher(model, self.store, transfer, self.counts)
-        self._spans = SpanFinder(
-            options, self.store.index.windows, ends_clause, model.plan.free_rows if model.plan else 0
-        )
+        self._spans = SpanFinder(options, self.store.index.windows, ends_clause, model.spec.free_rows)
 
     @property
     def pool(self) -> PagePool:
@@ -53,7 +48,7 @@ class Memory:
     def root(self, salt: str | None, long_rope: bool, adapter: Adapter | None = None) -> bytes:
         # The weights need no part in this: memory belongs to one model, and each file names its own.
         return root_hash(
-            str(self._model.dtype), long_rope, salt, *self._edition, *[{"lora": adapter.digest}] if adapter else ()
+            str(self._model.spec.dtype), long_rope, salt, *self._edition, *[{"lora": adapter.digest}] if adapter else ()
         )
 
     def start_afresh(self) -> None:
@@ -64,10 +59,10 @@ class Memory:
         """What is cached for a request. Nothing is taken until it is placed."""
         if self.store.disk and request.uses_cache:
             self.store.disk.refresh()
-        long_rope = self._model.uses_long_rope(len(request.tokens))
+        long_rope = self._model.spec.uses_long_rope(len(request.tokens))
         root = self.root(request.options.cache_salt, long_rope, request.adapter)
         if self.store.remote and request.uses_cache and not request.looked_up:
-            self.store.remote.discover(root, request.tokens, request.takes_moved and self._model.moves_keys)
+            self.store.remote.discover(root, request.tokens, request.takes_moved and self._model.spec.moves_keys)
             request.looked_up = True
         prefix = self.store.match(root, request.reusable if request.uses_cache else request.tokens[:0])
         if request.stays_exact:
@@ -83,10 +78,10 @@ class Memory:
 
         If it raises, the request holds nothing.
         """
-        size, own, borrowed = self._model.page_size, self._pages_for(len(request.tokens)), 0
+        size, own, borrowed = self._model.pool.page_size, self._pages_for(len(request.tokens)), 0
         if own > self.pool.size:
             own, borrowed = spilling.resident_pages(self.store), spilling.borrowed_pages(self.store)
-            place.overflow = Overflow(self._model, own * size)
+            place.overflow = Overflow(self._model.pool, own * size)
             prefix = prefix if borrowed else Prefix(0, [], array("i"))
         table = np.full(own + borrowed, ABSENT, dtype=np.int32)
         whole = min(prefix.length // size, own)
@@ -113,7 +108,7 @@ class Memory:
         waiting: Iterable[Request],
     ) -> None:
         """Complete the page table, and bring in the prefix and the moved spans."""
-        size, length = self._model.page_size, prefix.length
+        size, length = self._model.pool.page_size, prefix.length
         unshared = (chunk for chunk in prefix.chunks if not chunk.pages or chunk.start >= own * size)
         pieces = [Piece(chunk, chunk.start, 0, min(chunk.stop, length) - chunk.start) for chunk in unshared]
         absent = [piece for piece in pieces if piece.origin < own * size]
@@ -126,7 +121,9 @@ class Memory:
         # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
         whole, rest = divmod(length, size)
         if rest and whole < own and prefix.pages[whole] not in (ABSENT, place.pages[whole]):
-            self._model.copy_page(prefix.pages[whole], place.pages[whole], rest)
+            self._model.copy(
+                *(pages[whole] * size + np.arange(rest, dtype=np.int32) for pages in (prefix.pages, place.pages))
+            )
         lossy |= {piece.chunk: self._fetcher.lossy(piece.chunk) for piece in absent + beyond}
         moved = [Piece(*piece) for span in place.spans for piece in span.pieces()]
         self._fetcher.fetch(absent + moved, place.pages, place.long_rope)
@@ -157,7 +154,7 @@ class Memory:
         """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
 
         def sources() -> list[Chunk]:
-            if self._model.moves_keys and not place.overflow:
+            if self._model.spec.moves_keys and not place.overflow:
                 place.spans = self._spans.find(request, place, prefix.length, waiting)
             return list({chunk: None for span in place.spans for chunk, *_ in span.pieces()})
 
@@ -221,11 +218,11 @@ class Memory:
     def shrink(self, pages: int) -> None:
         """Move all cached text down a tier, and start again with a smaller pool. No request may be running."""
         self.store.demote()
-        self._model.allocate(0)
-        devices.release_cached(self._model.device)
+        self._model.resize(0)
+        devices.release_cached(self._model.spec.device)
         while True:
             try:
-                self._model.allocate(pages)
+                self._model.resize(pages)
                 break
             except torch.OutOfMemoryError:
                 if not (pages := pages // 2):
@@ -253,4 +250,4 @@ class Memory:
         self.counts.clear()
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._model.page_size)
+        return -(-tokens // self._model.pool.page_size)

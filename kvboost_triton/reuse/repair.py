@@ -6,11 +6,10 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kvboost_triton.model import probes
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.results import Origin
 from kvboost_triton.runtime.request import Placement, Request
@@ -27,9 +26,9 @@ def _moving_sum(values: NDArray[Any], width: int) -> NDArray[np.float64]:
 
 
 class Repair:
-    def __init__(self, model: PagedModel, options: EngineOptions, counts: Counter[str]) -> None:
+    def __init__(self, model: Runner, options: EngineOptions, counts: Counter[str]) -> None:
         self._model, self._options, self._counts = model, options, counts
-        full = [layer.number for layer in model.layers if not layer.window] or list(range(len(model.layers)))
+        full = [layer.number for layer in model.spec.layers if not layer.window] or list(range(len(model.spec.layers)))
         # Where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
         self._layers = full[len(full) // 2 : -(-3 * len(full) // 4)]
 
@@ -62,10 +61,12 @@ class Repair:
         rows = place.rows(request, np.concatenate([np.arange(place.computed, first), asking]))
         written = origins == Origin.MOVED  # not a span's head, which may be another text's attention sink
         written[: place.computed] = True
-        mass = probes.attention_mass(self._model, rows, written, len(asking), self._layers)
+        mass = self._model.probe(
+            probes.AttentionProbe(rows, written, len(asking), self._layers), request.adapter
+        ).wait()
         self._counts["probed_tokens"] += len(rows.tokens)
         candidates = origins == Origin.MOVED
-        attention = mass.sum((0, 1)).cpu().numpy() * candidates
+        attention = mass * candidates
         # Attention falls with distance. Against its surroundings, a fact in the first document stands out as well.
         usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
         return _moving_sum(attention / (usual + 1e-12), PHRASE)
@@ -74,7 +75,6 @@ class Repair:
         start, stop, parts = place.computed, place.spans[-1].stop, []
         for first in range(start, stop, step):
             positions = np.arange(first, min(first + step, stop))
-            moved = place.origins[positions] == Origin.MOVED
-            parts.append(probes.deviation(self._model, place.rows(request, positions), moved))
+            parts.append(place.rows(request, positions))
         self._counts["probed_tokens"] += stop - start
-        return np.pad(torch.cat(parts).cpu().numpy(), (start, 0))
+        return self._model.probe(probes.DeviationProbe(parts, place.origins == Origin.MOVED), request.adapter).wait()

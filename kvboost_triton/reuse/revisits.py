@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.batch import Tokens
 
 BLOCK = 32
 MAX_BLOCKS = 1 << 16

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from kvboost_triton.cache.chunk import Tokens, common_length
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.cache.windows import MIN_SPAN, Span, WindowIndex
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.reuse.repair import LEAD, QUESTION

@@ -2,66 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 
-from kvboost_triton import device as devices
-from kvboost_triton.cache.store import DEFAULT_CACHE_BYTES
-from kvboost_triton.loading import memory_plan, pretrained
-from kvboost_triton.loading.prepare import prepare
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.sampling import Draw, sample
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.reuse.manager import Memory
 from kvboost_triton.runtime.request import Placement, Request
 
-POOL_SHARE = 1 / 32  # of the device's free memory
-CACHE_SHARE = 1 / 8  # of max_cache_bytes, and on top of it
 # A small model's step is bound by its depth as well as by its bytes.
 LAYER_COST = {"cpu": 0.35, "mps": 0.35, "cuda": 0.2}
 CATCH_UP_ROWS = 512  # the most that it reads of a new prompt between two of the large model's steps
 
 
-def _bytes(model: PagedModel) -> int:
-    return sum(own.nbytes for own in memory_plan.tensors(model.module))
-
-
 class DraftModel:
     """It is loaded first, so that a model which has to be streamed is fitted to what it leaves."""
 
-    cost = 1.0
-
-    def __init__(self, name: str, options: EngineOptions, device: torch.device, tokenizer: Any, hub: Mapping[str, Any]):
-        budget = DEFAULT_CACHE_BYTES if options.max_cache_bytes is None else options.max_cache_bytes
-        kept = "dtype", "backend", "strict", "chunk_size", "block_size", "max_batch_size", "cuda_graphs"
-        own = EngineOptions(
-            **{option: getattr(options, option) for option in kept},
-            device=str(device),
-            max_cache_bytes=int(budget * CACHE_SHARE),
-        )
-        loaded = pretrained.load(name, own, hub)
-        own_tokenizer = loaded.tokenizer
-        theirs, added = tokenizer.get_vocab(), own_tokenizer.get_added_vocab()  # a family's special tokens may differ
-        if any(theirs.get(token) != id_ for token, id_ in own_tokenizer.get_vocab().items() if token not in added):
-            raise ValueError(
-                f"the draft model {name} has another tokenizer than the model, so its drafts are of no use"
-            )
-        self.model = model = prepare(loaded, own, "draft model")
-        pages = int(devices.free_bytes(device) * POOL_SHARE) // model.page_bytes
-        pages = max(1, min(pages, own.max_batch_size * -(-model.context_length // model.page_size)))
-        self._memory = Memory(model, dataclasses.replace(own, num_blocks=pages), lambda token: False)
+    def __init__(self, model: Runner, options: EngineOptions, target: ModelSpec) -> None:
+        self.model, self._memory = model, Memory(model, options, lambda token: False)
         self._shadows: dict[Request, tuple[Request, Placement]] = {}
         self._unverified: dict[Request, list[int]] = {}  # drafted tokens whose KV is in the pages, past `computed`
-        self._vocabulary = model.vocab_size
-
-    def serve(self, target: PagedModel) -> None:
         self._vocabulary = target.vocab_size
-        depth = LAYER_COST[target.device.type] * len(self.model.layers) / len(target.layers)
-        self.cost = _bytes(self.model) / _bytes(target) + depth
+        depth = LAYER_COST[target.device.type] * len(model.spec.layers) / len(target.layers)
+        self.cost = model.spec.weight_bytes / target.weight_bytes + depth
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Each token is chosen with the request's own settings and noise, and so tends to be the one it will choose."""
@@ -73,7 +40,7 @@ class DraftModel:
                 room -= len(parts[request].tokens)
         drafts: dict[Request, list[int]] = {}
         while parts:
-            logits = self.model.step(list(parts.values())).logits
+            logits = self.model.forward(list(parts.values())).logits
             for request, rows in parts.items():
                 if request in drafts:
                     self._unverified[request] = drafts[request][:]
@@ -97,11 +64,13 @@ class DraftModel:
     def _follow(self, request: Request, ahead: int) -> tuple[Request, Placement] | None:
         """Bring the request's shadow up to date, with pages for a draft. None if there is no room."""
         model, memory, length = self.model, self._memory, len(request.tokens) + ahead
-        if length > min(model.context_length, model.long_above or length, memory.pool.size * model.page_size):
+        if length > min(
+            model.spec.context_length, model.spec.long_above or length, memory.pool.size * model.pool.page_size
+        ):
             self.forget(request)
             return None
         known = len(self._shadows[request][0].tokens) if request in self._shadows else 0
-        new = np.minimum(request.tokens[known:], model.vocab_size - 1).tolist()
+        new = np.minimum(request.tokens[known:], model.spec.vocab_size - 1).tolist()
         if not known:
             mode = GenerationMode.PREFIX_CACHE if request.uses_cache else GenerationMode.BASELINE
             shadow = request.shadow(new, RequestOptions(mode=mode, cache_salt=request.options.cache_salt))

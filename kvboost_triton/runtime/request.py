@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost_triton.batch import Ints
-from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.cache.store import Chain
 from kvboost_triton.cache.windows import Span
 from kvboost_triton.kv.overflow import Overflow

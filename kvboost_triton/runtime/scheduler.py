@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.complaints import Complaints
-from kvboost_triton.loading.memory_plan import PLANNED_ROWS
-from kvboost_triton.model.paged import PagedModel
-from kvboost_triton.model.sampling import Choice, Draw, choose
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.runner import Runner
+from kvboost_triton.model.sampling import Choice, Draw
+from kvboost_triton.model.step import Rows, Step
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.fetch import CacheChanged
 from kvboost_triton.reuse.manager import Memory
@@ -42,7 +41,7 @@ class Scheduler:
 
     def __init__(
         self,
-        model: PagedModel,
+        model: Runner,
         options: EngineOptions,
         ends_clause: Callable[[int], bool],
         draft_model: Source | None,
@@ -64,8 +63,8 @@ class Scheduler:
         return bool(self.waiting or self.running or any(tier.busy for tier in self.memory.store.behind))
 
     def step(self) -> None:
-        if self.model.weights_changed():
-            if self.model.plan and (self.model.plan.streamed or self.model.plan.table_bytes):
+        if self.model.shared.were_written():
+            if self.model.spec.copies_weights:
                 raise RuntimeError(
                     "the model's weights have changed, and some of the engine's are copies: make a new one"
                 )
@@ -82,7 +81,7 @@ class Scheduler:
                 self._run(dict(sorted(plan.items(), key=_order)))
                 self._pressure.succeeded()
         except Exception as error:  # the pages that the step wrote are not published, so the cache is sound
-            if not self._at_stake or devices.is_lost(self.model.device):
+            if not self._at_stake or devices.is_lost(self.model.spec.device):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
             if not (isinstance(error, torch.OutOfMemoryError) and self._give_way()):
@@ -134,13 +133,15 @@ class Scheduler:
                 self._set_aside(request)
         if pages < before:
             self.memory.shrink(pages)
-            self._complain("pool", f"{self.model.device} ran out of memory, so the pool of {before} pages has shrunk")
-        devices.release_cached(self.model.device)
+            self._complain(
+                "pool", f"{self.model.spec.device} ran out of memory, so the pool of {before} pages has shrunk"
+            )
+        devices.release_cached(self.model.spec.device)
         return True
 
     def _plan(self) -> Plan:
         for request, place in list(self.running.items()):
-            if request in self.running and self.model.uses_long_rope(len(request.tokens)) != place.long_rope:
+            if request in self.running and self.model.spec.uses_long_rope(len(request.tokens)) != place.long_rope:
                 self._set_aside(request)  # its KV belongs to the other regime
             while request in self.running and not self.memory.grow(request, place):
                 self._set_aside(next(reversed(self.running)))
@@ -156,15 +157,15 @@ class Scheduler:
     def _spend(self, held: list[Request]) -> Plan:
         """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
         room = self._pressure.rows
-        most = budget = min(self.options.prefill_chunk_size or (PLANNED_ROWS if self.model.plan else room), room)
-        shared = not self.model.streamer  # where every step is slow, fewer are better for everyone
+        most = budget = min(self.options.prefill_chunk_size or self.model.spec.max_step_rows or room, room)
+        shared = not self.model.spec.streams_layers  # where every step is slow, fewer are better for everyone
         if shared and any(request.answering for request in self.running):
-            budget = min(budget, ROWS_BESIDE_DECODES[self.model.device.type])
+            budget = min(budget, ROWS_BESIDE_DECODES[self.model.spec.device.type])
         plan, queue, reserve = Plan(), deque(self.running), budget // 4 * shared
         while room and (queue or (budget and self._admit(queue, held))):
             request = queue.popleft()
             place = self.running[request]
-            if request.adapter is not self.model.adapter:
+            if request.adapter is not self.turns.adapter:
                 continue
             if request.answering and place.computed == len(request.tokens) - 1:
                 plan[request], room = place.rows_ahead(request), room - 1
@@ -214,7 +215,7 @@ class Scheduler:
 
     def _is_being_computed(self, request: Request, root: bytes, cached: int) -> bool:
         """Whether a running request is about to publish more of this one's prefix."""
-        size = self.model.page_size
+        size = self.model.pool.page_size
         for other, place in self.running.items():
             if not other.uses_cache or place.root != root or place.computed >= cached + size:
                 continue
@@ -231,8 +232,8 @@ class Scheduler:
             for request, rows in plan.items()
             for ahead in range(rows.wants_logits)
         ]
-        norms, choices = choose(self.model.step(list(plan.values())), draws)
-        self.memory.counts["graph_steps"] += bool(self.model.graphs and self.model.graphs.replayed)
+        norms, choices, replayed = self.model.launch(Step(list(plan.values()), draws, self.turns.adapter)).wait()
+        self.memory.counts["graph_steps"] += replayed
         self.memory.counts["computed_tokens"] += len(norms)
         self.memory.counts["overflow_tokens"] += sum(len(rows.tokens) for rows in plan.values() if rows.overflow)
         norms, chosen, start = np.minimum(norms, 1e30), iter(choices), 0
@@ -276,8 +277,10 @@ class Scheduler:
         if rows.wants_logits > 1 and self.speculator:  # the draft may be to blame
             self.speculator.give_up(request)
             return
-        hint = "; bfloat16 has a wider range" if self.model.dtype == torch.float16 else ""
-        self._finish(request, FloatingPointError(f"the model produced NaN or infinity in {self.model.dtype}{hint}"))
+        hint = "; bfloat16 has a wider range" if self.model.spec.dtype == torch.float16 else ""
+        self._finish(
+            request, FloatingPointError(f"the model produced NaN or infinity in {self.model.spec.dtype}{hint}")
+        )
 
     def _prompt_read(self, request: Request) -> None:
         stats.count_prompt(self.memory.counts, request, self.options.chunk_size)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import Rows
 from kvboost_triton.reuse.manager import Memory
 from kvboost_triton.runtime.request import Placement, Request
@@ -99,11 +99,11 @@ class Record:
 
 
 class Speculator:
-    def __init__(self, model: PagedModel, memory: Memory, draft_model: Source | None, most: int) -> None:
+    def __init__(self, model: Runner, memory: Memory, draft_model: Source | None, most: int) -> None:
         self.source: Source = draft_model or Lookup()
         self._model, self._memory, self._most = model, memory, most
-        self._discount = STREAMED_DISCOUNT if model.streamer else 1.0
-        self._row_cost = ROW_COST[model.device.type] * self._discount
+        self._discount = STREAMED_DISCOUNT if model.spec.streams_layers else 1.0
+        self._row_cost = ROW_COST[model.spec.device.type] * self._discount
         # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
         self._sources = [Lookup(Lookup.LONGEST), draft_model, Lookup()] if draft_model else [self.source]
         self._records: dict[Request, dict[Source, Record]] = {}  # empty for a request that gets no more drafts
@@ -131,7 +131,7 @@ class Speculator:
 
     def _reach(self, request: Request, place: Placement) -> int:
         """A draft stays inside the answer's length, the pool and the RoPE regime."""
-        long_above = self._model.long_above
+        long_above = self._model.spec.long_above
         regime = long_above - len(request.tokens) if long_above and not place.long_rope else self._most
         return 0 if place.overflow else min(request.remaining - 1, regime)
 

@@ -79,13 +79,13 @@ class Worker:
     def _serve(self, scheduler: Scheduler) -> None:
         failure = None
         try:
-            with devices.using(scheduler.model.device), torch.inference_mode():
+            with devices.using(scheduler.model.spec.device), torch.inference_mode():
                 while self._read_inbox(scheduler):
                     scheduler.step()
                 scheduler.close()
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
-        if failure and devices.is_lost(scheduler.model.device):
+        if failure and devices.is_lost(scheduler.model.spec.device):
             _ABANDONED.append(scheduler)
             cause, failure = failure, RuntimeError(f"the CUDA context is lost, so restart the process: {failure}")
             failure.__cause__ = cause

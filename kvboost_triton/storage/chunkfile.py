@@ -15,7 +15,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from kvboost_triton.cache.chunk import Provenance, Tokens
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Provenance
 
 FORMAT, VERSION = "kvboost-triton chunk", 1
 

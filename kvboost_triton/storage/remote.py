@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.chunk import Chunk, Provenance, Tokens, content_hash, loose_root, prefix_hash
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk, Provenance, content_hash, loose_root, prefix_hash
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
 from kvboost_triton.complaints import Complaints

@@ -7,7 +7,8 @@ import hashlib
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kvboost_triton.cache.chunk import Chunk, Tokens, prefix_hash
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk, prefix_hash
 from kvboost_triton.cache.windows import MIN_SPAN, WINDOW, window_hashes
 
 START_STEP = 16  # a chunk can be found by so many of its first tokens, or any multiple

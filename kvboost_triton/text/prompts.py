@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jinja2
 import numpy as np
 
-from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.text.segments import Segments
 

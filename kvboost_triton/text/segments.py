@@ -18,7 +18,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from kvboost_triton.cache.chunk import Tokens
+from kvboost_triton.batch import Tokens
 
 SEGMENT_CHARS = 1024  # a segment ends at the first cut after so many
 MAX_CHARS = 16 << 20  # that are remembered

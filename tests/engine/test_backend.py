@@ -10,7 +10,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from tests import tiny
 
-SHAPE = selfcheck.Shape(torch.float32, 2, 1, 64, 16, half=24)
+SHAPE = ops.Shape(torch.float32, 2, 1, 64, 16, half=24)
 CARD = torch.device("cuda:0")
 pytestmark = tiny.needs_triton
 
@@ -32,22 +32,22 @@ def kernels_are(monkeypatch):
         kernels = dataclasses.replace(reference, name="triton", **functions)
         monkeypatch.setattr(ops, "load", {"torch": reference, "triton": kernels}.get)
 
-    ops._fault.cache_clear()
+    selfcheck._fault.cache_clear()
     yield replace
-    ops._fault.cache_clear()
+    selfcheck._fault.cache_clear()
 
 
 def assert_refused(cause):
     with pytest.warns(UserWarning, match=cause):
-        assert ops.choose("auto", CARD, [SHAPE]).name == "torch"
+        assert selfcheck.choose("auto", CARD, [SHAPE]).name == "torch"
     with pytest.raises(RuntimeError, match=cause):
-        ops.choose("triton", CARD, [SHAPE])
+        selfcheck.choose("triton", CARD, [SHAPE])
 
 
 def test_sound_kernels_are_used(kernels_are):
     kernels_are()
-    assert ops.choose("auto", CARD, [SHAPE]).name == "triton"
-    assert ops.choose("torch", CARD, [SHAPE]).name == "torch"
+    assert selfcheck.choose("auto", CARD, [SHAPE]).name == "triton"
+    assert selfcheck.choose("torch", CARD, [SHAPE]).name == "torch"
 
 
 @pytest.mark.parametrize(("function", "name"), [("kv_write", "KV write"), ("paged_gather", "paged gather")])
@@ -83,15 +83,15 @@ def test_an_old_card(kernels_are, monkeypatch):
 
 def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):
     monkeypatch.setattr(ops, "interpreting", lambda: False)
-    assert ops.choose("auto", torch.device("cpu"), [SHAPE]).name == "torch"
+    assert selfcheck.choose("auto", torch.device("cpu"), [SHAPE]).name == "torch"
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        ops.choose("triton", torch.device("cpu"), [SHAPE])
+        selfcheck.choose("triton", torch.device("cpu"), [SHAPE])
 
 
 @tiny.needs_kernels
 @pytest.mark.parametrize("dtype", selfcheck.TOLERANCE)
 def test_the_real_kernels_pass(dtype):
-    assert ops.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"
+    assert selfcheck.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"
 
 
 def test_pinned_memory_stays_mapped_until_it_is_unpinned(monkeypatch):

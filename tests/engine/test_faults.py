@@ -18,7 +18,7 @@ def illegal_access(*args):
     raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
 
-@pytest.mark.parametrize("where", ["step", "copy_page"])
+@pytest.mark.parametrize("where", ["launch", "copy"])
 def test_every_request_ends_and_nothing_more_is_asked_of_the_device(where, llama, monkeypatch, caplog):
     with KVBoost(llama, tiny.TOKENIZER, max_batch_size=1) as engine:
         engine.warm(tiny.tokens(20))
@@ -30,13 +30,13 @@ def test_every_request_ends_and_nothing_more_is_asked_of_the_device(where, llama
         assert not engine.alive
         with pytest.raises(RuntimeError, match=LOST):
             engine.generate("text")
-    assert model.pool.numel() > 0
+    assert model.pool.size > 0
     assert [record.levelname for record in caplog.records if "context is lost" in record.message] == ["ERROR"]
 
 
 def test_an_error_that_leaves_the_context_fails_only_its_request(engine, llama, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(torch.AcceleratorError):
-        patch.setattr(Inside(engine).runner, "step", illegal_access)
+        patch.setattr(Inside(engine).runner, "launch", illegal_access)
         engine.generate([1, 2], 2)
     tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
 

@@ -5,12 +5,11 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from bench.inside import Inside
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import fusion, pretrained
+from bench.inside import Inside, bare_runner
+from kvboost_triton import ops
+from kvboost_triton.loading import fusion, merging, pretrained
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
-from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from tests import tape, tiny
@@ -28,8 +27,11 @@ def varied(kind, **changes):
 
 
 def unfused(model, **options):
-    options = EngineOptions(**options)
-    return PagedModel(pretrained.adopt(pretrained.Loaded(model), options), options)
+    return bare_runner(pretrained.adopt(pretrained.Loaded(model), EngineOptions(**options)), ops.load("torch"), 0)
+
+
+def fuse(runner):
+    return fusion.install(runner.model, runner.spec, runner.pool.ops)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -38,7 +40,7 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
     norms = sum("RMSNorm" in type(module).__name__ for module in model.modules())
     gated = 0 if kind in ("phi", "mixtral", "qwen3_moe") else 2
     for dtype in "float32", "bfloat16":
-        _, state, cause, _ = fusion.install(unfused(model, dtype=dtype))
+        _, state, cause, _ = fuse(unfused(model, dtype=dtype))
         assert (state, cause) == (f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs", "")
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
     assert any(hasattr(own, "merged") for own in Inside(engine).module.modules()) == (kind != "phi3")
@@ -58,14 +60,14 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
 
     first.input_layernorm.__class__, first.mlp.__class__, second.mlp.act_fn = OtherRMSNorm, Clamped, torch.nn.ReLU()
-    _, state, cause, _ = fusion.install(unfused(model))
+    _, state, cause, _ = fuse(unfused(model))
     assert state == "4 norms, 0 activations, 2 RoPEs"
     assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
     tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
 
 
 def test_rope_on_neighbouring_channels_is_left_alone():
-    status = fusion.install(unfused(tiny.model("cohere"), strict=False))
+    status = fuse(unfused(tiny.model("cohere"), strict=False))
     assert status.state.endswith(" 0 RoPEs")
     assert "RoPE is not applied" in status.cause
 
@@ -73,36 +75,38 @@ def test_rope_on_neighbouring_channels_is_left_alone():
 def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     model = varied("qwen2")
     before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
-    paged = unfused(model)
-    assert linears.merge(paged.module, paged.device, paged.shared, streams=False).state == "0 of 4"
-    paged = unfused(model, dtype="bfloat16")
-    identity = identify(paged, 128)
-    assert linears.merge(paged.module, paged.device, paged.shared, streams=False).state == "4 of 4"
-    assert fusion.install(paged).state == "5 norms, 2 activations, 2 RoPEs"
-    assert identify(paged, 128) == identity
+    assert prepare(pretrained.Loaded(model), EngineOptions(num_blocks=1)).statuses[3].state == "0 of 4"
+    runner = unfused(model, dtype="bfloat16")
+    identity = identify(runner, 128)
+    assert merging.merge(runner.model.module, tiny.DEVICE, (), streams=False).state == "4 of 4"
+    assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs"
+    assert identify(runner, 128) == identity
     assert ([type(module) for module in model.modules()], [own.data_ptr() for own in model.parameters()]) == before
 
 
 @tiny.needs_kernels
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma2", "phi3"])
+@pytest.mark.parametrize(
+    ("kind", "unmerged", "merged"),
+    [("llama", 15, 12), ("qwen2", 15, 12), ("qwen3", 17, 14), ("gemma2", 17, 14), ("phi3", 13, 13)],
+)
 @pytest.mark.parametrize("own_weights", [False, True])
-def test_a_layer_decodes_in_at_most_half_of_transformers_launches(kind, own_weights):
+def test_the_launches_of_a_layers_decode(kind, unmerged, merged, own_weights):
     ours, theirs = [], []
     for layers in 1, 2:
         changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
         model = tiny.model(kind, num_hidden_layers=layers, **changes)
         loaded = pretrained.Loaded(model if own_weights else model.half())
-        paged = prepare(loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False))
-        paged.allocate(64)
+        runner = prepare(
+            loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False, num_blocks=64)
+        ).runner
         one, cache = np.array([600], dtype=np.int32), DynamicCache()
-        paged.pool.zero_()
+        runner.pool.pages.zero_()
         with torch.inference_mode():
             model.half()(torch.tensor([PROMPT], device=tiny.DEVICE), None, None, cache)
             with tape.Tape().recording() as recorded:
                 model(torch.tensor([[5]], device=tiny.DEVICE), None, None, cache)
             theirs.append(len(recorded.entries))
             with tape.Tape().recording() as recorded:
-                paged.step([Rows(one % 9, one, range(64), 1)])
+                runner.forward([Rows(one % 9, one, range(64), 1)])
             ours.append(len(recorded.entries))
-    print(kind, own_weights, ours[1] - ours[0], theirs[1] - theirs[0])
-    assert 0 < ours[1] - ours[0] <= (theirs[1] - theirs[0]) / 2
+    assert ours[1] - ours[0] == (merged if own_weights else unmerged) <= (theirs[1] - theirs[0]) / 2

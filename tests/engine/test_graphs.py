@@ -29,10 +29,10 @@ def step_of(*sequences, long_rope=False):
 
 
 def prepared(kind, **options):
-    paged = prepare(Loaded(tiny.model(kind, num_key_value_heads=1)), EngineOptions(backend="triton", **options))
-    paged.allocate(64)
-    paged.pool.copy_(torch.randn(paged.pool.shape, generator=torch.Generator().manual_seed(0)))
-    return paged
+    loaded = Loaded(tiny.model(kind, num_key_value_heads=1))
+    runner = prepare(loaded, EngineOptions(backend="triton", num_blocks=64, **options)).runner
+    runner.pool.pages.copy_(torch.randn(runner.pool.pages.shape, generator=torch.Generator().manual_seed(0)))
+    return runner
 
 
 PAIRS = [
@@ -49,22 +49,22 @@ PAIRS = [
 def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
     if kind == "llama":
         monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024)
-    paged, eager = prepared(kind), prepared(kind, cuda_graphs=False)
+    runner, eager = prepared(kind), prepared(kind, cuda_graphs=False)
     assert eager.graphs is None
     for replayed, steps in enumerate(zip(*PAIRS, strict=True)):
         for parts in steps:
-            torch.testing.assert_close(paged.step(parts), eager.step(parts), atol=5e-5, rtol=1e-5)
-            torch.testing.assert_close(paged.pool, eager.pool, atol=5e-5, rtol=1e-5)
-            assert paged.graphs.replayed == replayed
+            torch.testing.assert_close(runner.forward(parts), eager.forward(parts), atol=5e-5, rtol=1e-5)
+            torch.testing.assert_close(runner.pool.pages, eager.pool.pages, atol=5e-5, rtol=1e-5)
+            assert runner.graphs.replayed == replayed
 
 
 @pytest.mark.parametrize("pair", PAIRS)
 def test_two_steps_of_a_bucket_do_the_same_to_the_same_buffers(pair):
-    paged, outlines = prepared("gemma2"), []
+    runner, outlines = prepared("gemma2"), []
     for parts in pair:
-        paged.graphs._load(parts, bucket := graphs.bucket_of(parts))
+        runner.graphs._load(parts, bucket := graphs.bucket_of(parts))
         with torch.inference_mode(), tape.Tape().recording() as recorded:
-            paged._compute(*paged.graphs._views(bucket))
+            runner._compute(None, *runner.graphs._views(bucket))
         outlines.append(recorded.outline())
     assert outlines[0] == outlines[1]
     assert sum(title.startswith("_attention") for title, _ in outlines[0]) == 2
@@ -81,11 +81,11 @@ def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, ll
 
 
 def test_a_new_pool_gets_new_graphs():
-    paged, parts = prepared("llama"), step_of((0, 5, 1))
-    expected = paged.step(parts)
-    paged.allocate(8)
-    torch.testing.assert_close(paged.step(parts), expected)
-    assert not paged.graphs.replayed
+    runner, parts = prepared("llama"), step_of((0, 5, 1))
+    expected = runner.forward(parts)
+    runner.resize(8)
+    torch.testing.assert_close(runner.forward(parts), expected)
+    assert not runner.graphs.replayed
 
 
 def refuse(recorder, work):

@@ -6,13 +6,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bench.inside import bare_runner
 from kvboost_triton import ops
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import probes
-from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
 from kvboost_triton.model.step import Rows
-from kvboost_triton.options import EngineOptions, RequestOptions
+from kvboost_triton.options import RequestOptions
 from tests import tiny
 
 
@@ -33,10 +33,8 @@ class Trace(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def on_meta(kind):
-    paged = PagedModel(Placed(tiny.model(kind).to("meta"), torch.device("meta")), EngineOptions(backend="torch"))
-    paged.allocate(128)
-    return paged
+def on_meta(kind, backend="torch"):
+    return bare_runner(Placed(tiny.model(kind).to("meta"), torch.device("meta")), ops.load(backend), 128)
 
 
 def rows(cached, new):
@@ -55,17 +53,18 @@ def test_the_trace_can_fail():
     "kind", [kind for kind in (*tiny.ARCHITECTURES, *tiny.ROPE_TYPES) if kind not in ("mixtral", "qwen3_moe")]
 )
 def test_a_step_never_waits_for_the_device(kind):
-    paged = on_meta(kind)
+    runner = on_meta(kind)
     options = RequestOptions(repetition_penalty=1.2, presence_penalty=1, top_k=5, top_p=0.5)
     with Trace():
-        paged.copy_page(0, 1, 5)
         some, written = rows(40, 9), np.arange(49) % 2 == 0
-        paged.move(some.positions, some.positions + 9, some.positions, False)
-        scores = probes.deviation(paged, some, written[:9]), probes.attention_mass(paged, some, written, 4, [1])
-        output = paged.step([rows(40, 1), rows(0, 20), rows(600, 9)])
+        runner.copy(some.positions, some.positions + 9)
+        runner.copy(some.positions, some.positions + 9, some.positions)
+        both = probes.DeviationProbe([some], written), probes.AttentionProbe(some, written, 4, [1])
+        scores = [probe.run(runner.model, runner.pool) for probe in both]
+        output = runner.forward([rows(40, 1), rows(0, 20), rows(600, 9)])
         tokens = sample(output.logits, [Draw(Sampler(options, [1, 2]), [7] * count) for count in range(3)])
         filtered(output.logits, [options] * 3)
-    assert [score.shape[-1] for score in scores] == [9, 49]
+    assert [score.shape[-1] for score in scores] == [49, 49]
     assert (tokens.is_meta, tokens.shape, output.norms.shape) == (True, (3,), (30,))
 
 
@@ -74,13 +73,12 @@ def test_a_step_never_waits_for_the_device(kind):
 def test_steps_of_one_size_do_the_same_work_at_different_lengths(kind, monkeypatch):
     from kvboost_triton.kernels import attention, kv_write
 
-    paged, traces = on_meta(kind), []
-    paged.ops = ops.load("triton")
+    runner, traces = on_meta(kind, "triton"), []
 
     def launch(*args, grid, warmup, **options):
         tensors = [leaf for leaf in (*args, *options.values()) if isinstance(leaf, torch.Tensor)]
         assert all(tensor.is_meta for tensor in tensors)
-        pages = [tensor.storage_offset() for tensor in tensors if tensor._base is paged.pool]
+        pages = [tensor.storage_offset() for tensor in tensors if tensor._base is runner.pool.pages]
         scalars = [leaf for leaf in (*args, *options.values()) if not isinstance(leaf, torch.Tensor)]
         traces[-1].operations.append(("launch", grid, pages, scalars, [tensor.shape for tensor in tensors]))
 
@@ -89,6 +87,6 @@ def test_steps_of_one_size_do_the_same_work_at_different_lengths(kind, monkeypat
     for step in [rows(600, 1), rows(70, 1), rows(100, 9)], [rows(5, 1), rows(1000, 1), rows(333, 9)]:
         traces.append(Trace())
         with traces[-1]:
-            paged.step(step)
+            runner.forward(step)
     assert traces[0].operations == traces[1].operations
     assert sum(operation[0] == "launch" for operation in traces[0].operations) >= 6

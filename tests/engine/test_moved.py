@@ -49,14 +49,14 @@ def test_in_one_layer_moved_text_needs_no_repair(kind, make_engine):
 
 @pytest.mark.parametrize(("kind", "shift"), [("gemma3_text", 300), ("smollm3", 300), ("phi", 300), ("longrope", 700)])
 def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
-    paged, long_rope = Inside(make_engine(tiny.model(kind))).runner, kind == "longrope"
+    runner, long_rope = Inside(make_engine(tiny.model(kind))).runner, kind == "longrope"
     one, keys = np.ones(1, np.int32), []
     for position in 5, 5 + shift:
-        paged.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
+        runner.model.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
     before, after = torch.stack(keys).chunk(2)
-    paged.pool[:, 0, 0, 0] = before
-    paged.move(one * 0, one, one * shift, long_rope)
-    torch.testing.assert_close(paged.pool[:, 0, 0, 1], after, atol=1e-3, rtol=0)
+    runner.pool.pages[:, 0, 0, 0] = before
+    runner.copy(one * 0, one, one * shift, long_rope)
+    torch.testing.assert_close(runner.pool.pages[:, 0, 0, 1], after, atol=1e-3, rtol=0)
     assert not torch.allclose(before, after, atol=1e-3)
 
 
@@ -133,8 +133,8 @@ def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
 @pytest.mark.parametrize("lead", [1, 20, 80])
 @pytest.mark.parametrize("ending", [QUESTION, QUESTION * 4])
 def test_a_probe_is_short_and_sees_only_slots_that_hold_kv(lead, ending, make_engine, monkeypatch):
-    masses, original = [], probes.attention_mass
-    monkeypatch.setattr(probes, "attention_mass", lambda *args: masses.append(original(*args)) or masses[-1])
+    masses, original = [], probes.AttentionProbe.run
+    monkeypatch.setattr(probes.AttentionProbe, "run", lambda *args: masses.append(original(*args)) or masses[-1])
     engine = warmed(make_engine())
     result = engine.generate([*[258] * lead, *A, *[257] * 40, *B, *ending], 1)
     (mass,) = masses

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bench.inside import Inside
+from kvboost_triton import device as devices
 from kvboost_triton.kv import overflow
 from tests import tiny
 
@@ -82,16 +83,16 @@ class Largest(TorchDispatchMode):
 
 def test_device_memory_does_not_grow_with_the_context(make_engine):
     engine, sizes = make_engine(num_blocks=8, prefill_chunk_size=16, cuda_graphs=False), []
-    paged = Inside(engine).runner
-    step = paged.step
+    runner = Inside(engine).runner
+    forward = runner.forward
 
-    def measured(parts):
+    def measured(*args):
         with Largest() as largest:
-            output = step(parts)
+            output = forward(*args)
         sizes.append(largest.size)
         return output
 
-    paged.step = measured
+    runner.forward = measured
     engine.generate(LONG, 1)
     assert 0 < max(sizes[16:]) <= max(sizes[:16])
 
@@ -115,8 +116,8 @@ def test_a_step_that_does_not_fit_is_halved(engine, llama):
 
 def test_idle_pages_are_given_back_when_halving_is_not_enough(engine, llama):
     engine.warm(LONG)
-    paged = Inside(engine).runner
-    fail_when(engine, lambda rows: paged.pool.shape[2] > 150)
+    pool = Inside(engine).pool
+    fail_when(engine, lambda rows: pool.size > 150)
     prompts = [tiny.tokens(50, 7), tiny.tokens(9, 8), LONG]
     with pytest.warns(UserWarning, match="has shrunk") as warned:
         results = engine.generate_batch(prompts, 5)
@@ -136,16 +137,14 @@ def test_when_nothing_helps_the_error_reaches_the_user_and_the_engine_lives_on(m
 
 
 def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
-    from kvboost_triton.model import sampling
-
-    original, failures = sampling.download, [torch.OutOfMemoryError()]
+    original, failures = devices.download, [torch.OutOfMemoryError()]
 
     def once(*args):
         if failures:
             raise failures.pop()
         return original(*args)
 
-    monkeypatch.setattr(sampling, "download", once)
+    monkeypatch.setattr(devices, "download", once)
     result = engine.generate(LONG[:20], 3, logprobs=1)
     tiny.assert_as_hf(result, llama, LONG[:20], 3)
     assert len(result.logprobs) == 3

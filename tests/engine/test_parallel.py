@@ -12,8 +12,9 @@ import torch
 from bench.inside import Inside
 from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig
+from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.loading import pretrained, sharding
-from kvboost_triton.model.paged import PagedModel
+from kvboost_triton.loading.survey import survey
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 from tests.engine.test_fusion import varied
@@ -41,7 +42,7 @@ def exercise(engine):
 def job(what):
     """What each rank runs."""
     with KVBoost(varied("qwen2"), tiny.TOKENIZER, tensor_parallel=True, **OPTIONS) as engine:
-        assert (os.environ["RANK"], Inside(engine).runner.kv_heads) == ("0", 1)
+        assert (os.environ["RANK"], Inside(engine).runner.spec.layers[0].kv_heads) == ("0", 1)
         assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         if what == "compare":
             with pytest.raises(ValueError, match="fits the pool, under tensor_parallel"):
@@ -117,10 +118,10 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
     shares = []
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        shares.append(PagedModel(pretrained.adopt(pretrained.Loaded(model), options), options))
-    assert [(share.heads, share.kv_heads) for share in shares] == [(2, 1)] * 2
+        shares.append(survey(*pretrained.adopt(pretrained.Loaded(model), options)[:2]))
+    assert [(spec.layers[0].heads, spec.layers[0].kv_heads) for _, spec in shares] == [(2, 1)] * 2
     for name, _, style in sharding._planned(model):
-        whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share in shares]
+        whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share, _ in shares]
         x = torch.randn(3, whole.in_features)
         ours = (
             torch.cat([own(x) for own in parts], 1)
@@ -151,5 +152,5 @@ def test_without_torchrun(make_engine):
 
 if __name__ == "__main__":
     if sys.argv[1] in ("dies", "raises"):
-        PagedModel.attend_in_pool = lambda *args: os._exit(9) if sys.argv[1] == "dies" else 1 / 0
+        KVPool.attend = lambda *args, **options: os._exit(9) if sys.argv[1] == "dies" else 1 / 0
     job(sys.argv[1])

@@ -141,7 +141,7 @@ def test_verify_correctness(make_engine):
     assert not report
     assert report.checks[0].match
 
-    Inside(engine).runner.copy_page = lambda source, target, tokens: None
+    Inside(engine).runner.copy = lambda read, write: None
     Inside(engine).kv.zero_()
     report = engine.verify_correctness([tiny.tokens(14)], 8)
     assert not report

@@ -119,18 +119,18 @@ def test_logprobs_are_the_models_own(engine, llama):
 
 
 def test_a_step_waits_for_the_device_once_whatever_the_batch_asks_for(engine, monkeypatch):
-    waits, paged = [], Inside(engine).runner
+    waits, runner = [], Inside(engine).runner
 
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             waits.extend({function.__name__} & {"cpu", "item", "tolist", "__int__", "__float__", "__bool__"})
             return function(*args, **(kwargs or {}))
 
-    def unwatched(parts, step=paged.step):  # the meta device's tests cover the model's part
+    def unwatched(*args, forward=runner.forward):  # the meta device's tests cover the model's part
         with torch._C.DisableTorchFunction():
-            return step(parts)
+            return forward(*args)
 
-    monkeypatch.setattr(paged, "step", unwatched)
+    monkeypatch.setattr(runner, "forward", unwatched)
     mode = Watching()
     Inside(engine).call(lambda: mode.__enter__())
     options = {"do_sample": [True, False, True], "logprobs": [None, 0, 5], "repetition_penalty": [1.2, 1, 1.1]}

@@ -230,7 +230,7 @@ def test_a_program_that_never_closes_its_engine_exits_cleanly():
 def test_a_failed_copy_ends_only_its_own_request(engine, llama, monkeypatch):
     engine.warm(tiny.tokens(20))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Inside(engine).runner, "copy_page", lambda *args: 1 / 0)
+        patch.setattr(Inside(engine).runner, "copy", lambda *args: 1 / 0)
         engine.generate(tiny.tokens(20), 2)
     tiny.assert_as_hf(engine.generate(tiny.tokens(20), 2), llama, tiny.tokens(20), 2)
 

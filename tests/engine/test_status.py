@@ -11,6 +11,7 @@ from bench import dry_run, models
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
 from kvboost_triton import device as devices
 from kvboost_triton.cli import main
+from kvboost_triton.layers import fused
 from kvboost_triton.loading import fusion
 from tests import tiny
 
@@ -92,8 +93,8 @@ def rename_projection(model, monkeypatch):
 
 
 def rename_rope(model, monkeypatch):
-    monkeypatch.setattr(fusion, "_ROPE", "another_name")
-    monkeypatch.setattr(fusion, "_deferring", fusion._deferring.__wrapped__)
+    monkeypatch.setattr(fused, "ROPE_FUNCTION", "another_name")
+    monkeypatch.setattr(fusion, "deferring_rope", fused.deferring_rope.__wrapped__)
 
 
 @pytest.mark.parametrize(

@@ -54,13 +54,13 @@ def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_eng
 def test_one_copy_a_layer_for_a_whole_batch_and_prefetch_runs_on(deep, make_engine):
     engine = make_engine(deep, streaming_config=StreamingConfig(keep_first_k=1, keep_last_k=1))
     engine.generate([1], 1)
-    streams, model = simulate(engine), Inside(engine).runner
+    streams, inside = simulate(engine), Inside(engine)
     engine.generate_batch([tiny.tokens(9, seed) for seed in range(4)], 3)
     assert streams.copies == 3 * 5
     assert [source.data_ptr() for _, _, source in streams.queued] == [
-        layer.host.data_ptr() for layer in model.streamer._layers[:2]
+        layer.host.data_ptr() for layer in inside.streamer._layers[:2]
     ]
-    assert model.module.model.embed_tokens.weight.is_cpu
+    assert inside.module.model.embed_tokens.weight.is_cpu
 
 
 @pytest.mark.parametrize("layer", [0, 3, 6])
@@ -156,8 +156,8 @@ def test_closing_frees_the_weights_without_a_collection(deep):
             deep, tiny.TOKENIZER, dtype="bfloat16", streaming_config=StreamingConfig(keep_first_k=1)
         ) as engine:
             engine.generate(PROMPT, 2)
-            model = Inside(engine).runner
-            held = model.streamer.slots[0], model.streamer._layers[0].host, model.module.lm_head.weight
+            inside = Inside(engine)
+            held = inside.streamer.slots[0], inside.streamer._layers[0].host, inside.module.lm_head.weight
             held = list(map(weakref.ref, held))
         assert [own() for own in held] == [None] * 3
     finally:
@@ -189,7 +189,7 @@ def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
 
 
 def test_a_step_is_no_larger_than_was_planned(deep, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.runtime.scheduler.PLANNED_ROWS", 50)
+    monkeypatch.setattr("kvboost_triton.loading.memory_plan.PLANNED_ROWS", 50)
     engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=0)
     with tiny.watching_steps(engine) as steps:
         engine.warm(PROMPT)

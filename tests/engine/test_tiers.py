@@ -22,13 +22,13 @@ def demote(engine):
 
 
 def count_launches(engine):
-    model, counts = Inside(engine).runner, Counter()
+    pool, counts = Inside(engine).pool, Counter()
 
     def counting(name, kernel):
         return lambda *args: counts.update({name: 1, f"{name} tokens": int((args[1] >= 0).sum())}) or kernel(*args)
 
     names = "quantise", "dequantise", "paged_gather"
-    model.ops = dataclasses.replace(model.ops, **{name: counting(name, getattr(model.ops, name)) for name in names})
+    pool.ops = dataclasses.replace(pool.ops, **{name: counting(name, getattr(pool.ops, name)) for name in names})
     return counts
 
 

@@ -9,8 +9,7 @@ from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton import device as devices
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import awq_checkpoint, memory_plan, placement, pretrained
+from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 
@@ -86,19 +85,19 @@ def test_a_budget_that_moves_nothing_lets_the_caller_change_the_weights(make_eng
 
 def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tmp_path):
     """The allocator keeps each weight that is let go, until it is told to release them."""
-    cached, most, merge = [], [], linears.merge
+    cached, most, merge = [], [], merging.merge
 
-    def watched(model, *rest):
+    def watched(model, *rest, **options):
         for weight in model.parameters():
             weakref.finalize(weight.untyped_storage(), cached.append, weight.nbytes)
-        return merge(model, *rest)
+        return merge(model, *rest, **options)
 
     def release(device):
         most.append(sum(cached))
         cached.clear()
 
     loaded = pretrained.Loaded(tiny.model("llama"), owned=True)
-    monkeypatch.setattr(linears, "merge", watched)
+    monkeypatch.setattr(merging, "merge", watched)
     monkeypatch.setattr(devices, "release_cached", release)
     with KVBoost(loaded.model, tiny.TOKENIZER, _loaded=loaded) as engine:
         assert (most, cached) == ([4 * 64 * (64 + 32 + 32), 4 * 64 * 2 * 96] * 2, [])

@@ -12,18 +12,17 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.inside import bare_runner
 from bench.models import config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
-from kvboost_triton.layers import linear as linears
-from kvboost_triton.loading import fusion
-from kvboost_triton.loading.awq_formats import PackedLinear
+from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading import fusion, merging, survey
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import probes
 from kvboost_triton.model.graphs import Graphs, bucket_of
-from kvboost_triton.model.paged import PagedModel
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
@@ -43,42 +42,45 @@ STEPS = [
 ]
 
 
-def serve(paged):
+def serve(runner):
     for step in STEPS:
         parts = []
         for cached, new in step:
             positions = np.arange(cached, cached + new, dtype=np.int32)
             parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
-        paged.step(parts)
+        runner.forward(parts)
         if bucket := bucket_of(parts):
-            paged._compute(*Graphs(paged.device, 16, paged.context_length, 32)._views(bucket))
+            runner._compute(None, *Graphs(runner.spec, 16, 32)._views(bucket))
     for tokens in 1, 7, 15:
-        paged.copy_page(3, 4, tokens)
+        runner.copy(*np.arange(2 * tokens, dtype=np.int32).reshape(2, -1))
     for tokens in 1, 16, 3001:
         positions = np.arange(tokens, dtype=np.int32)
-        paged.move(positions, positions + 4000, positions, False)
+        runner.copy(positions, positions + 4000, positions, False)
         rows = Rows(positions % 100, positions + 16, range(200))
-        probes.deviation(paged, rows, positions % 2 == 0)
+        probes.DeviationProbe([rows], np.arange(tokens + 16) % 2 == 0).run(runner.model, runner.pool)
         rows = Rows(positions[-33:] % 100, positions[-33:] + 16, range(200))
-        probes.attention_mass(paged, rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1])
+        probes.AttentionProbe(rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1]).run(
+            runner.model, runner.pool
+        )
         whole = min(tokens, 4)
-        views = [torch.empty(paged.layout.size(tokens, whole), dtype=torch.uint8, device="meta")]
-        transfer = Transfer(paged)
+        views = [torch.empty(runner.pool.layout.size(tokens, whole), dtype=torch.uint8, device="meta")]
+        transfer = Transfer(runner.pool)
         for shift in 0, 5:
             transfer.save([Parcel(Packed(views, whole), positions, 0, False)])
             transfer.load([Parcel(Packed(views, whole), positions, shift, False, shift)])
-    overflow = Overflow(paged, 128)
+    overflow = Overflow(runner.pool, 128)
     overflow.copy(128, positions[:100], to_pool=True)
     for own in positions[128:], positions[-1:]:
-        paged.step([Rows(own % 100, own, range(8), True, overflow=overflow)])
+        runner.forward([Rows(own % 100, own, range(8), True, overflow=overflow)])
 
 
-def variants(paged):
+def variants(pool):
     """Forms that these models do not launch: the cosine deviation, and RoPE on a quarter of the channels."""
-    slots = paged.upload(np.arange(32, dtype=np.int32))
-    paged.ops.deviation(paged.planes[0][0][:2].flatten(0, 1), paged.planes[0][1], slots, cosine=True)
-    partial = Frequencies([np.ones(paged.head_size // 8)] * 2, paged.upload)
-    paged.ops.paged_gather(paged.pool, slots, paged.pool, slots, partial.rotation(slots))
+    slots, layer = pool.upload(np.arange(32, dtype=np.int32)), pool.spec.layers[0]
+    keys, values = pool.planes(layer)
+    pool.ops.deviation(keys[:2].flatten(0, 1), values, slots, cosine=True)
+    partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)
+    pool.ops.paged_gather(pool.pages, slots, pool.pages, slots, partial.rotation(slots))
 
 
 def products(name, dtype):
@@ -92,7 +94,7 @@ def products(name, dtype):
             dataclasses.replace(ops.load("torch"), awq_matmul=ops.load("triton").awq_matmul),
             ops.load("torch"),
             torch.device("cpu"),
-            selfcheck.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
+            ops.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
         )
     with machine_code.compiling() as in_service, torch.device("meta"):
         for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
@@ -119,20 +121,17 @@ def main(arch, part="attention"):
     for name, (dtype, bits) in MODELS.items():
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config_of(name, num_hidden_layers=2), dtype=dtype)
-        paged = PagedModel(
-            Placed(model.eval(), torch.device("meta")), EngineOptions(backend="torch", kv_cache_bits=bits)
-        )
-        paged.allocate(4096)
-        paged.ops = ops.load("triton")
+        kernels, meta = ops.load("triton"), torch.device("meta")
+        runner = bare_runner(Placed(model.eval(), meta), kernels, 4096, bits)
         with machine_code.compiling() as at_start:
-            for shape in paged.shapes:
-                selfcheck.run(paged.ops, ops.load("torch"), torch.device("cpu"), shape)
-            linears.merge(paged.module, paged.device, (), streams=False)
-            fusion.install(paged)
+            for shape in survey.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
+                selfcheck.run(kernels, ops.load("torch"), torch.device("cpu"), shape)
+            merging.merge(model, meta, (), streams=False)
+            fusion.install(runner.model, runner.spec, kernels)
         with machine_code.compiling() as in_service:
-            serve(paged)
+            serve(runner)
         with machine_code.compiling() as others:
-            variants(paged)
+            variants(runner.pool)
         report[name] = {
             "variants": [machine_code.measure(*entry) for entry in others.values()],
             **summary(at_start, in_service),

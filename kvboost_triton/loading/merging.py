@@ -1,0 +1,76 @@
+"""Merges the projections that share an input into one matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvboost_triton import device as devices
+from kvboost_triton.layers.fused import change_forward
+from kvboost_triton.layers.linear import PackedLinear, share_of_merged, weights_first
+from kvboost_triton.loading.status import Status
+
+SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_OUTPUT_AXES = {"weight": 0, "bias": 0, "codes": 0, "scales": 1, "zeros": 1}
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
+
+
+def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
+    """Make each sibling's tensors views of one whole, which takes no more memory. Returns why not, if it cannot."""
+    first, tensors = siblings[0], list(map(_tensors, siblings))
+    forms = {(type(part), part.in_features, len(getattr(part, "scales", ())), *_tensors(part)) for part in siblings}
+    if len(forms) > 1 or type(first) not in (nn.Linear, PackedLinear) or tensors[0].keys() - _OUTPUT_AXES:
+        return "the projections are not linear layers of one form"
+    if any(tensor in shared for parts in tensors for tensor in parts.values()):
+        return "your model shares the weights, so merging would double them; from_pretrained() merges"
+    try:
+        joined = {name: torch.cat([parts[name] for parts in tensors], _OUTPUT_AXES[name]) for name in tensors[0]}
+    except torch.OutOfMemoryError:
+        return "there was no memory to merge them in"
+    sizes, whole = [sibling.out_features for sibling in siblings], nn.Module.__new__(type(first))
+    nn.Module.__init__(whole)
+    whole.in_features, whole.out_features, whole.bias = first.in_features, sum(sizes), None
+    whole.multiply = getattr(first, "multiply", None)
+    for name, tensor in joined.items():
+        setattr(whole, name, tensor)
+        for parts, view in zip(tensors, tensor.split(sizes, _OUTPUT_AXES[name]), strict=True):
+            parts[name].data = view  # in place, so that the model that was loaded lets go of the old memory too
+    for index, sibling in enumerate(siblings):
+        sibling.merged = whole, sizes, index
+        change_forward(sibling, share_of_merged)
+    return None
+
+
+def merge(model: nn.Module, device: torch.device, shared: Collection[Tensor], streams: bool) -> Status:
+    """Merge the projections that take the same input."""
+    families = [
+        [parent._modules[name] for name in names]
+        for parent in model.modules()
+        for names in SIBLINGS
+        if parent._modules.keys() >= set(names)
+    ]
+    if not families:
+        return Status("merged projections", "none: the model has no separate q, k and v, or gate and up")
+    causes, callers = list[str | None](), set(shared)
+    for siblings in families:
+        with torch.inference_mode(False), torch.no_grad():
+            causes.append("layers are streamed" if streams else _merge(siblings, callers))
+        if causes[-1] is None:
+            devices.release_cached(device)  # the parts' blocks, which are too small for the next whole or the pool
+    why = "; ".join(sorted(set(filter(None, causes))))
+    expected = streams or not devices.has_own_memory(device)
+    return Status("merged projections", f"{causes.count(None)} of {len(families)}", why, expected)
+
+
+def suit_to_cpu(model: nn.Module) -> None:
+    """Give fp32 linear layers the form that is faster on a CPU."""
+    wholes = {module.merged[0] for module in model.modules() if hasattr(module, "merged")}  # type: ignore[index]
+    for module in [*model.modules(), *wholes]:
+        if type(module) is nn.Linear and module.weight.is_contiguous():
+            change_forward(module, weights_first)

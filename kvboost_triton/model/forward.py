@@ -1,0 +1,121 @@
+"""The forward pass of a transformers model over one packed row of tokens from many sequences."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from kvboost_triton import device as devices
+from kvboost_triton.batch import Ints, PagedBatch
+from kvboost_triton.kv.pool import KVPool
+from kvboost_triton.kv.spec import Attend, LayerSpec
+from kvboost_triton.layers import attention
+from kvboost_triton.layers.attention import ForwardPass
+from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
+
+Overflows = Sequence[tuple[Attend, int]]  # the attention of each sequence that is past the pool, and its rows
+
+
+@torch.no_grad()
+def _embed(embedding: nn.Module, device: torch.device, tokens: Ints) -> Tensor:
+    return devices.send(embedding(torch.from_numpy(tokens).long()), device)
+
+
+class PackedModel:
+    """Takes over the engine's copy of a model, and routes its attention to whatever each call asks for."""
+
+    def __init__(self, module: PreTrainedModel, device: torch.device, embeds_on_host: bool = False) -> None:
+        self.module, self.device = module, device
+        self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
+        self._adapter: Adapter | None = None
+        self._adapter_hooks: list[RemovableHandle] = []
+        module.config.get_text_config()._attn_implementation = attention.NAME
+        # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
+        hidden = self._hidden = list[Tensor]()
+        module.get_decoder().register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
+
+    def use(self, adapter: Adapter | None) -> None:
+        """Apply an adapter in the passes to come."""
+        if adapter is not self._adapter:
+            for handle in self._adapter_hooks:
+                handle.remove()
+            self._adapter, self._adapter_hooks = adapter, adapter.attach(self.module) if adapter else []
+
+    def inputs(self, flat: Ints, rows: int) -> Inputs:
+        return Inputs.of(devices.upload(flat, self.device), rows, self.embed(flat[:rows]) if self.embed else None)
+
+    @torch.inference_mode()
+    def run(self, forward_pass: ForwardPass, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Returns the logits of the rows to keep, and whether each row is finite."""
+        reset = attention.CURRENT.set(forward_pass)
+        try:
+            logits = self.module(
+                input_ids=inputs.tokens.long()[None] if inputs.embedded is None else None,
+                inputs_embeds=None if inputs.embedded is None else inputs.embedded[None],
+                position_ids=inputs.positions.long()[None],
+                use_cache=False,
+                logits_to_keep=inputs.keep.long(),
+                output_hidden_states=False,
+                output_attentions=False,
+                return_dict=True,
+            ).logits[0]
+            # Keys or values that are not finite make their own row's hidden state so too.
+            return logits, self._hidden[-1].isfinite().all(-1)
+        finally:
+            attention.CURRENT.reset(reset)
+            self._hidden.clear()
+
+    def trial(
+        self,
+        attend: Attend,
+        tokens: Ints,
+        positions: Ints,
+        long_rope: bool = False,
+        attend_unturned: Callable[..., Tensor] | None = None,
+    ) -> None:
+        """Run the model for what `attend` does, which may cut it short."""
+        flat = np.concatenate([tokens, positions, np.full_like(tokens, long_rope), np.full_like(tokens, -1)])
+        inputs = self.inputs(flat, len(tokens))
+        with contextlib.suppress(attention.StopForward):
+            self.run(ForwardPass(attend, inputs.long_rows, attend_unturned), inputs)
+
+
+def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Inputs, PagedBatch | None, Overflows]:
+    """Put a step's rows on the device, as `compute` takes them."""
+    inputs = model.inputs(flatten(parts, pool.page_size), sum(len(part.tokens) for part in parts))
+    pooled, batch = [part for part in parts if not part.overflow], None
+    if pooled:
+        batch = PagedBatch.build([part.positions for part in pooled], [part.pages for part in pooled], pool.upload)
+    overflows = [
+        (part.overflow.attention(part.positions, part.pages), len(part.tokens)) for part in parts if part.overflow
+    ]
+    return inputs, batch, overflows
+
+
+def compute(
+    model: PackedModel, pool: KVPool, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()
+) -> StepOutput:
+    """Run the model and write the rows' KV. The batch's rows come first, and those of the overflows after them."""
+    groups, norms, middle = list(overflows), [], len(pool.spec.layers) // 2
+    if batch:
+        slots = inputs.slots[: len(batch.positions)]
+        groups.insert(0, (functools.partial(pool.attend, batch=batch, slots=slots), len(slots)))
+
+    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
+        if layer.number == middle:
+            norms.append(torch.linalg.vector_norm(k, dim=(1, 2), dtype=torch.float32))
+        if len(groups) == 1:
+            return groups[0][0](layer, q, k, v, *angles)
+        shares = zip(*(tensor.split([rows for _, rows in groups]) for tensor in (q, k, v)), strict=True)
+        return torch.cat([attend_group(layer, *share) for (attend_group, _), share in zip(groups, shares, strict=True)])
+
+    logits, finite = model.run(ForwardPass(attend, inputs.long_rows, None if overflows else attend), inputs)
+    return StepOutput(logits, norms[0].where(finite, torch.nan))
