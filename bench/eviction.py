@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from bench.timing import Row
-from kvboost_triton.cache.pages import PagePool
-from kvboost_triton.cache.store import Chain, ChunkStore
+from kvboost_triton.cache.store import ChunkStore, PublishCursor
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Layout
 
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def pool_only_store(pages: int, **options: Any) -> ChunkStore:
     """A store with no KV behind its pages, and no room in its host tier."""
     carrier: Any = SimpleNamespace(layout=Layout(16, 1, 1), device=torch.device("cuda"))
-    return ChunkStore(PagePool(pages), EngineOptions(max_cache_bytes=0, **options), carrier)
+    return ChunkStore(pages, EngineOptions(max_cache_bytes=0, **options), carrier)
 
 
 def traffic(count: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -46,10 +45,10 @@ def ours(documents: np.ndarray) -> float:
         tokens = array("i", [document] * CHUNKS_EACH)
         length, chunks, pages = store.match(b"", tokens)
         store.touch(chunks)
-        store.pool.hold(pages)
+        store.pages.hold(pages)
         pages.extend(store.allocate(CHUNKS_EACH - length))
-        store.publish(Chain(b""), tokens, pages, CHUNKS_EACH)
-        store.pool.release(pages)
+        store.publish(PublishCursor(b""), tokens, pages, CHUNKS_EACH)
+        store.pages.release(pages)
         hits += length
     return hits / (CHUNKS_EACH * len(documents))
 

@@ -52,7 +52,7 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
 
 def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
     """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
-    stamps, times, plan, step = list[float](), list[float](), scheduler._plan, scheduler.model.forward
+    stamps, times, plan, step = list[float](), list[float](), scheduler._batcher.next_step, scheduler.runner.forward
 
     def timed(work: Any, *arguments: Any) -> Any:
         started, result = time.perf_counter(), work(*arguments)
@@ -62,7 +62,10 @@ def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
             times.append(times.pop() + times.pop())
         return result
 
-    scheduler._plan, scheduler.model.forward = functools.partial(timed, plan), functools.partial(timed, step)
+    scheduler._batcher.next_step, scheduler.runner.forward = (
+        functools.partial(timed, plan),
+        functools.partial(timed, step),
+    )
     return stamps, times
 
 

@@ -24,10 +24,10 @@ class Inside:
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
         self.scheduler = engine._worker.call(lambda scheduler: scheduler)
-        self.runner, self.cache = self.scheduler.model, self.scheduler.memory
+        self.runner, self.cache = self.scheduler.runner, self.scheduler.cache
         self.pool, self.store = self.runner.pool, self.cache.store
         self.plan, self.statuses = engine._prepared.plan, {row.feature: row for row in engine._prepared.statuses}
-        self.adapters, self.eos = engine._adapters, engine._eos
+        self.adapters, self.eos = self.scheduler.adapters, engine._eos
 
     @property
     def kv(self) -> Tensor:

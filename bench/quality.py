@@ -7,7 +7,7 @@ import functools
 import random
 import statistics
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _measure(reader: Reader, group: cases.Group, settings: list[Setting]) -> list[list[Outcome]]:
     full = reader.full(group.cases)
-    outcomes = [[Outcome(1.0, 0.0, 1.0, reader.right(own)) for own in full]]
+    outcomes = [[Outcome(1.0, 0.0, 1.0, reader.right(reading)) for reading in full]]
     for strategy, ratio in settings:
         options = EngineOptions.parse({"recompute_strategy": strategy, "recompute_ratio": ratio})
-        readings = reader.repaired(full, Repair(reader.model, options, Counter()))
+        readings = reader.repaired(full, Repair(reader.runner.spec, options))
         outcomes.append(
             [
-                Outcome(own.repaired_share, *divergence(expected, own), reader.right(own))
-                for expected, own in zip(full, readings, strict=True)
+                Outcome(reading.repaired_share, *divergence(expected, reading), reader.right(reading))
+                for expected, reading in zip(full, readings, strict=True)
             ]
         )
     return outcomes

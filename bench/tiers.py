@@ -45,13 +45,12 @@ def texts() -> dict[str, list[str]]:
 
 
 def _last_logits(inside: Inside, tokens: list[int]) -> Tensor:
-    request = inside.request(tokens, mode="prefix_cache")
-    place, prefix = inside.cache.look_up(request)
-    if prefix.length != len(tokens) - SCORED or not inside.cache.place(request, place, prefix, 0):
+    sequence = inside.request(tokens, mode="prefix_cache").sequence
+    match = inside.cache.look_up(sequence)
+    if match.prefix.length != len(tokens) - SCORED or not inside.cache.admit(sequence, match, 0):
         raise RuntimeError("the text was not found in the cache")
-    rows = place.rows(request, place.pending(request))._replace(wants_logits=SCORED)
-    logits = inside.runner.forward([rows]).logits
-    inside.cache.release(request, place)
+    logits = inside.runner.forward([sequence.rows(sequence.pending())._replace(wants_logits=SCORED)]).logits
+    inside.cache.release(sequence)
     return logits.cpu().double().log_softmax(-1)
 
 
@@ -105,7 +104,7 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
     model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.root(None, False)
+        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.namespace(None, False).root
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):

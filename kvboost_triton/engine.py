@@ -1,4 +1,4 @@
-"""The public methods."""
+"""The public methods, and the one place where an engine's parts are put together."""
 
 from __future__ import annotations
 
@@ -11,19 +11,28 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from kvboost_triton import device as devices
+from kvboost_triton.cache.index import ChunkIndex
+from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.cache.tier import Lost, StorageTier
+from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers import lora
 from kvboost_triton.loading import adapters, pretrained, sharding, sizing, support
 from kvboost_triton.loading.draft import load as load_draft
+from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.ranks import place_in_job
+from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
-from kvboost_triton.results import CorrectnessReport, GenerationResult, WarmResult
+from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
+from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.runtime import stats, verify
 from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
 from kvboost_triton.runtime.worker import Worker
+from kvboost_triton.storage.disk import DiskTier
+from kvboost_triton.storage.remote import RemoteTier
 from kvboost_triton.text.detokenizer import Detokenizer, clause_ends
 from kvboost_triton.text.prompts import Prompt, PromptEncoder
 
@@ -54,7 +63,10 @@ class KVBoost:
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
         with devices.using(spec.device):
-            scheduler = Scheduler(runner, parsed, clause_ends(tokenizer), draft and DraftModel(*draft, spec))
+            self._identity = _identify(runner, parsed)
+            cache = _make_cache(runner, parsed, tokenizer, self._identity)
+            draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
+            scheduler = Scheduler(runner, cache, parsed, draft_model)
 
         self.tokenizer = tokenizer
         self.backend: str = runner.pool.ops.name
@@ -66,11 +78,11 @@ class KVBoost:
         self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
         self._limit, limit_name = sizing.length_limit(runner.pool, parsed.tensor_parallel)
         self._prompts = PromptEncoder(tokenizer, spec.vocab_size, self._limit, limit_name)
-        self._adapters: dict[str, lora.Adapter] = {}
+        self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(
             adapters.load, shapes=adapters.linear_shapes(module), device=spec.device, dtype=spec.dtype, hub=loaded.hub
         )
-        self._parallel = parsed.tensor_parallel
+        self._options = parsed
         self._worker = Worker(scheduler)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
 
@@ -124,11 +136,12 @@ class KVBoost:
         started = time.perf_counter()
         options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
         requests = []
-        for index, own in enumerate(RequestOptions.spread(options, len(_listed(prompts)))):
+        for index, settings in enumerate(RequestOptions.spread(options, len(_listed(prompts)))):
             try:
-                requests.append(self._request(prompts[index], own, started))
+                requests.append(self._request(prompts[index], settings, started))
             except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from error.__cause__
+                kind = PromptTooLong if isinstance(error, PromptTooLong) else ValueError
+                raise kind(f"prompt {index}: {error}") from error.__cause__
         generations = self._start(requests)
         try:
             return [generation.result() for generation in generations]
@@ -169,28 +182,30 @@ class KVBoost:
                 tokens = self._prompts.encode(prompt).tolist()
                 plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
                 self.warm(tokens, cache_salt=salt)
-                self._worker.call(lambda scheduler: scheduler.memory.pack(salt))
+                self._worker.call(lambda scheduler: scheduler.cache.quantise(salt))
                 checks.append(verify.compare(plain, self.generate(tokens, max_new_tokens, cache_salt=salt)))
         finally:
-            self._worker.call(lambda scheduler: scheduler.memory.forget(salt))
+            self._worker.call(lambda scheduler: scheduler.cache.forget(salt))
         return CorrectnessReport(checks)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load a LoRA adapter from a folder or the Hub, in place of any that has the name."""
         if not isinstance(name, str) or not name or not isinstance(path, str | os.PathLike):
             raise ValueError("load_adapter() takes a name for the adapter, and its folder or its name on the Hub")
-        if self._parallel:
+        if self._options.tensor_parallel:
             raise ValueError("tensor_parallel does not work with adapters: merge the adapter into the model first")
         adapter = self._read_adapter(
             os.fspath(path),
-            is_head=lambda weight: self._worker.call(lambda own: adapters.is_head(own.model.model.module, weight)),
+            is_head=lambda weight: self._worker.call(
+                lambda scheduler: adapters.is_head(scheduler.runner.model.module, weight)
+            ),
         )
-        self._worker.call(lambda _: self._rename(name, adapter))
+        self._worker.call(lambda scheduler: scheduler.name_adapter(name, adapter))
 
     def unload_adapter(self, name: str) -> None:
-        """Requests under way finish with it."""
+        """Free an adapter. Requests under way finish with it."""
         self._adapter(name)
-        self._worker.call(lambda _: self._rename(name, None))
+        self._worker.call(lambda scheduler: scheduler.name_adapter(name, None))
 
     @property
     def alive(self) -> bool:
@@ -198,17 +213,15 @@ class KVBoost:
         return self._worker.alive
 
     def cache_stats(self) -> dict[str, float]:
-        return self._worker.call(
-            lambda own: stats.cache_stats(own.memory.counts, own.memory.store, own.model.pool.page_bytes)
-        )
+        return self._worker.call(lambda scheduler: stats.cache_stats(scheduler.cache))
 
     def paged_stats(self) -> dict[str, float]:
-        return self._worker.call(lambda own: stats.paged_stats(own.memory.counts, own.memory.store))
+        return self._worker.call(lambda scheduler: stats.paged_stats(scheduler.cache))
 
     def reset_cache(self) -> None:
         """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
         self._prompts.segments.clear()
-        self._worker.call(Scheduler.reset)
+        self._worker.call(self._reset)
 
     def flush(self) -> None:
         """Wait until all cached text is on disk, and for up to 10 seconds for a shared server."""
@@ -240,17 +253,13 @@ class KVBoost:
 
     def _adapter(self, name: str) -> lora.Adapter:
         if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:
-            raise ValueError(f"there is no adapter {name!r}; those loaded are {sorted(self._adapters.copy())}")
+            raise ValueError(f"there is no adapter {name!r}; those loaded are {sorted(dict(self._adapters))}")
         return adapter
 
-    def _rename(self, name: str, adapter: lora.Adapter | None) -> None:
-        """In the scheduler's thread, which frees the name's last adapter once no request has it."""
-        if old := self._adapters.get(name):
-            old.retired = True
-        if adapter:
-            self._adapters[name] = adapter
-        else:
-            self._adapters.pop(name, None)
+    def _reset(self, scheduler: Scheduler) -> None:
+        scheduler.reset()
+        if _identify(scheduler.runner, self._options) != self._identity:  # weights were changed through `.data`
+            scheduler.cache.start_afresh()
 
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
         generations = [Generation(request.channel, self._canceller(request)) for request in requests]
@@ -278,6 +287,25 @@ class CPUPagedEngine(KVBoost):
         if str(options.get("device") or "cpu") != "cpu":
             raise ValueError(f"CPUPagedEngine runs on the CPU; use KVBoost for device={options['device']!r}")
         return super()._parse({**options, "device": "cpu"})
+
+
+def _identify(runner: Runner, options: EngineOptions) -> bytes | None:
+    """The model's name in the storage tiers; None without any, since it takes a pass over all the weights."""
+    return identify(runner, options.chunk_size) if options.disk_cache_dir or options.remote_cache_url else None
+
+
+def _make_cache(runner: Runner, options: EngineOptions, tokenizer: Any, identity: bytes | None = None) -> CacheManager:
+    carrier = Transfer(runner.pool)
+
+    def open_tiers(index: ChunkIndex, lost: Lost) -> list[StorageTier]:
+        # The disk is read first, but opened last: a bad URL must not leave its thread behind.
+        assert identity
+        remote = RemoteTier(identity, options, carrier, index, lost) if options.remote_cache_url else None
+        disk = DiskTier(identity, options, carrier, index, lost) if options.disk_cache_dir else None
+        return [tier for tier in (disk, remote) if tier]
+
+    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None)
+    return CacheManager(runner, store, options, clause_ends(tokenizer))
 
 
 def _listed(prompts: Sequence[Prompt]) -> Sequence[Prompt]:

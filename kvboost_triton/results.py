@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from kvboost_triton.options import GenerationMode
 
 
+class PromptTooLong(ValueError):
+    """A prompt is over the context length, or over what memory can hold."""
+
+
 class Origin(IntEnum):
     """Where the KV of a prompt's token came from."""
 

@@ -101,7 +101,7 @@ def assert_as_hf(result, model, prompt, count):
 
 def assert_sound(store, held):
     """Recount every page's holders. `held` has the page lists of the requests."""
-    pool = store.pool
+    pool = store.pages
     chunks = list(store.index.chunks.values())
     for counts, lists in (pool.requests, held), (pool.chunks, [chunk.pages for chunk in chunks]):
         assert {page: counts[page] for page in np.flatnonzero(counts)} == Counter(page for own in lists for page in own)

@@ -1,4 +1,4 @@
-"""Chunks of cached text, the trees that they form, and their two hashes."""
+"""Chunks of cached text, the trees that they form, and the hashes that name them."""
 
 from __future__ import annotations
 
@@ -30,11 +30,6 @@ def loose_root(root: bytes) -> bytes:
     return hashlib.sha256(b"loose" + root).digest()
 
 
-def content_hash(root: bytes, tokens: Tokens) -> bytes:
-    """Names a chunk's own text, wherever it stands."""
-    return hashlib.sha256(b"content" + root + tokens.tobytes()).digest()
-
-
 def common_length(first: Tokens, second: Tokens) -> int:
     """How many tokens the two begin with in common."""
     length = min(len(first), len(second))
@@ -58,7 +53,6 @@ class Chunk:
     """A run of tokens whose KV is cached. A tree's root is a chunk with no tokens and no parent."""
 
     prefix_hash: bytes
-    content_hash: bytes = b""
     tokens: Tokens = field(default_factory=lambda: array("i"))
     start: int = 0  # the position at which its first token was computed
     pages: Tokens = field(default_factory=lambda: array("i"))  # empty while it is not in the pool
@@ -67,7 +61,7 @@ class Chunk:
     provenance: Provenance = Provenance.EXACT
     depth: int = 0  # how many tokens its ancestors hold
     long_rope: bool = False
-    lossy: int = 0  # how many of its first tokens have been through quantisation, in the pool's copy
+    quantised_tokens: int = 0  # how many of its first tokens have been through quantisation, in the pool's copy
     uses: int = 1
     used_ns: int = 0  # when, for the disk
     key_norm: float = 0.0  # the mean l2 norm of its keys; 0 if not known

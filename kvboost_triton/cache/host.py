@@ -14,7 +14,7 @@ from kvboost_triton.packing import Packed, Parcel
 
 
 class HostTier:
-    """Only the copy stream touches its bytes, and in order, so they can be reused without a wait."""
+    """Keeps chunks in an arena. Only the copy stream touches the bytes, in order, so reusing them needs no wait."""
 
     name = "host"
 
@@ -73,7 +73,7 @@ class HostTier:
             self._order.forget(chunk)
 
     def evict(self) -> bool:
-        """False if all that could go is wanted."""
+        """Give up one chunk. False if all that could go is wanted."""
         victim = self._order.victim(lambda chunk: chunk not in self.wanted)
         if victim in self.wanted:
             return False

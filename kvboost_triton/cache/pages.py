@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 
-class PagePool:
-    """A page is in use while a request holds it, idle while only chunks do, and otherwise free."""
+class PageAllocator:
+    """Counts each page's holders. It is in use while a request holds it, idle while only chunks do, or else free."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -43,10 +43,10 @@ class PagePool:
     def release(self, pages: Sequence[int]) -> None:
         self._count(self.requests, pages, -1)
 
-    def keep(self, pages: Sequence[int]) -> None:
+    def hold_for_chunk(self, pages: Sequence[int]) -> None:
         self._count(self.chunks, pages, 1)
 
-    def drop(self, pages: Sequence[int]) -> None:
+    def release_for_chunk(self, pages: Sequence[int]) -> None:
         self._count(self.chunks, pages, -1)
 
     def unused(self, pages: Sequence[int]) -> int:

@@ -11,17 +11,16 @@ from typing import NamedTuple
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, content_hash, loose_root, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, loose_root, prefix_hash
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.host import HostTier
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.pages import PagePool
-from kvboost_triton.cache.tier import Carrier, Tier
+from kvboost_triton.cache.pages import PageAllocator
+from kvboost_triton.cache.tier import Carrier, OpenTiers, Tier
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.storage.disk import DiskTier
-from kvboost_triton.storage.remote import RemoteTier
 
 ABSENT = -1
+NO_LIMIT = 1 << 31
 
 
 class Prefix(NamedTuple):
@@ -33,44 +32,54 @@ class Prefix(NamedTuple):
 
 
 @dataclass(eq=False)
-class Chain:
-    """Positions [start, limit) of a request, which it publishes as it computes them."""
+class PublishCursor:
+    """How far a sequence has got in publishing its positions [start, limit)."""
 
     root: bytes
     provenance: Provenance = Provenance.EXACT
     start: int = 0
-    limit: int = 1 << 31
+    limit: int = NO_LIMIT
     published: int = 0
     tip: Chunk | None = None  # the last whole chunk published
     long_rope: bool = False
-    lossy: int = 0  # positions below this may have been through quantisation
+    quantised_until: int = 0  # positions below this may have been through quantisation
     norms: array[float] = field(default_factory=lambda: array("f"))  # of the keys at each position; 0 if not known
 
 
 class ChunkStore:
-    """A chunk stays in the index while the pool or any tier has a copy of it, and of its ancestors.
+    """Keeps a chunk in the index while the pool or any tier has a copy of it, and of its ancestors.
 
     In the pool, a chunk shares the pages of the request that computed it. That request may go on writing
     after the end of a short chunk; anyone else copies such a page first. So a cached slot never changes.
     """
 
-    def __init__(self, pool: PagePool, options: EngineOptions, carrier: Carrier, identity: bytes | None = None) -> None:
-        self.pool, self.index = pool, ChunkIndex(options.chunk_size)
+    def __init__(
+        self, pages: int, options: EngineOptions, carrier: Carrier, open_tiers: OpenTiers | None = None
+    ) -> None:
+        self.pages, self.index, self.carrier = PageAllocator(pages), ChunkIndex(options.chunk_size), carrier
         self.chunk_size, self.page_size = options.chunk_size, options.block_size
         self.in_memory: set[Chunk] = set()
         self.evictions = 0  # from the pool
         self._order = EvictionOrder(options.recency_window_chunks)
         self._max_chunks = math.inf if options.max_chunks is None else options.max_chunks
-        self.packs = carrier.layout.bits < 16
+        self.quantises = carrier.layout.bits < 16
         # What an idle page takes of the host's budget.
         self._idle_bytes = 0 if devices.has_own_memory(carrier.device) else carrier.layout.row_bytes * self.page_size
         self.host = HostTier(options.host_bytes, options, carrier, self._lost)
-        shared = (options, carrier, self.index, self._lost)
-        self.remote = RemoteTier(identity, *shared) if identity and options.remote_cache_url else None
-        self.disk = DiskTier(identity, *shared) if identity and options.disk_cache_dir else None
-        self.behind = [tier for tier in (self.disk, self.remote) if tier]  # these are written in the background
+        self.storage_tiers = open_tiers(self.index, self._lost) if open_tiers else []
         # A tier would hold only this rank's heads.
-        self.tiers: list[Tier] = [] if options.tensor_parallel else [self.host, *self.behind]
+        self.tiers: list[Tier] = [] if options.tensor_parallel else [self.host, *self.storage_tiers]
+
+    @property
+    def busy(self) -> bool:
+        """Whether a storage tier has work left for `poll`."""
+        return any(tier.busy for tier in self.storage_tiers)
+
+    def quantised_tokens(self, chunk: Chunk) -> int:
+        """How many of a chunk's first tokens would come from a quantised copy."""
+        if chunk.pages:
+            return chunk.quantised_tokens
+        return len(chunk.tokens) if self.quantises else 0
 
     def match(self, root: bytes, tokens: Tokens) -> Prefix:
         chunks, length = self.index.match(root, tokens)
@@ -87,40 +96,41 @@ class ChunkStore:
         for tier in self.tiers:
             tier.touch(chunks)
 
-    def publish(self, chain: Chain, tokens: Tokens, pages: Sequence[int], stop: int, first_page: int = 0) -> None:
-        """Cache the chain's part of `tokens[:stop]`, whose KV is in `pages`. Those begin at `first_page`."""
-        stop = min(stop, chain.limit)
-        if stop <= chain.published:
+    def publish(
+        self, cursor: PublishCursor, tokens: Tokens, pages: Sequence[int], stop: int, first_page: int = 0
+    ) -> None:
+        """Cache the cursor's part of `tokens[:stop]`, whose KV is in `pages`. Those begin at `first_page`."""
+        stop = min(stop, cursor.limit)
+        if stop <= cursor.published:
             return
-        tip = chain.tip
+        tip = cursor.tip
         if tip is None or tip not in self.index:
             tip = self.index.top(
-                loose_root(chain.root) if chain.provenance == Provenance.MOVED else chain.root, chain.root
+                loose_root(cursor.root) if cursor.provenance == Provenance.MOVED else cursor.root, cursor.root
             )
-        for start in range(chain.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
+        for start in range(cursor.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
             piece = tokens[start : min(start + self.chunk_size, stop)]
             first, end = start // self.page_size, -(-(start + len(piece)) // self.page_size)
-            own = array("i", pages[first - first_page : end - first_page])
-            chunk = self._insert(chain, tip, piece, start, own)
+            chunk = self._insert(cursor, tip, piece, start, array("i", pages[first - first_page : end - first_page]))
             if len(piece) == self.chunk_size:
                 tip = chunk
-        chain.tip, chain.published = tip if tip.parent else None, stop
+        cursor.tip, cursor.published = tip if tip.parent else None, stop
 
     def allocate(self, count: int, wanted: Collection[Chunk] = ()) -> list[int]:
-        """Pages for a request, which has made sure that so many are available. The host keeps what is `wanted`."""
+        """Give pages to a request, which has made sure that so many are available. The host keeps the `wanted`."""
         self.host.wanted = wanted
-        self._evict_while(lambda: self.pool.free < count)
+        self._evict_while(lambda: self.pages.free < count)
         self.host.wanted = ()
-        return self.pool.allocate(count)
+        return self.pages.allocate(count)
 
     def trim(self) -> None:
         """Evict down to the budgets. Where the pool is host memory too, packing its idle pages is tried first."""
         arena = self.host.arena
 
         def over() -> bool:
-            return self.pool.idle * self._idle_bytes + arena.used > arena.capacity
+            return self.pages.idle * self._idle_bytes + arena.used > arena.capacity
 
-        self._evict_while(lambda: self.packs and self.pool.idle > 0 and over())
+        self._evict_while(lambda: self.quantises and self.pages.idle > 0 and over())
         while over() or len(self.in_memory) > self._max_chunks:
             if len(self.host):
                 self.host.evict()
@@ -140,52 +150,62 @@ class ChunkStore:
         for chunk in self._family(root):
             self._remove(chunk, erase=True)
         self._commit()
-        if self.disk and root is None:
-            self.disk.erase_all()
+
+    def reset(self) -> None:
+        """Forget everything, also what the tiers hold outside the index, and zero the count of evictions."""
+        self.clear()
+        for tier in self.storage_tiers:
+            tier.erase_all()
+        self.evictions = 0
+
+    def resize(self, pages: int) -> None:
+        """Start again on a new pool. No chunk may be in the old one."""
+        self.pages = PageAllocator(pages)
 
     def close(self) -> None:
         self.host.arena.close()
-        for tier in self.behind:
+        for tier in self.storage_tiers:
             tier.close()
 
     def _family(self, root: bytes | None) -> list[Chunk]:
         return self.index.family([tree for tree in self.index.roots.values() if root in (None, tree.root)])
 
-    def _insert(self, chain: Chain, parent: Chunk, piece: Tokens, start: int, pages: Tokens) -> Chunk:
+    def _insert(self, cursor: PublishCursor, parent: Chunk, piece: Tokens, start: int, pages: Tokens) -> Chunk:
         outgrown = None
         for sibling in parent.neighbours(piece):
             shared = common_length(sibling.tokens, piece)
             if shared == len(piece):
-                if not sibling.pages and shared == len(sibling.tokens) and chain.provenance != Provenance.MOVED:
-                    self._enter_pool(sibling, chain, pages)
-                    if chain.provenance > sibling.provenance:  # the tiers' copies are better than this one
-                        sibling.lossy = len(piece)
+                if not sibling.pages and shared == len(sibling.tokens) and cursor.provenance != Provenance.MOVED:
+                    self._enter_pool(sibling, cursor, pages)
+                    if cursor.provenance > sibling.provenance:  # the tiers' copies are better than this one
+                        sibling.quantised_tokens = len(piece)
                 return sibling
             if shared == len(sibling.tokens):
                 outgrown = sibling
-        hashes = prefix_hash(parent.prefix_hash, piece), content_hash(chain.root, piece)
-        chunk = Chunk(*hashes, piece, start, root=chain.root, provenance=chain.provenance)
-        norms = list(filter(None, chain.norms[start : chunk.stop]))
+        chunk = Chunk(
+            prefix_hash(parent.prefix_hash, piece), piece, start, root=cursor.root, provenance=cursor.provenance
+        )
+        norms = list(filter(None, cursor.norms[start : chunk.stop]))
         chunk.key_norm, chunk.uses = sum(norms) / max(len(norms), 1), outgrown.uses if outgrown else 1
         chunk.used_ns = parent.used_ns - 1000 * len(parent.tokens) if parent.used_ns else time.time_ns()
         self.index.link(chunk, parent)
-        self._enter_pool(chunk, chain, pages)
+        self._enter_pool(chunk, cursor, pages)
         if outgrown:
             self._remove(outgrown, erase=True)
         return chunk
 
-    def _enter_pool(self, chunk: Chunk, chain: Chain, pages: Tokens) -> None:
+    def _enter_pool(self, chunk: Chunk, cursor: PublishCursor, pages: Tokens) -> None:
         assert pages
-        chunk.pages, chunk.long_rope = pages, chain.long_rope
-        chunk.lossy = min(max(chain.lossy - chunk.start, 0), len(chunk.tokens))
-        self.pool.keep(pages)
+        chunk.pages, chunk.long_rope = pages, cursor.long_rope
+        chunk.quantised_tokens = min(max(cursor.quantised_until - chunk.start, 0), len(chunk.tokens))
+        self.pages.hold_for_chunk(pages)
         self._order.use(chunk)
         self.in_memory.add(chunk)
-        for tier in self.behind:
+        for tier in self.storage_tiers:
             tier.published(chunk)
 
     def _victim(self) -> Chunk:
-        return self._order.victim(lambda chunk: self.pool.unused(chunk.pages) > 0)
+        return self._order.victim(lambda chunk: self.pages.unused(chunk.pages) > 0)
 
     def _evict_while(self, needed: Callable[[], bool]) -> None:
         while needed():
@@ -194,7 +214,7 @@ class ChunkStore:
 
     def _leave_pool(self, chunk: Chunk, tiers: Sequence[Tier]) -> None:
         # A dequantised chunk could only be kept whole, which is not worth it while a packed copy exists.
-        if not (chunk.lossy == len(chunk.tokens) and any(chunk in tier for tier in self.tiers)):
+        if not (chunk.quantised_tokens == len(chunk.tokens) and any(chunk in tier for tier in self.tiers)):
             for tier in tiers:
                 if chunk.pages:  # making room in a tier can take an ancestor, and so the chunk itself
                     tier.put(chunk)
@@ -209,11 +229,11 @@ class ChunkStore:
     def _release(self, chunk: Chunk) -> None:
         if chunk.pages:
             self._order.forget(chunk)
-            self.pool.drop(chunk.pages)
+            self.pages.release_for_chunk(chunk.pages)
             chunk.pages = array("i")
 
     def _lost(self, chunk: Chunk) -> None:
-        """One of a chunk's copies has gone."""
+        """Take a chunk out of the index if the copy that has just gone was its last."""
         if chunk in self.index and not chunk.pages and chunk not in self.host:
             self.in_memory.discard(chunk)
             if not any(chunk in tier for tier in self.tiers):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from kvboost_triton.batch import slots_of
+from kvboost_triton.batch import Tokens, slots_of
 from kvboost_triton.cache.chunk import Chunk
+from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.device import Event
 from kvboost_triton.packing import SINKS, Layout, Packed, Parcel
 
@@ -33,23 +34,53 @@ class Tier(Protocol):
     def __contains__(self, chunk: Chunk) -> bool: ...
 
     def put(self, chunk: Chunk) -> None:
-        """A chunk is about to leave the pool."""
+        """Take a copy of a chunk that is about to leave the pool."""
 
     def commit(self) -> None:
         """Start the copies for all that was put, before its pages are reused."""
 
     def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
-        """None for a copy that turns out to be gone or damaged."""
+        """Each chunk's bytes; None for a copy that turns out to be gone or damaged."""
 
     def touch(self, chunks: Sequence[Chunk]) -> None: ...
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
-        """A chunk has left the index. Without `erase`, a tier may keep it for when its parent is back."""
+        """Forget a chunk that has left the index. Without `erase`, a tier may keep it until its parent is back."""
+
+
+class StorageTier(Tier, Protocol):
+    """A tier that outlives the process, and is written in the background."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `poll` has chunks left to write."""
+
+    def discover(self, root: bytes, tokens: Tokens, moved: bool, again: bool) -> None:
+        """Bring into the index what other engines have stored of a prompt, `moved` text included if that is set."""
+
+    def published(self, chunk: Chunk) -> None:
+        """Queue a chunk that has entered the pool for writing."""
+
+    def poll(self, idle: bool) -> None:
+        """Take in the finished writes and start more. If the engine is `idle`, wait for one first."""
+
+    def flush(self) -> None: ...
+    def erase_all(self) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
+
+
+Lost = Callable[[Chunk], None]  # how a tier tells of a copy that has gone
+OpenTiers = Callable[[ChunkIndex, Lost], list[StorageTier]]
 
 
 def whole_tokens(chunk: Chunk, layout: Layout) -> int:
     """How many of a chunk's first tokens are not to be quantised: the sinks, and any that have been already."""
-    return len(chunk.tokens) if layout.bits == 16 else min(len(chunk.tokens), max(chunk.lossy, SINKS - chunk.start))
+    return (
+        len(chunk.tokens)
+        if layout.bits == 16
+        else min(len(chunk.tokens), max(chunk.quantised_tokens, SINKS - chunk.start))
+    )
 
 
 def outgoing(chunk: Chunk, packed: Packed, page_size: int) -> Parcel:

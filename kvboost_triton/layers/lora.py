@@ -17,7 +17,6 @@ from torch.utils.hooks import RemovableHandle
 class Adapter:
     digest: str  # of all that it does to the model, which goes into the cache's root hash
     factors: dict[str, tuple[Tensor, Tensor]]  # by module: [inputs, rank], and [rank, outputs] with the scale in it
-    retired: bool = False
 
     def attach(self, model: nn.Module) -> list[RemovableHandle]:
         return [

@@ -1,18 +1,17 @@
-"""Chooses which tokens of a request's moved spans are computed again, in their true context."""
+"""Chooses which tokens of a sequence's moved spans are computed again, in their true context."""
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost_triton.model import probes
-from kvboost_triton.model.runner import Runner
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.model.probes import AttentionProbe, DeviationProbe, Probe
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.results import Origin
-from kvboost_triton.runtime.request import Placement, Request
+from kvboost_triton.reuse.sequence import SequenceState
 
 ASKING = 32  # the most tokens whose attention chooses
 QUESTION = 12  # fewer new tokens than this after the last span are not taken for a question
@@ -25,56 +24,64 @@ def _moving_sum(values: NDArray[Any], width: int) -> NDArray[np.float64]:
     return sums[width:] - sums[:-width]
 
 
+def _against_surroundings(attention: NDArray[Any], candidates: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Smooth attention, and divide it by what is usual nearby: it falls with distance, which would hide early facts."""
+    usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
+    return _moving_sum(attention / (usual + 1e-12), PHRASE)
+
+
 class Repair:
-    def __init__(self, model: Runner, options: EngineOptions, counts: Counter[str]) -> None:
-        self._model, self._options, self._counts = model, options, counts
-        full = [layer.number for layer in model.spec.layers if not layer.window] or list(range(len(model.spec.layers)))
+    """Names the probe that a choice needs, and then makes the choice. It runs nothing and changes nothing."""
+
+    def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
+        self._options = options
+        self._scores = options.recompute_strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND)
+        full = [layer.number for layer in spec.layers if not layer.window] or list(range(len(spec.layers)))
         # Where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
         self._layers = full[len(full) // 2 : -(-3 * len(full) // 4)]
 
-    def can_choose(self, place: Placement) -> bool:
-        """A probe needs the text before the first span, which holds the attention sink."""
-        probing = self._options.recompute_strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND)
-        return not probing or place.spans[0].start - place.computed <= LEAD
+    def can_choose(self, sequence: SequenceState) -> bool:
+        """Whether enough has been computed. A probe needs the text before the first span, with its attention sink."""
+        return not self._scores or sequence.spans[0].start - sequence.computed <= LEAD
 
-    def choose(self, request: Request, place: Placement, most_rows: int) -> None:
-        """Mark the tokens to repair in `place.origins`. A long probe goes in steps of `most_rows`."""
-        options, origins, strategy = self._options, place.origins, self._options.recompute_strategy
-        seam = options.recompute_overlap if strategy == RecomputeStrategy.SELECTIVE else 0
-        for span in place.spans:
-            origins[span.start : min(span.stop, span.start + max(options.overlap_k, seam))] = Origin.REPAIRED
-            origins[max(span.start, span.stop - seam) : span.stop] = Origin.REPAIRED
-        if strategy in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE):
-            return
-        moved = np.flatnonzero(origins == Origin.MOVED)
-        count = round(options.recompute_ratio * len(moved))
-        if 0 < count < len(moved):
-            # With no question after the spans, the last tokens attend to little but their neighbours.
-            asked = strategy == RecomputeStrategy.QUERY and len(origins) - place.spans[-1].stop >= QUESTION
-            scores = self._attention(request, place) if asked else self._deviation(request, place, most_rows)
-            moved = moved[np.argsort(-scores[moved], kind="stable")]
-        origins[moved[:count]] = Origin.REPAIRED
+    def probe(self, sequence: SequenceState, most_rows: int) -> Probe | None:
+        """The probe whose scores `choose` needs, if it needs any. A long one goes in passes of `most_rows`."""
+        candidates, spans, length = self._candidates(sequence), sequence.spans, len(sequence.origins)
+        if not 0 < self._count(candidates) < candidates.sum():
+            return None
+        if not self._has_question(sequence):
+            positions = np.arange(sequence.computed, spans[-1].stop)
+            passes = [sequence.rows(positions[at : at + most_rows]) for at in range(0, len(positions), most_rows)]
+            return DeviationProbe(passes, candidates)
+        asking = np.arange(max(spans[-1].stop, length - ASKING), length)
+        rows = sequence.rows(np.concatenate([np.arange(sequence.computed, spans[0].start), asking]))
+        candidates[: sequence.computed] = True  # now all that holds KV, but a span's head, which may be another sink
+        return AttentionProbe(rows, candidates, len(asking), self._layers)
 
-    def _attention(self, request: Request, place: Placement) -> NDArray[np.float64]:
-        origins, length, first = place.origins, len(place.origins), place.spans[0].start
-        asking = np.arange(max(place.spans[-1].stop, length - ASKING), length)
-        rows = place.rows(request, np.concatenate([np.arange(place.computed, first), asking]))
-        written = origins == Origin.MOVED  # not a span's head, which may be another text's attention sink
-        written[: place.computed] = True
-        mass = self._model.probe(
-            probes.AttentionProbe(rows, written, len(asking), self._layers), request.adapter
-        ).wait()
-        self._counts["probed_tokens"] += len(rows.tokens)
-        candidates = origins == Origin.MOVED
-        attention = mass * candidates
-        # Attention falls with distance. Against its surroundings, a fact in the first document stands out as well.
-        usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
-        return _moving_sum(attention / (usual + 1e-12), PHRASE)
+    def choose(self, sequence: SequenceState, scores: NDArray[Any] | None = None) -> NDArray[np.intp]:
+        """The positions to compute again: the spans' edges, and the candidates with the best scores."""
+        candidates = self._candidates(sequence)
+        ranked = np.flatnonzero(candidates)
+        if scores is not None:
+            if self._has_question(sequence):
+                scores = _against_surroundings(scores * candidates, candidates)
+            ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
+        edges = np.flatnonzero((sequence.origins == Origin.MOVED) & ~candidates)
+        return np.concatenate([edges, ranked[: self._count(candidates)]])
 
-    def _deviation(self, request: Request, place: Placement, step: int) -> NDArray[np.float32]:
-        start, stop, parts = place.computed, place.spans[-1].stop, []
-        for first in range(start, stop, step):
-            positions = np.arange(first, min(first + step, stop))
-            parts.append(place.rows(request, positions))
-        self._counts["probed_tokens"] += stop - start
-        return self._model.probe(probes.DeviationProbe(parts, place.origins == Origin.MOVED), request.adapter).wait()
+    def _candidates(self, sequence: SequenceState) -> NDArray[np.bool_]:
+        """Marks the moved tokens, but those at a span's edges, which are always repaired."""
+        options, moved = self._options, sequence.origins == Origin.MOVED
+        seam = options.recompute_overlap if options.recompute_strategy == RecomputeStrategy.SELECTIVE else 0
+        for span in sequence.spans:
+            moved[span.start : min(span.stop, span.start + max(options.overlap_k, seam))] = False
+            moved[max(span.start, span.stop - seam) : span.stop] = False
+        return moved
+
+    def _count(self, candidates: NDArray[np.bool_]) -> int:
+        return round(self._options.recompute_ratio * int(candidates.sum())) if self._scores else 0
+
+    def _has_question(self, sequence: SequenceState) -> bool:
+        """Whether attention can choose. With no question after the spans, the last tokens attend to their neighbours."""
+        after_spans = len(sequence.origins) - sequence.spans[-1].stop
+        return self._options.recompute_strategy == RecomputeStrategy.QUERY and after_spans >= QUESTION

@@ -22,7 +22,7 @@ def _keys(root: bytes, tokens: Tokens) -> Iterator[int]:
 
 
 class History(NamedTuple):
-    """What was known of a prompt when it was placed."""
+    """What was known of a prompt when it was admitted."""
 
     visits: tuple[int, ...] = ()  # to each of its first blocks, by approximate requests one after another
     turns: int = 0  # how many of those it continues, each in full
@@ -45,7 +45,7 @@ class Revisits:
         return History(tuple(visits for visits, _ in known), turns)
 
     def record(self, root: bytes, tokens: Tokens, history: History) -> None:
-        """Requests that ran side by side count as one visit, since none of them did a share for the others."""
+        """Count a visit to a text. Requests that ran side by side are one, since none did a share for the others."""
         keys = list(_keys(root, tokens))
         for index in reversed(range(len(keys))):  # so that a text is forgotten from its end
             visits, turns = self._blocks.pop(keys[index], (0, 0))

@@ -1,4 +1,4 @@
-"""Decides which cached spans a request takes from other positions."""
+"""Decides which cached spans a sequence takes from other positions."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.cache.windows import MIN_SPAN, Span, WindowIndex
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.reuse.repair import LEAD, QUESTION
-from kvboost_triton.reuse.revisits import Revisits
-from kvboost_triton.runtime.request import Placement, Request
+from kvboost_triton.reuse.revisits import History, Revisits
+from kvboost_triton.reuse.sequence import SequenceState
 
 CROWD = 4  # text that so many waiting requests begin with too costs less to compute once than to repair for each
 
@@ -19,23 +19,26 @@ class SpanFinder:
     def __init__(
         self, options: EngineOptions, windows: WindowIndex, ends_clause: Callable[[int], bool], free_rows: int
     ) -> None:
-        """Where layers are streamed, any pass costs as much as `free_rows` tokens do."""
-        self._free_rows = free_rows
+        self._free_rows = free_rows  # where layers are streamed, any pass costs as much as so many tokens do
         self._options, self._windows, self._ends_clause = options, windows, ends_clause
         self.revisits = Revisits()
 
-    def find(self, request: Request, place: Placement, cached: int, waiting: Iterable[Request]) -> list[Span]:
-        """The spans to move, after a prefix of `cached` tokens."""
-        if not request.takes_moved or len(request.tokens) - cached <= MIN_SPAN:
-            return []
-        tokens, kind = request.reusable, (request.options.cache_salt, request.adapter)
-        alike = [other for other in waiting if other.uses_cache and (other.options.cache_salt, other.adapter) == kind]
+    def find(
+        self, sequence: SequenceState, root: bytes, cached: int, waiting: Iterable[SequenceState]
+    ) -> tuple[list[Span], History]:
+        """The spans to move after a prefix of `cached` tokens, and what is known of earlier visits to the text."""
+        if not sequence.takes_moved or len(sequence.tokens) - cached <= MIN_SPAN:
+            return [], History()
+        tokens, kind = sequence.reusable, (sequence.policy.salt, sequence.policy.adapter)
+        alike = [other for other in waiting if other.uses_cache and (other.policy.salt, other.policy.adapter) == kind]
         shared = sorted((common_length(tokens, other.tokens) for other in alike), reverse=True)
-        place.history = self.revisits.history(place.root, tokens, cached)
-        start = max(place.history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])
-        spans = [self._retreat(span, tokens) for span in self._windows.find(place.root, tokens, start)]
+        history = self.revisits.history(root, tokens, cached)
+        start = max(history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])
+        spans = [self._retreat(span, tokens) for span in self._windows.find(root, tokens, start)]
         spans = [span for span in spans if span.stop - span.start >= MIN_SPAN]
-        return spans if not (spans and self._free_rows) or self._pays(spans, cached, len(request.tokens)) else []
+        if spans and self._free_rows and not self._pays(spans, cached, len(sequence.tokens)):
+            return [], history
+        return spans, history
 
     def _pays(self, spans: list[Span], cached: int, length: int) -> bool:
         """Whether repair, with the passes that it adds, costs less than computing everything exactly."""

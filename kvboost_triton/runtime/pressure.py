@@ -7,7 +7,7 @@ UNLIMITED = 1 << 30
 
 
 class Pressure:
-    """Each failure halves the step. From the second in a row, the pool gives back memory too, down to a quarter."""
+    """Halves the step at each failure. From the second in a row, it shrinks the pool too, down to a quarter."""
 
     def __init__(self, pages: int) -> None:
         self.rows = UNLIMITED  # the most in a step

@@ -12,25 +12,25 @@ from typing import Protocol
 
 import numpy as np
 
-from kvboost_triton.model.runner import Runner
+from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model.step import Rows
-from kvboost_triton.reuse.manager import Memory
-from kvboost_triton.runtime.request import Placement, Request
+from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.runtime.request import Request
 
 # What one more row adds to a step's time, as a share of a step of one row.
 ROW_COST = {"cpu": 0.1, "mps": 0.1, "cuda": 0.005}
 STREAMED_DISCOUNT = 0.05  # on both costs, where a step's time is that of its copies
 MARGIN = 0.1  # the gain that a draft has to promise, as a share of its cost, since the costs are estimates
-HOPE = 0.85  # the share of drafted tokens that is expected to be right, at first
-MEMORY = 0.85  # how much of a request's record is left after each draft
+PRIOR_ACCEPTANCE = 0.85  # the share of drafted tokens that is expected to be right, at first
+ACCEPTANCE_DECAY = 0.85  # how much of a request's past is left after each draft
 FIRST_PAUSE, LONGEST_PAUSE = 4, 128  # in steps without a draft, before one token is tried again
 
 
-class Source(Protocol):
+class DraftSource(Protocol):
     cost: float  # of drafting one token, as a share of a step
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """At most so many tokens for each request."""
+        """Draft at most so many tokens for each request."""
 
     def forget(self, request: Request) -> None: ...
     def reset(self) -> None: ...
@@ -47,7 +47,7 @@ class Lookup:
         self._shortest = shortest
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {request: self._continue(np.array(request.tokens), count) for request, count in wanted.items()}
+        return {request: self._continue(np.array(request.sequence.tokens), count) for request, count in wanted.items()}
 
     def _continue(self, tokens: np.ndarray, count: int) -> list[int]:
         ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
@@ -69,10 +69,10 @@ class Lookup:
 
 
 @dataclass
-class Record:
+class AcceptanceRate:
     """How a request's recent drafts have fared. It starts out hopeful."""
 
-    right: float = 2 * HOPE
+    right: float = 2 * PRIOR_ACCEPTANCE
     tried: float = 2.0
     rested: int = 0
     pause: float = FIRST_PAUSE
@@ -84,7 +84,9 @@ class Record:
             expected += rate**count
             if (speed := expected / (1 + count * token_cost * (1 + MARGIN))) > best_speed:
                 best, best_speed = count, speed
-        if best or not most or token_cost * (1 + MARGIN) >= HOPE:  # a draft model would read the prompt for nothing
+        if (
+            best or not most or token_cost * (1 + MARGIN) >= PRIOR_ACCEPTANCE
+        ):  # a draft model would read the prompt for nothing
             return best
         self.rested += 1
         if self.rested <= self.pause / (1 - token_cost):  # the dearer a try, the rarer
@@ -94,56 +96,64 @@ class Record:
         return 1
 
     def note(self, drafted: int, accepted: int) -> None:
-        self.right = self.right * MEMORY + accepted
-        self.tried = self.tried * MEMORY + accepted + (accepted < drafted)
+        self.right = self.right * ACCEPTANCE_DECAY + accepted
+        self.tried = self.tried * ACCEPTANCE_DECAY + min(accepted + 1, drafted)  # none is tried past the first miss
 
 
 class Speculator:
-    def __init__(self, model: Runner, memory: Memory, draft_model: Source | None, most: int) -> None:
-        self.source: Source = draft_model or Lookup()
-        self._model, self._memory, self._most = model, memory, most
-        self._discount = STREAMED_DISCOUNT if model.spec.streams_layers else 1.0
-        self._row_cost = ROW_COST[model.spec.device.type] * self._discount
+    """Decides how long each request's draft is, and which source it comes from."""
+
+    def __init__(self, spec: ModelSpec, cache: CacheManager, draft_model: DraftSource | None, most: int) -> None:
+        self.source: DraftSource = draft_model or Lookup()
+        self._long_above, self._cache, self._most = spec.long_above, cache, most
+        self._discount = STREAMED_DISCOUNT if spec.streams_layers else 1.0
+        self._row_cost = ROW_COST[spec.device.type] * self._discount
         # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
         self._sources = [Lookup(Lookup.LONGEST), draft_model, Lookup()] if draft_model else [self.source]
-        self._records: dict[Request, dict[Source, Record]] = {}  # empty for a request that gets no more drafts
-        self._latest: dict[Request, Record] = {}  # the one that this step's draft goes into
+        self._rates: dict[Request, dict[DraftSource, AcceptanceRate]] = {}  # empty for one that gets no more drafts
+        self._latest: dict[Request, AcceptanceRate] = {}  # the one that this step's draft goes into
 
-    def extend(self, plan: dict[Request, Rows], places: Mapping[Request, Placement], room: int) -> None:
-        """Add drafts, of `room` rows in all at most, to the plan's decode rows."""
-        decoding = [own for own, rows in plan.items() if own.answering and rows.wants_logits == len(rows.tokens) == 1]
-        load = self._row_cost * len(decoding)
+    def draft(self, planned: Mapping[Request, Rows], room: int) -> dict[Request, Rows]:
+        """Rows with drafts, of `room` tokens in all at most, to put in place of a step's decode rows."""
+        decoding = [
+            request
+            for request, rows in planned.items()
+            if request.sequence.answering and rows.wants_logits == len(rows.tokens) == 1
+        ]
+        load, drafted = self._row_cost * len(decoding), {}
         row_cost, share, self._latest = load / (1 + load - self._row_cost), room // max(1, len(decoding)), {}
         for request in decoding:
-            if request not in self._records:
-                self._records[request] = {source: Record() for source in self._sources}
+            if request not in self._rates:
+                self._rates[request] = {source: AcceptanceRate() for source in self._sources}
         for source in self._sources:
             wanted = {}
             for request in decoding:
-                record = None if request in self._latest else self._records[request].get(source)
-                most = min(self._most, share, self._reach(request, places[request]))
-                if record and (count := record.length(most, row_cost + source.cost * self._discount)):
+                rate = None if request in drafted else self._rates[request].get(source)
+                most = min(self._most, share, self._reach(request))
+                if rate and (count := rate.length(most, row_cost + source.cost * self._discount)):
                     wanted[request] = count
             for request, draft in source.propose(wanted).items():
-                if draft and self._memory.grow(request, places[request], ahead=len(draft)):
-                    plan[request] = places[request].rows_ahead(request, draft)
-                    self._latest[request] = self._records[request][source]
+                if draft and self._cache.grow(request.sequence, ahead=len(draft)):
+                    drafted[request] = request.sequence.decode_rows(draft)
+                    self._latest[request] = self._rates[request][source]
+        return drafted
 
-    def _reach(self, request: Request, place: Placement) -> int:
-        """A draft stays inside the answer's length, the pool and the RoPE regime."""
-        long_above = self._model.spec.long_above
-        regime = long_above - len(request.tokens) if long_above and not place.long_rope else self._most
-        return 0 if place.overflow else min(request.remaining - 1, regime)
+    def _reach(self, request: Request) -> int:
+        """The longest draft that stays inside the answer's length, the pool and the RoPE regime."""
+        sequence, most = request.sequence, request.remaining - 1
+        if self._long_above and not sequence.namespace.long_rope:
+            most = min(most, self._long_above - len(sequence.tokens))
+        return 0 if sequence.overflow else most
 
     def note(self, request: Request, drafted: int, accepted: int) -> None:
-        self._memory.counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
-        if record := self._latest.get(request):
-            record.note(drafted, accepted)
+        self._cache.counts.update(drafted_tokens=drafted, accepted_tokens=accepted)
+        if rate := self._latest.get(request):
+            rate.note(drafted, accepted)
 
     def give_up(self, request: Request) -> None:
-        self._records[request] = {}
+        self._rates[request] = {}
 
     def forget(self, request: Request) -> None:
-        self._records.pop(request, None)
+        self._rates.pop(request, None)
         self._latest.pop(request, None)
         self.source.forget(request)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.model.step import Step, StepResult
 from kvboost_triton.results import Origin
-from kvboost_triton.runtime.request import Request
+from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.reuse.sequence import SequenceState
 
 _COUNTS = (
     "cache_hits",
@@ -27,37 +29,48 @@ _COUNTS = (
 )
 
 
-def count_prompt(counts: Counter[str], request: Request, chunk_size: int) -> None:
-    """Enter a request whose prompt has been read. A chunk of it is a hit if most of that chunk was found."""
-    if request.uses_cache:
-        starts = np.arange(0, request.prompt_length, chunk_size)
-        sizes = np.diff(starts, append=request.prompt_length)
-        exact, found = (
-            int(
-                (
-                    2 * np.diff(np.flatnonzero(missed).searchsorted(starts), append=np.count_nonzero(missed)) < sizes
-                ).sum()
-            )
-            for missed in (request.origins != Origin.PREFIX.value, request.origins == Origin.NEW.value)
-        )
-        counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=len(starts) - found)
+def _mostly(found: NDArray[np.bool_], chunk_size: int) -> int:
+    """In how many chunks most tokens are marked."""
+    starts = np.arange(0, len(found), chunk_size)
+    missed = np.flatnonzero(~found)  # few, in a long prompt whose first token has to come soon
+    misses = np.diff(missed.searchsorted(starts), append=len(missed))
+    return int((2 * misses < np.diff(starts, append=len(found))).sum())
+
+
+def count_prompt(counts: Counter[str], sequence: SequenceState, chunk_size: int) -> None:
+    """Enter a prompt that has been read. A chunk of it is a hit if most of that chunk was found."""
+    if sequence.uses_cache:
+        origins, chunks = sequence.prompt_origins, -(-sequence.prompt_length // chunk_size)
+        exact = _mostly(origins == Origin.PREFIX.value, chunk_size)
+        found = _mostly(origins != Origin.NEW.value, chunk_size)
+        counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=chunks - found)
     counts.update(
-        prompt_tokens=request.prompt_length,
-        cached_tokens=request.cached_tokens,
-        recomputed_tokens=request.recomputed_tokens,
+        prompt_tokens=sequence.prompt_length,
+        cached_tokens=sequence.cached_tokens,
+        recomputed_tokens=sequence.recomputed_tokens,
     )
 
 
-def cache_stats(counts: Counter[str], store: ChunkStore, page_bytes: int) -> dict[str, float]:
+def count_step(counts: Counter[str], step: Step, result: StepResult) -> None:
+    counts["computed_tokens"] += len(result.norms)
+    counts["overflow_tokens"] += sum(len(rows.tokens) for rows in step.parts if rows.overflow)
+    if result.replayed:
+        counts["graph_steps"] += 1
+
+
+def cache_stats(cache: CacheManager) -> dict[str, float]:
+    counts, store = cache.counts, cache.store
+    page_bytes = store.page_size * store.carrier.layout.row_bytes
     hits, near = counts["cache_hits"], counts["approximate_hits"]
     lookups = max(1, hits + near + counts["cache_misses"])
     return {
         "hot_chunks": len(store.in_memory),
-        "hot_memory_mb": (int((store.pool.chunks > 0).sum()) * page_bytes + store.host.arena.used) / 1e6,
+        "hot_memory_mb": (int((store.pages.chunks > 0).sum()) * page_bytes + store.host.arena.used) / 1e6,
         "host_chunks": len(store.host),
         "host_bytes": store.host.arena.used,
-        "disk_chunks": len(store.disk.catalogue) if store.disk else 0,
-        "disk_bytes": store.disk.folder.ledger()[0] if store.disk else 0,
+        "disk_chunks": 0,
+        "disk_bytes": 0,
+        **{name: value for tier in store.storage_tiers for name, value in tier.stats().items()},
         "evictions": store.evictions,
         "hit_rate": (hits + near) / lookups,
         "exact_hit_rate": hits / lookups,
@@ -65,8 +78,8 @@ def cache_stats(counts: Counter[str], store: ChunkStore, page_bytes: int) -> dic
     }
 
 
-def paged_stats(counts: Counter[str], store: ChunkStore) -> dict[str, float]:
-    pool = store.pool
+def paged_stats(cache: CacheManager) -> dict[str, float]:
+    counts, store, pool = cache.counts, cache.store, cache.store.pages
     used = pool.size - pool.free
     return {
         "num_blocks": pool.size,

@@ -41,10 +41,10 @@ class Worker:
         return not self._ended.done()
 
     def submit(self, requests: list[Request]) -> None:
-        """The requests arrive together, so they can share their first step."""
+        """Queue requests together, so that they can share their first step."""
         for request in requests:
             self._expect(request.channel.outcome, request.channel.close)
-        self._inbox.put(lambda scheduler: scheduler.waiting.extend(requests))
+        self._inbox.put(lambda scheduler: scheduler.submit(requests))
 
     def cancel(self, request: Request) -> None:
         self._inbox.put(lambda scheduler: scheduler.cancel(request))
@@ -79,17 +79,17 @@ class Worker:
     def _serve(self, scheduler: Scheduler) -> None:
         failure = None
         try:
-            with devices.using(scheduler.model.spec.device), torch.inference_mode():
+            with devices.using(scheduler.runner.spec.device), torch.inference_mode():
                 while self._read_inbox(scheduler):
                     scheduler.step()
                 scheduler.close()
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
-        if failure and devices.is_lost(scheduler.model.spec.device):
+        if failure and devices.is_lost(scheduler.runner.spec.device):
             _ABANDONED.append(scheduler)
             cause, failure = failure, RuntimeError(f"the CUDA context is lost, so restart the process: {failure}")
             failure.__cause__ = cause
-            for tier in scheduler.memory.store.behind:
+            for tier in scheduler.cache.store.storage_tiers:
                 tier.close()
         else:
             with contextlib.suppress(RuntimeError):  # the device itself may be what failed

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvboost_triton import Generation, GenerationResult, Piece
+from kvboost_triton.results import PromptTooLong
 from kvboost_triton.server import errors, formats
 from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.formats import TextChoice
@@ -68,9 +69,10 @@ class Reply(Response):
         for prompt, options in self._submissions:
             try:
                 self._generations.append(generation := self._service.engine.submit(prompt, **options))
+            except PromptTooLong as error:
+                raise ApiError(400, str(error), code="context_length_exceeded") from None
             except ValueError as error:
-                too_long = str(error).startswith("the prompt has")
-                raise ApiError(400, str(error), code="context_length_exceeded" if too_long else None) from None
+                raise ApiError(400, str(error)) from None
             if self._over.is_set():
                 return generation.cancel()
 

@@ -16,7 +16,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Provenance
+from kvboost_triton.cache.chunk import Chunk, Provenance, prefix_hash
 
 FORMAT, VERSION = "kvboost-triton chunk", 1
 
@@ -37,6 +37,20 @@ class Header(NamedTuple):
     provenance: Provenance
     whole: int
     tokens: Tokens
+
+    @classmethod
+    def of(cls, model: bytes, chunk: Chunk, whole: int) -> Header:
+        assert chunk.parent
+        return cls(model, chunk.root, chunk.parent.prefix_hash, chunk.start, chunk.provenance, whole, chunk.tokens)
+
+    def chunk(self) -> Chunk:
+        """The chunk that it describes, not yet in any index."""
+        name = prefix_hash(self.parent, self.tokens)
+        return Chunk(name, self.tokens, self.start, root=self.root, provenance=self.provenance)
+
+    def serves(self, chunk: Chunk) -> bool:
+        """Whether it can stand for a chunk. Another engine may have stored the text from elsewhere, or less exactly."""
+        return self.start == chunk.start and self.provenance <= chunk.provenance
 
 
 def _checksum(description: str, tokens: NDArray[Any]) -> str:
@@ -77,12 +91,12 @@ def _header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | N
     if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
         raise Damaged("its KV fails its checksum")
     model, root, parent = (bytes.fromhex(fields[name]) for name in ("model", "root", "parent"))
-    provenance, own = Provenance(fields["provenance"]), array("i", tokens.tobytes())
-    return Header(model, root, parent, int(fields["start"]), provenance, int(fields["whole"]), own)
+    provenance, ids = Provenance(fields["provenance"]), array("i", tokens.tobytes())
+    return Header(model, root, parent, int(fields["start"]), provenance, int(fields["whole"]), ids)
 
 
 def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None]:
-    """Raises OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
+    """Read a file, or raise OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
     with _reading(), safetensors.safe_open(path, "numpy") as file:
         _check_version(metadata := file.metadata())
         kv = file.get_tensor("kv") if with_kv else None
@@ -90,7 +104,7 @@ def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None
 
 
 def decode(data: bytes) -> tuple[Header, NDArray[np.uint8]]:
-    """The same, from a file's bytes."""
+    """Like `read`, from a file's bytes."""
     with _reading():
         tensors = safetensors.numpy.load(data)  # which checks the header, but leaves out its metadata
         _check_version(metadata := json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"])

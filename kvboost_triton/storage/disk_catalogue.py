@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvboost_triton.cache.chunk import Chunk, content_hash, loose_root, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, loose_root, prefix_hash
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.packing import Layout, Packed
@@ -64,7 +64,7 @@ class Catalogue:
         self._linked[self.name_of(chunk)] = chunk
 
     def drop(self, chunk: Chunk, *, keep: bool) -> None:
-        """With `keep`, its file waits for its parent to come back."""
+        """Unlink a chunk's file. With `keep`, it waits for the chunk's parent to come back."""
         del self._linked[self.name_of(chunk)]
         if keep and chunk.parent:
             self._orphan(self.name_of(chunk), chunk, chunk.parent.prefix_hash)
@@ -75,7 +75,7 @@ class Catalogue:
             self._lost(chunk)
 
     def doom_all(self) -> None:
-        """For when the index holds none of this model's chunks any more."""
+        """Mark every file of this model for removal. The index must hold none of their chunks any more."""
         with contextlib.suppress(OSError):
             names = (path.name for path in self._folder.path.glob(f"{self._prefix}*"))
             self.doomed += filter(CHUNK_NAME.fullmatch, names)
@@ -97,7 +97,8 @@ class Catalogue:
         for name in self._seen.keys() - present:
             self._forget(name)
         new = names - self._linked.keys() - self._seen.keys()
-        self._next_listing = time.monotonic() + _REST * (time.monotonic() - started) * (len(names) > _LARGE)
+        if len(names) > _LARGE:
+            self._next_listing = time.monotonic() + _REST * (time.monotonic() - started)
         headers = [header for name in sorted(new) if (header := self._enter(name))]
         for key, root in {header.parent: header.root for header in headers}.items():
             if key in (root, loose_root(root)):
@@ -111,11 +112,11 @@ class Catalogue:
         for parent in parents:
             for name, chunk in self._orphans.pop(parent.prefix_hash, {}).items():
                 del self._seen[name]
-                own = self._index.chunks.get(chunk.prefix_hash)  # this process may have computed it too
-                if own is None:
-                    self._index.link(own := chunk, parent)
-                self._linked[name] = own
-                parents.append(own)
+                known = self._index.chunks.get(chunk.prefix_hash)  # this process may have computed it too
+                if known is None:
+                    self._index.link(known := chunk, parent)
+                self._linked[name] = known
+                parents.append(known)
 
     def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
         names = list(map(self.name_of, chunks))
@@ -126,8 +127,7 @@ class Catalogue:
             files = [self._open(name, with_kv=True) for name in names]
         found: list[Packed | None] = []
         for chunk, (header, kv) in zip(chunks, files, strict=True):
-            # Another process may have stored the same text from another position, or less exactly.
-            fits = header and header.start == chunk.start and header.provenance <= chunk.provenance
+            fits = header and header.serves(chunk)
             if header and fits and kv is not None and kv.shape == (self._layout.size(len(chunk.tokens), header.whole),):
                 found.append(Packed([torch.from_numpy(kv)], header.whole))
             else:
@@ -143,9 +143,7 @@ class Catalogue:
         if not CHUNK_NAME.fullmatch(name):
             self._complain("foreign", f"{self._folder.path / name} is not a cache file, and is left alone")
         elif name.startswith(self._prefix) and (header := self._open(name, with_kv=False)[0]):
-            hashes = prefix_hash(header.parent, header.tokens), content_hash(header.root, header.tokens)
-            chunk = Chunk(*hashes, header.tokens, header.start, root=header.root, provenance=header.provenance)
-            self._orphan(name, chunk, header.parent)
+            self._orphan(name, header.chunk(), header.parent)
             return header
         return None
 

@@ -22,7 +22,7 @@ def _private(path: str, flags: int) -> int:
 
 
 class Folder:
-    """Files come and go only under the lock, and appear by a rename, so readers need no lock.
+    """Writes and removes files under a lock. They appear by a rename, so readers need no lock.
 
     The ledger is raised before a write, so a crash can only leave it too high, and a recount mends that.
     A file's modification time says when it was last used, and the oldest are evicted first.
@@ -52,7 +52,7 @@ class Folder:
         return set(os.listdir(self.path)) - {LOCK, LEDGER, UNFINISHED}  # noqa: PTH208
 
     def write(self, name: str, data: bytes, used_ns: int) -> bool:
-        """False if there is no room without evicting files that were used later."""
+        """Add a file. False if there is no room without evicting files that were used later."""
         target, unfinished = self.path / name, self.path / UNFINISHED
         if used_ns <= self._too_old or len(data) + _LEDGER.size > self._budget:
             return False
@@ -66,7 +66,7 @@ class Folder:
                 # A recount reads the whole folder, so it makes room for more than this file.
                 total = self._evict(self._budget - len(data), self._budget * 9 // 10, used_ns)
             fits = total + len(data) <= self._budget
-            self._note(total + len(data) * fits, by_surprise=evicting)
+            self._note(total + len(data) if fits else total, by_surprise=evicting)
             if not fits:
                 self._too_old = used_ns
                 return False

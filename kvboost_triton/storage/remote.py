@@ -2,71 +2,62 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import math
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
-from kvboost_triton import device as devices
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, Provenance, content_hash, loose_root, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, Provenance, loose_root, prefix_hash
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
+from kvboost_triton.cache.tier import Carrier, Lost, whole_tokens
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.packing import Packed
 from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Damaged, Header, NewerFormat
 from kvboost_triton.storage.remote_keys import HASH_BYTES, START_STEP, Directory
 from kvboost_triton.storage.remote_link import Link
-from kvboost_triton.storage.writer import Background
+from kvboost_triton.storage.writer import WriteBehind
 
 WAIT_SECONDS = 0.5  # for all of a lookup; and for a fetch, besides the time for its bytes
 SLOWEST_BYTES_A_SECOND = 50e6
 FLUSH_SECONDS = 10
 RENEW_SECONDS = 60  # how often a chunk in use has its life renewed, and is sent again if it has gone
-BACKLOG_BYTES = 128 << 20
+POLL_SECONDS = 0.01  # the longest wait for a write, so that a new request does not wait
 MAX_KNOWN = 1 << 15  # chunks that are remembered to be on the server
 
 
 class RemoteTier:
-    """A chunk counts as in this tier only once a lookup has found it there."""
+    """A `StorageTier` that holds what lookups have found. When its backlog is full, a chunk is not shared."""
 
     name = "remote"
 
-    def __init__(
-        self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Callable[[Chunk], None]
-    ) -> None:
-        self.link, self._keys = (
-            Link(options.remote_cache_url or "", options.remote_cache_ttl),
-            Directory(model, index.chunk_size),
-        )
+    def __init__(self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost) -> None:
+        self.link = Link(options.remote_cache_url or "", options.remote_cache_ttl)
+        self._keys, self._complain = Directory(model, index.chunk_size), Complaints()
         self._model, self._carrier, self._index, self._lost = model, carrier, index, lost
-        self._page_size, self._renew_seconds = options.block_size, min(RENEW_SECONDS, options.remote_cache_ttl / 4)
+        self._renew_seconds, self._outages = min(RENEW_SECONDS, options.remote_cache_ttl / 4), 0
         self._found: OrderedDict[Chunk, None] = OrderedDict()  # the latest used is last, as in the next
         self._renewed: OrderedDict[bytes, float] = OrderedDict()  # when, for each prefix hash that should be there
-        self._unwritten: dict[Chunk, None] = {}
-        self._leaving: list[tuple[Chunk, Parcel]] = []
-        self._writes: deque[tuple[Chunk, int, Future[bool]]] = deque()  # under way, each with its size
-        self._backlog = self._outages = 0
-        self._writer, self._complain = Background("kvboost-remote-writer"), Complaints()
+        self._writer = WriteBehind("kvboost-remote-writer", model, carrier, options.block_size, self._write)
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self._found
 
     @property
     def busy(self) -> bool:
-        return bool(self._unwritten)
+        return bool(self._writer.queued)
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> None:
-        """Bring into the index what the server has of a prompt, in four round trips at most."""
+    def discover(self, root: bytes, tokens: Tokens, moved: bool, again: bool) -> None:
+        """Bring into the index what the server has of a prompt, in four round trips at most. It is asked once."""
+        if again:
+            return
         while len(self._found) > MAX_KNOWN:
             self._lost(self._found.popitem(last=False)[0])
         chunks, cached = self._index.match(root, tokens)
@@ -107,9 +98,7 @@ class RemoteTier:
             ):
                 card = cards[name]
                 if card.provenance == Provenance.MOVED or card.start == parent.stop:
-                    hashes = name, content_hash(root, card.tokens)
-                    chunk = Chunk(*hashes, card.tokens, card.start, root=root, provenance=card.provenance)
-                    self._index.link(chunk, parent)
+                    self._index.link(chunk := card.chunk(), parent)
                     self._found[chunk] = None
                     self._note(chunk, -math.inf)
                     parents.append(chunk)
@@ -119,7 +108,8 @@ class RemoteTier:
             if data is None:
                 return None
             header, kv = chunkfile.decode(data)
-            count, size = len(header.tokens), self._carrier.layout.size(len(header.tokens), header.whole) * with_kv
+            count = len(header.tokens)
+            size = self._carrier.layout.size(count, header.whole) if with_kv else 0
             named = (header.model, header.root, prefix_hash(header.parent, header.tokens)) == (self._model, root, name)
             if not named or not 0 < count <= self._index.chunk_size or kv.shape != (size,):
                 raise Damaged("it holds another chunk than its key says")
@@ -136,8 +126,7 @@ class RemoteTier:
         values, found = self.link.get([self._keys.key("kv", chunk.prefix_hash) for chunk in chunks], deadline), []
         for chunk in chunks:
             opened = self._open(chunk.prefix_hash, chunk.root, values.pop(0), with_kv=True)
-            # Another engine may since have stored the same text from another position, or less exactly.
-            fits = opened and opened[0].start == chunk.start and opened[0].provenance <= chunk.provenance
+            fits = opened and opened[0].serves(chunk)
             found.append(Packed([torch.from_numpy(opened[1])], opened[0].whole) if opened and fits else None)
         for chunk, packed in zip(chunks, found, strict=True):
             if packed is None:
@@ -148,7 +137,7 @@ class RemoteTier:
 
     def published(self, chunk: Chunk) -> None:
         if chunk.prefix_hash not in self._renewed:
-            self._unwritten[chunk] = None
+            self._writer.add([chunk])
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
         if self._outages != self.link.outages:  # it may have come back empty
@@ -159,72 +148,51 @@ class RemoteTier:
                 self._found.move_to_end(chunk)
             renewed = self._renewed.get(chunk.prefix_hash)
             if writable and renewed is None and chunk.pages:
-                self._unwritten[chunk] = None
+                self._writer.add([chunk])
             elif writable and renewed is not None and now - renewed > self._renew_seconds:
                 self._note(chunk, now)
-                self._writes.append(
-                    (chunk, 0, self._writer.submit(functools.partial(self._write, chunk, self._header(chunk))))
-                )
+                self._writer.submit(chunk, functools.partial(self._write, chunk, Header.of(self._model, chunk, 0)))
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
-        """The server's copy stays: other engines may be using it."""
-        self._unwritten.pop(chunk, None)
+        """Forget a chunk. The server's copy stays, since other engines may be using it."""
+        self._writer.take(chunk)
         self._found.pop(chunk, None)
 
+    def erase_all(self) -> None:
+        """Leave the server as it is."""
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
     def put(self, chunk: Chunk) -> None:
-        """If the server cannot keep up, the chunk is not shared. The scheduler never waits for a write."""
-        if (
-            self._unwritten.pop(chunk, True)
-            or not chunk.pages
-            or not self.link.takes_writes
-            or self._backlog >= BACKLOG_BYTES
-        ):
-            return
-        whole = whole_tokens(chunk, self._carrier.layout)
-        with contextlib.suppress(RuntimeError):
-            kv = devices.briefly_pinned(self._carrier.layout.size(len(chunk.tokens), whole), self._carrier.device)
-            self._leaving.append((chunk, outgoing(chunk, Packed([kv], whole), self._page_size)))
-            self._backlog += len(kv)
+        if self._writer.take(chunk) and chunk.pages and self.link.takes_writes and not self._writer.full:
+            with contextlib.suppress(RuntimeError):
+                self._writer.stage(chunk)
 
     def commit(self) -> None:
-        leaving, self._leaving = self._leaving, []
-        try:
-            saved = self._carrier.save([parcel for _, parcel in leaving]) if leaving else None
-        except RuntimeError:
-            self._backlog -= sum(len(parcel.packed.views[0]) for _, parcel in leaving)
-            return
-        for chunk, parcel in leaving:
-            (kv,), header = parcel.packed.views, self._header(chunk)._replace(whole=parcel.packed.whole)
+        for chunk in self._writer.commit():
             self._note(chunk, time.monotonic())
-            self._writes.append(
-                (chunk, len(kv), self._writer.submit(functools.partial(self._write, chunk, header, kv, saved)))
-            )
 
-    def pump(self) -> None:
-        while self._writes and self._writes[0][2].done():
-            chunk, size, future = self._writes.popleft()
-            self._backlog -= size
-            if future.exception() or not future.result():
+    def poll(self, idle: bool) -> None:
+        if idle and self.busy:
+            self._writer.wait(POLL_SECONDS)
+        for chunk, size, written in self._writer.reap():
+            if written.exception() or not written.result():
                 self._renewed.pop(chunk.prefix_hash, None)
                 if not size and chunk.pages:  # it had gone from the server
-                    self._unwritten[chunk] = None
-        while self._unwritten and (self._backlog < BACKLOG_BYTES or not self.link.takes_writes):
-            self.put(next(iter(self._unwritten)))
+                    self._writer.add([chunk])
+        while self._writer.queued and not (self._writer.full and self.link.takes_writes):
+            self.put(next(iter(self._writer.queued)))
         self.commit()
-
-    def wait(self) -> None:
-        """Briefly, so that a new request does not."""
-        concurrent.futures.wait([self._writes[0][2]] if self._writes else [], 0.01)
 
     def flush(self) -> None:
         deadline = time.monotonic() + FLUSH_SECONDS
-        self.pump()
-        while (self._unwritten or self._writes) and time.monotonic() < deadline:
-            self.wait()
-            self.pump()
+        while (self._writer.queued or self._writer.writing) and time.monotonic() < deadline:
+            self._writer.wait(POLL_SECONDS)
+            self.poll(idle=False)
 
     def close(self) -> None:
-        self._writer.close()
+        self._writer.thread.close()
         self.link.close()
 
     def _note(self, chunk: Chunk, when: float) -> None:
@@ -233,19 +201,14 @@ class RemoteTier:
         if len(self._renewed) > MAX_KNOWN:
             self._renewed.popitem(last=False)
 
-    def _header(self, chunk: Chunk) -> Header:
-        assert chunk.parent
-        return Header(self._model, chunk.root, chunk.parent.prefix_hash, chunk.start, chunk.provenance, 0, chunk.tokens)
-
-    def _write(self, chunk: Chunk, header: Header, kv: torch.Tensor | None = None, saved: devices.Event = None) -> bool:
-        """In the writer's thread. Without `kv`, it renews what is there."""
+    def _write(self, chunk: Chunk, header: Header, kv: np.ndarray | None = None) -> bool:
+        """Send a chunk, in the writer's thread. Without `kv`, renew what is there."""
         if not self.link.takes_writes:
             return False
         key = self._keys.key("kv", chunk.prefix_hash)
         entries, anchors = self._keys.entries(chunk, chunkfile.encode(header, np.zeros(0, np.uint8)))
         if kv is not None:
-            self._carrier.wait(saved)
-            entries[key] = chunkfile.encode(header, kv.numpy())
+            entries[key] = chunkfile.encode(header, kv)
         # Text that was computed after a moved span is found only where there is no better copy.
         entries, spare = (entries, anchors) if header.provenance == Provenance.MOVED else (entries | anchors, {})
         return self.link.write(entries, spare, renewing=key if kv is None else None)

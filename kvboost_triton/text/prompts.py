@@ -15,6 +15,7 @@ import numpy as np
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
+from kvboost_triton.results import PromptTooLong
 from kvboost_triton.text.segments import Segments
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -30,7 +31,7 @@ class PromptEncoder:
         self._limit, self._limit_name = limit, limit_name
 
     def encode(self, prompt: Prompt, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
-        """With `reply`, chat messages end in the template's opening of an assistant's turn."""
+        """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -100,5 +101,5 @@ class PromptEncoder:
         wrong = next(token for token in ids if not 0 <= token < self._vocab_size)
         raise ValueError(f"token id {wrong} is out of range: the model's ids are 0 to {self._vocab_size - 1}")
 
-    def _too_long(self, count: str) -> ValueError:
-        return ValueError(f"the prompt has {count} tokens, over {self._limit_name}")
+    def _too_long(self, count: str) -> PromptTooLong:
+        return PromptTooLong(f"the prompt has {count} tokens, over {self._limit_name}")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from bench.eviction import pool_only_store
 from kvboost_triton.cache.chunk import common_length, root_hash
-from kvboost_triton.cache.store import Chain
+from kvboost_triton.cache.store import PublishCursor
 from tests.tiny import assert_sound
 
 ROOT = root_hash("test")
@@ -22,13 +22,13 @@ def read(store, tokens, slots=None, root=ROOT):
     found = store.match(root, tokens)
     store.touch(found.chunks)
     pages = found.pages[: found.length // 2]
-    store.pool.hold(pages)
+    store.pages.hold(pages)
     kept = 2 * len(pages)
     pages.extend(store.allocate((len(tokens) + 1) // 2 - len(pages)))
     if slots is not None:
         slots.update({(pages[at // 2], at % 2): tokens[: at + 1] for at in range(kept, len(tokens))})
-    store.publish(Chain(root), tokens, pages, len(tokens))
-    store.pool.release(pages)
+    store.publish(PublishCursor(root), tokens, pages, len(tokens))
+    store.pages.release(pages)
     return found.length
 
 
@@ -44,16 +44,16 @@ def test_a_match_is_the_longest_there_is_and_its_pages_hold_that_text(history, s
         assert store.match(ROOT, tokens).length == len(tokens)
         assert_sound(store, [])
     store.clear()
-    assert (store.pool.free, store.index.chunks, store.index.roots) == (size, {}, {})
+    assert (store.pages.free, store.index.chunks, store.index.roots) == (size, {}, {})
 
 
-def test_the_two_hashes():
+def test_a_chunks_name_covers_the_text_before_it_and_its_root():
     store = make_store(20)
     read(store, [1, 2, 3, 4] * 2)
     read(store, [1, 2, 3, 4], root=root_hash("other"))
     first, second, foreign = store.index.chunks.values()
     assert len({first.prefix_hash, second.prefix_hash, foreign.prefix_hash}) == 3
-    assert first.content_hash == second.content_hash != foreign.content_hash
+    assert first.tokens == second.tokens == foreign.tokens
 
 
 def test_a_short_chunk_gives_way_to_its_continuation():
@@ -95,6 +95,6 @@ def test_of_chunks_of_about_one_age_the_one_with_the_smaller_keys_goes_first():
     store = make_store(6)
     for token, norm in (1, 5.0), (2, 5.0), (3, 1.0), (4, 5.0):
         pages = store.allocate(2)
-        store.publish(Chain(ROOT, norms=array("f", [norm] * 4)), array("i", [token] * 4), pages, 4)
-        store.pool.release(pages)
+        store.publish(PublishCursor(ROOT, norms=array("f", [norm] * 4)), array("i", [token] * 4), pages, 4)
+        store.pages.release(pages)
     assert [store.match(ROOT, array("i", [token] * 4)).length for token in (1, 2, 3, 4)] == [4, 4, 0, 4]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bench.eviction import pool_only_store
 from kvboost_triton.cache import windows
 from kvboost_triton.cache.chunk import root_hash
-from kvboost_triton.cache.store import Chain
+from kvboost_triton.cache.store import PublishCursor
 from tests.tiny import tokens
 
 ROOT = root_hash("test")
@@ -21,8 +21,8 @@ def store_of(texts, chunk_size=128):
     store = pool_only_store(pages, chunk_size=chunk_size, block_size=4)
     for text in texts:
         own = array("i", store.allocate(-(-len(text) // 4)))
-        store.publish(Chain(ROOT), array("i", text), own, len(text))
-        store.pool.release(own)
+        store.publish(PublishCursor(ROOT), array("i", text), own, len(text))
+        store.pages.release(own)
     return store
 
 

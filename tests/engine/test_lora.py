@@ -66,9 +66,9 @@ def test_adapters_wait_together_and_take_turns(pages, two, make_engine, llama):
     engine, names, turns = make_engine(num_blocks=pages), ["a", None, "b", "a"], []
     engine.load_adapter("a", two[0][0])
     engine.load_adapter("b", two[1][0])
-    scheduler = Inside(engine).scheduler
-    with tiny.watching_steps(engine, lambda number: turns.append(scheduler.turns.adapter)):
-        results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
+    runner, launch = Inside(engine).runner, Inside(engine).runner.launch
+    runner.launch = lambda step: turns.append(step.adapter) or launch(step)
+    results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
     for result, model in zip(results, [two[0][1], llama, two[1][1], two[0][1]], strict=True):
         tiny.assert_as_hf(result, model, PROMPT, 20)
     assert [result.cached_tokens for result in results][:3] == [0, 0, 0]

@@ -172,7 +172,7 @@ def test_any_traffic_on_a_small_pool_gives_transformers_answers(batches, pages, 
         inside.kv.fill_(float("nan"))
 
         def recount(number):
-            tiny.assert_sound(inside.store, [place.pages for place in inside.scheduler.running.values()])
+            tiny.assert_sound(inside.store, [request.sequence.pages for request in inside.scheduler.running])
 
         with tiny.watching_steps(engine, recount):
             for batch in batches:

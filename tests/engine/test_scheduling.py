@@ -14,7 +14,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.runtime.scheduler import ROWS_BESIDE_DECODES
+from kvboost_triton.runtime.batching import ROWS_BESIDE_DECODES
 from tests import tiny
 
 

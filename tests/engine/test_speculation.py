@@ -44,7 +44,7 @@ def drafting(engine, answer, wrong=()):
     def propose(wanted):
         drafts = {}
         for request, count in wanted.items():
-            at = len(request.tokens) - request.prompt_length
+            at = len(request.sequence.tokens) - request.sequence.prompt_length
             drafts[request] = [(answer[n] + (n in wrong)) % 256 for n in range(at, min(at + count, len(answer)))]
         return drafts
 
@@ -68,7 +68,7 @@ def test_a_batch_with_a_draft_model_is_unchanged(options, similar, make_engine, 
     drafted, accepted = counts(engine)
     assert 60 < accepted < drafted
     assert (engine.paged_stats()["preemptions"] > 0) == ("num_blocks" in options)
-    assert not Inside(engine).scheduler.speculator.source._memory.pool.requests.any()
+    assert not Inside(engine).scheduler.speculator.source.cache.store.pages.requests.any()
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(llama, make_engine, tmp_path):
@@ -202,4 +202,4 @@ def test_a_long_match_is_drafted_without_the_draft_model(similar, make_engine, l
     engine = make_engine(model, speculative_config=similar)  # too dear to be asked
     assert engine.generate([0] * 20, 31).output_token_ids == [0] * 31
     assert counts(engine) == (25, 25)
-    assert not Inside(engine).scheduler.speculator.source._memory.store.index.chunks
+    assert not Inside(engine).scheduler.speculator.source.cache.store.index.chunks

@@ -105,8 +105,8 @@ def test_sigterm_drains_and_flushes(checkpoint, tmp_path):
 
 def test_health_fails_once_the_engine_has_died(checkpoint):
     program = (
-        "import sys; from kvboost_triton.cli import main; from kvboost_triton.runtime.scheduler import Scheduler;"
-        "Scheduler._plan = lambda self: 1 / (not self.waiting) and None; main(['serve', *sys.argv[1:]])"
+        "import sys; from kvboost_triton.cli import main; from kvboost_triton.reuse.manager import CacheManager;"
+        "CacheManager.look_up = None; main(['serve', *sys.argv[1:]])"
     )
     with serving("--model", checkpoint, command=[sys.executable, "-c", program]) as server:
         assert call(server, "/health")[0] == 200

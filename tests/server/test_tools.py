@@ -30,7 +30,7 @@ import json, os, sys
 from kvboost_triton.cli import main
 from kvboost_triton.runtime.request import Request
 script, accept = json.loads(os.environ["SCRIPT"]), Request.accept
-Request.accept = lambda own, choice: accept(own, choice._replace(token=script[len(own.tokens) - own.prompt_length]))
+Request.accept = lambda request, choice: accept(request, choice._replace(token=script[len(request.channel.pieces)]))
 main(["serve", *sys.argv[1:]])
 """
 

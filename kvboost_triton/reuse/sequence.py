@@ -1,0 +1,192 @@
+"""One sequence's tokens, what it may reuse, and how much of its KV is in its pages."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvboost_triton.batch import Ints, Tokens
+from kvboost_triton.cache.chunk import Provenance
+from kvboost_triton.cache.store import NO_LIMIT, PublishCursor
+from kvboost_triton.cache.windows import MIN_SPAN, Span
+from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.model.step import Rows
+from kvboost_triton.options import GenerationMode
+from kvboost_triton.results import Origin
+from kvboost_triton.reuse.revisits import History
+
+
+class Namespace(NamedTuple):
+    """Which cached text a sequence can see and add to."""
+
+    root: bytes
+    long_rope: bool
+
+
+class ReusePolicy(NamedTuple):
+    mode: GenerationMode
+    salt: str | None = None
+    adapter: str | None = None  # the digest of its weights
+    exact_only: bool = False
+    generates: bool = True  # whether the last token's logits are wanted
+
+
+class Admission(NamedTuple):
+    """What a sequence starts from, each time that it is given pages."""
+
+    namespace: Namespace
+    pages: Tokens
+    cached: int  # the length of the prefix that is in them
+    cursor: PublishCursor
+    spans: list[Span]
+    history: History
+    overflow: Overflow | None
+
+
+def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    # Against an enum, rather than its value, NumPy would first widen the array.
+    return (origins == Origin.PREFIX.value) | (origins == Origin.MOVED.value)
+
+
+class SequenceState:
+    """A sequence's place in the pool and the cache. Only its own methods change it."""
+
+    def __init__(self, prompt: Tokens, policy: ReusePolicy) -> None:
+        self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
+        self.exact = True
+        self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
+        self.looked_up = self._was_admitted = False
+        self.release()
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.policy.mode != GenerationMode.BASELINE
+
+    @property
+    def answering(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def stays_exact(self) -> bool:
+        """Whether it has asked for exact text only, or began its answer exactly and was then preempted."""
+        return self.policy.exact_only or (self.answering and self.exact)
+
+    @property
+    def takes_moved(self) -> bool:
+        return self.policy.mode == GenerationMode.CHUNK_KV_REUSE and self.policy.generates and not self.stays_exact
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(np.count_nonzero(_reused(self.prompt_origins)))
+
+    @property
+    def recomputed_tokens(self) -> int:
+        return int(np.count_nonzero(self.prompt_origins == Origin.REPAIRED.value))
+
+    @property
+    def reusable(self) -> Tokens:
+        """The tokens that may come from the cache. The last one has to be computed if its logits are wanted."""
+        return self.tokens[:-1] if self.policy.generates else self.tokens[:]
+
+    def pending(self) -> Ints:
+        """The positions that can be computed now."""
+        if self._todo is not None:
+            return self._todo
+        stop = self.spans[0].start if self.spans else len(self.tokens)
+        if self.overflow and self.computed < self.overflow.start:
+            stop = self.overflow.start
+        return np.arange(self.computed, stop, dtype=np.int32)
+
+    def rows(self, positions: NDArray[np.integer]) -> Rows:
+        tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
+        wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
+        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
+        return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.namespace.long_rope, overflow)
+
+    def decode_rows(self, draft: Sequence[int] = ()) -> Rows:
+        """The last token and a draft of the next ones, each with logits."""
+        last, count = len(self.tokens) - 1, 1 + len(draft)
+        tokens, positions = np.array([self.tokens[last], *draft], np.int32), np.arange(last, last + count, dtype="i")
+        overflow = self.overflow if self.overflow and last >= self.overflow.start else None
+        return Rows(tokens, positions, self.pages, count, self.namespace.long_rope, overflow)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+
+    def note_lookup(self) -> None:
+        self.looked_up = True
+
+    def admit(self, admission: Admission) -> None:
+        self.namespace, self.pages, self.computed, cursor, self.spans, self.history, self.overflow = admission
+        self.cursors, self._norms = [cursor], cursor.norms
+        self.exact &= cursor.provenance == Provenance.EXACT
+        self.origins = np.zeros(len(self.tokens), dtype=np.uint8)
+        self.origins[: self.computed] = Origin.PREFIX
+        for span in self.spans:
+            self.origins[span.start : span.stop] = Origin.MOVED
+        if not self.spans:
+            self._report_origins()
+
+    def apply_repair(self, positions: NDArray[np.integer]) -> None:
+        """Mark these moved tokens to be computed again. That fixes what is left to compute, and what is published."""
+        self.origins[positions] = Origin.REPAIRED
+        self._report_origins()
+        kept, prefix = self.origins == Origin.MOVED, self.cursors[0]
+        self.spans, prefix.limit = [], int(kept.argmax()) if kept.any() else NO_LIMIT
+        if not kept.any():
+            return
+        self.exact = False
+        self._todo = self.computed + np.flatnonzero(~kept[self.computed :]).astype(np.int32)
+        self.computed = int(self._todo[0])
+        edges = np.flatnonzero(np.diff(self.origins == Origin.NEW, prepend=False)).tolist()
+        for start, limit in zip(edges[::2], [*edges[1::2], NO_LIMIT], strict=True):  # the last token is always new
+            if start > prefix.limit and limit - start >= MIN_SPAN:
+                cursor = PublishCursor(prefix.root, Provenance.MOVED, start, limit, norms=self._norms)
+                cursor.published, cursor.long_rope = start + MIN_SPAN - 1, prefix.long_rope  # less is never found
+                self.cursors.append(cursor)
+
+    def add_pages(self, pages: Iterable[int]) -> None:
+        self.pages.extend(pages)
+
+    def advance(self, positions: Ints, norms: NDArray[np.float32] | float = 0.0) -> None:
+        """Record that the first of the `pending` positions have been computed."""
+        self._norms.frombytes(bytes(4 * max(0, int(positions[-1]) + 1 - len(self._norms))))
+        np.frombuffer(self._norms, dtype=np.float32)[positions] = norms
+        rest = self._todo[len(positions) :] if self._todo is not None else positions[:0]
+        self._todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(positions[-1]) + 1)
+
+    def advance_by_one(self, norm: float = 0.0) -> None:
+        """Record that the next token of the answer has been computed."""
+        self._norms.frombytes(bytes(4 * max(0, self.computed - len(self._norms))))
+        self._norms.append(norm)
+        self._todo, self.computed = None, self.computed + 1
+
+    def rewind(self) -> None:
+        """Make the last token pending again, if its logits have been lost."""
+        self.computed = min(self.computed, len(self.tokens) - 1)
+
+    def release(self) -> None:
+        """Forget all that belongs to an admission."""
+        self.namespace, self.history = Namespace(b"", False), History()
+        self.pages: Tokens = array("i")
+        self.computed = 0  # every position below this has its final KV in the pages
+        self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
+        self.spans: list[Span] = []  # moved in, and waiting for their repair to be chosen
+        self.cursors: list[PublishCursor] = []  # the first is the prefix's
+        self.overflow: Overflow | None = None  # set where the pool is too small for it
+        self._todo: Ints | None = None  # the positions left to compute, where some are skipped
+        self._norms = array("f")  # of the keys that it has computed, by position
+
+    def _report_origins(self) -> None:
+        """Update `prompt_origins`. A sequence that is admitted again finds its own work, and that is not reuse."""
+        if self.answering:
+            return
+        earlier = self.prompt_origins
+        self.prompt_origins = (
+            np.where(_reused(earlier), self.origins, earlier) if self._was_admitted else self.origins.copy()
+        )
+        self._was_admitted = True

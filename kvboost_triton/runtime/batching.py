@@ -1,0 +1,154 @@
+"""Continuous batching: decides which rows go into the next step. It runs no forward pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from kvboost_triton.cache.chunk import common_length
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model.probes import Probe
+from kvboost_triton.model.sampling import Draw
+from kvboost_triton.model.step import Rows, Step
+from kvboost_triton.options import EngineOptions
+from kvboost_triton.reuse.fetch import CacheChanged
+from kvboost_triton.reuse.manager import CacheManager, Match
+from kvboost_triton.reuse.sequence import SequenceState
+from kvboost_triton.runtime.request import Request
+
+# The most prompt tokens in a step that others are decoding in: enough to keep the device busy, and no more.
+ROWS_BESIDE_DECODES = {"cuda": 512, "mps": 256, "cpu": 128}
+
+
+@dataclass
+class Plan:
+    """What the scheduler is to do next. After a preemption, a failure or a probe, it plans again before any step."""
+
+    adapter: Adapter | None = None
+    admitted: list[Request] = field(default_factory=list)
+    complete: list[Request] = field(default_factory=list)  # they generate nothing, and all their text was cached
+    preempted: Request | None = None
+    failure: tuple[Request, Exception] | None = None  # of an admission
+    probe: tuple[Request, Probe] | None = None
+    rows: dict[Request, Rows] = field(default_factory=dict)
+
+    @property
+    def row_count(self) -> int:
+        return sum(len(rows.tokens) for rows in self.rows.values())
+
+    def to_step(self) -> tuple[list[Request], Step]:
+        """The step, and whose each of its parts is. Decodes come first, and rows past the pool last."""
+        ordered = sorted(self.rows.items(), key=lambda item: (item[1].overflow is not None, len(item[1].tokens) > 1))
+        draws = [
+            Draw(request.sampler, rows.tokens[1 : 1 + ahead].tolist() if ahead else (), not request.sequence.answering)
+            for request, rows in ordered
+            for ahead in range(rows.wants_logits)
+        ]
+        return [request for request, _ in ordered], Step([rows for _, rows in ordered], draws, self.adapter)
+
+
+class Batcher:
+    """Plans steps. It gives sequences pages through the cache, and leaves the queues to the scheduler."""
+
+    def __init__(self, spec: ModelSpec, options: EngineOptions, cache: CacheManager) -> None:
+        self._spec, self._options, self._cache = spec, options, cache
+        self._turns: list[Adapter | None] = [None]  # all that have had a step, the latest last
+
+    def next_step(self, running: Collection[Request], waiting: Collection[Request], row_limit: int) -> Plan:
+        """Plan a step of at most `row_limit` rows. Both queues have their oldest request first."""
+        if not all(self._cache.grow(request.sequence) for request in running):
+            return Plan(preempted=list(running)[-1])
+        plan = Plan(self._next_adapter(running or list(itertools.islice(waiting, 1))))
+        self._share_rows(plan, running, self._admit(plan, running, waiting), len(waiting), row_limit)
+        if plan.probe or plan.failure:
+            plan.rows.clear()
+        else:
+            self.forget(plan.adapter)
+            self._turns.append(plan.adapter)
+        return plan
+
+    def prefill_rows(self, row_limit: int) -> int:
+        """The most prompt tokens in one pass."""
+        return min(self._options.prefill_chunk_size or self._spec.max_step_rows or row_limit, row_limit)
+
+    def forget(self, adapter: Adapter | None) -> None:
+        self._turns = [other for other in self._turns if other is not adapter]
+
+    def _next_adapter(self, requests: Collection[Request]) -> Adapter | None:
+        """The adapter that has waited longest. A step holds only one."""
+        wanted = dict.fromkeys(request.adapter for request in requests)
+        return min(wanted, key=lambda one: self._turns.index(one) if one in self._turns else -1, default=None)
+
+    def _share_rows(
+        self, plan: Plan, running: Collection[Request], newcomers: Iterator[Request], queued: int, room: int
+    ) -> None:
+        """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
+        most = budget = self.prefill_rows(room)
+        reserve, queue = 0, deque(running)
+        if not self._spec.streams_layers:  # where every step is slow, fewer are better for everyone
+            if any(request.sequence.answering for request in running):
+                budget = min(budget, ROWS_BESIDE_DECODES[self._spec.device.type])
+            reserve = budget // 4
+        while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
+            sequence = request.sequence
+            if request.adapter is not plan.adapter:
+                continue
+            if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
+                plan.rows[request], room = sequence.decode_rows(), room - 1
+                continue
+            if sequence.spans and budget and self._cache.repair.can_choose(sequence):
+                if probe := self._cache.repair.probe(sequence, most):
+                    plan.probe = request, probe
+                    return
+                sequence.apply_repair(self._cache.repair.choose(sequence))
+            positions = sequence.pending()
+            if len(positions) > 1:  # a decode row does not wait for the budget
+                others_wait = queued > len(plan.admitted) or not all(other.sequence.answering for other in queue)
+                share = budget - reserve if len(positions) > most and others_wait and budget > reserve else budget
+                positions = positions[: min(share, room)]
+                budget -= len(positions)
+            if len(positions):
+                plan.rows[request], room = sequence.rows(positions), room - len(positions)
+            elif sequence.computed == len(sequence.tokens):
+                plan.complete.append(request)
+
+    def _admit(self, plan: Plan, running: Collection[Request], waiting: Collection[Request]) -> Iterator[Request]:
+        """Yields waiting requests as it gives them pages. It passes over those that gain by waiting."""
+        cache, limit = self._cache, self._options.max_batch_size
+        if len(running) >= limit:
+            return
+        active, ahead = [request.sequence for request in running], list(itertools.islice(waiting, 2 * limit))
+        for index, request in enumerate(ahead[: limit - len(running)]):
+            sequence, behind = request.sequence, [other.sequence for other in ahead[index + 1 : index + limit]]
+            while not self._is_being_computed(sequence, match := cache.look_up(sequence), active):
+                try:
+                    # A spare page for each running request keeps a newcomer from being preempted at once.
+                    admitted = cache.admit(sequence, match, len(active), behind)
+                except CacheChanged:
+                    continue
+                except Exception as error:
+                    plan.failure = request, error
+                    return
+                if admitted:
+                    active.append(sequence)
+                    plan.admitted.append(request)
+                    yield request
+                elif not (cache.overflows(sequence) and any(other.overflow for other in active)):
+                    return  # but shorter requests need not wait behind one that waits for another's overflow
+                break
+
+    def _is_being_computed(self, sequence: SequenceState, match: Match, active: list[SequenceState]) -> bool:
+        """Whether a running sequence is about to publish more of this one's prefix."""
+        size, cached = self._options.block_size, match.prefix.length
+        for other in active if sequence.uses_cache else ():
+            if not other.uses_cache or other.namespace != match.namespace or other.computed >= cached + size:
+                continue
+            # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
+            wanted = cached + (1 if other.cached_tokens < cached else size)
+            coming = other.computed < wanted <= other.cursors[0].limit
+            if coming and common_length(sequence.reusable[:wanted], other.tokens) == wanted:
+                return True
+        return False
