@@ -7,7 +7,7 @@ TRITONS ?= 3.6.0 3.7.0 3.7.1 3.8.0 3.9.0
 
 .PHONY: demo test lint tritons card
 
-demo: $(VENV)/.ready
+demo: $(VENV)/.installed
 	$(BIN)/kvboost-triton demo
 
 test: $(VENV)/.ready
@@ -32,7 +32,11 @@ $(VENV)/triton-%: | $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
 
 # TORCH picks a release, as in `make test TORCH=torch==2.11.0`.
-$(VENV)/.ready: pyproject.toml
+$(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable .
+	touch $@
+
+$(VENV)/.ready: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[test]"
 	touch $@

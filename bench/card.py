@@ -45,7 +45,9 @@ PARTS = {
     "chat": Part("bench chat", toy="--model toy --tokens 4"),
     "kernel-tests": Part("pytest tests/kernels"),
     "step-tests": _engine_tests("backend graphs capture status fusion models flash awq sampling speculation"),
-    "cache-tests": _engine_tests("reuse moved tiers disk overflow streams streaming tight_fit scheduling faults"),
+    "cache-tests": _engine_tests(
+        "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling faults"
+    ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
     "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
@@ -64,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int], str, bool]:
-    """Returns the exit codes, the output, and whether time ran out. Ctrl-C comes first, so that pytest reports."""
+    """Run commands until a deadline. Returns their exit codes, their output, and whether time ran out."""
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     deadline, late = time.monotonic() + min(seconds, 1e6), False
     with tempfile.TemporaryFile("a+", errors="replace") as log:

@@ -82,9 +82,9 @@ def edited_code(rng: random.Random) -> Group:
     """A line is added on top and one constant changes. Half of the cases ask for that constant."""
     values = {name: rng.randint(100, 999) for name in rng.sample(_SETTINGS, 12)}
 
-    def source(own: dict[str, int]) -> str:
+    def source(values: dict[str, int]) -> str:
         body = 'def get_{0}():\n    """Return the {0} that is used when none is given."""\n    return {1}\n\n\n'
-        return "".join(body.format(name, value) for name, value in own.items())
+        return "".join(body.format(name, value) for name, value in values.items())
 
     cases = []
     for index in range(4):

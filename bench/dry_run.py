@@ -41,7 +41,7 @@ def write_config(folder: Path, config: Any) -> None:
 
 
 def write_checkpoint(folder: Path, config: Any) -> int:
-    """All its weights are zero, so the file is sparse and takes no room. Returns its size."""
+    """Write a checkpoint of zeros as a sparse file, which takes no room. Returns its size."""
     write_config(folder, config)
     models.byte_tokenizer().save_pretrained(folder)
     scheme, header, size = scheme_of(SETTINGS), {}, 0
@@ -49,7 +49,7 @@ def write_checkpoint(folder: Path, config: Any) -> int:
         tensors = {key: (tuple(weight.shape), "F16")}
         if key.endswith("proj.weight"):
             shapes = scheme.shapes(weight.shape[1], weight.shape[0], scheme.groups(weight.shape[1]))
-            names = [key.removesuffix("weight") + own for own in scheme.names]
+            names = [key.removesuffix("weight") + field for field in scheme.names]
             tensors = dict(zip(names, zip(shapes, ("I32", "F16", "I32"), strict=True), strict=True))
         for name, (shape, dtype) in tensors.items():
             offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
@@ -72,10 +72,12 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        for storage in (own.untyped_storage() for own in tree_leaves(result) if torch.is_tensor(own) and own.is_meta):
+        for storage in (
+            leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_meta
+        ):
             if storage not in self._known:
                 self._known.add(storage)
-                self._add(size := aligned(storage.nbytes()) * self.counting)
+                self._add(size := aligned(storage.nbytes()) if self.counting else 0)
                 weakref.finalize(storage, self._add, -size)
         return result
 

@@ -64,5 +64,8 @@ def lru(documents: np.ndarray) -> float:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    rows = [{"traffic": name, "ours": ours(own), "LRU": lru(own)} for name, own in traffic(arguments.requests)]
+    rows = [
+        {"traffic": name, "ours": ours(documents), "LRU": lru(documents)}
+        for name, documents in traffic(arguments.requests)
+    ]
     return f"Hit rates, with room for {CAPACITY // CHUNKS_EACH} documents", rows

@@ -36,7 +36,7 @@ BACKENDS = {
 }
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     name: str
     ours: Callable[[], Any]
     peers: dict[str, Callable[[], Any]]
@@ -54,13 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bool) -> dict[str, Callable[[], Any]]:
-    """Those that take these shapes on this device."""
+    """PyTorch's attention functions that take these shapes on this device."""
     rows, keys = q.shape[2], k.shape[2]
     mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
 
     def sdpa(backend: SDPBackend) -> Callable[[], Any]:
         grouped = backend != SDPBackend.EFFICIENT_ATTENTION  # which needs a KV head for each head
-        pair = [own if grouped else own.repeat_interleave(q.shape[1] // k.shape[1], 1) for own in (k, v)]
+        pair = [part if grouped else part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v)]
 
         def attend() -> torch.Tensor:
             with sdpa_kernel(backend):
@@ -76,7 +76,9 @@ def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bo
             torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=blocks, enable_gqa=True
         )
 
-    makers: dict[str, Callable[[], Any]] = {name: functools.partial(sdpa, own) for name, own in BACKENDS.items()}
+    makers: dict[str, Callable[[], Any]] = {
+        name: functools.partial(sdpa, backend) for name, backend in BACKENDS.items()
+    }
     peers = {}
     for name, make in (makers | ({"FlexAttention": flexible} if flex else {})).items():
         try:
@@ -98,7 +100,7 @@ class Cases:
     def random(self, *size: int) -> torch.Tensor:
         return torch.randn(*size, self.config.head_dim, dtype=self.dtype, device=self.device)
 
-    def attention(self, sequences: int, rows: int, keys: int) -> Case:
+    def attention(self, sequences: int, rows: int, keys: int) -> KernelCase:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         pages = self.rng.permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
         q, (k, v) = self.random(sequences * rows, heads), self.random(2, pages.size, PAGE, kv_heads)
@@ -112,12 +114,12 @@ class Cases:
         for peer in peers.values():
             torch.testing.assert_close(ours()[0], peer().transpose(1, 2).flatten(0, 1), atol=tolerance, rtol=tolerance)
         if rows == keys:
-            return Case(f"prefill {keys}", ours, peers, 2 * q.numel() * keys / 1e12, "TFLOP/s")
+            return KernelCase(f"prefill {keys}", ours, peers, 2 * q.numel() * keys / 1e12, "TFLOP/s")
         name = f"decode {sequences} x {keys}" if rows == 1 else f"{rows} new after {keys - rows}"
-        return Case(name, ours, peers, 2 * k.nbytes / 1e9, "GB/s")
+        return KernelCase(name, ours, peers, 2 * k.nbytes / 1e9, "GB/s")
 
-    def fused(self, rows: int) -> Iterator[Case]:
-        """Beside the twins, which launch about what transformers does."""
+    def fused(self, rows: int) -> Iterator[KernelCase]:
+        """Yields the fused kernels beside their twins, which launch about what transformers does."""
         config, twins = self.config, ops.load("torch")
         sizes = config.hidden_size, config.intermediate_size
         x, gate = (torch.randn(rows, size, dtype=self.dtype, device=self.device) for size in sizes)
@@ -129,8 +131,8 @@ class Cases:
             ("gated_activation", (gate, gate.clone()), 3 * gate.nbytes),
             ("rope_write", (q, *kv, *turns, *pool, slots), 2 * (q.nbytes + kv.nbytes)),
         ):
-            ours, twin = (functools.partial(getattr(own, name), *arguments) for own in (self.ops, twins))
-            yield Case(f"{name} {rows}", ours, {"PyTorch": twin}, moved / 1e9, "GB/s")
+            ours, twin = (functools.partial(getattr(side, name), *arguments) for side in (self.ops, twins))
+            yield KernelCase(f"{name} {rows}", ours, {"PyTorch": twin}, moved / 1e9, "GB/s")
 
     def ceilings(self) -> dict[str, float]:
         size = 8192 if self.device.type == "cuda" else 1024
@@ -140,7 +142,7 @@ class Cases:
         ms = interleaved({unit: functools.partial(kernel_ms, work, self.device) for unit, work in works.items()}, 5)
         return {"TFLOP/s": 2 * size**3 / 1e9 / ms["TFLOP/s"], "GB/s": 2 * len(first) / 1e6 / ms["GB/s"]}
 
-    def copies(self, tokens: int) -> Iterator[Case]:
+    def copies(self, tokens: int) -> Iterator[KernelCase]:
         kv_heads = self.config.num_key_value_heads
         pool = self.random(self.config.num_hidden_layers, 2, 2 * tokens // PAGE, PAGE, kv_heads)
         slots = self.rng.permutation(2 * tokens // PAGE)[:, None] * PAGE + np.arange(PAGE)
@@ -172,12 +174,12 @@ class Cases:
         ours = functools.partial(self.ops.attention_mass, q, pool[0, 0], lse, batch, scale=0.1)
         yield self.beside_a_copy(f"attention mass 32 x {tokens}", ours, kv[0].nbytes)
 
-    def beside_a_copy(self, name: str, ours: Callable[[], Any], moved: int) -> Case:
-        """The peer reads and writes as many bytes in all, so the speed-up is the share of the copy bandwidth."""
+    def beside_a_copy(self, name: str, ours: Callable[[], Any], moved: int) -> KernelCase:
+        """Pair a kernel with a copy of as many bytes, so that the speed-up is its share of the copy bandwidth."""
         first, second = torch.zeros((2, moved // 2), dtype=torch.uint8, device=self.device)
-        return Case(name, ours, {"copy": functools.partial(second.copy_, first)}, moved / 1e9, "GB/s")
+        return KernelCase(name, ours, {"copy": functools.partial(second.copy_, first)}, moved / 1e9, "GB/s")
 
-    def all(self, lengths: list[int]) -> Iterator[Case]:
+    def all(self, lengths: list[int]) -> Iterator[KernelCase]:
         for keys in lengths:
             for sequences, rows in (1, keys), (1, 16), (1, 1), (16, 1):
                 yield self.attention(sequences, rows, keys)
@@ -191,17 +193,24 @@ def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: 
         ms = interleaved(
             {name: functools.partial(kernel_ms, work, cases.device) for name, work in works.items()}, rounds
         )
-        for name, own in ms.items():
-            rate = 1000 * case.amount / own
-            figures = {"ms": own, "rate": rate, "unit": case.unit, "share of the ceiling": rate / ceilings[case.unit]}
-            yield {"case": case.name, "by": name, **figures, "our speed-up": own / ms["kvboost-triton"]}
+        for name, elapsed in ms.items():
+            rate = 1000 * case.amount / elapsed
+            figures = {
+                "ms": elapsed,
+                "rate": rate,
+                "unit": case.unit,
+                "share of the ceiling": rate / ceilings[case.unit],
+            }
+            yield {"case": case.name, "by": name, **figures, "our speed-up": elapsed / ms["kvboost-triton"]}
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
     chosen, flex = models.ops_for(device), arguments.flex
     shapes = arguments.shapes or (models.SHAPES[2:] if on_card else [models.default(device)])
-    makers = {own: Cases(chosen, models.config_of(own), device, on_card if flex is None else flex) for own in shapes}
+    makers = {
+        shape: Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex) for shape in shapes
+    }
     ceilings, lengths = makers[shapes[0]].ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
     rows = [
         {**row, "case": f"{shape}, {row['case']}"}

@@ -35,10 +35,10 @@ class Peer:
         """Forget all text."""
 
     def warm(self, text: str) -> None:
-        """For those that can use a text at another position."""
+        """Read a document ahead of time, if the peer can use a text at another position."""
 
     def unused_bytes(self) -> int:
-        """Of a card's memory that it has set aside for KV and not filled."""
+        """The bytes of a card's memory that it has set aside for KV and not filled."""
         return 0
 
     def close(self) -> None: ...
@@ -69,7 +69,7 @@ class Ours(Peer):
         self.engine.close()
 
 
-class _Streamer:
+class _TokenRelay:
     def __init__(self, on_token: OnToken) -> None:
         self._on_token, self._past_the_prompt = on_token, False
 
@@ -101,7 +101,7 @@ class Plain(Peer):
 
     def _continue(self, prompt: list[int], count: int, on_token: OnToken, cache: DynamicCache) -> list[int]:
         ids = torch.tensor([prompt], device=self.model.device)
-        settings = {"max_new_tokens": count, "do_sample": False, "streamer": _Streamer(on_token)}
+        settings = {"max_new_tokens": count, "do_sample": False, "streamer": _TokenRelay(on_token)}
         return self.model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **settings)[
             0
         ].tolist()
@@ -130,9 +130,9 @@ class HandKept(Plain):
 
         def common(tokens: list[int]) -> int:
             pairs = enumerate(zip(tokens, prompt[:-1], strict=False))
-            return next((at for at, (own, other) in pairs if own != other), min(len(tokens), len(prompt) - 1))
+            return next((at for at, (kept, other) in pairs if kept != other), min(len(tokens), len(prompt) - 1))
 
-        shared, index = max(((common(own), at) for at, (own, _) in enumerate(self._kept)), default=(0, 0))
+        shared, index = max(((common(tokens), at) for at, (tokens, _) in enumerate(self._kept)), default=(0, 0))
         cache = DynamicCache()
         if shared >= self.SAME_KIND:
             tokens, cache = self._kept.pop(index)
@@ -155,7 +155,7 @@ class OldPackage(Plain):
 
 
 class Vllm(Peer):
-    """With prefix caching. It runs in a process of its own, from a saved copy of the model."""
+    """vLLM with prefix caching. It runs in a process of its own, from a saved copy of the model."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._vllm, self._tokens = importlib.import_module("vllm"), 0

@@ -14,19 +14,19 @@ def bars(rows: list[Row], group: str, series: str, measures: dict[str, str]) -> 
     from matplotlib.figure import Figure
 
     groups, names = (list(dict.fromkeys(row[key] for row in rows)) for key in (group, series))
-    members = {own: [row for row in rows if row[group] == own] for own in groups}
+    members = {key: [row for row in rows if row[group] == key] for key in groups}
     width = 0.82 / max(map(len, members.values()))
     figure = Figure(figsize=(3 + 4 * len(measures), 1.8 + 0.15 * len(rows) + 0.12 * len(groups)), layout="constrained")
     panels = figure.subplots(1, len(measures), sharey=True, squeeze=False)[0]
     for panel, (measure, scale) in zip(panels, measures.items(), strict=True):
         for number, name in enumerate(names):
-            own = [row for row in rows if row[series] == name and row[measure] is not None]
+            series_rows = [row for row in rows if row[series] == name and row[measure] is not None]
             places = [
                 groups.index(row[group]) + width * (members[row[group]].index(row) - (len(members[row[group]]) - 1) / 2)
-                for row in own
+                for row in series_rows
             ]
             colour = OURS if name == "kvboost-triton" else OTHERS[number % len(OTHERS)]
-            drawn = panel.barh(places, [row[measure] for row in own], width * 0.9, label=name, color=colour)
+            drawn = panel.barh(places, [row[measure] for row in series_rows], width * 0.9, label=name, color=colour)
             panel.bar_label(
                 drawn, fmt=lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", fontsize=7, padding=2
             )

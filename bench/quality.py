@@ -26,7 +26,7 @@ FULL = ("full prefill", None)
 Setting = tuple[str, float | None]  # a strategy, and its ratio if it has one
 
 
-class Outcome(NamedTuple):
+class Score(NamedTuple):
     recomputed: float
     kl: float
     agreement: float
@@ -41,15 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", default="report", help="the defaults were chosen with --seed tune")
 
 
-def _measure(reader: Reader, group: cases.Group, settings: list[Setting]) -> list[list[Outcome]]:
+def _measure(reader: Reader, group: cases.Group, settings: list[Setting]) -> list[list[Score]]:
     full = reader.full(group.cases)
-    outcomes = [[Outcome(1.0, 0.0, 1.0, reader.right(reading)) for reading in full]]
+    outcomes = [[Score(1.0, 0.0, 1.0, reader.right(reading)) for reading in full]]
     for strategy, ratio in settings:
         options = EngineOptions.parse({"recompute_strategy": strategy, "recompute_ratio": ratio})
         readings = reader.repaired(full, Repair(reader.runner.spec, options))
         outcomes.append(
             [
-                Outcome(reading.repaired_share, *divergence(expected, reading), reader.right(reading))
+                Score(reading.repaired_share, *divergence(expected, reading), reader.right(reading))
                 for expected, reading in zip(full, readings, strict=True)
             ]
         )
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     rows = []
     with KVBoost(*models.load(arguments.model, device)) as engine:
         for workload in arguments.workloads:
-            found: dict[Setting, list[Outcome]] = defaultdict(list)
+            found: dict[Setting, list[Score]] = defaultdict(list)
             for number in range(-(-arguments.cases // 4)):
                 group = cases.WORKLOADS[workload](random.Random(f"{arguments.seed} {number}"))
                 engine.reset_cache()
@@ -104,10 +104,10 @@ def _draw(rows: list[Row], title: str, path: Path) -> None:
             return 100 * (row["same token"] if row["right"] is None else row["right"] / row["cases"])
 
         for strategy in dict.fromkeys(row["strategy"] for row in others):
-            own = [row for row in others if row["strategy"] == strategy]
-            shares = [100 * row["recomputed"] for row in own]
-            top.plot(shares, [row["KL"] for row in own], "o-", label=strategy)
-            bottom.plot(shares, [quality(row) for row in own], "o-")
+            curve = [row for row in others if row["strategy"] == strategy]
+            shares = [100 * row["recomputed"] for row in curve]
+            top.plot(shares, [row["KL"] for row in curve], "o-", label=strategy)
+            bottom.plot(shares, [quality(row) for row in curve], "o-")
         bottom.axhline(quality(full), color="grey", linestyle="--", label="full prefill")
         top.set(title=workload, yscale="log", ylabel="KL from a full prefill")
         bottom.set(xlabel="moved tokens recomputed, %", ylim=(0, 104))

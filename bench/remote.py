@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def cache_server(*settings: str, port: int = 0) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
-    """On loopback. Yields the process and its port."""
+    """Start Valkey or Redis on loopback. Yields the process and its port."""
     if not PROGRAM:
         raise SystemExit("this needs valkey-server or redis-server: on Debian, apt-get install redis-server")
     with socket.create_server(("127.0.0.1", port)) as free:
@@ -68,7 +68,10 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
 
             peers = {"from the server": fetched, "computed": lambda: engine.generate(prompt, 1, "baseline").ttft_ms}
             ms = interleaved(peers, arguments.rounds)
-    rows = [{"prompt": name, "first token, ms": own, "speed-up": ms["computed"] / own} for name, own in ms.items()]
+    rows = [
+        {"prompt": name, "first token, ms": elapsed, "speed-up": ms["computed"] / elapsed}
+        for name, elapsed in ms.items()
+    ]
     return f"{models.describe(arguments.model, model)}, {len(prompt)} tokens, a server on loopback", rows
 
 

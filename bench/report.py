@@ -68,7 +68,7 @@ def _blocks(setup: dict[str, str], parts: dict[str, dict[str, Any]]) -> Iterator
 
 
 def earlier_parts(out: Path, setup: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """Those in the folder's report, if that is of the same set-up."""
+    """The parts in the folder's report, if that is of the same set-up."""
     try:
         earlier = json.loads((out / f"{NAME}.json").read_text())
     except (FileNotFoundError, ValueError):

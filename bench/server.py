@@ -30,7 +30,7 @@ from kvboost_triton.cli.scenarios import SCENARIOS
 HANGING_UP = 0.1
 
 
-class Job(NamedTuple):
+class ClientRequest(NamedTuple):
     settings: dict[str, Any]
     chat: bool
     exact_only: bool
@@ -56,20 +56,20 @@ def _save_tiny_model(folder: str) -> str:
     return folder
 
 
-def _jobs(count: int) -> list[Job]:
-    rng, prompts, jobs = random.Random(0), [own for make in SCENARIOS.values() for own in make().prompts], []
+def _jobs(count: int) -> list[ClientRequest]:
+    rng, prompts, jobs = random.Random(0), [chat for make in SCENARIOS.values() for chat in make().prompts], []
     for number in range(count):
         *history, last = rng.choice(prompts)
         messages = [*history, {**last, "content": f"{last['content']} ({rng.randrange(8)})"}]
         chat, hangs_up = rng.random() < 0.7, number % round(1 / HANGING_UP) == 0
-        prompt = {"messages": messages} if chat else {"prompt": "\n".join(own["content"] for own in messages)}
+        prompt = {"messages": messages} if chat else {"prompt": "\n".join(message["content"] for message in messages)}
         sampling = {"temperature": rng.choice([0, 0.8]), "seed": number}
         settings = {"model": "model", **prompt, **sampling, "max_tokens": 3000 if hangs_up else rng.randint(1, 32)}
-        jobs.append(Job(settings, chat, rng.random() < 0.6, rng.random() < 0.5, hangs_up))
+        jobs.append(ClientRequest(settings, chat, rng.random() < 0.6, rng.random() < 0.5, hangs_up))
     return jobs
 
 
-async def _ask(client: openai.AsyncOpenAI, job: Job, **extra: Any) -> tuple[str, bool]:
+async def _ask(client: openai.AsyncOpenAI, job: ClientRequest, **extra: Any) -> tuple[str, bool]:
     """The answer, and whether the server calls it exact."""
     route: Any = client.chat.completions if job.chat else client.completions
     body = {"exact_only": job.exact_only, **extra}
@@ -77,7 +77,7 @@ async def _ask(client: openai.AsyncOpenAI, job: Job, **extra: Any) -> tuple[str,
     if job.stream:
         async with raw.parse() as chunks:
             parts = [chunk.choices[0] async for chunk in chunks]
-        text = "".join((own.delta.content or "") if job.chat else own.text for own in parts)
+        text = "".join((part.delta.content or "") if job.chat else part.text for part in parts)
     else:
         text = raw.parse().choices[0].message.content if job.chat else raw.parse().choices[0].text
     return text, raw.headers["x-kvboost-exact"] == "true"
@@ -88,8 +88,8 @@ def _stats(server: Server) -> dict[str, float]:
         return json.load(response)
 
 
-async def _load(server: Server, jobs: list[Job], clients: int) -> dict[str, float]:
-    answers, memory, remaining = list[tuple[Job, str, bool]](), list[float](), iter(jobs)
+async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict[str, float]:
+    answers, memory, remaining = list[tuple[ClientRequest, str, bool]](), list[float](), iter(jobs)
     process, rng, started = psutil.Process(server.process.pid), random.Random(0), time.perf_counter()
 
     async def work(client: openai.AsyncOpenAI) -> None:

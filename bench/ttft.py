@@ -102,9 +102,9 @@ class Workloads:
             return self.tokens(QUESTION_TOKENS) + body + self.tokens(QUESTION_TOKENS)
 
         def ours() -> float:
-            own = prompt()  # with a system prompt of its own, or the documents would soon be an exact prefix
-            self.engine.warm(own[:QUESTION_TOKENS])
-            return self.ours(own, length // 2, length - QUESTION_TOKENS)
+            shuffled = prompt()  # with a system prompt of its own, or the documents would soon be an exact prefix
+            self.engine.warm(shuffled[:QUESTION_TOKENS])
+            return self.ours(shuffled, length // 2, length - QUESTION_TOKENS)
 
         peers = {"ours": ours, "plain HF": lambda: self.timed(lambda: self.forward(prompt()))}
         yield from self.compare(

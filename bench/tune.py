@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from bench import models
-from bench.kernels import Case, Cases
+from bench.kernels import Cases, KernelCase
 from bench.timing import Row, Skipped, kernel_ms
 from kvboost_triton import device as devices
 
@@ -47,7 +47,7 @@ def search(start: Tile, form: str, cost: Callable[[Tile], float]) -> tuple[Tile,
         best = better
 
 
-def time_tiles(tiles: Tiles, cases: list[Case], timer: Callable[[Callable[[], Any]], float]) -> float:
+def time_tiles(tiles: Tiles, cases: list[KernelCase], timer: Callable[[Callable[[], Any]], float]) -> float:
     """The geometric mean over the cases; infinite for tiles that do not fit the card or give a wrong answer."""
     from triton.errors import TritonError
 
@@ -57,7 +57,7 @@ def time_tiles(tiles: Tiles, cases: list[Case], timer: Callable[[Callable[[], An
         contextlib.suppress(TritonError),
     ):
         pairs = zip(cases, expected, strict=True)
-        if all(torch.allclose(case.ours()[0], own, atol=2e-2, rtol=2e-2) for case, own in pairs):
+        if all(torch.allclose(case.ours()[0], truth, atol=2e-2, rtol=2e-2) for case, truth in pairs):
             return statistics.geometric_mean(timer(case.ours) for case in cases)
     return math.inf
 
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         for form, shapes in SIZES.items():
             cases, start = [maker.attention(*shape) for shape in shapes], getattr(tiles, form)
 
-            def cost(tile: Tile, tiles: Tiles = tiles, form: str = form, cases: list[Case] = cases) -> float:
+            def cost(tile: Tile, tiles: Tiles = tiles, form: str = form, cases: list[KernelCase] = cases) -> float:
                 return time_tiles(tiles._replace(**{form: tile}), cases, lambda work: kernel_ms(work, device))
 
             best, costs = search(start, form, cost)

@@ -47,12 +47,12 @@ def _workloads(tokenizer: Any, names: list[str], crowds: list[int]) -> Iterator[
     scenarios = {}
     for name, make in SCENARIOS.items():
         texts = [
-            tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=True) for own in make().prompts
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in make().prompts
         ]
         bare = [text.removeprefix(tokenizer.bos_token) if tokenizer.encode("") else text for text in texts]
         scenarios[name] = Workload(name, bare, make().documents)
     yield from map(scenarios.__getitem__, names)
-    in_turn = itertools.zip_longest(*(own.prompts for own in scenarios.values()))
+    in_turn = itertools.zip_longest(*(scenario.prompts for scenario in scenarios.values()))
     mixed = [prompt for prompts in in_turn for prompt in prompts if prompt]
     for clients in crowds:
         prompts = list(itertools.islice(itertools.cycle(mixed), max(clients, 16)))
@@ -69,7 +69,7 @@ def _reset_peak(device: torch.device) -> None:
 
 
 def _peak_gb(device: torch.device, unused: int) -> float | None:
-    """Of tensors on a card, and of the whole process on a CPU."""
+    """The peak memory: of tensors on a card, and of the whole process on a CPU."""
     if device.type == "cuda":
         return (torch.cuda.max_memory_allocated(device) - unused) / 1e9
     with contextlib.suppress(OSError, IndexError):
@@ -121,7 +121,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                     row, answers = _measure(peer, workload, arguments.tokens)
                     # The old package stops at the tokenizer's EOS, whatever the model's settings are.
                     pairs = zip(answers, expected.setdefault(workload.name, answers), strict=True)
-                    same = sum(own == theirs[: len(own)] for own, theirs in pairs)
+                    same = sum(ours == theirs[: len(ours)] for ours, theirs in pairs)
                     row["peak GB"] = None if peer_name == "vllm" else _peak_gb(device, peer.unused_bytes())
                     rows.append(
                         {"workload": workload.name, "peer": peer_name, **row, "as HF": f"{same}/{len(answers)}"}

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels.launch import needs_card
+
 BLOCK = 1024
 # Both activations are x * sigmoid(x * (a + b * x * x)).
 _FACTORS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
@@ -38,8 +40,9 @@ def _gated_activation(
     tl.store(out_ptr + row * size + channels, out.to(out_ptr.dtype.element_ty), mask=channels < size)
 
 
+@needs_card
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
-    """`kind` is "silu" or "gelu_tanh"."""
+    """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
     if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
         raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
     out, size = gate.new_empty(gate.shape), gate.shape[-1]

@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -141,8 +142,8 @@ def _attention(
         return
 
     pair = tile * ROWS + tl.arange(0, ROWS)
-    own = tl.minimum(pair, pairs - 1)  # rows past the end repeat the last one, and are not stored
-    row, head = start + own // group, kv_head * group + own % group
+    clamped = tl.minimum(pair, pairs - 1)  # rows past the end repeat the last one, and are not stored
+    row, head = start + clamped // group, kv_head * group + clamped % group
     channels = tl.arange(0, WIDTH)
     q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
     # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
@@ -223,6 +224,7 @@ def _merge(
     tl.store(lse_ptr + entry, top + tl.log(total))
 
 
+@needs_card
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -249,20 +251,20 @@ def paged_attention(
     out, lse = q.new_empty(q.shape), q.new_empty((rows, heads), dtype=torch.float32)
     reach = min(batch.page_table.shape[1] * page_size, window or NO_WINDOW)
 
-    def launch(decode: bool, sequences: range, own_out: Tensor, own_lse: Tensor) -> None:
+    def launch(decode: bool, sequences: range, part_out: Tensor, part_lse: Tensor) -> None:
         tile = tiles.decode if decode else tiles.prefill
-        programs = len(sequences) if decode else -(-len(own_out) * group // tile.rows) + len(sequences)
+        programs = len(sequences) if decode else -(-len(part_out) * group // tile.rows) + len(sequences)
         wanted = (4 if decode else 2) * card.processors // (programs * kv_heads)
         splits = max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS))
-        partial, partial_lse = own_lse.new_empty(0), own_lse
+        partial, partial_lse = part_lse.new_empty(0), part_lse
         if splits > 1:
-            partial = own_lse.new_empty((*own_lse.shape, splits, head_size))
-            partial_lse = own_lse.new_empty((*own_lse.shape, splits))
+            partial = part_lse.new_empty((*part_lse.shape, splits, head_size))
+            partial_lse = part_lse.new_empty((*part_lse.shape, splits))
         _attention[programs, kv_heads, splits](
             q,
             k,
             v,
-            out_ptr=own_out,
+            out_ptr=part_out,
             partial_ptr=partial,
             lse_ptr=partial_lse,
             positions=batch.positions,
@@ -292,11 +294,11 @@ def paged_attention(
             enable_fp_fusion=True,
         )
         if splits > 1:
-            _merge[(own_lse.numel(),)](
+            _merge[(part_lse.numel(),)](
                 partial,
                 partial_lse,
-                own_out,
-                own_lse,
+                part_out,
+                part_lse,
                 splits,
                 HEAD=head_size,
                 WIDTH=width,

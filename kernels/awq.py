@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import current_card, matmul_tile
 from kvboost_triton.w4 import SCRATCH_WEIGHTS, Weights, fp32_sums
 
@@ -80,11 +81,11 @@ def _awq_matmul(
     row, output = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     split, splits = tl.program_id(2), tl.num_programs(2)
     # Rows and outputs past the end repeat the last one, and are not stored. So the loop needs no mask.
-    own = tl.minimum(output, outputs - 1)
+    clamped = tl.minimum(output, outputs - 1)
     x += (tl.minimum(row, rows - 1).to(tl.int64) * blocks * INPUTS)[:, None] + tl.arange(0, INPUTS)[None, :]
     acc = tl.zeros((OUTPUTS, INPUTS if ROWS == 1 else ROWS), tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
-        w = _weights(codes, scales, zeros, own, block, blocks, scale_stride, INPUTS, GROUP)
+        w = _weights(codes, scales, zeros, clamped, block, blocks, scale_stride, INPUTS, GROUP)
         a = tl.load(x + block * INPUTS)
         if ROWS == 1:
             acc += w.to(tl.float32) * a.to(tl.float32)
@@ -92,7 +93,7 @@ def _awq_matmul(
             acc = tl.dot(w, tl.trans(a), acc)
     result = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
     if bias is not None:
-        result += tl.where(split == 0, tl.load(bias + own).to(tl.float32), 0.0)[None, :]
+        result += tl.where(split == 0, tl.load(bias + clamped).to(tl.float32), 0.0)[None, :]
     at = (split * rows + row).to(tl.int64)[:, None] * outputs + output[None, :]
     mask = (row < rows)[:, None] & (output < outputs)[None, :]
     if splits == 1:
@@ -142,8 +143,9 @@ def _blocks(weights: Weights, widest: int) -> dict[str, int]:
     }
 
 
+@needs_card
 def awq_dequantise(weights: Weights) -> Tensor:
-    """[outputs, inputs], in the dtype of the scales."""
+    """Unpack 4-bit weights to [outputs, inputs], in the dtype of the scales."""
     weights.check()
     out, blocks = weights.scales.new_empty((len(weights.codes), weights.inputs)), _blocks(weights, 256)
     tile = 4096 // blocks["INPUTS"]  # 16 bytes of codes for each thread
@@ -151,6 +153,7 @@ def awq_dequantise(weights: Weights) -> Tensor:
     return out
 
 
+@needs_card
 def awq_matmul(x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, for x of [rows, inputs]."""
     weights.check(x, bias)
@@ -162,9 +165,11 @@ def awq_matmul(x: Tensor, weights: Weights, bias: Tensor | None = None) -> Tenso
     if tile is None:
         step = max(1, SCRATCH_WEIGHTS // weights.inputs // 128) * 128
         for start in range(0, outputs, step):
-            w, own = awq_dequantise(weights.outputs(start, start + step)).T, out[:, start : start + step]
+            w, target = awq_dequantise(weights.outputs(start, start + step)).T, out[:, start : start + step]
             with fp32_sums(x):
-                torch.mm(x, w, out=own) if bias is None else torch.addmm(bias[start : start + step], x, w, out=own)
+                torch.mm(x, w, out=target) if bias is None else torch.addmm(
+                    bias[start : start + step], x, w, out=target
+                )
         return out
 
     grid = -(-rows // tile.rows), -(-outputs // tile.outputs)

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.attention import load_rows
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 1024
@@ -54,6 +55,7 @@ def _deviation(
     tl.store(out + row, result, mask=row < rows)
 
 
+@needs_card
 def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
     """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""
     rows, kv_heads, head_size = fresh.shape

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -76,14 +77,14 @@ def _paged_gather(
     keys = tl.load(source, mask, other=0.0)
     values = tl.load(source + source_plane.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
     if HALF:
-        own_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
-        keys = rotate(keys, own_turns, live, HALF).to(keys.dtype)
+        token_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
+        keys = rotate(keys, token_turns, live, HALF).to(keys.dtype)
     tl.store(target, keys, mask)
     tl.store(target + target_plane.to(tl.int64) * kv_heads * HEAD, values, mask)
 
 
 def _strides(pages: Tensor) -> tuple[int, int]:
-    """From one plane to the next and from one slot to the next, counted in tokens' keys."""
+    """The strides from one plane to the next and from one slot to the next, counted in tokens' keys."""
     if pages.is_contiguous():
         return pages.shape[2] * pages.shape[3], 1
     if pages.permute(2, 3, 0, 1, 4, 5).is_contiguous():
@@ -91,6 +92,7 @@ def _strides(pages: Tensor) -> tuple[int, int]:
     raise ValueError("the pages must be contiguous, with either layers or tokens outermost")
 
 
+@needs_card
 def paged_gather(
     source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
 ) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from kvboost_triton import packing
 from kvboost_triton.kernels.gather import rotate
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -26,7 +27,7 @@ GROUP = tl.constexpr(packing.GROUP)
 
 @triton.jit
 def _decode(word: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A group's zero is the top 20 bits of an fp32, and its step the 12 bits after an fp32's sign."""
+    """Unpack a group's zero, the top 20 bits of an fp32, and its step, the 12 bits after an fp32's sign."""
     return (word & -0x1000).to(tl.float32, bitcast=True), ((word & 0xFFF) << 19).to(tl.float32, bitcast=True)
 
 
@@ -52,7 +53,7 @@ def _code_bytes(at: tl.tensor, BITS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl
 
 @triton.jit
 def _store_codes(at: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, HEAD: tl.constexpr) -> None:
-    """In int4, a byte holds one channel of tokens t and t + 16."""
+    """Store a block's codes. In int4, a byte holds one channel of tokens t and t + 16."""
     pointers, mask = _code_bytes(at, BITS, HEAD, codes.shape[1])
     if BITS == 4:
         codes = tl.sum(tl.reshape(codes, (2, GROUP // 2, codes.shape[1])) << (4 * tl.arange(0, 2))[:, None, None], 0)
@@ -94,7 +95,7 @@ def _kivi(
     VALUE_SCALES: tl.constexpr,
     RECORD: tl.constexpr,
 ) -> None:
-    """A program takes one record, in the direction that PACK says. `words` is `packed`, seen as int32."""
+    """Pack or unpack one record in each program, as PACK says. `words` is `packed`, seen as int32."""
     record = tl.program_id(0).to(tl.int64)
     head, layer = record % kv_heads, record // kv_heads % layers
     token, channels = record // kv_heads // layers * GROUP + tl.arange(0, GROUP), tl.arange(0, WIDTH)[None, :]
@@ -157,11 +158,13 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
     )
 
 
+@needs_card
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
     """Fill `packed` from the tokens in `slots`, with their keys turned first."""
     _launch(True, pool, slots, packed, rotation, bits)
 
 
+@needs_card
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
     """Write the tokens of `packed` to `slots`, with their keys turned last."""
     _launch(False, pool, slots, packed, rotation, bits)

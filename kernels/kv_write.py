@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 2048
@@ -58,6 +59,7 @@ def check_pages(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: T
         raise ValueError("the pages and the slots must be contiguous")
 
 
+@needs_card
 def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
     """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
     check_pages(k, v, k_pages, v_pages, slots)

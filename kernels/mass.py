@@ -18,6 +18,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kernels.attention import LOG2_E, NO_WINDOW, load_rows, locate, score
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 
 
@@ -66,6 +67,7 @@ def _attention_mass(
     tl.store(out_ptr + kv_head.to(tl.int64) * length + keys, tl.sum(mass, 0), mask=keys < length)
 
 
+@needs_card
 def attention_mass(
     q: Tensor,
     k: Tensor,

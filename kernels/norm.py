@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.attention import load_rows
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 2048
@@ -45,8 +46,9 @@ def _rms_norm(
     tl.store(out_ptr + at, out.to(out_ptr.dtype.element_ty), mask=mask)
 
 
+@needs_card
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """Gemma keeps its weights less one, and so takes an `offset` of 1."""
+    """Normalise the last dimension. Gemma keeps its weights less one, and so takes an `offset` of 1."""
     size = x.shape[-1]
     if x.ndim < 2 or weight.shape != (size,) or not weight.is_contiguous() or size > MAX_SIZE:
         raise ValueError(

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.kv_write import TILE_ELEMENTS, check_pages
+from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import padded
 
 
@@ -87,6 +88,7 @@ def _rope_write(
         _copy(v + row * v_strides[0] + head * v_strides[1], v_strides[2], v_pages + at, live, HEAD)
 
 
+@needs_card
 def rope_write(
     q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor
 ) -> Tensor:

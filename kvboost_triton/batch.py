@@ -51,25 +51,27 @@ class PagedBatch:
         upload: Callable[[Ints], Tensor] = torch.from_numpy,
     ) -> PagedBatch:
         """Pack each sequence's query positions and page list. One-row sequences are fastest in front."""
-        if not positions or len(positions) != len(pages) or not all(len(own) for own in positions):
+        if not positions or len(positions) != len(pages) or not all(len(queries) for queries in positions):
             raise ValueError("a batch needs one page list and at least one query position for each sequence")
-        count, rows = len(positions), sum(len(own) for own in positions)
+        count, rows = len(positions), sum(len(queries) for queries in positions)
         # A power of two, so that the launch grids stay put while the sequences grow.
-        width = 1 << (max(len(own) for own in pages) - 1).bit_length()
+        width = 1 << (max(len(table_row) for table_row in pages) - 1).bit_length()
         packed = np.zeros(rows + count + 1 + count * width, dtype=np.int32)
         table = packed[rows + count + 1 :].reshape(count, width)
         starts = [0, *itertools.accumulate(map(len, positions))]
         np.concatenate(positions, out=packed[:rows])
         packed[rows : rows + count + 1], table[:] = starts, page_table(pages, width)
-        lowest, highest = (own.reduceat(packed[:rows], starts[:-1]).tolist() for own in (np.minimum, np.maximum))
+        lowest, highest = (
+            reduction.reduceat(packed[:rows], starts[:-1]).tolist() for reduction in (np.minimum, np.maximum)
+        )
         # How far each sequence's pages go on as neighbours.
         runs = (table == table[:, :1] + np.arange(width, dtype=np.int32)).argmin(1).tolist()  # 0 for all the way
         extents = []
-        for index, ((start, stop), own) in enumerate(zip(itertools.pairwise(starts), pages, strict=True)):
+        for index, ((start, stop), table_row) in enumerate(zip(itertools.pairwise(starts), pages, strict=True)):
             consecutive = stop - start == 1 or bool((np.diff(packed[start:stop]) == 1).all())
-            first_page = int(own[0]) if (runs[index] or width) >= len(own) > 0 else None
-            extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(own), first_page))
-        decodes = next((index for index, own in enumerate(positions) if len(own) > 1), count)
+            first_page = int(table_row[0]) if (runs[index] or width) >= len(table_row) > 0 else None
+            extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(table_row), first_page))
+        decodes = next((index for index, queries in enumerate(positions) if len(queries) > 1), count)
         on_device = upload(packed).split([rows, count + 1, count * width])
         return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents), packed[:rows])
 
@@ -90,8 +92,8 @@ class PagedBatch:
 
 def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:
     table = np.zeros((len(pages), width), dtype=np.int32)
-    for row, own in zip(table, pages, strict=True):
-        row[: len(own)] = own
+    for row, table_row in zip(table, pages, strict=True):
+        row[: len(table_row)] = table_row
     return table
 
 

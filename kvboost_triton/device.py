@@ -91,11 +91,11 @@ class Streams:
             tensor.record_stream(self._copies)
 
     def copied(self) -> Event:
-        """The end of the copies so far."""
+        """An event at the end of the copies so far."""
         return self._copies.record_event() if self._copies is not None else None
 
     def computed(self) -> Event:
-        """The end of the computing so far."""
+        """An event at the end of the computing so far."""
         return torch.cuda.current_stream(self._device).record_event() if self._copies is not None else None
 
     def copies_wait(self, event: Event) -> None:
@@ -121,7 +121,7 @@ _CAPTURING = threading.RLock()
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """A finaliser could wait for the device, or destroy another graph."""
+    """Hold off the garbage collector: a finaliser could wait for the device, or destroy another graph."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -208,7 +208,7 @@ def download(tensors: list[Tensor]) -> Callable[[], list[NDArray[np.float32]]]:
 
 
 def pinned(size: int, device: torch.device) -> Tensor:
-    """Host bytes that a card can copy without the host. PyTorch's own would be rounded up to a power of two."""
+    """Allocate host bytes that a card can copy by itself. PyTorch would round the size up to a power of two."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # whole pages, which nothing else shares
     array = np.frombuffer(memory, np.uint8)
     with torch.inference_mode(False):
@@ -224,14 +224,14 @@ def pinned(size: int, device: torch.device) -> Tensor:
 
 
 def _unpin(address: int, device: torch.device, memory: mmap.mmap) -> None:
-    """Holding `memory` keeps it mapped until the driver has let go."""
+    """Unregister pinned memory. Holding `memory` keeps it mapped until the driver has let go."""
     with _CAPTURING, torch.cuda.device(device):
         torch.cuda.synchronize()  # a copy may still be using it
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def briefly_pinned(size: int, device: torch.device) -> Tensor:
-    """Like `pinned`, from PyTorch's cache, for bytes that are soon let go."""
+    """Allocate pinned bytes from PyTorch's cache, for data that is soon let go."""
     return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
 
@@ -260,7 +260,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def capability(device: torch.device) -> int | None:
-    """86 for an sm_86 card; None for anything that is not an NVIDIA card."""
+    """The compute capability, as 86 for sm_86; None for anything that is not an NVIDIA card."""
     if device.type != "cuda" or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)

@@ -53,7 +53,7 @@ def uninstall_flash_attention(model: PreTrainedModel) -> None:
         model.config._attn_implementation = vars(model).pop(_PREVIOUS, "sdpa")
 
 
-class _Plan(NamedTuple):
+class _DenseLayout(NamedTuple):
     """A dense batch seen as pages of one token, with the padding left out of the page tables."""
 
     batch: PagedBatch
@@ -61,10 +61,10 @@ class _Plan(NamedTuple):
 
 
 # The layers of one forward pass share their masks, so its plans are kept by the mask's identity.
-_plans: dict[tuple[Any, ...], tuple[weakref.ref[Tensor] | None, _Plan | None]] = {}
+_plans: dict[tuple[Any, ...], tuple[weakref.ref[Tensor] | None, _DenseLayout | None]] = {}
 
 
-def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _Plan | None:
+def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
     identity = (id(mask), query.shape, key.shape, key.device, window)
     source, plan = _plans.get(identity, (None, None))
     if plan is None if source is None else source() is not mask:
@@ -73,8 +73,8 @@ def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -
     return plan
 
 
-def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _Plan | None:
-    """None if the mask says something that causality, a window and padding cannot."""
+def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
+    """Lay a dense batch out as pages. None if the mask says more than causality, a window and padding can."""
     (size, kv_heads, keys, _), rows = key.shape, query.shape[2]
     if mask is None:  # as SDPA has it: one query sees every key, and several begin at the first
         live = np.ones((size, keys), dtype=bool)
@@ -93,9 +93,11 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
     if not kept.any(1).all():
         return None
     upload = functools.partial(devices.upload, device=key.device)
-    tables = [(index * kv_heads * keys + np.flatnonzero(own)).astype(np.int32) for index, own in enumerate(live)]
-    batch = PagedBatch.build([own[own >= 0] for own in positions], tables, upload)
-    return _Plan(batch, None if kept.all() else upload(np.flatnonzero(kept)))
+    tables = [
+        (index * kv_heads * keys + np.flatnonzero(mask_row)).astype(np.int32) for index, mask_row in enumerate(live)
+    ]
+    batch = PagedBatch.build([row[row >= 0] for row in positions], tables, upload)
+    return _DenseLayout(batch, None if kept.all() else upload(np.flatnonzero(kept)))
 
 
 @functools.cache
@@ -122,8 +124,8 @@ def _attention(
             k, v = (part.contiguous().as_strided(shape, strides) for part in (key, value))
             q = query.transpose(1, 2).flatten(0, 1)
             with devices.using(query.device):
-                own = q if plan.kept is None else q[plan.kept]
-                out, _ = chosen.paged_attention(own, k, v, plan.batch, scale=scale, window=window, softcap=softcap)
+                queries = q if plan.kept is None else q[plan.kept]
+                out, _ = chosen.paged_attention(queries, k, v, plan.batch, scale=scale, window=window, softcap=softcap)
             if plan.kept is not None:
                 out = out.new_zeros(q.shape).index_copy_(0, plan.kept, out)
             return out.unflatten(0, (size, rows)), None

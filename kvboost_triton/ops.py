@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.lib import NumpyVersion
 from torch import Tensor
 
 from kvboost_triton import device as devices
@@ -50,7 +52,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
-    name: str  # "triton" or "torch"
+    name: str
     paged_attention: Callable[..., tuple[Tensor, Tensor | None]]
     kv_write: Callable[..., None]
     rope_write: Callable[..., Tensor]
@@ -67,13 +69,22 @@ class Ops:
 
 @functools.cache
 def load(name: str) -> Ops:
+    """The "triton" kernels, their plain "twins", or "torch": the twins, with the faster forms of attention."""
     package = "kvboost_triton.kernels" if name == "triton" else "kvboost_triton.reference"
-    return Ops(name, **{op: getattr(importlib.import_module(f"{package}.{home}"), op) for op, home in _HOMES.items()})
+    homes = _HOMES | {"paged_attention": "sdpa"} if name == "torch" else _HOMES
+    return Ops(name, **{op: getattr(importlib.import_module(f"{package}.{home}"), op) for op, home in homes.items()})
 
 
 def interpreting() -> bool:
     """Whether Triton runs kernels on the CPU, in its interpreter."""
     return importlib.util.find_spec("triton") is not None and importlib.import_module("triton").knobs.runtime.interpret
+
+
+def interpreter_fault() -> str | None:
+    """Why the installed Triton's interpreter cannot run the kernels; None if it can."""
+    if importlib.import_module("triton").__version__.startswith("3.6.") and NumpyVersion(np.__version__) >= "2.4.0":
+        return "Triton 3.6's interpreter needs a NumPy older than 2.4"
+    return None
 
 
 def obstacle(device: torch.device) -> str | None:

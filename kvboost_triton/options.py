@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
-Parser = Callable[[Any], Any]
+Check = Callable[[Any], Any]
 DEFAULT_CACHE_BYTES = 2 << 30
 
 
@@ -34,7 +34,7 @@ class _Expected(Exception):
     """A parser's refusal. It holds what the parser would have taken."""
 
 
-def _integer(low: int, high: float = math.inf) -> Parser:
+def _integer(low: int, high: float = math.inf) -> Check:
     def parse(value: Any) -> int:
         # A whole float is welcome: byte counts get written as 4e9.
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -47,7 +47,7 @@ def _integer(low: int, high: float = math.inf) -> Parser:
     return parse
 
 
-def _number(low: float, high: float = math.inf, *, above: bool = False) -> Parser:
+def _number(low: float, high: float = math.inf, *, above: bool = False) -> Check:
     def parse(value: Any) -> float:
         real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
         if not (real and low <= value <= high) or (above and value == low):
@@ -58,7 +58,7 @@ def _number(low: float, high: float = math.inf, *, above: bool = False) -> Parse
     return parse
 
 
-def _choice(*choices: Any) -> Parser:
+def _choice(*choices: Any) -> Check:
     def parse(value: Any) -> Any:
         if value not in choices:
             raise _Expected("one of " + ", ".join(str(choice) for choice in choices))
@@ -116,14 +116,14 @@ def _tools(value: Any) -> tuple[Mapping[str, Any], ...]:
 _flag = _choice(True, False)
 
 
-def _checked(name: str, parse: Parser, value: Any) -> Any:
+def _checked(name: str, parse: Check, value: Any) -> Any:
     try:
         return parse(value)
     except _Expected as expected:
         raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
 
 
-def _option(default: Any, parse: Parser, meaning: str = "") -> Any:
+def _option(default: Any, parse: Check, meaning: str = "") -> Any:
     return field(default=default, metadata={"parse": parse, "help": meaning})
 
 
@@ -155,7 +155,7 @@ class StreamingConfig:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
-                object.__setattr__(self, name, _checked(name, _integer(int(name == "vram_budget_bytes")), value))
+                object.__setattr__(self, name, _checked(name, _integer(1 if name == "vram_budget_bytes" else 0), value))
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class SpeculativeConfig:
         object.__setattr__(self, "draft_k", _checked("draft_k", _integer(1, 32), self.draft_k))
 
 
-def _instance(kind: type) -> Parser:
+def _instance(kind: type) -> Check:
     def parse(value: Any) -> Any:
         if not isinstance(value, kind):
             raise _Expected(f"a {kind.__name__}")
@@ -268,9 +268,9 @@ class RequestOptions(_Validated):
         spread: list[dict[str, Any]] = [{} for _ in range(count)]
         for name, value in given.items():
             item = {"stop": str, "tools": Mapping}.get(name)
-            listed = isinstance(value, list | tuple) and not (item and all(isinstance(own, item) for own in value))
+            listed = isinstance(value, list | tuple) and not (item and all(isinstance(entry, item) for entry in value))
             if listed and len(value) != count:
                 raise ValueError(f"{name} has {len(value)} values for {count} prompts")
-            for index, own in enumerate(spread):
-                own[name] = value[index] if listed else value
+            for index, options in enumerate(spread):
+                options[name] = value[index] if listed else value
         return spread

@@ -45,7 +45,7 @@ class Frequencies:
         self._kinds = upload(kinds.astype(np.int32).ravel())
 
     def rotation(self, shifts: Tensor) -> Rotation:
-        """For tokens that move by these numbers of positions."""
+        """The rotation for tokens that move by these numbers of positions."""
         units = ((shifts.long()[:, None, None] * self._units + _TURN // 2) & (_TURN - 1)) - _TURN // 2
         angles = units.float() * (math.tau / _TURN)
         return Rotation(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)

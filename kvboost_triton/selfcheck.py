@@ -34,11 +34,12 @@ class Outcome(NamedTuple):
 @functools.cache
 def _fault(device: torch.device, shape: Shape) -> str | None:
     try:
-        failed = [outcome for outcome in run(ops.load("triton"), ops.load("torch"), device, shape) if not outcome.ok]
+        failed = [outcome for outcome in run(ops.load("triton"), ops.load("twins"), device, shape) if not outcome.ok]
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, and must not be remembered
     except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
-        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), ops.missing_build_tools()]))
+        hint = ops.interpreter_fault() if ops.interpreting() else ops.missing_build_tools()
+        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), hint]))
     if failed and ops.interpreting() and shape.dtype == torch.bfloat16:
         return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
     return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None

@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 @contextlib.contextmanager
 def fp32_sums(x: Tensor) -> Iterator[None]:
-    """By default cuBLAS may add up the parts of a split product in 16 bits."""
+    """Make cuBLAS add up the parts of a split product in fp32, where by default it may use 16 bits."""
     flag = f"allow_{'bf16' if x.dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
     if allowed := getattr(torch.backends.cuda.matmul, flag):
         setattr(torch.backends.cuda.matmul, flag, False)

@@ -12,5 +12,5 @@ KINDS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": funct
 
 
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
-    """`kind` is "silu" or "gelu_tanh"."""
+    """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
     return KINDS[kind](gate).mul_(up)

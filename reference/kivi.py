@@ -13,7 +13,7 @@ from kvboost_triton.rotation import Rotation
 
 
 def _decode(words: Tensor) -> tuple[Tensor, Tensor]:
-    """A group's zero is the top 20 bits of an fp32, and its step the 12 bits after an fp32's sign."""
+    """Unpack a group's zero, the top 20 bits of an fp32, and its step, the 12 bits after an fp32's sign."""
     return (words & -0x1000).view(torch.float32), ((words & 0xFFF) << 19).view(torch.float32)
 
 
@@ -60,11 +60,11 @@ def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bi
         value_codes, value_words = _encode(_value_groups(_in_blocks(values)), _value_groups(live), 4, bits)
         codes = [key_codes, value_codes.flatten(3)[..., :head_size]]
         if bits == 4:
-            codes = [own[:, :, : GROUP // 2] | own[:, :, GROUP // 2 :] << 4 for own in codes]
-        for field, own in zip(
+            codes = [part[:, :, : GROUP // 2] | part[:, :, GROUP // 2 :] << 4 for part in codes]
+        for field, value in zip(
             _fields(packed[:, layer], record, head_size), [*codes, key_words, value_words], strict=True
         ):
-            field.copy_(own)
+            field.copy_(value)
 
 
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
@@ -75,10 +75,10 @@ def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, 
     for layer, planes in enumerate(pool):
         keys, values, key_words, value_words = _fields(packed[:, layer], record, head_size)
         if bits == 4:
-            keys, values = (torch.cat([own & 15, own >> 4], dim=2) for own in (keys, values))
+            keys, values = (torch.cat([part & 15, part >> 4], dim=2) for part in (keys, values))
         keys = torch.addcmul(*_decode(key_words), keys)
         values = torch.addcmul(*_decode(value_words), _value_groups(values)).flatten(3)[..., :head_size]
-        keys, values = (own.transpose(1, 2).flatten(0, 1) for own in (keys, values))
+        keys, values = (part.transpose(1, 2).flatten(0, 1) for part in (keys, values))
         keys = rotate(keys, rotation.of_layer(layer))
-        keys, values = (own.clamp(-largest, largest).to(pool.dtype) for own in (keys, values))
+        keys, values = (part.clamp(-largest, largest).to(pool.dtype) for part in (keys, values))
         kv_write(keys, values, planes[0], planes[1], slots)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch
-from kvboost_triton.reference.attention import MAX_SCORES, read_sequence, scaled_scores, visible
+from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, read_sequence, scaled_scores, visible
 
 
 def attention_mass(
@@ -24,7 +24,7 @@ def attention_mass(
     (extent,) = batch.extents
     oldest = max(0, extent.lowest - window + 1) if window else 0
     keys = read_sequence(k, batch.page_table[0], extent, oldest)
-    q, lse = (part.unflatten(1, (len(keys), -1)).movedim(0, 2) for part in (q, lse))  # [kv_heads, group, rows, ...]
+    q, lse = by_kv_head(q, len(keys)), by_kv_head(lse, len(keys))
     step = max(1, MAX_SCORES // lse.numel())
     masses = []
     for block, some in enumerate(keys.split(step, dim=2)):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """Gemma keeps its weights less one, and so takes an `offset` of 1."""
+    """Normalise the last dimension. Gemma keeps its weights less one, and so takes an `offset` of 1."""
     precise = x.to(torch.promote_types(x.dtype, torch.float32))
     scale = weight.to(precise.dtype) + offset if offset else weight
     return (precise * precise.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(scale).to(x.dtype)

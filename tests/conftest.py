@@ -19,6 +19,8 @@ if ops.interpreting():
     from tests.kernels import interpreter
 
     interpreter.mend_bfloat16()
+    if ops.interpreter_fault():
+        interpreter.mend_loop_bounds()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -88,6 +88,6 @@ def simulate(engine, ignored=None):
         streams.buffers |= set(map(_memory, inside.streamer.slots))
         for module in inside.module.modules():
             module.register_forward_pre_hook(
-                lambda own, args: streams.note([*own.parameters(False), *own.buffers(False)])
+                lambda module, args: streams.note([*module.parameters(False), *module.buffers(False)])
             )
     return streams

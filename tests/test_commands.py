@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from kvboost_triton import ops
 from kvboost_triton.cli import main
 from tests import tiny
 
@@ -55,6 +56,8 @@ def test_a_demo_by_name(name, folder, capsys):
 
 @tiny.needs_triton
 def test_doctor():
+    if ops.interpreting() and ops.interpreter_fault():
+        pytest.skip(ops.interpreter_fault())
     output = subprocess.check_output([sys.executable, "-m", "kvboost_triton", "doctor"], text=True)
     assert all(
         word in output

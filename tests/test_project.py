@@ -1,11 +1,15 @@
-"""The layout and the packaging."""
+"""The layout, the names and the packaging."""
 
+import ast
 import importlib
 import inspect
+import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -25,9 +29,54 @@ def test_imports_point_one_way():
 
 @tiny.needs_triton
 def test_each_kernel_has_a_twin_with_its_signature():
-    kernels, twins = vars(ops.load("triton")), vars(ops.load("torch"))
+    kernels, twins, fast = (vars(ops.load(name)) for name in ("triton", "twins", "torch"))
     for name in kernels.keys() - {"name"}:
-        assert inspect.signature(kernels[name]) == inspect.signature(twins[name])
+        assert inspect.signature(kernels[name]) == inspect.signature(twins[name]) == inspect.signature(fast[name])
+
+
+def nodes(kind):
+    """Each node of a kind in the package, with its file."""
+    paths = [*(ROOT / "kvboost_triton").glob("*.py"), *(ROOT / "kvboost_triton").glob("*/*.py")]
+    return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
+
+
+def test_no_two_types_have_one_name():
+    names = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    assert len(names) > 50
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_a_sequence_writes_its_state():
+    written = [(path, ast.unparse(node)) for path, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
+    assert any(path.name == "sequence.py" for path, _ in written)
+    assert [(path.name, target) for path, target in written if re.search(r"\bsequence\.", target)] == []
+
+
+def test_the_manual_names_files_that_exist():
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", "".join(path.read_text() for path in (ROOT / "docs").glob("*.md")))
+    assert len(named) > 20
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "kvboost_triton" / name).exists())] == []
+
+
+@tiny.needs_kernels
+def test_the_kernels_examples_run_and_cover_every_kernel():
+    program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S))
+    assert [name for name in vars(ops.load("triton")) if name != "name" and f"{name}(" not in program] == []
+    exec(program, {})
+
+
+@tiny.needs_triton
+def test_a_kernel_with_no_card_says_what_to_do():
+    program = """
+import pytest, torch
+from kvboost_triton import ops
+from kvboost_triton.kernels.norm import rms_norm
+assert all(hasattr(op, "__wrapped__") for op in vars(ops.load("triton")).values() if callable(op))
+with pytest.raises(RuntimeError, match="NVIDIA card.*kvboost_triton.reference.norm.rms_norm.*TRITON_INTERPRET=1"):
+    rms_norm(torch.ones(2, 8), torch.ones(8), 1e-6)
+"""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    assert subprocess.call([sys.executable, "-c", program], env=environment) == 0
 
 
 def test_every_public_name_resolves():

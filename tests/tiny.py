@@ -104,7 +104,9 @@ def assert_sound(store, held):
     pool = store.pages
     chunks = list(store.index.chunks.values())
     for counts, lists in (pool.requests, held), (pool.chunks, [chunk.pages for chunk in chunks]):
-        assert {page: counts[page] for page in np.flatnonzero(counts)} == Counter(page for own in lists for page in own)
+        assert {page: counts[page] for page in np.flatnonzero(counts)} == Counter(
+            page for pages in lists for page in pages
+        )
     assert pool.free == ((pool.requests == 0) & (pool.chunks == 0)).sum()
     assert pool.idle == ((pool.requests == 0) & (pool.chunks > 0)).sum()
     for chunk in chunks:

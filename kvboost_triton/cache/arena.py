@@ -30,7 +30,7 @@ class Arena:
         self._until: dict[tuple[int, int], Run] = {}
 
     def allocate(self, size: int) -> list[Run]:
-        """The caller has made sure that so much is free."""
+        """Take so many bytes, which the caller has made sure are free."""
         while (taken := sum(map(len, self._slabs))) < self.used + size:
             self._slabs.append(devices.pinned(min(SLAB_BYTES, self.capacity - taken), self._device))
             self._add(Run(len(self._slabs) - 1, 0, len(self._slabs[-1])))

@@ -17,7 +17,7 @@ _Rank = tuple[int, float]  # a priority and a time
 
 
 class EvictionOrder:
-    """Least frequently used, with ageing.
+    """Ranks a tier's chunks for eviction: least frequently used first, with ageing.
 
     A chunk's priority is its number of uses plus the priority of the last chunk evicted before its
     latest use. Ties go by age, which the norm of the chunk's keys shifts a little. Only chunks with
@@ -67,7 +67,7 @@ class EvictionOrder:
         while self._leaves and not (passed and passed[-1][0] == 0):
             entry = rank, _, chunk = heapq.heappop(self._leaves)
             if self._ranks.get(chunk) is rank and chunk not in self._children:
-                passed.append((2 if not worthwhile(chunk) else int(chunk in latest), entry))
+                passed.append((2 if not worthwhile(chunk) else 1 if chunk in latest else 0, entry))
         rank, _, chunk = min(passed)[1]
         for _, entry in passed:
             heapq.heappush(self._leaves, entry)

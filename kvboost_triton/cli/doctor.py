@@ -40,6 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
     on_card = (devices.capability(device) or 0) >= 80
     if not on_card:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    if ops.interpreting() and (cause := ops.interpreter_fault()):
+        print(f"{'backend':<16}torch. The kernels are not checked: there is no card for them, and {cause}")
+        return 0
     where = "in Triton's interpreter, on the CPU" if ops.interpreting() else "on the card"
     print(f"\nEach kernel against its reference, {where}:")
     # The interpreter's bfloat16 arithmetic is wrong, whatever the kernel.
@@ -54,7 +57,7 @@ def _check(device: torch.device, dtype: torch.dtype) -> bool:
     shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),))
     name = str(dtype).removeprefix("torch.")
     try:
-        outcomes = selfcheck.run(ops.load("triton"), ops.load("torch"), device, shape)
+        outcomes = selfcheck.run(ops.load("triton"), ops.load("twins"), device, shape)
     except Exception as error:  # reporting it is the point
         print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")
         return False

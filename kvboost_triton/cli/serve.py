@@ -48,7 +48,7 @@ def _keys(arguments: argparse.Namespace) -> list[str]:
 
 def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
     adapters: dict[str, str] = {}
-    for name, _, path in (own.partition("=") for own in arguments.adapters or ()):
+    for name, _, path in (given.partition("=") for given in arguments.adapters or ()):
         if not (name and path) or name in (*adapters, arguments.model_name or arguments.model):
             raise ValueError(f"--adapter takes NAME=PATH, with a name that no other model here has, not {name}={path}")
         adapters[name] = path

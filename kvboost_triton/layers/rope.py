@@ -36,7 +36,7 @@ def context_length(config: PreTrainedConfig) -> int:
 
 
 def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module:
-    """A copy that keeps for good the frequencies which the original would pick for this position."""
+    """Copy a rotary module, fixed to the frequencies that it would pick for this position."""
     frozen: Any = copy.deepcopy(rotary)
     x, positions = torch.zeros(1, device=device), torch.tensor([[position]], device=device)
     kinds = getattr(frozen, "rope_type", "default")

@@ -61,7 +61,9 @@ def _linears(model: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
 def pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
     """Swap in the packed modules that the config leads one to expect."""
     for name, linear in _linears(model):
-        skipped = any(re.match(own[3:], name) if own.startswith("re:") else own in name for own in scheme.skipped)
+        skipped = any(
+            re.match(pattern[3:], name) if pattern.startswith("re:") else pattern in name for pattern in scheme.skipped
+        )
         if linear is not model.get_output_embeddings() and not skipped:
             size = linear.in_features, linear.out_features, scheme.groups(linear.in_features)
             model.set_submodule(name, PackedLinear(*size, linear.bias is not None, model.dtype))
@@ -76,8 +78,8 @@ class Checkpoint:
         for path in paths:
             with self._open(path) as file:
                 for key in file.keys():  # noqa: SIM118
-                    own = file.get_slice(key)
-                    self._entries[key] = _Entry(path, tuple(own.get_shape()), own.get_dtype())
+                    stored = file.get_slice(key)
+                    self._entries[key] = _Entry(path, tuple(stored.get_shape()), stored.get_dtype())
         self._aliases: dict[str, str] = {}
 
     def shape(self, model: PreTrainedModel) -> None:
@@ -86,7 +88,7 @@ class Checkpoint:
         for name, linear in _linears(model):
             if f"{name}.{self._scheme.names[0]}" in self._entries:
                 model.set_submodule(name, self._packed(name, linear, model.dtype))
-                wanted |= {f"{name}.{own}" for own in self._scheme.names}
+                wanted |= {f"{name}.{field}" for field in self._scheme.names}
         self._tie(model)
         for key, tensor in model.state_dict().items():
             module, _, field = key.rpartition(".")
@@ -102,8 +104,8 @@ class Checkpoint:
             weights = repack(self._scheme, lambda field: self._read(f"{name}.{field}"), module, device)
             module.codes, module.scales, module.zeros = weights
         for field, empty in module.state_dict(keep_vars=True).items():
-            own = "." not in field and (field == "bias" or not isinstance(module, PackedLinear))
-            if own:
+            direct = "." not in field and (field == "bias" or not isinstance(module, PackedLinear))
+            if direct:
                 tensor = torch.empty_like(empty, device=device)
                 flat, key = tensor.view(-1), f"{name}.{field}".lstrip(".")
                 for start in range(0, len(flat), _PIECE):  # so that an embedding is never in memory twice
@@ -114,7 +116,7 @@ class Checkpoint:
 
     def _packed(self, name: str, linear: nn.Linear, dtype: torch.dtype) -> PackedLinear:
         scheme, (outputs, inputs) = self._scheme, linear.weight.shape
-        keys = [f"{name}.{own}" for own in scheme.names]
+        keys = [f"{name}.{field}" for field in scheme.names]
         groups = scheme.groups(inputs, self._entries[keys[1]].shape if keys[1] in self._entries else None)
         if not groups or inputs % (32 * groups):
             raise ValueError(f"{name} has {groups} groups of {inputs} inputs, and a group must be a multiple of 32")
@@ -124,7 +126,7 @@ class Checkpoint:
         return PackedLinear(inputs, outputs, groups, f"{name}.bias" in self._entries or linear.bias is not None, dtype)
 
     def _tie(self, model: PreTrainedModel) -> None:
-        """A tied checkpoint holds the embedding, the head, or both. If the two differ, they are not tied."""
+        """Find a tied weight under the embedding's name, the head's, or both. If the two differ, untie them."""
         if not is_tied(model):
             return
         modules = model.get_input_embeddings(), model.get_output_embeddings()
@@ -134,7 +136,7 @@ class Checkpoint:
         if first is not None and second is not None and not torch.equal(first, second):
             modules[1].weight = nn.Parameter(torch.empty_like(modules[1].weight), requires_grad=False)
         else:
-            self._aliases = dict.fromkeys(keys, keys[first is None and second is not None])
+            self._aliases = dict.fromkeys(keys, keys[1] if first is None and second is not None else keys[0])
 
     def _expect(self, key: str, shape: tuple[int, ...], padded: bool = False, words: bool = False) -> None:
         if (entry := self._entries.get(key)) is None:
@@ -147,7 +149,7 @@ class Checkpoint:
             )
 
     def _read(self, key: str) -> Tensor | None:
-        """Each tensor has a mapping of its own, which ends with it. So no whole shard is ever held."""
+        """Map one tensor, in a mapping that ends with it, so that no whole shard is ever held."""
         if (key := self._aliases.get(key, key)) not in self._entries:
             return None
         with self._open(self._entries[key].path) as file:

@@ -22,23 +22,23 @@ class Scheme(NamedTuple):
 
     @property
     def names(self) -> tuple[str, str, str]:
-        """Of a module's codes, scales and zeros."""
+        """The names of a module's codes, scales and zeros."""
         if self.layout == "pack-quantized":
             return "weight_packed", "weight_scale", "weight_zero_point"
         return "qweight", "scales", "qzeros"
 
     def shapes(self, inputs: int, outputs: int, groups: int) -> tuple[tuple[int, int], ...]:
-        """Of the same three. In gemv, the last two may be wider."""
+        """The shapes of a module's codes, scales and zeros. In gemv, the last two may be wider."""
         if self.layout == "gemm":
             return (inputs, outputs // 8), (groups, outputs), (groups, outputs // 8)
         zeros = (outputs, -(-groups // 8)) if self.layout == "gemv" else (-(-outputs // 8), groups)
         return (outputs, inputs // 8), (outputs, groups), zeros
 
     def groups(self, inputs: int, scales: tuple[int, ...] | None = None) -> int:
-        """From the scales' shape, if there is one. gemv pads that."""
+        """The number of groups in a row: from the scales' shape, unless there is none or gemv has padded it."""
         if scales is None or len(scales) != 2 or self.layout == "gemv":
             return inputs // (self.group or inputs)
-        return scales[self.layout != "gemm"]
+        return scales[0] if self.layout == "gemm" else scales[1]
 
 
 def _refuse(what: str) -> ValueError:
@@ -46,7 +46,7 @@ def _refuse(what: str) -> ValueError:
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:
-    """From a config's `quantization_config`."""
+    """Read a config's `quantization_config`, or refuse it by name."""
     method = str(settings.get("quant_method")).lower()
     if method == "awq":
         layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
@@ -62,18 +62,18 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
         groups = list((settings.get("config_groups") or {}).values())
         if layout != "pack-quantized" or not groups:
             raise _refuse(f"the compressed-tensors format {layout!r}")
-        for own in settings, *groups:
+        for section in settings, *groups:
             for extra in "kv_cache_scheme", "transform_config", "input_activations", "output_activations":
-                if own.get(extra):
+                if section.get(extra):
                     raise _refuse(extra)
-        weights = [own.get("weights") or {} for own in groups]
-        for own in weights:
-            if own.get("type", "int") != "int" or own.get("strategy", "group") not in ("group", "channel"):
-                raise _refuse(f"{own.get('type')} weights, quantised by {own.get('strategy')}")
-            if own.get("actorder") in ("group", "dynamic", True):
-                raise _refuse(f"actorder={own['actorder']!r}")
-        bits = next((own.get("num_bits") for own in weights if own.get("num_bits") != 4), 4)
-        group, symmetric = weights[0].get("group_size"), any(own.get("symmetric", True) for own in weights)
+        weights = [section.get("weights") or {} for section in groups]
+        for spec in weights:
+            if spec.get("type", "int") != "int" or spec.get("strategy", "group") not in ("group", "channel"):
+                raise _refuse(f"{spec.get('type')} weights, quantised by {spec.get('strategy')}")
+            if spec.get("actorder") in ("group", "dynamic", True):
+                raise _refuse(f"actorder={spec['actorder']!r}")
+        bits = next((spec.get("num_bits") for spec in weights if spec.get("num_bits") != 4), 4)
+        group, symmetric = weights[0].get("group_size"), any(spec.get("symmetric", True) for spec in weights)
     else:
         raise _refuse(f"the quant_method {method!r}")
     if bits != 4:
@@ -110,6 +110,7 @@ def repack(
     else:
         zeros = w4.unpack(zeros.T, w4.IN_ORDER)[:, :outputs]
     scales, zeros = (
-        torch.empty_like(like, device=device).copy_(own) for own, like in ((scales, empty.scales), (zeros, empty.zeros))
+        torch.empty_like(like, device=device).copy_(source)
+        for source, like in ((scales, empty.scales), (zeros, empty.zeros))
     )
     return w4.Weights(codes, scales, zeros)

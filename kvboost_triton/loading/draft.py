@@ -19,7 +19,7 @@ _INHERITED = "dtype", "backend", "strict", "chunk_size", "block_size", "max_batc
 def load(
     name: str, options: EngineOptions, device: torch.device, tokenizer: Any, hub: Mapping[str, Any]
 ) -> tuple[Runner, EngineOptions]:
-    """Returns the draft model's runner, and the options for its cache."""
+    """Load and prepare a draft model. Returns its runner, and the options for its cache."""
     inherited = {option: getattr(options, option) for option in _INHERITED}
     options = EngineOptions(**inherited, device=str(device), max_cache_bytes=int(options.host_bytes * CACHE_SHARE))
     loaded, wanted = pretrained.load(name, options, hub), tokenizer.get_vocab()

@@ -57,7 +57,7 @@ def _role(module: nn.Module) -> str | None:
 
 
 def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counter[str], list[str]]:
-    """Returns how many norms and activations were fused, and why others were not.
+    """Fuse norms and activations. Returns how many of each, and why others were not.
 
     Each module is tried from inside a forward pass, when a streamed layer's weights are on the device too.
     """

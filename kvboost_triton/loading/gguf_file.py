@@ -35,7 +35,7 @@ def _rope_divisors(path: str, config: Any) -> torch.Tensor | float:
         return 1.0
     reader = gguf.GGUFReader(path)
     rope = {key.partition(".rope.")[2]: field.contents() for key, field in reader.fields.items() if ".rope." in key}
-    tensors = {own.name: own.data for own in reader.tensors if own.name.startswith("rope_")}
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors if tensor.name.startswith("rope_")}
     kind = "longrope" if tensors.keys() - {"rope_freqs.weight"} else rope.get("scaling.type", "linear")
     if kind not in ("linear", "none"):
         raise ValueError(f"it uses {kind} RoPE scaling, which transformers does not read; use its safetensors")

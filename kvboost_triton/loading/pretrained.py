@@ -141,7 +141,7 @@ def check_kind(model: Any) -> None:
 
 
 def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
-    """A copy of the modules and the config that shares the weights, unless those have to be moved or cast."""
+    """Copy a model's modules and config, and place its weights. Those that are neither moved nor cast stay shared."""
     model, source = loaded.model, loaded.checkpoint
     if model.config.model_type in internlm.MODEL_TYPES and not isinstance(model, internlm.LlamaForCausalLM):
         original, model = model, internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
@@ -160,13 +160,13 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
     # deepcopy takes what it finds in its memo as already copied.
-    own = copy.deepcopy(model, {id(shared): shared for shared in memory_plan.tensors(model)}).eval()
-    for module in own.modules():  # a compiled forward is bound to the original
+    clone = copy.deepcopy(model, {id(shared): shared for shared in memory_plan.tensors(model)}).eval()
+    for module in clone.modules():  # a compiled forward is bound to the original
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
     with devices.using(device), torch.inference_mode(False), torch.no_grad():
         if options.tensor_parallel:
-            sharding.shard(own, device, quantised=source is not None)
-        placed = placement.place(own, options, device, dtype, source)
+            sharding.shard(clone, device, quantised=source is not None)
+        placed = placement.place(clone, options, device, dtype, source)
     callers = set() if loaded.owned else set(memory_plan.tensors(model))
-    return placed._replace(shared=tuple(callers.intersection(memory_plan.tensors(own))))
+    return placed._replace(shared=tuple(callers.intersection(memory_plan.tensors(clone))))

@@ -28,16 +28,16 @@ def _refuse(what: str) -> ValueError:
 
 
 def on_own_device(options: EngineOptions) -> EngineOptions:
-    """Each rank takes the card of its own number."""
+    """Set the device to the card of this rank's number."""
     place_in_job()
     if devices.resolve(options.device).type == "mps":
         raise _refuse("Apple GPUs")
     if devices.resolve(options.device).type == "cpu":
         return dataclasses.replace(options, device="cpu")
-    own = f"cuda:{os.environ['LOCAL_RANK']}"
-    if options.device not in (None, "auto", "cuda", own):
+    card = f"cuda:{os.environ['LOCAL_RANK']}"
+    if options.device not in (None, "auto", "cuda", card):
         raise _refuse(f"device={options.device!r}: each rank takes its own card. Choose them with CUDA_VISIBLE_DEVICES")
-    return dataclasses.replace(options, device=str(devices.resolve(own)))
+    return dataclasses.replace(options, device=str(devices.resolve(card)))
 
 
 def _planned(model: PreTrainedModel) -> Iterator[tuple[str, Any, str]]:
@@ -74,7 +74,7 @@ def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None
 
 
 def connect(model: PreTrainedModel, ranks: Ranks) -> None:
-    """From here on, every forward pass needs all the ranks. The trials at load came before, each on its own share."""
+    """Sum the layers' outputs over the ranks. The trials at load come before this, each on its rank's share."""
     for _, module, style in _planned(model):
         if style == "rowwise":
             module.register_forward_hook(lambda module, args, output: ranks.total(output))

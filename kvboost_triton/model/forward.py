@@ -54,7 +54,7 @@ class PackedModel:
 
     @torch.inference_mode()
     def run(self, forward_pass: ForwardPass, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Returns the logits of the rows to keep, and whether each row is finite."""
+        """Call the model. Returns the logits of the rows to keep, and whether each row is finite."""
         reset = attention.CURRENT.set(forward_pass)
         try:
             logits = self.module(

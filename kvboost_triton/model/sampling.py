@@ -90,7 +90,7 @@ def _rows(wanted: Iterable[bool], device: torch.device) -> tuple[list[int], Tens
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """A token for each row of [draws, vocabulary] logits, which are left as they are."""
+    """Choose a token for each row of [draws, vocabulary] logits, which are left as they are."""
     scores = logits
     rows, index = _rows((draw.sampler.penalties != (1, 0, 0) for draw in draws), logits.device)
     if rows:
@@ -134,7 +134,7 @@ def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[Draw]) -
 
 
 def filtered(scores: Tensor, options: Sequence[RequestOptions]) -> Tensor:
-    """Each row at its temperature, with -inf for what its top-k, top-p and min-p rule out."""
+    """Divide each row by its temperature, and put -inf for what its top-k, top-p and min-p rule out."""
     vocabulary = scores.shape[1]
     depths = [min(option.top_k or vocabulary, vocabulary) for option in options]
     settings = [

@@ -82,6 +82,6 @@ class Repair:
         return round(self._options.recompute_ratio * int(candidates.sum())) if self._scores else 0
 
     def _has_question(self, sequence: SequenceState) -> bool:
-        """Whether attention can choose. With no question after the spans, the last tokens attend to their neighbours."""
+        """Whether attention can choose. With no question after the spans, the last tokens see only neighbours."""
         after_spans = len(sequence.origins) - sequence.spans[-1].stop
         return self._options.recompute_strategy == RecomputeStrategy.QUERY and after_spans >= QUESTION

@@ -62,6 +62,18 @@ class SequenceState:
         self.looked_up = self._was_admitted = False
         self.release()
 
+    def release(self) -> None:
+        """Forget all that belongs to an admission."""
+        self.namespace, self.history = Namespace(b"", False), History()
+        self.pages: Tokens = array("i")
+        self.computed = 0  # every position below this has its final KV in the pages
+        self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
+        self.spans: list[Span] = []  # moved in, and waiting for their repair to be chosen
+        self.cursors: list[PublishCursor] = []  # the first is the prefix's
+        self.overflow: Overflow | None = None  # set where the pool is too small for it
+        self._todo: Ints | None = None  # the positions left to compute, where some are skipped
+        self._norms = array("f")  # of the keys that it has computed, by position
+
     @property
     def uses_cache(self) -> bool:
         return self.policy.mode != GenerationMode.BASELINE
@@ -168,18 +180,6 @@ class SequenceState:
     def rewind(self) -> None:
         """Make the last token pending again, if its logits have been lost."""
         self.computed = min(self.computed, len(self.tokens) - 1)
-
-    def release(self) -> None:
-        """Forget all that belongs to an admission."""
-        self.namespace, self.history = Namespace(b"", False), History()
-        self.pages: Tokens = array("i")
-        self.computed = 0  # every position below this has its final KV in the pages
-        self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
-        self.spans: list[Span] = []  # moved in, and waiting for their repair to be chosen
-        self.cursors: list[PublishCursor] = []  # the first is the prefix's
-        self.overflow: Overflow | None = None  # set where the pool is too small for it
-        self._todo: Ints | None = None  # the positions left to compute, where some are skipped
-        self._norms = array("f")  # of the keys that it has computed, by position
 
     def _report_origins(self) -> None:
         """Update `prompt_origins`. A sequence that is admitted again finds its own work, and that is not reuse."""

@@ -13,7 +13,7 @@ from kvboost_triton.results import GenerationResult, Piece
 
 
 class Channel:
-    """Written by the scheduler, which never waits for a reader. Every reader sees all of it."""
+    """Carries an answer from the scheduler, which never waits, to its readers, who each see all of it."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
@@ -37,7 +37,7 @@ class Channel:
                 waker()
 
     def poll(self, waker: Callable[[], object]) -> Iterator[Piece | None]:
-        """Every piece, and None whenever the reader should wait for `waker` to be called."""
+        """Yields every piece, and None whenever the reader should wait for `waker` to be called."""
         self._wakers.add(waker)
         try:
             read = 0
@@ -82,7 +82,7 @@ class Generation:
                     yield piece.text
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
-        """Each token as it comes. Once this ends, `result()` does not wait."""
+        """Yields each token as it comes. Once this ends, `result()` does not wait."""
         news = asyncio.Event()
         with self._cancelling_on(asyncio.CancelledError):
             for piece in self._channel.poll(

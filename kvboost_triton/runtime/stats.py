@@ -30,7 +30,7 @@ _COUNTS = (
 
 
 def _mostly(found: NDArray[np.bool_], chunk_size: int) -> int:
-    """In how many chunks most tokens are marked."""
+    """Count the chunks in which most tokens are marked."""
     starts = np.arange(0, len(found), chunk_size)
     missed = np.flatnonzero(~found)  # few, in a long prompt whose first token has to come soon
     misses = np.diff(missed.searchsorted(starts), append=len(missed))

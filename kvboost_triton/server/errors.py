@@ -15,7 +15,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 def encode(content: Any) -> bytes:
-    """In ASCII, since a request may hold half of a surrogate pair, and an error may quote it."""
+    """Serialise as JSON, in ASCII: a request may hold half of a surrogate pair, and an error may quote it."""
     return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
 
 
@@ -41,8 +41,10 @@ def unsupported(param: str, instead: str = "") -> ApiError:
 
 
 def from_validation(faults: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Of a union's complaints, the one that got furthest says most."""
-    fault = max((own for own in faults if own["loc"][:2] == faults[0]["loc"][:2]), key=lambda own: len(own["loc"]))
+    """Make a 400 of pydantic's complaints. Of a union's, the one that got furthest says most."""
+    fault = max(
+        (found for found in faults if found["loc"][:2] == faults[0]["loc"][:2]), key=lambda found: len(found["loc"])
+    )
     path = [
         str(part)
         for part in fault["loc"][1:]

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from kvboost_triton import GenerationResult, Piece
 from kvboost_triton.server.tools import Call, Parser
 
-Choice = dict[str, Any]
+ChoiceJson = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -32,7 +32,7 @@ class Spelling:
         if name in self._added:
             return name.encode()
         if self._alphabet:
-            return b"".join(bytes([self._alphabet[own]]) if own in self._alphabet else own.encode() for own in name)
+            return b"".join(bytes([self._alphabet[char]]) if char in self._alphabet else char.encode() for char in name)
         byte = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
         return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
 
@@ -54,7 +54,7 @@ class TextChoice:
         self._scores: list[tuple[Piece, int]] = []  # each with where its text begins
         self._length, self._reason = 0, ""
 
-    def add(self, event: Piece | GenerationResult) -> Iterator[Choice]:
+    def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
         if isinstance(event, GenerationResult):
             self._reason = event.finish_reason
             yield self._choice(self._reason, [], text="")
@@ -65,20 +65,20 @@ class TextChoice:
             self._length += len(self._spelling.text_of(event.logprob.token_id)) if event.logprob else 0
             yield self._choice(None, scores, text=event.text)
 
-    def whole(self) -> Choice:
+    def whole(self) -> ChoiceJson:
         return self._choice(self._reason, self._scores, text="".join(self._texts))
 
-    def _choice(self, reason: str | None, scores: list[tuple[Piece, int]], **content: Any) -> Choice:
+    def _choice(self, reason: str | None, scores: list[tuple[Piece, int]], **content: Any) -> ChoiceJson:
         logprobs = self._logprobs(scores) if scores or (self._scored and reason) else None
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
         found, text = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.text_of
-        tops = [{**own.top, own.token_id: own.logprob} for own in found]
+        tops = [{**scored.top, scored.token_id: scored.logprob} for scored in found]
         return {
-            "tokens": [text(own.token_id) for own in found],
-            "token_logprobs": [max(own.logprob, LOWEST_LOGPROB) for own in found],
-            "top_logprobs": [{text(token): max(value, LOWEST_LOGPROB) for token, value in own.items()} for own in tops],
+            "tokens": [text(scored.token_id) for scored in found],
+            "token_logprobs": [max(scored.logprob, LOWEST_LOGPROB) for scored in found],
+            "top_logprobs": [{text(token): max(value, LOWEST_LOGPROB) for token, value in top.items()} for top in tops],
             "text_offset": [offset for _, offset in scores],
         }
 
@@ -91,7 +91,7 @@ class ChatChoice(TextChoice):
         self._parser, self._most_calls, self._begun = parser, most_calls, False
         self._calls: list[Call] = []
 
-    def add(self, event: Piece | GenerationResult) -> Iterator[Choice]:
+    def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
         if not self._begun:
             self._begun = True
             yield self._choice(None, [], delta={"role": "assistant", "content": ""})
@@ -105,7 +105,7 @@ class ChatChoice(TextChoice):
                 text = name if (name := self._spelling.text_of(event.token)) in self._parser.MARKS else ""
             yield from self._deltas(text, [(event, 0)] if event.logprob else [], last=False)
 
-    def _deltas(self, text: str, scores: list[tuple[Piece, int]], last: bool) -> Iterator[Choice]:
+    def _deltas(self, text: str, scores: list[tuple[Piece, int]], last: bool) -> Iterator[ChoiceJson]:
         self._scores += scores
         deltas: list[dict[str, Any]] = []
         for part in filter(None, self._parser.feed(text, last)):
@@ -118,7 +118,7 @@ class ChatChoice(TextChoice):
         for number, delta in enumerate(deltas or [{"content": ""}] * len(scores)):
             yield self._choice(None, [] if number else scores, delta=delta)
 
-    def whole(self) -> Choice:
+    def whole(self) -> ChoiceJson:
         message: dict[str, Any] = {"role": "assistant", "content": "".join(self._texts)}
         if self._calls:
             message.update(content=message["content"] or None, tool_calls=self._calls)
@@ -127,14 +127,14 @@ class ChatChoice(TextChoice):
     def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
         found, entry = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.entry
         content = [
-            {**entry(own.token_id, own.logprob), "top_logprobs": [entry(*pair) for pair in own.top.items()]}
-            for own in found
+            {**entry(scored.token_id, scored.logprob), "top_logprobs": [entry(*pair) for pair in scored.top.items()]}
+            for scored in found
         ]
         return {"content": content}
 
 
 def usage(results: list[GenerationResult], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
+    """Count an answer's tokens. A prompt counts once, however many choices it has."""
     prompts, answers = results[::n], sum(result.generated_tokens for result in results)
     tokens = sum(result.prompt_tokens for result in prompts)
     return {

@@ -44,7 +44,7 @@ class Gate:
             self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
 
     def _tenant(self, headers: Headers) -> str | None:
-        """Hashes are compared, so the time taken says nothing of a key."""
+        """Check the API key, and name its tenant. Hashes are compared, so the time taken says nothing of a key."""
         if not self._service.tenants:
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -54,7 +54,7 @@ class Gate:
         return tenant
 
     async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
-        """All of it as one message; none if the client has left."""
+        """Read the whole body as one message; none if the client has left."""
         settings, body = self._service.settings, bytearray()
         try:
             async with asyncio.timeout(settings.timeout):

@@ -26,13 +26,15 @@ class _Snapshot(Collector):
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self.requests = Counter("kvboost_requests", "HTTP requests", ["route", "status"], registry=own)
-        self._answers = Counter("kvboost_answers", "finished choices", ["exact"], registry=own)
-        self._tokens = Counter("kvboost_generated_tokens", "tokens of finished choices", registry=own)
-        self._first = Histogram("kvboost_first_token_seconds", "until a first token", buckets=SECONDS, registry=own)
-        self._whole = Histogram("kvboost_answer_seconds", "until a last token", buckets=SECONDS, registry=own)
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("kvboost_requests", "HTTP requests", ["route", "status"], registry=registry)
+        self._answers = Counter("kvboost_answers", "finished choices", ["exact"], registry=registry)
+        self._tokens = Counter("kvboost_generated_tokens", "tokens of finished choices", registry=registry)
+        self._first = Histogram(
+            "kvboost_first_token_seconds", "until a first token", buckets=SECONDS, registry=registry
+        )
+        self._whole = Histogram("kvboost_answer_seconds", "until a last token", buckets=SECONDS, registry=registry)
 
     def finished(self, result: GenerationResult) -> None:
         self._answers.labels(str(result.exact).lower()).inc()

@@ -21,7 +21,7 @@ from kvboost_triton.server.schema import Generating
 from kvboost_triton.server.service import Service
 
 EXACT_HEADER = "x-kvboost-exact"
-Event = tuple[int, Piece | GenerationResult]
+Update = tuple[int, Piece | GenerationResult]
 
 
 class Reply(Response):
@@ -65,7 +65,7 @@ class Reply(Response):
         return answering.result() if answering in done else None
 
     def _submit(self) -> None:
-        """In a thread, since it tokenises. The request may end meanwhile."""
+        """Submit every choice. This runs in a thread, since it tokenises, and the request may end meanwhile."""
         for prompt, options in self._submissions:
             try:
                 self._generations.append(generation := self._service.engine.submit(prompt, **options))
@@ -76,8 +76,8 @@ class Reply(Response):
             if self._over.is_set():
                 return generation.cancel()
 
-    async def _events(self) -> AsyncIterator[Event]:
-        """Each generation's pieces and then its result, by its number."""
+    async def _events(self) -> AsyncIterator[Update]:
+        """Yields each generation's pieces and then its result, with its number."""
         self._service.admit(len(self._submissions))
         self._queued = len(self._submissions)
         await asyncio.to_thread(self._submit)
@@ -128,7 +128,7 @@ class Answering(Reply):
         self._request, self._choice, self._results = body, choice, dict[int, GenerationResult]()
 
     async def answer(self, send: Send) -> Response | None:
-        body, exact, unsent = self._request, dict[int, bool](), list[formats.Choice]()
+        body, exact, unsent = self._request, dict[int, bool](), list[formats.ChoiceJson]()
         choices = list(map(self._choice, range(min(len(self._submissions), self._service.settings.capacity))))
         head = {
             "id": f"{choices[0].PREFIX}-{uuid.uuid4().hex}",

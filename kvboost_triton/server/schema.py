@@ -115,10 +115,12 @@ class Addressed(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_a_flood(cls, given: Any) -> Any:
-        """Before each is checked, which happens on the event loop."""
+        """Refuse too many items, before each of them is checked."""
         if isinstance(given, dict) and isinstance(messages := given.get("messages"), list):
-            inner = (own for message in messages[:MAX_ITEMS] if isinstance(message, dict) for own in message.values())
-            if len(messages) + sum(len(own) for own in inner if isinstance(own, list)) > MAX_ITEMS:
+            inner = (
+                value for message in messages[:MAX_ITEMS] if isinstance(message, dict) for value in message.values()
+            )
+            if len(messages) + sum(len(value) for value in inner if isinstance(value, list)) > MAX_ITEMS:
                 raise ApiError(400, f"messages has over {MAX_ITEMS} messages, parts and calls in all", "messages")
         return given
 
@@ -140,7 +142,7 @@ class Generating(Addressed):
     exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
 
     def options(self) -> dict[str, Any]:
-        """For the engine's submit()."""
+        """The options for the engine's submit()."""
         shared = {"temperature", "top_p", "min_p", "seed", "stop", "exact_only"}
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         top_k = None if self.top_k is None else max(self.top_k, 0)

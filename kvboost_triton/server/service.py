@@ -29,13 +29,13 @@ def namespace(key: bytes) -> str:
     return hashlib.sha256(b"kvboost-triton key " + key).hexdigest()
 
 
-def salt(tenant: str | None, own: str | None) -> str | None:
-    """Without keys, a server shares its text with any program that uses the same tiers."""
-    return own if tenant is None else json.dumps([tenant, own])
+def salt(tenant: str | None, given: str | None) -> str | None:
+    """The engine's `cache_salt` for a tenant's. Without keys, text is shared with any program on the same tiers."""
+    return given if tenant is None else json.dumps([tenant, given])
 
 
 class Service:
-    """Only the event loop's thread changes it."""
+    """The state that requests share. Only the event loop's thread changes it."""
 
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
         self.engine, self.settings, self.in_flight = engine, settings, 0
@@ -64,11 +64,11 @@ class Service:
         self.in_flight += count
 
     def stats(self) -> dict[str, float]:
-        """It waits for the engine's current step, so call it off the event loop."""
+        """Gather the statistics. This waits for the engine's current step, so call it off the event loop."""
         return {**self.engine.cache_stats(), **self.engine.paged_stats(), "requests_in_flight": self.in_flight}
 
     def warm(self, text: str) -> None:
-        """For every key and adapter, as it stands and as a chat's system message."""
+        """Read a text for every key and adapter, as it stands and as a chat's system message."""
         # Some templates need a user's turn, and some put the system message inside it.
         chat = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
         for tenant, model in itertools.product(self.tenants or [None], self.models):

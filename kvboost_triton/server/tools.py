@@ -93,7 +93,7 @@ class Hermes(Parser):
 
 
 class Llama3(Parser):
-    """A whole answer of {"name": ..., "parameters": ...}."""
+    """Parses a whole answer of {"name": ..., "parameters": ...}."""
 
     TAG = "<|python_tag|>"
     PARALLEL = False  # its template refuses a turn with several calls, so the chat could not go on
@@ -111,7 +111,7 @@ class Llama3(Parser):
 
 
 def style_of(template: Any) -> type[Parser] | None:
-    """By what the chat template tells the model to write."""
+    """Pick the parser for the calls that a chat template tells the model to write."""
     text = (template.get("tool_use") or template.get("default", "")) if isinstance(template, dict) else template or ""
     if Hermes.OPEN in text and "<function=" not in text and "<arg_key>" not in text:
         return Hermes

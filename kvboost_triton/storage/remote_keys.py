@@ -24,7 +24,7 @@ class Directory:
         return b":".join([self._prefix, kind.encode(), name.hex().encode()])
 
     def starts(self, parent: bytes, tokens: Tokens) -> list[bytes]:
-        """For `tokens`, which follow a whole chunk or begin a tree: a key for each way that a chunk could begin."""
+        """A key for each way that a chunk could begin in `tokens`, which follow a whole chunk or begin a tree."""
         keys = []
         for start in range(0, len(tokens), self._chunk_size):
             piece = tokens[start : start + self._chunk_size]
@@ -38,11 +38,11 @@ class Directory:
         if len(tokens) < MIN_SPAN:
             return []
         least = sliding_window_view(window_hashes(tokens, _MULTIPLIERS), MIN_SPAN - WINDOW + 1).min(1)
-        names = (hashlib.sha256(root + own.to_bytes(8, "little")).digest() for own in np.unique(least).tolist())
+        names = (hashlib.sha256(root + value.to_bytes(8, "little")).digest() for value in np.unique(least).tolist())
         return [self.key("anchor", name[:16]) for name in names]
 
     def entries(self, chunk: Chunk, card: bytes) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
-        """All that leads to a chunk, but its anchors; and those."""
+        """The entries that lead to a chunk: those by its name or its start, and its anchors."""
         assert chunk.parent
         ancestors, text, ancestor = [], chunk.tokens, chunk.parent
         while ancestor.parent:
@@ -52,5 +52,6 @@ class Directory:
             ancestor = ancestor.parent
         name, starts = chunk.prefix_hash, self.starts(chunk.parent.prefix_hash, chunk.tokens)
         entries = {self.key("card", name): card, self.key("line", name): b"".join(ancestors)}
-        entries |= dict.fromkeys(starts[len(chunk.tokens) >= START_STEP :], name)  # a tiny chunk is found by its parent
+        # The first key names only the parent, and is for a chunk too short for any other.
+        entries |= dict.fromkeys(starts[1:] if len(chunk.tokens) >= START_STEP else starts, name)
         return entries, dict.fromkeys(self.anchors(chunk.root, text), name)

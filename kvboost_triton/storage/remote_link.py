@@ -19,7 +19,7 @@ PING_SECONDS = 0.1  # a lookup is several round trips
 
 
 class Link:
-    """After a failure it is down, and answers with misses at once, until a ping in the background gets through."""
+    """A client that, after a failure, answers with misses at once until a ping in the background gets through."""
 
     def __init__(self, url: str, seconds_to_live: int) -> None:
         try:
@@ -38,8 +38,8 @@ class Link:
             raise ValueError(
                 "remote_cache_url is malformed; write a password's / ? # and @ as %2F %3F %23 %40"
             ) from None
-        queried = [own for name, values in parse_qs(parts.query).items() if "password" in name for own in values]
-        self._secrets = [own for own in (parts.password, unquote(parts.password or ""), *queried) if own]
+        queried = [value for name, values in parse_qs(parts.query).items() if "password" in name for value in values]
+        self._secrets = [secret for secret in (parts.password, unquote(parts.password or ""), *queried) if secret]
         self._refusal, self._ttl = redis.ResponseError, seconds_to_live
         self._reader, self._complain = Background("kvboost-remote-reader"), Complaints()
         self._down, self._closed = threading.Lock(), threading.Event()
@@ -56,13 +56,13 @@ class Link:
         return self.up and time.monotonic() >= self._no_writes_until
 
     def get(self, keys: Sequence[bytes], deadline: float) -> list[bytes | None]:
-        """In one round trip."""
+        """Read keys in one round trip."""
         return (self._call(lambda: self._client.mget(keys), deadline) if keys else None) or [None] * len(keys)
 
     def write(
         self, entries: Mapping[bytes, bytes], spare: Mapping[bytes, bytes], renewing: bytes | None = None
     ) -> bool:
-        """All or nothing, and nothing if the key to renew has gone. `spare` entries replace none. This one waits."""
+        """Set all entries or none, and none if the key to renew has gone. `spare` ones replace nothing. It waits."""
         try:
             if not self.takes_writes or (renewing and not self._client.expire(renewing, self._ttl)):
                 return False
@@ -84,7 +84,7 @@ class Link:
         self._reader.close()
 
     def _call(self, work: Callable[[], Any], deadline: float) -> Any:
-        """In a thread, since a socket's timeout covers neither a name's lookup nor an answer that trickles."""
+        """Run a command in a thread, since a socket's timeout covers neither DNS nor an answer that trickles."""
         try:
             return self._reader.submit(work).result(max(0.0, deadline - time.monotonic())) if self.up else None
         except Exception as error:
@@ -98,7 +98,7 @@ class Link:
             self._reader.submit(self._revive)
 
     def _revive(self) -> None:
-        """A server that answers pings and then fails again is left out for longer each time."""
+        """Ping until the server is back. One that then fails again is left out for longer each time."""
         relapsed = time.monotonic() - self._back_at < LONGEST_PAUSE
         pause = self._pause = min(2 * self._pause, LONGEST_PAUSE) if relapsed else RETRY_SECONDS
         while not self._closed.wait(pause):

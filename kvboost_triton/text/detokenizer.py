@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 
 def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
-    """Where transformers would only pass the call on, it is left out: it takes five times as long as the decoding."""
+    """The tokenizer's `decode`, or its backend's where transformers would only pass the call on, five times slower."""
     kind, base = type(tokenizer), PreTrainedTokenizerFast
     if issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode:
         return tokenizer.backend_tokenizer.decode
@@ -20,7 +20,8 @@ def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
 class Detokenizer:
     """Gives out only whole characters, and nothing that could be the start of a stop string.
 
-    It works through `decode` alone, which tokenizers with code of their own also have.
+    It works through `decode` alone, which tokenizers with code of their own also have. The tokenizers library's
+    `DecodeStream` does not serve those, and cannot give up at the end what it has held back.
     """
 
     def __init__(self, tokenizer: Any, stop: tuple[str, ...]) -> None:

@@ -40,8 +40,8 @@ def _stages(component: Any) -> list[dict[str, Any]]:
     def flat(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if state["type"] != "Sequence":
             yield state
-        for own in state.get("normalizers") or state.get("pretokenizers") or state.get("processors") or ():
-            yield from flat(own)
+        for stage in state.get("normalizers") or state.get("pretokenizers") or state.get("processors") or ():
+            yield from flat(stage)
 
     return list(flat(json.loads(component.__getstate__()))) if component else []
 
@@ -53,20 +53,20 @@ def _splits_words(stage: dict[str, Any]) -> bool:
 
 
 def _cuts_of_byte_level(normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
-    """After the first stage that splits words, each later one sees the same pieces wherever the text was cut."""
+    """Whether a byte-level BPE can be cut: its first stage that splits words must be one that we know."""
     first = next((stage for stage in splitters if stage["type"] != "Digits"), None)
     rest_known = all(stage["type"] in ("Digits", "Split", "ByteLevel") for stage in splitters)
-    return bool(first and _splits_words(first) and rest_known) and all(own["type"] == "NFC" for own in normalizers)
+    return bool(first and _splits_words(first) and rest_known) and all(stage["type"] == "NFC" for stage in normalizers)
 
 
 def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
-    """Metaspace puts nothing in front of a segment that begins with a space."""
+    """Whether a SentencePiece BPE can be cut before a space, in front of which Metaspace puts nothing."""
     model, space = backend.model, {"String": " "}
     if type(model).__name__ != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
         return False
-    replaces = [own == {"type": "Replace", "pattern": space, "content": "\u2581"} for own in normalizers]
-    marks = [own["type"] == "Metaspace" and own["replacement"] == "\u2581" for own in splitters]
-    idle = [bool(replaces) and own.get("pattern") == space and not own["invert"] for own in splitters]
+    replaces = [stage == {"type": "Replace", "pattern": space, "content": "\u2581"} for stage in normalizers]
+    marks = [stage["type"] == "Metaspace" and stage["replacement"] == "\u2581" for stage in splitters]
+    idle = [bool(replaces) and stage.get("pattern") == space and not stage["invert"] for stage in splitters]
     known = all(replaces) and (marks == [True] or (bool(replaces) and all(idle))) and not model.ignore_merges
     vocabulary = backend.get_vocab(False) if known else ()
     spelled = all(char in vocabulary for char in string.ascii_letters + "\u2581")  # not dropped, nor made of bytes
@@ -76,11 +76,13 @@ def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], spli
 def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
     """Matches the characters before which this tokenizer's texts may be cut."""
     kind, base = type(tokenizer), PreTrainedTokenizerFast
-    if not issubclass(kind, base) or any(getattr(kind, own, 0) != getattr(base, own, 0) for own in _ENCODING_METHODS):
+    if not issubclass(kind, base) or any(
+        getattr(kind, name, 0) != getattr(base, name, 0) for name in _ENCODING_METHODS
+    ):
         return None
     backend = tokenizer.backend_tokenizer
     normalizers, splitters, wrappers = map(_stages, (backend.normalizer, backend.pre_tokenizer, backend.post_processor))
-    if getattr(backend.model, "dropout", None) or {own["type"] for own in wrappers} - {
+    if getattr(backend.model, "dropout", None) or {stage["type"] for stage in wrappers} - {
         "ByteLevel",
         "TemplateProcessing",
     }:
@@ -100,7 +102,7 @@ def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
 
 
 class Segments:
-    """Safe from any thread."""
+    """Tokenises texts, and remembers their segments. It is safe from any thread."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._cuts = tokenizer, safe_cuts(tokenizer)
@@ -115,7 +117,7 @@ class Segments:
                 self._cuts = None
 
     def encode(self, text: str, special: bool, salt: str | None = None, remember: bool = True) -> Tokens:
-        """Segments are shared only within a salt, since the time saved would tell of another's text."""
+        """Tokenise a text. Segments are shared only within a salt, since the time saved would tell of another's."""
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
             return array("i", self._run(text, special))
         keys, start = list[tuple[object, str]](), 0
@@ -126,7 +128,7 @@ class Segments:
             found = {key: self._known.get(key) for key in keys}
         if missing := [key for key, tokens in found.items() if tokens is None]:
             ids = self._run([segment for _, segment in missing], False)
-            found.update((key, array("i", own)) for key, own in zip(missing, ids, strict=True))
+            found.update((key, array("i", segment_ids)) for key, segment_ids in zip(missing, ids, strict=True))
         self._remember(found)
         tokens = array("i")
         for key in keys:
@@ -141,7 +143,8 @@ class Segments:
     def _remember(self, found: dict[tuple[object, str], Any]) -> None:
         with self._lock:
             for key in reversed(found):  # so that a text is forgotten from its end
-                self._chars += (len(key[1]) + SEGMENT_CHARS // 4) * (self._known.pop(key, None) is None)
+                if self._known.pop(key, None) is None:
+                    self._chars += len(key[1]) + SEGMENT_CHARS // 4
                 self._known[key] = found[key]
             while self._chars > MAX_CHARS:
                 self._chars -= len(self._known.popitem(last=False)[0][1]) + SEGMENT_CHARS // 4

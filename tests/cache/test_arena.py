@@ -14,7 +14,7 @@ def test_every_byte_can_be_used_and_none_is_shared(requests):
         live[mark] = memory.allocate(size), size
         for view in memory.views(live[mark][0]):
             view.fill_(mark)
-        assert all(torch.cat(memory.views(runs)).tolist() == [own] * size for own, (runs, size) in live.items())
+        assert all(torch.cat(memory.views(runs)).tolist() == [byte] * size for byte, (runs, size) in live.items())
     for runs, _ in live.values():
         memory.free(runs)
     assert len(memory.allocate(100)) == 1

@@ -20,9 +20,9 @@ def store_of(texts, chunk_size=128):
     pages = sum(map(len, texts)) // 4 + len(texts)
     store = pool_only_store(pages, chunk_size=chunk_size, block_size=4)
     for text in texts:
-        own = array("i", store.allocate(-(-len(text) // 4)))
-        store.publish(PublishCursor(ROOT), array("i", text), own, len(text))
-        store.pages.release(own)
+        held = array("i", store.allocate(-(-len(text) // 4)))
+        store.publish(PublishCursor(ROOT), array("i", text), held, len(text))
+        store.pages.release(held)
     return store
 
 

@@ -103,8 +103,8 @@ def test_tied_weights(held, awq, tmp_path):
     model.config.tie_word_embeddings = True
     assert_loads_as(save(tmp_path, model, tensors, settings), model)
     with KVBoost.from_pretrained(tmp_path, num_blocks=4) as engine:
-        own = Inside(engine).module
-        assert (own.lm_head.weight is own.model.embed_tokens.weight) == (held != "both, different")
+        module = Inside(engine).module
+        assert (module.lm_head.weight is module.model.embed_tokens.weight) == (held != "both, different")
 
 
 @tiny.needs_kernels

@@ -1,7 +1,6 @@
 """No silent fallback."""
 
 import dataclasses
-import types
 
 import pytest
 import torch
@@ -30,7 +29,7 @@ def kernels_are(monkeypatch):
 
     def replace(**functions):
         kernels = dataclasses.replace(reference, name="triton", **functions)
-        monkeypatch.setattr(ops, "load", {"torch": reference, "triton": kernels}.get)
+        monkeypatch.setattr(ops, "load", {"torch": reference, "twins": reference, "triton": kernels}.get)
 
     selfcheck._fault.cache_clear()
     yield replace
@@ -92,21 +91,3 @@ def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):
 @pytest.mark.parametrize("dtype", selfcheck.TOLERANCE)
 def test_the_real_kernels_pass(dtype):
     assert selfcheck.choose("triton", tiny.DEVICE, [SHAPE._replace(dtype=dtype, softcap=50.0)]).name == "triton"
-
-
-def test_pinned_memory_stays_mapped_until_it_is_unpinned(monkeypatch):
-    calls = []
-    runtime = types.SimpleNamespace(cudaHostRegister=lambda address, size, flags: calls.append(size) or 0)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(devices, "_unpin", lambda address, device, memory: calls.append(memory[1]))
-    view = devices.pinned(5000, CARD)[1:].fill_(7)
-    assert calls == [5000]
-    del view
-    assert calls == [5000, 7]
-
-
-def test_where_pinning_is_refused_it_warns_and_goes_on(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: types.SimpleNamespace(cudaHostRegister=lambda *args: 2))
-    monkeypatch.setattr(torch, "ones", lambda *args, **options: None)
-    with pytest.warns(UserWarning, match="refused to pin"):
-        assert devices.pinned(5000, CARD).fill_(1).sum() == 5000

@@ -92,7 +92,7 @@ def test_a_mask_changed_in_place_and_attention_that_is_not_causal(launches):
     install_flash_attention(model)
     mask = torch.ones(1, 1, 20, 20, dtype=torch.bool, device=tiny.DEVICE).tril()
     for options in {"attention_mask": mask}, {"attention_mask": mask}, {"is_causal": False}:
-        got, expected = (own(IDS[:1], **options).logits[0, 3:] for own in (model, plain))
+        got, expected = (side(IDS[:1], **options).logits[0, 3:] for side in (model, plain))
         torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
         mask[..., :3] = False
 

@@ -43,7 +43,7 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
         _, state, cause, _ = fuse(unfused(model, dtype=dtype))
         assert (state, cause) == (f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs", "")
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
-    assert any(hasattr(own, "merged") for own in Inside(engine).module.modules()) == (kind != "phi3")
+    assert any(hasattr(module, "merged") for module in Inside(engine).module.modules()) == (kind != "phi3")
     tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
 
 
@@ -81,7 +81,10 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     assert merging.merge(runner.model.module, tiny.DEVICE, (), streams=False).state == "4 of 4"
     assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs"
     assert identify(runner, 128) == identity
-    assert ([type(module) for module in model.modules()], [own.data_ptr() for own in model.parameters()]) == before
+    assert (
+        [type(module) for module in model.modules()],
+        [weight.data_ptr() for weight in model.parameters()],
+    ) == before
 
 
 @tiny.needs_kernels
@@ -89,13 +92,13 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     ("kind", "unmerged", "merged"),
     [("llama", 15, 12), ("qwen2", 15, 12), ("qwen3", 17, 14), ("gemma2", 17, 14), ("phi3", 13, 13)],
 )
-@pytest.mark.parametrize("own_weights", [False, True])
-def test_the_launches_of_a_layers_decode(kind, unmerged, merged, own_weights):
+@pytest.mark.parametrize("cast", [False, True])
+def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
     ours, theirs = [], []
     for layers in 1, 2:
         changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
         model = tiny.model(kind, num_hidden_layers=layers, **changes)
-        loaded = pretrained.Loaded(model if own_weights else model.half())
+        loaded = pretrained.Loaded(model if cast else model.half())
         runner = prepare(
             loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False, num_blocks=64)
         ).runner
@@ -109,4 +112,4 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, own_weights):
             with tape.Tape().recording() as recorded:
                 runner.forward([Rows(one % 9, one, range(64), 1)])
             ours.append(len(recorded.entries))
-    assert ours[1] - ours[0] == (merged if own_weights else unmerged) <= (theirs[1] - theirs[0]) / 2
+    assert ours[1] - ours[0] == (merged if cast else unmerged) <= (theirs[1] - theirs[0]) / 2

@@ -40,13 +40,13 @@ def write(model, path, kind, skip=None):
     writer.add_eos_token_id(2)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weight in model.state_dict().items():
-        own = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
-        packed = gguf.quantize(weight.cpu().numpy(), own)
-        weight.copy_(torch.from_numpy(gguf.dequantize(packed, own).astype(np.float32)))
+        stored_as = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        packed = gguf.quantize(weight.cpu().numpy(), stored_as)
+        weight.copy_(torch.from_numpy(gguf.dequantize(packed, stored_as).astype(np.float32)))
         if "q_proj" in key or "k_proj" in key:  # its RoPE turns neighbouring channels
             packed = packed.reshape(-1, 2, config.head_dim // 2, packed.shape[1]).swapaxes(1, 2).reshape(packed.shape)
         if key != skip:
-            writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), packed, raw_dtype=own)
+            writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), packed, raw_dtype=stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -109,10 +109,10 @@ def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, with_graph
     for seed in 1, 2:
         merged = adapt(model, tmp_path, seed)
         engine.load_adapter("name", tmp_path)
-        for result, own in zip(
+        for result, expected in zip(
             engine.generate_batch([[5], [5]], 2, adapter=["name", None]), (merged, model), strict=True
         ):
-            tiny.assert_as_hf(result, own, [5], 2)
+            tiny.assert_as_hf(result, expected, [5], 2)
     assert engine.paged_stats()["graph_steps"] == 4
 
 

@@ -28,8 +28,8 @@ def test_cold_warm_and_batched(kind, make_engine):
 
     prompts, lengths = [prompt[:37] + tiny.tokens(20, seed=2), tiny.tokens(3, seed=3), prompt], [5, 11, 8]
     results = engine.generate_batch(prompts, lengths)
-    for result, own, length in zip(results, prompts, lengths, strict=True):
-        tiny.assert_as_hf(result, model, own, length)
+    for result, text, length in zip(results, prompts, lengths, strict=True):
+        tiny.assert_as_hf(result, model, text, length)
     assert [result.cached_tokens for result in results] == [37, 0, 74]
 
 
@@ -123,7 +123,7 @@ def internlm2_weights(model):
     for number, layer in enumerate(model.model.layers):
         attention, mlp = layer.self_attn, layer.mlp
         q, k, v = (part.weight.split(16) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
-        own = {
+        renamed = {
             "attention.wqkv": torch.cat([q[0], q[1], k[0], v[0], q[2], q[3], k[1], v[1]]),
             "attention.wo": attention.o_proj.weight,
             "feed_forward.w1": mlp.gate_proj.weight,
@@ -132,7 +132,7 @@ def internlm2_weights(model):
             "attention_norm": layer.input_layernorm.weight,
             "ffn_norm": layer.post_attention_layernorm.weight,
         }
-        weights |= {f"model.layers.{number}.{name}.weight": weight for name, weight in own.items()}
+        weights |= {f"model.layers.{number}.{name}.weight": weight for name, weight in renamed.items()}
     return weights
 
 

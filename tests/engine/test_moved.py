@@ -88,10 +88,11 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
 def blended_logits(model, prompt, sources, fresh):
     """transformers' own forward pass, with the keys and values outside `fresh` taken from each text read alone."""
     stored, hooks = {}, []
-    projections = [own for name, own in model.named_modules() if name.endswith(("k_proj", "v_proj"))]
+    projections = [linear for name, linear in model.named_modules() if name.endswith(("k_proj", "v_proj"))]
     for start, text in sources:  # before RoPE, so they stand anywhere
         hooks = [
-            own.register_forward_hook(lambda m, _, out, at=start: stored.update({(m, at): out})) for own in projections
+            linear.register_forward_hook(lambda m, _, out, at=start: stored.update({(m, at): out}))
+            for linear in projections
         ]
         tiny.hf_logits(model, text)
         [hook.remove() for hook in hooks]
@@ -103,7 +104,7 @@ def blended_logits(model, prompt, sources, fresh):
         mixed[:, fresh] = out[:, fresh]
         return mixed
 
-    hooks = [own.register_forward_hook(blend) for own in projections]
+    hooks = [linear.register_forward_hook(blend) for linear in projections]
     logits = tiny.hf_logits(model, prompt)
     [hook.remove() for hook in hooks]
     return logits

@@ -77,7 +77,7 @@ class Largest(TorchDispatchMode):
         given = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
         result = operation(*args, **(kwargs or {}))
         made = [leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
-        self.size = max([self.size, *(own.nbytes() for own in made if own.data_ptr() not in given)])
+        self.size = max([self.size, *(storage.nbytes() for storage in made if storage.data_ptr() not in given)])
         return result
 
 

@@ -35,8 +35,11 @@ def exercise(engine):
     results = [engine.generate(prompt, 8) for prompt in (TEXT, TEXT[:71] + [9] * 9)]
     results += [engine.generate([seed] * 9 + DOCUMENT + [7] * question, 8) for seed, question in ((1, 20), (2, 1))]
     results += engine.generate_batch([tiny.tokens(130, seed) for seed in range(5, 10)], 60, do_sample=True, seed=3)
-    figures = [[own.output_token_ids, own.cached_tokens, own.recomputed_tokens, own.exact] for own in results[:4]]
-    return figures + [own.output_token_ids for own in results[4:]]
+    figures = [
+        [result.output_token_ids, result.cached_tokens, result.recomputed_tokens, result.exact]
+        for result in results[:4]
+    ]
+    return figures + [result.output_token_ids for result in results[4:]]
 
 
 def job(what):
@@ -68,11 +71,11 @@ def test_a_rank_that_fails_ends_the_others_by_itself(what, rank):
     shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", __name__, what if own == rank else "lives"],
-            env={**shared, "RANK": str(own), "LOCAL_RANK": str(own)},
+            [sys.executable, "-m", __name__, what if number == rank else "lives"],
+            env={**shared, "RANK": str(number), "LOCAL_RANK": str(number)},
             stderr=subprocess.PIPE,
         )
-        for own in range(2)
+        for number in range(2)
     ]
     try:
         errors = [process.communicate(timeout=240)[1] for process in processes]
@@ -95,8 +98,8 @@ def test_serving(tmp_path):
         server.process.terminate()
         server.process.wait(25)  # after 30 seconds, torchrun would kill the ranks
     expected = tiny.TOKENIZER.decode(tiny.hf_generate(model, TEXT, 16), skip_special_tokens=True)
-    assert [own["choices"][0]["text"] for own in answers] == [expected] * 2
-    assert [own["usage"]["prompt_tokens_details"]["cached_tokens"] for own in answers] == [0, 99]
+    assert [answer["choices"][0]["text"] for answer in answers] == [expected] * 2
+    assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers] == [0, 99]
 
 
 @pytest.fixture
@@ -124,7 +127,7 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
         whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share, _ in shares]
         x = torch.randn(3, whole.in_features)
         ours = (
-            torch.cat([own(x) for own in parts], 1)
+            torch.cat([part(x) for part in parts], 1)
             if style == "colwise"
             else sum(map(torch.nn.Linear.forward, parts, x.chunk(2, 1)))
         )

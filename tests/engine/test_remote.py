@@ -37,8 +37,8 @@ class Shared:
 def shared(monkeypatch):
     monkeypatch.setattr(link, "RETRY_SECONDS", 0.05)
     monkeypatch.setattr(remote, "WAIT_SECONDS", 20)  # so that a busy machine is not taken for a slow server
-    with cache_server("--requirepass", PASSWORD) as started, (own := Shared(*started)).client:
-        yield own
+    with cache_server("--requirepass", PASSWORD) as started, (server := Shared(*started)).client:
+        yield server
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_round_trips_do_not_grow_with_the_text(shared, replica):
 def test_nothing_crosses_models_salts_or_widths(replica):
     share(replica(), TEXT, cache_salt="ours")
     others = replica(tiny.model("llama", rms_norm_eps=0.1)), replica(kv_cache_bits=8)
-    assert [own.generate(TEXT, 1, cache_salt="ours").cached_tokens for own in (*others, replica())] == [0, 0, 199]
+    assert [engine.generate(TEXT, 1, cache_salt="ours").cached_tokens for engine in (*others, replica())] == [0, 0, 199]
     assert replica().generate(TEXT, 1, cache_salt="theirs").cached_tokens == 0
     share(others[1])
     result = replica(kv_cache_bits=8).generate(TEXT, 1, cache_salt="ours")
@@ -184,7 +184,7 @@ def test_beside_a_disk_and_a_small_pool(replica, llama, tmp_path):
 def test_a_password_is_never_printed(shared, replica):
     with pytest.warns(UserWarning, match=f"127.0.0.1:{shared.port} cannot be used") as caught:
         assert replica(remote_cache_url=shared.url.replace("open", "shut")).generate(TEXT, 1).exact
-    said = [str(own.message) for own in caught] + [repr(EngineOptions.parse({"remote_cache_url": shared.url}))]
+    said = [str(warning.message) for warning in caught] + [repr(EngineOptions.parse({"remote_cache_url": shared.url}))]
     for url in (
         shared.url.replace("redis:", "http:"),
         shared.url.replace("open%20", "a:").replace("@", "/@"),

@@ -63,7 +63,7 @@ def test_a_later_decode_does_not_change_cached_pages(engine, llama):
 @pytest.mark.parametrize("step_size", [0, 24])
 def test_a_cold_batch_computes_its_shared_prefix_once(step_size, make_engine, llama):
     engine = make_engine(prefill_chunk_size=step_size)
-    prompts = [tiny.tokens(100) + [own] * 5 for own in range(1, 7)]
+    prompts = [tiny.tokens(100) + [token] * 5 for token in range(1, 7)]
     results = engine.generate_batch(prompts, 1)
     for prompt, result in zip(prompts, results, strict=True):
         tiny.assert_as_hf(result, llama, prompt, 1)

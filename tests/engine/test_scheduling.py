@@ -248,3 +248,22 @@ def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(ma
         engine.generate_batch([tiny.tokens(2000), tiny.tokens(20, 1)], [1, 3])
     beside = ROWS_BESIDE_DECODES[engine.device.type]
     assert [sorted(map(len, step)) for step in steps[:3]] == [[20, 450], [1, beside], [1, beside]]
+
+
+def test_planning_runs_no_forward_pass(engine):
+    engine.warm(tiny.tokens(100, 1))
+    inside, request = Inside(engine), Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
+    with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
+        plan = inside.call(lambda: inside.scheduler._batcher.next_step({}, {request: None}, 1000))
+    assert (plan.admitted, plan.probe[0], plan.rows, plan.failure) == ([request], request, {}, None)
+    inside.call(lambda: inside.cache.release(request.sequence))
+
+
+def test_a_failed_probe_ends_only_its_own_request(engine, llama, monkeypatch):
+    engine.warm(tiny.tokens(100, 1))
+    monkeypatch.setattr(Inside(engine).runner, "probe", lambda *args: 1 / 0)
+    with tiny.paused(engine, at_step=0):
+        plain, moved = engine.submit([1, 2, 3], 4), engine.submit([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)], 4)
+    with pytest.raises(ZeroDivisionError):
+        moved.result()
+    tiny.assert_as_hf(plain.result(), llama, [1, 2, 3], 4)

@@ -109,7 +109,9 @@ def test_any_other_is_run_whole_and_has_to_be(name):
 def test_only_the_new_part_is_tokenised_and_only_within_a_salt(engine, monkeypatch):
     read, run = [], Segments._run
     monkeypatch.setattr(segments, "SEGMENT_CHARS", 50)
-    monkeypatch.setattr(Segments, "_run", lambda own, text, *rest: read.append("".join(text)) or run(own, text, *rest))
+    monkeypatch.setattr(
+        Segments, "_run", lambda self, text, *rest: read.append("".join(text)) or run(self, text, *rest)
+    )
     known = "".join(f"{number} words " for number in range(120))
     for salt, ending in (None, "one"), (None, "two"), ("other", "two"):
         assert engine.generate(known + ending, 1, cache_salt=salt).prompt_tokens == len(known) + 3

@@ -98,11 +98,11 @@ def test_a_seed_gives_the_same_tokens_and_logprobs_with_drafts(similar, make_eng
     options = {"do_sample": True, "seed": [1, 2, 3, 4], "top_p": 0.9, "presence_penalty": 1.0, "logprobs": 2}
     engine = cheap(make_engine(speculative_config=similar))
     for ours, plain in zip(
-        *(own.generate_batch(PROMPTS, 30, **options) for own in (engine, make_engine())), strict=True
+        *(side.generate_batch(PROMPTS, 30, **options) for side in (engine, make_engine())), strict=True
     ):
         assert ours.output_token_ids == plain.output_token_ids
-        assert [own.logprob for own in ours.logprobs] == pytest.approx(
-            [own.logprob for own in plain.logprobs], abs=2e-4
+        assert [entry.logprob for entry in ours.logprobs] == pytest.approx(
+            [entry.logprob for entry in plain.logprobs], abs=2e-4
         )
     assert 0 < counts(engine)[1] < counts(engine)[0]
 
@@ -124,7 +124,7 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
     Inside(engine).scheduler.speculator._row_cost = 0.0
     results = engine.generate_batch([prompt] * draws, 3, do_sample=True, top_k=2, seed=list(range(draws)))
     seen = [tuple(result.output_token_ids) for result in results]
-    assert sum((seen.count(own) - draws * share) ** 2 / (draws * share) for own, share in expected.items()) < 24.3
+    assert sum((seen.count(answer) - draws * share) ** 2 / (draws * share) for answer, share in expected.items()) < 24.3
     assert draws / 10 < counts(engine)[1] < counts(engine)[0] == draws  # 24.3 is passed once in 1,000 by chance
 
 

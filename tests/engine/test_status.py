@@ -26,9 +26,9 @@ def lines(text):
 def started(caplog, tmp_path):
     """Starts an engine, from a folder or on the caller's model, and returns the level and lines of what it logs."""
 
-    def start(model, own=True, **options):
+    def start(model, from_folder=True, **options):
         with caplog.at_level(logging.INFO, "kvboost_triton"):
-            if own:
+            if from_folder:
                 KVBoost.from_pretrained(tiny.saved(model, tmp_path), num_blocks=8, **options).close()
             else:
                 KVBoost(model, tiny.TOKENIZER, num_blocks=8, **options).close()
@@ -72,7 +72,7 @@ def test_what_is_off_has_its_cause(kind, options, level, feature, said, started,
 
 def test_weights_that_the_caller_shares_are_a_warning_on_a_card(llama, started, monkeypatch):
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
-    level, found = started(llama, own=False, backend="torch")
+    level, found = started(llama, from_folder=False, backend="torch")
     assert (level, found["merged projections"][:25]) == ("WARNING", "0 of 4: your model shares")
 
 
@@ -107,7 +107,7 @@ def rename_rope(model, monkeypatch):
 )
 def test_a_fusion_that_stops_matching_transformers_is_a_warning(change, said, started, monkeypatch):
     change(model := tiny.model("llama"), monkeypatch)
-    level, found = started(model, own=False, backend="torch")
+    level, found = started(model, from_folder=False, backend="torch")
     assert (level, found["fused modules"][: len(said)]) == ("WARNING", said)
 
 

@@ -44,7 +44,9 @@ def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_eng
     streamed = make_engine(model, streaming_config=StreamingConfig(None, first, last))
     streams, resident = simulate(streamed), make_engine(model, cuda_graphs=False)
     for prompts in [PROMPT], [[*PROMPT, 5], [1, 2, 3]]:
-        for pair in zip(*(own.generate_batch(prompts, 5, logprobs=2) for own in (streamed, resident)), strict=True):
+        for pair in zip(
+            *(engine.generate_batch(prompts, 5, logprobs=2) for engine in (streamed, resident)), strict=True
+        ):
             assert_same_bits(*pair)
     assert streamed.cache_stats()["cached_tokens"] == len(PROMPT)
     assert not streams.races
@@ -159,7 +161,7 @@ def test_closing_frees_the_weights_without_a_collection(deep):
             inside = Inside(engine)
             held = inside.streamer.slots[0], inside.streamer._layers[0].host, inside.module.lm_head.weight
             held = list(map(weakref.ref, held))
-        assert [own() for own in held] == [None] * 3
+        assert [reference() for reference in held] == [None] * 3
     finally:
         gc.enable()
 

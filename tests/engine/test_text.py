@@ -53,8 +53,8 @@ def test_an_emoji_split_across_tokens(smol):
 
 @given(st.text("ab🦜", max_size=15), st.lists(st.text("ab🦜", min_size=1, max_size=4), max_size=3))
 def test_text_ends_before_the_first_stop_string_to_be_completed(text, stop):
-    seen = next((text[:end] for end in range(len(text)) if any(own in text[:end] for own in stop)), text)
-    expected = seen[: min((seen.find(own) for own in stop if own in seen), default=len(seen))]
+    seen = next((text[:end] for end in range(len(text)) if any(string in text[:end] for string in stop)), text)
+    expected = seen[: min((seen.find(string) for string in stop if string in seen), default=len(seen))]
     assert "".join(streamed(tiny.TOKENIZER, tiny.TOKENIZER.encode(text), tuple(stop))) == expected
 
 

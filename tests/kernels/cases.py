@@ -71,15 +71,15 @@ class Paged:
     seed: int = 0
 
     def __post_init__(self):
-        counts = [max(own) // self.page_size + 1 for own in self.positions]
+        counts = [max(queries) // self.page_size + 1 for queries in self.positions]
         order = np.random.default_rng(self.seed).permutation(sum(counts) + 2).astype(np.int32)
         self.pages = np.split(order, np.cumsum(counts))[:-1]
         self.q = random((sum(map(len, self.positions)), self.heads[0], self.head_size), self.dtype, self.seed)
         self.pool = random((2, len(order), self.page_size, self.heads[1], self.head_size), self.dtype, self.seed + 1)
         self.used = np.zeros(len(order) * self.page_size, dtype=bool)
-        for own, pages in zip(self.positions, self.pages, strict=True):
-            oldest = max(0, min(own) - self.window + 1) if self.window else 0
-            self.used[slots_of(pages, np.arange(oldest, max(own) + 1), self.page_size)] = True
+        for queries, pages in zip(self.positions, self.pages, strict=True):
+            oldest = max(0, min(queries) - self.window + 1) if self.window else 0
+            self.used[slots_of(pages, np.arange(oldest, max(queries) + 1), self.page_size)] = True
         self.pool.flatten(1, 2)[:, torch.from_numpy(~self.used)] = torch.nan
         self.batch = PagedBatch.build(self.positions, self.pages, to_device)
         self.options = {"scale": self.head_size**-0.5, "window": self.window}

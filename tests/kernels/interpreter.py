@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
@@ -33,6 +34,17 @@ def mend_bfloat16():
     InterpreterBuilder.binary_op = mended_binary
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, as_float(a), as_float(b), *rest)
     InterpreterBuilder.cast_impl = mended_cast
+
+
+def mend_loop_bounds():
+    """Triton 3.6 takes the int of a one-element array, which NumPy refuses from 2.4 on."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
 
 
 @contextlib.contextmanager

@@ -70,8 +70,8 @@ def serve(runner):
             transfer.load([Parcel(Packed(views, whole), positions, shift, False, shift)])
     overflow = Overflow(runner.pool, 128)
     overflow.copy(128, positions[:100], to_pool=True)
-    for own in positions[128:], positions[-1:]:
-        runner.forward([Rows(own % 100, own, range(8), True, overflow=overflow)])
+    for past in positions[128:], positions[-1:]:
+        runner.forward([Rows(past % 100, past, range(8), True, overflow=overflow)])
 
 
 def variants(pool):

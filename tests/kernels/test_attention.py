@@ -11,6 +11,7 @@ from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.device import upload
 from kvboost_triton.kernels import attention as kernels
 from kvboost_triton.reference import attention as reference
+from kvboost_triton.reference import sdpa
 from kvboost_triton.selfcheck import TOLERANCE
 from tests.kernels import cases
 from tests.kernels.cases import Paged
@@ -48,7 +49,9 @@ def test_the_reference_matches_the_definition(problem, softcap, return_lse):
     q, k, v, batch = problem.exact()
     out, lse = reference.paged_attention(q, k, v, batch, **problem.options, softcap=softcap, return_lse=return_lse)
     queries = [
-        (position, pages) for own, pages in zip(problem.positions, problem.pages, strict=True) for position in own
+        (position, pages)
+        for queries, pages in zip(problem.positions, problem.pages, strict=True)
+        for position in queries
     ]
     for row, (position, pages) in enumerate(queries):
         seen = np.arange(position + 1)[-(problem.window or position + 1) :]
@@ -61,12 +64,28 @@ def test_the_reference_matches_the_definition(problem, softcap, return_lse):
             torch.testing.assert_close(lse[row], scores.logsumexp(0))
 
 
-def test_the_reference_gives_the_same_in_slices(monkeypatch):
+@given(problems, softcaps, st.booleans())
+def test_the_fast_forms_match_the_reference(problem, softcap, return_lse):
+    options = {**problem.options, "softcap": softcap, "return_lse": return_lse}
+    expected = reference.paged_attention(*problem.exact(), **options)
+    torch.testing.assert_close(sdpa.paged_attention(*problem.exact(), **options), expected)
+
+
+@pytest.mark.parametrize("positions", [range(40), range(39, 40), range(30, 40)], ids=["causal", "decode", "masked"])
+def test_each_fast_form_on_neighbouring_pages(positions):
+    q, (k, v) = torch.randn(len(positions), 4, 8), torch.randn(2, 5, 16, 2, 8)
+    arguments = q, k, v, PagedBatch.build([positions], [[1, 2, 3]])
+    expected = reference.paged_attention(*arguments, scale=0.3)
+    torch.testing.assert_close(sdpa.paged_attention(*arguments, scale=0.3), expected)
+
+
+@pytest.mark.parametrize("module", [reference, sdpa])
+def test_slices_give_the_same(module, monkeypatch):
     problem = Paged([list(range(30, 90))])
     whole = reference.paged_attention(*problem.exact(), **problem.options, return_lse=True)
-    monkeypatch.setattr(reference, "MAX_SCORES", 1000)
-    torch.testing.assert_close(reference.paged_attention(*problem.exact(), **problem.options, return_lse=True), whole)
-    torch.testing.assert_close(reference.paged_attention(*problem.exact(), **problem.options)[0], whole[0])
+    monkeypatch.setattr(module, "MAX_SCORES", 1000)
+    torch.testing.assert_close(module.paged_attention(*problem.exact(), **problem.options, return_lse=True), whole)
+    torch.testing.assert_close(module.paged_attention(*problem.exact(), **problem.options)[0], whole[0])
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES)
@@ -114,7 +133,7 @@ def test_offsets_past_2_to_the_31():
     pool = cases.huge_pool((far + 2 * count, 16, 1, 128), torch.float16)
     pool[far:] = problem.pool.flatten(0, 1)
     batch = PagedBatch.build(
-        problem.positions, [own + far for own in problem.pages], functools.partial(upload, device=DEVICE)
+        problem.positions, [pages + far for pages in problem.pages], functools.partial(upload, device=DEVICE)
     )
     out, _ = kernels.paged_attention(problem.q, pool[:-count], pool[count:], batch, **problem.options)
     expected, _ = reference.paged_attention(*problem.exact(), **problem.options)
@@ -133,7 +152,7 @@ def test_decode_reads_each_key_and_value_once(heads, window):
     assert (reads.reshape(2, len(problem.used), -1) == problem.used[:, None]).all()
 
 
-@pytest.mark.parametrize("attention", [kernels.paged_attention, reference.paged_attention])
+@pytest.mark.parametrize("attention", [kernels.paged_attention, reference.paged_attention, sdpa.paged_attention])
 def test_arguments_that_do_not_fit_are_refused(attention):
     problem = Paged([[3, 4]])
     with pytest.raises(ValueError, match="1 rows, but the batch has 2"):
@@ -156,6 +175,6 @@ def test_queries_past_the_last_key(length, gap, rows, window, dtype):
     weights = scores.masked_fill((distance < 0) | (distance >= (window or 9999)), -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(2, 1))
     batch = PagedBatch.build(positions, problem.pages, cases.to_device)
-    for attention in kernels.paged_attention, reference.paged_attention:
+    for attention in kernels.paged_attention, reference.paged_attention, sdpa.paged_attention:
         out, _ = attention(q, *problem.pool, batch, scale=1 / 8, window=window, length=length, return_lse=True)
         torch.testing.assert_close(out.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=0)

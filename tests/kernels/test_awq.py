@@ -24,7 +24,7 @@ def weights_of(inputs, group, outputs, dtype, seed=0):
         group, 1
     )
     packed = w4.pack(torch.from_numpy(codes)), scales, torch.from_numpy(zeros)
-    return w4.Weights(*(own.to(cases.DEVICE) for own in packed)), plain.to(dtype)
+    return w4.Weights(*(tensor.to(cases.DEVICE) for tensor in packed)), plain.to(dtype)
 
 
 @pytest.fixture(params=[86, 90])
@@ -76,9 +76,9 @@ def test_the_unpacked_weights_never_pass_the_scratch(monkeypatch):
     x, bias, sizes = cases.random((3, 64), torch.float32, 1), cases.random((400,), torch.float32, 2), []
     for module in kernels, reference:
 
-        def noting(own, dequantise=module.awq_dequantise):
-            sizes.append(len(own.codes))
-            return dequantise(own)
+        def noting(part, dequantise=module.awq_dequantise):
+            sizes.append(len(part.codes))
+            return dequantise(part)
 
         monkeypatch.setattr(module, "SCRATCH_WEIGHTS", 128 * 64)
         monkeypatch.setattr(module, "awq_dequantise", noting)

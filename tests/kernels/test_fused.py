@@ -32,8 +32,8 @@ def assert_near(got, expected, dtype):
 def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
     x, weight = cases.random((rows, heads, size), dtype, 0) * scale, cases.random((size,), dtype, 1)
     expected = torch.rms_norm(x.cpu().double(), (size,), weight.cpu().double() + offset, 1e-5)
-    for own in KERNELS, TWINS:
-        assert_near(own.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
+    for side in KERNELS, TWINS:
+        assert_near(side.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
 
 
 @settings(max_examples=30)
@@ -48,8 +48,8 @@ def test_gated_activation(rows, size, scale, kind, dtype):
     both = cases.random((1, rows, 2 * size), dtype, 0)
     both[..., :size] *= scale
     expected = TWINS.gated_activation(*both.cpu().double().chunk(2, dim=-1), kind)
-    for own in KERNELS, TWINS:
-        assert_near(own.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
+    for side in KERNELS, TWINS:
+        assert_near(side.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
 
 
 @settings(max_examples=30)
@@ -69,14 +69,14 @@ def test_rope_write(padding, heads, head_size, turned, layouts, dtype):
     )
     angles = cases.random((rows, half), dtype, 2).repeat(1, 2) * 9
     slots = np.where(padding, -1, np.random.default_rng(0).permutation(32)[:rows])
-    exact = [own.cpu().double() for own in (q, k, angles.cos(), angles.sin())]
+    exact = [tensor.cpu().double() for tensor in (q, k, angles.cos(), angles.sin())]
     exact[0][..., : 2 * half], exact[1][..., : 2 * half] = apply_rotary_pos_emb(
-        *(own[..., : 2 * half] for own in exact)
+        *(tensor[..., : 2 * half] for tensor in exact)
     )
-    for own in KERNELS, TWINS:
+    for side in KERNELS, TWINS:
         pool = q.new_full((2, 2, 16, heads[1], head_size), torch.nan)
         turns = angles.cos()[:, :half], angles.sin()[:, :half]
-        out = own.rope_write(*map(cases.laid_out, (q, k, v), layouts), *turns, *pool, cases.on_device(slots))
+        out = side.rope_write(*map(cases.laid_out, (q, k, v), layouts), *turns, *pool, cases.on_device(slots))
         live, written = np.flatnonzero(slots >= 0), pool.flatten(1, 2)
         assert_near(out, exact[0], dtype)
         assert_near(written[0, slots[live]], exact[1][live], dtype)

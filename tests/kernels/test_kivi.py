@@ -34,7 +34,7 @@ def round_trip(pool, slots, bits, packer=kernels, unpacker=kernels, turns=None, 
 def spans(x, dim):
     """The range of each element's group of 32 along a dimension."""
     groups = x.split(GROUP, dim)
-    return torch.cat([(own.amax(dim, True) - own.amin(dim, True)).expand_as(own) for own in groups], dim)
+    return torch.cat([(group.amax(dim, True) - group.amin(dim, True)).expand_as(group) for group in groups], dim)
 
 
 @settings(max_examples=30)
@@ -91,7 +91,9 @@ class TestHardValues:
         pool[:, 0, ..., 2::16] += 400
         on_device = cases.on_device(slots)
         paged_gather(pool, on_device, pool, on_device, turns.rotation(on_device))
-        errors = [(round_trip(pool, slots, bits, side, side, own) - pool).abs().max() for own in (turns, None)]
+        errors = [
+            (round_trip(pool, slots, bits, side, side, rotation) - pool).abs().max() for rotation in (turns, None)
+        ]
         assert errors[0] < 6 / (2**bits - 1) < errors[1] / 20
 
     @pytest.mark.parametrize(("dtype", "largest"), [(torch.bfloat16, 1e30), (torch.float16, 65504)])

@@ -12,8 +12,8 @@ HELLO = [{"role": "user", "content": "Hello there"}]
 
 @pytest.fixture
 def client(server):
-    with client_of(server) as own:
-        yield own
+    with client_of(server) as opened:
+        yield opened
 
 
 def chat(client, messages=HELLO, **options):
@@ -56,10 +56,10 @@ def test_each_choice_is_the_librarys_answer(options, client, make_engine, long_l
 
 def test_completions_of_every_kind_of_prompt(client, long_llama):
     ids = [tiny.TOKENIZER.encode(text) for text in ("one", "two")]
-    expected = [text_of(tiny.hf_generate(long_llama, own, 16)) for own in ids]
+    expected = [text_of(tiny.hf_generate(long_llama, tokens, 16)) for tokens in ids]
     for prompt, texts in ("one", expected[:1]), (ids[1], expected[1:]), (["one", "two"], expected), (ids, expected):
         assert [
-            own.text for own in client.completions.create(model="tiny", prompt=prompt, temperature=0).choices
+            choice.text for choice in client.completions.create(model="tiny", prompt=prompt, temperature=0).choices
         ] == texts
     stop = next(char for char in expected[0][3:] if char.isascii())
     chunks = list(client.completions.create(model="tiny", prompt="one", temperature=0, stop=stop, stream=True))
@@ -74,10 +74,10 @@ def test_logprobs(client, long_llama):
     options = {"temperature": 0, "logprobs": True, "top_logprobs": 3}
     choice = chat(client, **options).choices[0]
     entries = choice.logprobs.content
-    assert [own.logprob for own in entries[0].top_logprobs] == pytest.approx(expected, abs=2e-4)
-    assert bytes(byte for own in entries for byte in own.bytes).decode(errors="replace") == choice.message.content
+    assert [entry.logprob for entry in entries[0].top_logprobs] == pytest.approx(expected, abs=2e-4)
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == choice.message.content
     streamed = [chunk.choices[0].logprobs for chunk in chat(client, **options, stream=True)]
-    assert [own.token for part in streamed if part for own in part.content] == [own.token for own in entries]
+    assert [entry.token for part in streamed if part for entry in part.content] == [entry.token for entry in entries]
     old = client.completions.create(model="tiny", prompt=prompt, temperature=0, logprobs=3).choices[0].logprobs
     assert list(old.top_logprobs[0].values()) == pytest.approx(expected, abs=2e-4)
     assert len(old.tokens) == len(old.token_logprobs) == len(old.text_offset) == 16
@@ -164,7 +164,9 @@ def test_other_errors_have_the_same_shape(client, server):
 def test_models_health_and_metrics(client, server):
     def metrics():
         families = text_string_to_metric_families(call(server, "/metrics")[1])
-        return {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+        return {
+            (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
+        }
 
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     assert call(server, "/health")[:2] == (200, {"status": "ok", "model": "tiny"})
@@ -189,7 +191,8 @@ def test_no_request_that_the_schema_suggests_gets_a_500(server):
 
     @settings(max_examples=250)
     @given(
-        st.one_of([own.as_strategy(mode) for own in operations for mode in schemathesis.GenerationMode]), st.booleans()
+        st.one_of([operation.as_strategy(mode) for operation in operations for mode in schemathesis.GenerationMode]),
+        st.booleans(),
     )
     def check(case, plausible):
         if isinstance(case.body, dict) and case.path != "/v1/warm":

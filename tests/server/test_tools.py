@@ -87,11 +87,13 @@ def test_a_round_trip(style, tmp_path):
         for (choice,) in whole.choices, streamed.choices:
             calls = choice.message.tool_calls
             assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", content)
-            assert [{"name": own.function.name, "arguments": json.loads(own.function.arguments)} for own in calls] == [
+            assert [
+                {"name": call.function.name, "arguments": json.loads(call.function.arguments)} for call in calls
+            ] == [
                 OSLO,
                 ROME,
             ][:count]
-            assert len({own.id for own in calls}) == count
+            assert len({call.id for call in calls}) == count
         assert whole.usage.prompt_tokens == len(json.dumps(TOOLS) + "Is it warm?")
 
         replies = [choice.message, {"role": "tool", "tool_call_id": calls[0].id, "content": "cold"}]

@@ -1,0 +1,76 @@
+"""Faster forms of the attention twin, for CPUs and old cards. They use PyTorch's fused SDPA wherever that serves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvboost_triton.batch import Extent, PagedBatch
+from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, by_row, scaled_scores, visible
+
+
+def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
+    """Like `read_sequence`, by whole pages, and with no copy where those are neighbours."""
+    size = pages.shape[1]
+    first, end = oldest // size, extent.highest // size + 1
+    if extent.first_page is None:
+        read = pages.index_select(0, table[first:end])
+    else:
+        read = pages[extent.first_page + first : extent.first_page + end]
+    return read.flatten(0, 1)[oldest - first * size : extent.highest + 1 - first * size].transpose(0, 1)[:, None]
+
+
+def _blocks(batch: PagedBatch, extent: Extent, oldest: int, scores_a_key: int) -> Iterator[tuple[slice, int]]:
+    """Yields blocks of a sequence's rows, each with the number of keys up to its last query."""
+    keys, most = extent.highest + 1 - oldest, 64 if extent.stop - extent.start < 512 else 256
+    step = max(1, min(most, MAX_SCORES // (keys * scores_a_key)))
+    for start in range(extent.start, extent.stop, step):
+        rows = slice(start, min(start + step, extent.stop))
+        yield rows, min(keys, int(batch.host_positions[rows].max()) + 1 - oldest)
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    length: int | None = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Compute what `attention.paged_attention` does."""
+    batch.check(q, k, length)
+    heads, kv_heads = q.shape[1], k.shape[2]
+    fused = not (softcap or return_lse)  # SDPA has neither
+    outs, sums = [], []
+    for index, extent in enumerate(batch.extents):
+        if length and length <= extent.highest:
+            extent = extent._replace(highest=length - 1, consecutive=False)
+        oldest = max(0, extent.lowest - window + 1) if window else 0
+        keys, values = (_read_pages(pages, batch.page_table[index], extent, oldest) for pages in (k, v))
+        queries, count = q[extent.start : extent.stop], keys.shape[2]
+        if fused and len(queries) == 1:  # a decode sees all that was read, and its group can stand in for rows
+            out = scaled_dot_product_attention(queries.reshape(kv_heads, 1, -1, q.shape[2]), keys, values, scale=scale)
+            outs.append(out.reshape(queries.shape))
+            continue
+        keys, values = (part.expand(-1, heads // kv_heads, -1, -1) for part in (keys, values))
+        if fused and extent.consecutive and extent.lowest == 0 and count <= (window or count):  # it needs no mask
+            out = scaled_dot_product_attention(by_kv_head(queries, kv_heads), keys, values, is_causal=True, scale=scale)
+            outs.append(by_row(out))
+            continue
+        for rows, reach in _blocks(batch, extent, oldest, 1 if fused else heads):
+            block, seen = by_kv_head(q[rows], kv_heads), visible(batch.positions[rows], oldest, reach, window)
+            near_keys, near_values = keys[:, :, :reach], values[:, :, :reach]
+            if fused:
+                outs.append(by_row(scaled_dot_product_attention(block, near_keys, near_values, seen, scale=scale)))
+            else:
+                scores = scaled_scores(block, near_keys, seen, scale, softcap)
+                outs.append(by_row(scores.softmax(-1) @ near_values.to(scores.dtype)).to(q.dtype))
+                sums.append(by_row(scores.logsumexp(-1)))
+    return outs[0] if len(outs) == 1 else torch.cat(outs), torch.cat(sums) if return_lse else None
