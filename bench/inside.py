@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -51,6 +52,10 @@ class Inside:
     def demote(self) -> None:
         """Move all cached text out of the pool."""
         self.call(self.store.demote)
+
+    def wait_for_storage(self) -> None:
+        """Read from the storage tiers even where computing would be sooner."""
+        self.cache.patience.prompt_seconds = self.cache.patience.least_seconds = math.inf
 
     def tier(self, name: str) -> Any:
         return next(tier for tier in self.store.tiers if tier.name == name)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from bench import models
+from bench.inside import Inside
 from bench.timing import Row, interleaved
 from kvboost_triton import KVBoost
 
@@ -58,6 +59,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         url = f"redis://127.0.0.1:{port}"
         subprocess.check_call([sys.executable, "-m", __name__, arguments.model, str(device), url, str(len(prompt))])
         with models.engine(model, tokenizer, remote_cache_url=url) as engine:
+            Inside(engine).wait_for_storage()
 
             def fetched() -> float:
                 engine.reset_cache()

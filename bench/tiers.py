@@ -86,6 +86,7 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
                 return elapsed
 
             for engine in host, disk:
+                Inside(engine).wait_for_storage()
                 engine.warm(text)
                 engine.flush()
             peers = {"host": lambda: load(host), "disk": lambda: load(disk)}
@@ -104,7 +105,7 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
     model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.namespace(None, False).root
+        identity, root = identify(Inside(engine).runner, 128)(), Inside(engine).cache.namespace(None, False).root
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):

@@ -30,9 +30,10 @@ from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
-from kvboost_triton.runtime.worker import Worker
+from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
+from kvboost_triton.storage.threads import Wake
 from kvboost_triton.text.detokenizer import Detokenizer, clause_ends
 from kvboost_triton.text.prompts import Prompt, PromptEncoder
 
@@ -63,8 +64,9 @@ class KVBoost:
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
         with devices.using(spec.device):
-            self._identity = _identify(runner, parsed)
-            cache = _make_cache(runner, parsed, tokenizer, self._identity)
+            lasting, inbox = parsed.disk_cache_dir or parsed.remote_cache_url, Inbox()
+            self._identity = identify(runner, parsed.chunk_size)() if lasting else None
+            cache = _make_cache(runner, parsed, tokenizer, self._identity, functools.partial(wake, inbox))
             draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
             scheduler = Scheduler(runner, cache, parsed, draft_model)
 
@@ -83,7 +85,7 @@ class KVBoost:
             adapters.load, shapes=adapters.linear_shapes(module), device=spec.device, dtype=spec.dtype, hub=loaded.hub
         )
         self._options = parsed
-        self._worker = Worker(scheduler)
+        self._worker = Worker(scheduler, inbox)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
 
     @classmethod
@@ -213,7 +215,10 @@ class KVBoost:
         return self._worker.alive
 
     def cache_stats(self) -> dict[str, float]:
-        return self._worker.call(lambda scheduler: stats.cache_stats(scheduler.cache))
+        found, tiers = self._worker.call(
+            lambda scheduler: (stats.cache_stats(scheduler.cache), scheduler.cache.store.storage_tiers)
+        )
+        return found | {name: value for tier in tiers for name, value in tier.stats().items()}
 
     def paged_stats(self) -> dict[str, float]:
         return self._worker.call(lambda scheduler: stats.paged_stats(scheduler.cache))
@@ -221,11 +226,15 @@ class KVBoost:
     def reset_cache(self) -> None:
         """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
         self._prompts.segments.clear()
-        self._worker.call(self._reset)
+        if self._identity:  # a write through a weight's `.data` shows in no other way
+            hash_model = self._worker.call(lambda scheduler: identify(scheduler.runner, self._options.chunk_size))
+            if hash_model() != self._identity:
+                self._worker.call(lambda scheduler: scheduler.cache.start_afresh())
+        self._worker.wait_for(Scheduler.reset)
 
     def flush(self) -> None:
         """Wait until all cached text is on disk, and for up to 10 seconds for a shared server."""
-        self._worker.call(lambda scheduler: scheduler.flush())
+        self._worker.wait_for(Scheduler.flush)
 
     def close(self) -> None:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
@@ -256,11 +265,6 @@ class KVBoost:
             raise ValueError(f"there is no adapter {name!r}; those loaded are {sorted(dict(self._adapters))}")
         return adapter
 
-    def _reset(self, scheduler: Scheduler) -> None:
-        scheduler.reset()
-        if _identify(scheduler.runner, self._options) != self._identity:  # weights were changed through `.data`
-            scheduler.cache.start_afresh()
-
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
         generations = [Generation(request.channel, self._canceller(request)) for request in requests]
         try:
@@ -289,19 +293,16 @@ class CPUPagedEngine(KVBoost):
         return super()._parse({**options, "device": "cpu"})
 
 
-def _identify(runner: Runner, options: EngineOptions) -> bytes | None:
-    """The model's name in the storage tiers; None without any, since it takes a pass over all the weights."""
-    return identify(runner, options.chunk_size) if options.disk_cache_dir or options.remote_cache_url else None
-
-
-def _make_cache(runner: Runner, options: EngineOptions, tokenizer: Any, identity: bytes | None = None) -> CacheManager:
+def _make_cache(
+    runner: Runner, options: EngineOptions, tokenizer: Any, identity: bytes | None = None, wake: Wake = lambda: None
+) -> CacheManager:
     carrier = Transfer(runner.pool)
 
     def open_tiers(index: ChunkIndex, lost: Lost) -> list[StorageTier]:
         # The disk is read first, but opened last: a bad URL must not leave its thread behind.
         assert identity
-        remote = RemoteTier(identity, options, carrier, index, lost) if options.remote_cache_url else None
-        disk = DiskTier(identity, options, carrier, index, lost) if options.disk_cache_dir else None
+        remote = RemoteTier(identity, options, carrier, index, lost, wake) if options.remote_cache_url else None
+        disk = DiskTier(identity, options, carrier, index, lost, wake) if options.disk_cache_dir else None
         return [tier for tier in (disk, remote) if tier]
 
     store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None)

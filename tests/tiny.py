@@ -12,6 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.inside import Inside
 from bench.models import byte_tokenizer
+from kvboost_triton.reuse import patience
+
+# A tiny model computes faster than any tier reads, and a busy machine must not turn a hit into a miss.
+patience.PROMPT_SECONDS = patience.LEAST_SECONDS = 60
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -59,7 +59,7 @@ class HostTier:
             for chunk in leaving:
                 self._give_up(chunk)
 
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
+    def read(self, chunks: Sequence[Chunk]) -> list[Packed]:
         return [self._packed(chunk) for chunk in chunks]
 
     def touch(self, chunks: Sequence[Chunk]) -> None:

@@ -6,6 +6,7 @@ import math
 import time
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -74,6 +75,10 @@ class ChunkStore:
     def busy(self) -> bool:
         """Whether a storage tier has work left for `poll`."""
         return any(tier.busy for tier in self.storage_tiers)
+
+    def needs_storage(self, chunk: Chunk) -> bool:
+        """Whether a chunk would have to be read from a storage tier."""
+        return not chunk.pages and chunk not in self.host
 
     def quantised_tokens(self, chunk: Chunk) -> int:
         """How many of a chunk's first tokens would come from a quantised copy."""
@@ -151,12 +156,11 @@ class ChunkStore:
             self._remove(chunk, erase=True)
         self._commit()
 
-    def reset(self) -> None:
-        """Forget everything, also what the tiers hold outside the index, and zero the count of evictions."""
+    def reset(self) -> list[Future[None]]:
+        """Forget everything, and zero the count of evictions. Returns what tells when the tiers have erased theirs."""
         self.clear()
-        for tier in self.storage_tiers:
-            tier.erase_all()
         self.evictions = 0
+        return [tier.erase_all() for tier in self.storage_tiers]
 
     def resize(self, pages: int) -> None:
         """Start again on a new pool. No chunk may be in the old one."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.device import Event
 from kvboost_triton.packing import SINKS, Layout, Packed, Parcel
+
+T = TypeVar("T")
 
 
 class Carrier(Protocol):
@@ -39,9 +42,6 @@ class Tier(Protocol):
     def commit(self) -> None:
         """Start the copies for all that was put, before its pages are reused."""
 
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
-        """Each chunk's bytes; None for a copy that turns out to be gone or damaged."""
-
     def touch(self, chunks: Sequence[Chunk]) -> None: ...
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
@@ -49,29 +49,50 @@ class Tier(Protocol):
 
 
 class StorageTier(Tier, Protocol):
-    """A tier that outlives the process, and is written in the background."""
+    """A tier that outlives the process. Its threads do whatever could wait, and never touch the index."""
 
     @property
     def busy(self) -> bool:
-        """Whether `poll` has chunks left to write."""
+        """Whether `poll` has work left."""
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool, again: bool) -> None:
-        """Bring into the index what other engines have stored of a prompt, `moved` text included if that is set."""
+    @property
+    def congested(self) -> bool:
+        """Whether it is behind with writes that it does not want to drop."""
+
+    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Future[None]:
+        """Start bringing into the index what others have stored of a prompt, `moved` text too if that is set."""
+
+    def read(self, chunks: Sequence[Chunk]) -> Future[list[Packed | None]]:
+        """Start reading each chunk's bytes. None stands for a copy that is gone or damaged, which is to be lost."""
+
+    def lose(self, chunk: Chunk) -> None: ...
 
     def published(self, chunk: Chunk) -> None:
         """Queue a chunk that has entered the pool for writing."""
 
-    def poll(self, idle: bool) -> None:
-        """Take in the finished writes and start more. If the engine is `idle`, wait for one first."""
+    def poll(self) -> None:
+        """Take in what its threads have finished, and give them more."""
 
-    def flush(self) -> None: ...
-    def erase_all(self) -> None: ...
-    def stats(self) -> dict[str, int]: ...
+    def flush(self) -> Future[None]:
+        """Returns what tells when all that has been published so far is written."""
+
+    def erase_all(self) -> Future[None]: ...
+
+    def stats(self) -> dict[str, int]:
+        """Its statistics. This one may wait, and is for the caller's thread."""
+
     def close(self) -> None: ...
 
 
 Lost = Callable[[Chunk], None]  # how a tier tells of a copy that has gone
 OpenTiers = Callable[[ChunkIndex, Lost], list[StorageTier]]
+
+
+def finished(result: T) -> Future[T]:
+    """A future for what has needed no waiting."""
+    future = Future[T]()
+    future.set_result(result)
+    return future
 
 
 def whole_tokens(chunk: Chunk, layout: Layout) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -25,8 +26,11 @@ def _digest(weight: Tensor) -> str:
     return digest.hexdigest()
 
 
-def identify(runner: Runner, chunk_size: int) -> bytes:
-    """A hash of the config, every weight, the dtype, the bit width and the chunk size."""
+def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
+    """Returns what hashes the config, every weight, the dtype, the bit width and the chunk size.
+
+    Call this between steps. The hashing takes long, and may go on in another thread beside them.
+    """
     module, spec = runner.model.module, runner.spec
     settings = module.config.get_text_config()
     # Only what differs from the class's defaults, so that a setting which transformers adds later changes nothing.
@@ -37,12 +41,16 @@ def identify(runner: Runner, chunk_size: int) -> bytes:
         if value != defaults.get(name) and name not in _IRRELEVANT and not name.startswith("_")
     }
     weights = module.state_dict()
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
     # Rounded, since devices differ in the last bit.
     frequencies = [table.astype(np.float16).tolist() for table in rope.frequencies(module, False)]
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
     layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
-    facts = [settings.model_type, config, digests, layers, frequencies, spec.moves_keys]
-    facts += [str(spec.dtype), runner.pool.layout.bits, chunk_size]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
+    rest = [layers, frequencies, spec.moves_keys, str(spec.dtype), runner.pool.layout.bits, chunk_size]
+
+    def hash_all() -> bytes:
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+            digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
+        facts = [settings.model_type, config, digests, *rest]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
+
+    return hash_all

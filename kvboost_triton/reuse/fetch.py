@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +13,21 @@ import numpy as np
 from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.cache.tier import StorageTier, whole_tokens
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.packing import Parcel
+from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.reuse.patience import Patience
+from kvboost_triton.reuse.sequence import Admission
 
-READ_BYTES = 256 << 20  # the most that is read from a tier at a time
+READ_BYTES = 32 << 20  # in one batch from a storage tier
 
 
 class CacheChanged(Exception):
     """Something that was found has turned out to be gone. It has left the index, so look again."""
+
+
+class TooSlow(CacheChanged):
+    """Computing the text is sooner than waiting for a storage tier. Look again, and leave storage out."""
 
 
 class ChunkSlice(NamedTuple):
@@ -38,43 +47,121 @@ class ChunkSlice(NamedTuple):
         return slots_of(pages, np.arange(first + self.low, first + self.high, dtype=np.int32), page_size)
 
 
-class Fetcher:
-    def __init__(self, runner: Runner, store: ChunkStore, counts: Counter[str]) -> None:
-        self._runner, self._store, self._counts = runner, store, counts
-        self.page_size = store.page_size
+class Fetch:
+    """Fills one admission's pages. Each slice comes from its stored original, so that roundings never add up.
 
-    def fetch(self, slices: Sequence[ChunkSlice], pages: Sequence[int], long_rope: bool, first_page: int = 0) -> None:
-        """Copy slices to `pages`, which begin at `first_page`. Each is from its original, so roundings never add up."""
-        if not slices:
+    What is in memory is copied by `start`. The storage tiers are read a batch at a time, and `poll` loads each.
+    """
+
+    def __init__(
+        self, runner: Runner, store: ChunkStore, patience: Patience, admission: Admission, table: Ints
+    ) -> None:
+        self.admission, self.table = admission, table  # after the admission's pages, the table has any borrowed ones
+        self.hits = Counter[str]()
+        self.error: Exception | None = None
+        self._runner, self._store, self._patience = runner, store, patience
+        self._batches: deque[tuple[StorageTier, list[ChunkSlice]]] = deque()
+        self._reading: Future[list[Packed | None]] | None = None
+        self._seconds = self._waited = self._polled = 0.0
+
+    @property
+    def over(self) -> bool:
+        return not self._batches
+
+    @property
+    def is_ready(self) -> bool:
+        return self._reading is None or self._reading.done()
+
+    def start(self, slices: Sequence[ChunkSlice]) -> None:
+        """Raises CacheChanged if a slice is gone, and TooSlow if computing would be sooner than reading."""
+        store = self._store
+        if not all(part.chunk in store.index for part in slices):
+            raise CacheChanged
+        self._plan_reads([part for part in slices if store.needs_storage(part.chunk)])
+        for group, slots in self._destinations([part for part in slices if part.chunk.pages]):
+            size = store.page_size
+            read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in group])
+            shifts = np.concatenate([np.full(part.high - part.low, part.shift, np.int32) for part in group])
+            self._runner.copy(read, np.concatenate(slots), shifts, self.admission.namespace.long_rope)
+        on_host = [part for part in slices if not part.chunk.pages and part.chunk in store.host]
+        self._load(store.host.name, on_host, store.host.read([part.chunk for part in on_host]))
+        self._read_next()
+
+    def poll(self) -> None:
+        """Load a batch that has come. A miss, a tier that takes too long, or a failure ends the fetch with `error`."""
+        if self._reading is None:
             return
-        if not all(part.chunk in self._store.index for part in slices):
+        (tier, slices), reading = self._batches[0], self._reading
+        try:
+            if not reading.done():
+                # The time of a step during which a batch has come is not held against the tier.
+                self._waited, self._polled = self._waited + time.monotonic() - self._polled, time.monotonic()
+                if self._waited > self._seconds:
+                    self._patience.gave_up(tier.name, self._waited)
+                    raise TooSlow
+                return
+            if missed := [part for part, packed in zip(slices, reading.result(), strict=True) if packed is None]:
+                for part in missed:
+                    tier.lose(part.chunk)
+                raise CacheChanged
+            self._batches.popleft()
+            self._read_next()
+            self._load(tier.name, slices, list(filter(None, reading.result())))
+        except Exception as error:
+            self.cancel()
+            self.error = error
+
+    def cancel(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+        self._reading = None
+        self._batches.clear()
+
+    def _plan_reads(self, slices: list[ChunkSlice]) -> None:
+        store, layout = self._store, self._store.carrier.layout
+        self._seconds = self._patience.allowance(sum(part.high - part.low for part in slices))
+        step = max(1, READ_BYTES // (store.chunk_size * layout.row_bytes))
+        for tier in store.storage_tiers:
+            held = [part for part in slices if part.chunk in tier]
+            slices = [part for part in slices if part.chunk not in tier]
+            tokens = sum(part.high - part.low for part in held)
+            if held and not self._patience.is_worth_asking(tier.name, tokens, self._size(held)):
+                raise TooSlow
+            self._batches.extend((tier, held[start : start + step]) for start in range(0, len(held), step))
+        if slices:
             raise CacheChanged
-        size, table = self.page_size, np.array(pages, dtype=np.int32)
 
-        def targets(part: ChunkSlice) -> Ints:
-            return part.slots(table, part.origin - first_page * size, size)
+    def _size(self, slices: list[ChunkSlice]) -> int:
+        layout = self._store.carrier.layout
+        return sum(layout.size(len(part.chunk.tokens), whole_tokens(part.chunk, layout)) for part in slices)
 
-        if pooled := [part for part in slices if part.chunk.pages]:
-            read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in pooled])
-            shifts = np.concatenate([np.full(part.high - part.low, part.shift, np.int32) for part in pooled])
-            self._runner.copy(read, np.concatenate(list(map(targets, pooled))), shifts, long_rope)
+    def _read_next(self) -> None:
+        self._reading, self._polled = None, time.monotonic()
+        if self._batches:
+            tier, slices = self._batches[0]
+            self._reading = tier.read([part.chunk for part in slices])
+            self._patience.time(tier.name, self._reading, self._size(slices))
 
-        rest, hits = [part for part in slices if not part.chunk.pages], Counter[str]()
-        for tier in self._store.tiers:
-            held = [part for part in rest if part.chunk in tier]
-            rest = [part for part in rest if part.chunk not in tier]
-            for batch in self._batches(held):
-                parcels = []
-                for part, packed in zip(batch, tier.read([part.chunk for part in batch]), strict=True):
-                    if packed:
-                        slots = np.pad(targets(part), (part.low, 0), constant_values=-1)
-                        parcels.append(Parcel(packed, slots, part.origin, long_rope, part.shift))
-                self._store.carrier.load(parcels)
-                hits[f"{tier.name}_hits"] += len(parcels)
-        if hits.total() + len(pooled) < len(slices):  # only now, so that one pass finds all the damage
-            raise CacheChanged
-        self._counts.update(hits)
+    def _load(self, tier: str, slices: list[ChunkSlice], copies: list[Packed]) -> None:
+        packed, long_rope = dict(zip(slices, copies, strict=True)), self.admission.namespace.long_rope
+        for group, slots in self._destinations(slices):
+            parcels = []
+            for part, targets in zip(group, slots, strict=True):
+                wanted = np.pad(targets, (part.low, 0), constant_values=-1)
+                parcels.append(Parcel(packed[part], wanted, part.origin, long_rope, part.shift))
+            self._store.carrier.load(parcels)
+        self.hits[f"{tier}_hits"] += len(slices)
 
-    def _batches(self, slices: list[ChunkSlice]) -> Iterator[list[ChunkSlice]]:
-        step = max(1, READ_BYTES // (self._store.chunk_size * self._store.carrier.layout.row_bytes))
-        return (slices[start : start + step] for start in range(0, len(slices), step))
+    def _destinations(self, slices: list[ChunkSlice]) -> Iterator[tuple[list[ChunkSlice], list[Ints]]]:
+        """Yields groups of slices, with the slots to copy each to before the next group is asked for.
+
+        A slice that lies past the pool goes alone through the borrowed pages, and from there to the overflow.
+        """
+        size, resident, overflow = self._store.page_size, len(self.admission.pages), self.admission.overflow
+        if inside := [part for part in slices if part.origin < resident * size]:
+            yield inside, [part.slots(self.table, part.origin, size) for part in inside]
+        for part in slices:
+            if overflow and part.origin >= resident * size:
+                slots = part.slots(self.table[resident:], 0, size)
+                yield [part], [slots]
+                overflow.copy(part.origin, slots, to_pool=False)

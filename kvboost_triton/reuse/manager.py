@@ -7,7 +7,7 @@ import uuid
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -15,26 +15,20 @@ from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints
-from kvboost_triton.cache.chunk import Chunk, Provenance, root_hash
-from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix, PublishCursor
-from kvboost_triton.cache.windows import Span
+from kvboost_triton.cache.chunk import common_length, root_hash
+from kvboost_triton.cache.store import ABSENT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
-from kvboost_triton.reuse.fetch import CacheChanged, ChunkSlice, Fetcher
+from kvboost_triton.reuse.fetch import Fetch, TooSlow
+from kvboost_triton.reuse.fill import FillPlanner, Match
+from kvboost_triton.reuse.lookups import Lookups
+from kvboost_triton.reuse.patience import Patience
 from kvboost_triton.reuse.repair import Repair
-from kvboost_triton.reuse.revisits import History
-from kvboost_triton.reuse.sequence import Admission, Namespace, SequenceState
+from kvboost_triton.reuse.sequence import Namespace, SequenceState
 from kvboost_triton.reuse.spans import SpanFinder
-
-
-class Match(NamedTuple):
-    """What the cache has of a sequence's start."""
-
-    namespace: Namespace
-    prefix: Prefix
 
 
 class CacheManager:
@@ -43,9 +37,16 @@ class CacheManager:
     ) -> None:
         self.store, self.repair, self.counts = store, Repair(runner.spec, options), Counter[str]()
         self._runner, self._page_size = runner, runner.pool.page_size
-        self._fetcher = Fetcher(runner, store, self.counts)
         self._spans = SpanFinder(options, store.index.windows, ends_clause, runner.spec.free_rows)
+        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_keys), Patience()
+        self._lookups = Lookups(store, self.patience)
+        self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._edition: list[str] = []  # set once the weights have changed
+
+    @property
+    def has_fetched(self) -> bool:
+        """Whether a fetch can go on, or be finished, without waiting."""
+        return any(fetch.is_ready for fetch in self._fetches.values())
 
     def namespace(self, salt: str | None, long_rope: bool, adapter: str | None = None) -> Namespace:
         # The weights need no part in this: memory belongs to one model, and each file names its own.
@@ -56,22 +57,43 @@ class CacheManager:
         """Find no earlier text from now on, and let no other engine find ours: the weights have changed."""
         self._edition = [uuid.uuid4().hex]
 
+    def waits_for_storage(self, sequence: SequenceState) -> bool:
+        """Whether a sequence's lookup is under way. The first call starts it.
+
+        A sequence that only fills the cache also waits while the disk is behind, since its text would not be kept.
+        """
+        tiers = self.store.storage_tiers
+        if not (tiers and sequence.uses_cache):
+            return False
+        if not sequence.looked_up:
+            moved = sequence.takes_moved and self._runner.spec.moves_keys
+            if not self._lookups.is_over(sequence, self._namespace_of(sequence).root, moved):
+                return True
+            sequence.note_lookup()
+        return not sequence.policy.generates and any(tier.congested for tier in tiers)
+
     def look_up(self, sequence: SequenceState) -> Match:
-        """Find a sequence's cached prefix. Nothing is taken until it is admitted."""
-        spec, policy = self._runner.spec, sequence.policy
-        namespace = self.namespace(policy.salt, spec.uses_long_rope(len(sequence.tokens)), policy.adapter)
+        """Find a sequence's prefix in the index. Nothing is taken until it is admitted."""
+        namespace, store = self._namespace_of(sequence), self.store
         if not sequence.uses_cache:
             return Match(namespace, Prefix(0, [], array("i")))
-        moved = sequence.takes_moved and spec.moves_keys
-        for tier in self.store.storage_tiers:
-            tier.discover(namespace.root, sequence.tokens, moved, again=sequence.looked_up)
-        sequence.note_lookup()
-        prefix = self.store.match(namespace.root, sequence.reusable)
-        if sequence.stays_exact:
-            inexact = (chunk for chunk in prefix.chunks if chunk.provenance or self.store.quantised_tokens(chunk))
-            if first := next(inexact, None):
-                prefix = self.store.match(namespace.root, sequence.tokens[: first.start])
+        prefix = store.match(namespace.root, sequence.reusable)
+        for index, chunk in enumerate(prefix.chunks if sequence.stays_exact or sequence.skips_storage else ()):
+            inexact = chunk.provenance or store.quantised_tokens(chunk)
+            if (sequence.stays_exact and inexact) or (sequence.skips_storage and store.needs_storage(chunk)):
+                pages = prefix.pages[: chunk.start // self._page_size]
+                return Match(namespace, Prefix(chunk.start, prefix.chunks[:index], pages))
         return Match(namespace, prefix)
+
+    def is_being_fetched(self, sequence: SequenceState, match: Match) -> bool:
+        """Whether another sequence is reading the next part of this one's prefix, which it can then share."""
+        chunks = match.prefix.chunks if self._fetches else ()
+        wanted = next((chunk.start + 1 for chunk in chunks if self.store.needs_storage(chunk)), None)
+        return wanted is not None and any(
+            fetch.admission.namespace == match.namespace
+            and wanted <= min(fetch.admission.cached, common_length(sequence.tokens, other.tokens))
+            for other, fetch in self._fetches.items()
+        )
 
     def overflows(self, sequence: SequenceState) -> bool:
         """Whether a sequence is too long for the whole pool."""
@@ -80,7 +102,7 @@ class CacheManager:
     def admit(self, sequence: SequenceState, match: Match, spare: int, waiting: Sequence[SequenceState] = ()) -> bool:
         """Take pages for a sequence and fill them, if that leaves `spare` pages available.
 
-        If it raises, the sequence holds nothing.
+        It may then be `fetching` from storage, until `finish_fetch`. If this raises, the sequence holds nothing.
         """
         pages, page_count, borrowed, overflow = self.store.pages, self._pages_for(len(sequence.tokens)), 0, None
         if self.overflows(sequence):
@@ -95,85 +117,45 @@ class CacheManager:
             return False
         pages.hold(shared)
         try:
-            admission, slices = self._plan_fill(sequence, match, table, overflow, waiting)
-            self._fill(admission, match.prefix, slices, table[page_count:].tolist())
-            sequence.admit(admission)
-            self.publish(sequence)  # what came from a lower tier is back in the pool, for others to share
-        except BaseException:
+            admission, slices = self._planner.plan(sequence, match, table, overflow, waiting)
+            self._copy_last_page(match.prefix, admission.pages)
+            fetch = Fetch(self._runner, self.store, self.patience, admission, table)
+            fetch.start(slices)
+        except BaseException as error:
             pages.release(table[table != ABSENT].tolist())
-            sequence.release()
+            if isinstance(error, TooSlow):
+                sequence.skip_storage()
             raise
-        pages.release(table[page_count:].tolist())
+        self._fetches[sequence] = fetch
+        self.finish_fetch(sequence)
         return True
 
-    def _plan_fill(
-        self,
-        sequence: SequenceState,
-        match: Match,
-        table: Ints,
-        overflow: Overflow | None,
-        waiting: Sequence[SequenceState],
-    ) -> tuple[Admission, list[ChunkSlice]]:
-        """Complete the page table. Returns what the sequence starts from, and the parts of its prefix to copy in."""
-        (namespace, prefix), store = match, self.store
-        resident = overflow.start if overflow else len(table) * self._page_size
-        unshared = (chunk for chunk in prefix.chunks if not chunk.pages or chunk.start >= resident)
-        slices = [ChunkSlice(chunk, chunk.start, 0, min(chunk.stop, prefix.length) - chunk.start) for chunk in unshared]
-        quantised = {chunk: chunk.quantised_tokens for chunk in prefix.chunks if chunk.quantised_tokens}
-        store.touch(prefix.chunks)
-        spans, history = self._allocate(sequence, match, table, waiting, moves=overflow is None)
-        quantised |= {part.chunk: store.quantised_tokens(part.chunk) for part in slices}
+    def fetching(self, sequence: SequenceState) -> bool:
+        return sequence in self._fetches
 
-        cursor = PublishCursor(namespace.root, long_rope=namespace.long_rope)
-        if not any(part.origin < resident for part in slices):
-            cursor.published = prefix.length
-        if not slices and prefix.length >= store.chunk_size:
-            cursor.tip = prefix.chunks[prefix.length // store.chunk_size - 1]
-        ends = (min(chunk.start + count, prefix.length) for chunk, count in quantised.items() if count)
-        cursor.quantised_until = max(ends, default=0)
-        least = Provenance.QUANTISED if cursor.quantised_until else Provenance.EXACT
-        cursor.provenance = max([least, *(chunk.provenance for chunk in prefix.chunks)])
-        cursor.limit = spans[0].start if spans else resident if overflow else NO_LIMIT
-        if cursor.provenance and sequence.stays_exact:  # making room has packed some of the prefix
-            raise CacheChanged
-        pages = array("i", table[: resident // self._page_size].tobytes())
-        return Admission(namespace, pages, prefix.length, cursor, spans, history, overflow), slices
+    def finish_fetch(self, sequence: SequenceState) -> bool:
+        """Let a sequence run if its pages are filled. If they never will be, take them back and raise the cause."""
+        fetch = self._fetches[sequence]
+        if fetch.error:
+            self.abandon(sequence)
+            if isinstance(fetch.error, TooSlow):
+                sequence.skip_storage()
+            raise fetch.error
+        if not fetch.over:
+            return False
+        del self._fetches[sequence]
+        self.counts.update(fetch.hits)
+        self.store.pages.release(fetch.table[len(fetch.admission.pages) :].tolist())
+        sequence.admit(fetch.admission)
+        self.publish(sequence)  # what came from a lower tier is back in the pool, for others to share
+        return True
 
-    def _allocate(
-        self, sequence: SequenceState, match: Match, table: Ints, waiting: Sequence[SequenceState], moves: bool
-    ) -> tuple[list[Span], History]:
-        """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
-
-        def find() -> tuple[list[Span], History]:
-            if moves and self._runner.spec.moves_keys:
-                return self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting)
-            return [], History()
-
-        (spans, history), pages = find(), self.store.pages
-        sources: list[Chunk] = list({chunk: None for span in spans for chunk, *_ in span.pieces()})
-        gaps, evictions = table == ABSENT, self.store.evictions
-        self.store.touch(sources)
-        held = list({page for chunk in sources for page in chunk.pages})
-        if pages.available - pages.unused(held) < gaps.sum():
-            held = []
-        pages.hold(held)
-        table[gaps] = self.store.allocate(int(gaps.sum()), wanted={*match.prefix.chunks, *sources})
-        pages.release(held)
-        return find() if sources and self.store.evictions > evictions else (spans, history)
-
-    def _fill(self, admission: Admission, prefix: Prefix, slices: list[ChunkSlice], borrowed: list[int]) -> None:
-        """Copy the prefix's unshared parts and the moved spans to their pages."""
-        size, pages, long_rope = self._page_size, admission.pages, admission.namespace.long_rope
-        # Copy on write. Making room may have evicted the source, but nothing has been written over it yet.
-        last, rest = divmod(prefix.length, size)
-        if rest and last < len(pages) and prefix.pages[last] not in (ABSENT, pages[last]):
-            offsets = np.arange(rest, dtype=np.int32)
-            self._runner.copy(prefix.pages[last] * size + offsets, pages[last] * size + offsets)
-        resident = [part for part in slices if part.origin < len(pages) * size]
-        moved = [ChunkSlice(*piece) for span in admission.spans for piece in span.pieces()]
-        self._fetcher.fetch(resident + moved, pages, long_rope)
-        if admission.overflow:
-            overflows.fill(admission.overflow, slices[len(resident) :], borrowed, self._fetcher, long_rope)
+    def abandon(self, sequence: SequenceState) -> None:
+        """End the lookup or the fetch of a sequence that is not running."""
+        self._lookups.forget(sequence)
+        if fetch := self._fetches.pop(sequence, None):
+            fetch.cancel()
+            self.store.pages.release(fetch.table.tolist())
 
     def grow(self, sequence: SequenceState, ahead: int = 0) -> bool:
         """Make room for a sequence's latest token and so many more. False if there is none."""
@@ -207,11 +189,13 @@ class CacheManager:
             self._spans.revisits.record(sequence.namespace.root, sequence.tokens, sequence.history)
         sequence.release()
 
-    def poll(self, idle: bool = False) -> None:
-        """Evict down to the budgets, and take in what the storage threads have finished. If `idle`, wait for them."""
+    def poll(self) -> None:
+        """Evict down to the budgets, and take in what the storage threads have finished."""
         self.store.trim()
         for tier in self.store.storage_tiers:
-            tier.poll(idle)
+            tier.poll()
+        for fetch in self._fetches.values():
+            fetch.poll()
 
     def shrink(self, pages: int) -> None:
         """Move all cached text down a tier, and start again with a smaller pool. No sequence may hold pages."""
@@ -237,11 +221,23 @@ class CacheManager:
         for long_rope in (False, True) if self.store.quantises else ():
             self.store.demote(self.namespace(salt, long_rope).root)
 
-    def reset(self) -> None:
-        """Forget all text, and zero the counters."""
-        self.store.reset()
+    def reset(self) -> list[Future[None]]:
+        """Forget all text, and zero the counters. Returns what tells when the storage tiers have erased theirs."""
         self._spans.revisits.clear()
         self.counts.clear()
+        return self.store.reset()
+
+    def _namespace_of(self, sequence: SequenceState) -> Namespace:
+        long_rope = self._runner.spec.uses_long_rope(len(sequence.tokens))
+        return self.namespace(sequence.policy.salt, long_rope, sequence.policy.adapter)
+
+    def _copy_last_page(self, prefix: Prefix, pages: Sequence[int]) -> None:
+        """Copy on write. Making room may have evicted the source, but nothing has been written over it yet."""
+        size = self._page_size
+        last, rest = divmod(prefix.length, size)
+        if rest and last < len(pages) and prefix.pages[last] not in (ABSENT, pages[last]):
+            offsets = np.arange(rest, dtype=np.int32)
+            self._runner.copy(prefix.pages[last] * size + offsets, pages[last] * size + offsets)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)

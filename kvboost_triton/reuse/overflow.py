@@ -6,10 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from kvboost_triton.batch import Ints, slots_of
+from kvboost_triton.batch import slots_of
 from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.kv.overflow import Overflow
-from kvboost_triton.reuse.fetch import ChunkSlice, Fetcher
 from kvboost_triton.reuse.sequence import SequenceState
 
 
@@ -23,17 +21,6 @@ def resident_pages(store: ChunkStore) -> int:
     """The pages of a sequence that is too long for the pool: whole chunks, which leave some room for others."""
     step = borrowed_pages(store)
     return min(store.pages.size * 3 // 4, store.pages.size - step) // step * step if step else 0
-
-
-def _slots(pages: list[int], tokens: int, page_size: int) -> Ints:
-    return slots_of(pages, np.arange(tokens, dtype=np.int32), page_size)
-
-
-def fill(overflow: Overflow, slices: list[ChunkSlice], pages: list[int], fetcher: Fetcher, long_rope: bool) -> None:
-    """Bring the part of a cached prefix that lies past a sequence's pages into its overflow."""
-    for part in slices:
-        fetcher.fetch([part], pages, long_rope, first_page=part.origin // fetcher.page_size)
-        overflow.copy(part.origin, _slots(pages, part.high, fetcher.page_size), to_pool=False)
 
 
 def publish(sequence: SequenceState, store: ChunkStore) -> None:
@@ -50,7 +37,8 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
         try:
             if cursor.tip and cursor.tip not in store.index:
                 return
-            overflow.copy(start, _slots(pages, stop - start, store.page_size), to_pool=True)
+            slots = slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
+            overflow.copy(start, slots, to_pool=True)
             store.publish(cursor, sequence.tokens, pages, stop, first_page=start // store.page_size)
         finally:
             store.pages.release(pages)

@@ -59,7 +59,7 @@ class SequenceState:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.exact = True
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
-        self.looked_up = self._was_admitted = False
+        self.looked_up = self.skips_storage = self._was_admitted = False
         self.release()
 
     def release(self) -> None:
@@ -132,7 +132,12 @@ class SequenceState:
     def note_lookup(self) -> None:
         self.looked_up = True
 
+    def skip_storage(self) -> None:
+        """Leave the storage tiers out of the next admission."""
+        self.skips_storage = True
+
     def admit(self, admission: Admission) -> None:
+        self.skips_storage = False
         self.namespace, self.pages, self.computed, cursor, self.spans, self.history, self.overflow = admission
         self.cursors, self._norms = [cursor], cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT

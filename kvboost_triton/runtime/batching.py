@@ -15,12 +15,16 @@ from kvboost_triton.model.sampling import Draw
 from kvboost_triton.model.step import Rows, Step
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.fetch import CacheChanged
-from kvboost_triton.reuse.manager import CacheManager, Match
+from kvboost_triton.reuse.fill import Match
+from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import SequenceState
 from kvboost_triton.runtime.request import Request
 
 # The most prompt tokens in a step that others are decoding in: enough to keep the device busy, and no more.
 ROWS_BESIDE_DECODES = {"cuda": 512, "mps": 256, "cpu": 128}
+LOOKAHEAD = 256  # the most requests that are passed over because they wait for storage
+
+Queue = Collection[Request]
 
 
 @dataclass
@@ -29,11 +33,17 @@ class Plan:
 
     adapter: Adapter | None = None
     admitted: list[Request] = field(default_factory=list)
+    fetching: list[Request] = field(default_factory=list)  # they have pages now, and wait for storage to fill them
+    missed: list[Request] = field(default_factory=list)  # they were fetching, and have to be looked up again
     complete: list[Request] = field(default_factory=list)  # they generate nothing, and all their text was cached
     preempted: Request | None = None
     failure: tuple[Request, Exception] | None = None  # of an admission
     probe: tuple[Request, Probe] | None = None
     rows: dict[Request, Rows] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return self == Plan(self.adapter)
 
     @property
     def row_count(self) -> int:
@@ -57,12 +67,13 @@ class Batcher:
         self._spec, self._options, self._cache = spec, options, cache
         self._turns: list[Adapter | None] = [None]  # all that have had a step, the latest last
 
-    def next_step(self, running: Collection[Request], waiting: Collection[Request], row_limit: int) -> Plan:
-        """Plan a step of at most `row_limit` rows. Both queues have their oldest request first."""
+    def next_step(self, running: Queue, fetching: Queue, waiting: Queue, row_limit: int) -> Plan:
+        """Plan a step of at most `row_limit` rows. Each queue has its oldest request first."""
         if not all(self._cache.grow(request.sequence) for request in running):
-            return Plan(preempted=list(running)[-1])
-        plan = Plan(self._next_adapter(running or list(itertools.islice(waiting, 1))))
-        self._share_rows(plan, running, self._admit(plan, running, waiting), len(waiting), row_limit)
+            return Plan(preempted=list(fetching or running)[-1])
+        plan = Plan(self._next_adapter(running))
+        newcomers = self._admit(plan, running, fetching, waiting)
+        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit)
         if plan.probe or plan.failure:
             plan.rows.clear()
         else:
@@ -94,6 +105,8 @@ class Batcher:
             reserve = budget // 4
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
             sequence = request.sequence
+            if not running and request is plan.admitted[0]:
+                plan.adapter = request.adapter
             if request.adapter is not plan.adapter:
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
@@ -115,30 +128,58 @@ class Batcher:
             elif sequence.computed == len(sequence.tokens):
                 plan.complete.append(request)
 
-    def _admit(self, plan: Plan, running: Collection[Request], waiting: Collection[Request]) -> Iterator[Request]:
-        """Yields waiting requests as it gives them pages. It passes over those that gain by waiting."""
+    def _admit(self, plan: Plan, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
+        """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""
+        cache, limit, active = self._cache, self._options.max_batch_size, [request.sequence for request in running]
+        for request in fetching:
+            try:
+                if len(active) < limit and cache.finish_fetch(request.sequence):
+                    yield self._start(request, plan, active)
+            except CacheChanged:
+                plan.missed.append(request)
+            except Exception as error:
+                plan.failure = request, error
+                return
+        if not plan.missed and len(active) < limit:  # one that has missed goes back to the head of the queue first
+            yield from self._admit_waiting(plan, active, waiting)
+
+    def _admit_waiting(self, plan: Plan, active: list[SequenceState], waiting: Queue) -> Iterator[Request]:
+        """Give waiting requests pages, oldest first. Those that wait for storage or gain by waiting are passed over."""
         cache, limit = self._cache, self._options.max_batch_size
-        if len(running) >= limit:
-            return
-        active, ahead = [request.sequence for request in running], list(itertools.islice(waiting, 2 * limit))
-        for index, request in enumerate(ahead[: limit - len(running)]):
-            sequence, behind = request.sequence, [other.sequence for other in ahead[index + 1 : index + limit]]
-            while not self._is_being_computed(sequence, match := cache.look_up(sequence), active):
+        ahead, passed = list(itertools.islice(waiting, LOOKAHEAD + 2 * limit)), 0
+        for index, request in enumerate(ahead):
+            if len(active) + passed >= limit:
+                return
+            sequence = request.sequence
+            if cache.waits_for_storage(sequence):
+                continue
+            while True:
+                match, admitted = cache.look_up(sequence), None
+                if cache.is_being_fetched(sequence, match) or self._is_being_computed(sequence, match, active):
+                    break
+                behind = [other.sequence for other in ahead[index + 1 : index + limit]]
                 try:
                     # A spare page for each running request keeps a newcomer from being preempted at once.
                     admitted = cache.admit(sequence, match, len(active), behind)
+                    break
                 except CacheChanged:
                     continue
                 except Exception as error:
                     plan.failure = request, error
                     return
-                if admitted:
-                    active.append(sequence)
-                    plan.admitted.append(request)
-                    yield request
-                elif not (cache.overflows(sequence) and any(other.overflow for other in active)):
-                    return  # but shorter requests need not wait behind one that waits for another's overflow
-                break
+            if admitted and cache.fetching(sequence):
+                plan.fetching.append(request)
+            elif admitted:
+                yield self._start(request, plan, active)
+            elif admitted is None or (cache.overflows(sequence) and any(other.overflow for other in active)):
+                passed += 1  # it waits for another request, and those behind it need not
+            else:
+                return
+
+    def _start(self, request: Request, plan: Plan, active: list[SequenceState]) -> Request:
+        active.append(request.sequence)
+        plan.admitted.append(request)
+        return request
 
     def _is_being_computed(self, sequence: SequenceState, match: Match, active: list[SequenceState]) -> bool:
         """Whether a running sequence is about to publish more of this one's prefix."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -36,8 +38,9 @@ class Scheduler:
     ) -> None:
         self.runner, self.cache, config = runner, cache, options.speculative_config
         self.speculator = Speculator(runner.spec, cache, draft_model, config.draft_k) if config else None
-        # Both are ordered sets, with the oldest request first.
+        # The queues are ordered sets, with the oldest request first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.fetching: dict[Request, None] = {}  # they hold pages, which a storage tier has yet to fill
         self.running: dict[Request, None] = {}
         self.adapters: dict[str, Adapter] = {}
         self._used_adapters: set[Adapter] = set()  # those that the runner may refer to
@@ -46,11 +49,12 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running or self.cache.store.busy)
+        return bool(self.waiting or self.fetching or self.running or self.cache.store.busy)
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Plan, run and commit. False if there was nothing to do but to wait for storage."""
         self._check_weights()
-        plan = self._batcher.next_step(self.running, self.waiting, self._pressure.rows)
+        plan = self._batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows)
         self._update_queues(plan)
         if plan.probe:
             self._run_probe(*plan.probe)
@@ -59,11 +63,14 @@ class Scheduler:
                 if self.speculator:
                     plan.rows |= self.speculator.draft(plan.rows, self._pressure.rows - plan.row_count)
                 requests, step = plan.to_step()
-                result = self.runner.launch(step).wait()
+                started, result = time.perf_counter(), self.runner.launch(step).wait()
+                if len(result.norms) > len(result.choices):
+                    self.cache.patience.note_prefill(len(result.norms), time.perf_counter() - started)
                 self._commit(requests, step, result)
                 self._pressure.succeeded()
         self._drop_unloaded_adapters()
-        self.cache.poll(idle=not (self.running or self.waiting))
+        self.cache.poll()
+        return not plan.is_empty or self.cache.has_fetched
 
     def submit(self, requests: Iterable[Request]) -> None:
         self.waiting.update(dict.fromkeys(requests))
@@ -79,22 +86,22 @@ class Scheduler:
         else:
             self.adapters.pop(name, None)
 
-    def flush(self) -> None:
-        """Publish all that has been computed, and wait for the storage tiers."""
+    def flush(self) -> list[Future[None]]:
+        """Publish all that has been computed. Returns what tells when the storage tiers have written it."""
         for request in self.running:
             self.cache.publish(request.sequence)
-        for tier in self.cache.store.storage_tiers:
-            tier.flush()
+        return [tier.flush() for tier in self.cache.store.storage_tiers]
 
-    def reset(self) -> None:
-        self.cache.reset()
+    def reset(self) -> list[Future[None]]:
         if self.speculator:
             self.speculator.source.reset()
+        return self.cache.reset()
 
-    def close(self) -> None:
-        for request in [*self.running, *self.waiting]:
+    def close(self) -> list[Future[None]]:
+        """Cancel every request, and flush."""
+        for request in [*self.running, *self.fetching, *self.waiting]:
             self.cancel(request)
-        self.flush()
+        return self.flush()
 
     def free(self) -> None:
         """Let go of all memory now, since a traceback that a caller keeps could hold it for good."""
@@ -110,12 +117,16 @@ class Scheduler:
             raise RuntimeError("the model's weights have changed, and some of the engine's are copies: make a new one")
         self._complain("weights", "the model's weights have changed, so what was cached before is no longer used")
         self.cache.start_afresh()
-        for request in reversed(list(self.running)):
+        for request in reversed([*self.running, *self.fetching]):
             self._preempt(request)
 
     def _update_queues(self, plan: Plan) -> None:
         for request in plan.admitted:
-            self.running[request] = self.waiting.pop(request)
+            self.running[request] = (self.fetching if request in self.fetching else self.waiting).pop(request)
+        for request in plan.fetching:
+            self.fetching[request] = self.waiting.pop(request)
+        for request in reversed(plan.missed):
+            self._preempt(request)
         for request in plan.complete:
             self._prompt_read(request)
         if plan.preempted:
@@ -219,8 +230,9 @@ class Scheduler:
         if (pages := self._pressure.failed(rows, before)) is None:
             return False
         self.cache.counts["out_of_memory_retries"] += 1
-        for request in reversed(list(self.running)):
-            if pages < before or request.sequence.computed == len(request.sequence.tokens):  # its logits are lost
+        for request in reversed([*self.running, *self.fetching]):
+            lost_logits = request.sequence.computed == len(request.sequence.tokens)
+            if pages < before or lost_logits or request in self.fetching:
                 self._preempt(request)
         if pages < before:
             self.cache.shrink(pages)
@@ -236,6 +248,8 @@ class Scheduler:
 
     def _leave(self, request: Request, publish: bool) -> None:
         self.waiting.pop(request, None)
+        self.fetching.pop(request, None)
+        self.cache.abandon(request.sequence)
         if request in self.running:
             del self.running[request]
             self.cache.release(request.sequence, publish=publish, finished=request.finish_reason is not None)
@@ -255,7 +269,7 @@ class Scheduler:
 
     def _drop_unloaded_adapters(self) -> None:
         if unloaded := self._used_adapters.difference(self.adapters.values()):
-            unloaded.difference_update(request.adapter for request in [*self.running, *self.waiting])
+            unloaded.difference_update(request.adapter for request in [*self.running, *self.fetching, *self.waiting])
         if unloaded:
             self._used_adapters -= unloaded
             for adapter in unloaded:

@@ -70,7 +70,6 @@ def cache_stats(cache: CacheManager) -> dict[str, float]:
         "host_bytes": store.host.arena.used,
         "disk_chunks": 0,
         "disk_bytes": 0,
-        **{name: value for tier in store.storage_tiers for name, value in tier.stats().items()},
         "evictions": store.evictions,
         "hit_rate": (hits + near) / lookups,
         "exact_hit_rate": hits / lookups,

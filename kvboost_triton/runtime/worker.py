@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import logging
 import os
@@ -19,16 +20,22 @@ from kvboost_triton.runtime.scheduler import Scheduler
 
 T = TypeVar("T")
 Job = Callable[[Scheduler], Any]
+Inbox = queue.SimpleQueue[Job | None]  # it is re-entrant, as it must be: garbage collection can call close() anywhere
+TICK_SECONDS = 0.01  # how often deadlines are looked at, while all that is left to do waits for storage
 # On a lost device, freeing a tensor that a second stream has used aborts the process. So these are never freed.
 _ABANDONED: list[Scheduler] = []
+
+
+def wake(inbox: Inbox) -> None:
+    """Make the worker take a turn, if it is waiting."""
+    inbox.put(lambda scheduler: None)
 
 
 class Worker:
     """Runs jobs from other threads between steps, in the order that they were posted."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        # SimpleQueue is re-entrant, as it must be: garbage collection can call close() anywhere.
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def __init__(self, scheduler: Scheduler, inbox: Inbox) -> None:
+        self._inbox = inbox
         self._ended: Future[None] = Future()
         self._pending: set[Callable[[Exception], None]] = set()  # how to tell each waiting caller of the end
         self._lock = threading.Lock()
@@ -55,6 +62,13 @@ class Worker:
         self._inbox.put(lambda scheduler: answer.set_result(job(scheduler)))
         return answer.result()
 
+    def wait_for(self, job: Callable[[Scheduler], list[Future[None]]]) -> None:
+        """Run a job, and then wait in this thread for what it has started, or for the engine's end."""
+        for outcome in self.call(job):
+            concurrent.futures.wait([outcome, self._ended], return_when=concurrent.futures.FIRST_COMPLETED)
+            if not outcome.done():
+                raise self._why_ended()
+
     def close(self) -> None:
         """Cancel what is under way, and wait for the thread."""
         self._inbox.put(None)
@@ -80,9 +94,13 @@ class Worker:
         failure = None
         try:
             with devices.using(scheduler.runner.spec.device), torch.inference_mode():
-                while self._read_inbox(scheduler):
+                working = False
+                while self._read_inbox(scheduler, working):
+                    working = scheduler.step()
+                flushed = scheduler.close()
+                while not all(outcome.done() for outcome in flushed):
                     scheduler.step()
-                scheduler.close()
+                    concurrent.futures.wait(flushed, TICK_SECONDS / 10)
         except BaseException as error:  # nobody may be left waiting, whatever it was
             failure = error
         if failure and devices.is_lost(scheduler.runner.spec.device):
@@ -101,10 +119,13 @@ class Worker:
         for fail in self._pending.copy():
             fail(self._why_ended())
 
-    def _read_inbox(self, scheduler: Scheduler) -> bool:
-        """Run the jobs that have come, waiting for one if there is no other work. False once closed."""
-        for _ in range(self._inbox.qsize() if scheduler.busy else max(1, self._inbox.qsize())):
-            job = self._inbox.get()
+    def _read_inbox(self, scheduler: Scheduler, working: bool) -> bool:
+        """Run the jobs that have come, waiting for one if the scheduler has nothing to do. False once closed."""
+        for _ in range(self._inbox.qsize() if working else max(1, self._inbox.qsize())):
+            try:
+                job = self._inbox.get(timeout=TICK_SECONDS if scheduler.busy else None)
+            except queue.Empty:
+                break
             if job is None:
                 return False
             job(scheduler)

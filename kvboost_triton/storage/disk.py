@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Carrier, Lost
+from kvboost_triton.cache.tier import Carrier, Lost, finished
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed
@@ -24,39 +25,80 @@ from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Header
 from kvboost_triton.storage.disk_catalogue import Catalogue
 from kvboost_triton.storage.disk_folder import UNFINISHED, Folder
-from kvboost_triton.storage.writer import WriteBehind
+from kvboost_triton.storage.disk_reader import Changes, FolderReader
+from kvboost_triton.storage.threads import Background, Wake
+from kvboost_triton.storage.writer import WriteBehind, Writing
 
 RETRY_SECONDS = 30  # after a write has failed
+MOST_BACKLOG_BYTES = 1 << 30  # past which even a chunk that is leaving the pool is not taken
+CHANGES_A_POLL = 128  # files, so that no poll holds up the next step for long
+READERS = 2
 
 
 class DiskTier:
-    """A `StorageTier` of one file for each chunk. When its backlog is full, a chunk that leaves the pool waits."""
+    """A `StorageTier` of one file for each chunk."""
 
     name = "disk"
 
-    def __init__(self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost) -> None:
+    def __init__(
+        self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
+    ) -> None:
         self.folder = Folder(Path(options.disk_cache_dir or "").expanduser().absolute(), options.disk_cache_bytes)
-        self._complain = Complaints()
-        self._removals: deque[tuple[list[str], Future[None]]] = deque()
-        self._paused_until = 0.0
+        self._complain, self._wake, self._paused_until = Complaints(), wake, 0.0
+        self._files = FolderReader(self.folder, model, carrier.layout, self._complain)
+        self.catalogue = Catalogue(index, lost, self._files.name_of)
+        self._scans: deque[tuple[Future[Changes], Future[None]]] = deque()  # each with what tells that it is entered
+        self._scanner, self._readers = Background("kvboost-scan", wake), Background("kvboost-read", wake, READERS)
+        self._writer = WriteBehind(Background("kvboost-disk", wake), model, carrier, options.block_size, self._write)
         try:
             if self.folder.prepare():
                 self._complain("unfinished", f"removed {self.folder.path / UNFINISHED}, an interrupted write")
         except OSError as error:
             self._pause(error)
-        self.catalogue = Catalogue(self.folder, model, carrier.layout, index, lost, self._complain)
-        self._writer = WriteBehind("kvboost-disk", model, carrier, options.block_size, self._write)
-        self._remove_doomed()
+        self._enter(self._files.scan(), math.inf)
+        if self._files.holds_only_other_models():
+            self._complain(
+                "model",
+                f"{self.folder.path} holds no cache for this model yet: its files are for other weights, "
+                "or another config, dtype, kv_cache_bits or chunk_size",
+            )
+        self.commit()
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self.catalogue
 
     @property
     def busy(self) -> bool:
-        return bool(self._writer.queued)
+        return self._writer.busy or bool(self._scans)
+
+    @property
+    def congested(self) -> bool:
+        return self._writer.full and bool(self._writer.queued)
 
     def stats(self) -> dict[str, int]:
         return {"disk_chunks": len(self.catalogue), "disk_bytes": self.folder.ledger()[0]}
+
+    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Future[None]:
+        """Start taking in all that other processes have written or evicted. A scan that has not begun is shared."""
+        if not self._scans or self._scans[-1][0].running() or self._scans[-1][0].done():
+            self._scans.append((self._scanner.submit(self._files.scan), Future()))
+        return self._scans[-1][1]
+
+    def read(self, chunks: Sequence[Chunk]) -> Future[list[Packed | None]]:
+        """Start reading files. The bytes of one that is still to be written are at hand."""
+        at_hand = [self._writer.unwritten.get(chunk) for chunk in chunks]
+        on_disk = [chunk for chunk, packed in zip(chunks, at_hand, strict=True) if packed is None]
+
+        def read() -> list[Packed | None]:
+            found = iter(self._files.read(on_disk) if on_disk else ())
+            return [packed or next(found) for packed in at_hand]
+
+        return self._readers.submit(read) if on_disk else finished(read())
+
+    def lose(self, chunk: Chunk) -> None:
+        self._files.known.discard(name := self._files.name_of(chunk))  # another process may put a better one there
+        self.catalogue.forget_orphan(name)  # as it is, if its parent was lost first
+        self.catalogue.lose(chunk)
 
     def published(self, chunk: Chunk) -> None:
         """Queue a chunk, after those of its ancestors whose files have been evicted: it is of no use without them."""
@@ -67,42 +109,27 @@ class DiskTier:
             chunk = chunk.parent
         self._writer.add(reversed(missing))
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool, again: bool) -> None:
-        """Take in all that other processes have written, and let go of what has been evicted."""
-        self._remove_doomed()
-        self._reap()
-        coming = {self.catalogue.name_of(write.chunk) for write in self._writer.writing}
-        self.catalogue.refresh(coming, going={name for names, _ in self._removals for name in names})
-        self._remove_doomed()
+    def poll(self) -> None:
+        self._writer.poll(self._written, self.put, self.commit)
+        while self._scans and self._scans[0][0].done():
+            if not self._enter(self._scans[0][0].result(), CHANGES_A_POLL):
+                return self._wake()
+            self._scans.popleft()[1].set_result(None)
+            self._wake()
 
-    def poll(self, idle: bool) -> None:
-        if idle and self.busy:
-            self._writer.wait()
-        self._reap()
-        while self._writer.queued and not self._writer.full:
-            self.put(next(iter(self._writer.queued)))
-        self.commit()
-
-    def flush(self) -> None:
-        while self._writer.queued or self._writer.writing:
-            self._wait()
-            self.poll(idle=False)
-        self._remove_doomed()
-        self._writer.thread.submit(lambda: None).result()
-        self._reap()
+    def flush(self) -> Future[None]:
+        return self._writer.flush()
 
     def close(self) -> None:
-        self._writer.thread.close()
+        for threads in self._scanner, self._readers, self._writer.thread:
+            threads.close()
 
     def put(self, chunk: Chunk) -> None:
         if not self._writer.take(chunk) or not chunk.pages or time.monotonic() < self._paused_until:
             return
-        if self._writer.full:
-            self.commit()
-            while self._writer.full:
-                self._wait()
-            if not chunk.pages:  # it went with an ancestor whose write failed
-                return
+        if self._writer.backlog >= MOST_BACKLOG_BYTES:
+            self._complain("slow", f"the disk cache in {self.folder.path} cannot keep up, so some text is not kept")
+            return
         try:
             self._writer.stage(chunk)
         except RuntimeError as error:
@@ -111,16 +138,9 @@ class DiskTier:
             self.catalogue.add(chunk)
 
     def commit(self) -> None:
-        self._remove_doomed()
+        if names := [self._files.doomed.popleft() for _ in range(len(self._files.doomed))]:
+            self._writer.thread.submit(functools.partial(self._remove, lambda: names))
         self._writer.commit()
-
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
-        wanted = set(chunks)
-        while any(write.chunk in wanted for write in self._writer.writing):
-            self._wait()
-        found = self.catalogue.read(chunks)
-        self._remove_doomed()
-        return found
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
         """Mark files as used, each later than its children, so that those are evicted first."""
@@ -130,7 +150,7 @@ class DiskTier:
                 family[chunk], chunk.used_ns = None, now - 1000 * chunk.depth
                 chunk = chunk.parent
         self._writer.add(chunk for chunk in family if chunk.pages and chunk not in self)
-        if times := {self.catalogue.name_of(chunk): chunk.used_ns for chunk in family if chunk in self}:
+        if times := {self._files.name_of(chunk): chunk.used_ns for chunk in family if chunk in self}:
             self._writer.thread.submit(functools.partial(self.folder.touch, times))
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
@@ -138,41 +158,56 @@ class DiskTier:
         if chunk in self:
             self.catalogue.drop(chunk, keep=not erase)
             if erase:
-                self.catalogue.doomed.append(self.catalogue.name_of(chunk))
+                self._files.doomed.append(self._files.name_of(chunk))
 
-    def erase_all(self) -> None:
-        """Remove every file of this model, also those that are not in the index."""
-        self.flush()
-        self.catalogue.doom_all()
-        self.flush()
+    def erase_all(self) -> Future[None]:
+        """Start removing every file of this model, also those that are not in the index."""
+        self.catalogue.forget_orphans()
+        every_file = functools.partial(self.folder.names, self._files.prefix)
+        return self._writer.thread.submit(functools.partial(self._remove, every_file))
 
-    def _remove_doomed(self) -> None:
-        names, self.catalogue.doomed = self.catalogue.doomed, []
-        if names:
-            self._removals.append((names, self._writer.thread.submit(functools.partial(self.folder.remove, names))))
+    def _enter(self, changes: Changes, most: float) -> bool:
+        """Take so many changes out of a scan's, and into the catalogue. False if some are left."""
+        while changes.gone and (most := most - 1) >= 0:
+            name = changes.gone.pop()
+            self.catalogue.forget_orphan(name)
+            if (chunk := self.catalogue.linked(name)) and not self._is_coming_back(chunk):
+                self.catalogue.lose(chunk)
+        while changes.new and (most := most - 1) >= 0:
+            header = changes.new.pop()
+            if self._files.name_of(chunk := header.chunk()) in self._files.known:  # or it has been removed since
+                self.catalogue.enter(header, chunk)
+        return not (changes.gone or changes.new)
+
+    def _is_coming_back(self, chunk: Chunk) -> bool:
+        """Whether a file that a scan has missed is being written again, or has been since."""
+        return chunk in self._writer.unwritten or self._files.name_of(chunk) in self._files.known
 
     def _write(self, chunk: Chunk, header: Header, kv: NDArray[np.uint8]) -> bool:
         if time.monotonic() < self._paused_until:
             return False
+        name = self._files.name_of(chunk)
         try:
-            return self.folder.write(self.catalogue.name_of(chunk), chunkfile.encode(header, kv), chunk.used_ns)
+            if written := self.folder.write(name, chunkfile.encode(header, kv), chunk.used_ns):
+                self._files.known.add(name)
+            return written
         except OSError as error:
             self._pause(error)
             return False
 
-    def _wait(self) -> None:
-        self._writer.wait()
-        self._reap()
+    def _written(self, write: Writing) -> None:
+        if (error := write.written.exception()) and not isinstance(error, torch.OutOfMemoryError):
+            self._pause(error)
+        if error or not write.written.result():
+            self.catalogue.lose(write.chunk)
 
-    def _reap(self) -> None:
-        while self._removals and self._removals[0][1].done():
-            if error := self._removals.popleft()[1].exception():
-                self._complain("write", f"cannot remove files from the disk cache in {self.folder.path}: {error}")
-        for chunk, _, written in self._writer.reap():
-            if (error := written.exception()) and not isinstance(error, torch.OutOfMemoryError):
-                self._pause(error)
-            if error or not written.result():
-                self.catalogue.lose(chunk)
+    def _remove(self, find: Callable[[], list[str]]) -> None:
+        try:
+            if names := find():
+                self.folder.remove(names)
+                self._files.known.difference_update(names)
+        except OSError as error:
+            self._complain("write", f"cannot remove files from the disk cache in {self.folder.path}: {error}")
 
     def _pause(self, error: BaseException) -> None:
         self._paused_until = time.monotonic() + RETRY_SECONDS

@@ -51,6 +51,10 @@ class Folder:
         self._known_changes = self.ledger()[1]  # a writer raises it after its rename, so no file slips through
         return set(os.listdir(self.path)) - {LOCK, LEDGER, UNFINISHED}  # noqa: PTH208
 
+    def names(self, prefix: str) -> list[str]:
+        """The chunk files whose names begin so."""
+        return [path.name for path in self.path.glob(f"{prefix}*") if CHUNK_NAME.fullmatch(path.name)]
+
     def write(self, name: str, data: bytes, used_ns: int) -> bool:
         """Add a file. False if there is no room without evicting files that were used later."""
         target, unfinished = self.path / name, self.path / UNFINISHED

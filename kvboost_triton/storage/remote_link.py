@@ -11,9 +11,10 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from kvboost_triton.complaints import Complaints
-from kvboost_triton.storage.writer import Background
+from kvboost_triton.storage.threads import Background
 
 SOCKET_SECONDS = 3
+READERS = 4  # lookups and reads at a time
 RETRY_SECONDS, LONGEST_PAUSE = 2, 120
 PING_SECONDS = 0.1  # a lookup is several round trips
 
@@ -40,8 +41,8 @@ class Link:
             ) from None
         queried = [value for name, values in parse_qs(parts.query).items() if "password" in name for value in values]
         self._secrets = [secret for secret in (parts.password, unquote(parts.password or ""), *queried) if secret]
-        self._refusal, self._ttl = redis.ResponseError, seconds_to_live
-        self._reader, self._complain = Background("kvboost-remote-reader"), Complaints()
+        self._refusal, self._unauthorised, self._ttl = redis.ResponseError, redis.AuthenticationError, seconds_to_live
+        self._reader, self._complain = Background("kvboost-remote-link", threads=READERS + 1), Complaints()
         self._down, self._closed = threading.Lock(), threading.Event()
         self._no_writes_until, self.outages = 0.0, 0
         self._pause, self._back_at = float(RETRY_SECONDS), -math.inf
@@ -94,7 +95,10 @@ class Link:
     def _fail(self, error: Exception) -> None:
         if not self._closed.is_set() and self._down.acquire(blocking=False):
             self.outages += 1
-            self._warn("cannot be used, and is left out until it can", error)
+            if isinstance(error, self._unauthorised):
+                self._warn(f"cannot be used: the password is {'wrong' if self._secrets else 'missing'}", error)
+            else:
+                self._warn("cannot be used, and is left out until it can", error)
             self._reader.submit(self._revive)
 
     def _revive(self) -> None:

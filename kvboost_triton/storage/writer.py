@@ -1,14 +1,14 @@
-"""The threads that the storage tiers hand their work to, and the queue of chunks to write."""
+"""The queue of chunks that a storage tier writes behind the scheduler's back."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
-import queue
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import math
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,33 +19,12 @@ from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
 from kvboost_triton.packing import Packed, Parcel
 from kvboost_triton.storage.chunkfile import Header
+from kvboost_triton.storage.threads import Background
 
-BACKLOG_BYTES = 128 << 20  # the most that waits in host memory for a tier's writer
+BACKLOG_BYTES = 128 << 20  # of host memory, past which chunks that can stay in the pool wait there
+STAGED_A_POLL = 256  # chunks, so that no poll holds up the next step for long
 
 Write = Callable[[Chunk, Header, NDArray[np.uint8]], bool]  # stores a chunk's KV, and says whether it has
-
-
-class Background:
-    """A thread that runs jobs in order. Unlike an executor's, it still takes them while the program exits."""
-
-    def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
-
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        self._jobs.put((future := Future[Any](), job))
-        return future
-
-    def close(self) -> None:
-        self._jobs.put(None)
-
-    def _serve(self) -> None:
-        while entry := self._jobs.get():
-            try:
-                entry[0].set_result(entry[1]())
-            except Exception as error:
-                entry[0].set_exception(error)
-            del entry  # it holds the chunk's bytes
 
 
 class Writing(NamedTuple):
@@ -54,20 +33,34 @@ class Writing(NamedTuple):
     written: Future[bool]
 
 
+@dataclass
+class _Flush:
+    deadline: float
+    rounds: int = 2  # a write that ends in the first may queue its chunk again
+    queued: list[Chunk] = field(default_factory=list)
+    barrier: Future[None] | None = None  # a job behind all the writes of this round
+    done: Future[None] = field(default_factory=Future)
+
+
 class WriteBehind:
     """Takes chunks from the pool to a tier's thread: first queued, then staged in host memory, then written."""
 
-    def __init__(self, name: str, model: bytes, carrier: Carrier, page_size: int, write: Write) -> None:
-        self.thread = Background(name)
-        self.queued: dict[Chunk, None] = {}  # an ordered set of chunks that are still only in the pool
-        self.writing: deque[Writing] = deque()
+    def __init__(self, thread: Background, model: bytes, carrier: Carrier, page_size: int, write: Write) -> None:
+        self.thread, self.backlog = thread, 0
+        self.queued: OrderedDict[Chunk, None] = OrderedDict()  # chunks that are still only in the pool
+        self.unwritten: dict[Chunk, Packed] = {}  # the bytes of those that are with the thread
         self._model, self._carrier, self._page_size, self._write = model, carrier, page_size, write
         self._staged: list[tuple[Chunk, Header, Parcel]] = []
-        self._backlog = 0
+        self._writing: deque[Writing] = deque()
+        self._flushes: list[_Flush] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queued or self._flushes)
 
     @property
     def full(self) -> bool:
-        return self._backlog >= BACKLOG_BYTES
+        return self.backlog >= BACKLOG_BYTES
 
     def add(self, chunks: Iterable[Chunk]) -> None:
         self.queued.update(dict.fromkeys(chunks))
@@ -82,13 +75,17 @@ class WriteBehind:
         kv = devices.briefly_pinned(layout.size(len(chunk.tokens), whole), self._carrier.device)
         parcel = outgoing(chunk, Packed([kv], whole), self._page_size)
         self._staged.append((chunk, Header.of(self._model, chunk, whole), parcel))
-        self._backlog += len(kv)
+        self.backlog += len(kv)
 
     def commit(self) -> list[Chunk]:
         """Start copying the staged chunks out of the pool, and hand them to the thread. Returns them."""
-        staged, self._staged, saved = self._staged, [], Future[devices.Event]()
+        staged, self._staged = self._staged, []
+        if not staged:
+            return []
+        saved = Future[devices.Event]()
         try:
-            saved.set_result(self._carrier.save([parcel for *_, parcel in staged]) if staged else None)
+            saved.set_result(self._carrier.save([parcel for *_, parcel in staged]))
+            self.unwritten.update((chunk, parcel.packed) for chunk, _, parcel in staged)
         except RuntimeError as error:
             saved.set_exception(error)
         for chunk, header, parcel in staged:
@@ -97,18 +94,41 @@ class WriteBehind:
         return [chunk for chunk, *_ in staged]
 
     def submit(self, chunk: Chunk, job: Callable[[], bool], size: int = 0) -> None:
-        """Give the thread a job for a chunk, whose outcome `reap` will report."""
-        self.writing.append(Writing(chunk, size, self.thread.submit(job)))
+        """Give the thread a job for a chunk, whose outcome `poll` will report."""
+        self._writing.append(Writing(chunk, size, self.thread.submit(job)))
 
-    def wait(self, seconds: float | None = None) -> None:
-        """Wait for the oldest write."""
-        concurrent.futures.wait([self.writing[0].written] if self.writing else [], seconds)
+    def flush(self, seconds: float = math.inf) -> Future[None]:
+        """Returns what tells when the chunks queued so far are written, or so many seconds have passed."""
+        self._flushes.append(_Flush(time.monotonic() + seconds, queued=list(self.queued)))
+        return self._flushes[-1].done
 
-    def reap(self) -> Iterator[Writing]:
-        """Yields the writes that have ended, and frees their share of the backlog."""
-        while self.writing and self.writing[0].written.done():
-            self._backlog -= self.writing[0].size
-            yield self.writing.popleft()
+    def poll(self, ended: Callable[[Writing], None], put: Callable[[Chunk], None], commit: Callable[[], None]) -> None:
+        """Report the writes that have ended, and offer the tier more chunks while the backlog has room."""
+        passed = [flush for flush in self._flushes if flush.barrier and flush.barrier.done()]
+        while self._writing and self._writing[0].written.done():
+            write = self._writing.popleft()
+            self.backlog -= write.size
+            self.unwritten.pop(write.chunk, None)
+            ended(write)
+        for flush in passed:
+            flush.rounds, flush.queued, flush.barrier = flush.rounds - 1, list(self.queued), None
+        for _ in range(STAGED_A_POLL):
+            if self.full or not self.queued:
+                break
+            put(next(iter(self.queued)))
+        commit()
+        self._flushes = [flush for flush in self._flushes if not self._advance(flush)]
+
+    def _advance(self, flush: _Flush) -> bool:
+        """Take a flush as far as it can go. True once it is over."""
+        if not flush.rounds or time.monotonic() > flush.deadline:
+            flush.done.set_result(None)
+            return True
+        while flush.queued and flush.queued[-1] not in self.queued:
+            flush.queued.pop()
+        if not flush.queued and flush.barrier is None:
+            flush.barrier = self.thread.submit(lambda: None)
+        return False
 
     def _write_once_saved(self, chunk: Chunk, header: Header, kv: NDArray[np.uint8], saved: Future[Any]) -> bool:
         self._carrier.wait(saved.result())

@@ -77,10 +77,10 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
     assert prepare(pretrained.Loaded(model), EngineOptions(num_blocks=1)).statuses[3].state == "0 of 4"
     runner = unfused(model, dtype="bfloat16")
-    identity = identify(runner, 128)
+    identity = identify(runner, 128)()
     assert merging.merge(runner.model.module, tiny.DEVICE, (), streams=False).state == "4 of 4"
     assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs"
-    assert identify(runner, 128) == identity
+    assert identify(runner, 128)() == identity
     assert (
         [type(module) for module in model.modules()],
         [weight.data_ptr() for weight in model.parameters()],

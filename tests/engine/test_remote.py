@@ -14,8 +14,8 @@ import safetensors.numpy
 from bench.inside import Inside
 from bench.remote import PROGRAM, cache_server
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.storage import remote
 from kvboost_triton.storage import remote_link as link
+from kvboost_triton.storage import remote_reader
 from tests import samples, tiny
 
 redis = pytest.importorskip("redis")
@@ -36,7 +36,7 @@ class Shared:
 @pytest.fixture
 def shared(monkeypatch):
     monkeypatch.setattr(link, "RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(remote, "WAIT_SECONDS", 20)  # so that a busy machine is not taken for a slow server
+    monkeypatch.setattr(remote_reader, "WAIT_SECONDS", 20)  # so that a busy machine is not taken for a slow server
     with cache_server("--requirepass", PASSWORD) as started, (server := Shared(*started)).client:
         yield server
 
@@ -135,7 +135,7 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
     engine = replica()
     shared.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be used") as caught:
-        patch.setattr(remote, "WAIT_SECONDS", 0.1)
+        patch.setattr(remote_reader, "WAIT_SECONDS", 0.1)
         for seed in range(4):
             tiny.assert_as_hf(engine.generate(prompt := tiny.tokens(60, 50 + seed), 2), llama, prompt, 2)
         engine.flush()
@@ -209,7 +209,7 @@ def test_entries_of_format_version_1_are_still_found(shared):
 def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
     engine, pings, execute = replica(), [], redis.Redis.execute_command
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="took too long"):
-        patch.setattr(remote, "WAIT_SECONDS", 0.1)
+        patch.setattr(remote_reader, "WAIT_SECONDS", 0.1)
         patch.setattr(
             redis.Redis,
             "execute_command",

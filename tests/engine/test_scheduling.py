@@ -254,7 +254,7 @@ def test_planning_runs_no_forward_pass(engine):
     engine.warm(tiny.tokens(100, 1))
     inside, request = Inside(engine), Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
     with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
-        plan = inside.call(lambda: inside.scheduler._batcher.next_step({}, {request: None}, 1000))
+        plan = inside.call(lambda: inside.scheduler._batcher.next_step({}, {}, {request: None}, 1000))
     assert (plan.admitted, plan.probe[0], plan.rows, plan.failure) == ([request], request, {}, None)
     inside.call(lambda: inside.cache.release(request.sequence))
 

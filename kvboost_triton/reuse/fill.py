@@ -1,0 +1,89 @@
+"""Works out how a sequence's pages are to be filled: what is shared, what is copied, and how exact that leaves it."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvboost_triton.batch import Ints
+from kvboost_triton.cache.chunk import Chunk, Provenance
+from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix, PublishCursor
+from kvboost_triton.cache.windows import Span
+from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.reuse.fetch import CacheChanged, ChunkSlice
+from kvboost_triton.reuse.revisits import History
+from kvboost_triton.reuse.sequence import Admission, Namespace, SequenceState
+from kvboost_triton.reuse.spans import SpanFinder
+
+
+class Match(NamedTuple):
+    """What the cache has of a sequence's start."""
+
+    namespace: Namespace
+    prefix: Prefix
+
+
+class FillPlanner:
+    def __init__(self, store: ChunkStore, spans: SpanFinder, moves_keys: bool) -> None:
+        self._store, self._spans, self._moves_keys = store, spans, moves_keys
+
+    def plan(
+        self,
+        sequence: SequenceState,
+        match: Match,
+        table: Ints,
+        overflow: Overflow | None,
+        waiting: Sequence[SequenceState],
+    ) -> tuple[Admission, list[ChunkSlice]]:
+        """Complete the page table. Returns what the sequence starts from, and the slices to copy in."""
+        (namespace, prefix), store = match, self._store
+        resident = overflow.start if overflow else len(table) * self._store.page_size
+        unshared = (chunk for chunk in prefix.chunks if not chunk.pages or chunk.start >= resident)
+        slices = [ChunkSlice(chunk, chunk.start, 0, min(chunk.stop, prefix.length) - chunk.start) for chunk in unshared]
+        quantised = {chunk: chunk.quantised_tokens for chunk in prefix.chunks if chunk.quantised_tokens}
+        store.touch(prefix.chunks)
+        spans, history = self._allocate(sequence, match, table, waiting, moves=overflow is None)
+        quantised |= {part.chunk: store.quantised_tokens(part.chunk) for part in slices}
+
+        cursor = PublishCursor(namespace.root, long_rope=namespace.long_rope)
+        if not any(part.origin < resident for part in slices):
+            cursor.published = prefix.length
+        if not slices and prefix.length >= store.chunk_size:
+            cursor.tip = prefix.chunks[prefix.length // store.chunk_size - 1]
+        ends = (min(chunk.start + count, prefix.length) for chunk, count in quantised.items() if count)
+        cursor.quantised_until = max(ends, default=0)
+        least = Provenance.QUANTISED if cursor.quantised_until else Provenance.EXACT
+        cursor.provenance = max([least, *(chunk.provenance for chunk in prefix.chunks)])
+        cursor.limit = spans[0].start if spans else resident if overflow else NO_LIMIT
+        if cursor.provenance and sequence.stays_exact:  # making room has packed some of the prefix
+            raise CacheChanged
+        moved = [ChunkSlice(*piece) for span in spans for piece in span.pieces()]
+        pages = array("i", table[: resident // self._store.page_size].tobytes())
+        return Admission(namespace, pages, prefix.length, cursor, spans, history, overflow), slices + moved
+
+    def _allocate(
+        self, sequence: SequenceState, match: Match, table: Ints, waiting: Sequence[SequenceState], moves: bool
+    ) -> tuple[list[Span], History]:
+        """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
+
+        def find() -> tuple[list[Span], History]:
+            if moves and self._moves_keys:
+                spans, history = self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting)
+                return [span for span in spans if not sequence.skips_storage or self._is_in_memory(span)], history
+            return [], History()
+
+        (spans, history), pages = find(), self._store.pages
+        sources: list[Chunk] = list({chunk: None for span in spans for chunk, *_ in span.pieces()})
+        gaps, evictions = table == ABSENT, self._store.evictions
+        self._store.touch(sources)
+        held = list({page for chunk in sources for page in chunk.pages})
+        if pages.available - pages.unused(held) < gaps.sum():
+            held = []
+        pages.hold(held)
+        table[gaps] = self._store.allocate(int(gaps.sum()), wanted={*match.prefix.chunks, *sources})
+        pages.release(held)
+        return find() if sources and self._store.evictions > evictions else (spans, history)
+
+    def _is_in_memory(self, span: Span) -> bool:
+        return not any(self._store.needs_storage(chunk) for chunk, *_ in span.pieces())
