@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bench import card, report
-from bench.timing import Skipped
+from bench.timing import Row, Skipped
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 
@@ -27,6 +27,7 @@ BENCHMARKS = {
     "awq": "the 4-bit product beside a plain one",
     "speculation": "requests with drafts and without",
     "server": "a server under load, and what HTTP adds to a first token",
+    "stalls": "what a slow disk, server or client costs the others, and what ten times the load costs",
     "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "remote": "a first token from a shared server, beside computing it",
@@ -45,9 +46,14 @@ ALL_MINUTES = 8  # on a card
 def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     benchmark, hardware = importlib.import_module(f"bench.{arguments.name}"), devices.describe(device)
     path = arguments.out / f"{arguments.name}.json"
+    rows, versions = list[Row](), {"torch": torch.__version__, "transformers": transformers.__version__}
     try:
         with devices.using(device):
-            title, rows = benchmark.run(arguments, device)
+            title, measured = benchmark.run(arguments, device)
+            for row in measured:  # written as they come, so that a failure or a time limit loses only the rest
+                rows.append(row)
+                results = {"title": title, "hardware": hardware, **versions, "rows": rows}
+                path.write_text(json.dumps(results, indent=1) + "\n")
     except Skipped as cause:
         print(f"skipped: {cause}")
         path.write_text(json.dumps({"hardware": hardware, "skipped": str(cause)}) + "\n")
@@ -56,8 +62,6 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     for row in rows:
         table.add_row(*map(report.cell, row.values()))
     Console(width=160, markup=False).print(table)
-    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    path.write_text(json.dumps({"title": title, "hardware": hardware, **versions, "rows": rows}, indent=1) + "\n")
     print(f"written to {path}")
     if hasattr(benchmark, "plot") and importlib.util.find_spec("matplotlib"):
         figure = benchmark.plot(rows)

@@ -46,7 +46,7 @@ PARTS = {
     "kernel-tests": Part("pytest tests/kernels"),
     "step-tests": _engine_tests("backend graphs capture status fusion models flash awq sampling speculation"),
     "cache-tests": _engine_tests(
-        "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling faults"
+        "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int], str, bool]:
     """Run commands until a deadline. Returns their exit codes, their output, and whether time ran out."""
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // len(commands))))
     deadline, late = time.monotonic() + min(seconds, 1e6), False
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         processes = [

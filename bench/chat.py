@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import gc
 import tempfile
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +86,7 @@ def _check_tuned(statuses: list[Status], turns: list[Turn]) -> None:
         raise RuntimeError("a turn replayed no graph")
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
     name = arguments.model or models.default(device)
     with tempfile.TemporaryDirectory() as folder:
         source = folder if name in models.SHAPES else name
@@ -98,10 +99,13 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
             converse(engine, " ".join(NOTES), arguments.tokens)  # which captures the graphs
             engine.reset_cache()
             turns = converse(engine, " ".join(NOTES), arguments.tokens)
+        model, _ = models.load(source, device)
+
+    def rows() -> Iterator[Row]:
+        for number, turn in enumerate(turns, 1):
+            yield {"turn": number, **beside_transformers(turn, model)}
         if device.type == "cuda" and ops.obstacle(device) is None:
             _check_tuned(statuses, turns)
-        model, _ = models.load(source, device)
-        rows = [{"turn": number, **beside_transformers(turn, model)} for number, turn in enumerate(turns, 1)]
-    return "; ".join(
-        [models.describe(name, model), *(f"{status.feature}: {status.state}" for status in statuses)]
-    ), rows
+
+    states = (f"{status.feature}: {status.state}" for status in statuses)
+    return "; ".join([models.describe(name, model), *states]), rows()

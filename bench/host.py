@@ -46,13 +46,13 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
         logits = torch.zeros(len(inputs.keep), 256, device=device)
         return StepOutput(logits, logits.new_ones(len(inputs.tokens)))
 
-    vars(Inside(engine).runner)["_compute"] = compute
+    vars(Inside(engine).runner)["compute"] = compute
     return engine
 
 
 def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
     """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
-    stamps, times, plan, step = list[float](), list[float](), scheduler._batcher.next_step, scheduler.runner.forward
+    stamps, times, plan, step = list[float](), list[float](), scheduler.batcher.next_step, scheduler.runner.forward
 
     def timed(work: Any, *arguments: Any) -> Any:
         started, result = time.perf_counter(), work(*arguments)
@@ -62,7 +62,7 @@ def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
             times.append(times.pop() + times.pop())
         return result
 
-    scheduler._batcher.next_step, scheduler.runner.forward = (
+    scheduler.batcher.next_step, scheduler.runner.forward = (
         functools.partial(timed, plan),
         functools.partial(timed, step),
     )

@@ -28,7 +28,7 @@ class Inside:
         self.runner, self.cache = self.scheduler.runner, self.scheduler.cache
         self.pool, self.store = self.runner.pool, self.cache.store
         self.plan, self.statuses = engine._prepared.plan, {row.feature: row for row in engine._prepared.statuses}
-        self.adapters, self.eos = self.scheduler.adapters, engine._eos
+        self.adapters, self.eos = self.scheduler.adapters, engine._defaults.eos
 
     @property
     def kv(self) -> Tensor:
@@ -44,6 +44,14 @@ class Inside:
     def streamer(self) -> Streamer | None:
         hooks = (hook for module in self.module.modules() for hook in module._forward_hooks.values())
         return next((hook.__self__ for hook in hooks if isinstance(getattr(hook, "__self__", None), Streamer)), None)
+
+    @property
+    def staging_buffers(self) -> list[Tensor]:
+        return [buffer for buffer, _ in self.pool.staging._ring]
+
+    @property
+    def disk_reader(self) -> Any:
+        return self.tier("disk")._files
 
     def call(self, job: Callable[[], T]) -> T:
         """Run a job in the scheduler's thread, between two steps."""

@@ -62,10 +62,14 @@ def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bo
         grouped = backend != SDPBackend.EFFICIENT_ATTENTION  # which needs a KV head for each head
         pair = [part if grouped else part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v)]
 
+        bias: Any = mask
+        if mask is not None and backend == SDPBackend.CUDNN_ATTENTION:  # which would build this in every call
+            bias = torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(keys - rows)
+
         def attend() -> torch.Tensor:
             with sdpa_kernel(backend):
                 return scaled_dot_product_attention(
-                    q, pair[0], pair[1], mask, is_causal=rows == keys, enable_gqa=grouped
+                    q, pair[0], pair[1], bias, is_causal=rows == keys, enable_gqa=grouped
                 )
 
         return attend
@@ -204,7 +208,7 @@ def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: 
             yield {"case": case.name, "by": name, **figures, "our speed-up": elapsed / ms["kvboost-triton"]}
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
     on_card = device.type == "cuda"
     chosen, flex = models.ops_for(device), arguments.flex
     shapes = arguments.shapes or (models.SHAPES[2:] if on_card else [models.default(device)])
@@ -212,11 +216,11 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         shape: Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex) for shape in shapes
     }
     ceilings, lengths = makers[shapes[0]].ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
-    rows = [
+    rows = (
         {**row, "case": f"{shape}, {row['case']}"}
         for shape, cases in makers.items()
         for row in _rows(cases, lengths, ceilings, arguments.rounds)
-    ]
+    )
     what = "Triton kernels, bf16" if on_card else "The PyTorch twins, fp32 (no card, so no Triton kernel ran)"
     return f"{what}. Ceilings: " + ", ".join(f"{rate:.3g} {unit}" for unit, rate in ceilings.items()), rows
 

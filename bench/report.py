@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import platform
 import subprocess
@@ -14,13 +13,13 @@ import torch
 
 from bench.timing import Row
 from kvboost_triton import device as devices
+from kvboost_triton.cli import version
 
 NAME = "card"
 
 
 def machine(device: torch.device) -> dict[str, str]:
     """The card, and the version of all that a result depends on."""
-    installed = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
     asked = {
         "driver": "nvidia-smi --query-gpu=driver_version --format=csv,noheader --id=0",
         "commit": "git describe --always --dirty",
@@ -30,7 +29,7 @@ def machine(device: torch.device) -> dict[str, str]:
         "device": devices.describe(device),
         "host": f"{devices.describe(torch.device('cpu'))}, {platform.system()} {platform.release()}",
         "python": platform.python_version(),
-        **{name: installed.get(name, "none") for name in ("torch", "triton", "transformers", "numpy")},
+        **{name: version(name) for name in ("torch", "triton", "transformers", "numpy")},
         "CUDA": torch.version.cuda or "none",
         **{name: "unknown" if status else answer for name, (status, answer) in answers.items()},
     }

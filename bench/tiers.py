@@ -74,8 +74,9 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
     """`warm` of a cached text loads it and computes nothing."""
     text = np.random.default_rng(0).integers(10, model.config.vocab_size, TOKENS).tolist()
     with tempfile.TemporaryDirectory() as folder:
-        start = functools.partial(models.engine, model, tokenizer, kv_cache_bits=bits, num_blocks=4 * TOKENS // 16)
-        with start() as host, start(disk_cache_dir=folder, max_cache_bytes=0) as disk:
+        options = {"kv_cache_bits": bits, "num_blocks": 4 * TOKENS // 16}
+        on_disk = {**options, "disk_cache_dir": folder, "max_cache_bytes": 0}  # unmerged, or it would copy the weights
+        with models.engine(model, tokenizer, **options) as host, KVBoost(model, tokenizer, **on_disk) as disk:
 
             def load(engine: KVBoost) -> float:
                 Inside(engine).demote()

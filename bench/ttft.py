@@ -23,6 +23,7 @@ from kvboost_triton.engine import KVBoost
 NEW_TOKENS = 16
 QUESTION_TOKENS = 20
 DECODE_TOKENS = 32
+ROOM_FOR_16000 = 6 << 30  # free bytes beside the weights, half of which the pool takes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -151,19 +152,24 @@ def plot(rows: list[Row]) -> Any:
     return plots.bars(rows, "workload", "peer", {"speed-up": "log"})
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
     on_card = (devices.capability(device) or 0) >= 80  # an older one runs the twins, as a CPU does
     name = arguments.model or models.default(device)
-    lengths = arguments.cached or ([1350, 4000, 16000] if on_card else [1350, 4000])
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
-    with models.engine(model, tokenizer) as engine:
-        workloads, rows = Workloads(model, engine, arguments.rounds), list[Row]()
-        for length in lengths:
-            rows += workloads.warm(length)
-        for length in lengths if on_card else lengths[:1]:
-            rows += workloads.cold(length + NEW_TOKENS)
-        for length in arguments.shuffled:
-            rows += workloads.shuffled(length)
-        rows += [*workloads.decode(lengths[0]), *workloads.batch(8)]
-    return f"{models.describe(name, model)}, backend {engine.backend}", rows
+    roomy = on_card and devices.free_bytes(device) > ROOM_FOR_16000
+    lengths, engine = arguments.cached or [1350, 4000, 16000][: 3 if roomy else 2], models.engine(model, tokenizer)
+
+    def rows() -> Iterator[Row]:
+        with engine:
+            workloads = Workloads(model, engine, arguments.rounds)
+            for length in lengths:
+                yield from workloads.warm(length)
+            for length in lengths if on_card else lengths[:1]:
+                yield from workloads.cold(length + NEW_TOKENS)
+            for length in arguments.shuffled:
+                yield from workloads.shuffled(length)
+            yield from workloads.decode(lengths[0])
+            yield from workloads.batch(8)
+
+    return f"{models.describe(name, model)}, backend {engine.backend}", rows()

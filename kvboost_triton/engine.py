@@ -16,7 +16,7 @@ from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Lost, StorageTier
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import adapters, pretrained, sharding, sizing, support
+from kvboost_triton.loading import adapters, generation_defaults, pretrained, sharding, sizing
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
@@ -34,13 +34,11 @@ from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
 from kvboost_triton.storage.threads import Wake
-from kvboost_triton.text.detokenizer import Detokenizer, clause_ends
-from kvboost_triton.text.prompts import Prompt, PromptEncoder
+from kvboost_triton.text.detokenizer import Decoder, Detokenizer, clause_ends
+from kvboost_triton.text.prompts import Prompt, PromptEncoder, is_chat, split_batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-_MODEL_DEFAULTS = ("repetition_penalty", "top_k", "top_p", "min_p")
 
 
 class KVBoost:
@@ -73,12 +71,9 @@ class KVBoost:
         self.tokenizer = tokenizer
         self.backend: str = runner.pool.ops.name
         self.device = spec.device
-        settings = module.generation_config
-        support.warn_of_ignored_settings(settings)
-        self._defaults = {name: getattr(settings, name, None) for name in _MODEL_DEFAULTS}
-        eos = settings.eos_token_id
-        self._eos = frozenset([eos] if isinstance(eos, int) else eos or ())
-        self._limit, limit_name = sizing.length_limit(runner.pool, parsed.tensor_parallel)
+        self._decoder = Decoder(tokenizer)
+        self._defaults = generation_defaults.read(module, tokenizer, self._decoder.special, loaded.turn_ends)
+        self._limit, limit_name = sizing.length_limit(runner.pool, parsed)
         self._prompts = PromptEncoder(tokenizer, spec.vocab_size, self._limit, limit_name)
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(
@@ -97,7 +92,7 @@ class KVBoost:
         hub = {name: options.pop(name) for name in pretrained.HUB_OPTIONS if name in options}
         parsed = cls._parse(options)
         loaded = pretrained.load(os.fspath(names[0]), parsed, hub)
-        options["device"] = devices.resolve(parsed.device)
+        options = EngineOptions.respell(options) | {"device": devices.resolve(parsed.device)}
         return cls(loaded.model, loaded.tokenizer, _loaded=loaded, **options)
 
     def generate(
@@ -137,8 +132,8 @@ class KVBoost:
         """Answer several prompts together. Any option may be a list, with one value for each prompt."""
         started = time.perf_counter()
         options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
-        requests = []
-        for index, settings in enumerate(RequestOptions.spread(options, len(_listed(prompts)))):
+        requests, prompts = [], _listed(prompts)
+        for index, settings in enumerate(RequestOptions.spread(options, len(prompts))):
             try:
                 requests.append(self._request(prompts[index], settings, started))
             except ValueError as error:
@@ -248,17 +243,17 @@ class KVBoost:
 
     @classmethod
     def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
-        parsed = EngineOptions.parse(options)
+        parsed = EngineOptions.parse(EngineOptions.respell(options))
         return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
-        defaults = {name: value for name, value in self._defaults.items() if options.get(name) is None}
+        defaults = {name: value for name, value in self._defaults.options.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
-        tokens = self._prompts.encode(prompt, parsed, reply=reply)
+        tokens, chat = self._prompts.encode(prompt, parsed, reply=reply), is_chat(prompt)
         adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)
-        return Request(
-            tokens, parsed, Detokenizer(self.tokenizer, parsed.stop), self._eos, self._limit, started, adapter
-        )
+        text = Detokenizer(self._decoder, parsed.stop, continues=not chat and tokens[-1] not in self._decoder.special)
+        eos = self._defaults.chat_eos if chat else self._defaults.eos
+        return Request(tokens, parsed, text, eos, self._limit, started, adapter)
 
     def _adapter(self, name: str) -> lora.Adapter:
         if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:
@@ -288,7 +283,8 @@ class CPUPagedEngine(KVBoost):
 
     @classmethod
     def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:
-        if str(options.get("device") or "cpu") != "cpu":
+        options = EngineOptions.respell(options)
+        if str(options.get("device") or "cpu").lower() not in ("cpu", "auto"):
             raise ValueError(f"CPUPagedEngine runs on the CPU; use KVBoost for device={options['device']!r}")
         return super()._parse({**options, "device": "cpu"})
 
@@ -309,7 +305,9 @@ def _make_cache(
     return CacheManager(runner, store, options, clause_ends(tokenizer))
 
 
-def _listed(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+def _listed(prompts: Any) -> Sequence[Prompt]:
+    if isinstance(prompts, Mapping) or getattr(prompts, "ndim", None) == 2:
+        return split_batch(prompts)
     if not isinstance(prompts, list | tuple):
         raise ValueError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
     return prompts

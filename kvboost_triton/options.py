@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import inspect
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -15,6 +17,7 @@ from typing import Any, Self
 
 Check = Callable[[Any], Any]
 DEFAULT_CACHE_BYTES = 2 << 30
+_UNIT = re.compile(r"[\d.\s]+([kmgt]i?)?(b|bytes)?\s*", re.IGNORECASE)
 
 
 class GenerationMode(StrEnum):
@@ -36,7 +39,6 @@ class _Expected(Exception):
 
 def _integer(low: int, high: float = math.inf) -> Check:
     def parse(value: Any) -> int:
-        # A whole float is welcome: byte counts get written as 4e9.
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not (real and low <= value <= high and value % 1 == 0):
             raise _Expected(
@@ -58,6 +60,29 @@ def _number(low: float, high: float = math.inf, *, above: bool = False) -> Check
     return parse
 
 
+def parse_size(name: str, value: Any, least: int = 0) -> int:
+    """A number of bytes, from a number or from a text such as 8GB, 8 GiB or 4e9."""
+    return _checked(name, _size(least), value)
+
+
+def _size(least: int) -> Check:
+    def parse(value: Any) -> int:
+        if isinstance(value, str):
+            try:
+                value = float(value)
+            except ValueError:
+                import humanfriendly
+
+                with contextlib.suppress(humanfriendly.InvalidSize):
+                    if _UNIT.fullmatch(value):  # it reads only a unit's first letter, and would take pages for PiB
+                        value = humanfriendly.parse_size(value, binary=True)  # as a card's 8GB are 8 GiB
+        if not isinstance(value, numbers.Real) or isinstance(value, bool) or not least <= float(value) < math.inf:
+            raise _Expected(f"a size such as 8GB, 500 MiB or 4e9{f', of at least {least} byte' if least else ''}")
+        return int(float(value))
+
+    return parse
+
+
 def _choice(*choices: Any) -> Check:
     def parse(value: Any) -> Any:
         if value not in choices:
@@ -68,9 +93,15 @@ def _choice(*choices: Any) -> Check:
 
 
 def _dtype(value: Any) -> str | None:
-    name = str(value).removeprefix("torch.")
-    name = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(name, name)
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}.get(
+        name, name
+    )
     return None if name == "auto" else _choice("float16", "bfloat16", "float32")(name)
+
+
+def _device(value: Any) -> str:
+    return f"cuda:{value}" if isinstance(value, int) else str(value).strip().lower()
 
 
 def _text(value: Any) -> str:
@@ -83,7 +114,7 @@ def _path(value: Any) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "\0" in path:
         raise _Expected("a folder's path or a name")
-    return path
+    return os.path.expanduser(path)  # noqa: PTH111 (pathlib would drop a leading ./)
 
 
 def _server(value: Any) -> str:
@@ -127,6 +158,17 @@ def _option(default: Any, parse: Check, meaning: str = "") -> Any:
     return field(default=default, metadata={"parse": parse, "help": meaning})
 
 
+def _opposed(given: str, known: str) -> bool:
+    """Whether two similar names ask for opposite things, as min_new_tokens and max_new_tokens do."""
+    opposites = ("min", "max"), ("first", "last"), ("top", "bottom")
+    if any(one in given and other in known for pair in opposites for one, other in (pair, pair[::-1])):
+        return True
+    words = known.split("_")
+    negations = "no", "not", "non", "un", "in", "dis", "disable", "dont", "skip", "without"
+    new_words = set(given.split("_")).difference(words)
+    return any(word == no or word.removeprefix(no) in words for word in new_words for no in negations)
+
+
 @dataclass(frozen=True)
 class _Validated:
     @classmethod
@@ -136,7 +178,9 @@ class _Validated:
         values = {}
         for name, value in given.items():
             if name not in known:
-                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                close = [
+                    other for other in difflib.get_close_matches(name, known, cutoff=0.8) if not _opposed(name, other)
+                ]
                 hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
                 raise ValueError(f"unknown option {name!r}: {hint}")
             if value is not None:
@@ -148,14 +192,16 @@ class _Validated:
 class StreamingConfig:
     """How much of the device a model may take. With nothing set, it is fitted to the free memory."""
 
-    vram_budget_bytes: int | None = None
+    vram_budget_bytes: int | None = None  # or any size, such as "8GB"
     keep_first_k: int | None = None
     keep_last_k: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
-                object.__setattr__(self, name, _checked(name, _integer(1 if name == "vram_budget_bytes" else 0), value))
+                object.__setattr__(
+                    self, name, _checked(name, _size(1) if name == "vram_budget_bytes" else _integer(0), value)
+                )
 
 
 @dataclass(frozen=True)
@@ -182,21 +228,22 @@ def _instance(kind: type) -> Check:
 
 @dataclass(frozen=True)
 class EngineOptions(_Validated):
-    device: str | None = _option(None, str, "cuda, cuda:N, mps or cpu (default: the first of these that is present)")
+    device: str | None = _option(
+        None, _device, "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
+    )
     dtype: str | None = _option(None, _dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)")
     backend: str = _option("auto", _choice("auto", "triton", "torch"), "auto, triton or torch")
     strict: bool = _option(True, _flag, "refuse architectures that are not on the tested list")
+    context_length: int | None = _option(None, _integer(1), "the most tokens in a request (default: the model's)")
     chunk_size: int = _option(128, _integer(1), "tokens in a chunk, the unit of hashing and eviction")
     block_size: int = _option(16, _choice(*(1 << power for power in range(9))), "tokens in a page")
     num_blocks: int | None = _option(None, _integer(1), "pages in the pool (default: by free memory)")
     prefill_chunk_size: int = _option(2048, _integer(0), "the most prompt tokens in one step; 0 for no limit")
     max_batch_size: int = _option(32, _integer(1), "the most requests that run at once")
-    max_cache_bytes: int | None = _option(
-        None, _integer(0), "the most host memory kept for cached text (default: 2 GiB)"
-    )
+    max_cache_bytes: int | None = _option(None, _size(0), "the most host memory kept for cached text (default: 2 GiB)")
     kv_cache_bits: int = _option(16, _choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole")
     disk_cache_dir: str | None = _option(None, _path, "a folder in which the cache outlives the process")
-    disk_cache_bytes: int = _option(16 << 30, _integer(0), "the most bytes in that folder")
+    disk_cache_bytes: int = _option(16 << 30, _size(0), "the most bytes in that folder")
     remote_cache_url: str | None = field(
         default=None,
         repr=False,
@@ -221,6 +268,24 @@ class EngineOptions(_Validated):
     speculative_config: SpeculativeConfig | None = _option(None, _instance(SpeculativeConfig))
     cuda_graphs: bool = _option(True, _flag, "replay short steps as CUDA graphs")
     tensor_parallel: bool = _option(False, _flag, "split the model among the processes that torchrun has started")
+
+    @staticmethod
+    def respell(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Turn transformers' `torch_dtype` and `device_map` into `dtype` and `device`."""
+        options = dict(given)
+        if isinstance(places := options.get("device_map"), Mapping):
+            if len(devices := set(map(_device, places.values()))) != 1:
+                raise ValueError(f"device_map must name one device, not {sorted(devices)}: see tensor_parallel")
+            options["device_map"] = devices.pop()
+        elif places == "auto":  # it says only that the library is to choose
+            options["device_map"] = None if options.get("device") else places
+        for alias, name, parse in ("torch_dtype", "dtype", _dtype), ("device_map", "device", _device):
+            if (value := options.pop(alias, None)) is not None:
+                value, stated = _checked(alias, parse, value), options.get(name)
+                if stated is not None and _checked(name, parse, stated) != value:
+                    raise ValueError(f"{alias} is another name for {name}, and the two differ: {value} and {stated}")
+                options[name] = value
+        return options
 
     def __post_init__(self) -> None:
         if self.chunk_size % self.block_size:

@@ -16,6 +16,8 @@ SCRATCH_WEIGHTS = 16 << 20  # the most that are ever unpacked at a time
 
 
 class Weights(NamedTuple):
+    """One linear layer's 4-bit weights, with a scale and a zero for each group of inputs."""
+
     codes: Tensor  # [outputs, inputs / 8] int32, INTERLEAVED
     scales: Tensor  # [groups, outputs], in the dtype of the activations
     zeros: Tensor  # [groups, outputs] uint8

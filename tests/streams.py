@@ -81,7 +81,7 @@ def simulate(engine, ignored=None):
     """Put an engine that has done nothing yet on a simulated stream."""
     streams, inside = SimulatedStreams(ignored), Inside(engine)
     devices.synchronize(engine.device)  # so the real stream's events have all passed
-    streams.buffers = {_memory(buffer) for buffer, _ in inside.pool.staging._ring}
+    streams.buffers = set(map(_memory, inside.staging_buffers))
     inside.pool.staging.streams, inside.pool.ops = streams, streams.watch(inside.pool.ops)
     if inside.streamer:
         inside.streamer.streams = streams

@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from bench import __main__ as bench
 from bench import card, kernels, models, timing
 from bench.inside import Inside
+from bench.remote import PROGRAM
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from tests import tiny
@@ -22,6 +24,7 @@ OTHERS = {
     "speculation": "--rounds 1 --model toy --tokens 8",
     "server": "--requests 60 --clients 8 --num-blocks 100",
     "eviction": "--requests 300",
+    "stalls": "--scale 0.01",
     "quality": "--model toy --cases 4 --ratios 0.2 --workloads two-hop continuation",
 }
 TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command.startswith("bench")} | OTHERS
@@ -87,6 +90,12 @@ def check_server(rows):
     assert found["of which differ from the answer given alone"] == found["pages still held"] == 0
 
 
+def check_stalls(rows):
+    kinds = Counter(name.split()[0] for name, seconds in values(rows).items() if 0 < seconds < math.inf)
+    assert (kinds["cancelling"], kinds["decoding"], kinds["filling"], kinds["slowest"]) == (2, 4, 2, 6)
+    assert kinds["longest"] == (5 if PROGRAM else 4)
+
+
 def check_eviction(rows):
     uniform, zipf, bursty, _ = ((row["ours"], row["LRU"]) for row in rows)
     assert bursty == pytest.approx((0.8, 0.8), abs=0.01)  # 60 documents all fit, so only 60 of 300 requests miss
@@ -102,7 +111,9 @@ def check_quality(rows):
 
 @pytest.mark.parametrize("name", TOYS)
 def test_a_benchmark_at_toy_size(name, tmp_path):
-    pytest.importorskip({"quality": "matplotlib", "streaming": "triton", "server": "openai"}.get(name, "torch"))
+    pytest.importorskip(
+        {"quality": "matplotlib", "streaming": "triton", "server": "openai", "stalls": "fastapi"}.get(name, "torch")
+    )
     command = [sys.executable, "-m", "bench", name, "--device", "cpu", "--out", tmp_path, *TOYS[name].split()]
     subprocess.check_call(command)
     report = json.loads((tmp_path / f"{name}.json").read_text())
@@ -208,5 +219,7 @@ def test_tuning_finds_the_cheapest_tile_and_rejects_a_wrong_one():
     case = kernels.Cases(ops.load("triton"), models.config_of("SmolLM2-135M"), tiny.DEVICE).attention(1, 16, 64)
     other = start._replace(prefill=best)
     assert tune.time_tiles(other, [case], lambda work: 2.0) == pytest.approx(2)
-    broken = case._replace(ours=lambda: [case.ours()[0] + (attention.attention_tiles(86, 64, torch.half) == other)])
+    broken = case._replace(
+        ours=lambda: [case.ours()[0] + (1 if attention.attention_tiles(86, 64, torch.half) == other else 0)]
+    )
     assert tune.time_tiles(other, [broken], lambda work: 2.0) == math.inf

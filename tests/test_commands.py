@@ -1,8 +1,11 @@
 """The command line."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -65,3 +68,38 @@ def test_doctor():
     )
     assert " ok " in output
     assert "FAILED" not in output
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert re.fullmatch(r"kvboost-triton (\d\S+|not installed)\n", capsys.readouterr().out)
+
+
+def test_sizes_and_the_context_length_as_flags(folder, capsys):
+    flags = "--max-cache-bytes", "1 GiB", "--disk-cache-bytes", "2.5e6", "--vram", "4e9", "--dtype", "FP32"
+    assert main(["generate", "--raw", "text", "--model", folder, *flags, "--max-model-len", "6"]) == 0
+    assert "4 prompt tokens" in (said := capsys.readouterr().err) and "3 generated" in said
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses signals")
+def test_a_second_ctrl_c_prints_no_traceback(folder):
+    """The first one begins to close the engine, which here never ends."""
+    program = """
+import signal, sys, time
+from kvboost_triton.cli import main
+from kvboost_triton.runtime.scheduler import Scheduler
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def announce(word, seconds):
+    return lambda scheduler: print(word, flush=True) or time.sleep(seconds)
+Scheduler.step, Scheduler.close = announce("step", 0.2), announce("closing", 600)
+main(["generate", "text", "--model", sys.argv[1]])
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program, folder], **pipes) as process:
+        for word in "step\n", "closing\n":
+            assert word in process.stdout
+            time.sleep(0.2)  # for the main thread to be waiting
+            process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in errors) == (-signal.SIGINT, False)

@@ -5,19 +5,28 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
+import importlib.metadata
 import logging
-import math
 import os
-import re
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from kvboost_triton.cli.scenarios import SCENARIOS
-from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig
+from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ALIASES = {"--context-length": ["--max-model-len"]}
 _VRAM = "the device memory to fit in, such as 8GB (default: what is free)"
+
+
+def version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def _value(text: str) -> Any:
@@ -31,10 +40,10 @@ def _value(text: str) -> Any:
 
 
 def _budget(text: str) -> StreamingConfig:
-    """A card's 8GB are 8 GiB."""
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MG])I?B?)?", text.upper())) or not float(size[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8GB or 7500MB")
-    return StreamingConfig(math.ceil(float(size[1]) * {None: 1, "M": 1 << 20, "G": 1 << 30}[size[2]]))
+    try:
+        return StreamingConfig(parse_size("it", text, least=1))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[EngineOptions | RequestOptions]) -> None:
@@ -49,7 +58,8 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
             elif kind.startswith("tuple"):
                 group.add_argument(flag, action="append", metavar="TEXT", help=meaning)
             else:
-                group.add_argument(flag, type=str if kind.startswith("str") else _value, metavar="X", help=meaning)
+                flags = [flag, *_ALIASES.get(flag, ())]
+                group.add_argument(*flags, type=str if kind.startswith("str") else _value, metavar="X", help=meaning)
 
 
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
@@ -110,7 +120,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
     add("--max-queue-size", type=int, default=256, metavar="X", help="the most choices that wait (%(default)s)")
     add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")
-    add("--max-body-bytes", type=float, default=8 << 20, metavar="X", help="in one request (%(default)s)")
+    add("--max-body-bytes", default=8 << 20, metavar="SIZE", help="in one request (8MB)")
     add("--log-level", default="info", choices=["debug", "info", "warning", "error"])
     for name in "--batch-window-ms", "--workers":
         add(name, type=float, metavar="X", help="has no effect")
@@ -118,6 +128,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvboost-triton", description="KV cache reuse for Hugging Face models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('kvboost-triton')}")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run a scenario beside plain transformers")
     demo.add_argument("name", nargs="?", choices=SCENARIOS, help="default: chat, then rag")
@@ -126,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
     _add_flags(generate, "generation", RequestOptions)
     serve = commands.add_parser("serve", help="serve the OpenAI API")
+    serve.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
     _add_server(serve)
     for command in demo, generate, serve:
         _add_engine(command)
@@ -139,10 +151,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _interrupt(*_: object) -> None:
+    """Begin an orderly exit, and leave the next Ctrl-C to end the process at once."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    raise KeyboardInterrupt
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if named := getattr(arguments, "named_model", None):
+        if arguments.model not in (DEFAULT_MODEL, named):
+            parser.error(f"two models are named: {named} and {arguments.model}")
+        arguments.model = named
     logging.basicConfig(format="%(message)s")
     logging.getLogger("kvboost_triton").setLevel(getattr(arguments, "log_level", "info").upper())
+    usual = signal.default_int_handler
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual:
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         return importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
     except (ValueError, OSError, RuntimeError, FloatingPointError) as error:
@@ -150,3 +176,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        if signal.getsignal(signal.SIGINT) is _interrupt:
+            signal.signal(signal.SIGINT, usual)

@@ -43,10 +43,10 @@ class _FirstToken:
         self.milliseconds = 1000 * (self.times[2] - self.times[0])
 
 
-def _plain(model: Any, tokenizer: Any, messages: list[dict[str, str]]) -> tuple[list[int], float]:
-    clock = _FirstToken()
+def _plain(model: Any, engine: KVBoost, messages: list[dict[str, str]]) -> tuple[list[int], float]:
+    clock, tokenizer, eos = _FirstToken(), engine.tokenizer, sorted(engine._defaults.chat_eos) or None
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False, streamer=clock)
+    output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False, eos_token_id=eos, streamer=clock)
     return output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds
 
 
@@ -55,7 +55,7 @@ def _ask(
 ) -> tuple[GenerationResult, list[str]]:
     """Prints the answer, and returns it with its row of the table."""
     result = engine.generate(messages, ANSWER_TOKENS)
-    plain_tokens, plain_ms = _plain(model, engine.tokenizer, messages)
+    plain_tokens, plain_ms = _plain(model, engine, messages)
     text = Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n")
     if plain_tokens != result.output_token_ids:
         text.append(f"(plain HF: {engine.tokenizer.decode(plain_tokens, skip_special_tokens=True).strip()})\n", "dim")
@@ -111,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"{arguments.model} on {devices.describe(engine.device)}, backend {engine.backend}", markup=False)
         hello = [{"role": "user", "content": "Hello"}]  # neither side should pay for its first call
         engine.generate(hello, 2, mode="baseline")
-        _plain(model, tokenizer, hello)
+        _plain(model, engine, hello)
         console.print("A small model gets some answers wrong, with or without the cache.")
         for name in [arguments.name] if arguments.name else ["chat", "rag"]:
             _show(SCENARIOS[name](), engine, model, console)

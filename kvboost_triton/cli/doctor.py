@@ -12,13 +12,7 @@ import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+from kvboost_triton.cli import version
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{'device':<16}{devices.describe(device)}")
     print(f"{'python':<16}{platform.python_version()}")
     for package in "kvboost-triton", "torch", "triton", "transformers":
-        print(f"{package:<16}{_version(package)}")
+        print(f"{package:<16}{version(package)}")
     print(f"{'CUDA':<16}{torch.version.cuda or 'not in this build of torch'}")
 
     if importlib.util.find_spec("triton") is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import ipaddress
 import math
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvboost_triton.cli import engine_options
-from kvboost_triton.options import EngineOptions
+from kvboost_triton.options import EngineOptions, parse_size
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
 
@@ -26,10 +27,11 @@ def _note(text: str) -> None:
 
 @contextlib.contextmanager
 def _bound(host: str, port: int) -> Iterator[socket.socket]:
-    """Before the model loads, so that a port in use is known at once. asyncio needs the protocol, to turn Nagle off."""
+    """Bind a socket before the model loads, so that a port in use is known at once."""
     with contextlib.ExitStack() as stack:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, proto=socket.IPPROTO_TCP)[0]
+            # asyncio needs the protocol, to turn Nagle off.
             listener = stack.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
@@ -58,11 +60,11 @@ def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
 def _check(arguments: argparse.Namespace) -> None:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
         raise RuntimeError(f'the server needs {", ".join(missing)}: in a checkout, run pip install ".[server]"')
+    arguments.max_body_bytes = parse_size("--max-body-bytes", arguments.max_body_bytes, least=1)
     ranges = {
         "port": (0, 65535),
         "max_queue_size": (0, 1e9),
         "request_timeout": (1e-3, 1e9),
-        "max_body_bytes": (1, 1e12),
     }
     for name, (low, high) in ranges.items():
         if not low <= getattr(arguments, name) <= high:
@@ -96,10 +98,9 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     if not keys and not ipaddress.ip_address(host).is_loopback:
         _note(f"warning: {host} is open to the network, and there is no key. Set --api-key or {KEYS_VARIABLE}")
 
-    import uvicorn
-
     from kvboost_triton.engine import KVBoost
     from kvboost_triton.server.app import create_app
+    from kvboost_triton.server.connections import HttpServer
     from kvboost_triton.server.service import Service, Settings
 
     capacity = options.get("max_batch_size", EngineOptions.max_batch_size) + arguments.max_queue_size
@@ -108,14 +109,12 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with KVBoost.from_pretrained(arguments.model, **options) as engine:
-        service = Service(engine, Settings(name, keys, int(capacity), limit, int(arguments.max_body_bytes)))
+        service = Service(engine, Settings(name, keys, int(capacity), limit, arguments.max_body_bytes))
         for adapter, path in adapters.items():
             service.add_adapter(adapter, path)
         for text in arguments.warm or ():
             service.warm(text)
-        config = uvicorn.Config(
-            create_app(service), log_level=arguments.log_level, timeout_graceful_shutdown=math.ceil(limit) + 1
-        )
-        listener.listen(config.backlog)
+        server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)
         _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
-        uvicorn.Server(config).run([listener])
+        gc.freeze()  # or each full collection would walk all of PyTorch, and hold up every client
+        server.run()

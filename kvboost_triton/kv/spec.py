@@ -39,6 +39,8 @@ Attend = Callable[[LayerSpec, Tensor, Tensor, Tensor], Tensor]  # q, k, v and th
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
+    """All that the steps need to know about a model."""
+
     device: torch.device
     dtype: torch.dtype
     weight_bytes: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.loading import files
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -36,14 +38,15 @@ def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     except ImportError:
         raise RuntimeError('adapters need PEFT: in a checkout, run pip install ".[lora]"') from None
     hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token")}
-    config = peft.PeftConfig.from_pretrained(path, **hub)
+    with files.folder_or_hub(path):
+        config = peft.PeftConfig.from_pretrained(path, **hub)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"{path} is a {type(config).__name__} adapter, and only LoRA is supported")
     known, plain = _APPLIED | _IN_THE_WEIGHTS | _OF_NO_EFFECT | _OF_TRAINING, peft.LoraConfig()
     changed = [
         name
         for name, value in vars(config).items()
-        if name not in known and value and value != getattr(plain, name, None)
+        if name not in known and not name.startswith("_") and value and value != getattr(plain, name, None)
     ]
     if "target_parameters" in changed:
         raise ValueError(
@@ -55,7 +58,7 @@ def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
     try:
         return config, peft.load_peft_weights(path, device="cpu", **hub)
-    except SafetensorError as error:
+    except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise ValueError(f"the weights of {path} are damaged: {error}") from error
 
 
@@ -81,7 +84,7 @@ def load(
     dtype: torch.dtype,
     hub: Mapping[str, Any],
 ) -> Adapter:
-    config, weights = _read(path, hub)
+    config, weights = _read(path := files.locate(path), hub)
     from peft.utils.other import get_pattern_key
 
     pairs: dict[str, dict[str, Tensor]] = {}

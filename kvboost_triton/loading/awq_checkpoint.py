@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading.awq_formats import Scheme, repack
+from kvboost_triton.loading.files import open_safetensors, weight_files
 from kvboost_triton.loading.memory_plan import is_tied
 
 _PIECE = 32 << 20
@@ -27,18 +24,6 @@ class _Entry(NamedTuple):
     path: str
     shape: tuple[int, ...]
     dtype: str
-
-
-def weight_files(name: str, single: str, hub: dict[str, Any]) -> list[str]:
-    """The shards that the index of `single` lists, or else that file; none if there is neither."""
-    optional = {**hub, "_raise_exceptions_for_missing_entries": False}
-    if index := cached_file(name, f"{single}.index.json", **optional):
-        try:
-            shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise OSError(f"{index} is damaged: {error!r}") from error
-        return [cached_file(name, shard, **hub) for shard in shards]
-    return [path] if (path := cached_file(name, single, **optional)) else []
 
 
 def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -76,7 +61,7 @@ class Checkpoint:
         if not (paths := weight_files(name, "model.safetensors", hub)):
             raise OSError(f"{name} has no model.safetensors, and 4-bit weights are read from nothing else")
         for path in paths:
-            with self._open(path) as file:
+            with open_safetensors(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     stored = file.get_slice(key)
                     self._entries[key] = _Entry(path, tuple(stored.get_shape()), stored.get_dtype())
@@ -152,11 +137,5 @@ class Checkpoint:
         """Map one tensor, in a mapping that ends with it, so that no whole shard is ever held."""
         if (key := self._aliases.get(key, key)) not in self._entries:
             return None
-        with self._open(self._entries[key].path) as file:
+        with open_safetensors(self._entries[key].path) as file:
             return file.get_tensor(key)
-
-    def _open(self, path: str) -> Any:
-        try:
-            return safetensors.safe_open(path, "pt")
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{path} is truncated or damaged; download it again ({error})") from error

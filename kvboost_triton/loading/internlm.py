@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from kvboost_triton.loading.files import check_tensors
+
 MODEL_TYPES = ("internlm2", "internlm3")
 _SHARED_SETTINGS = [
     "vocab_size",
@@ -79,6 +81,5 @@ def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: 
     model, report = LlamaForCausalLM.from_pretrained(
         None, config=config, state_dict=mapped, dtype=dtype, output_loading_info=True
     )
-    if report["missing_keys"]:
-        raise ValueError(f"the {settings['model_type']} checkpoint has no weights for {min(report['missing_keys'])}")
+    check_tensors(f"the {settings['model_type']} checkpoint", model, report)
     return model

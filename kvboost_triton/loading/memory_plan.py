@@ -100,7 +100,8 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     page_bytes = 2 * len(layers) * options.block_size * kv_heads * head_size * itemsize
-    pages = options.num_blocks or -(-min(POOL_TOKENS, config.max_position_embeddings) // options.block_size)
+    context = options.context_length or config.max_position_embeddings
+    pages = options.num_blocks or -(-min(POOL_TOKENS, context) // options.block_size)
     scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES
     weights = sum(part.numel() if part.is_floating_point() else 2 * part.nbytes for part in tensors(layers))
 
@@ -143,7 +144,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     short = best is not plans[0]
     if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise half
         more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)
-        most = options.max_batch_size * -(-config.max_position_embeddings // options.block_size)
+        most = options.max_batch_size * -(-context // options.block_size)
         best = plan(best.streamed, min(best.pages + more, most), best.table_bytes, best.graphs)
     return best._replace(short=short)
 

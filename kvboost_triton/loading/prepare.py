@@ -48,6 +48,10 @@ def prepare(
             survey.check_untested(model, KVPool(spec, ops, options.block_size, options.kv_cache_bits), loaded.model)
         if frequencies := survey.find_frequencies(model, spec):
             spec = dataclasses.replace(spec, frequencies=frequencies, moves_keys=True)
+        if options.context_length:
+            if options.context_length > spec.context_length:
+                raise ValueError(f"context_length is {options.context_length}, over the model's {spec.context_length}")
+            spec = dataclasses.replace(spec, context_length=options.context_length)
         why_no_graphs = _why_no_graphs(placed, ops, options)
         spec = dataclasses.replace(_with_plan(spec, plan, options), capturable=why_no_graphs is None)
 

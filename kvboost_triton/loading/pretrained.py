@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.loading import awq_checkpoint, gguf_file, internlm, memory_plan, placement, sharding, support
+from kvboost_triton.loading import awq_checkpoint, files, gguf_file, internlm, memory_plan, placement, sharding, support
 from kvboost_triton.loading.awq_checkpoint import Checkpoint
 from kvboost_triton.loading.awq_formats import scheme_of
 from kvboost_triton.options import EngineOptions
@@ -38,13 +39,17 @@ class Loaded(NamedTuple):
     checkpoint: Checkpoint | None = None  # set for a 4-bit model, which is still empty
     hub: Mapping[str, Any] = {}  # the options for what else is loaded beside it
     owned: bool = False  # nobody but the engine writes to its weights, or minds where they lie
+    turn_ends: Sequence[int] = ()  # tokens that end a turn, where neither model nor tokenizer has a place for them
 
 
 def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
     """The config as it is stored, as transformers has it, and its 4-bit scheme if it has one."""
     trusted = bool(hub.get("trust_remote_code"))
     hub = {key: value for key, value in hub.items() if key != "trust_remote_code"}
-    settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    with files.folder_or_hub(name):
+        settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if not settings:
+        raise files.MissingFolder(f"{name} has no config.json")
     mapped = settings.get("model_type") in internlm.MODEL_TYPES
     config = (
         internlm.llama_config(settings)
@@ -53,6 +58,10 @@ def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[d
     )
     support.check_config(config, options.strict)
     if not settings.get("quantization_config"):
+        if path := files.optional_file(name, "hf_quant_config.json", hub):
+            method = (files.read_json(path).get("quantization") or {}).get("quant_algo")
+            if method:
+                raise ValueError(f"ModelOpt checkpoints are not supported, and {path} says that this one is {method}")
         return settings, config, None
     scheme = scheme_of(settings["quantization_config"])
     if getattr(config, "num_experts_per_tok", None):
@@ -76,7 +85,11 @@ def _dtype(settings: dict[str, Any], options: EngineOptions, device: torch.devic
 
 def outline(name: str, options: EngineOptions) -> PreTrainedModel:
     """An empty model as it would be on a card, from the config alone."""
-    settings, config, scheme = _settings(name, options, {})
+    if name.endswith(".gguf"):
+        raise ValueError(
+            "a plan is made from a config.json, and a GGUF file has none: name the model that it came from"
+        )
+    settings, config, scheme = _settings(files.locate(name), options, {})
     dtype = _dtype(settings, options, torch.device("meta"))
     model = awq_checkpoint.skeleton(config, getattr(torch, dtype.replace("auto", "float16")))
     if scheme:
@@ -85,14 +98,17 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
 
 
 def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
-    """The model, on the host and in the dtype that it will run in, and its tokenizer.
+    """Read a model, to the host and in the dtype that it will run in, and its tokenizer.
 
     A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
     """
+    paths = {key: os.path.expanduser(hub[key]) for key in ("cache_dir", "gguf_file") if hub.get(key)}  # noqa: PTH111
+    name, hub = files.locate(name), {**hub, **paths}
     if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
         name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
     if hub.get("gguf_file"):
-        loaded = Loaded(*gguf_file.load(name, options, dict(hub)))
+        model, tokenizer, turn_ends = gguf_file.load(name, options, dict(hub))
+        loaded = Loaded(model, tokenizer, turn_ends=turn_ends)
     else:
         loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
     return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
@@ -108,13 +124,15 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
         model, source = awq_checkpoint.skeleton(config, getattr(torch, dtype)), Checkpoint(name, scheme, hub)
         source.shape(model)
     elif settings.get("model_type") in internlm.MODEL_TYPES:
-        model = internlm.as_llama(settings, _read_weights(name, hub), dtype)
+        with files.naming_damage(name, hub):
+            weights = _read_weights(name, hub)
+        model = internlm.as_llama(settings, weights, dtype)
     else:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **hub
-        )
-        if missing := sorted(report["missing_keys"]):  # transformers has made them up
-            raise ValueError(f"{name} lacks the tensor {missing[0]}; if it is quantised, config.json has to say so")
+        with files.naming_damage(name, hub):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **hub
+            )
+        files.check_tensors(name, model, report)
         return Loaded(model, tokenizer)
     with contextlib.suppress(OSError):  # the file is optional
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
@@ -123,9 +141,9 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
 
 def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
-    for path in awq_checkpoint.weight_files(name, "model.safetensors", hub):
+    for path in files.weight_files(name, "model.safetensors", hub):
         weights |= load_file(path)
-    for path in () if weights else awq_checkpoint.weight_files(name, "pytorch_model.bin", hub):
+    for path in () if weights else files.weight_files(name, "pytorch_model.bin", hub):
         weights |= torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not weights:
         raise OSError(f"{name} has neither model.safetensors nor pytorch_model.bin")

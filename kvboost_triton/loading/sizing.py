@@ -45,16 +45,17 @@ def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
     return max(1, min(room, _full_batch_pages(pool, options)))
 
 
-def length_limit(pool: KVPool, tensor_parallel: bool) -> tuple[int, str]:
+def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
     spec, in_pool = pool.spec, pool.size * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
-    if tensor_parallel:
+    if options.tensor_parallel:
         capacity, where = in_pool, "the pool, under tensor_parallel"
     else:
         capacity = in_pool + on_host if devices.has_own_memory(spec.device) else max(in_pool, on_host)
         where = "the pool and half of the host's memory"
+    limiter = "the engine's context_length" if options.context_length else "the model's context length"
     return min(
-        (spec.context_length, f"the model's context length of {spec.context_length}"),
+        (spec.context_length, f"{limiter} of {spec.context_length}"),
         (capacity, f"the {capacity} whose KV fits {where}"),
     )

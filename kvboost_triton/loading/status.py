@@ -10,7 +10,7 @@ import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading.memory_plan import POOL_TOKENS, MemoryPlan
 from kvboost_triton.ops import Shape
 from kvboost_triton.options import EngineOptions
 
@@ -39,6 +39,8 @@ def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> S
         causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
     if plan and plan.table_bytes:
         causes.append("the embedding is on the host")
+    if plan and plan.short and not options.num_blocks and (tokens := plan.pages * options.block_size) < POOL_TOKENS:
+        causes.append(f"a context past {tokens} tokens runs from the host, without graphs")
     if plan and causes:
         reason = (
             f"the model does not fit {plan.budget / 2**30:.1f} GiB"

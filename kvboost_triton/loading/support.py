@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any
-
 from transformers import PreTrainedConfig
 
 from kvboost_triton.kv.spec import UnsupportedModel
@@ -40,21 +37,6 @@ _WITHOUT_ROPE = {
     "gpt_neo": _LEARNED,
     "opt": _LEARNED,
 }
-# Settings that change what transformers generates and that the engine does not apply, with their neutral values.
-_NOT_APPLIED: dict[str, Any] = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "typical_p": 1.0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "stop_strings": [],
-    "sequence_bias": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-}
 
 
 def check_config(config: PreTrainedConfig, strict: bool) -> None:
@@ -73,14 +55,4 @@ def check_config(config: PreTrainedConfig, strict: bool) -> None:
     if strict and config.model_type not in TESTED:
         raise UnsupportedModel(
             config, f"the tested architectures are {', '.join(sorted(TESTED))}. Pass strict=False to try it anyway"
-        )
-
-
-def warn_of_ignored_settings(generation_config: Any) -> None:
-    ignored = [name for name, off in _NOT_APPLIED.items() if getattr(generation_config, name, None) not in (None, off)]
-    if ignored:
-        warnings.warn(
-            f"the model's generation config sets {', '.join(ignored)}, which the engine does not apply: "
-            "its output may differ from transformers' generate()",
-            stacklevel=2,
         )

@@ -94,11 +94,11 @@ class Graphs:
         self.replayed = bucket in self._graphs
         if bucket is None or bucket.sequences > len(self._table):
             return None
-        self._load(parts, bucket)
+        self.load(parts, bucket)
         rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
         if self.replayed:
             return self._run(bucket, rows, keep)
-        logits, norms = compute(*self._views(bucket))  # which also compiles and allocates what a capture may not
+        logits, norms = compute(*self.views(bucket))  # which also compiles and allocates what a capture may not
         eager = StepOutput(logits[:keep], norms[:rows])
         try:
             self._capture(bucket, compute, logits)
@@ -110,7 +110,7 @@ class Graphs:
             return None  # a wrong replay may have written wrong KV, which the eager step now replaces
         return eager
 
-    def _load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
+    def load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
         """Fill the graphs' inputs. Padding rows stand at position 0 of the first sequence, and write nothing."""
         flat = flatten(parts, self._page_size, bucket.rows, bucket.keep)
         if bucket.decodes:
@@ -126,7 +126,8 @@ class Graphs:
         if self._embed and self._embedded is not None:
             self._embedded[: bucket.rows] = self._embed(flat[: bucket.rows])
 
-    def _views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
+    def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
+        """The part of the graphs' inputs that a bucket's graph reads."""
         flat, starts = self._flat.narrow(0, 0, size := 4 * bucket.rows + bucket.keep), self._flat[size:]
         inputs = Inputs.of(flat, bucket.rows, None if self._embedded is None else self._embedded[: bucket.rows])
         # The launchers learn nothing from the host but the numbers of rows and sequences.
@@ -141,7 +142,7 @@ class Graphs:
             size = _up(bucket.keep, COUNTS), logits.shape[1]
             self._out = StepOutput(logits.new_empty(size), logits.new_empty(ROWS[-1], dtype=torch.float32))
         self._recorder = self._recorder or devices.Recorder(self._device)
-        out, views = self._out, self._views(bucket)
+        out, views = self._out, self.views(bucket)
 
         def work() -> None:
             for target, source in zip(out, compute(*views), strict=True):

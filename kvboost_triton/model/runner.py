@@ -70,7 +70,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, parts: Sequence[Rows], adapter: Adapter | None = None) -> StepOutput:
         """Compute the rows and write their KV to their pages, through a graph if there is one for them."""
-        compute = functools.partial(self._compute, adapter)
+        compute = functools.partial(self.compute, adapter)
         if self.graphs:
             if self.shared.were_moved():
                 self.graphs.clear()
@@ -105,9 +105,10 @@ class Runner:
         del self.model, self.shared
         devices.release_cached(self.spec.device)
 
-    def _compute(
+    def compute(
         self, adapter: Adapter | None, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()
     ) -> StepOutput:
+        """The eager forward pass over rows that are on the device, which is also what a graph captures."""
         self.model.use(adapter)
         return forward.compute(self.model, self.pool, inputs, batch, overflows)
 

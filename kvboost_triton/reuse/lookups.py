@@ -13,7 +13,7 @@ from kvboost_triton.reuse.sequence import SequenceState
 FEWEST_TOKENS = 16  # that must be unknown for a lookup to be made
 
 
-class _Lookup(NamedTuple):
+class _Asked(NamedTuple):
     answers: dict[str, Future[None]]  # by tier
     started: float
     seconds: float  # for which they are waited for
@@ -22,7 +22,7 @@ class _Lookup(NamedTuple):
 class Lookups:
     def __init__(self, store: ChunkStore, patience: Patience) -> None:
         self._store, self._patience = store, patience
-        self._pending: dict[SequenceState, _Lookup] = {}
+        self._pending: dict[SequenceState, _Asked] = {}
 
     def is_over(self, sequence: SequenceState, root: bytes, moved: bool) -> bool:
         """Start a sequence's lookup if it has had none, and say whether every tier has answered or is too late."""
@@ -40,9 +40,9 @@ class Lookups:
     def forget(self, sequence: SequenceState) -> None:
         self._pending.pop(sequence, None)
 
-    def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Lookup:
+    def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Asked:
         unknown, answers = len(sequence.tokens) - self._store.index.match(root, sequence.tokens)[1], {}
         for tier in self._store.storage_tiers:
             if unknown >= FEWEST_TOKENS and self._patience.is_worth_asking(tier.name, unknown):
                 answers[tier.name] = tier.discover(root, sequence.tokens, moved)
-        return _Lookup(answers, time.monotonic(), self._patience.allowance(unknown))
+        return _Asked(answers, time.monotonic(), self._patience.allowance(unknown))

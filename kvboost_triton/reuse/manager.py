@@ -32,6 +32,8 @@ from kvboost_triton.reuse.spans import SpanFinder
 
 
 class CacheManager:
+    """Stands between the scheduler and the store: it looks sequences up, admits, publishes and releases them."""
+
     def __init__(
         self, runner: Runner, store: ChunkStore, options: EngineOptions, ends_clause: Callable[[int], bool]
     ) -> None:

@@ -6,6 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.kv.spec import ModelSpec
@@ -27,15 +28,21 @@ LOOKAHEAD = 256  # the most requests that are passed over because they wait for 
 Queue = Collection[Request]
 
 
+class _Verdict(Enum):
+    ADMITTED = auto()
+    AFTER_ANOTHER = auto()  # it waits for another request, and those behind it need not
+    NO_ROOM = auto()
+
+
 @dataclass
 class Plan:
-    """What the scheduler is to do next. After a preemption, a failure or a probe, it plans again before any step."""
+    """What the scheduler is to do next. At most one of the last five is set, and then it plans again."""
 
     adapter: Adapter | None = None
     admitted: list[Request] = field(default_factory=list)
     fetching: list[Request] = field(default_factory=list)  # they have pages now, and wait for storage to fill them
     missed: list[Request] = field(default_factory=list)  # they were fetching, and have to be looked up again
-    complete: list[Request] = field(default_factory=list)  # they generate nothing, and all their text was cached
+    complete: Request | None = None  # it generates nothing, and all its text was cached
     preempted: Request | None = None
     failure: tuple[Request, Exception] | None = None  # of an admission
     probe: tuple[Request, Probe] | None = None
@@ -74,7 +81,7 @@ class Batcher:
         plan = Plan(self._next_adapter(running))
         newcomers = self._admit(plan, running, fetching, waiting)
         self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit)
-        if plan.probe or plan.failure:
+        if plan.probe or plan.failure or plan.complete:
             plan.rows.clear()
         else:
             self.forget(plan.adapter)
@@ -126,7 +133,8 @@ class Batcher:
             if len(positions):
                 plan.rows[request], room = sequence.rows(positions), room - len(positions)
             elif sequence.computed == len(sequence.tokens):
-                plan.complete.append(request)
+                plan.complete = request
+                return
 
     def _admit(self, plan: Plan, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
         """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""
@@ -144,37 +152,43 @@ class Batcher:
             yield from self._admit_waiting(plan, active, waiting)
 
     def _admit_waiting(self, plan: Plan, active: list[SequenceState], waiting: Queue) -> Iterator[Request]:
-        """Give waiting requests pages, oldest first. Those that wait for storage or gain by waiting are passed over."""
+        """Give waiting requests pages, oldest first. Those that wait for storage or for another are passed over."""
         cache, limit = self._cache, self._options.max_batch_size
         ahead, passed = list(itertools.islice(waiting, LOOKAHEAD + 2 * limit)), 0
         for index, request in enumerate(ahead):
             if len(active) + passed >= limit:
                 return
-            sequence = request.sequence
-            if cache.waits_for_storage(sequence):
+            if cache.waits_for_storage(request.sequence):
                 continue
-            while True:
-                match, admitted = cache.look_up(sequence), None
-                if cache.is_being_fetched(sequence, match) or self._is_being_computed(sequence, match, active):
-                    break
-                behind = [other.sequence for other in ahead[index + 1 : index + limit]]
-                try:
-                    # A spare page for each running request keeps a newcomer from being preempted at once.
-                    admitted = cache.admit(sequence, match, len(active), behind)
-                    break
-                except CacheChanged:
-                    continue
-                except Exception as error:
-                    plan.failure = request, error
-                    return
-            if admitted and cache.fetching(sequence):
-                plan.fetching.append(request)
-            elif admitted:
-                yield self._start(request, plan, active)
-            elif admitted is None or (cache.overflows(sequence) and any(other.overflow for other in active)):
-                passed += 1  # it waits for another request, and those behind it need not
-            else:
+            behind = [other.sequence for other in ahead[index + 1 : index + limit]]
+            try:
+                verdict = self._try_admit(request.sequence, active, behind)
+            except Exception as error:
+                plan.failure = request, error
                 return
+            if verdict is _Verdict.NO_ROOM:
+                return
+            if verdict is _Verdict.AFTER_ANOTHER:
+                passed += 1
+            elif cache.fetching(request.sequence):
+                plan.fetching.append(request)
+            else:
+                yield self._start(request, plan, active)
+
+    def _try_admit(self, sequence: SequenceState, active: list[SequenceState], behind: list[SequenceState]) -> _Verdict:
+        cache = self._cache
+        while True:
+            match = cache.look_up(sequence)
+            if cache.is_being_fetched(sequence, match) or self._is_being_computed(sequence, match, active):
+                return _Verdict.AFTER_ANOTHER
+            try:
+                # A spare page for each running request keeps a newcomer from being preempted at once.
+                if cache.admit(sequence, match, len(active), behind):
+                    return _Verdict.ADMITTED
+            except CacheChanged:
+                continue
+            second_overflow = cache.overflows(sequence) and any(other.overflow for other in active)
+            return _Verdict.AFTER_ANOTHER if second_overflow else _Verdict.NO_ROOM
 
     def _start(self, request: Request, plan: Plan, active: list[SequenceState]) -> Request:
         active.append(request.sequence)

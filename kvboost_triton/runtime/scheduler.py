@@ -44,7 +44,7 @@ class Scheduler:
         self.running: dict[Request, None] = {}
         self.adapters: dict[str, Adapter] = {}
         self._used_adapters: set[Adapter] = set()  # those that the runner may refer to
-        self._batcher, self._pressure = Batcher(runner.spec, options, cache), Pressure(runner.pool.size)
+        self.batcher, self._pressure = Batcher(runner.spec, options, cache), Pressure(runner.pool.size)
         self._complain = Complaints()
 
     @property
@@ -54,7 +54,7 @@ class Scheduler:
     def step(self) -> bool:
         """Plan, run and commit. False if there was nothing to do but to wait for storage."""
         self._check_weights()
-        plan = self._batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows)
+        plan = self.batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows)
         self._update_queues(plan)
         if plan.probe:
             self._run_probe(*plan.probe)
@@ -69,7 +69,8 @@ class Scheduler:
                 self._commit(requests, step, result)
                 self._pressure.succeeded()
         self._drop_unloaded_adapters()
-        self.cache.poll()
+        if not plan.preempted:  # which first gets the chance to take its own text back, before that is evicted
+            self.cache.poll()
         return not plan.is_empty or self.cache.has_fetched
 
     def submit(self, requests: Iterable[Request]) -> None:
@@ -127,8 +128,8 @@ class Scheduler:
             self.fetching[request] = self.waiting.pop(request)
         for request in reversed(plan.missed):
             self._preempt(request)
-        for request in plan.complete:
-            self._prompt_read(request)
+        if plan.complete:
+            self._prompt_read(plan.complete)
         if plan.preempted:
             self._preempt(plan.preempted)
             self.cache.counts["preemptions"] += 1
@@ -141,7 +142,7 @@ class Scheduler:
     def _run_probe(self, request: Request, probe: Probe) -> None:
         sequence = request.sequence
         with self._failing(
-            [request], lambda: min(self._batcher.prefill_rows(self._pressure.rows), len(sequence.tokens))
+            [request], lambda: min(self.batcher.prefill_rows(self._pressure.rows), len(sequence.tokens))
         ):
             scores = self.runner.probe(probe, request.adapter).wait()
             self.cache.counts["probed_tokens"] += probe.tokens
@@ -273,7 +274,7 @@ class Scheduler:
         if unloaded:
             self._used_adapters -= unloaded
             for adapter in unloaded:
-                self._batcher.forget(adapter)
+                self.batcher.forget(adapter)
             self.runner.drop_adapters()
 
 

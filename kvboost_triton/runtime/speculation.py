@@ -107,7 +107,7 @@ class Speculator:
         self.source: DraftSource = draft_model or Lookup()
         self._long_above, self._cache, self._most = spec.long_above, cache, most
         self._discount = STREAMED_DISCOUNT if spec.streams_layers else 1.0
-        self._row_cost = ROW_COST[spec.device.type] * self._discount
+        self.row_cost = ROW_COST[spec.device.type] * self._discount
         # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
         self._sources = [Lookup(Lookup.LONGEST), draft_model, Lookup()] if draft_model else [self.source]
         self._rates: dict[Request, dict[DraftSource, AcceptanceRate]] = {}  # empty for one that gets no more drafts
@@ -120,8 +120,8 @@ class Speculator:
             for request, rows in planned.items()
             if request.sequence.answering and rows.wants_logits == len(rows.tokens) == 1
         ]
-        load, drafted = self._row_cost * len(decoding), {}
-        row_cost, share, self._latest = load / (1 + load - self._row_cost), room // max(1, len(decoding)), {}
+        load, drafted = self.row_cost * len(decoding), {}
+        row_cost, share, self._latest = load / (1 + load - self.row_cost), room // max(1, len(decoding)), {}
         for request in decoding:
             if request not in self._rates:
                 self._rates[request] = {source: AcceptanceRate() for source in self._sources}

@@ -65,7 +65,7 @@ def create_app(service: Service) -> FastAPI:
                 None if body.parallel_tool_calls and parser.PARALLEL else 1,
             )
 
-        return Answering(service, body, [[message.for_template() for message in body.messages]], options, choice)
+        return Answering(service, body, [schema.for_template(body.messages)], options, choice)
 
     @app.post("/v1/completions")
     async def completions(body: schema.Completion, request: Request) -> Response:
@@ -76,7 +76,7 @@ def create_app(service: Service) -> FastAPI:
     async def warm(body: schema.Warm, request: Request) -> Response:
         if bool(body.text) == bool(body.messages):
             raise ApiError(400, "give either text or messages", "text")
-        prompt = body.text or [message.for_template() for message in body.messages or ()]
+        prompt = body.text or schema.for_template(body.messages or [])
         offered = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
         return Warming(service, [(prompt, {"max_new_tokens": 0, "tools": offered or None, **addressed(body, request)})])
 

@@ -10,9 +10,11 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvboost_triton import GenerationResult, Piece
+from kvboost_triton.server.errors import encode
 from kvboost_triton.server.tools import Call, Parser
 
 ChoiceJson = dict[str, Any]
+PIECE_ITEMS = 256
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -49,9 +51,9 @@ class TextChoice:
     PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, index: int, spelling: Spelling, scored: bool) -> None:
-        self._index, self._spelling, self._scored = index, spelling, scored
+        self._index, self._spelling, self.scored = index, spelling, scored
         self._texts: list[str] = []
-        self._scores: list[tuple[Piece, int]] = []  # each with where its text begins
+        self._logprob_lists: dict[str, list[bytes]] = {name: [] for name in self._logprobs([])}  # items, as JSON
         self._length, self._reason = 0, ""
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
@@ -61,18 +63,34 @@ class TextChoice:
         elif event.text or event.logprob:
             scores = [(event, self._length)] if event.logprob else []
             self._texts.append(event.text)
-            self._scores += scores
             self._length += len(self._spelling.text_of(event.logprob.token_id)) if event.logprob else 0
             yield self._choice(None, scores, text=event.text)
 
-    def whole(self) -> ChoiceJson:
-        return self._choice(self._reason, self._scores, text="".join(self._texts))
+    def keep(self, chunk: ChoiceJson) -> None:
+        """Put a chunk's logprobs by for `whole`. They are encoded now, since all at once they would take seconds."""
+        for name, items in (chunk["logprobs"] or {}).items():
+            self._logprob_lists[name] += map(encode, items)
+
+    def whole(self) -> Iterator[bytes]:
+        """Yields the choice as JSON, in pieces that are each quick to make."""
+        rest = encode({"index": self._index, **self._content(), "finish_reason": self._reason})
+        yield rest[:-1] + (b',"logprobs":{' if self.scored else b',"logprobs":null')
+        for number, (name, items) in enumerate(self._logprob_lists.items() if self.scored else ()):
+            yield b'%b"%b":[' % (b"," if number else b"", name.encode())
+            for start in range(0, len(items), PIECE_ITEMS):
+                yield (b"," if start else b"") + b",".join(items[start : start + PIECE_ITEMS])
+            yield b"]"
+        yield b"}}" if self.scored else b"}"
+
+    def _content(self) -> dict[str, Any]:
+        return {"text": "".join(self._texts)}
 
     def _choice(self, reason: str | None, scores: list[tuple[Piece, int]], **content: Any) -> ChoiceJson:
-        logprobs = self._logprobs(scores) if scores or (self._scored and reason) else None
+        logprobs = self._logprobs(scores) if scores or (self.scored and reason) else None
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
+        """The logprobs of some pieces, each of which comes with where its text begins."""
         found, text = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.text_of
         tops = [{**scored.top, scored.token_id: scored.logprob} for scored in found]
         return {
@@ -106,7 +124,6 @@ class ChatChoice(TextChoice):
             yield from self._deltas(text, [(event, 0)] if event.logprob else [], last=False)
 
     def _deltas(self, text: str, scores: list[tuple[Piece, int]], last: bool) -> Iterator[ChoiceJson]:
-        self._scores += scores
         deltas: list[dict[str, Any]] = []
         for part in filter(None, self._parser.feed(text, last)):
             if isinstance(part, str):
@@ -118,11 +135,11 @@ class ChatChoice(TextChoice):
         for number, delta in enumerate(deltas or [{"content": ""}] * len(scores)):
             yield self._choice(None, [] if number else scores, delta=delta)
 
-    def whole(self) -> ChoiceJson:
+    def _content(self) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": "".join(self._texts)}
         if self._calls:
             message.update(content=message["content"] or None, tool_calls=self._calls)
-        return self._choice(self._reason, self._scores, message=message)
+        return {"message": message}
 
     def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
         found, entry = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.entry

@@ -7,6 +7,7 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvboost_triton.server import json_limits
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.service import Service, namespace
 
@@ -37,6 +38,7 @@ class Gate:
             if scope["path"] in OPEN_PATHS:  # they take no body
                 await self._app(scope, receive, noting)
             elif read := await self._body(headers, receive):
+                json_limits.check(read[0]["body"], "the body")
                 await self._app(scope, replaying, noting)
         except ApiError as error:
             await error.response()(scope, receive, noting)

@@ -6,10 +6,10 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from kvboost_triton import Generation, GenerationResult, Piece
@@ -21,7 +21,17 @@ from kvboost_triton.server.schema import Generating
 from kvboost_triton.server.service import Service
 
 EXACT_HEADER = "x-kvboost-exact"
+TURN_SECONDS = 0.005
 Update = tuple[int, Piece | GenerationResult]
+
+
+def _whole_answer(fields: dict[str, Any], choices: list[TextChoice]) -> Iterator[bytes]:
+    yield errors.encode(fields)[:-1] + b',"choices":['
+    for number, choice in enumerate(choices):
+        if number:
+            yield b","
+        yield from choice.whole()
+    yield b"]}"
 
 
 class Reply(Response):
@@ -57,12 +67,16 @@ class Reply(Response):
             answering.cancel()
             leaving.cancel()
             self._over.set()
-            self._service.in_flight -= self._queued
+            self._free_slots(self._queued)
             for generation in self._generations:
                 generation.cancel()
         if not done:
             raise ApiError(504, f"the request took longer than the limit of {limit:g} seconds", code="timeout")
         return answering.result() if answering in done else None
+
+    def _free_slots(self, count: int) -> None:
+        self._service.in_flight -= (count := min(count, self._queued))
+        self._queued -= count
 
     def _submit(self) -> None:
         """Submit every choice. This runs in a thread, since it tokenises, and the request may end meanwhile."""
@@ -90,18 +104,22 @@ class Reply(Response):
                 events.put_nowait((number, generation.result()))
             except Exception as error:
                 events.put_nowait((number, error))
+            self._free_slots(1)  # now, since the client may be slow to read the rest
 
         # They end with their generations, which are cancelled when the request is over.
         self._followers = [asyncio.create_task(follow(*pair)) for pair in enumerate(self._generations)]
-        while self._queued:
+        unfinished, last_pause = len(self._generations), time.monotonic()
+        while unfinished:
+            if time.monotonic() - last_pause > TURN_SECONDS:  # a queue that is never empty gives nobody else a turn
+                await asyncio.sleep(0)
+                last_pause = time.monotonic()
             number, event = await events.get()
             if isinstance(event, Exception):
                 raise event
             if isinstance(event, GenerationResult):
                 if event.finish_reason == "cancelled":
                     raise ApiError(503, "the server is shutting down", code="engine_stopped")
-                self._queued -= 1
-                self._service.in_flight -= 1
+                unfinished -= 1
             yield number, event
 
     async def _send_event(self, send: Send, data: bytes, last: bool = False) -> None:
@@ -142,9 +160,8 @@ class Answering(Reply):
             if isinstance(event, GenerationResult):
                 self._results[number] = event
                 self._service.metrics.finished(event)
-            chunks = list(choices[number].add(event))
-            if body.stream:
-                unsent += chunks
+            for chunk in choices[number].add(event):
+                (unsent.append if body.stream else choices[number].keep)(chunk)
             if unsent and len(exact) == len(choices):  # the header has to wait for every choice's first token
                 await self._start_stream(send, all(exact.values()))
                 for chunk in unsent:
@@ -154,8 +171,11 @@ class Answering(Reply):
                 unsent = []
         usage = formats.usage([self._results[number] for number in range(len(choices))], body.n)
         if not body.stream:
-            content = {**head, "choices": [choice.whole() for choice in choices], "usage": usage}
-            return Json(content, headers={EXACT_HEADER: str(all(exact.values())).lower()})
+            headers = {EXACT_HEADER: str(all(exact.values())).lower()}
+            pieces = _whole_answer({**head, "usage": usage}, choices)
+            if not choices[0].scored:
+                return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
+            return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
         if counted:
             await self._send_event(send, errors.encode({**head, "choices": [], "usage": usage}))
         await self._send_event(send, b"[DONE]", last=True)

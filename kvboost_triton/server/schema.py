@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from kvboost_triton.server import json_limits
 from kvboost_triton.server.errors import ApiError, unsupported
 
 MAX_CHOICES = 128
 MAX_ITEMS = 5000
+MAX_SALT = 4096
 UNLIMITED = 1 << 30
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -44,6 +46,9 @@ class Body(BaseModel):
         for name in kept.keys() & cls.neutral.keys():
             if kept.pop(name) not in cls.neutral[name]:
                 raise unsupported(name)
+        known = cls.model_fields
+        for name in [name for name in kept if name not in known][1:]:  # one is enough to name, and each error is dear
+            del kept[name]
         return kept
 
 
@@ -91,6 +96,13 @@ class Message(Body):
         return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 
 
+def for_template(messages: list[Message]) -> list[dict[str, Any]]:
+    """The call with its arguments parsed, since templates write those as JSON themselves."""
+    arguments = "".join(call.function.arguments for message in messages for call in message.tool_calls or ())
+    json_limits.check(arguments.encode(errors="replace"), "the tool calls' arguments", "messages")
+    return [message.for_template() for message in messages]
+
+
 class Function(Body):
     neutral: ClassVar[dict[str, list[Any]]] = {"strict": [False]}
     name: str = Field(min_length=1)
@@ -110,7 +122,9 @@ class StreamOptions(Body):
 
 class Addressed(Body):
     model: str | None = None
-    cache_salt: str | None = Field(None, description="Text is shared only between requests with the same one.")
+    cache_salt: str | None = Field(
+        None, max_length=MAX_SALT, description="Text is shared only between requests with the same one."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -135,7 +149,7 @@ class Generating(Addressed):
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, gt=0, le=100)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -163,7 +177,7 @@ class Chat(Generating):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Depth | None = None
-    tools: list[Tool] | None = Field(None, max_length=128)
+    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
@@ -196,4 +210,4 @@ class Completion(Generating):
 class Warm(Addressed):
     text: str | None = None
     messages: list[Message] | None = Field(None, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=128)
+    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)

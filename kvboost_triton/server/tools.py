@@ -85,7 +85,7 @@ class Hermes(Parser):
         return calls, len(rest) if calls else 0
 
     def _text(self, text: str) -> str:
-        """White space after a call is kept only between two texts."""
+        """Pass text on. White space after a call is kept only between two texts."""
         text = text.lstrip() if self._after_a_call and not (self._said and text.strip()) else text
         self._after_a_call &= not text
         self._said += text

@@ -45,7 +45,8 @@ class Folder:
 
     def has_changed(self) -> bool:
         """Whether files may have come or gone since the last `listing`, other than those that we named."""
-        return self.ledger()[1] != self._known_changes
+        # Our own writer counts a change just before it records it, and may go on while the ledger is read.
+        return not self._known_changes - 1 <= self.ledger()[1] <= self._known_changes
 
     def listing(self) -> set[str]:
         self._known_changes = self.ledger()[1]  # a writer raises it after its rename, so no file slips through
@@ -108,11 +109,11 @@ class Folder:
 
     def _note(self, total: int, by_surprise: bool = False) -> None:
         changes = self.ledger()[1]
+        if changes == self._known_changes and not by_surprise:
+            self._known_changes += 1
         with open(self.path / LEDGER, "r+b", opener=_private) as file:
             file.write(_LEDGER.pack(total, (changes + 1) % (1 << 64)))
             file.truncate()
-        if changes == self._known_changes and not by_surprise:
-            self._known_changes += 1
 
     def _evict(self, limit: int, goal: int, before_ns: int) -> int:
         """Recount. If that is over `limit`, remove files used before a time, down to `goal`. Returns what is left."""

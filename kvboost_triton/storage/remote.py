@@ -45,7 +45,7 @@ class RemoteTier:
         self._readers = Background("kvboost-remote-reader", wake, READERS)
         self._lookups: dict[Future[dict[bytes, Header]], tuple[bytes, Future[None]]] = {}  # with root and outcome
         self._wake = wake
-        self._renew_seconds, self._outages = min(RENEW_SECONDS, options.remote_cache_ttl / 4), 0
+        self.renew_seconds, self._outages = min(RENEW_SECONDS, options.remote_cache_ttl / 4), 0
         self._found: OrderedDict[Chunk, None] = OrderedDict()  # the latest used is last, as in the next
         self._renewed: OrderedDict[bytes, float] = OrderedDict()  # when, for each prefix hash that should be there
         self._writer = WriteBehind(
@@ -112,7 +112,7 @@ class RemoteTier:
             renewed = self._renewed.get(chunk.prefix_hash)
             if writable and renewed is None and chunk.pages:
                 self._writer.add([chunk])
-            elif writable and renewed is not None and now - renewed > self._renew_seconds:
+            elif writable and renewed is not None and now - renewed > self.renew_seconds:
                 self._note(chunk, now)
                 self._writer.submit(chunk, functools.partial(self._write, chunk, Header.of(self._model, chunk, 0)))
 

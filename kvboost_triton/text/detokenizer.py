@@ -8,13 +8,26 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
+UNFINISHED = "\ufffd"  # what the bytes so far of a character decode to, and also bytes that are no character
+WINDOW = 16  # tokens of a long run of those that are kept
 
-def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
-    """The tokenizer's `decode`, or its backend's where transformers would only pass the call on, five times slower."""
-    kind, base = type(tokenizer), PreTrainedTokenizerFast
-    if issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode:
-        return tokenizer.backend_tokenizer.decode
-    return functools.partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+class Decoder:
+    """What all of an engine's detokenizers need to know of its tokenizer."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        kind, base = type(tokenizer), PreTrainedTokenizerFast
+        self.decode: Callable[[list[int]], str]
+        if issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode:
+            self.decode = tokenizer.backend_tokenizer.decode  # transformers would only pass it on, five times slower
+        else:
+            self.decode = functools.partial(
+                tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {id_: token.content for id_, token in added if token.special and not self.decode([id_])}
+        self.size = 1 + max(tokenizer.get_vocab().values())  # a model's ids may go past this, and have no text
+        self.word: list[int] = tokenizer.encode("a", add_special_tokens=False)[-1:]
 
 
 class Detokenizer:
@@ -24,47 +37,53 @@ class Detokenizer:
     `DecodeStream` does not serve those, and cannot give up at the end what it has held back.
     """
 
-    def __init__(self, tokenizer: Any, stop: tuple[str, ...]) -> None:
+    def __init__(self, decoder: Decoder, stop: tuple[str, ...], continues: bool = False) -> None:
+        """If the answer `continues` a text, it keeps the leading space that SentencePiece drops at a text's start."""
         self.stopped = False
-        self._to_text, self._stop = _decoder(tokenizer), stop
+        self._decoder, self._stop = decoder, stop
         # A token's text can depend on the token before it, so the window starts with some already given out.
-        self._window: list[int] = []
-        self._old_tokens = 0
-        self._old_chars = 0
+        self._window = decoder.word[:] if continues else []
+        self._old_tokens, self._old_chars = len(self._window), len(self._decode())
         self._held = ""
+        self._shown: list[str] = []  # for each held character, itself, or nothing if it is a special token's
 
     def add(self, token: int) -> str:
+        if (name := self._decoder.special.get(token)) is not None:
+            return self._release(name, visible=False) if any(name in stop for stop in self._stop) else ""
+        if token >= self._decoder.size:
+            return ""
         self._window.append(token)
         decoded = self._decode()
-        whole = decoded.rstrip("\ufffd")  # the bytes so far of an unfinished character
-        fresh = whole[self._old_chars :]
+        whole, overlong = decoded.rstrip(UNFINISHED), len(self._window) > 2 * WINDOW
+        end = max(len(whole), len(decoded) - 3) if overlong else len(whole)  # a character has at most four bytes
+        fresh = decoded[self._old_chars : end]
         self._old_chars += len(fresh)
-        if fresh and whole == decoded:
-            del self._window[: self._old_tokens]
-            self._old_tokens, self._old_chars = len(self._window), len(self._decode())
+        if overlong or (fresh and whole == decoded):
+            pending = max(0, len(decoded) - self._old_chars)
+            del self._window[: -WINDOW if overlong else self._old_tokens]
+            self._old_tokens, self._old_chars = len(self._window), max(0, len(self._decode()) - pending)
         return self._release(fresh)
 
     def finish(self) -> str:
-        """Whatever was held back."""
+        """Give out whatever was held back."""
         if self.stopped:
             return ""
-        text = self._release(self._decode()[self._old_chars :])
-        return text + self._held
+        return self._release(self._decode()[self._old_chars :]) + "".join(self._shown)
 
     def _decode(self) -> str:
-        return self._to_text(self._window)
+        return self._decoder.decode(self._window)
 
-    def _release(self, fresh: str) -> str:
+    def _release(self, fresh: str, visible: bool = True) -> str:
         if not self._stop:
             return fresh
-        text = self._held + fresh
+        text, shown = self._held + fresh, self._shown + (list(fresh) if visible else [""] * len(fresh))
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+            self.stopped, self._held, self._shown = True, "", []
+            return "".join(shown[: min(found)])
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
         cut = next(doubtful, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        self._held, self._shown = text[cut:], shown[cut:]
+        return "".join(shown[:cut])
 
 
 def clause_ends(tokenizer: Any) -> Callable[[int], bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import numbers
 import struct
 from array import array
@@ -18,9 +19,46 @@ from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
 from kvboost_triton.text.segments import Segments
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
 _DEFAULTS = RequestOptions()
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def split_batch(batch: Any) -> list[list[int]]:
+    """The prompts in a tokenizer's output or a 2-D array of ids, without their padding."""
+    fields = batch if isinstance(batch, Mapping) else {"input_ids": batch}
+    if "input_ids" not in fields:
+        raise ValueError(f"{_KINDS}; a mapping must be a tokenizer's output, with input_ids")
+    if others := [name for name in fields if name.startswith(("pixel_", "image_", "input_features", "audio_"))]:
+        raise ValueError(f"the prompt holds {others[0]}, and the engine takes only text")
+
+    def rows(values: Any) -> list[Any]:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        return values if values and isinstance(values[0], Sequence) else [values]
+
+    ids, masks = rows(fields["input_ids"]), fields.get("attention_mask")
+    if masks is None:
+        return ids
+    if list(map(len, ids)) != list(map(len, masks := rows(masks))):
+        raise ValueError("the prompt's attention_mask has another shape than its input_ids")
+    return [list(itertools.compress(row, mask)) for row, mask in zip(ids, masks, strict=True)]
+
+
+def _with_plain_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    """Join a message's text parts by line breaks, since most templates take only a string."""
+    if not isinstance(parts := message.get("content"), list | tuple):
+        return message
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(
+                f"the 'content' of chat message {index} has a part of type {kind!r}, and only text is taken"
+            )
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
 
 
 class PromptEncoder:
@@ -30,8 +68,12 @@ class PromptEncoder:
         self.segments = Segments(copy.deepcopy(tokenizer))
         self._limit, self._limit_name = limit, limit_name
 
-    def encode(self, prompt: Prompt, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
+    def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
         """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
+        if isinstance(prompt, Mapping) or getattr(prompt, "ndim", None) == 2:
+            if len(rows := split_batch(prompt)) != 1:
+                raise ValueError(f"this is a batch of {len(rows)} prompts; generate_batch() takes several")
+            prompt = rows[0]
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -57,8 +99,9 @@ class PromptEncoder:
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
-            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise ValueError(f"the 'content' of chat message {index} must be a string")
+            if not isinstance(message.get("content"), str | list | tuple) and not message.get("tool_calls"):
+                raise ValueError(f"the 'content' of chat message {index} must be a string or a list of text parts")
+        messages = [_with_plain_content(message, index) for index, message in enumerate(messages)]
         if not getattr(self._tokenizer, "chat_template", None):
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
         if tools and "tools" not in self._tokenizer.get_chat_template(tools=tools):

@@ -6,6 +6,7 @@ tokenizer whose every stage is known to work on the two sides of such a cut apar
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import string
@@ -121,9 +122,10 @@ class Segments:
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
             return array("i", self._run(text, special))
         keys, start = list[tuple[object, str]](), 0
+        tenant = None if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
         while start < len(text):
             cut = self._cuts.search(text, start + SEGMENT_CHARS)
-            keys.append((salt, text[start : (start := cut.start() if cut else len(text))]))
+            keys.append((tenant, text[start : (start := cut.start() if cut else len(text))]))
         with self._lock:
             found = {key: self._known.get(key) for key in keys}
         if missing := [key for key, tokens in found.items() if tokens is None]:

@@ -90,7 +90,7 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
 @tiny.needs_kernels
 @pytest.mark.parametrize(
     ("kind", "unmerged", "merged"),
-    [("llama", 15, 12), ("qwen2", 15, 12), ("qwen3", 17, 14), ("gemma2", 17, 14), ("phi3", 13, 13)],
+    [("llama", 15, 12), ("qwen2", 15, 12), ("qwen3", 17, 14), ("gemma2", 17, 14), ("phi3", 11, 11)],
 )
 @pytest.mark.parametrize("cast", [False, True])
 def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):

@@ -5,12 +5,13 @@ import torch
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
 from tests import tiny
+from tests.reciter import reciter
 
 gguf = pytest.importorskip("gguf")
 
 
 @torch.no_grad()
-def write(model, path, kind, skip=None):
+def write(model, path, kind, skip=None, extra=lambda writer: None):
     """As llama.cpp's converter would. The model is left with the weights that the file stands for."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -47,6 +48,7 @@ def write(model, path, kind, skip=None):
             packed = packed.reshape(-1, 2, config.head_dim // 2, packed.shape[1]).swapaxes(1, 2).reshape(packed.shape)
         if key != skip:
             writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), packed, raw_dtype=stored_as)
+    extra(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -89,3 +91,22 @@ def test_rope_scaling_is_applied_or_refused(kind, tmp_path):
         return
     with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=32) as engine:
         tiny.assert_as_hf(engine.generate(prompt, 4), model, prompt, 4)
+
+
+def test_a_tensor_that_transformers_would_pass_over(tmp_path):
+    def extra(writer):
+        writer.add_tensor("blk.0.attn_gate.weight", np.ones(64, np.float32))
+
+    write(tiny.model("llama"), tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32, extra=extra)
+    with pytest.raises(ValueError, match="hold 64 weights for which a llama model has no use"):
+        KVBoost.from_pretrained(tmp_path / "tiny.gguf")
+
+
+def test_a_chat_ends_at_the_files_end_of_turn(tmp_path):
+    def extra(writer):
+        writer.add_eot_token_id(9)
+        writer.add_chat_template("{{ messages[0].content }}")
+
+    write(reciter([8, 9, 10]), tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32, extra=extra)
+    with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=8) as engine:
+        assert engine.generate([{"role": "user", "content": "hi"}], 3).output_token_ids == [8, 9]

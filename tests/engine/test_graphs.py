@@ -62,9 +62,9 @@ def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
 def test_two_steps_of_a_bucket_do_the_same_to_the_same_buffers(pair):
     runner, outlines = prepared("gemma2"), []
     for parts in pair:
-        runner.graphs._load(parts, bucket := graphs.bucket_of(parts))
+        runner.graphs.load(parts, bucket := graphs.bucket_of(parts))
         with torch.inference_mode(), tape.Tape().recording() as recorded:
-            runner._compute(None, *runner.graphs._views(bucket))
+            runner.compute(None, *runner.graphs.views(bucket))
         outlines.append(recorded.outline())
     assert outlines[0] == outlines[1]
     assert sum(title.startswith("_attention") for title, _ in outlines[0]) == 2

@@ -1,6 +1,7 @@
 import copy
 import gc
 import json
+import shutil
 import weakref
 
 import pytest
@@ -144,3 +145,15 @@ def test_a_bad_adapter_leaves_the_old_one(two, engine, tmp_path):
     with pytest.raises(ValueError, match="only LoRA"):
         engine.load_adapter("a", tmp_path)
     tiny.assert_as_hf(engine.generate(PROMPT, 3, adapter="a"), two[0][1], PROMPT, 3)
+
+
+def test_an_adapter_from_before_peft_018_under_a_tilde(two, engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    file = shutil.copytree(two[0][0], tmp_path / "old") / "adapter_config.json"
+    settings = json.loads(file.read_text())
+    kept = "peft_type", "r", "lora_alpha", "lora_dropout", "target_modules", "bias", "fan_in_fan_out"
+    file.write_text(json.dumps({name: settings[name] for name in kept}))
+    engine.load_adapter("old", "~/old")
+    tiny.assert_as_hf(engine.generate(PROMPT, 3, adapter="old"), two[0][1], PROMPT, 3)
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        engine.load_adapter("old", "~/absent")

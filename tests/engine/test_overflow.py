@@ -165,3 +165,10 @@ def test_a_short_request_passes_a_long_one_that_has_to_wait(make_engine):
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([LONG, LONG[::-1], [1, 2, 3]], 5)
     assert [0, 1, 2] in steps[0]
+
+
+@pytest.mark.parametrize(("host_bytes", "computed"), [(0, 1157), (200_000, 1029)])
+def test_a_request_that_outgrows_the_pool_takes_its_text_back(host_bytes, computed, make_engine):
+    engine = make_engine(device="cpu", num_blocks=64, chunk_size=128, max_cache_bytes=host_bytes)
+    engine.generate(tiny.tokens(1020), 10)
+    assert (engine.paged_stats()["preemptions"], engine.cache_stats()["computed_tokens"]) == (1, computed)

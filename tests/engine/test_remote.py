@@ -111,7 +111,7 @@ def test_entries_expire_unless_they_are_used(shared, replica):
     shared.client.delete(next(key for key in keys if b":kv:" in key))
     for key in keys:
         shared.client.expire(key, 100)
-    Inside(engine).tier("remote")._renew_seconds = 0
+    Inside(engine).tier("remote").renew_seconds = 0
     share(engine, TEXT)
     assert all(shared.client.ttl(key) > 400 for key in keys)
 
@@ -219,3 +219,19 @@ def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
             engine.generate(tiny.tokens(40, seed), 1)
         assert Inside(engine).tier("remote").link.outages == 1
     wait_until_back(engine)
+
+
+def test_a_slow_server_holds_up_nobody_else(shared, replica, llama):
+    share(replica(), TEXT)
+    engine = replica()
+    shared.process.send_signal(signal.SIGSTOP)
+    waiting = engine.submit(TEXT, 3)
+    tiny.assert_as_hf(engine.generate(DOCUMENT, 5, "baseline"), llama, DOCUMENT, 5)
+    shared.process.send_signal(signal.SIGCONT)
+    assert waiting.result().cached_tokens == 199
+
+
+@pytest.mark.parametrize(("password", "cause"), [(":shut@", "wrong"), ("", "missing")])
+def test_a_bad_password_is_called_that(password, cause, shared, replica):
+    with pytest.warns(UserWarning, match=f"the password is {cause}"):
+        replica(remote_cache_url=f"redis://{password}127.0.0.1:{shared.port}")

@@ -15,6 +15,7 @@ import torch
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.runtime.batching import ROWS_BESIDE_DECODES
+from kvboost_triton.runtime.request import Request
 from tests import tiny
 
 
@@ -210,7 +211,7 @@ def test_an_engine_lives_as_long_as_its_requests_and_no_longer(llama):
 
 def test_a_fault_in_the_scheduler_leaves_nobody_waiting(llama):
     with KVBoost(llama, tiny.TOKENIZER) as engine:
-        Inside(engine).cache.look_up = None
+        Inside(engine).cache.grow = None
         for _ in range(2):
             with pytest.raises(RuntimeError, match="stopped on an error: TypeError"):
                 engine.generate("text")
@@ -254,7 +255,7 @@ def test_planning_runs_no_forward_pass(engine):
     engine.warm(tiny.tokens(100, 1))
     inside, request = Inside(engine), Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
     with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
-        plan = inside.call(lambda: inside.scheduler._batcher.next_step({}, {}, {request: None}, 1000))
+        plan = inside.call(lambda: inside.scheduler.batcher.next_step({}, {}, {request: None}, 1000))
     assert (plan.admitted, plan.probe[0], plan.rows, plan.failure) == ([request], request, {}, None)
     inside.call(lambda: inside.cache.release(request.sequence))
 
@@ -267,3 +268,14 @@ def test_a_failed_probe_ends_only_its_own_request(engine, llama, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         moved.result()
     tiny.assert_as_hf(plain.result(), llama, [1, 2, 3], 4)
+
+
+def test_cancelling_does_not_search_the_queue(make_engine, monkeypatch):
+    engine, compared = make_engine(max_batch_size=1), []
+    with tiny.paused(engine, at_step=0):
+        generations = [engine.submit([1, 2], 2) for _ in range(300)]
+        monkeypatch.setattr(Request, "__eq__", lambda one, other: compared.append(1) or one is other)
+        for generation in reversed(generations):
+            generation.cancel()
+    assert {generation.result().finish_reason for generation in generations} == {"cancelled"}
+    assert len(compared) < 300

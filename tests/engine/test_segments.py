@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvboost_triton.text import segments
 from kvboost_triton.text.segments import Segments, safe_cuts
+from tests import tiny
 
 PIECES = [
     *"ab T\n\r\t,.'1é語。\u0301\u2581🦜",
@@ -129,3 +130,10 @@ def test_memory_is_bounded(monkeypatch):
 def test_sentencepiece_has_to_know_every_letter():
     assert safe_cuts(trained(None, SPACES, pre_tokenizers.Metaspace())) is not None
     assert safe_cuts(trained(None, SPACES, pre_tokenizers.Metaspace(), letters="")) is None
+
+
+def test_a_salt_is_kept_only_as_a_digest():
+    segments, text = Segments(tiny.TOKENIZER), "some words " * 300
+    for salt in "a" * 10_000, "b" * 10_000, "\ud800":
+        segments.encode(text, False, salt)
+    assert sorted(map(len, {salt for salt, _ in segments._known})) == [32] * 3

@@ -121,7 +121,7 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
     engine = cheap(make_engine(speculative_config=similar if source == "model" else SpeculativeConfig()))
     if source == "fixed":
         drafting(engine, max(expected, key=expected.get))
-    Inside(engine).scheduler.speculator._row_cost = 0.0
+    Inside(engine).scheduler.speculator.row_cost = 0.0
     results = engine.generate_batch([prompt] * draws, 3, do_sample=True, top_k=2, seed=list(range(draws)))
     seen = [tuple(result.output_token_ids) for result in results]
     assert sum((seen.count(answer) - draws * share) ** 2 / (draws * share) for answer, share in expected.items()) < 24.3

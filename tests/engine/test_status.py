@@ -130,13 +130,13 @@ def test_doctor_says_from_the_config_what_the_engine_says(kind, started, tmp_pat
 @pytest.mark.parametrize(
     ("memory", "graphs", "merged", "layers"),
     [
-        ("23GB", "on", "128 of 128", "64 of 64"),
-        ("8GB", "off: streamed", "0 of 128: layers are", r"\d+ of 64: .* 8.0 GiB"),
+        (23, "on", "128 of 128", "64 of 64"),
+        (8, "off: streamed", "0 of 128: layers are", r"\d+ of 64: .* 8.0 GiB"),
     ],
 )
 def test_doctor_for_a_card_that_is_not_here(memory, graphs, merged, layers, tmp_path, capsys):
     dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
-    assert main(["doctor", "--model", str(tmp_path), "--vram", memory, "--device", "cpu"]) == 0
+    assert main(["doctor", "--model", str(tmp_path), "--vram", str(memory << 30), "--device", "cpu"]) == 0
     said = "Triton, on a card", graphs, "129 norms, 64 activations, 64 RoPEs$", merged, layers
     assert all(map(re.match, said, (found := lines(capsys.readouterr().out)).values()))
     assert list(found) == FEATURES

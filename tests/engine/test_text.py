@@ -10,7 +10,7 @@ from transformers import LlamaTokenizer
 
 from bench.models import byte_tokenizer
 from kvboost_triton import KVBoost
-from kvboost_triton.text.detokenizer import Detokenizer
+from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 from kvboost_triton.text.prompts import PromptEncoder
 from tests import tiny
 
@@ -20,8 +20,8 @@ SENTENCEPIECE = LlamaTokenizer(
 )
 
 
-def streamed(tokenizer, tokens, stop=()):
-    text, pieces = Detokenizer(tokenizer, stop), []
+def streamed(tokenizer, tokens, stop=(), continues=False):
+    text, pieces = Detokenizer(Decoder(tokenizer), stop, continues), []
     for token in tokens:
         if not text.stopped:
             pieces.append(text.add(token))

@@ -7,11 +7,12 @@ import torch
 
 from bench import dry_run, models
 from bench.inside import Inside
-from kvboost_triton import KVBoost, StreamingConfig
+from kvboost_triton import KVBoost, StreamingConfig, w4
 from kvboost_triton import device as devices
-from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained
+from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained, status
 from kvboost_triton.options import EngineOptions
 from tests import tiny
+from tests.engine.test_awq import save
 
 PROMPT = tiny.tokens(5)
 QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}
@@ -123,3 +124,34 @@ def test_loading_under_inference_mode(llama, tmp_path):
     with torch.inference_mode(), KVBoost.from_pretrained(tiny.saved(llama, tmp_path)) as engine:
         assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
+
+
+def test_a_pool_that_was_cut_to_fit_is_a_warning():
+    model, options = awq_checkpoint.skeleton(models.config_of("Gemma-2-9B"), torch.bfloat16), EngineOptions()
+    plan = memory_plan.make_plan(model, options, 2, 19 << 30)
+    said = status.of_layers(options, plan, 42)
+    assert (plan.streamed, said.expected) == ((), False)
+    assert f"a context past {plan.pages * 16} tokens runs from the host" in said.cause
+
+
+@tiny.needs_kernels
+def test_4_bit_layers_with_merged_projections_and_graphs(with_graphs, tmp_path):
+    """The checkpoint is packed here, so that this runs where autoawq is not installed."""
+    model = tiny.model("llama", num_hidden_layers=1, num_key_value_heads=1).cpu().requires_grad_(False)
+    tensors = dict(model.state_dict())
+    for name, linear in model.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(linear, torch.nn.Linear):
+            codes = torch.randint(16, tensors.pop(f"{name}.weight").T.shape, dtype=torch.uint8)
+            zeros = torch.randint(6, 10, (len(codes) // 32, linear.out_features), dtype=torch.uint8)
+            scales = (0.02 + torch.rand(zeros.shape) / 50).half()
+            linear.weight.copy_(
+                ((codes.unflatten(0, (-1, 32)).float() - zeros[:, None]) * scales[:, None]).flatten(0, 1).T
+            )
+            tensors |= {f"{name}.qweight": w4.pack(codes), f"{name}.qzeros": w4.pack(zeros), f"{name}.scales": scales}
+    save(tmp_path, model, tensors, {**dry_run.SETTINGS, "group_size": 32})
+    with KVBoost.from_pretrained(tmp_path, dtype="float32", backend="triton", num_blocks=8) as engine:
+        tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
+        assert (Inside(engine).statuses["merged projections"].state, engine.paged_stats()["graph_steps"]) == (
+            "2 of 2",
+            2,
+        )

@@ -3,6 +3,7 @@ import importlib.util
 import pytest
 import torch
 
+from kvboost_triton import device as devices
 from tests import tiny
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*"]
@@ -24,3 +25,9 @@ def poisoned_outputs(monkeypatch):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+
+
+@pytest.fixture(autouse=True)
+def memory_for_other_processes():
+    yield
+    devices.release_cached(tiny.DEVICE)

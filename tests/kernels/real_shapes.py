@@ -50,7 +50,7 @@ def serve(runner):
             parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
         runner.forward(parts)
         if bucket := bucket_of(parts):
-            runner._compute(None, *Graphs(runner.spec, 16, 32)._views(bucket))
+            runner.compute(None, *Graphs(runner.spec, 16, 32).views(bucket))
     for tokens in 1, 7, 15:
         runner.copy(*np.arange(2 * tokens, dtype=np.int32).reshape(2, -1))
     for tokens in 1, 16, 3001:

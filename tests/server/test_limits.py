@@ -106,7 +106,7 @@ def test_sigterm_drains_and_flushes(checkpoint, tmp_path):
 def test_health_fails_once_the_engine_has_died(checkpoint):
     program = (
         "import sys; from kvboost_triton.cli import main; from kvboost_triton.reuse.manager import CacheManager;"
-        "CacheManager.look_up = None; main(['serve', *sys.argv[1:]])"
+        "CacheManager.grow = None; main(['serve', *sys.argv[1:]])"
     )
     with serving("--model", checkpoint, command=[sys.executable, "-c", program]) as server:
         assert call(server, "/health")[0] == 200

@@ -1,0 +1,110 @@
+"""Finds a checkpoint's files, and says what is wrong with them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from transformers.utils import cached_file
+
+
+class MissingFolder(FileNotFoundError, ValueError):
+    """A path leads nowhere. It is both of the errors that the libraries below raise for that."""
+
+
+def locate(name: str | os.PathLike[str]) -> str:
+    """Expand `~` in a folder's or a file's path, and refuse one that is missing and is no name on the Hub."""
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib would drop a leading ./)
+    if not Path(path).exists():
+        try:
+            validate_repo_id(path)
+        except HFValidationError:
+            kind = "file" if path.endswith(".gguf") else "folder"
+            raise MissingFolder(f"there is no {kind} {Path(path).absolute()}") from None
+    return path
+
+
+@contextlib.contextmanager
+def folder_or_hub(name: str) -> Iterator[None]:
+    """Add to an error in fetching a name from the Hub that it is not a folder either."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if Path(name).exists():
+            raise
+        raise MissingFolder(f"there is no folder {Path(name).absolute()}, and on the Hub: {error}") from error
+
+
+def optional_file(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(name, file, **hub, _raise_exceptions_for_missing_entries=False)
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise OSError(f"{path} is damaged: {error!r}") from error
+
+
+def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
+    """The shards that the index of `single` lists, or else that file; none if there is neither."""
+    if index := optional_file(name, f"{single}.index.json", hub):
+        if not isinstance(listed := read_json(index), dict) or "weight_map" not in listed:
+            raise OSError(f"{index} is damaged: it has no weight_map")
+        return [cached_file(name, shard, **hub) for shard in sorted(set(listed["weight_map"].values()))]
+    return [path] if (path := optional_file(name, single, hub)) else []
+
+
+def open_safetensors(path: str) -> Any:
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from error
+
+
+@contextlib.contextmanager
+def naming_damage(name: str, hub: Mapping[str, Any]) -> Iterator[None]:
+    """If loading weights fails, look for a damaged file and raise its name instead."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        safe = weight_files(name, "model.safetensors", hub)
+        for path in safe:
+            with open_safetensors(path):
+                pass
+        for path in () if safe else weight_files(name, "pytorch_model.bin", hub):
+            try:
+                torch.load(path, map_location="meta", weights_only=True)
+            except Exception as error:  # zip, pickle and torch each have their own
+                raise _damaged(path, error) from error
+        raise
+
+
+def _damaged(path: str, error: Exception) -> OSError:
+    return OSError(f"{path} is truncated or damaged; download it again ({error!s:.200})")
+
+
+def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint of which transformers has made up a tensor, or left out one of the text model's."""
+    hint = "if it is quantised, config.json has to say so"
+    if report["missing_keys"]:
+        raise ValueError(f"{name} lacks the tensor {min(report['missing_keys'])}; {hint}")
+    modules, unused = dict(model.named_modules()), sorted(report["unexpected_keys"])
+    for key in unused:
+        layer = re.match(r".*?layers\.\d+(?=\.)", key)
+        if (owner := layer[0] if layer else key.rpartition(".")[0]) and owner in modules:
+            raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use; {hint}")
+    if unused:  # another head, say, or more layers than the config asks for
+        warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)
