@@ -17,7 +17,7 @@ from typing import Any, Self
 
 Check = Callable[[Any], Any]
 DEFAULT_CACHE_BYTES = 2 << 30
-_UNIT = re.compile(r"[\d.\s]+([kmgt]i?)?(b|bytes)?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"(.*?)\s*((?:[kmgt]i?)?(?:b|bytes)?)\s*", re.IGNORECASE | re.DOTALL)  # a number and a unit
 
 
 class GenerationMode(StrEnum):
@@ -67,15 +67,12 @@ def parse_size(name: str, value: Any, least: int = 0) -> int:
 
 def _size(least: int) -> Check:
     def parse(value: Any) -> int:
-        if isinstance(value, str):
-            try:
-                value = float(value)
-            except ValueError:
-                import humanfriendly
+        if isinstance(value, str) and len(value) < 100 and (parts := _SIZE.fullmatch(value)):
+            import humanfriendly
 
-                with contextlib.suppress(humanfriendly.InvalidSize):
-                    if _UNIT.fullmatch(value):  # it reads only a unit's first letter, and would take pages for PiB
-                        value = humanfriendly.parse_size(value, binary=True)  # as a card's 8GB are 8 GiB
+            # It is given the unit alone: it would take 8 pages for PiB, and refuse 4e9.
+            with contextlib.suppress(ValueError):
+                value = float(parts[1]) * humanfriendly.parse_size(f"1 {parts[2]}", binary=True)  # a card's GB are GiB
         if not isinstance(value, numbers.Real) or isinstance(value, bool) or not least <= float(value) < math.inf:
             raise _Expected(f"a size such as 8GB, 500 MiB or 4e9{f', of at least {least} byte' if least else ''}")
         return int(float(value))
@@ -164,7 +161,7 @@ def _opposed(given: str, known: str) -> bool:
     if any(one in given and other in known for pair in opposites for one, other in (pair, pair[::-1])):
         return True
     words = known.split("_")
-    negations = "no", "not", "non", "un", "in", "dis", "disable", "dont", "skip", "without"
+    negations = "no", "not", "non", "un", "in", "dis", "disable", "dont", "skip", "without", "off", "disabled"
     new_words = set(given.split("_")).difference(words)
     return any(word == no or word.removeprefix(no) in words for word in new_words for no in negations)
 
@@ -280,9 +277,9 @@ class EngineOptions(_Validated):
         elif places == "auto":  # it says only that the library is to choose
             options["device_map"] = None if options.get("device") else places
         for alias, name, parse in ("torch_dtype", "dtype", _dtype), ("device_map", "device", _device):
-            if (value := options.pop(alias, None)) is not None:
-                value, stated = _checked(alias, parse, value), options.get(name)
-                if stated is not None and _checked(name, parse, stated) != value:
+            if (value := options.pop(alias, None)) is not None and (value := _checked(alias, parse, value)):
+                stated = options.get(name)
+                if stated is not None and _checked(name, parse, stated) not in (None, value):
                     raise ValueError(f"{alias} is another name for {name}, and the two differ: {value} and {stated}")
                 options[name] = value
         return options

@@ -80,6 +80,11 @@ class ChunkStore:
         """Whether a chunk would have to be read from a storage tier."""
         return not chunk.pages and chunk not in self.host
 
+    def is_only_in(self, chunk: Chunk, tiers: Collection[str]) -> bool:
+        """Whether a chunk would have to be read from one of the storage tiers of these names."""
+        others = (tier for tier in self.tiers if tier.name not in tiers)
+        return bool(tiers) and not chunk.pages and not any(chunk in tier for tier in others)
+
     def quantised_tokens(self, chunk: Chunk) -> int:
         """How many of a chunk's first tokens would come from a quantised copy."""
         if chunk.pages:

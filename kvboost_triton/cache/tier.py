@@ -18,6 +18,14 @@ from kvboost_triton.packing import SINKS, Layout, Packed, Parcel
 T = TypeVar("T")
 
 
+class Job(Future[T]):
+    """Work that a storage tier has been asked for. `seconds()` is how long the tier has taken over it so far."""
+
+    def __init__(self, seconds: Callable[[], float] = lambda: 0.0) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+
 class Carrier(Protocol):
     """Moves KV between the pool and host memory."""
 
@@ -59,10 +67,10 @@ class StorageTier(Tier, Protocol):
     def congested(self) -> bool:
         """Whether it is behind with writes that it does not want to drop."""
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Future[None]:
+    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Job[None]:
         """Start bringing into the index what others have stored of a prompt, `moved` text too if that is set."""
 
-    def read(self, chunks: Sequence[Chunk]) -> Future[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
         """Start reading each chunk's bytes. None stands for a copy that is gone or damaged, which is to be lost."""
 
     def lose(self, chunk: Chunk) -> None: ...
@@ -88,11 +96,11 @@ Lost = Callable[[Chunk], None]  # how a tier tells of a copy that has gone
 OpenTiers = Callable[[ChunkIndex, Lost], list[StorageTier]]
 
 
-def finished(result: T) -> Future[T]:
-    """A future for what has needed no waiting."""
-    future = Future[T]()
-    future.set_result(result)
-    return future
+def finished(result: T) -> Job[T]:
+    """A job that has needed no waiting."""
+    job = Job[T]()
+    job.set_result(result)
+    return job
 
 
 def whole_tokens(chunk: Chunk, layout: Layout) -> int:

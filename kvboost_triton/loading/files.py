@@ -17,6 +17,14 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers.utils import cached_file
 
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+
 
 class MissingFolder(FileNotFoundError, ValueError):
     """A path leads nowhere. It is both of the errors that the libraries below raise for that."""
@@ -74,12 +82,14 @@ def open_safetensors(path: str) -> Any:
 
 @contextlib.contextmanager
 def naming_damage(name: str, hub: Mapping[str, Any]) -> Iterator[None]:
-    """If loading weights fails, look for a damaged file and raise its name instead."""
+    """If loading a checkpoint fails, look for a damaged file and raise its name instead."""
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception:
+        for path in filter(None, (optional_file(name, file, hub) for file in _TOKENIZER_FILES)):
+            read_json(path)
         safe = weight_files(name, "model.safetensors", hub)
         for path in safe:
             with open_safetensors(path):

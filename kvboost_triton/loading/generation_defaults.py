@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+from transformers import GenerationConfig
 
+from kvboost_triton.loading import files
 from kvboost_triton.options import RequestOptions
 
 _APPLIED = "repetition_penalty", "top_k", "top_p", "min_p"
@@ -34,6 +36,20 @@ class GenerationDefaults(NamedTuple):
     options: dict[str, Any]
     eos: frozenset[int]  # as transformers has it
     chat_eos: frozenset[int]  # those, and every token that ends a turn
+
+
+def stored(name: str, config: Mapping[str, Any], hub: Mapping[str, Any]) -> GenerationConfig:
+    """The settings that the engine looks at, from their own file or else from the config. No others are checked."""
+    settings = config
+    if path := files.optional_file(name, "generation_config.json", hub):
+        try:
+            settings = dict(files.read_json(path))
+        except (OSError, TypeError, ValueError):
+            warnings.warn(f"{path} is damaged, so the defaults and end tokens in it are not used", stacklevel=2)
+    generation = GenerationConfig()
+    for key in {"eos_token_id", *_APPLIED, *_NOT_APPLIED}.intersection(settings):
+        setattr(generation, key, settings[key])
+    return generation
 
 
 def read(model: Any, tokenizer: Any, special: Mapping[int, str], declared: Iterable[int] = ()) -> GenerationDefaults:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,17 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.loading import awq_checkpoint, files, gguf_file, internlm, memory_plan, placement, sharding, support
+from kvboost_triton.loading import (
+    awq_checkpoint,
+    files,
+    generation_defaults,
+    gguf_file,
+    internlm,
+    memory_plan,
+    placement,
+    sharding,
+    support,
+)
 from kvboost_triton.loading.awq_checkpoint import Checkpoint
 from kvboost_triton.loading.awq_formats import scheme_of
 from kvboost_triton.options import EngineOptions
@@ -118,8 +127,9 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
     settings, config, scheme = _settings(name, options, hub)
     dtype = _dtype(settings, options, devices.resolve(options.device))
     trusted = bool(hub.pop("trust_remote_code", False))
-    tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
-    source = None
+    with files.naming_damage(name, hub):
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
+    source, generation = None, generation_defaults.stored(name, settings, hub)
     if scheme:
         model, source = awq_checkpoint.skeleton(config, getattr(torch, dtype)), Checkpoint(name, scheme, hub)
         source.shape(model)
@@ -130,12 +140,15 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
     else:
         with files.naming_damage(name, hub):
             model, report = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **hub
+                name,
+                dtype=dtype,
+                trust_remote_code=trusted,
+                output_loading_info=True,
+                generation_config=GenerationConfig(),
+                **hub,
             )
         files.check_tensors(name, model, report)
-        return Loaded(model, tokenizer)
-    with contextlib.suppress(OSError):  # the file is optional
-        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    model.generation_config = generation
     return Loaded(model, tokenizer, source)
 
 

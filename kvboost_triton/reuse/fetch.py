@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +11,7 @@ import numpy as np
 from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.cache.tier import StorageTier, whole_tokens
+from kvboost_triton.cache.tier import Job, StorageTier, whole_tokens
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.packing import Packed, Parcel
 from kvboost_triton.reuse.patience import Patience
@@ -27,7 +25,10 @@ class CacheChanged(Exception):
 
 
 class TooSlow(CacheChanged):
-    """Computing the text is sooner than waiting for a storage tier. Look again, and leave storage out."""
+    """Computing the text is sooner than waiting for a storage tier. Look again, and leave that one out."""
+
+    def __init__(self, tier: str) -> None:
+        self.tier = tier
 
 
 class ChunkSlice(NamedTuple):
@@ -61,8 +62,9 @@ class Fetch:
         self.error: Exception | None = None
         self._runner, self._store, self._patience = runner, store, patience
         self._batches: deque[tuple[StorageTier, list[ChunkSlice]]] = deque()
-        self._reading: Future[list[Packed | None]] | None = None
-        self._seconds = self._waited = self._polled = 0.0
+        self._reading: Job[list[Packed | None]] | None = None
+        self._seconds_left: dict[str, float] = {}  # by tier
+        self.stored: set[Chunk] = set()  # those that come from a storage tier
 
     @property
     def over(self) -> bool:
@@ -72,12 +74,12 @@ class Fetch:
     def is_ready(self) -> bool:
         return self._reading is None or self._reading.done()
 
-    def start(self, slices: Sequence[ChunkSlice]) -> None:
+    def start(self, slices: Sequence[ChunkSlice], skipped_tiers: Collection[str]) -> None:
         """Raises CacheChanged if a slice is gone, and TooSlow if computing would be sooner than reading."""
         store = self._store
         if not all(part.chunk in store.index for part in slices):
             raise CacheChanged
-        self._plan_reads([part for part in slices if store.needs_storage(part.chunk)])
+        self._plan_reads([part for part in slices if store.needs_storage(part.chunk)], skipped_tiers)
         for group, slots in self._destinations([part for part in slices if part.chunk.pages]):
             size = store.page_size
             read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in group])
@@ -94,12 +96,12 @@ class Fetch:
         (tier, slices), reading = self._batches[0], self._reading
         try:
             if not reading.done():
-                # The time of a step during which a batch has come is not held against the tier.
-                self._waited, self._polled = self._waited + time.monotonic() - self._polled, time.monotonic()
-                if self._waited > self._seconds:
-                    self._patience.gave_up(tier.name, self._waited)
-                    raise TooSlow
+                if reading.seconds() > self._seconds_left[tier.name]:
+                    self._patience.note_read(tier.name, reading, self._size(slices))
+                    raise TooSlow(tier.name)
                 return
+            self._patience.note_read(tier.name, reading, self._size(slices))
+            self._seconds_left[tier.name] -= reading.seconds()
             if missed := [part for part, packed in zip(slices, reading.result(), strict=True) if packed is None]:
                 for part in missed:
                     tier.lose(part.chunk)
@@ -117,16 +119,17 @@ class Fetch:
         self._reading = None
         self._batches.clear()
 
-    def _plan_reads(self, slices: list[ChunkSlice]) -> None:
+    def _plan_reads(self, slices: list[ChunkSlice], skipped_tiers: Collection[str]) -> None:
         store, layout = self._store, self._store.carrier.layout
-        self._seconds = self._patience.allowance(sum(part.high - part.low for part in slices))
+        self.stored = {part.chunk for part in slices}
         step = max(1, READ_BYTES // (store.chunk_size * layout.row_bytes))
-        for tier in store.storage_tiers:
+        for tier in (tier for tier in store.storage_tiers if tier.name not in skipped_tiers):
             held = [part for part in slices if part.chunk in tier]
             slices = [part for part in slices if part.chunk not in tier]
             tokens = sum(part.high - part.low for part in held)
-            if held and not self._patience.is_worth_asking(tier.name, tokens, self._size(held)):
-                raise TooSlow
+            if held and not self._patience.is_worth_reading(tier.name, tokens, self._size(held)):
+                raise TooSlow(tier.name)
+            self._seconds_left[tier.name] = self._patience.allowance(tokens)
             self._batches.extend((tier, held[start : start + step]) for start in range(0, len(held), step))
         if slices:
             raise CacheChanged
@@ -136,11 +139,10 @@ class Fetch:
         return sum(layout.size(len(part.chunk.tokens), whole_tokens(part.chunk, layout)) for part in slices)
 
     def _read_next(self) -> None:
-        self._reading, self._polled = None, time.monotonic()
+        self._reading = None
         if self._batches:
             tier, slices = self._batches[0]
             self._reading = tier.read([part.chunk for part in slices])
-            self._patience.time(tier.name, self._reading, self._size(slices))
 
     def _load(self, tier: str, slices: list[ChunkSlice], copies: list[Packed]) -> None:
         packed, long_rope = dict(zip(slices, copies, strict=True)), self.admission.namespace.long_rope

@@ -70,7 +70,7 @@ class FillPlanner:
         def find() -> tuple[list[Span], History]:
             if moves and self._moves_keys:
                 spans, history = self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting)
-                return [span for span in spans if not sequence.skips_storage or self._is_in_memory(span)], history
+                return [span for span in spans if self._can_come(span, sequence)], history
             return [], History()
 
         (spans, history), pages = find(), self._store.pages
@@ -85,5 +85,5 @@ class FillPlanner:
         pages.release(held)
         return find() if sources and self._store.evictions > evictions else (spans, history)
 
-    def _is_in_memory(self, span: Span) -> bool:
-        return not any(self._store.needs_storage(chunk) for chunk, *_ in span.pieces())
+    def _can_come(self, span: Span, sequence: SequenceState) -> bool:
+        return not any(self._store.is_only_in(chunk, sequence.skipped_tiers) for chunk, *_ in span.pieces())

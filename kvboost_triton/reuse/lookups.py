@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.cache.tier import Job
 from kvboost_triton.reuse.patience import Patience
 from kvboost_triton.reuse.sequence import SequenceState
 
@@ -14,9 +13,8 @@ FEWEST_TOKENS = 16  # that must be unknown for a lookup to be made
 
 
 class _Asked(NamedTuple):
-    answers: dict[str, Future[None]]  # by tier
-    started: float
-    seconds: float  # for which they are waited for
+    jobs: dict[str, Job[None]]  # by tier, until each has ended or is given up
+    tokens: int  # that they may bring
 
 
 class Lookups:
@@ -28,21 +26,25 @@ class Lookups:
         """Start a sequence's lookup if it has had none, and say whether every tier has answered or is too late."""
         if sequence not in self._pending:
             self._pending[sequence] = self._start(sequence, root, moved)
-        answers, started, seconds = self._pending[sequence]
-        late = [tier for tier, answer in answers.items() if not answer.done()]
-        if late and time.monotonic() < started + seconds:
-            return False
-        for tier in late:
-            self._patience.gave_up(tier, seconds)
-        self.forget(sequence)
-        return True
+        (jobs, tokens), patience = self._pending[sequence], self._patience
+        for tier, job in list(jobs.items()):
+            if job.done() or job.seconds() > patience.allowance(tokens):
+                patience.note_lookup(tier, job)
+            elif patience.is_worth_looking_in(tier, tokens):  # the lookups ahead of it may show that it is not
+                continue
+            jobs.pop(tier).cancel()
+        if not jobs:
+            self.forget(sequence)
+        return not jobs
 
     def forget(self, sequence: SequenceState) -> None:
-        self._pending.pop(sequence, None)
+        if asked := self._pending.pop(sequence, None):
+            for job in asked.jobs.values():
+                job.cancel()
 
     def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Asked:
-        unknown, answers = len(sequence.tokens) - self._store.index.match(root, sequence.tokens)[1], {}
+        unknown, jobs = len(sequence.tokens) - self._store.index.match(root, sequence.tokens)[1], {}
         for tier in self._store.storage_tiers:
-            if unknown >= FEWEST_TOKENS and self._patience.is_worth_asking(tier.name, unknown):
-                answers[tier.name] = tier.discover(root, sequence.tokens, moved)
-        return _Asked(answers, time.monotonic(), self._patience.allowance(unknown))
+            if unknown >= FEWEST_TOKENS and self._patience.is_worth_looking_in(tier.name, unknown):
+                jobs[tier.name] = tier.discover(root, sequence.tokens, moved)
+        return _Asked(jobs, unknown)

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints
-from kvboost_triton.cache.chunk import common_length, root_hash
+from kvboost_triton.cache.chunk import root_hash
 from kvboost_triton.cache.store import ABSENT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
-from kvboost_triton.reuse.fetch import Fetch, TooSlow
+from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
 from kvboost_triton.reuse.fill import FillPlanner, Match
 from kvboost_triton.reuse.lookups import Lookups
 from kvboost_triton.reuse.patience import Patience
@@ -43,6 +43,7 @@ class CacheManager:
         self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_keys), Patience()
         self._lookups = Lookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
+        self._most_fetches, self._next_to_fetch = options.max_batch_size, set[SequenceState]()
         self._edition: list[str] = []  # set once the weights have changed
 
     @property
@@ -60,13 +61,15 @@ class CacheManager:
         self._edition = [uuid.uuid4().hex]
 
     def waits_for_storage(self, sequence: SequenceState) -> bool:
-        """Whether a sequence's lookup is under way. The first call starts it.
+        """Whether a sequence's lookup is under way, or it waits for its turn to read. The first call starts it.
 
         A sequence that only fills the cache also waits while the disk is behind, since its text would not be kept.
         """
         tiers = self.store.storage_tiers
         if not (tiers and sequence.uses_cache):
             return False
+        if sequence in self._next_to_fetch and len(self._fetches) >= self._most_fetches:
+            return True
         if not sequence.looked_up:
             moved = sequence.takes_moved and self._runner.spec.moves_keys
             if not self._lookups.is_over(sequence, self._namespace_of(sequence).root, moved):
@@ -80,21 +83,20 @@ class CacheManager:
         if not sequence.uses_cache:
             return Match(namespace, Prefix(0, [], array("i")))
         prefix = store.match(namespace.root, sequence.reusable)
-        for index, chunk in enumerate(prefix.chunks if sequence.stays_exact or sequence.skips_storage else ()):
+        for index, chunk in enumerate(prefix.chunks if sequence.stays_exact or sequence.skipped_tiers else ()):
             inexact = chunk.provenance or store.quantised_tokens(chunk)
-            if (sequence.stays_exact and inexact) or (sequence.skips_storage and store.needs_storage(chunk)):
+            if (sequence.stays_exact and inexact) or store.is_only_in(chunk, sequence.skipped_tiers):
                 pages = prefix.pages[: chunk.start // self._page_size]
                 return Match(namespace, Prefix(chunk.start, prefix.chunks[:index], pages))
         return Match(namespace, prefix)
 
-    def is_being_fetched(self, sequence: SequenceState, match: Match) -> bool:
-        """Whether another sequence is reading the next part of this one's prefix, which it can then share."""
+    def is_being_fetched(self, match: Match) -> bool:
+        """Whether another sequence is reading the next chunk of this prefix, and will share a page of it or more."""
         chunks = match.prefix.chunks if self._fetches else ()
-        wanted = next((chunk.start + 1 for chunk in chunks if self.store.needs_storage(chunk)), None)
-        return wanted is not None and any(
-            fetch.admission.namespace == match.namespace
-            and wanted <= min(fetch.admission.cached, common_length(sequence.tokens, other.tokens))
-            for other, fetch in self._fetches.items()
+        chunk = next(filter(self.store.needs_storage, chunks), None)
+        return chunk is not None and any(
+            chunk in fetch.stored and chunk.start + self._page_size <= min(fetch.admission.cached, match.prefix.length)
+            for fetch in self._fetches.values()
         )
 
     def overflows(self, sequence: SequenceState) -> bool:
@@ -122,12 +124,18 @@ class CacheManager:
             admission, slices = self._planner.plan(sequence, match, table, overflow, waiting)
             self._copy_last_page(match.prefix, admission.pages)
             fetch = Fetch(self._runner, self.store, self.patience, admission, table)
-            fetch.start(slices)
+            if len(self._fetches) >= self._most_fetches and any(
+                self.store.needs_storage(part.chunk) for part in slices
+            ):
+                self._next_to_fetch.add(sequence)
+                raise CacheChanged
+            fetch.start(slices, sequence.skipped_tiers)
         except BaseException as error:
             pages.release(table[table != ABSENT].tolist())
             if isinstance(error, TooSlow):
-                sequence.skip_storage()
+                sequence.skip_tier(error.tier)
             raise
+        self._next_to_fetch.discard(sequence)
         self._fetches[sequence] = fetch
         self.finish_fetch(sequence)
         return True
@@ -141,7 +149,7 @@ class CacheManager:
         if fetch.error:
             self.abandon(sequence)
             if isinstance(fetch.error, TooSlow):
-                sequence.skip_storage()
+                sequence.skip_tier(fetch.error.tier)
             raise fetch.error
         if not fetch.over:
             return False
@@ -155,6 +163,7 @@ class CacheManager:
     def abandon(self, sequence: SequenceState) -> None:
         """End the lookup or the fetch of a sequence that is not running."""
         self._lookups.forget(sequence)
+        self._next_to_fetch.discard(sequence)
         if fetch := self._fetches.pop(sequence, None):
             fetch.cancel()
             self.store.pages.release(fetch.table.tolist())

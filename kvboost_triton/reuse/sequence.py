@@ -59,7 +59,8 @@ class SequenceState:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.exact = True
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
-        self.looked_up = self.skips_storage = self._was_admitted = False
+        self.looked_up = self._was_admitted = False
+        self.skipped_tiers: set[str] = set()
         self.release()
 
     def release(self) -> None:
@@ -132,12 +133,12 @@ class SequenceState:
     def note_lookup(self) -> None:
         self.looked_up = True
 
-    def skip_storage(self) -> None:
-        """Leave the storage tiers out of the next admission."""
-        self.skips_storage = True
+    def skip_tier(self, name: str) -> None:
+        """Leave a storage tier out of the next admission."""
+        self.skipped_tiers.add(name)
 
     def admit(self, admission: Admission) -> None:
-        self.skips_storage = False
+        self.skipped_tiers.clear()
         self.namespace, self.pages, self.computed, cursor, self.spans, self.history, self.overflow = admission
         self.cursors, self._norms = [cursor], cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT

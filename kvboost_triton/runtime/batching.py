@@ -31,6 +31,7 @@ Queue = Collection[Request]
 class _Verdict(Enum):
     ADMITTED = auto()
     AFTER_ANOTHER = auto()  # it waits for another request, and those behind it need not
+    AFTER_STORAGE = auto()  # likewise, and it keeps no place in the batch meanwhile
     NO_ROOM = auto()
 
 
@@ -158,8 +159,6 @@ class Batcher:
         for index, request in enumerate(ahead):
             if len(active) + passed >= limit:
                 return
-            if cache.waits_for_storage(request.sequence):
-                continue
             behind = [other.sequence for other in ahead[index + 1 : index + limit]]
             try:
                 verdict = self._try_admit(request.sequence, active, behind)
@@ -172,14 +171,15 @@ class Batcher:
                 passed += 1
             elif cache.fetching(request.sequence):
                 plan.fetching.append(request)
-            else:
+            elif verdict is _Verdict.ADMITTED:
                 yield self._start(request, plan, active)
 
     def _try_admit(self, sequence: SequenceState, active: list[SequenceState], behind: list[SequenceState]) -> _Verdict:
         cache = self._cache
         while True:
-            match = cache.look_up(sequence)
-            if cache.is_being_fetched(sequence, match) or self._is_being_computed(sequence, match, active):
+            if cache.waits_for_storage(sequence) or cache.is_being_fetched(match := cache.look_up(sequence)):
+                return _Verdict.AFTER_STORAGE
+            if self._is_being_computed(sequence, match, active):
                 return _Verdict.AFTER_ANOTHER
             try:
                 # A spare page for each running request keeps a newcomer from being preempted at once.

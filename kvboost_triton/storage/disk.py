@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Carrier, Lost, finished
+from kvboost_triton.cache.tier import Carrier, Job, Lost, finished
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed
@@ -47,7 +47,7 @@ class DiskTier:
         self._complain, self._wake, self._paused_until = Complaints(), wake, 0.0
         self._files = FolderReader(self.folder, model, carrier.layout, self._complain)
         self.catalogue = Catalogue(index, lost, self._files.name_of)
-        self._scans: deque[tuple[Future[Changes], Future[None]]] = deque()  # each with what tells that it is entered
+        self._scans: deque[tuple[Future[Changes], Job[None]]] = deque()  # each with what tells that it is entered
         self._scanner, self._readers = Background("kvboost-scan", wake), Background("kvboost-read", wake, READERS)
         self._writer = WriteBehind(Background("kvboost-disk", wake), model, carrier, options.block_size, self._write)
         try:
@@ -78,13 +78,15 @@ class DiskTier:
     def stats(self) -> dict[str, int]:
         return {"disk_chunks": len(self.catalogue), "disk_bytes": self.folder.ledger()[0]}
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Future[None]:
+    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Job[None]:
         """Start taking in all that other processes have written or evicted. A scan that has not begun is shared."""
         if not self._scans or self._scans[-1][0].running() or self._scans[-1][0].done():
-            self._scans.append((self._scanner.submit(self._files.scan), Future()))
+            scan = self._scanner.submit(self._files.scan)
+            self._scans.append((scan, entered := Job[None](scan.seconds)))
+            entered.set_running_or_notify_cancel()  # so that none of those who share it can cancel it
         return self._scans[-1][1]
 
-    def read(self, chunks: Sequence[Chunk]) -> Future[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
         """Start reading files. The bytes of one that is still to be written are at hand."""
         at_hand = [self._writer.unwritten.get(chunk) for chunk in chunks]
         on_disk = [chunk for chunk, packed in zip(chunks, at_hand, strict=True) if packed is None]

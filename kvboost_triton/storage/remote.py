@@ -15,7 +15,7 @@ import numpy as np
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, Provenance, loose_root
 from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.tier import Carrier, Lost, finished
+from kvboost_triton.cache.tier import Carrier, Job, Lost, finished
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed
 from kvboost_triton.storage import chunkfile
@@ -59,7 +59,7 @@ class RemoteTier:
     def busy(self) -> bool:
         return self._writer.busy or bool(self._lookups)
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Future[None]:
+    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Job[None]:
         while len(self._found) > MAX_KNOWN:
             self._lost(self._found.popitem(last=False)[0])
         if not self.link.up:
@@ -69,7 +69,9 @@ class RemoteTier:
         parent, rest = chunks[whole - 1].prefix_hash if whole else root, tokens[whole * self._index.chunk_size :]
         anchored = tokens[cached:] if moved else tokens[:0]
         find = functools.partial(self._server.find, root, parent, rest, anchored, self._index.chunks.__contains__)
-        self._lookups[self._readers.submit(find)] = root, (linked := Future[None]())
+        lookup = self._readers.submit(find)
+        self._lookups[lookup] = root, (linked := Job[None](lookup.seconds))
+        linked.add_done_callback(lambda _: lookup.cancel())  # one that is given up need not begin
         return linked
 
     def _link_up(self, root: bytes, cards: dict[bytes, Header]) -> None:
@@ -90,7 +92,7 @@ class RemoteTier:
                     self._note(chunk, -math.inf)
                     parents.append(chunk)
 
-    def read(self, chunks: Sequence[Chunk]) -> Future[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
         return self._readers.submit(functools.partial(self._server.read, chunks))
 
     def lose(self, chunk: Chunk) -> None:
@@ -141,8 +143,10 @@ class RemoteTier:
         self._writer.poll(self._written, self.put, self.commit)
         for lookup in [lookup for lookup in self._lookups if lookup.done()]:
             root, linked = self._lookups.pop(lookup)
-            self._link_up(root, lookup.result())
-            linked.set_result(None)
+            if not lookup.cancelled():
+                self._link_up(root, lookup.result())
+            if linked.set_running_or_notify_cancel():
+                linked.set_result(None)
             self._wake()
 
     def flush(self) -> Future[None]:

@@ -4,25 +4,40 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
+from kvboost_triton.cache.tier import Job
+
 Wake = Callable[[], None]  # tells the scheduler's thread that there is something to take in
+
+
+class _Stopwatch:
+    """Times a job. Its wait in the queue counts only while the queue stands still: a burst is no slow tier."""
+
+    def __init__(self, threads: Background) -> None:
+        self._threads, self._submitted = threads, time.monotonic()
+        self.started = self.ended = 0.0
+
+    def __call__(self) -> float:
+        since = self.started or max(self._submitted, self._threads.last_start)
+        return (self.ended or time.monotonic()) - since
 
 
 class Background:
     """Threads that start jobs in order. Unlike an executor's, they still take jobs while the program exits."""
 
     def __init__(self, name: str, wake: Wake = lambda: None, threads: int = 1) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._wake, self._threads = wake, threads
+        self._jobs: queue.SimpleQueue[tuple[Job[Any], _Stopwatch, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._wake, self._threads, self.last_start = wake, threads, 0.0
         for _ in range(threads):
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        self._jobs.put((future := Future[Any](), job))
-        return future
+    def submit(self, work: Callable[[], Any]) -> Job[Any]:
+        job = Job[Any](watch := _Stopwatch(self))
+        self._jobs.put((job, watch, work))
+        return job
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -30,10 +45,17 @@ class Background:
 
     def _serve(self) -> None:
         while entry := self._jobs.get():
-            if entry[0].set_running_or_notify_cancel():
-                try:
-                    entry[0].set_result(entry[1]())
-                except Exception as error:
-                    entry[0].set_exception(error)
-                self._wake()
+            self._run(*entry)
             del entry  # it holds the chunk's bytes
+
+    def _run(self, job: Job[Any], watch: _Stopwatch, work: Callable[[], Any]) -> None:
+        if not job.set_running_or_notify_cancel():
+            return
+        watch.started = self.last_start = time.monotonic()
+        try:
+            result, watch.ended = work(), time.monotonic()
+        except Exception as error:
+            job.set_exception(error)
+        else:
+            job.set_result(result)
+        self._wake()

@@ -16,6 +16,7 @@ from tests import tiny
 
 CHAT = [{"role": "user", "content": "one\ntwo"}]
 SIZES = {"8GB": 8 << 30, "8 GiB": 8 << 30, "8g": 8 << 30, "1.5 MB": 3 << 19, "4e9": 4 * 10**9, " 700 ": 700}
+SIZES |= {".5GB": 1 << 29, "1e3MB": 1000 << 20, "4e9B": 4 * 10**9}
 
 
 @pytest.mark.parametrize(("given", "size"), [*SIZES.items(), (4e9, 4 * 10**9), (0.3 * 1024, 307), (np.int64(5), 5)])
@@ -36,6 +37,7 @@ def test_what_is_no_size(given):
         {"dtype": "FP16", "device": "CPU"},
         {"torch_dtype": torch.float16, "device_map": "cpu"},
         {"torch_dtype": "Float16", "dtype": "half", "device_map": {"": torch.device("cpu")}},
+        {"torch_dtype": "auto", "dtype": "fp16", "device": "cpu"},
         {"dtype": "fp16", "device_map": "auto", "device": "cpu"},
     ],
     ids=str,
@@ -67,6 +69,7 @@ def test_options_that_cannot_be_met(options, cause, make_engine):
         (RequestOptions, "inexact_only", None),
         (RequestOptions, "do_not_sample", None),
         (EngineOptions, "no_cuda_graphs", None),
+        (EngineOptions, "cuda_graphs_off", None),
         (EngineOptions, "min_batch_size", None),
         (EngineOptions, "cuda_graph", "cuda_graphs"),
     ],
@@ -154,6 +157,29 @@ def test_a_damaged_file_is_named(form, keep, llama, tmp_path):
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(OSError, match=f"{file.name} is truncated or damaged"):
         KVBoost.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_tokenizer_is_named(name, llama, tmp_path):
+    (tiny.saved(llama, tmp_path) / name).write_text('{"ver')
+    with pytest.raises(OSError, match=f"{name} is damaged"):
+        KVBoost.from_pretrained(tmp_path)
+
+
+def test_a_damaged_generation_config_is_named_and_left_out(llama, tmp_path):
+    (tiny.saved(llama, tmp_path) / "generation_config.json").write_text('{"eos')
+    with pytest.warns(UserWarning, match="generation_config.json is damaged"):
+        engine = KVBoost.from_pretrained(tmp_path)
+    with engine:
+        tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
+
+
+@pytest.mark.parametrize("setting", [{"num_return_sequences": 2}, {"max_new_tokens": 0}], ids=str)
+def test_a_generation_config_that_transformers_refuses(setting, llama, tmp_path):
+    first = tiny.hf_generate(llama, [1, 2], 1)
+    (tiny.saved(llama, tmp_path) / "generation_config.json").write_text(json.dumps({"eos_token_id": first, **setting}))
+    with KVBoost.from_pretrained(tmp_path) as engine:
+        assert engine.generate([1, 2], 9).output_token_ids == first
 
 
 def with_tensor(llama, folder, key):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 
@@ -235,3 +236,17 @@ def test_a_slow_server_holds_up_nobody_else(shared, replica, llama):
 def test_a_bad_password_is_called_that(password, cause, shared, replica):
     with pytest.warns(UserWarning, match=f"the password is {cause}"):
         replica(remote_cache_url=f"redis://{password}127.0.0.1:{shared.port}")
+
+
+def test_a_slow_server_costs_no_hit_on_the_disk(replica, make_engine, llama, tmp_path, monkeypatch):
+    share(make_engine(disk_cache_dir=tmp_path), TEXT[:160])
+    share(replica(), TEXT)
+    engine, resume = replica(disk_cache_dir=tmp_path), threading.Event()
+    monkeypatch.setattr(remote_reader.ServerReader, "read", lambda *_: resume.wait())
+    # Only the wait for the 39 tokens that the server alone has runs out.
+    Inside(engine).cache.patience.allowance = lambda tokens: 0 if tokens == 39 else 60
+    with pytest.warns(UserWarning, match="remote cache has been slower"):
+        result = engine.submit(TEXT, 3).result(60)
+    resume.set()
+    tiny.assert_as_hf(result, llama, TEXT, 3)
+    assert result.cached_tokens == 160

@@ -6,15 +6,17 @@ A tier is held by an event, not slowed by a clock: a scheduler that waited for i
 import contextlib
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import filelock
 import pytest
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
+from kvboost_triton.cache.tier import Job
 from kvboost_triton.reuse import patience
-from kvboost_triton.storage import disk, writer
+from kvboost_triton.storage import disk, threads, writer
 from tests import tiny
 
 A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
@@ -63,6 +65,24 @@ def test_requests_wait_for_the_disk_while_others_go_on_and_then_share_one_read(m
     assert engine.cache_stats()["disk_hits"] == 4
 
 
+@pytest.mark.parametrize("opening", [1, 20])
+def test_requests_that_open_alike_read_side_by_side_up_to_a_batch(opening, make_engine, llama, tmp_path):
+    prompts = [A[:opening] + tiny.tokens(60, seed) for seed in range(10, 16)]
+    with KVBoost(llama, tiny.TOKENIZER, chunk_size=32, num_blocks=64, disk_cache_dir=tmp_path) as engine:
+        engine.generate_batch(prompts, 0)
+    engine = make_engine(disk_cache_dir=tmp_path, max_batch_size=3)
+    engine.generate([8] * 20, 0)  # after which the disk is known to be unchanged
+    with held(engine, "read"):
+        waiting = [engine.submit(prompt, 3) for prompt in prompts]
+        while len(Inside(engine).scheduler.fetching) < 3:
+            assert_others_go_on(engine, llama)
+        assert_others_go_on(engine, llama)
+        assert len(Inside(engine).scheduler.fetching) == 3
+    for prompt, generation in zip(prompts, waiting, strict=True):
+        tiny.assert_as_hf(generation.result(), llama, prompt, 3)
+        assert generation.result().cached_tokens == len(prompt) - 1
+
+
 @pytest.mark.parametrize(("method", "cached"), [("scan", 100), ("read", 0)])
 @pytest.mark.parametrize("pages", [256, 4])
 def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, reader, llama):
@@ -71,7 +91,7 @@ def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, rea
         if method == "read":
             impatient(engine)
         else:  # only the lookup is to be given up
-            allowance, allowances = patience.Patience.allowance, [0.0]
+            allowance, allowances = patience.Patience.allowance, [-1.0]
             waits = Inside(engine).cache.patience
             waits.allowance = lambda tokens: allowances.pop() if allowances else allowance(waits, tokens)
         result = engine.submit(A + B[:20], 3).result(60)
@@ -132,12 +152,12 @@ def test_another_process_holds_the_lock(make_engine, llama, tmp_path, monkeypatc
     """Then the writer waits: and with it a flush and a reset, but not a hit on what it has yet to write."""
     monkeypatch.setattr("kvboost_triton.storage.disk_folder.LOCK_SECONDS", 600)
     engine = make_engine(disk_cache_dir=tmp_path, max_cache_bytes=0, max_chunks=0)
-    with ThreadPoolExecutor() as threads, filelock.FileLock(tmp_path / ".kvboost-lock"):
+    with ThreadPoolExecutor() as pool, filelock.FileLock(tmp_path / ".kvboost-lock"):
         engine.warm(A)
-        flushed = threads.submit(engine.flush)
+        flushed = pool.submit(engine.flush)
         tiny.assert_as_hf(result := engine.submit(A, 3).result(60), llama, A, 3)
         assert (result.cached_tokens, engine.cache_stats()["disk_hits"]) == (99, 4)
-        erased = threads.submit(engine.reset_cache)
+        erased = pool.submit(engine.reset_cache)
         assert_others_go_on(engine, llama)
         assert not (flushed.done() or erased.done())
     assert (flushed.result(), erased.result(), list(tmp_path.glob("*.safetensors"))) == (None, None, [])
@@ -163,18 +183,36 @@ def test_a_tier_is_asked_only_where_it_has_been_sooner_than_computing(monkeypatc
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     waits.prompt_seconds, waits.least_seconds = 0.01, 5.0
 
-    def answer(seconds, size):
-        waits.time("remote", future := Future(), size)
-        clock[0] += seconds
-        future.set_result(None)
+    def answered(seconds):
+        (job := Job(lambda: seconds)).set_result(None)
+        return job
 
     waits.note_prefill(10_000, 1.0)
     assert waits.allowance(100_000) == pytest.approx(10, rel=0.02)
-    answer(0.2, 0)
-    assert waits.is_worth_asking("remote", 100)  # once may be chance
-    answer(0.2, 0)
-    assert [waits.is_worth_asking("remote", tokens) for tokens in (100, 1900, 2100)] == [False, False, True]
-    answer(1, 10**8), answer(1, 10**8)
-    assert [waits.is_worth_asking("remote", tokens, 10**8) for tokens in (11_000, 13_000)] == [False, True]
+    waits.note_read("remote", answered(0.2), 0)
+    assert waits.is_worth_reading("remote", 100, 0)  # once may be chance
+    waits.note_read("remote", answered(0.2), 0)
+    assert [waits.is_worth_reading("remote", tokens, 0) for tokens in (100, 1900, 2100)] == [False, False, True]
+    for _ in range(2):
+        waits.note_read("remote", answered(1), 10**8)
+        waits.note_lookup("remote", answered(0.05))
+    assert [waits.is_worth_reading("remote", tokens, 10**8) for tokens in (11_000, 13_000)] == [False, True]
+    assert [waits.is_worth_looking_in("remote", tokens) for tokens in (2400, 2600)] == [False, True]
+    assert waits.is_worth_looking_in("disk", 1)
     clock[0] += patience.MEMORY_SECONDS
-    assert waits.is_worth_asking("remote", 1, 10**8)
+    assert waits.is_worth_reading("remote", 1, 10**8)
+
+
+def test_a_burst_is_no_slow_tier(monkeypatch):
+    clock, begun, gate = [1.0], threading.Semaphore(0), threading.Semaphore(0)
+    monkeypatch.setattr(threads, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    reader = threads.Background("reader")
+    jobs = [reader.submit(lambda: (begun.release(), gate.acquire())) for _ in range(5)]
+    for job in jobs:
+        begun.acquire()
+        clock[0] += 1
+        assert jobs[-1].seconds() == 1  # for which the queue has stood still
+        gate.release()
+        job.result()
+    reader.close()
+    assert [job.seconds() for job in jobs] == [1] * 5

@@ -16,6 +16,7 @@ from bench.inside import bare_runner
 from bench.models import config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
+from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.linear import PackedLinear
@@ -75,10 +76,12 @@ def serve(runner):
 
 
 def variants(pool):
-    """Forms that these models do not launch: the cosine deviation, and RoPE on a quarter of the channels."""
+    """Forms that these models do not launch: heads of 64, the cosine deviation, and RoPE on some channels."""
     slots, layer = pool.upload(np.arange(32, dtype=np.int32)), pool.spec.layers[0]
     keys, values = pool.planes(layer)
     pool.ops.deviation(keys[:2].flatten(0, 1), values, slots, cosine=True)
+    batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
+    pool.ops.paged_attention(keys.new_empty(20, 9, 64), *keys.new_empty(2, 10, 16, 3, 64), batch, scale=0.125)
     partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)
     pool.ops.paged_gather(pool.pages, slots, pool.pages, slots, partial.rotation(slots))
 
