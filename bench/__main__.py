@@ -20,7 +20,7 @@ from kvboost_triton import ops
 
 BENCHMARKS = {
     "chat": "a chat with a moved document, through from_pretrained, checked against transformers",
-    "workloads": "five scenarios and mixed traffic, beside transformers, kvboost and vLLM",
+    "workloads": "six scenarios and mixed traffic, beside transformers, kvboost and vLLM",
     "ttft": "first-token time and decode speed beside plain transformers",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
     "host": "the host's work for a first token and for a decode step",
@@ -28,7 +28,8 @@ BENCHMARKS = {
     "speculation": "requests with drafts and without",
     "server": "a server under load, and what HTTP adds to a first token",
     "stalls": "what a slow disk, server or client costs the others, and what ten times the load costs",
-    "quality": "what moved text costs in KL and accuracy, by strategy and ratio",
+    "quality": "what moved text costs in KL and accuracy, by workload and strategy",
+    "reuse": "what moved text saves: a changing header, an edited file, shuffled documents, and chats",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "remote": "a first token from a shared server, beside computing it",
     "eviction": "the cache's hit rate beside plain LRU's",

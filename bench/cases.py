@@ -1,12 +1,14 @@
-"""Synthetic prompts over documents, made from a seed. Each group of cases shares its documents."""
+"""Prompts over documents, made from a seed. Each group of cases shares its documents."""
 
 from __future__ import annotations
 
+import functools
 import random
-from collections.abc import Callable
+import re
+from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
-_PLACES = "harbour orchard museum bakery stadium library quarry theatre vineyard airfield hospital brewery".split()
+PLACES = "harbour orchard museum bakery stadium library quarry theatre vineyard airfield hospital brewery".split()
 _SUBJECTS = (
     "The morning shift|A team of volunteers|The night porter|The town council|An outside inspector|The new manager|"
     "A group of students|The head gardener|One of the drivers|The repair crew|A local builder|The accounts office"
@@ -22,60 +24,125 @@ _TAILS = (
     "while the road was shut|to the relief of the neighbours|early in the spring|as the rules require|"
     "although nobody had asked|with borrowed tools|during a quiet week"
 ).split("|")
-_WORDS = "Marlin Juniper Falcon Cobalt Walnut Tundra Saffron Glacier Panther Meadow Compass Lantern".split()
+WORDS = "Marlin Juniper Falcon Cobalt Walnut Tundra Saffron Glacier Panther Meadow Compass Lantern".split()
 _SETTINGS = "timeout retries port width height depth margin limit offset budget quota weight level speed".split()
 _SYSTEM = "Answer the question from the documents, in one short sentence."
+_INSTRUCTIONS = (
+    "Using only the documents above, give a short answer to the question that was asked.",
+    "Now reply to the question. Keep it brief, and do not make anything up.",
+    "Please answer in a single sentence, based on the context provided and nothing else.",
+)
+_REQUESTS = (
+    "Sum all of this up in one or two sentences.",
+    "What do these texts have in common, in your view?",
+    "Write a short title that would suit the whole collection.",
+    "Tell me the most surprising thing that you have just read.",
+)
+
+
+class Fact(NamedTuple):
+    place: str
+    statement: str
+    question: str
+    answer: str
 
 
 class Case(NamedTuple):
     prompt: str | list[dict[str, str]]
     answer: str | None  # a right answer holds this text
+    forbidden: str | None = None  # and not this
 
 
 class Group(NamedTuple):
-    documents: list[str]
+    documents: list[Any]  # texts or chats, which are warmed
     cases: list[Case]
+    is_loop: bool = False  # each case then meets what those before it have left in the cache
 
 
-def document(rng: random.Random, place: str, fact: str, sentences: int = 10) -> str:
-    """About 13 tokens a sentence, with the fact somewhere among them."""
-    lines = [f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_TAILS)}." for _ in range(sentences)]
-    lines.insert(rng.randint(0, sentences), fact)
-    return f"Yearly report of the {place}. " + " ".join(lines)
+@functools.cache
+def _manual() -> list[str]:
+    """Real prose: the plain sentences of Python's language reference, which comes with Python, in their order."""
+    paragraphs = [
+        " ".join(part.split()) for text in topics.values() for part in text.split("\n\n") if part[:1].isalpha()
+    ]
+    sentences = (sentence for paragraph in paragraphs for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph))
+    return [line for line in dict.fromkeys(sentences) if re.fullmatch(r"[A-Z][A-Za-z ,;-]{30,140}\.", line)]
 
 
-def _fact(rng: random.Random, place: str, kind: int, word: str) -> tuple[str, str, str]:
-    """A statement, a question about it, and the answer."""
+def filler(rng: random.Random, sentences: int, prose: bool) -> list[str]:
+    """Sentences of about 13 tokens each, or as much real prose."""
+    if not prose:
+        return [f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_TAILS)}." for _ in range(sentences)]
+    start = rng.randrange(max(1, len(_manual()) - sentences))
+    return _manual()[start : start + max(1, round(0.75 * sentences))]
+
+
+def document(rng: random.Random, place: str, fact: str, sentences: int = 10, prose: bool = False) -> str:
+    """A text with a fact somewhere in it."""
+    lines = filler(rng, sentences, prose)
+    lines.insert(rng.randint(0, len(lines)), fact)
+    return f"{'Notes' if prose else 'Yearly report'} of the {place}. " + " ".join(lines)
+
+
+def _fact(rng: random.Random, place: str, kind: int, word: str) -> Fact:
     number, year = str(rng.randint(1000, 9999)), str(rng.randint(1820, 1990))
-    return [
+    wordings = [
         (f"The door code of the {place} is {number}.", f"What is the door code of the {place}?", number),
         (f"The cat that lives at the {place} is called {word}.", f"What is the cat at the {place} called?", word),
         (f"The {place} was built in {year}.", f"In which year was the {place} built?", year),
-    ][kind]
+    ]
+    return Fact(place, *wordings[kind])
 
 
-def _chat(rng: random.Random, documents: list[str], question: str, question_first: bool = False) -> list[Any]:
-    parts = rng.sample(documents, len(documents))
-    parts.insert(0 if question_first else len(parts), f"Question: {question}")
-    return [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": "\n\n".join(parts)}]
+def facts(rng: random.Random, count: int) -> list[Fact]:
+    """Facts of one kind about different places, so that all but one mislead."""
+    places, kind = rng.sample(PLACES, count), rng.randrange(3)
+    return [_fact(rng, place, kind, word) for place, word in zip(places, rng.sample(WORDS, count), strict=True)]
 
 
-def single_fact(rng: random.Random, question_first: bool = False, sentences: int = 10) -> Group:
-    places, kind = rng.sample(_PLACES, 4), rng.randrange(3)  # four facts of one kind, so that three mislead
-    facts = [_fact(rng, place, kind, word) for place, word in zip(places, rng.sample(_WORDS, 4), strict=True)]
-    documents = [document(rng, place, fact[0], sentences) for place, fact in zip(places, facts, strict=True)]
-    cases = [Case(_chat(rng, documents, question, question_first), answer) for _, question, answer in facts]
+def chat(*parts: str, system: str = _SYSTEM) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _shuffled(rng: random.Random, documents: list[str]) -> list[str]:
+    return rng.sample(documents, len(documents))
+
+
+def single_fact(rng: random.Random, prose: bool = False, sentences: int = 10, count: int = 4) -> Group:
+    known = facts(rng, count)
+    documents = [document(rng, fact.place, fact.statement, sentences, prose) for fact in known]
+    cases = [Case(chat(*_shuffled(rng, documents), f"Question: {fact.question}"), fact.answer) for fact in known[:4]]
     return Group(documents, cases)
 
 
+def question_first(rng: random.Random, prose: bool = False, met: bool = False, instructed: bool = False) -> Group:
+    """The documents were warmed alone, or `met` in this order under another question."""
+    known, ending = facts(rng, 5 if met else 4), rng.choice(_INSTRUCTIONS) if instructed else ""
+    documents = [document(rng, fact.place, fact.statement, 6, prose) for fact in known]
+    prompts = [
+        chat(f"Question: {fact.question}", *(documents if met else _shuffled(rng, documents)), ending) for fact in known
+    ]
+    cases = [Case(prompt, fact.answer) for prompt, fact in zip(prompts, known, strict=True)]
+    return Group([cases.pop(rng.randrange(5)).prompt] if met else documents, cases)
+
+
+def summary(rng: random.Random, prose: bool = False) -> Group:
+    """The request comes last, and points at nothing in particular."""
+    documents = single_fact(rng, prose, sentences=8).documents
+    return Group(documents, [Case(chat(*_shuffled(rng, documents), request), None) for request in _REQUESTS])
+
+
 def two_hop(rng: random.Random) -> Group:
-    places, documents, questions = rng.sample(_PLACES, 4), [], []
-    for home, other, word in zip(places[:2], places[2:], rng.sample(_WORDS, 2), strict=True):
+    places, documents, questions = rng.sample(PLACES, 4), [], []
+    for home, other, word in zip(places[:2], places[2:], rng.sample(WORDS, 2), strict=True):
         code = str(rng.randint(1000, 9999))
         documents.append(document(rng, home, f"The van of the {home} is called {word}.", 6))
         documents.append(document(rng, other, f"The van called {word} has the number {code}.", 6))
         questions.append((f"What number does the van of the {home} have?", code))
-    return Group(documents, [Case(_chat(rng, documents, question), code) for question, code in 2 * questions])
+    return Group(
+        documents,
+        [Case(chat(*_shuffled(rng, documents), f"Question: {question}"), code) for question, code in 2 * questions],
+    )
 
 
 def edited_code(rng: random.Random) -> Group:
@@ -99,12 +166,3 @@ def continuation(rng: random.Random) -> Group:
     documents = single_fact(rng, sentences=6).documents
     openings = "In summary,", "Taken together, these reports show", "Next year,", "The most surprising thing is"
     return Group(documents, [Case("\n\n".join([*rng.sample(documents, 4), opening]), None) for opening in openings])
-
-
-WORKLOADS: dict[str, Callable[[random.Random], Group]] = {
-    "single-fact": single_fact,
-    "two-hop": two_hop,
-    "question-first": lambda rng: single_fact(rng, question_first=True, sentences=6),
-    "edited-code": edited_code,
-    "continuation": continuation,
-}

@@ -1,4 +1,4 @@
-"""The main job, end to end: a chat through `from_pretrained`, in which a known document turns up at a new position.
+"""The main job, end to end: chats through `from_pretrained`, one with a known document at a new position.
 
 It fails unless each turn reuses what it should, and the exact turns have transformers' logits.
 """
@@ -39,10 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
-    """Two exact turns, and then one that quotes the document."""
+    """Two exact turns, and then another chat that quotes the document."""
     engine.warm(document)
     messages, turns = [{"role": "system", "content": "Be brief."}], list[Turn]()
-    for question in "Name a river.", "And a lake?", f"{document}\n\nIn one short sentence, what is this text about?":
+    for question in "Name a river.", "And a lake?", f"{document}\n\nAt what time does the library open on Monday?":
+        del messages[1 if document in question else len(messages) :]  # a chat that only grows would stay exact
         messages.append({"role": "user", "content": question})
         prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         before, result = engine.paged_stats()["graph_steps"], engine.generate(messages, tokens)
@@ -51,7 +52,7 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
     first, second, third = (turn.result for turn in turns)
     if not (first.exact and second.exact and second.cached_tokens >= first.prompt_tokens):
         raise RuntimeError(f"the second turn did not reuse the first exactly: {second}")
-    if third.exact or not third.recomputed_tokens or third.cached_tokens <= second.prompt_tokens:
+    if third.exact or not third.recomputed_tokens or third.cached_tokens <= first.prompt_tokens:
         raise RuntimeError(f"the third turn did not move and repair the document: {third}")
     return turns
 

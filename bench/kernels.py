@@ -25,6 +25,7 @@ from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.device import upload
 from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.reuse.trial import BUDGET
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import TOLERANCE
 
@@ -138,6 +139,20 @@ class Cases:
             ours, twin = (functools.partial(getattr(side, name), *arguments) for side in (self.ops, twins))
             yield KernelCase(f"{name} {rows}", ours, {"PyTorch": twin}, moved / 1e9, "GB/s")
 
+    def choice(self, tokens: int) -> KernelCase:
+        """Scoring and choosing the tokens to repair, beside the twin, which sorts them."""
+        mass, drift = (
+            torch.rand(size, device=self.device) for size in ((8 * self.config.num_key_value_heads, tokens), (8, 64))
+        )
+        spans = torch.arange(tokens, dtype=torch.int32, device=self.device) * 4 // tokens
+        sampled = torch.arange(64, dtype=torch.int32, device=self.device) // 16
+
+        def choose(side: ops.Ops) -> torch.Tensor:
+            return side.choose_repair(side.repair_scores(mass, drift, sampled, spans, BUDGET), BUDGET)
+
+        ours, twin = (functools.partial(choose, side) for side in (self.ops, ops.load("torch")))
+        return KernelCase(f"repair choice {tokens}", ours, {"PyTorch": twin}, mass.nbytes / 1e9, "GB/s")
+
     def ceilings(self) -> dict[str, float]:
         size = 8192 if self.device.type == "cuda" else 1024
         square = torch.randn(size, size, dtype=self.dtype, device=self.device)
@@ -188,6 +203,7 @@ class Cases:
             for sequences, rows in (1, keys), (1, 16), (1, 1), (16, 1):
                 yield self.attention(sequences, rows, keys)
         yield from self.copies(min(max(lengths), 4096))
+        yield self.choice(max(lengths))
         yield from self.fused(min(max(lengths), 4096))
 
 

@@ -1,118 +1,131 @@
-"""What moved text costs in quality: KL and accuracy against a full prefill, by strategy and ratio."""
+"""What moved text costs in quality: KL and accuracy against a full prefill, by workload and strategy."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
+import itertools
 import random
 import statistics
-import sys
-from collections import defaultdict
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from bench import cases, models
+from bench import cases, edits, models, plots
+from bench.cases import Group
 from bench.inside import Inside
-from bench.reader import Reader, divergence
+from bench.reader import Reader, Reading, divergence
 from bench.timing import Row
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.options import EngineOptions
-from kvboost_triton.reuse.repair import Repair
 
-FULL = ("full prefill", None)
-Setting = tuple[str, float | None]  # a strategy, and its ratio if it has one
+PAGES = 1536  # of each engine: enough for a group of the longest cases
+
+# Each makes a group from a seed. Where it looks at its second argument, that asks for real prose.
+WORKLOADS: dict[str, Callable[[random.Random, bool], Group]] = {
+    "single-fact": lambda rng, _: cases.single_fact(rng),
+    "single-fact-prose": lambda rng, _: cases.single_fact(rng, prose=True),
+    "two-hop": lambda rng, _: cases.two_hop(rng),
+    "edited-code": lambda rng, _: cases.edited_code(rng),
+    "continuation": lambda rng, _: cases.continuation(rng),
+    "summary": cases.summary,
+    "question-first": cases.question_first,
+    "question-first-instructed": functools.partial(cases.question_first, instructed=True),
+    "other-question-first": functools.partial(cases.question_first, met=True),
+    "other-question-first-instructed": functools.partial(cases.question_first, met=True, instructed=True),
+    "changing-header": edits.changing_header,
+    "dropped-history": edits.dropped_history,
+    "edited-field": edits.edited_field,
+    "changed-instruction": edits.changed_instruction,
+    "removed-value": edits.removed_value,
+    "long-documents": functools.partial(cases.single_fact, sentences=36, count=8),
+}
 
 
 class Score(NamedTuple):
-    recomputed: float
+    computed: float
+    exact: bool
     kl: float
     agreement: float
     right: bool
+    right_in_full: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a checkpoint with a chat template (%(default)s)")
-    parser.add_argument("--workloads", nargs="+", choices=cases.WORKLOADS, default=list(cases.WORKLOADS))
-    parser.add_argument("--cases", type=int, default=52, help="for each workload, in groups of four (%(default)s)")
-    parser.add_argument("--ratios", type=float, nargs="+", default=[0.1, EngineOptions.recompute_ratio, 0.4])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1], metavar="NAME")
+    parser.add_argument("--cases", type=int, default=32, help="the least for each workload (%(default)s)")
+    parser.add_argument("--strategies", nargs="+", default=["auto"], help="each may have a ratio, as in query:0.4")
     parser.add_argument("--seed", default="report", help="the defaults were chosen with --seed tune")
 
 
-def _measure(reader: Reader, group: cases.Group, settings: list[Setting]) -> list[list[Score]]:
-    full = reader.full(group.cases)
-    outcomes = [[Score(1.0, 0.0, 1.0, reader.right(reading)) for reading in full]]
-    for strategy, ratio in settings:
-        options = EngineOptions.parse({"recompute_strategy": strategy, "recompute_ratio": ratio})
-        readings = reader.repaired(full, Repair(reader.runner.spec, options))
-        outcomes.append(
-            [
-                Score(reading.repaired_share, *divergence(expected, reading), reader.right(reading))
-                for expected, reading in zip(full, readings, strict=True)
-            ]
+def groups(workload: str, seed: str, least: int) -> Iterator[Group]:
+    for number in itertools.count():
+        yield (group := WORKLOADS[workload](random.Random(f"{seed} {number}"), number % 2 == 1))
+        if (least := least - len(group.cases)) <= 0:
+            return
+
+
+def read_in_full(engine: KVBoost, group: Group) -> list[Reading]:
+    return Inside(engine).call(functools.partial(Reader(engine).full, group.cases))
+
+
+def score(engine: KVBoost, group: Group, full: list[Reading]) -> list[Score]:
+    """Read a group's cases on an engine that has cached its documents, and nothing else."""
+    engine.reset_cache()
+    for document in group.documents:
+        engine.warm(document)
+    reader = Reader(engine)
+    readings = Inside(engine).call(functools.partial(reader.reusing, full, group.is_loop))
+    return [
+        Score(
+            got.computed / expected.computed,
+            got.sequence.exact,
+            *divergence(expected, got),
+            reader.right(got),
+            reader.right(expected),
         )
-    return outcomes
+        for expected, got in zip(full, readings, strict=True)
+    ]
 
 
-def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    settings: list[Setting] = [("none", None), ("selective", None)]
-    settings += [(strategy, ratio) for strategy in ("cacheblend", "query") for ratio in arguments.ratios]
-    rows = []
-    with KVBoost(*models.load(arguments.model, device)) as engine:
-        for workload in arguments.workloads:
-            found: dict[Setting, list[Score]] = defaultdict(list)
-            for number in range(-(-arguments.cases // 4)):
-                group = cases.WORKLOADS[workload](random.Random(f"{arguments.seed} {number}"))
-                engine.reset_cache()
-                for document in group.documents:
-                    engine.warm(document)
-                measured = Inside(engine).call(functools.partial(_measure, Reader(engine), group, settings))
-                for setting, outcomes in zip([FULL, *settings], measured, strict=True):
-                    found[setting] += outcomes
-            for (strategy, ratio), outcomes in found.items():
-                recomputed, kl, agreement, right = zip(*outcomes, strict=True)
-                rows.append(
-                    {
-                        "workload": workload,
-                        "strategy": strategy,
-                        "ratio": ratio,
-                        "recomputed": statistics.fmean(recomputed),
-                        "KL": statistics.fmean(kl),
-                        "same token": statistics.fmean(agreement),
-                        "right": sum(right) if group.cases[0].answer else None,
-                        "cases": len(outcomes),
-                    }
-                )
-            print(f"{workload}: done", file=sys.stderr)
-    _draw(rows, arguments.model, arguments.out / "quality.png")
-    return f"{arguments.model}, moved text against a full prefill", rows
+def summed(scores: list[Score], has_answers: bool) -> Row:
+    computed, exact, kl, agreement, right, right_in_full = zip(*scores, strict=True)
+    return {
+        "cases": len(scores),
+        "right in full": sum(right_in_full) if has_answers else None,
+        "right": sum(right) if has_answers else None,
+        "KL": statistics.fmean(kl),
+        "same token": statistics.fmean(agreement),
+        "computed": statistics.fmean(computed),
+        "exact": sum(exact),
+    }
 
 
-def _draw(rows: list[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
+    model, tokenizer = models.load(arguments.model, device)
 
-    workloads = list(dict.fromkeys(row["workload"] for row in rows))
-    figure = Figure(figsize=(max(7, 2.8 * len(workloads)), 5.6), layout="constrained")
-    for (top, bottom), workload in zip(
-        figure.subplots(2, len(workloads), sharex=True, sharey="row", squeeze=False).T, workloads, strict=True
-    ):
-        full, *others = (row for row in rows if row["workload"] == workload)
+    def rows() -> Iterator[Row]:
+        with contextlib.ExitStack() as stack:
+            engines = {}
+            for setting in arguments.strategies:
+                strategy, _, ratio = setting.partition(":")
+                options = {"recompute_strategy": strategy, "recompute_ratio": float(ratio) if ratio else None}
+                engines[setting] = stack.enter_context(KVBoost(model, tokenizer, num_blocks=PAGES, **options))
+            for workload in arguments.workloads:
+                found: dict[str, list[Score]] = {setting: [] for setting in engines}
+                for group in groups(workload, arguments.seed, arguments.cases):
+                    full = read_in_full(next(iter(engines.values())), group)
+                    for setting, engine in engines.items():
+                        found[setting] += score(engine, group, full)
+                for setting, scores in found.items():
+                    has_answers = group.cases[0].answer is not None
+                    yield {"workload": workload, "strategy": setting, **summed(scores, has_answers)}
 
-        def quality(row: Row) -> float:
-            return 100 * (row["same token"] if row["right"] is None else row["right"] / row["cases"])
+    return f"{arguments.model}, moved text against a full prefill", rows()
 
-        for strategy in dict.fromkeys(row["strategy"] for row in others):
-            curve = [row for row in others if row["strategy"] == strategy]
-            shares = [100 * row["recomputed"] for row in curve]
-            top.plot(shares, [row["KL"] for row in curve], "o-", label=strategy)
-            bottom.plot(shares, [quality(row) for row in curve], "o-")
-        bottom.axhline(quality(full), color="grey", linestyle="--", label="full prefill")
-        top.set(title=workload, yscale="log", ylabel="KL from a full prefill")
-        bottom.set(xlabel="moved tokens recomputed, %", ylim=(0, 104))
-        bottom.set_ylabel("same next token, %" if full["right"] is None else "right answers, %")
-    handles = [*top.get_legend_handles_labels()[0], *bottom.get_legend_handles_labels()[0]]
-    figure.legend(handles=handles, loc="outside lower center", ncols=5)
-    figure.suptitle(title)
-    figure.savefig(path, dpi=100)
+
+def plot(rows: list[Row]) -> Any:
+    return plots.bars(rows, "workload", "strategy", {"KL": "linear", "computed": "linear"})

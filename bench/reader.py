@@ -1,22 +1,19 @@
-"""Drives the engine's own matching, moving and repair by hand, to get at every answer token's logits.
-
-Nothing that a case computes is published, so each case meets the same cache.
-"""
+"""Sends cases through an engine's scheduler by hand, to get at every answer token's logits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bench.cases import Case
 from bench.inside import Inside
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.results import Origin
-from kvboost_triton.reuse.repair import Repair
+from kvboost_triton.model.sampling import Choice
 from kvboost_triton.reuse.sequence import SequenceState
 
 ANSWER_TOKENS = 20
@@ -28,11 +25,7 @@ class Reading:
     sequence: SequenceState
     answer: list[int]
     logits: list[Tensor]  # along the full prefill's answer
-
-    @property
-    def repaired_share(self) -> float:
-        counts = np.bincount(self.sequence.prompt_origins, minlength=len(Origin))
-        return counts[Origin.REPAIRED] / (counts[Origin.REPAIRED] + counts[Origin.MOVED])
+    computed: int  # rows of the prompt, each as often as it went through the model
 
 
 class Reader:
@@ -43,52 +36,76 @@ class Reader:
         self.runner, self.cache = self.inside.runner, self.inside.cache
 
     def right(self, reading: Reading) -> bool:
-        return reading.case.answer is not None and reading.case.answer in self.engine.tokenizer.decode(reading.answer)
+        (_, answer, forbidden), text = reading.case, self.engine.tokenizer.decode(reading.answer)
+        return answer is not None and answer in text and not (forbidden and forbidden in text)
 
     def full(self, cases: Sequence[Case]) -> list[Reading]:
-        readings = [self._read(case, None, []) for case in cases]
+        readings = [self._read(case, "baseline") for case in cases]
         self._finish(readings, lambda reading: True, keep_logits=True)
         return readings
 
-    def repaired(self, full: Sequence[Reading], repair: Repair) -> list[Reading]:
+    def reusing(self, full: Sequence[Reading], is_loop: bool) -> list[Reading]:
         """Feed each case the full prefill's answer in one step. It goes on alone from where it would say otherwise."""
-        readings = [self._read(reading.case, repair, reading.answer[:-1]) for reading in full]
-        self._finish(readings, lambda reading: reading.case.answer is not None and not self.right(reading))
+        readings = []
+        with contextlib.nullcontext() if is_loop else self._leaving_no_trace():
+            for expected in full:
+                readings.append(reading := self._read(expected.case, "chunk_kv_reuse"))
+                self.cache.note_visit(reading.sequence)
+                self._follow(reading, expected.answer[:-1])
+        self._finish(readings, lambda got: got.case.answer is not None and (got.case.forbidden or not self.right(got)))
         return readings
 
-    def _read(self, case: Case, repair: Repair | None, forced: list[int]) -> Reading:
-        sequence = self.inside.request(case.prompt, mode="chunk_kv_reuse" if repair else "baseline").sequence
-        if not self.cache.admit(sequence, self.cache.look_up(sequence), spare=0):
-            raise RuntimeError("the pool is too small for this benchmark")
-        if repair:
-            if not sequence.spans:
-                raise RuntimeError("no moved text was found, so there is nothing to measure")
-            if not repair.can_choose(sequence):
-                self.runner.forward([lead := sequence.rows(sequence.pending())])
-                sequence.advance(lead.positions)
-            probe = repair.probe(sequence, len(sequence.tokens))
-            sequence.apply_repair(repair.choose(sequence, self.runner.probe(probe).wait() if probe else None))
-        self.cache.grow(sequence, ahead=len(forced))
-        prompt, fed = sequence.rows(sequence.pending()), sequence.decode_rows(forced)
-        tokens, positions = np.append(prompt.tokens, fed.tokens[1:]), np.append(prompt.positions, fed.positions[1:])
-        logits = self.runner.forward([fed._replace(tokens=tokens, positions=positions)]).logits
-        chosen = logits.argmax(-1).tolist()
-        agreed = next((at for at, token in enumerate(forced) if token != chosen[at]), len(forced))
-        for token in chosen[: agreed + 1]:
-            sequence.append(token)
-        return Reading(case, sequence, chosen[: agreed + 1], list(logits))
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        with mock.patch.object(self.cache, "publish"), mock.patch.object(self.cache, "note_visit"):
+            yield
 
-    def _finish(self, readings: list[Reading], wanted: Callable[[Reading], bool], keep_logits: bool = False) -> None:
-        def going(reading: Reading) -> bool:
+    def _read(self, case: Case, mode: str) -> Reading:
+        """Run a request to its first token, and take it from the scheduler with its pages."""
+        scheduler, counts = self.inside.scheduler, self.cache.counts
+        request, before = self.inside.request(case.prompt, mode=mode, max_new_tokens=2), counts["computed_tokens"]
+        choices: list[Choice] = []
+        request.accept = choices.append
+        scheduler.submit([request])
+        while not choices:
+            scheduler.step()
+            if request.channel.outcome.done():
+                raise RuntimeError(f"a case has failed: {request.channel.outcome.exception()}")
+        del scheduler.running[request]
+        first = torch.tensor(choices[0].logits, device=self.engine.device)
+        request.sequence.append(choices[0].token)
+        return Reading(case, request.sequence, [choices[0].token], [first], counts["computed_tokens"] - before)
+
+    def _follow(self, reading: Reading, forced: list[int]) -> None:
+        if not forced:
+            return
+        self._grow(reading, len(forced))
+        rows = reading.sequence.decode_rows(forced[1:])
+        rows.tokens[0] = forced[0]
+        reading.logits += self.runner.forward([rows]).logits.float().clone()
+        for token, logits in zip(forced, reading.logits[1:], strict=True):
+            if token != reading.answer[-1]:
+                break
+            self._append(reading, logits)
+
+    def _grow(self, reading: Reading, ahead: int = 0) -> None:
+        if not self.cache.grow(reading.sequence, ahead):
+            raise RuntimeError("the pool is too small for this benchmark")
+
+    def _append(self, reading: Reading, logits: Tensor) -> None:
+        reading.answer.append(int(logits.argmax()))
+        reading.sequence.append(reading.answer[-1])
+
+    def _finish(self, readings: list[Reading], wanted: Callable[[Reading], object], keep_logits: bool = False) -> None:
+        def going(reading: Reading) -> object:
             return len(reading.answer) < ANSWER_TOKENS and reading.answer[-1] not in self.inside.eos and wanted(reading)
 
         while active := list(filter(going, readings)):
             for reading in active:
-                self.cache.grow(reading.sequence)
+                self._grow(reading)
             output = self.runner.forward([reading.sequence.decode_rows() for reading in active])
-            for reading, logits in zip(active, output.logits, strict=True):
-                reading.answer.append(int(logits.argmax()))
-                reading.sequence.append(reading.answer[-1])
+            for reading, logits in zip(active, output.logits.float().clone(), strict=True):
+                self._append(reading, logits)
                 if keep_logits:
                     reading.logits.append(logits)
         for reading in readings:

@@ -21,7 +21,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
 
 NEW_TOKENS = 16
-QUESTION_TOKENS = 20
+QUESTION_TOKENS, QUOTED_TOKENS = 20, 4
 DECODE_TOKENS = 32
 ROOM_FOR_16000 = 6 << 30  # free bytes beside the weights, half of which the pool takes
 
@@ -100,12 +100,13 @@ class Workloads:
 
         def prompt() -> list[int]:
             body = [token for index in self.rng.permutation(4) for token in documents[index]]
-            return self.tokens(QUESTION_TOKENS) + body + self.tokens(QUESTION_TOKENS)
+            quoted = self.rng.choice(body, QUOTED_TOKENS).tolist()  # a question shares words with what it is about
+            return self.tokens(QUESTION_TOKENS) + body + quoted + self.tokens(QUESTION_TOKENS - QUOTED_TOKENS)
 
         def ours() -> float:
             shuffled = prompt()  # with a system prompt of its own, or the documents would soon be an exact prefix
             self.engine.warm(shuffled[:QUESTION_TOKENS])
-            return self.ours(shuffled, length // 2, length - QUESTION_TOKENS)
+            return self.ours(shuffled, length // 4, length - QUESTION_TOKENS)
 
         peers = {"ours": ours, "plain HF": lambda: self.timed(lambda: self.forward(prompt()))}
         yield from self.compare(

@@ -1,4 +1,4 @@
-"""The five scenarios and mixed traffic, on each engine in turn.
+"""The demo's scenarios and mixed traffic, on each engine in turn.
 
 Every run starts from an empty cache. The engines that can use a text at another position are then given the
 scenario's documents: that counts among their tokens computed, and not in their times.

@@ -179,7 +179,8 @@ class KVBoost:
                 tokens = self._prompts.encode(prompt).tolist()
                 plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
                 self.warm(tokens, cache_salt=salt)
-                self._worker.call(lambda scheduler: scheduler.cache.quantise(salt))
+                if not self._options.exact_only:
+                    self._worker.call(lambda scheduler: scheduler.cache.quantise(salt))
                 checks.append(verify.compare(plain, self.generate(tokens, max_new_tokens, cache_salt=salt)))
         finally:
             self._worker.call(lambda scheduler: scheduler.cache.forget(salt))
@@ -247,7 +248,8 @@ class KVBoost:
         return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
-        defaults = {name: value for name, value in self._defaults.options.items() if options.get(name) is None}
+        usual = {**self._defaults.options, "exact_only": self._options.exact_only}
+        defaults = {name: value for name, value in usual.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
         tokens, chat = self._prompts.encode(prompt, parsed, reply=reply), is_chat(prompt)
         adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)

@@ -29,6 +29,8 @@ _HOMES = {
     "paged_gather": "gather",
     "deviation": "deviation",
     "attention_mass": "mass",
+    "repair_scores": "choice",
+    "choose_repair": "choice",
     "quantise": "kivi",
     "dequantise": "kivi",
     "awq_matmul": "awq",
@@ -61,6 +63,8 @@ class Ops:
     paged_gather: Callable[..., None]
     deviation: Callable[..., Tensor]
     attention_mass: Callable[..., Tensor]
+    repair_scores: Callable[..., Tensor]
+    choose_repair: Callable[..., Tensor]
     quantise: Callable[..., None]
     dequantise: Callable[..., None]
     awq_matmul: Callable[..., Tensor]

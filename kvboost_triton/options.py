@@ -16,7 +16,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 Check = Callable[[Any], Any]
-DEFAULT_CACHE_BYTES = 2 << 30
+DEFAULT_CACHE_BYTES, DEFAULT_RATIO = 2 << 30, 0.2
 _SIZE = re.compile(r"(.*?)\s*((?:[kmgt]i?)?(?:b|bytes)?)\s*", re.IGNORECASE | re.DOTALL)  # a number and a unit
 
 
@@ -27,6 +27,7 @@ class GenerationMode(StrEnum):
 
 
 class RecomputeStrategy(StrEnum):
+    AUTO = "auto"
     QUERY = "query"
     CACHEBLEND = "cacheblend"
     SELECTIVE = "selective"
@@ -252,11 +253,14 @@ class EngineOptions(_Validated):
     max_chunks: int | None = _option(None, _integer(0), "the most chunks kept in memory (default: no limit)")
     recency_window_chunks: int = _option(8, _integer(0), "how many of the latest chunks are evicted last")
     recompute_strategy: RecomputeStrategy = _option(
-        RecomputeStrategy.QUERY,
+        RecomputeStrategy.AUTO,
         _choice(*RecomputeStrategy),
-        "which moved tokens are repaired: query, cacheblend, selective or none",
+        "which moved tokens are repaired: auto, query, cacheblend, selective or none",
     )
-    recompute_ratio: float = _option(0.2, _number(0, 1), "the share of moved tokens that query and cacheblend repair")
+    recompute_ratio: float | None = _option(
+        None, _number(0, 1), "the share of moved tokens to repair (default: auto measures it; otherwise 0.2)"
+    )
+    exact_only: bool = _option(False, _flag, "use nothing moved or quantised from the cache")
     recompute_overlap: int = _option(16, _integer(0), "the tokens that selective repairs on each side of a seam")
     overlap_k: int = _option(4, _integer(0), "the first tokens of a moved span, which are always repaired")
     sink_tokens: int = _option(4, _integer(0), "the first tokens of a prompt, which never come from a moved span")
@@ -292,6 +296,15 @@ class EngineOptions(_Validated):
                 raise ValueError(f"tensor_parallel does not work with {name}")
 
     @property
+    def measures_drift(self) -> bool:
+        return self.recompute_strategy == RecomputeStrategy.AUTO and self.recompute_ratio is None
+
+    @property
+    def repair_ratio(self) -> float:
+        """The share of moved tokens that is repaired, where it is not measured."""
+        return DEFAULT_RATIO if self.recompute_ratio is None else self.recompute_ratio
+
+    @property
     def host_bytes(self) -> int:
         """The budget for cached text in host memory."""
         return DEFAULT_CACHE_BYTES if self.max_cache_bytes is None else self.max_cache_bytes
@@ -317,7 +330,7 @@ class RequestOptions(_Validated):
     on_token: Callable[[int], object] | None = _option(None, _callable)
     cache_salt: str | None = _option(None, _text)
     adapter: str | None = _option(None, _text)
-    exact_only: bool = _option(False, _flag, "use nothing moved or quantised from the cache")
+    exact_only: bool = _option(False, _flag)
     tools: tuple[Mapping[str, Any], ...] = _option((), _tools)
 
     @property

@@ -14,6 +14,7 @@ from torch import Tensor
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.budget import Budget
 from kvboost_triton.ops import Ops, Shape
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference.activation import KINDS
@@ -154,8 +155,11 @@ def _pairs(
         products = [kernels.awq_matmul(x[:rows], weights, bias) for rows in counts]
         yield "4-bit product", 2 * tolerance, torch.cat(products), torch.cat([truth[:rows] for rows in counts])
 
-    distances = [side.deviation(v, pool[0, 1], slots) / v[0].numel() for side in (kernels, reference)]
-    yield "deviation", TOLERANCE[torch.float32], distances[0], distances[1]
+    def distances(side: Ops) -> Tensor:
+        squared = side.deviation(v, pool[0, 1], slots) / v[0].numel()
+        return _joined([squared, side.deviation(v, pool[0, 1], slots, cosine=True)])
+
+    yield "deviation", TOLERANCE[torch.float32], distances(kernels), distances(reference)
 
     # A probe sees the pool as pages of one token.
     keys, values = pool[0].flatten(1, 2)[:, :, None]
@@ -165,6 +169,13 @@ def _pairs(
         lse = side.paged_attention(q, keys, values, batch, return_lse=True, **options)[1]
         masses.append(side.attention_mass(q, keys, lse, batch, **options))
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
+
+    budget, spans = Budget(0.1, 0.9, 0.125, 8, 0.5), upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)
+    drift, sampled = upload(rng.random((2, 40), dtype=np.float32) / 4), spans[::15].contiguous()
+    scores = [side.repair_scores(masses[0], drift, sampled, spans, budget) for side in (kernels, reference)]
+    yield "repair scores", TOLERANCE[torch.float16], scores[0], scores[1]
+    scores[0][0].ceil_()  # so that the count does not hang on a rounding
+    yield "repair choice", 0, kernels.choose_repair(scores[0], budget), reference.choose_repair(scores[0], budget)
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor:

@@ -25,4 +25,5 @@ def paged_gather(
         keys, values = (plane.index_select(0, source_slots) for plane in old)
         if rotation:
             keys = rotate(keys, rotation.of_layer(layer)).to(target.dtype)
-        new[0][target_slots], new[1][target_slots] = keys, values
+        for plane, rows in zip(new, (keys, values), strict=True):
+            plane.index_copy_(0, target_slots.long(), rows)

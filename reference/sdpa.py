@@ -25,11 +25,26 @@ def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Te
 
 def _blocks(batch: PagedBatch, extent: Extent, oldest: int, scores_a_key: int) -> Iterator[tuple[slice, int]]:
     """Yields blocks of a sequence's rows, each with the number of keys up to its last query."""
-    keys, most = extent.highest + 1 - oldest, 64 if extent.stop - extent.start < 512 else 256
+    keys, most = extent.highest + 1 - oldest, 256 if extent.consecutive and extent.stop - extent.start >= 512 else 64
     step = max(1, min(most, MAX_SCORES // (keys * scores_a_key)))
     for start in range(extent.start, extent.stop, step):
         rows = slice(start, min(start + step, extent.stop))
         yield rows, min(keys, int(batch.host_positions[rows].max()) + 1 - oldest)
+
+
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, softcap: float | None, wants_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Attend a block of [kv_heads, group, rows, head_size]. SDPA takes a group as more rows, and so reads K once."""
+    if softcap or (wants_lse and not q.is_cpu):
+        scores = scaled_scores(q, k, seen, scale, softcap)
+        return (scores.softmax(-1) @ v.to(scores.dtype)).to(q.dtype), scores.logsumexp(-1)
+    rows = q.reshape(len(q), 1, -1, q.shape[3]).contiguous()
+    mask = q.new_zeros((q.shape[1], *seen.shape)).masked_fill_(~seen, -torch.inf).flatten(0, 1)
+    if not wants_lse:
+        return scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(q.shape), None
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(rows, k, v, attn_mask=mask, scale=scale)
+    return out.reshape(q.shape), lse.reshape(q.shape[:3])
 
 
 def paged_attention(
@@ -59,18 +74,14 @@ def paged_attention(
             out = scaled_dot_product_attention(queries.reshape(kv_heads, 1, -1, q.shape[2]), keys, values, scale=scale)
             outs.append(out.reshape(queries.shape))
             continue
-        keys, values = (part.expand(-1, heads // kv_heads, -1, -1) for part in (keys, values))
         if fused and extent.consecutive and extent.lowest == 0 and count <= (window or count):  # it needs no mask
+            keys, values = (part.expand(-1, heads // kv_heads, -1, -1) for part in (keys, values))
             out = scaled_dot_product_attention(by_kv_head(queries, kv_heads), keys, values, is_causal=True, scale=scale)
             outs.append(by_row(out))
             continue
-        for rows, reach in _blocks(batch, extent, oldest, 1 if fused else heads):
+        for rows, reach in _blocks(batch, extent, oldest, heads // kv_heads if fused else heads):
             block, seen = by_kv_head(q[rows], kv_heads), visible(batch.positions[rows], oldest, reach, window)
-            near_keys, near_values = keys[:, :, :reach], values[:, :, :reach]
-            if fused:
-                outs.append(by_row(scaled_dot_product_attention(block, near_keys, near_values, seen, scale=scale)))
-            else:
-                scores = scaled_scores(block, near_keys, seen, scale, softcap)
-                outs.append(by_row(scores.softmax(-1) @ near_values.to(scores.dtype)).to(q.dtype))
-                sums.append(by_row(scores.logsumexp(-1)))
+            out, lse = _masked(block, keys[:, :, :reach], values[:, :, :reach], seen, scale, softcap, return_lse)
+            outs.append(by_row(out))
+            sums += [] if lse is None else [by_row(lse)]
     return outs[0] if len(outs) == 1 else torch.cat(outs), torch.cat(sums) if return_lse else None

@@ -25,7 +25,8 @@ OTHERS = {
     "server": "--requests 60 --clients 8 --num-blocks 100",
     "eviction": "--requests 300",
     "stalls": "--scale 0.01",
-    "quality": "--model toy --cases 4 --ratios 0.2 --workloads two-hop continuation",
+    "quality": "--model toy --cases 4 --strategies none query:0.2 query:1 --workloads two-hop changing-header",
+    "reuse": "--model toy --tokens 600 --rounds 1",
 }
 TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command.startswith("bench")} | OTHERS
 
@@ -104,9 +105,15 @@ def check_eviction(rows):
 
 def check_quality(rows):
     found = {row["strategy"]: row for row in rows if row["workload"] == "two-hop"}
-    assert (found["full prefill"]["KL"], found["full prefill"]["same token"]) == (0, 1)
-    assert found["none"]["KL"] > 0
-    assert found["none"]["recomputed"] < 0.2 < found["query"]["recomputed"] < 0.4
+    whole = found["query:1"]
+    assert (whole["KL"] < 1e-9 < found["none"]["KL"], whole["exact"], whole["computed"]) == (True, 4, 1)
+    assert found["none"]["computed"] < found["query:0.2"]["computed"] < 0.6
+
+
+def check_reuse(rows):
+    computed = {row["workload"]: row["computed"] for row in rows}
+    assert computed["changing header, turn 10"] < 0.6 < computed["question first, so exact"] == 1
+    assert computed["six turns, results under one banner"] == computed["six turns, one file read at each turn"] == 1
 
 
 @pytest.mark.parametrize("name", TOYS)
@@ -155,7 +162,7 @@ def test_every_timed_kernel_can_be_captured(with_graphs):
     cases = list(kernels.Cases(ops.load("triton"), models.config_of("toy"), tiny.DEVICE).all([32]))
     for case in cases:
         devices.Recorder(tiny.DEVICE).capture(case.ours)
-    assert len(cases) == 16
+    assert len(cases) == 17
 
 
 @pytest.mark.parametrize("name", ["kernels", "awq", "tune"])

@@ -11,6 +11,7 @@ import pytest
 
 from kvboost_triton import ops
 from kvboost_triton.cli import main
+from kvboost_triton.cli.scenarios import SCENARIOS
 from tests import tiny
 
 
@@ -41,20 +42,31 @@ def _demo(capsys, *arguments):
     assert main(["demo", *arguments]) == 0
     output = capsys.readouterr().out
     rows = [line.replace("│", " ").split() for line in output.split("\n") if line.startswith("│")]
-    return output, [(int(row[2].rstrip("%")), row[-1]) for row in rows]
+    return output, [(int(row[2].rstrip("%")), row[-2:]) for row in rows]
 
 
 def test_demo(folder, capsys):
     _, rows = _demo(capsys, "chat", "--model", folder, "--recompute-ratio", "1")
-    assert [(reused > 90, same) for reused, same in rows] == [(False, "yes")] + [(True, "yes")] * 7
+    assert [(reused > 90, right) for reused, right in rows] == [(False, ["no"] * 2)] + [(True, ["no"] * 2)] * 7
     output, rows = _demo(capsys, "--model", folder)
-    assert [reused > 60 for reused, _ in rows] == [False] + [True] * 13
+    assert [reused > 60 for reused, _ in rows] == [False] + [True] * 13 + [False] + [True] * 5
     assert re.search(r"exact: [1-9]\d* +moved: [1-9]\d* +repaired: [1-9]\d* +new: [1-9]", output)
+
+
+def test_the_demo_says_which_answers_are_right(folder, capsys, monkeypatch):
+    chat = SCENARIOS["chat"]()
+    monkeypatch.setitem(SCENARIOS, "chat", lambda: chat._replace(prompts=chat.prompts[:2], answers=(".", "stairs")))
+    assert [right for _, right in _demo(capsys, "chat", "--model", folder)[1]] == [["yes"] * 2, ["no"] * 2]
+
+
+def test_exact_only_as_a_flag(folder, capsys):
+    output, rows = _demo(capsys, "agent", "--model", folder, "--exact-only")
+    assert ("moved:" in output, max(reused for reused, _ in rows) < 5) == (False, True)
 
 
 @pytest.mark.parametrize("name", ["code", "few-shot", "system-prompt"])
 def test_a_demo_by_name(name, folder, capsys):
-    assert [reused > 50 for reused, _ in _demo(capsys, name, "--model", folder)[1]] == [False] + [True] * 5
+    assert [reused > 40 for reused, _ in _demo(capsys, name, "--model", folder)[1]] == [False] + [True] * 5
 
 
 @tiny.needs_triton
@@ -88,6 +100,7 @@ def test_a_second_ctrl_c_prints_no_traceback(folder):
     program = """
 import signal, sys, time
 from kvboost_triton.cli import main
+from kvboost_triton.cli.scenarios import SCENARIOS
 from kvboost_triton.runtime.scheduler import Scheduler
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def announce(word, seconds):

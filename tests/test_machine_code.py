@@ -22,6 +22,7 @@ KERNELS = {
     "_attention_mass",
     "_kivi",
 }
+CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
 
 
 pytestmark = [needs_triton, pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])]
@@ -42,7 +43,7 @@ def compiled(arch, part):
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where
             assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
-            assert kernel["wide_loads"] > 0, where
+            assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING, where
     return report
 
 
@@ -60,7 +61,7 @@ def test_4_bit_products(arch):
 
 def test_attention_and_the_cache(arch):
     for model, found in compiled(arch, "attention").items():
-        assert {kernel["name"] for kernel in found["kernels"]} == KERNELS
+        assert {kernel["name"] for kernel in found["kernels"]} == KERNELS | CHOOSING
         for kernel in found["kernels"] + found["variants"]:
             where = f"{model}: {kernel}"
             assert kernel["narrow_loads"] == 0, where

@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('kvboost-triton')}")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run a scenario beside plain transformers")
-    demo.add_argument("name", nargs="?", choices=SCENARIOS, help="default: chat, then rag")
+    demo.add_argument("name", nargs="?", choices=SCENARIOS, help="default: chat, rag and agent")
     generate = commands.add_parser("generate", help="answer one prompt")
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import re
 import time
 from typing import Any
 
@@ -27,7 +28,7 @@ STYLES = {
     Origin.REPAIRED: ("repaired", "black on yellow"),
     Origin.NEW: ("new", "bold magenta"),
 }
-_COLUMNS = "prompt", "reused", "first token", "plain HF", "speed-up", "same answer"
+_COLUMNS = "prompt", "reused", "first token", "plain HF", "speed-up", "right", "HF right"
 
 
 class _FirstToken:
@@ -51,14 +52,18 @@ def _plain(model: Any, engine: KVBoost, messages: list[dict[str, str]]) -> tuple
 
 
 def _ask(
-    engine: KVBoost, model: Any, messages: list[dict[str, str]], question: str, console: Console
+    engine: KVBoost, model: Any, messages: list[dict[str, str]], answer: str, console: Console
 ) -> tuple[GenerationResult, list[str]]:
     """Prints the answer, and returns it with its row of the table."""
     result = engine.generate(messages, ANSWER_TOKENS)
     plain_tokens, plain_ms = _plain(model, engine, messages)
+    question, plain = (
+        messages[-1]["content"].splitlines()[-1],
+        engine.tokenizer.decode(plain_tokens, skip_special_tokens=True),
+    )
     text = Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n")
     if plain_tokens != result.output_token_ids:
-        text.append(f"(plain HF: {engine.tokenizer.decode(plain_tokens, skip_special_tokens=True).strip()})\n", "dim")
+        text.append(f"(plain HF: {plain.strip()})\n", "dim")
     console.print(text)
     return result, [
         str(result.prompt_tokens),
@@ -66,7 +71,7 @@ def _ask(
         f"{result.ttft_ms:.0f} ms",
         f"{plain_ms:.0f} ms",
         f"{plain_ms / result.ttft_ms:.1f}x",
-        "yes" if result.output_token_ids == plain_tokens else "no",
+        *("yes" if re.search(answer, said, re.IGNORECASE) else "no" for said in (result.output_text, plain)),
     ]
 
 
@@ -87,8 +92,8 @@ def _show(scenario: Scenario, engine: KVBoost, model: Any, console: Console) -> 
     for document in scenario.documents:
         engine.warm(document)
     table, approximate = Table("", *_COLUMNS), None
-    for number, messages in enumerate(scenario.prompts, 1):
-        result, figures = _ask(engine, model, messages, messages[-1]["content"].splitlines()[-1], console)
+    for number, (messages, answer) in enumerate(zip(scenario.prompts, scenario.answers, strict=True), 1):
+        result, figures = _ask(engine, model, messages, answer, console)
         table.add_row(str(number), *figures)
         if (result._origins == Origin.MOVED).any():
             approximate = _coloured(engine, messages, result)
@@ -113,6 +118,6 @@ def run(arguments: argparse.Namespace) -> int:
         engine.generate(hello, 2, mode="baseline")
         _plain(model, engine, hello)
         console.print("A small model gets some answers wrong, with or without the cache.")
-        for name in [arguments.name] if arguments.name else ["chat", "rag"]:
+        for name in [arguments.name] if arguments.name else ["chat", "rag", "agent"]:
             _show(SCENARIOS[name](), engine, model, console)
     return 0

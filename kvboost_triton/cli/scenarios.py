@@ -1,4 +1,4 @@
-"""Five kinds of traffic that repeat text. The demo shows them, and the benchmarks time them."""
+"""Six kinds of traffic that repeat text. The demo shows them, and the benchmarks time them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ Messages = list[dict[str, str]]
 class Scenario(NamedTuple):
     about: str
     prompts: list[Messages]  # in order. The last line of each is its question
+    answers: tuple[str, ...]  # for each prompt, a pattern that a right answer holds
     documents: tuple[str, ...] = ()  # known ahead of time, and so warmed
 
 
@@ -47,6 +48,7 @@ TURNS = (
     ("When does the library close on Thursdays?", "On Thursdays it stays open until nine."),
     ("Is scanning free?", "Yes, scanning is free."),
 )
+ANSWERS = "twelve|12", "stairs", "eighty|80", "four|4", "three weeks|3 weeks", "forty|40", "nine|9", "yes|is free"
 CODE = """from dataclasses import dataclass, field
 from datetime import date, timedelta
 
@@ -150,7 +152,7 @@ def _chat() -> Scenario:
     for question, answer in TURNS:
         prompts.append([*messages, {"role": "user", "content": question}])
         messages = [*prompts[-1], {"role": "assistant", "content": answer}]
-    return Scenario("A chat of eight turns over four notes. The earlier answers are scripted.", prompts)
+    return Scenario("A chat of eight turns over four notes. The earlier answers are scripted.", prompts, ANSWERS)
 
 
 def _code() -> Scenario:
@@ -159,7 +161,8 @@ def _code() -> Scenario:
         _ask("Answer briefly about this file.", f"{file}\n{question}")
         for file, question in zip(files, CODE_QUESTIONS, strict=True)
     ]
-    return Scenario("Questions on one source file, which gains a line at its top after the third.", prompts)
+    answers = "12", r"\b0\b|zero", "reserved|renewed again|MAX_RENEWALS", "title", "give_back", "21"
+    return Scenario("Questions on one source file, which gains a line at its top after the third.", prompts, answers)
 
 
 def _rag() -> Scenario:
@@ -167,7 +170,9 @@ def _rag() -> Scenario:
         [{"role": "user", "content": "\n\n".join([BRIEF, *(NOTES[int(number)] for number in order), question])}]
         for order, (question, _) in zip(("2031", "3102", "1320", "0213", "2301", "3012"), TURNS, strict=False)
     ]
-    return Scenario("Four notes, read once each, and then in a new order for every question.", prompts, NOTES)
+    return Scenario(
+        "Four notes, read once each, and then in a new order for every question.", prompts, ANSWERS[:6], NOTES
+    )
 
 
 def _few_shot() -> Scenario:
@@ -175,14 +180,27 @@ def _few_shot() -> Scenario:
     for message, topic in EXAMPLES.items():
         shots += [{"role": "user", "content": message}, {"role": "assistant", "content": topic}]
     prompts = [[*shots, {"role": "user", "content": message}] for message in UNLABELLED]
-    return Scenario("Sixteen worked examples, and then a new case.", prompts)
+    answers = "hours", "borrowing", "printing", "rooms", "hours", "borrowing"
+    return Scenario("Sixteen worked examples, and then a new case.", prompts, answers)
 
 
 def _system_prompt() -> Scenario:
     role = "You work at the desk of a small town library. Be polite and brief, and say so if you do not know."
     questions = [TURNS[number][0] for number in (0, 4, 6)] + ["Are you open on Sundays?", *UNLABELLED[:2]]
     prompts = [_ask("\n\n".join([role, *NOTES[:2]]), question) for question in questions]
-    return Scenario("Separate short questions under one system prompt of about 250 tokens.", prompts)
+    answers = *(ANSWERS[number] for number in (0, 4, 6)), r"\bno\b|not open|closed", r"\bno\b|\bnot\b", "reserv"
+    return Scenario("Separate short questions under one system prompt of about 250 tokens.", prompts, answers)
+
+
+def _agent() -> Scenario:
+    history, prompts = Messages(), []
+    for turn, (question, answer) in enumerate(TURNS[:6]):
+        header = f"Time: 14:{7 * turn + 3:02}:{(23 * turn + 11) % 60:02}. Request {7919 * (turn + 5) ** 3 % 65536:04x}."
+        history.append({"role": "user", "content": question})
+        prompts.append([{"role": "system", "content": "\n\n".join([header, BRIEF, *NOTES])}, *history])
+        history.append({"role": "assistant", "content": answer})
+    about = "An agent whose system prompt opens with the time and a request's number, so that no prefix repeats."
+    return Scenario(about, prompts, ANSWERS[:6])
 
 
 SCENARIOS: dict[str, Callable[[], Scenario]] = {
@@ -191,4 +209,5 @@ SCENARIOS: dict[str, Callable[[], Scenario]] = {
     "rag": _rag,
     "few-shot": _few_shot,
     "system-prompt": _system_prompt,
+    "agent": _agent,
 }

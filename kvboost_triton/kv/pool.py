@@ -68,6 +68,15 @@ class KVPool:
             self.ops.kv_write(k, v, *planes, slots)
         return self.ops.paged_attention(q, *planes, batch, **layer.options)[0]
 
+    def attend_with_lse(
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Like `attend`, and also returns the log of each row's softmax sum, which `attention_mass` needs."""
+        self.ops.kv_write(k, v, *self._planes[layer.number], slots)
+        out, lse = self.ops.paged_attention(q, *self._planes[layer.number], batch, return_lse=True, **layer.options)
+        assert lse is not None
+        return out, lse
+
     def attend_by_slot(
         self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, return_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -80,9 +89,9 @@ class KVPool:
         """[kv_heads, slots]: the attention that each slot in the batch's table gets from these queries."""
         return self.ops.attention_mass(q, self._slot_planes(layer)[0], lse, batch, **layer.options)
 
-    def deviation(self, layer: LayerSpec, v: Tensor, slots: Tensor) -> Tensor:
+    def deviation(self, layer: LayerSpec, v: Tensor, slots: Tensor, cosine: bool = False) -> Tensor:
         """[rows]: how far each row of values is from the one stored in its slot."""
-        return self.ops.deviation(v, self._planes[layer.number][1], slots)
+        return self.ops.deviation(v, self._planes[layer.number][1], slots, cosine=cosine)
 
     def copy(self, read: Ints, write: Ints, shifts: Ints | None = None, long_rope: bool = False) -> None:
         """Copy tokens from slot to slot in every layer, with their keys turned on by `shifts` positions."""

@@ -21,7 +21,8 @@ from kvboost_triton.layers.attention import ForwardPass
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 
-Overflows = Sequence[tuple[Attend, int]]  # the attention of each sequence that is past the pool, and its rows
+# Sequences with an attention of their own, as those past the pool have, each with its number of rows.
+Overflows = Sequence[tuple[Attend, int]]
 
 
 @torch.no_grad()

@@ -60,6 +60,9 @@ class Ranks:
         dist.all_reduce(tensor := tensor.contiguous(), group=self._data)
         return tensor
 
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self.total(tensor) / dist.get_world_size()
+
     def lead(self, function: Callable[..., Any], runner: Any, arguments: tuple[Any, ...]) -> Any:
         if self._inside:
             return function(runner, *arguments)

@@ -16,13 +16,13 @@ from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.model import forward, sampling
+from kvboost_triton.model import drift, forward, sampling
 from kvboost_triton.model.forward import Overflows, PackedModel
 from kvboost_triton.model.graphs import Graphs
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.ranks import Ranks, mirrored
 from kvboost_triton.model.shared_weights import SharedWeights
-from kvboost_triton.model.step import Inputs, Rows, Step, StepOutput, StepResult
+from kvboost_triton.model.step import DriftProbe, Inputs, Rows, Step, StepOutput, StepResult
 
 T = TypeVar("T")
 
@@ -55,12 +55,17 @@ class Runner:
 
     def launch(self, step: Step) -> Pending[StepResult]:
         """Start the forward pass, the sampling and the copy back. Only the capture of a graph waits for the device."""
-        output = self.forward(step.parts, step.adapter)
-        replayed = self.graphs is not None and self.graphs.replayed
-        return Pending(
-            [output.norms, *sampling.choose(output.logits, step.draws)],
-            lambda arrays: StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed),
-        )
+        if step.probe:
+            output, *marks = self._measure_drift(step.parts[0], step.probe, step.adapter)
+        else:
+            output, marks = self.forward(step.parts, step.adapter), []
+        replayed = self.graphs is not None and self.graphs.replayed and not marks
+
+        def read(arrays: list[NDArray[np.float32]]) -> StepResult:
+            stale = np.flatnonzero(arrays.pop()) if marks else None
+            return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale)
+
+        return Pending([output.norms, *sampling.choose(output.logits, step.draws), *marks], read)
 
     def probe(self, probe: Probe, adapter: Adapter | None = None) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""
@@ -117,3 +122,9 @@ class Runner:
         self.model.use(adapter)
         scores = probe.run(self.model, self.pool)
         return self.ranks.total(scores) if self.ranks else scores
+
+    @mirrored
+    @torch.inference_mode()
+    def _measure_drift(self, rows: Rows, probe: DriftProbe, adapter: Adapter | None) -> tuple[StepOutput, Tensor]:
+        self.model.use(adapter)
+        return drift.measure(self.model, self.pool, rows, probe, self.ranks.mean if self.ranks else lambda part: part)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost_triton.batch import Ints
+from kvboost_triton.budget import Budget
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.sampling import Choice, Draw
@@ -26,12 +27,23 @@ class Rows(NamedTuple):
     overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
 
 
+class DriftProbe(NamedTuple):
+    """Makes one sequence's step also measure how stale its moved tokens are, and choose which of them to repair."""
+
+    sampled: Ints  # by row: the number of its span where its values are compared with the stored ones, and else -1
+    spans: Ints  # by position: the number of its span where it may be chosen, and else -1
+    asking: int  # the attention of so many last rows says which tokens matter
+    layers: Sequence[int]
+    budget: Budget
+
+
 class Step(NamedTuple):
     """One step, as host data."""
 
     parts: Sequence[Rows]
     draws: Sequence[Draw]  # one for each row that wants logits
     adapter: Adapter | None = None
+    probe: DriftProbe | None = None
 
 
 class StepResult(NamedTuple):
@@ -40,6 +52,7 @@ class StepResult(NamedTuple):
     norms: NDArray[np.float32]  # as in `StepOutput`
     choices: list[Choice]  # one for each draw
     replayed: bool  # whether it ran as a graph
+    stale: NDArray[np.intp] | None = None  # the positions that its probe has chosen
 
 
 class Inputs(NamedTuple):

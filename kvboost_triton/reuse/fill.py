@@ -12,8 +12,7 @@ from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix, Pub
 from kvboost_triton.cache.windows import Span
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.reuse.fetch import CacheChanged, ChunkSlice
-from kvboost_triton.reuse.revisits import History
-from kvboost_triton.reuse.sequence import Admission, Namespace, SequenceState
+from kvboost_triton.reuse.sequence import Admission, Moves, Namespace, SequenceState
 from kvboost_triton.reuse.spans import SpanFinder
 
 
@@ -43,7 +42,7 @@ class FillPlanner:
         slices = [ChunkSlice(chunk, chunk.start, 0, min(chunk.stop, prefix.length) - chunk.start) for chunk in unshared]
         quantised = {chunk: chunk.quantised_tokens for chunk in prefix.chunks if chunk.quantised_tokens}
         store.touch(prefix.chunks)
-        spans, history = self._allocate(sequence, match, table, waiting, moves=overflow is None)
+        moves = self._allocate(sequence, match, table, waiting, may_move=overflow is None)
         quantised |= {part.chunk: store.quantised_tokens(part.chunk) for part in slices}
 
         cursor = PublishCursor(namespace.root, long_rope=namespace.long_rope)
@@ -55,26 +54,28 @@ class FillPlanner:
         cursor.quantised_until = max(ends, default=0)
         least = Provenance.QUANTISED if cursor.quantised_until else Provenance.EXACT
         cursor.provenance = max([least, *(chunk.provenance for chunk in prefix.chunks)])
-        cursor.limit = spans[0].start if spans else resident if overflow else NO_LIMIT
+        cursor.limit = moves.spans[0].start if moves.spans else resident if overflow else NO_LIMIT
         if cursor.provenance and sequence.stays_exact:  # making room has packed some of the prefix
             raise CacheChanged
-        moved = [ChunkSlice(*piece) for span in spans for piece in span.pieces()]
+        moved = [ChunkSlice(*piece) for span in moves.spans for piece in span.pieces()]
         pages = array("i", table[: resident // self._store.page_size].tobytes())
-        return Admission(namespace, pages, prefix.length, cursor, spans, history, overflow), slices + moved
+        return Admission(namespace, pages, prefix.length, cursor, moves, overflow), slices + moved
 
     def _allocate(
-        self, sequence: SequenceState, match: Match, table: Ints, waiting: Sequence[SequenceState], moves: bool
-    ) -> tuple[list[Span], History]:
+        self, sequence: SequenceState, match: Match, table: Ints, waiting: Sequence[SequenceState], may_move: bool
+    ) -> Moves:
         """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
 
-        def find() -> tuple[list[Span], History]:
-            if moves and self._moves_keys:
-                spans, history = self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting)
-                return [span for span in spans if self._can_come(span, sequence)], history
-            return [], History()
+        def can_come(span: Span) -> bool:
+            return not any(self._store.is_only_in(chunk, sequence.skipped_tiers) for chunk, *_ in span.pieces())
 
-        (spans, history), pages = find(), self._store.pages
-        sources: list[Chunk] = list({chunk: None for span in spans for chunk, *_ in span.pieces()})
+        def find() -> Moves:
+            if may_move and self._moves_keys:
+                return self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting, can_come)
+            return Moves()
+
+        moves, pages = find(), self._store.pages
+        sources: list[Chunk] = list({chunk: None for span in moves.spans for chunk, *_ in span.pieces()})
         gaps, evictions = table == ABSENT, self._store.evictions
         self._store.touch(sources)
         held = list({page for chunk in sources for page in chunk.pages})
@@ -83,7 +84,4 @@ class FillPlanner:
         pages.hold(held)
         table[gaps] = self._store.allocate(int(gaps.sum()), wanted={*match.prefix.chunks, *sources})
         pages.release(held)
-        return find() if sources and self._store.evictions > evictions else (spans, history)
-
-    def _can_come(self, span: Span, sequence: SequenceState) -> bool:
-        return not any(self._store.is_only_in(chunk, sequence.skipped_tiers) for chunk, *_ in span.pieces())
+        return find() if sources and self._store.evictions > evictions else moves

@@ -19,7 +19,7 @@ from kvboost_triton.cache.chunk import root_hash
 from kvboost_triton.cache.store import ABSENT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.options import EngineOptions
+from kvboost_triton.options import EngineOptions, GenerationMode
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
 from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
@@ -189,16 +189,23 @@ class CacheManager:
                 self.store.publish(cursor, sequence.tokens, sequence.pages, sequence.computed)
 
     def release(self, sequence: SequenceState, *, publish: bool = False, finished: bool = False) -> None:
-        """Take a sequence's pages back. One that has `finished` with moved text in it counts as a visit to that."""
+        """Take a sequence's pages back."""
         if publish:
             self.publish(sequence)
         self.store.pages.release(sequence.pages)
         if publish and sequence.uses_cache and sequence.overflow:
             with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
                 overflows.publish(sequence, self.store)
-        if finished and (sequence.origins == Origin.MOVED.value).any():
-            self._spans.revisits.record(sequence.namespace.root, sequence.tokens, sequence.history)
+        if finished:
+            self.note_visit(sequence)
         sequence.release()
+
+    def note_visit(self, sequence: SequenceState) -> None:
+        """Remember a sequence that has finished, since what later ones take from other positions depends on that."""
+        if (sequence.origins == Origin.MOVED.value).any():
+            self._spans.revisits.record(sequence.namespace.root, sequence.tokens, sequence.history, sequence.was_fresh)
+        if sequence.policy.mode == GenerationMode.CHUNK_KV_REUSE and sequence.policy.generates:
+            self._spans.seen.record(sequence.namespace.root, sequence.tokens[: sequence.prompt_length])
 
     def poll(self) -> None:
         """Evict down to the budgets, and take in what the storage threads have finished."""
@@ -235,6 +242,7 @@ class CacheManager:
     def reset(self) -> list[Future[None]]:
         """Forget all text, and zero the counters. Returns what tells when the storage tiers have erased theirs."""
         self._spans.revisits.clear()
+        self._spans.seen.clear()
         self.counts.clear()
         return self.store.reset()
 

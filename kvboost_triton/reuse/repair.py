@@ -1,4 +1,4 @@
-"""Chooses which tokens of a sequence's moved spans are computed again, in their true context."""
+"""Chooses a fixed share of a sequence's moved tokens to be computed again, in their true context."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvboost_triton.budget import PASSAGE, PHRASE
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model.probes import AttentionProbe, DeviationProbe, Probe
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.results import Origin
+from kvboost_triton.reuse.news import QUESTION
 from kvboost_triton.reuse.sequence import SequenceState
+from kvboost_triton.reuse.trial import ASKING, probed_layers
 
-ASKING = 32  # the most tokens whose attention chooses
-QUESTION = 12  # fewer new tokens than this after the last span are not taken for a question
 LEAD = 32  # the most new tokens before the first span that go through a probe; more get a step of their own
-PHRASE, PASSAGE = 9, 129  # the widths over which attention is smoothed, and against which it is compared
 
 
 def _moving_sum(values: NDArray[Any], width: int) -> NDArray[np.float64]:
@@ -35,10 +35,8 @@ class Repair:
 
     def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
         self._options = options
-        self._scores = options.recompute_strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND)
-        full = [layer.number for layer in spec.layers if not layer.window] or list(range(len(spec.layers)))
-        # Where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
-        self._layers = full[len(full) // 2 : -(-3 * len(full) // 4)]
+        self._scores = options.recompute_strategy not in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE)
+        self._layers = probed_layers(spec)
 
     def can_choose(self, sequence: SequenceState) -> bool:
         """Whether enough has been computed. A probe needs the text before the first span, with its attention sink."""
@@ -79,9 +77,9 @@ class Repair:
         return moved
 
     def _count(self, candidates: NDArray[np.bool_]) -> int:
-        return round(self._options.recompute_ratio * int(candidates.sum())) if self._scores else 0
+        return round(self._options.repair_ratio * int(candidates.sum())) if self._scores else 0
 
     def _has_question(self, sequence: SequenceState) -> bool:
         """Whether attention can choose. With no question after the spans, the last tokens see only neighbours."""
         after_spans = len(sequence.origins) - sequence.spans[-1].stop
-        return self._options.recompute_strategy == RecomputeStrategy.QUERY and after_spans >= QUESTION
+        return self._options.recompute_strategy != RecomputeStrategy.CACHEBLEND and after_spans >= QUESTION

@@ -17,6 +17,7 @@ from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode
 from kvboost_triton.results import Origin
+from kvboost_triton.reuse.news import NO_NEWS, News
 from kvboost_triton.reuse.revisits import History
 
 
@@ -35,6 +36,21 @@ class ReusePolicy(NamedTuple):
     generates: bool = True  # whether the last token's logits are wanted
 
 
+class Moves(NamedTuple):
+    """The spans that a sequence takes from other positions, and what was found out in choosing them."""
+
+    spans: Sequence[Span] = ()
+    history: History = History()
+    news: News = NO_NEWS
+
+
+class Trial(NamedTuple):
+    """The step that ends a first pass over moved spans, and measures their drift."""
+
+    samples: Ints
+    positions: Ints  # those, and the pass's last ones
+
+
 class Admission(NamedTuple):
     """What a sequence starts from, each time that it is given pages."""
 
@@ -42,8 +58,7 @@ class Admission(NamedTuple):
     pages: Tokens
     cached: int  # the length of the prefix that is in them
     cursor: PublishCursor
-    spans: list[Span]
-    history: History
+    moves: Moves
     overflow: Overflow | None
 
 
@@ -65,11 +80,13 @@ class SequenceState:
 
     def release(self) -> None:
         """Forget all that belongs to an admission."""
-        self.namespace, self.history = Namespace(b"", False), History()
+        self.namespace, self.history, self.news = Namespace(b"", False), History(), NO_NEWS
         self.pages: Tokens = array("i")
         self.computed = 0  # every position below this has its final KV in the pages
         self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
-        self.spans: list[Span] = []  # moved in, and waiting for their repair to be chosen
+        self.spans: Sequence[Span] = ()  # moved in, and waiting for their repair to be chosen
+        self.trial: Trial | None = None  # set during a first pass, whose rows past the first span are not final
+        self.was_fresh = False  # whether such a pass has found no drift
         self.cursors: list[PublishCursor] = []  # the first is the prefix's
         self.overflow: Overflow | None = None  # set where the pool is too small for it
         self._todo: Ints | None = None  # the positions left to compute, where some are skipped
@@ -139,7 +156,8 @@ class SequenceState:
 
     def admit(self, admission: Admission) -> None:
         self.skipped_tiers.clear()
-        self.namespace, self.pages, self.computed, cursor, self.spans, self.history, self.overflow = admission
+        self.namespace, self.pages, self.computed, cursor, moves, self.overflow = admission
+        self.spans, self.history, self.news = moves
         self.cursors, self._norms = [cursor], cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT
         self.origins = np.zeros(len(self.tokens), dtype=np.uint8)
@@ -149,17 +167,34 @@ class SequenceState:
         if not self.spans:
             self._report_origins()
 
+    def begin_trial(self, repaired: Ints, trial: Trial) -> None:
+        """Start a first pass over the new tokens and these moved ones. The trial's positions are not `pending`."""
+        self.origins[repaired], self.trial = Origin.REPAIRED, trial
+        self._todo = np.setdiff1d(self._not_kept(), trial.positions, assume_unique=True)
+
+    def end_trial(self, again: NDArray[np.integer]) -> None:
+        """Leave these positions to be computed in a second pass. With none, the first one has been final."""
+        self.trial, self.was_fresh = None, not len(again)
+        self.origins[again[self.origins[again] == Origin.MOVED]] = Origin.REPAIRED
+        self._settle(again.astype(np.int32))
+
     def apply_repair(self, positions: NDArray[np.integer]) -> None:
-        """Mark these moved tokens to be computed again. That fixes what is left to compute, and what is published."""
+        """Mark these moved tokens to be computed again, with the new ones."""
         self.origins[positions] = Origin.REPAIRED
+        self._settle(self._not_kept())
+
+    def _not_kept(self) -> Ints:
+        return self.computed + np.flatnonzero(self.origins[self.computed :] != Origin.MOVED).astype(np.int32)
+
+    def _settle(self, todo: Ints) -> None:
+        """Fix what is left to compute, and what is published."""
         self._report_origins()
         kept, prefix = self.origins == Origin.MOVED, self.cursors[0]
-        self.spans, prefix.limit = [], int(kept.argmax()) if kept.any() else NO_LIMIT
+        self._todo, self.computed = (todo, int(todo[0])) if len(todo) else (None, len(self.origins))
         if not kept.any():
+            self.spans, prefix.limit = (), NO_LIMIT
             return
-        self.exact = False
-        self._todo = self.computed + np.flatnonzero(~kept[self.computed :]).astype(np.int32)
-        self.computed = int(self._todo[0])
+        self.spans, self.exact, prefix.limit = (), False, int(kept.argmax())
         edges = np.flatnonzero(np.diff(self.origins == Origin.NEW, prepend=False)).tolist()
         for start, limit in zip(edges[::2], [*edges[1::2], NO_LIMIT], strict=True):  # the last token is always new
             if start > prefix.limit and limit - start >= MIN_SPAN:
@@ -175,6 +210,9 @@ class SequenceState:
         self._norms.frombytes(bytes(4 * max(0, int(positions[-1]) + 1 - len(self._norms))))
         np.frombuffer(self._norms, dtype=np.float32)[positions] = norms
         rest = self._todo[len(positions) :] if self._todo is not None else positions[:0]
+        if self.trial:
+            self._todo, self.computed = rest, min(int(positions[-1]) + 1, self.spans[0].start)
+            return
         self._todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(positions[-1]) + 1)
 
     def advance_by_one(self, norm: float = 0.0) -> None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.cache.windows import MIN_SPAN, Span, WindowIndex
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
-from kvboost_triton.reuse.repair import LEAD, QUESTION
-from kvboost_triton.reuse.revisits import History, Revisits
-from kvboost_triton.reuse.sequence import SequenceState
+from kvboost_triton.reuse import news
+from kvboost_triton.reuse.news import QUESTION
+from kvboost_triton.reuse.repair import LEAD
+from kvboost_triton.reuse.revisits import Revisits
+from kvboost_triton.reuse.seen import SeenPrompts
+from kvboost_triton.reuse.sequence import Moves, SequenceState
 
 CROWD = 4  # text that so many waiting requests begin with too costs less to compute once than to repair for each
+UNASKED_SHARE = 0.2  # with no question last, the most of a prompt that a probe may cost, since it may be in vain
 
 
 class SpanFinder:
@@ -21,34 +25,64 @@ class SpanFinder:
     ) -> None:
         self._free_rows = free_rows  # where layers are streamed, any pass costs as much as so many tokens do
         self._options, self._windows, self._ends_clause = options, windows, ends_clause
-        self.revisits = Revisits()
+        self.revisits, self.seen = Revisits(), SeenPrompts()
 
     def find(
-        self, sequence: SequenceState, root: bytes, cached: int, waiting: Iterable[SequenceState]
-    ) -> tuple[list[Span], History]:
-        """The spans to move after a prefix of `cached` tokens, and what is known of earlier visits to the text."""
+        self,
+        sequence: SequenceState,
+        root: bytes,
+        cached: int,
+        waiting: Iterable[SequenceState],
+        can_come: Callable[[Span], bool],
+    ) -> Moves:
+        """The spans to move after a prefix of `cached` tokens."""
         if not sequence.takes_moved or len(sequence.tokens) - cached <= MIN_SPAN:
-            return [], History()
+            return Moves()
         tokens, kind = sequence.reusable, (sequence.policy.salt, sequence.policy.adapter)
         alike = [other for other in waiting if other.uses_cache and (other.policy.salt, other.policy.adapter) == kind]
         shared = sorted((common_length(tokens, other.tokens) for other in alike), reverse=True)
         history = self.revisits.history(root, tokens, cached)
         start = max(history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])
         spans = [self._retreat(span, tokens) for span in self._windows.find(root, tokens, start)]
-        spans = [span for span in spans if span.stop - span.start >= MIN_SPAN]
-        if spans and self._free_rows and not self._pays(spans, cached, len(sequence.tokens)):
-            return [], history
-        return spans, history
+        moves = Moves([span for span in spans if span.stop - span.start >= MIN_SPAN and can_come(span)], history)
+        if moves.spans and self._options.recompute_strategy == RecomputeStrategy.AUTO:
+            moves = self._worth_moving(moves, sequence.tokens, root, cached)
+        if moves.spans and self._free_rows and not self._pays(moves.spans, cached, len(sequence.tokens)):
+            return moves._replace(spans=())
+        return moves
 
-    def _pays(self, spans: list[Span], cached: int, length: int) -> bool:
+    def _worth_moving(self, moves: Moves, tokens: Tokens, root: bytes, cached: int) -> Moves:
+        """Leave out the spans that would save little, and all of them where repair could not make the answer right.
+
+        All that follows a span is inexact, and a chat computes it again at its next turn. So one that has begun to
+        grow takes none, and in any prompt the spans have to be most of what follows the first.
+        """
+        spans, moved, exact = moves.spans, 0, moves._replace(spans=())
+        first, kept = len(spans), 0
+        for index in reversed(range(len(spans))):
+            moved += spans[index].stop - spans[index].start
+            if 2 * moved >= len(tokens) - spans[index].start:
+                first, kept = index, moved
+        if not kept or self.seen.is_next_turn(root, tokens):
+            return exact
+        found = news.read(tokens, cached, spans[first:], self.seen.known_ending(root, tokens))
+        if not found.asks_last:
+            at_risk = len(tokens) - spans[first].start - kept + len(found.echoes)
+            if found.rearranged or not self._options.measures_drift or at_risk > UNASKED_SHARE * kept:
+                return exact
+        return moves._replace(spans=spans[first:], news=found)
+
+    def _pays(self, spans: Sequence[Span], cached: int, length: int) -> bool:
         """Whether repair, with the passes that it adds, costs less than computing everything exactly."""
         strategy, free, lead = self._options.recompute_strategy, self._free_rows, spans[0].start - cached
         saved, cost = float(sum(span.stop - span.start for span in spans)), 0.0
-        if strategy in (RecomputeStrategy.QUERY, RecomputeStrategy.CACHEBLEND):
-            saved *= 1 - self._options.recompute_ratio
+        if strategy not in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE):
+            saved *= 1 - self._options.repair_ratio
+            if self._options.measures_drift:
+                return free + max(free, length - cached - saved) < length - cached
             if lead > LEAD:
                 saved, cost = saved + lead, max(free, lead)
-            if strategy == RecomputeStrategy.QUERY and length - spans[-1].stop >= QUESTION:
+            if strategy != RecomputeStrategy.CACHEBLEND and length - spans[-1].stop >= QUESTION:
                 cost += 0.75 * free  # the probe goes through three quarters of the layers
         return cost + max(free, length - cached - saved) < max(free, length - cached)
 

@@ -13,8 +13,9 @@ from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.sampling import Draw
-from kvboost_triton.model.step import Rows, Step
+from kvboost_triton.model.step import DriftProbe, Rows, Step
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.reuse import trial
 from kvboost_triton.reuse.fetch import CacheChanged
 from kvboost_triton.reuse.fill import Match
 from kvboost_triton.reuse.manager import CacheManager
@@ -37,7 +38,7 @@ class _Verdict(Enum):
 
 @dataclass
 class Plan:
-    """What the scheduler is to do next. At most one of the last five is set, and then it plans again."""
+    """What the scheduler is to do next. At most one of `complete` to `rows` is set, and then it plans again."""
 
     adapter: Adapter | None = None
     admitted: list[Request] = field(default_factory=list)
@@ -48,6 +49,7 @@ class Plan:
     failure: tuple[Request, Exception] | None = None  # of an admission
     probe: tuple[Request, Probe] | None = None
     rows: dict[Request, Rows] = field(default_factory=dict)
+    drift: DriftProbe | None = None  # goes with the rows, which are then one request's
 
     @property
     def is_empty(self) -> bool:
@@ -65,7 +67,7 @@ class Plan:
             for request, rows in ordered
             for ahead in range(rows.wants_logits)
         ]
-        return [request for request, _ in ordered], Step([rows for _, rows in ordered], draws, self.adapter)
+        return [request for request, _ in ordered], Step([rows for _, rows in ordered], draws, self.adapter, self.drift)
 
 
 class Batcher:
@@ -120,7 +122,14 @@ class Batcher:
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
                 plan.rows[request], room = sequence.decode_rows(), room - 1
                 continue
-            if sequence.spans and budget and self._cache.repair.can_choose(sequence):
+            if sequence.spans and not sequence.trial and self._options.measures_drift:
+                trial.begin(sequence, self._options.overlap_k, most)
+            if sequence.trial:
+                if budget and not len(sequence.pending()):
+                    rows, plan.drift = trial.last_step(sequence, self._spec)
+                    plan.rows = {request: rows}
+                    return
+            elif sequence.spans and budget and self._cache.repair.can_choose(sequence):
                 if probe := self._cache.repair.probe(sequence, most):
                     plan.probe = request, probe
                     return

@@ -22,6 +22,7 @@ from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.sampling import Choice
 from kvboost_triton.model.step import Rows, Step, StepResult
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.reuse import trial
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.runtime import stats
 from kvboost_triton.runtime.batching import Batcher, Plan
@@ -161,7 +162,7 @@ class Scheduler:
             elif request.sequence.answering and len(choices) == len(rows.tokens):
                 self._commit_decode(request, rows.tokens[1:].tolist(), choices, norms.tolist())
             else:
-                self._commit_prefill(request, rows, choices, norms)
+                self._commit_prefill(request, rows, choices, norms, result.stale)
             if request.finish_reason:
                 self._finish(request)
         if self.runner.spec.long_above is not None:
@@ -172,10 +173,22 @@ class Scheduler:
                 ):
                     self._preempt(request)  # its KV belongs to the other regime
 
-    def _commit_prefill(self, request: Request, rows: Rows, choices: list[Choice], norms: NDArray[np.float32]) -> None:
+    def _commit_prefill(
+        self,
+        request: Request,
+        rows: Rows,
+        choices: list[Choice],
+        norms: NDArray[np.float32],
+        stale: NDArray[np.intp] | None,
+    ) -> None:
         sequence = request.sequence
-        self.cache.commit(sequence, rows.positions, norms)
-        if sequence.computed == len(sequence.tokens) and not sequence.answering:
+        sequence.advance(rows.positions, norms)
+        if stale is not None:
+            trial.end(sequence, stale)
+        self.cache.publish(sequence)
+        if sequence.computed < len(sequence.tokens):  # any logits were a first pass's
+            return
+        if not sequence.answering:
             self._prompt_read(request)
         for choice in choices:
             request.accept(choice)
@@ -233,7 +246,8 @@ class Scheduler:
         self.cache.counts["out_of_memory_retries"] += 1
         for request in reversed([*self.running, *self.fetching]):
             lost_logits = request.sequence.computed == len(request.sequence.tokens)
-            if pages < before or lost_logits or request in self.fetching:
+            # A probe that has failed has written over the stored values that it compares.
+            if pages < before or lost_logits or request.sequence.trial or request in self.fetching:
                 self._preempt(request)
         if pages < before:
             self.cache.shrink(pages)

@@ -54,6 +54,8 @@ def count_prompt(counts: Counter[str], sequence: SequenceState, chunk_size: int)
 def count_step(counts: Counter[str], step: Step, result: StepResult) -> None:
     counts["computed_tokens"] += len(result.norms)
     counts["overflow_tokens"] += sum(len(rows.tokens) for rows in step.parts if rows.overflow)
+    if step.probe:
+        counts["probed_tokens"] += len(result.norms)
     if result.replayed:
         counts["graph_steps"] += 1
 

@@ -146,9 +146,9 @@ class Answering(Reply):
         self._request, self._choice, self._results = body, choice, dict[int, GenerationResult]()
 
     async def answer(self, send: Send) -> Response | None:
-        body, exact, unsent = self._request, dict[int, bool](), list[formats.ChoiceJson]()
+        body, begun, unsent = self._request, set[int](), list[formats.ChoiceJson]()
         choices = list(map(self._choice, range(min(len(self._submissions), self._service.settings.capacity))))
-        head = {
+        head: dict[str, Any] = {
             "id": f"{choices[0].PREFIX}-{uuid.uuid4().hex}",
             "object": choices[0].CHUNK if body.stream else choices[0].WHOLE,
             "created": int(time.time()),
@@ -156,14 +156,15 @@ class Answering(Reply):
         }
         counted = bool(body.stream_options and body.stream_options.include_usage)
         async for number, event in self._events():
-            exact[number] = event.exact
+            begun.add(number)
+            head["exact"] = head.get("exact", True) and event.exact
             if isinstance(event, GenerationResult):
                 self._results[number] = event
                 self._service.metrics.finished(event)
             for chunk in choices[number].add(event):
                 (unsent.append if body.stream else choices[number].keep)(chunk)
-            if unsent and len(exact) == len(choices):  # the header has to wait for every choice's first token
-                await self._start_stream(send, all(exact.values()))
+            if unsent and len(begun) == len(choices):  # the header has to wait for every choice's first token
+                await self._start_stream(send, head["exact"])
                 for chunk in unsent:
                     await self._send_event(
                         send, errors.encode({**head, "choices": [chunk]} | ({"usage": None} if counted else {}))
@@ -171,7 +172,7 @@ class Answering(Reply):
                 unsent = []
         usage = formats.usage([self._results[number] for number in range(len(choices))], body.n)
         if not body.stream:
-            headers = {EXACT_HEADER: str(all(exact.values())).lower()}
+            headers = {EXACT_HEADER: str(head["exact"]).lower()}
             pieces = _whole_answer({**head, "usage": usage}, choices)
             if not choices[0].scored:
                 return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)

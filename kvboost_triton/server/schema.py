@@ -153,7 +153,7 @@ class Generating(Addressed):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
+    exact_only: bool | None = Field(None, description="Use nothing moved or quantised from the cache.")
 
     def options(self) -> dict[str, Any]:
         """The options for the engine's submit()."""

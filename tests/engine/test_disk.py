@@ -103,11 +103,11 @@ def test_a_normal_exit_completes_the_folder_whatever_the_hash_seed(start, llama,
 
 
 def test_provenance_is_kept(start, llama):
-    with start() as engine:
+    with start(recompute_strategy="query") as engine:
         engine.warm(A)
         engine.generate([257] * 7 + A + B, 1)
     with start() as engine:
-        result = engine.generate([258] * 5 + B + [257], 1)
+        result = engine.generate([258] * 5 + B + [257] * 12, 1)
         assert (result.cached_tokens + result.recomputed_tokens, result.exact) == (100, False)
         for prompt in B, [257] * 7 + A + B:
             tiny.assert_as_hf(engine.generate(prompt, 2, "prefix_cache"), llama, prompt, 2)

@@ -141,4 +141,8 @@ def assert_main_job(name, model, document):
 def test_the_main_job(tmp_path):
     model = tiny.model("qwen2", num_hidden_layers=1, layer_types=["full_attention"], num_key_value_heads=1)
     model.lm_head.weight.data[94:] = 0  # so that it answers in ASCII, which is read back as the same tokens
-    assert_main_job(tiny.saved(model, tmp_path), model, "The library opens at nine, and on Sundays it is shut all day.")
+    assert_main_job(
+        tiny.saved(model, tmp_path),
+        model,
+        "The library opens at nine, and on Sundays it is shut all day long, as it always has been.",
+    )

@@ -9,10 +9,11 @@ from torch.utils._pytree import tree_leaves
 from bench.inside import bare_runner
 from kvboost_triton import ops
 from kvboost_triton.loading.placement import Placed
-from kvboost_triton.model import probes
+from kvboost_triton.model import drift, probes
 from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.options import RequestOptions
+from kvboost_triton.reuse.trial import BUDGET
 from tests import tiny
 
 
@@ -61,10 +62,12 @@ def test_a_step_never_waits_for_the_device(kind):
         runner.copy(some.positions, some.positions + 9, some.positions)
         both = probes.DeviationProbe([some], written), probes.AttentionProbe(some, written, 4, [1])
         scores = [probe.run(runner.model, runner.pool) for probe in both]
+        probe = DriftProbe(some.positions % 2 - 1, np.zeros(49, np.int32), 4, [1], BUDGET)
+        scores.append(drift.measure(runner.model, runner.pool, some, probe, lambda part: part)[1])
         output = runner.forward([rows(40, 1), rows(0, 20), rows(600, 9)])
         tokens = sample(output.logits, [Draw(Sampler(options, [1, 2]), [7] * count) for count in range(3)])
         filtered(output.logits, [options] * 3)
-    assert [score.shape[-1] for score in scores] == [49, 49]
+    assert [score.shape[-1] for score in scores] == [49, 49, 49]
     assert (tokens.is_meta, tokens.shape, output.norms.shape) == (True, (3,), (30,))
 
 

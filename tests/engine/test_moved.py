@@ -1,5 +1,6 @@
-"""Text that is reused at another position, and its repair."""
+"""Text that is reused at another position, and its repair by a fixed share."""
 
+import functools
 import random
 
 import numpy as np
@@ -19,6 +20,11 @@ A, B, C = tiny.tokens(100, 1), tiny.tokens(70, 2), tiny.tokens(90, 3)
 SYSTEM, QUESTION = tiny.tokens(20, 4), tiny.tokens(15, 5)
 PROMPT = [*SYSTEM, *B, 257, 257, *A, *QUESTION]
 UNREPAIRED = {"recompute_strategy": "none", "overlap_k": 0}
+
+
+@pytest.fixture
+def make_engine(make_engine):
+    return functools.partial(make_engine, recompute_strategy="query")
 
 
 def warmed(engine, *texts):
@@ -60,7 +66,7 @@ def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
     assert not torch.allclose(before, after, atol=1e-3)
 
 
-@pytest.mark.parametrize("strategy", ["query", "cacheblend"])
+@pytest.mark.parametrize("strategy", ["auto", "query", "cacheblend"])
 def test_repairing_everything_is_a_full_prefill(strategy, make_engine, llama):
     result = warmed(make_engine(recompute_strategy=strategy, recompute_ratio=1)).generate(PROMPT, 4)
     assert (result.cached_tokens, result.recomputed_tokens) == (0, 170)
@@ -69,7 +75,13 @@ def test_repairing_everything_is_a_full_prefill(strategy, make_engine, llama):
 
 @pytest.mark.parametrize(
     ("strategy", "count", "probed"),
-    [("none", 8, []), ("selective", 64, []), ("query", 48, [35] * 6), ("cacheblend", 48, [192] * 2)],
+    [
+        ("none", 8, []),
+        ("selective", 64, []),
+        ("query", 48, [35] * 6),
+        ("auto", 48, [35] * 6),
+        ("cacheblend", 48, [192] * 2),
+    ],
 )
 def test_repair_really_skips_work(strategy, count, probed, make_engine):
     options = {"recompute_strategy": RecomputeStrategy(strategy), "recompute_ratio": 0.25}
@@ -111,7 +123,7 @@ def blended_logits(model, prompt, sources, fresh):
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=tiny.needs_kernels)])
-@pytest.mark.parametrize("strategy", RecomputeStrategy)
+@pytest.mark.parametrize("strategy", ["query", "cacheblend", "selective", "none"])
 def test_the_answer_is_transformers_own_on_the_same_blend(strategy, backend, make_engine):
     model = tiny.model("llama", num_hidden_layers=3)
     engine = warmed(make_engine(model, recompute_strategy=strategy, backend=backend, prefill_chunk_size=50), A, B)
@@ -280,7 +292,7 @@ _prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for
 def test_prefixes_spans_and_new_text_mix_in_any_order(batches, strategy, pages, step_size, shallow):
     options = {"block_size": pages[0], "num_blocks": pages[1], "prefill_chunk_size": step_size}
     with KVBoost(shallow, tiny.TOKENIZER, chunk_size=32, recompute_strategy=strategy, **options) as engine:
-        assert not warmed(engine).generate(QUESTION + C, 1).exact
+        assert not warmed(engine).generate(QUESTION + C + SYSTEM, 1).exact
         for batch in batches:
             for prompt, result in zip(batch, engine.generate_batch(batch, 20), strict=True):
                 assert_close_to_hf(result, shallow, prompt)

@@ -72,10 +72,10 @@ def test_what_another_process_has_read(shared, replica, make_engine, llama):
         engine = replica()
         tiny.assert_as_hf(result := engine.generate(prompt, 3, "prefix_cache"), llama, prompt, 3)
         assert (result.cached_tokens, engine.cache_stats()["remote_hits"]) == (cached, -(-cached // 32))
-    local = share(make_engine(), DOCUMENT)
+    local = share(make_engine(recompute_ratio=0.2), DOCUMENT)
     for offset, part in (5, DOCUMENT), (77, DOCUMENT[70:]):
         prompt = tiny.tokens(offset, offset) + part + tiny.tokens(20, 9)
-        ours, expected = replica().generate(prompt, 3), local.generate(prompt, 3)
+        ours, expected = replica(recompute_ratio=0.2).generate(prompt, 3), local.generate(prompt, 3)
         assert ours.cached_tokens == expected.cached_tokens > len(part) / 2
         assert ours.first_token_logits == pytest.approx(expected.first_token_logits, abs=1e-4)
         assert not ours.exact
@@ -86,7 +86,7 @@ def test_round_trips_do_not_grow_with_the_text(shared, replica):
     for length in 200, 1900:
         share(replica(), text := tiny.tokens(length, length))
         for prompt in text, [1] * 9 + text[-100:] + [2] * 20:
-            engine, before = replica(), shared.round_trips()
+            engine, before = replica(recompute_ratio=0.2), shared.round_trips()
             assert engine.generate(prompt, 1).cached_tokens > 50
             counts.append(shared.round_trips() - before)
     assert counts == [3, 5, 3, 5]

@@ -251,7 +251,8 @@ def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(ma
     assert [sorted(map(len, step)) for step in steps[:3]] == [[20, 450], [1, beside], [1, beside]]
 
 
-def test_planning_runs_no_forward_pass(engine):
+def test_planning_runs_no_forward_pass(make_engine):
+    engine = make_engine(recompute_ratio=0.2)
     engine.warm(tiny.tokens(100, 1))
     inside, request = Inside(engine), Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
     with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
@@ -260,9 +261,11 @@ def test_planning_runs_no_forward_pass(engine):
     inside.call(lambda: inside.cache.release(request.sequence))
 
 
-def test_a_failed_probe_ends_only_its_own_request(engine, llama, monkeypatch):
+@pytest.mark.parametrize("ratio", [None, 0.2])
+def test_a_failed_probe_ends_only_its_own_request(ratio, make_engine, llama, monkeypatch):
+    engine = make_engine(recompute_ratio=ratio)
     engine.warm(tiny.tokens(100, 1))
-    monkeypatch.setattr(Inside(engine).runner, "probe", lambda *args: 1 / 0)
+    monkeypatch.setattr(Inside(engine).pool, "attention_mass", lambda *args: 1 / 0)
     with tiny.paused(engine, at_step=0):
         plain, moved = engine.submit([1, 2, 3], 4), engine.submit([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)], 4)
     with pytest.raises(ZeroDivisionError):

@@ -29,7 +29,7 @@ def test_a_chat_reuses_its_history(smol, make_engine):
 def test_the_main_job_on_the_tuned_path(smol, with_graphs, pytestconfig):
     if tiny.DEVICE.type != "cuda" and not pytestconfig.getoption("slow"):
         pytest.skip("it takes many minutes in the interpreter: pass --slow")
-    assert_main_job(tiny.SMOL, smol[0], " ".join(NOTES[0].split()[:44]))
+    assert_main_job(tiny.SMOL, smol[0], NOTES[0])
 
 
 def test_a_batch_of_unequal_prompts(smol, make_engine):

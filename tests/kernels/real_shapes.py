@@ -22,11 +22,12 @@ from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading import fusion, merging, survey
 from kvboost_triton.loading.placement import Placed
-from kvboost_triton.model import probes
+from kvboost_triton.model import drift, probes
 from kvboost_triton.model.graphs import Graphs, bucket_of
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.reuse.trial import BUDGET
 from kvboost_triton.rotation import Frequencies
 from tests.kernels import machine_code
 
@@ -63,6 +64,9 @@ def serve(runner):
         probes.AttentionProbe(rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1]).run(
             runner.model, runner.pool
         )
+        probed = np.arange(tokens + 40, dtype=np.int32)[-48 - tokens % 2 :]
+        probe = DriftProbe(probed % 2 - 1, np.zeros(tokens + 40, np.int32), min(tokens, 32), [0, 1], BUDGET)
+        drift.measure(runner.model, runner.pool, Rows(probed % 100, probed, range(200), 1), probe, lambda part: part)
         whole = min(tokens, 4)
         views = [torch.empty(runner.pool.layout.size(tokens, whole), dtype=torch.uint8, device="meta")]
         transfer = Transfer(runner.pool)
@@ -76,10 +80,9 @@ def serve(runner):
 
 
 def variants(pool):
-    """Forms that these models do not launch: heads of 64, the cosine deviation, and RoPE on some channels."""
+    """Forms that these models do not launch: heads of 64, and RoPE on some channels."""
     slots, layer = pool.upload(np.arange(32, dtype=np.int32)), pool.spec.layers[0]
-    keys, values = pool.planes(layer)
-    pool.ops.deviation(keys[:2].flatten(0, 1), values, slots, cosine=True)
+    keys = pool.planes(layer)[0]
     batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
     pool.ops.paged_attention(keys.new_empty(20, 9, 64), *keys.new_empty(2, 10, 16, 3, 64), batch, scale=0.125)
     partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)

@@ -98,7 +98,9 @@ def test_warming_salts_and_the_exact_header(client, server):
         raw = client.chat.completions.with_raw_response.create(
             model="tiny", messages=messages, max_tokens=2, stream=stream, extra_body=extra
         )
-        cached = list(raw.parse()) and None if stream else raw.parse().usage.prompt_tokens_details.cached_tokens
+        bodies = list(raw.parse()) if stream else [raw.parse()]
+        assert {str(body.exact).lower() for body in bodies} == {raw.headers["x-kvboost-exact"]}
+        cached = None if stream else bodies[0].usage.prompt_tokens_details.cached_tokens
         return raw.headers["x-kvboost-exact"], cached
 
     assert ask([{"role": "system", "content": "Be brief. " * 9}, *HELLO]) >= ("true", 99)

@@ -1,0 +1,176 @@
+"""What moved text saves with the default options: first tokens beside plain transformers, and a chat's tokens.
+
+How much is repaired depends on the weights and the text, so both are real.
+"""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import random
+import statistics
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from bench import cases, edits, models, quality
+from bench.inside import Inside
+from bench.reader import Reader, divergence
+from bench.timing import Row
+from bench.ttft import Workloads
+from kvboost_triton.cli import DEFAULT_MODEL
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.reuse import trial
+
+Chat = list[dict[str, str]]
+QUESTIONS = (
+    "Which method splits the text into chunks?",
+    "What does the placeholder stand for?",
+    "When is whitespace dropped from a line?",
+    "What is the default width?",
+)
+PARTS = "header", "edited_source", "shuffled", "exact", "growing"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a checkpoint with a chat template (%(default)s)")
+    parser.add_argument("--tokens", type=int, default=4000, help="of known text (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+
+
+def _row(workload: str, tokens: int, **figures: float) -> Row:
+    names = "ours ms", "plain ms", "speed-up", "computed", "KL"
+    return {"workload": workload, "tokens": tokens, **{name: figures.get(name.replace(" ", "_")) for name in names}}
+
+
+class Traffic:
+    def __init__(self, model: Any, engine: KVBoost, length: int, rounds: int) -> None:
+        self.engine, self.length, self.rounds = engine, length, rounds
+        self.peers, self.rng = Workloads(model, engine, rounds), random.Random("speed")
+
+    def cut(self, text: str, tokens: int) -> str:
+        return str(self.engine.tokenizer.decode(self.engine.tokenizer.encode(text, add_special_tokens=False)[:tokens]))
+
+    def ids(self, chat: Chat) -> list[int]:
+        return list(self.engine.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+
+    def kl(self, case: cases.Case) -> float:
+        """A case's KL from a full prefill. The cache stays as it is."""
+        full, reader = quality.read_in_full(self.engine, cases.Group([], [case])), Reader(self.engine)
+        return divergence(full[0], Inside(self.engine).call(lambda: reader.reusing(full, False))[0])[0]
+
+    def time(self, chat: Chat) -> tuple[int, float, float, int]:
+        """A prompt's tokens, its milliseconds here and in plain transformers, and the rows computed here."""
+        ids, before = self.ids(chat), self.engine.cache_stats()["computed_tokens"]
+        ours = self.peers.timed(lambda: self.engine.generate(ids, 1))
+        computed = int(self.engine.cache_stats()["computed_tokens"] - before)
+        return len(ids), ours, self.peers.timed(lambda: self.peers.forward(ids)), computed
+
+    def row(self, workload: str, timings: Sequence[tuple[int, float, float, int]], **more: float) -> Row:
+        tokens, ours, plain, computed = map(statistics.median, zip(*timings, strict=True))
+        found = _row(workload, round(tokens), ours_ms=ours, plain_ms=plain, computed=computed / tokens, **more)
+        return found | {"speed-up": plain / ours}
+
+    def header(self) -> Iterator[Row]:
+        """Each round is a new loop under the same system prompt."""
+        background = self.cut(" ".join(cases.filler(self.rng, 400, prose=True)), self.length)
+        timings, kls = {2: list[Any](), edits.TURNS: list[Any]()}, {}
+        for number in range(self.rounds):
+            group = edits.changing_header(self.rng, True, background)
+            self.engine.generate(group.documents[0], 1)
+            for turn, case in enumerate(group.cases, 2):
+                if turn in timings and number == 0:
+                    kls[turn] = self.kl(case)
+                if turn in timings:
+                    timings[turn].append(self.time(list[Any](case.prompt)))
+                else:
+                    self.engine.generate(case.prompt, 1)
+        for turn, found in timings.items():
+            yield self.row(f"changing header, turn {turn}", found, KL=kls[turn])
+
+    def edited_source(self) -> Iterator[Row]:
+        """Each round adds a line near the top of a module, and rewrites one further down."""
+        source = self.cut(inspect.getsource(textwrap), self.length)
+        self.engine.generate(cases.chat(source, "What is this file for?"), 1)
+        chats = []
+        for number in range(self.rounds + 1):
+            lines = source.split("\n")
+            lines[self.rng.randrange(len(lines) // 3, len(lines))] = f"        limit = {self.rng.randrange(100)}"
+            lines.insert(0, f"import {self.rng.choice(['os', 'sys', 'math'])}  # revision {number}")
+            chats.append(cases.chat("\n".join(lines), QUESTIONS[number % len(QUESTIONS)]))
+        kl = self.kl(cases.Case(chats.pop(), None))
+        yield self.row("edited source file", list(map(self.time, chats)), KL=kl)
+
+    def _documents(self, tokens: int) -> tuple[list[str], list[cases.Fact]]:
+        known, documents = cases.facts(self.rng, 4), []
+        for fact in known:
+            filler = self.cut(" ".join(cases.filler(self.rng, 200, prose=False)), tokens // 4 - 12)
+            documents.append(f"{fact.statement} {filler}")
+            self.engine.warm(documents[-1])
+        return documents, known
+
+    def shuffled(self) -> Iterator[Row]:
+        documents, known = self._documents(self.length)
+        # With another document first in each round, no prompt begins like an earlier one.
+        orders = [documents[number % 4 :] + documents[: number % 4] for number in range(1, self.rounds + 1)]
+        chats = [cases.chat(*order, known[number % 4].question) for number, order in enumerate(orders)]
+        yield self.row("four documents in a new order", list(map(self.time, chats)))
+
+    def exact(self) -> Iterator[Row]:
+        """The two ways to a full prefill: at once, and after a probe has found drift and there is no question."""
+        at_once, probed = [], []
+        for _ in range(self.rounds):
+            self.engine.reset_cache()
+            documents, known = self._documents(self.length // 4)
+            at_once.append(self.time(cases.chat(known[0].question, *documents[::-1])))
+            self.engine.reset_cache()
+            self.engine.warm(text := " ".join(documents))
+            with mock.patch.object(trial, "BUDGET", trial.BUDGET._replace(fresh=0, stale=1e-6)):  # any drift will do
+                probed.append(self.time(cases.chat(text, system="Go on.")))
+        yield self.row("question first, so exact", at_once)
+        yield self.row("exact after a probe", probed)
+
+    def growing(self) -> Iterator[Row]:
+        """The tokens computed over chats of six turns, as a multiple of `prefix_cache`'s."""
+        banner, file = (" ".join(cases.filler(self.rng, count, prose=False)) for count in (5, 20))
+        fresh = [" ".join(cases.filler(self.rng, 10, prose=False)) for _ in range(6)]
+        documents, known = self._documents(self.length // 4)
+        for name, warmed, messages in (
+            ("results under one banner", [], [f"{banner}\n{text}" for text in fresh]),
+            (
+                "one file read at each turn",
+                [file],
+                ["Hello.", *(f"{file}\n{fact.question}" for fact in known), "Thanks."],
+            ),
+            ("moved documents in the first", documents, ["\n\n".join([*documents, known[0].question]), *fresh[:5]]),
+        ):
+            counts = []
+            for mode in "prefix_cache", "chunk_kv_reuse":
+                self.engine.reset_cache()
+                for text in warmed:
+                    self.engine.warm(text)
+                before, chat = self.engine.cache_stats()["computed_tokens"], Chat()
+                for message in messages:
+                    chat.append({"role": "user", "content": message})
+                    result = self.engine.generate(chat, 8, mode)
+                    chat.append({"role": "assistant", "content": result.output_text})
+                counts.append(self.engine.cache_stats()["computed_tokens"] - before)
+            yield _row(f"six turns, {name}", result.prompt_tokens, computed=counts[1] / counts[0])
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
+    model, tokenizer = models.load(arguments.model, device)
+
+    def rows() -> Iterator[Row]:
+        with models.engine(model, tokenizer, num_blocks=quality.PAGES) as engine:
+            traffic = Traffic(model, engine, arguments.tokens, arguments.rounds)
+            traffic.time(cases.chat("Nobody pays for a first call."))
+            for part in arguments.parts:
+                engine.reset_cache()
+                yield from getattr(traffic, part)()
+
+    return f"{models.describe(arguments.model, model)}, default options", rows()
