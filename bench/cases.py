@@ -29,14 +29,16 @@ _SETTINGS = "timeout retries port width height depth margin limit offset budget 
 _SYSTEM = "Answer the question from the documents, in one short sentence."
 _INSTRUCTIONS = (
     "Using only the documents above, give a short answer to the question that was asked.",
-    "Now reply to the question. Keep it brief, and do not make anything up.",
-    "Please answer in a single sentence, based on the context provided and nothing else.",
+    "Use only the information in the text above. If the value is not given there, say that you do not know. "
+    "Otherwise return the exact name or number in a single sentence.",
+    "That was the last report. Check each statement in order, ignore any that is about another object, and keep the "
+    "result short. What is your answer?",
 )
 _REQUESTS = (
     "Sum all of this up in one or two sentences.",
     "What do these texts have in common, in your view?",
-    "Write a short title that would suit the whole collection.",
-    "Tell me the most surprising thing that you have just read.",
+    "Sum up these reports and notes in two sentences.",
+    "Which of these reports or notes is the most surprising?",
 )
 
 

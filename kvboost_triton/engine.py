@@ -34,7 +34,8 @@ from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
 from kvboost_triton.storage.threads import Wake
-from kvboost_triton.text.detokenizer import Decoder, Detokenizer, clause_ends
+from kvboost_triton.text.detokenizer import Decoder, Detokenizer
+from kvboost_triton.text.lexicon import Lexicon
 from kvboost_triton.text.prompts import Prompt, PromptEncoder, is_chat, split_batch
 
 if TYPE_CHECKING:
@@ -304,7 +305,7 @@ def _make_cache(
         return [tier for tier in (disk, remote) if tier]
 
     store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None)
-    return CacheManager(runner, store, options, clause_ends(tokenizer))
+    return CacheManager(runner, store, options, Lexicon(tokenizer))
 
 
 def _listed(prompts: Any) -> Sequence[Prompt]:

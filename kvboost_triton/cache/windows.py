@@ -30,6 +30,11 @@ class Span(NamedTuple):
     stop: int
     chunks: list[tuple[Chunk, int]]  # each with the position in the prompt that its first token lines up with
 
+    @property
+    def is_loose(self) -> bool:
+        """Whether it was itself computed after moved text. Its chunks then do not reach back to a prompt's start."""
+        return self.chunks[0][0].depth < self.chunks[0][0].start
+
     def pieces(self) -> Iterator[tuple[Chunk, int, int, int]]:
         """Each chunk that is used, where it lines up, and the range of its own tokens that is used."""
         for chunk, origin in self.chunks:

@@ -6,15 +6,13 @@ import contextlib
 import uuid
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import root_hash
 from kvboost_triton.cache.store import ABSENT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
@@ -29,17 +27,16 @@ from kvboost_triton.reuse.patience import Patience
 from kvboost_triton.reuse.repair import Repair
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
 from kvboost_triton.reuse.spans import SpanFinder
+from kvboost_triton.text.lexicon import Lexicon
 
 
 class CacheManager:
     """Stands between the scheduler and the store: it looks sequences up, admits, publishes and releases them."""
 
-    def __init__(
-        self, runner: Runner, store: ChunkStore, options: EngineOptions, ends_clause: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, runner: Runner, store: ChunkStore, options: EngineOptions, lexicon: Lexicon) -> None:
         self.store, self.repair, self.counts = store, Repair(runner.spec, options), Counter[str]()
         self._runner, self._page_size = runner, runner.pool.page_size
-        self._spans = SpanFinder(options, store.index.windows, ends_clause, runner.spec.free_rows)
+        self._spans = SpanFinder(options, store.index.windows, lexicon, runner.spec.free_rows)
         self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_keys), Patience()
         self._lookups = Lookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
@@ -176,11 +173,6 @@ class CacheManager:
                 return False
             sequence.add_pages(self.store.allocate(needed))
         return True
-
-    def commit(self, sequence: SequenceState, positions: Ints, norms: NDArray[np.float32]) -> None:
-        """Record that these positions have been computed, and publish them."""
-        sequence.advance(positions, norms)
-        self.publish(sequence)
 
     def publish(self, sequence: SequenceState) -> None:
         """Offer all that a sequence has computed in its pages to other sequences."""

@@ -1,11 +1,9 @@
-"""Finds what is new in a prompt with moved spans: where its question stands, and what an edit has changed.
-
-A word here is a token with a high id. Vocabularies are numbered from the commonest token on, so those are rare.
-"""
+"""Finds what is new in a prompt with moved spans: where its question stands, and what an edit has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +11,11 @@ import numpy as np
 from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.cache.windows import Span
 from kvboost_triton.reuse.seen import ENDING
+from kvboost_triton.text.lexicon import COMMON_TOKENS, Lexicon
 
 QUESTION = 12  # fewer new tokens than this after the last span are not taken for a question
-COMMON_TOKENS = 1024  # ids below this are no words
+CLAUSE = 12  # the tokens over which a text's likeness to the spans is counted
+POINTED = 3  # how much of it a request with no question mark needs
 NEAR = 64  # how many tokens above a span are compared with those that it was computed under
 OTHER_PLACE = 32  # a span now stands elsewhere if so many kinds of token differ there
 ECHO = 10  # a changed word, and the tokens after it that take it in
@@ -30,30 +30,26 @@ class News(NamedTuple):
 NO_NEWS = News(False, False, np.zeros(0, np.int32))
 
 
-def read(tokens: Tokens, cached: int, spans: Sequence[Span], known_ending: int) -> News:
+def read(tokens: Tokens, cached: int, spans: Sequence[Span], known_ending: int, lexicon: Lexicon) -> News:
     """`cached` tokens are an exact prefix, and an earlier prompt has ended in the same `known_ending` tokens."""
     text, moved = np.array(tokens, dtype=np.int32), np.zeros(len(tokens), dtype=np.bool_)
-    changed_at, added, rearranged, reached = dict[int, int](), set[int](), False, cached
+    changed_at, gaps, rearranged, reached = dict[int, int](), list[Tokens](), False, cached
     for span in spans:
         moved[span.start : span.stop] = True
-        gap, before = set(tokens[max(reached, span.start - NEAR) : span.start]), _text_above(span)
-        now = set(tokens[max(0, span.start - 2 * NEAR) : span.start])
-        removed = set(before[-NEAR:]) - now
-        if span.chunks[0][0].start == span.chunks[0][0].depth:  # or what stood above it is not all known
-            arrived = set(tokens[max(0, span.start - NEAR) : span.start]).difference(before)
-            rearranged |= len(removed) + len(arrived) >= OTHER_PLACE
-        for word in _words(removed | gap.difference(before)):
+        gap, was_above = tokens[max(reached, span.start - NEAR) : span.start], _text_above(span)
+        is_above = tokens[max(0, span.start - 2 * NEAR) : span.start]
+        removed, arrived = set(was_above[-NEAR:]).difference(is_above), set(is_above[-NEAR:]).difference(was_above)
+        rearranged |= not span.is_loose and len(removed) + len(arrived) >= OTHER_PLACE
+        for word in filter(lexicon.is_word, removed | arrived.intersection(gap)):
             changed_at.setdefault(word, span.start)
-        added, reached = added | gap.difference(before), span.stop
-    return News(
-        _asks_last(tokens[reached:], added, _words(set(np.unique(text[moved]).tolist())), known_ending),
-        rearranged,
-        _echoes(text, moved, changed_at),
-    )
-
-
-def _words(tokens: set[int]) -> set[int]:
-    return {token for token in tokens if token >= COMMON_TOKENS}
+        gaps.append(gap)
+        reached = span.stop
+    ending = tokens[reached:]
+    is_template = known_ending + 3 >= min(len(ending), ENDING)  # a span does not always stop at the same token
+    if is_template:  # the question may have been asked before too, and be in the prefix
+        gaps[0] = tokens[max(0, spans[0].start - NEAR) : spans[0].start]
+    asks_last = len(ending) >= QUESTION and _asks_last(ending[-ENDING:], gaps, text[moved], is_template, lexicon)
+    return News(asks_last, rearranged, _echoes(text, moved, changed_at))
 
 
 def _text_above(span: Span) -> Tokens:
@@ -66,15 +62,27 @@ def _text_above(span: Span) -> Tokens:
     return above[-2 * NEAR :]
 
 
-def _asks_last(ending: Tokens, added: set[int], moved_words: set[int], known_ending: int) -> bool:
-    """A question shares words with the text that it is about, and a fixed instruction comes again and again."""
-    if len(ending) < QUESTION:
+def _asks_last(ending: Tokens, gaps: Sequence[Tokens], moved: Ints, is_template: bool, lexicon: Lexicon) -> bool:
+    """Whether the ending is the question, rather than new text further up. A question is like what it is about."""
+    if moved.max() < COMMON_TOKENS:  # there are no words to go by
+        return True
+    marked_last = any(map(lexicon.has_question_mark, ending))
+    marked_earlier = any(lexicon.has_question_mark(token) for gap in gaps for token in gap)
+    if marked_earlier and not marked_last:
         return False
-    last = moved_words.intersection(ending[-ENDING:])
-    earlier = (moved_words & added) - last
-    if known_ending + QUESTION // 4 >= min(len(ending), ENDING):  # a span's end is not always at the same token
-        return len(last) > len(earlier)
-    return len(last) >= (2 if len(earlier) > 1 else 1) or not moved_words
+    known = {*moved.tolist(), *itertools.pairwise(moved.tolist())}
+    last = _likeness(ending, known, lexicon)
+    if marked_last and not (marked_earlier or is_template):
+        return last > 0
+    known -= {*ending, *itertools.pairwise(ending)}  # a question may stand in both places
+    return last >= (1 if marked_last else POINTED) and all(_likeness(gap, known, lexicon) < last for gap in gaps)
+
+
+def _likeness(text: Tokens, known: Set[object], lexicon: Lexicon) -> int:
+    """The most that any clause of a text shares with the spans: its words, and its pairs of tokens with a word."""
+    words = [token in known and lexicon.is_word(token) for token in text]
+    pairs = [pair in known and any(map(lexicon.is_word, pair)) for pair in itertools.pairwise(text)]
+    return max((sum(words[at : at + CLAUSE]) + sum(pairs[at : at + CLAUSE]) for at in range(len(text))), default=0)
 
 
 def _echoes(text: Ints, moved: np.ndarray, changed_at: dict[int, int]) -> Ints:

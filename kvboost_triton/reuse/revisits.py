@@ -53,7 +53,8 @@ class Revisits:
             visits, turns = self._blocks.pop(keys[index], (0, 0))
             before = history.visits[index] if index < len(history.visits) else 0
             ended = history.turns + 1 if index == len(keys) - 1 and not cheap else 0
-            now = before + CHEAP_VISIT if cheap and before < 1 else int(before) + 1
+            is_catching_up = before >= 1
+            now = int(before) + 1 if is_catching_up or not cheap else before + CHEAP_VISIT
             self._blocks[keys[index]] = max(visits, min(now, VISITS)), max(turns, ended)
         while len(self._blocks) > MAX_BLOCKS:
             self._blocks.popitem(last=False)

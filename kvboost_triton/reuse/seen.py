@@ -11,6 +11,7 @@ from kvboost_triton.batch import Tokens
 
 MAX_KEYS = 1 << 16  # of each kind
 ENDING = 64  # the most tokens of a prompt's end that are remembered
+HEADER = 8  # so many last tokens need not come back in the next turn: a template may open an answer with them
 
 
 def _start_hashes(root: bytes, tokens: Tokens) -> list[int]:
@@ -31,23 +32,21 @@ def _remember(keys: OrderedDict[int, None], latest: Iterable[int]) -> None:
 
 
 class SeenPrompts:
-    """A prompt's last token is left out of its hash, since a tokenizer may join it to what follows."""
-
     def __init__(self) -> None:
         self._prompts: OrderedDict[int, None] = OrderedDict()
         self._endings: OrderedDict[int, None] = OrderedDict()
 
     def record(self, root: bytes, prompt: Tokens) -> None:
         """Remember a prompt, in place of those that it continues."""
-        *starts, whole = _start_hashes(root, prompt[:-1]) or [0]
+        starts = _start_hashes(root, prompt[:-HEADER])
         for key in self._prompts.keys() & starts:
             del self._prompts[key]
-        _remember(self._prompts, [whole])
+        _remember(self._prompts, starts[HEADER:][-1:])  # or it is too short to tell from others
         _remember(self._endings, _start_hashes(root, prompt[: -ENDING - 1 : -1]))
 
     def is_next_turn(self, root: bytes, prompt: Tokens) -> bool:
         """Whether a prompt is an earlier one, and more."""
-        return not self._prompts.keys().isdisjoint(_start_hashes(root, prompt[:-2]))
+        return not self._prompts.keys().isdisjoint(_start_hashes(root, prompt[: -2 * HEADER]))
 
     def known_ending(self, root: bytes, prompt: Tokens) -> int:
         """How many of its last tokens an earlier prompt has also ended in."""

@@ -175,29 +175,32 @@ class SequenceState:
     def end_trial(self, again: NDArray[np.integer]) -> None:
         """Leave these positions to be computed in a second pass. With none, the first one has been final."""
         self.trial, self.was_fresh = None, not len(again)
+        # Every row of the first pass that came after a kept token has seen it, and so is inexact too.
+        inexact = np.logical_or.accumulate(self.origins == Origin.MOVED)
+        inexact[again] = False
         self.origins[again[self.origins[again] == Origin.MOVED]] = Origin.REPAIRED
-        self._settle(again.astype(np.int32))
+        self._settle(again.astype(np.int32), inexact)
 
     def apply_repair(self, positions: NDArray[np.integer]) -> None:
         """Mark these moved tokens to be computed again, with the new ones."""
         self.origins[positions] = Origin.REPAIRED
-        self._settle(self._not_kept())
+        self._settle(self._not_kept(), self.origins == Origin.MOVED)
 
     def _not_kept(self) -> Ints:
         return self.computed + np.flatnonzero(self.origins[self.computed :] != Origin.MOVED).astype(np.int32)
 
-    def _settle(self, todo: Ints) -> None:
-        """Fix what is left to compute, and what is published."""
+    def _settle(self, todo: Ints, inexact: NDArray[np.bool_]) -> None:
+        """Fix what is left to compute, and end the published prefix at the first `inexact` position."""
         self._report_origins()
-        kept, prefix = self.origins == Origin.MOVED, self.cursors[0]
+        prefix = self.cursors[0]
         self._todo, self.computed = (todo, int(todo[0])) if len(todo) else (None, len(self.origins))
-        if not kept.any():
+        if not inexact.any():
             self.spans, prefix.limit = (), NO_LIMIT
             return
-        self.spans, self.exact, prefix.limit = (), False, int(kept.argmax())
+        self.spans, self.exact, prefix.limit = (), False, int(inexact.argmax())
         edges = np.flatnonzero(np.diff(self.origins == Origin.NEW, prepend=False)).tolist()
         for start, limit in zip(edges[::2], [*edges[1::2], NO_LIMIT], strict=True):  # the last token is always new
-            if start > prefix.limit and limit - start >= MIN_SPAN:
+            if start >= prefix.limit and limit - start >= MIN_SPAN:
                 cursor = PublishCursor(prefix.root, Provenance.MOVED, start, limit, norms=self._norms)
                 cursor.published, cursor.long_rope = start + MIN_SPAN - 1, prefix.long_rope  # less is never found
                 self.cursors.append(cursor)

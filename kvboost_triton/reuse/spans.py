@@ -14,17 +14,26 @@ from kvboost_triton.reuse.repair import LEAD
 from kvboost_triton.reuse.revisits import Revisits
 from kvboost_triton.reuse.seen import SeenPrompts
 from kvboost_triton.reuse.sequence import Moves, SequenceState
+from kvboost_triton.text.lexicon import Lexicon
 
 CROWD = 4  # text that so many waiting requests begin with too costs less to compute once than to repair for each
-UNASKED_SHARE = 0.2  # with no question last, the most of a prompt that a probe may cost, since it may be in vain
+UNASKED_SHARE = 0.2  # with no question last, the most rows that a first pass may risk for each moved token
+
+
+def _mostly_moved(spans: Sequence[Span], length: int) -> Sequence[Span]:
+    """The spans from the earliest one on after whose start half or more of the prompt is moved."""
+    moved = sum(span.stop - span.start for span in spans)
+    for index, span in enumerate(spans):
+        if 2 * moved >= length - span.start:
+            return spans[index:]
+        moved -= span.stop - span.start
+    return ()
 
 
 class SpanFinder:
-    def __init__(
-        self, options: EngineOptions, windows: WindowIndex, ends_clause: Callable[[int], bool], free_rows: int
-    ) -> None:
+    def __init__(self, options: EngineOptions, windows: WindowIndex, lexicon: Lexicon, free_rows: int) -> None:
         self._free_rows = free_rows  # where layers are streamed, any pass costs as much as so many tokens do
-        self._options, self._windows, self._ends_clause = options, windows, ends_clause
+        self._options, self._windows, self._lexicon = options, windows, lexicon
         self.revisits, self.seen = Revisits(), SeenPrompts()
 
     def find(
@@ -57,20 +66,16 @@ class SpanFinder:
         All that follows a span is inexact, and a chat computes it again at its next turn. So one that has begun to
         grow takes none, and in any prompt the spans have to be most of what follows the first.
         """
-        spans, moved, exact = moves.spans, 0, moves._replace(spans=())
-        first, kept = len(spans), 0
-        for index in reversed(range(len(spans))):
-            moved += spans[index].stop - spans[index].start
-            if 2 * moved >= len(tokens) - spans[index].start:
-                first, kept = index, moved
-        if not kept or self.seen.is_next_turn(root, tokens):
-            return exact
-        found = news.read(tokens, cached, spans[first:], self.seen.known_ending(root, tokens))
+        spans, no_moves = _mostly_moved(moves.spans, len(tokens)), moves._replace(spans=())
+        if not spans or self.seen.is_next_turn(root, tokens):
+            return no_moves
+        found = news.read(tokens, cached, spans, self.seen.known_ending(root, tokens), self._lexicon)
         if not found.asks_last:
-            at_risk = len(tokens) - spans[first].start - kept + len(found.echoes)
-            if found.rearranged or not self._options.measures_drift or at_risk > UNASKED_SHARE * kept:
-                return exact
-        return moves._replace(spans=spans[first:], news=found)
+            moved = sum(span.stop - span.start for span in spans)
+            at_risk = len(tokens) - spans[0].start - moved + len(found.echoes)
+            if found.rearranged or not self._options.measures_drift or at_risk > UNASKED_SHARE * moved:
+                return no_moves
+        return moves._replace(spans=spans, news=found)
 
     def _pays(self, spans: Sequence[Span], cached: int, length: int) -> bool:
         """Whether repair, with the passes that it adds, costs less than computing everything exactly."""
@@ -91,7 +96,7 @@ class SpanFinder:
         if not (reach := min(self._options.chunk_boundary_window, span.stop - span.start - 1)):
             return span
         start, stop = (
-            next((at for at in edges if at and self._ends_clause(tokens[at - 1])), edges[0])
+            next((at for at in edges if at and self._lexicon.ends_clause(tokens[at - 1])), edges[0])
             for edges in (range(span.start, span.start + reach + 1), range(span.stop, span.stop - reach - 1, -1))
         )
         return span._replace(start=start, stop=stop)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.budget import Budget
+from kvboost_triton.cache.windows import Span
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.results import Origin
@@ -30,9 +31,7 @@ def begin(sequence: SequenceState, heads: int, most_rows: int) -> None:
     """Start a pass over the new tokens, the spans' heads, the echoes, the prompt's end and the samples."""
     kept, news = sequence.origins == Origin.MOVED, sequence.news
     for stop, span in zip([0, *(span.stop for span in sequence.spans)], sequence.spans, strict=False):
-        # Text that was computed after a span, and follows one again, has no seam at its head.
-        chunk, origin = span.chunks[0]
-        if not (stop == span.start == origin and chunk.depth == 0 < chunk.start):
+        if not _is_seamless(span, stop):
             kept[span.start : min(span.stop, span.start + heads)] = False
     kept[news.echoes[: MOST_ECHOES if news.asks_last else None]] = kept[-ASKING:] = False
     if kept.sum() < LEAST_KEPT:
@@ -52,7 +51,10 @@ def last_step(sequence: SequenceState, spec: ModelSpec) -> tuple[Rows, DriftProb
     spans = np.full(length, -1, dtype=np.int32)
     for number, span in enumerate(sequence.spans):
         spans[span.start : span.stop] = number
-    sampled, asking = np.where(np.isin(positions, samples), spans[positions], -1), min(ASKING, length - span.stop)
+    sampled, asking = (
+        np.where(np.isin(positions, samples), spans[positions], -1),
+        min(ASKING, length - sequence.spans[-1].stop),
+    )
     spans[np.setdiff1d(np.flatnonzero(sequence.origins != Origin.MOVED), samples)] = -1
     return sequence.rows(positions), DriftProbe(sampled, spans, asking, probed_layers(spec), BUDGET)
 
@@ -66,6 +68,12 @@ def end(sequence: SequenceState, stale: NDArray[np.intp]) -> None:
         sequence.end_trial(np.union1d(stale, np.arange(max(spans[-1].stop, length - PROBE_ROWS), length)))
     else:  # the answer has to pass through the spans, and nothing says where
         sequence.end_trial(np.arange(spans[0].start, length))
+
+
+def _is_seamless(span: Span, previous_stop: int) -> bool:
+    """Whether a span was computed straight after moved text, and follows moved text again."""
+    chunk, origin = span.chunks[0]
+    return span.is_loose and chunk.depth == 0 and previous_stop == span.start == origin
 
 
 def _samples(sequence: SequenceState, kept: NDArray[np.intp]) -> Ints:

@@ -153,13 +153,14 @@ class Generating(Addressed):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    exact_only: bool | None = Field(None, description="Use nothing moved or quantised from the cache.")
+    exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
 
     def options(self) -> dict[str, Any]:
         """The options for the engine's submit()."""
-        shared = {"temperature", "top_p", "min_p", "seed", "stop", "exact_only"}
+        shared = {"temperature", "top_p", "min_p", "seed", "stop"}
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         top_k = None if self.top_k is None else max(self.top_k, 0)
+        shared |= {"exact_only"} if self.exact_only else set()  # a client cannot undo --exact-only
         return {**self.model_dump(include=shared | penalties), "top_k": top_k, "do_sample": True}
 
 

@@ -84,9 +84,3 @@ class Detokenizer:
         cut = next(doubtful, len(text))
         self._held, self._shown = text[cut:], shown[cut:]
         return "".join(shown[:cut])
-
-
-def clause_ends(tokenizer: Any) -> Callable[[int], bool]:
-    """Tells whether a token ends in punctuation or a line break."""
-    marks = tuple(".,;:!?\n\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
-    return functools.cache(lambda token: tokenizer.decode([token]).rstrip(" ").endswith(marks))

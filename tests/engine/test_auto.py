@@ -17,7 +17,7 @@ from tests import tiny
 from tests.engine.test_moved import assert_close_to_hf, blended_logits, repaired, warmed
 
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
-HEADER, QUESTION = tiny.tokens(10, 4), tiny.tokens(15, 5)
+HEADER, QUESTION = list(range(40, 50)), tiny.tokens(15, 5)
 backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=tiny.needs_kernels)])
 
 
@@ -89,14 +89,25 @@ def test_drift_with_no_question_last_is_computed_exactly_and_cached(drifting, ma
 
 
 WORDY = [*A[:90], 1500, *A[90:]], [*B[:50], 1600, *B[50:]]
-ASKED, FIXED = [*QUESTION, 1500], [*tiny.tokens(15, 6), 1900]
+PLAIN, MARK = [70] * 14, tiny.TOKENIZER.encode("?")
+ASKED, ORDERED, FIXED = [*PLAIN, 1500, *MARK], [*PLAIN, *WORDY[0][89:92]], [*PLAIN, 1600, 71]
 
 
 @pytest.mark.parametrize("ratio", [None, 0.2])
 @pytest.mark.parametrize(
     ("before", "after", "exact"),
-    [(HEADER, ASKED, False), (ASKED, ASKED, False), (ASKED, [257], True), (ASKED, FIXED, True), (HEADER, FIXED, True)],
-    ids=["question last", "question twice", "question first", "then an instruction", "nothing in particular"],
+    [
+        pytest.param(HEADER, ASKED, False, id="question last"),
+        pytest.param(HEADER, ORDERED, False, id="order last"),
+        pytest.param(ASKED, ASKED, False, id="question twice"),
+        pytest.param(FIXED, ASKED, False, id="instruction and then question"),
+        pytest.param(ASKED, [257], True, id="question first"),
+        pytest.param(ASKED, FIXED, True, id="question and then instruction"),
+        pytest.param(ORDERED, FIXED + MARK + ASKED[:-2], False, id="order and then question"),
+        pytest.param(ORDERED, FIXED, True, id="order and then instruction"),
+        pytest.param(ASKED, FIXED + MARK, True, id="question and then a question that is no more pointed"),
+        pytest.param(HEADER, FIXED, True, id="nothing in particular"),
+    ],
 )
 def test_where_the_question_stands(before, after, exact, ratio, steady, make_engine):
     engine, prompt = warmed(make_engine(steady, recompute_ratio=ratio), *WORDY), before + WORDY[1] + WORDY[0] + after
@@ -105,10 +116,24 @@ def test_where_the_question_stands(before, after, exact, ratio, steady, make_eng
 
 
 def test_an_ending_that_comes_again_is_a_template(steady, make_engine):
-    engine, ending = warmed(make_engine(steady), *WORDY), [*FIXED, 1600]  # which shares a word by chance
-    results = [engine.generate([lead, *ASKED, *WORDY[1], *WORDY[0], *ending], 1) for lead in (1, 2)]
+    engine, ending = warmed(make_engine(steady), *WORDY), FIXED + MARK  # which shares a word by chance
+    results = [engine.generate([lead, *ORDERED, *WORDY[1], *WORDY[0], *ending], 1) for lead in (1, 2)]
     assert [result.exact for result in results] == [False, True]
-    assert not engine.generate([3, *HEADER, *WORDY[1], *WORDY[0], *ending], 1).exact  # nothing else is asked
+    assert not engine.generate([3, *PLAIN, *WORDY[1], *WORDY[0], *ending], 1).exact  # nothing else is asked
+
+
+@pytest.mark.parametrize("repaired_again", [3, 400])
+def test_a_row_that_has_seen_stale_text_is_never_exact(repaired_again, drifting, make_engine, monkeypatch):
+    """The second pass takes the first kept tokens, or all of them, but not the first pass's rows among those."""
+
+    def end(sequence, stale, end=trial.end):
+        end(sequence, np.flatnonzero(sequence.origins == Origin.MOVED)[:repaired_again])
+
+    monkeypatch.setattr(trial, "end", end)
+    engine, prompt = warmed(make_engine(drifting, overlap_k=197), A, B * 2), HEADER + A + [257] * 9 + B * 2 + QUESTION
+    assert not engine.generate(prompt, 1).exact
+    tiny.assert_as_hf(result := engine.generate(prompt, 2, exact_only=True), drifting, prompt, 2)
+    assert 207 <= result.cached_tokens <= 210
 
 
 def test_the_echoes_of_an_edit_are_repaired(steady, make_engine):
@@ -124,13 +149,13 @@ def test_a_span_that_saves_little_is_computed(steady, make_engine):
     assert np.flatnonzero(result._origins != Origin.NEW).tolist() == list(range(474, 674))
 
 
-@pytest.mark.parametrize(("repeated", "new"), [(64, 500), (300, 20), (100, 100)])
-def test_a_chat_that_only_grows_costs_what_its_prefixes_do(repeated, new, make_engine, llama):
+@pytest.mark.parametrize(("repeated", "new", "header"), [(64, 500, 0), (300, 20, 0), (100, 100, 0), (300, 20, 6)])
+def test_a_chat_that_only_grows_costs_what_its_prefixes_do(repeated, new, header, make_engine, llama):
     totals = []
     for mode in "prefix_cache", "chunk_kv_reuse":
         engine, history = make_engine(), A
         for turn in range(4):
-            result = engine.generate(history, 4, mode)
+            result = engine.generate(history + [258] * header, 4, mode)  # which the history does not keep
             assert (result.exact, result.cached_tokens > 0) == (True, turn > 0)
             history = [*history, *result.output_token_ids, turn, *tiny.tokens(repeated, 7), *tiny.tokens(new, 8 + turn)]
         totals.append(engine.cache_stats()["computed_tokens"])

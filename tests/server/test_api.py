@@ -4,6 +4,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvboost_triton.server.schema import Chat
 from tests import tiny
 from tests.server.clients import call, client_of
 
@@ -207,3 +208,8 @@ def test_no_request_that_the_schema_suggests_gets_a_500(server):
 
     check()
     assert statuses >= {200, 400, 404}
+
+
+def test_a_client_cannot_undo_the_servers_exact_only():
+    asked = [Chat(messages=HELLO, exact_only=flag).options().get("exact_only") for flag in (False, True)]
+    assert asked == [None, True]  # None leaves it to the engine
