@@ -21,7 +21,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
 
 NEW_TOKENS = 16
-QUESTION_TOKENS, QUOTED_TOKENS = 20, 4
+QUESTION_TOKENS, QUOTED_TOKENS = 20, 8
 DECODE_TOKENS = 32
 ROOM_FOR_16000 = 6 << 30  # free bytes beside the weights, half of which the pool takes
 
@@ -100,7 +100,8 @@ class Workloads:
 
         def prompt() -> list[int]:
             body = [token for index in self.rng.permutation(4) for token in documents[index]]
-            quoted = self.rng.choice(body, QUOTED_TOKENS).tolist()  # a question shares words with what it is about
+            at = self.rng.integers(len(body) - QUOTED_TOKENS)
+            quoted = body[at : at + QUOTED_TOKENS]  # a question shares words with what it is about
             return self.tokens(QUESTION_TOKENS) + body + quoted + self.tokens(QUESTION_TOKENS - QUOTED_TOKENS)
 
         def ours() -> float:

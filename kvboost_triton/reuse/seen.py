@@ -38,7 +38,7 @@ class SeenPrompts:
 
     def record(self, root: bytes, prompt: Tokens) -> None:
         """Remember a prompt, in place of those that it continues."""
-        starts = _start_hashes(root, prompt[:-HEADER])
+        starts = _start_hashes(root, prompt[:-HEADER] if len(prompt) > 2 * HEADER else prompt)
         for key in self._prompts.keys() & starts:
             del self._prompts[key]
         _remember(self._prompts, starts[HEADER:][-1:])  # or it is too short to tell from others
