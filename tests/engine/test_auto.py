@@ -162,6 +162,13 @@ def test_a_chat_that_only_grows_costs_what_its_prefixes_do(repeated, new, header
     assert totals[0] == totals[1]
 
 
+def test_a_chat_with_a_short_first_turn_takes_no_moved_text_in_its_second(drifting, make_engine):
+    engine = warmed(make_engine(drifting), A)
+    prompt = HEADER + engine.generate(HEADER, 3).output_token_ids + A + QUESTION
+    result = engine.generate(prompt, 1)
+    assert (result.exact, result.cached_tokens) == (True, len(HEADER) + 2)
+
+
 def test_a_chat_that_begins_with_moved_text_is_exact_from_its_second_turn(drifting, make_engine):
     engine, prompt = warmed(make_engine(drifting), A, B), HEADER + B + A + QUESTION
     first = engine.generate(prompt, 3)
