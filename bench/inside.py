@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.kv.pool import KVPool
+from kvboost_triton.layers import experts
 from kvboost_triton.layers.streaming import Streamer
 from kvboost_triton.loading import survey
 from kvboost_triton.loading.placement import Placed
@@ -32,8 +33,9 @@ class Inside:
 
     @property
     def kv(self) -> Tensor:
-        """The pool's tensor: [layers, 2, pages, page_size, kv_heads, head_size]."""
-        return self.pool.pages
+        """The tensor of a pool that has only one: [layers, 2, pages, page_size, kv_heads, head_size]."""
+        (group,) = self.pool.groups
+        return group.pages
 
     @property
     def module(self) -> Any:
@@ -57,6 +59,11 @@ class Inside:
         """Run a job in the scheduler's thread, between two steps."""
         return self._engine._worker.call(lambda scheduler: job())
 
+    def poison(self) -> None:
+        """Fill the pool with NaN, so that reading what was never written shows."""
+        for group in self.pool.groups:
+            group.pages.fill_(math.nan)
+
     def demote(self) -> None:
         """Move all cached text out of the pool."""
         self.call(self.store.demote)
@@ -76,6 +83,7 @@ class Inside:
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16) -> Runner:
     """A runner without the trials that need values, so that it also works on the meta device."""
     model, spec = survey.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
+    experts.use(placed.module, ops.mix_experts)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), 32)
     runner.resize(pages)
     return runner

@@ -8,53 +8,29 @@ A query at position p sees the keys at positions j with 0 <= p - j < window and 
 (query, head) pairs that share one KV head, so a group reads its keys once. Prefill is bound by
 FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the card, each
 tile's keys are split among several programs and a second kernel merges their results.
+
+With `latent`, as in MLA, a key is a token's k and v laid end to end, and q is as wide as both. The key's last `latent`
+channels are also its value, and are read once for both.
 """
 
 from __future__ import annotations
-
-import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch
+from kvboost_triton.batch import PagedBatch, check_options
 from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 # The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
 FLOOR = tl.constexpr(-1e30)
 NO_WINDOW = 1 << 30
 NO_KEY = tl.constexpr(1 << 30)  # in every query's future
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 256
-
-
-@triton.jit
-def load_rows(pointers: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """A [rows, WIDTH] tile, with zeros in dead rows and past the head's end."""
-    mask = live[:, None]
-    if HEAD < WIDTH:
-        mask = mask & (tl.arange(0, WIDTH) < HEAD)[None, :]
-    return tl.load(pointers, mask=mask, other=0.0)
-
-
-@triton.jit
-def score(q: tl.tensor, k: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Attention scores, and the factor that puts them in units of log 2. Kept apart, it costs no instruction."""
-    if q.dtype == tl.float32 and q.shape[1] > 32:
-        # Off the tensor cores a thread holds whole rows of both operands, so the rows are cut into slices.
-        q = tl.permute(tl.reshape(q, (q.shape[0], q.shape[1] // 32, 32)), (1, 0, 2))
-        k = tl.permute(tl.reshape(k, (k.shape[0], k.shape[1] // 32, 32)), (1, 2, 0))
-        scores = tl.sum(tl.dot(q, k, input_precision="ieee"), 0)
-    else:
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    if SOFTCAP is None:
-        return scores, scale * LOG2_E
-    else:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
-        return 1 - 2 / (tl.exp2(scores * (2 * scale * LOG2_E / SOFTCAP)) + 1), SOFTCAP * LOG2_E
 
 
 @triton.jit
@@ -70,14 +46,34 @@ def _absorb(
 
 
 @triton.jit
-def locate(
-    table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple, PAGE: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """The offsets of a block of keys within one KV head."""
-    unsigned = keys.to(tl.uint32)  # a signed division by PAGE would not be a plain shift
-    pages = tl.load(table + unsigned // PAGE, mask=live, other=0)
-    rows = pages.to(tl.int64) * strides[0] + (unsigned % PAGE).to(tl.int64) * strides[1]
-    return rows[:, None] + tl.arange(0, WIDTH)[None, :]
+def _attend_block(
+    state: tl.tuple,
+    q: tl.tensor,
+    q_turned: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    seen: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    TURNED: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Add a block of keys, which begin at the offsets `rows`, to the softmax. `seen` is None where all are."""
+    WIDTH: tl.constexpr = q.shape[1]
+    at = rows + tl.arange(0, WIDTH)[None, :]
+    if TURNED:
+        v = load_latent(k_ptr + rows, v_ptr + rows, live, TURNED, HEAD, WIDTH)
+        scores = products(q, v) + products(q_turned, load_turned(k_ptr + rows, 1, live, TURNED))
+    else:
+        scores = products(q, load_rows(k_ptr + at, live, HEAD, WIDTH))
+    scores, unit = capped(scores, scale, SOFTCAP)
+    if seen is not None:
+        scores = tl.where(seen, scores, -float("inf"))
+    if not TURNED:
+        v = load_rows(v_ptr + at, live, HEAD, WIDTH)
+    return _absorb(state[0], state[1], state[2], scores, unit, v)
 
 
 @triton.jit
@@ -99,8 +95,8 @@ def _find_tile(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window", "length"],
-    do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table"],
+    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window", "length", "origin"],
+    do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table", "sinks"],
 )
 def _attention(
     q_ptr: tl.tensor,
@@ -112,6 +108,7 @@ def _attention(
     positions: tl.tensor,
     starts: tl.tensor,
     page_table: tl.tensor,
+    sinks: tl.tensor,
     q_strides: tl.tuple,
     kv_strides: tl.tuple,
     table_stride: tl.tensor,
@@ -120,8 +117,10 @@ def _attention(
     group: tl.tensor,
     window: tl.tensor,
     length: tl.tensor,
+    origin: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
+    TURNED: tl.constexpr,
     DECODE: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
@@ -147,17 +146,23 @@ def _attention(
     channels = tl.arange(0, WIDTH)
     q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
     # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
-    q_at = q_rows[:, None] + channels[None, :].to(tl.int64) * q_strides[2]
-    q = load_rows(q_at, tl.full((ROWS,), True, tl.int1), HEAD, WIDTH)
+    all_rows = tl.full((ROWS,), True, tl.int1)
+    q = load_rows(q_rows[:, None] + (TURNED + channels[None, :].to(tl.int64)) * q_strides[2], all_rows, HEAD, WIDTH)
+    q_turned = load_turned(q_rows[:, None], q_strides[2], all_rows, TURNED) if TURNED else q
     position = tl.load(positions + row)
     lowest, highest = tl.min(position), tl.max(position)
+    if origin is None:
+        reach, first_seen, seen_by_all = window, lowest - window + 1, highest - window + 1
+    else:  # `window` is the size of a chunk, and a query sees back to the start of its own
+        reach = ((position + origin) % window + 1)[:, None]
+        first_seen, seen_by_all = lowest - (lowest + origin) % window, highest - (highest + origin) % window
 
     # This program reads the key blocks [begin, end). Every row sees all of [clear, clear_end).
-    oldest, newest = tl.maximum(lowest - window + 1, 0), tl.minimum(highest, length - 1)
+    oldest, newest = tl.maximum(first_seen, 0), tl.minimum(highest, length - 1)
     share = tl.cdiv(newest // KEYS + 1 - oldest // KEYS, splits)
     begin = oldest // KEYS + split * share
     end = tl.maximum(tl.minimum(begin + share, newest // KEYS + 1), begin)
-    clear = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(highest - window + 1, 0), KEYS), begin), end)
+    clear = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(seen_by_all, 0), KEYS), begin), end)
     clear_end = tl.maximum(tl.minimum(tl.minimum(lowest + 1, length) // KEYS, end), clear)
 
     table = page_table + sequence.to(tl.int64) * table_stride
@@ -166,24 +171,28 @@ def _attention(
     acc = tl.zeros((ROWS, WIDTH), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), FLOOR, tl.float32)
+    if sinks is not None:  # a key with no value, which the first split takes
+        top = tl.where(split == 0, tl.maximum(tl.load(sinks + head).to(tl.float32) * LOG2_E, FLOOR), top)
+        total += tl.where(split == 0, 1.0, 0.0)
 
     everything = tl.full((KEYS,), True, tl.int1)
     for block in range(clear, clear_end):
-        at = locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE, WIDTH)
-        scores, unit = score(q, load_rows(k_ptr + at, everything, HEAD, WIDTH), scale, SOFTCAP)
-        acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, everything, HEAD, WIDTH))
+        rows = locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE)
+        acc, total, top = _attend_block(
+            (acc, total, top), q, q_turned, k_ptr, v_ptr, rows, everything, None, scale, SOFTCAP, TURNED, HEAD
+        )
 
     # The blocks at either edge need a mask, which needs registers: they go in smaller pieces, unpipelined.
     gap = (clear_end - clear) * KEYS
     for edge in tl.range(begin * KEYS, tl.minimum(end * KEYS, newest + 1) - gap, EDGE_KEYS, num_stages=1):
         keys = tl.where(edge < clear * KEYS, edge, edge + gap) + tl.arange(0, EDGE_KEYS)
         live = (keys >= oldest) & (keys <= newest)  # the other slots may hold anything, NaN included
-        at = locate(table, keys, live, kv_strides, PAGE, WIDTH)
-        scores, unit = score(q, load_rows(k_ptr + at, live, HEAD, WIDTH), scale, SOFTCAP)
+        rows = locate(table, keys, live, kv_strides, PAGE)
         # A key in the future wraps round to a huge distance, so one comparison does for both ends.
-        seen = (position[:, None] - tl.where(live, keys, NO_KEY)[None, :]).to(tl.uint32) < window.to(tl.uint32)
-        scores = tl.where(seen, scores, -float("inf"))
-        acc, total, top = _absorb(acc, total, top, scores, unit, load_rows(v_ptr + at, live, HEAD, WIDTH))
+        seen = (position[:, None] - tl.where(live, keys, NO_KEY)[None, :]).to(tl.uint32) < reach.to(tl.uint32)
+        acc, total, top = _attend_block(
+            (acc, total, top), q, q_turned, k_ptr, v_ptr, rows, live, seen, scale, SOFTCAP, TURNED, HEAD
+        )
 
     # Results are [rows of this launch, heads, splits]. A split that saw no key has a log-sum-exp of -inf.
     row = start - tl.load(starts + first_sequence) + pair // group
@@ -236,19 +245,26 @@ def paged_attention(
     softcap: float | None = None,
     length: int | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
+    chunk: int | None = None,
+    origin: int = 0,
+    latent: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp.
 
     With `length`, the pages hold only so many keys, and queries may stand past them. Each must still see one.
+    `sinks` is one more logit for each head, with no value. With `chunk`, a query sees only the keys of its own chunk,
+    and chunks begin where `position + origin` is a multiple of it.
     """
-    batch.check(q, k, length)
+    batch.check(q, k, length, latent)
+    check_options(q, window, chunk, sinks)
     if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
         raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
-    rows, heads, head_size = q.shape
+    (rows, heads), head_size, window = q.shape[:2], latent or q.shape[2], window or chunk
     page_size, kv_heads = k.shape[1:3]
     group, card, width = heads // kv_heads, current_card(), padded(head_size)
     tiles = attention_tiles(card.arch, head_size, q.dtype)
-    out, lse = q.new_empty(q.shape), q.new_empty((rows, heads), dtype=torch.float32)
+    out, lse = q.new_empty((rows, heads, head_size)), q.new_empty((rows, heads), dtype=torch.float32)
     reach = min(batch.page_table.shape[1] * page_size, window or NO_WINDOW)
 
     def launch(decode: bool, sequences: range, part_out: Tensor, part_lse: Tensor) -> None:
@@ -270,6 +286,7 @@ def paged_attention(
             positions=batch.positions,
             starts=batch.starts,
             page_table=batch.page_table,
+            sinks=sinks,
             q_strides=q.stride(),
             kv_strides=k.stride()[:3],
             table_stride=batch.page_table.stride(0),
@@ -278,8 +295,10 @@ def paged_attention(
             group=group,
             window=min(window or NO_WINDOW, NO_WINDOW),
             length=length or NO_WINDOW,
+            origin=origin if chunk else None,
             scale=float(scale),
             SOFTCAP=float(softcap) if softcap else None,
+            TURNED=q.shape[2] - head_size,
             DECODE=decode,
             PAGE=page_size,
             HEAD=head_size,
@@ -290,7 +309,7 @@ def paged_attention(
             num_warps=tile.warps,
             num_stages=tile.stages,
             # One such program fills a multiprocessor, yet sm_120's assembler would spill to stay at 168.
-            maxnreg=255 if card.arch >= 120 and width == 256 else None,
+            maxnreg=255 if card.arch >= 120 and width >= 256 else None,
             enable_fp_fusion=True,
         )
         if splits > 1:

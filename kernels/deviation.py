@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.attention import load_rows
 from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 1024

@@ -21,14 +21,23 @@ TILE_ELEMENTS = 2048
 
 
 @triton.jit
-def rotate(keys: tl.tensor, turns: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def rotate(
+    keys: tl.tensor, turns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
     """Turn a [rows, width] tile of keys. `turns` points at each row's cosines, which its sines follow."""
-    channels = tl.arange(0, keys.shape[1])[None, :]
-    at, mask = turns[:, None] + channels % HALF, live[:, None] & (channels < 2 * HALF)
-    cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
-    partner = tl.where(channels < HALF, channels + HALF, channels - HALF)
-    partners = tl.gather(keys, tl.broadcast_to(partner, keys.shape), 1).to(tl.float32)
-    return keys.to(tl.float32) * cos + tl.where(channels < HALF, -partners, partners) * sin
+    if INTERLEAVED:
+        even, odd = tl.split(tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // 2, 2)))
+        pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
+        at, mask = turns[:, None] + pairs, live[:, None] & (pairs < HALF)
+        cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
+        return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), keys.shape)
+    else:
+        channels = tl.arange(0, keys.shape[1])[None, :]
+        at, mask = turns[:, None] + channels % HALF, live[:, None] & (channels < 2 * HALF)
+        cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
+        partner = tl.where(channels < HALF, channels + HALF, channels - HALF)
+        partners = tl.gather(keys, tl.broadcast_to(partner, keys.shape), 1).to(tl.float32)
+        return keys.to(tl.float32) * cos + tl.where(channels < HALF, -partners, partners) * sin
 
 
 @triton.jit(
@@ -62,6 +71,7 @@ def _paged_gather(
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
     # Neighbouring programs take the same tokens in different layers, and so find the turns in the cache.
@@ -78,7 +88,7 @@ def _paged_gather(
     values = tl.load(source + source_plane.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
     if HALF:
         token_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
-        keys = rotate(keys, token_turns, live, HALF).to(keys.dtype)
+        keys = rotate(keys, token_turns, live, HALF, INTERLEAVED).to(keys.dtype)
     tl.store(target, keys, mask)
     tl.store(target + target_plane.to(tl.int64) * kv_heads * HEAD, values, mask)
 
@@ -121,6 +131,7 @@ def paged_gather(
         HEAD=head_size,
         WIDTH=width,
         HALF=rotation.turns.shape[3] if rotation else 0,
+        INTERLEAVED=rotation is not None and rotation.interleaved,
         PAIRS=pairs,
         enable_fp_fusion=True,
     )

@@ -89,6 +89,7 @@ def _kivi(
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     LARGEST: tl.constexpr,
     VALUE_CODES: tl.constexpr,
     KEY_SCALES: tl.constexpr,
@@ -112,7 +113,8 @@ def _kivi(
     key_words = words + KEY_SCALES // 4 + channels
     value_words = words + VALUE_SCALES // 4 + tl.arange(0, GROUP)[:, None, None] * GROUPS + groups
     if PACK:
-        codes, word = _encode(rotate(tl.load(keys_at, mask, other=0.0), turns, slot >= 0, HALF), mask, 0, BITS)
+        keys = rotate(tl.load(keys_at, mask, other=0.0), turns, slot >= 0, HALF, INTERLEAVED)
+        codes, word = _encode(keys, mask, 0, BITS)
         _store_codes(packed, codes, BITS, HEAD)
         tl.store(key_words, word, channels < HEAD)
         values = tl.reshape(tl.load(values_at, mask, other=0.0), (GROUP, WIDTH // SPAN, SPAN)).to(tl.float32)
@@ -121,7 +123,7 @@ def _kivi(
         tl.store(value_words, word, groups < GROUPS)
     else:  # the top code can lie half a step past the largest value, and so past the dtype's
         zero, step = _decode(tl.load(key_words, channels < HEAD, other=0))
-        keys = rotate(zero + step * _load_codes(packed, BITS, HEAD, WIDTH), turns, slot >= 0, HALF)
+        keys = rotate(zero + step * _load_codes(packed, BITS, HEAD, WIDTH), turns, slot >= 0, HALF, INTERLEAVED)
         tl.store(keys_at, tl.clamp(keys, -LARGEST, LARGEST).to(pool.dtype.element_ty), mask)
         zero, step = _decode(tl.load(value_words, groups < GROUPS, other=0))
         codes = tl.reshape(_load_codes(packed + VALUE_CODES, BITS, HEAD, WIDTH), (GROUP, WIDTH // SPAN, SPAN))
@@ -148,6 +150,7 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
         HEAD=head_size,
         WIDTH=width,
         HALF=rotation.turns.shape[3],
+        INTERLEAVED=rotation.interleaved,
         LARGEST=torch.finfo(pool.dtype).max,
         VALUE_CODES=record.value_codes,
         KEY_SCALES=record.key_scales,

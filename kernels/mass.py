@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch
-from kvboost_triton.kernels.attention import LOG2_E, NO_WINDOW, load_rows, locate, score
+from kvboost_triton.batch import PagedBatch, oldest_key
+from kvboost_triton.kernels.attention import NO_WINDOW
 from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import padded
 
 
@@ -29,6 +30,7 @@ from kvboost_triton.kernels.tiles import padded
 def _attention_mass(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     positions: tl.tensor,
@@ -42,6 +44,8 @@ def _attention_mass(
     oldest: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    TURNED: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -50,19 +54,27 @@ def _attention_mass(
 ) -> None:
     kv_head, keys = tl.program_id(1), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     live = (keys >= oldest) & (keys < length)
-    k_ptr += kv_head.to(tl.int64) * k_strides[2]
-    k = load_rows(k_ptr + locate(table, keys, live, k_strides, PAGE, WIDTH), live, HEAD, WIDTH)
+    at = kv_head.to(tl.int64) * k_strides[2] + locate(table, keys, live, k_strides, PAGE)
     channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    if TURNED:
+        k = load_latent(k_ptr + at, v_ptr + at, live, TURNED, HEAD, WIDTH)
+        k_turned = load_turned(k_ptr + at, 1, live, TURNED)
+    else:
+        k = load_rows(k_ptr + at + channels, live, HEAD, WIDTH)
     mass = tl.zeros((ROWS, KEYS), tl.float32)
     for first in range(0, rows * group, ROWS):
         pair = first + tl.arange(0, ROWS)
         row, head = (pair // group).to(tl.int64), (kv_head * group + pair % group).to(tl.int64)
         q_rows = q_ptr + row * q_strides[0] + head * q_strides[1]
-        q = load_rows(q_rows[:, None] + channels * q_strides[2], row < rows, HEAD, WIDTH)
+        q = load_rows(q_rows[:, None] + (TURNED + channels) * q_strides[2], row < rows, HEAD, WIDTH)
         position = tl.load(positions + row, mask=row < rows, other=-1)
         lse = tl.load(lse_ptr + row * (tl.num_programs(1) * group) + head, mask=row < rows, other=0.0)
-        scores, unit = score(q, k, scale, SOFTCAP)
-        seen = (position[:, None] - keys[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        scores = products(q, k)
+        if TURNED:
+            scores += products(load_turned(q_rows[:, None], q_strides[2], row < rows, TURNED), k_turned)
+        scores, unit = capped(scores, scale, SOFTCAP)
+        reach = (position % window + 1)[:, None] if CHUNKED else window
+        seen = (position[:, None] - keys[None, :]).to(tl.uint32) < reach.to(tl.uint32)
         mass += tl.exp2(tl.where(seen, scores * unit - lse[:, None] * LOG2_E, -float("inf")))
     tl.store(out_ptr + kv_head.to(tl.int64) * length + keys, tl.sum(mass, 0), mask=keys < length)
 
@@ -77,18 +89,27 @@ def attention_mass(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    chunk: int | None = None,
+    latent: int = 0,
+    v: Tensor | None = None,
 ) -> Tensor:
-    """The attention that each key gets, up to the highest query. The batch holds one sequence."""
-    batch.check(q, k)
+    """The attention that each key gets, up to the highest query. The batch holds one sequence.
+
+    With `latent`, the keys go on in `v`.
+    """
+    batch.check(q, k, latent=latent)
+    if latent and (v is None or (v.shape, v.stride(), v.dtype) != (k.shape, k.stride(), k.dtype)):
+        raise ValueError("latent keys need a v with the shape, dtype and strides of k")
     if len(batch.extents) != 1 or lse.shape != q.shape[:2] or not lse.is_contiguous() or k.stride(3) != 1:
         raise ValueError("attention_mass takes one sequence, a contiguous lse of [rows, heads], and contiguous heads")
-    (rows, heads, head_size), (page_size, kv_heads) = q.shape, k.shape[1:3]
-    extent, width, window = batch.extents[0], padded(head_size), min(window or NO_WINDOW, NO_WINDOW)
+    (rows, heads), head_size, (page_size, kv_heads) = q.shape[:2], latent or q.shape[2], k.shape[1:3]
+    extent, width, window = batch.extents[0], padded(head_size), min(window or chunk or NO_WINDOW, NO_WINDOW)
     out = q.new_empty((kv_heads, extent.highest + 1), dtype=torch.float32)
-    keys = 16 if q.dtype == torch.float32 else 64 if width <= 128 else 32
+    keys = 16 if q.dtype == torch.float32 or width > 256 else 64 if width <= 128 else 32
     _attention_mass[-(-out.shape[1] // keys), kv_heads](
         q,
         k,
+        v if latent else None,
         lse,
         out,
         positions=batch.positions,
@@ -99,9 +120,11 @@ def attention_mass(
         length=out.shape[1],
         group=heads // kv_heads,
         window=window,
-        oldest=extent.lowest - window + 1,
+        oldest=oldest_key(extent.lowest, window, chunk),
         scale=float(scale),
         SOFTCAP=float(softcap) if softcap else None,
+        CHUNKED=bool(chunk),
+        TURNED=q.shape[2] - head_size,
         PAGE=page_size,
         HEAD=head_size,
         WIDTH=width,

@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 
 A100 = Card(80, 108)
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
 
 
@@ -39,16 +39,19 @@ def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int,
 # By architecture, then by head size rounded up to a power of two: the largest tiles that compile
 # without spills, under every Triton from 3.6 to 3.9, and fit the card's shared memory. The page lookup
 # takes up two pipeline stages, so five of them keep two blocks of K and V in flight, and three keep one.
+_WIDE = _tiles((32, 16, 16, 8, 3), (16, 16, 8, 3))
 _GEFORCE = {
     64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
     128: _tiles((128, 32, 32, 8, 5), (32, 32, 4, 5)),
     256: _tiles((64, 32, 16, 8, 3), (32, 32, 4, 5)),
+    512: _WIDE,
 }
 _HALF = {
     80: {
         64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
         128: _tiles((128, 32, 16, 8, 5), (64, 32, 4, 5)),
         256: _tiles((64, 32, 16, 8, 5), (32, 32, 4, 5)),
+        512: _WIDE,
     },
     86: _GEFORCE,
     89: _GEFORCE,
@@ -56,11 +59,13 @@ _HALF = {
         64: _tiles((128, 64, 32, 4, 5), (64, 64, 4, 5)),
         128: _tiles((128, 64, 32, 8, 5), (64, 32, 4, 5)),
         256: _tiles((128, 32, 16, 8, 5), (32, 32, 4, 5)),
+        512: _WIDE,
     },
     100: {
         64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
         128: _tiles((128, 64, 32, 8, 5), (64, 32, 4, 5)),
         256: _tiles((64, 32, 16, 8, 5), (32, 16, 4, 3)),
+        512: _WIDE,
     },
     120: {**_GEFORCE, 128: _tiles((128, 64, 32, 8, 5), (32, 32, 4, 5))},
 }
@@ -70,6 +75,7 @@ _FLOAT = {
     64: _tiles((32, 32, 16, 4, 2), (32, 16, 4, 2)),
     128: _tiles((32, 16, 16, 8, 2), (16, 16, 8, 2)),
     256: _tiles((16, 16, 16, 8, 2), (16, 16, 8, 2)),
+    512: _tiles((16, 16, 16, 16, 1), (16, 16, 16, 1)),
 }
 
 
@@ -125,3 +131,12 @@ def matmul_tile(arch: int, rows: int) -> MatmulTile | None:
         # Left to itself, sm_120's assembler would rather spill two registers than pass 128.
         return _SPLIT_K._replace(registers=168) if arch >= 120 else _SPLIT_K
     return _TILED if rows <= (128 if datacentre else 256) else None
+
+
+def experts_tile(rows: int, inputs: int, dtype: torch.dtype) -> MatmulTile:
+    """The tile of the experts' products, for a step of so many rows. All cards have the same."""
+    if dtype == torch.float32:
+        return MatmulTile(16 if rows <= 16 else 64, 32, 32, 4, 2)
+    if rows <= 16:  # narrow, so that the few experts of one row still fill the card
+        return MatmulTile(16, 64, 64 if inputs % 128 else 128, 4, 4)
+    return MatmulTile(64, 128, 64, 8, 3)

@@ -75,19 +75,36 @@ class PagedBatch:
         on_device = upload(packed).split([rows, count + 1, count * width])
         return cls(on_device[0], on_device[1], on_device[2].view(count, width), decodes, tuple(extents), packed[:rows])
 
-    def check(self, q: Tensor, k: Tensor, length: int | None = None) -> None:
+    def check(self, q: Tensor, k: Tensor, length: int | None = None, latent: int = 0) -> None:
         """Refuse queries and pages that do not belong with this batch, before a kernel reads out of bounds."""
-        if q.ndim != 3 or k.ndim != 4 or q.shape[2] != k.shape[3] or q.shape[1] % k.shape[2] or q.dtype != k.dtype:
+        width = k.shape[-1] * (2 if latent else 1)
+        if q.ndim != 3 or k.ndim != 4 or q.shape[2] != width or q.shape[1] % k.shape[2] or q.dtype != k.dtype:
             raise ValueError(
                 "expected q as [rows, heads, head_size] and k as [pages, page_size, kv_heads, head_size], of one dtype "
                 f"and with kv_heads dividing heads; got {q.dtype} {list(q.shape)} and {k.dtype} {list(k.shape)}"
             )
+        if latent and not k.shape[3] <= latent < width:
+            raise ValueError(f"a latent of {latent} has to be at least half of a key of {width}, and less than all")
         if q.shape[0] != self.extents[-1].stop:
             raise ValueError(f"q has {q.shape[0]} rows, but the batch has {self.extents[-1].stop} positions")
         for extent in self.extents:
             if extent.lowest < 0 or min(extent.highest + 1, length or 1 << 31) > extent.pages * k.shape[1]:
                 wrong = extent.lowest if extent.lowest < 0 else extent.highest
                 raise ValueError(f"position {wrong} is outside its sequence's {extent.pages} pages")
+
+
+def check_options(q: Tensor, window: int | None, chunk: int | None, sinks: Tensor | None) -> None:
+    if window and chunk:
+        raise ValueError("attention has a window or chunks, not both")
+    if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):
+        raise ValueError(f"expected a contiguous sink for each of {q.shape[1]} heads; got {list(sinks.shape)}")
+
+
+def oldest_key(position: int, window: int | None, chunk: int | None = None, origin: int = 0) -> int:
+    """The first position that a query sees."""
+    if chunk:
+        return max(0, position - (position + origin) % chunk)
+    return max(0, position - window + 1) if window else 0
 
 
 def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:

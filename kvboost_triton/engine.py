@@ -16,7 +16,7 @@ from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Lost, StorageTier
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import adapters, generation_defaults, pretrained, sharding, sizing
+from kvboost_triton.loading import adapters, generation_defaults, pretrained, sharding, sizing, towers
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
@@ -25,6 +25,7 @@ from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
 from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.reuse.sliding import frames_of
 from kvboost_triton.runtime import stats, verify
 from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.generation import Generation
@@ -63,8 +64,8 @@ class KVBoost:
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
         with devices.using(spec.device):
-            lasting, inbox = parsed.disk_cache_dir or parsed.remote_cache_url, Inbox()
-            self._identity = identify(runner, parsed.chunk_size)() if lasting else None
+            inbox = Inbox()
+            self._identity = identify(runner, parsed.chunk_size)() if parsed.has_storage else None
             cache = _make_cache(runner, parsed, tokenizer, self._identity, functools.partial(wake, inbox))
             draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
             scheduler = Scheduler(runner, cache, parsed, draft_model)
@@ -75,7 +76,9 @@ class KVBoost:
         self._decoder = Decoder(tokenizer)
         self._defaults = generation_defaults.read(module, tokenizer, self._decoder.special, loaded.turn_ends)
         self._limit, limit_name = sizing.length_limit(runner.pool, parsed)
-        self._prompts = PromptEncoder(tokenizer, spec.vocab_size, self._limit, limit_name)
+        self._prompts = PromptEncoder(
+            tokenizer, spec.vocab_size, self._limit, limit_name, towers.placeholders(module.config)
+        )
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(
             adapters.load, shapes=adapters.linear_shapes(module), device=spec.device, dtype=spec.dtype, hub=loaded.hub
@@ -304,7 +307,7 @@ def _make_cache(
         disk = DiskTier(identity, options, carrier, index, lost, wake) if options.disk_cache_dir else None
         return [tier for tier in (disk, remote) if tier]
 
-    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None)
+    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None, frames_of(runner.pool))
     return CacheManager(runner, store, options, Lexicon(tokenizer))
 
 

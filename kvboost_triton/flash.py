@@ -18,6 +18,7 @@ from kvboost_triton import ops, selfcheck
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.loading import support
+from kvboost_triton.loading.model_types import PLAIN
 from kvboost_triton.ops import Shape
 
 NAME = "kvboost_triton"
@@ -39,8 +40,8 @@ def flash_attention_available() -> bool:
 def install_flash_attention(model: PreTrainedModel) -> int:
     """Route the model's attention through the kernel, wherever that can run. Returns the number of layers."""
     support.check_config(model.config, strict=False)
-    if model.config.model_type not in support.TESTED or not getattr(model, "_supports_attention_backend", False):
-        raise UnsupportedModel(model.config, "install_flash_attention takes only the tested architectures")
+    if model.config.model_type not in PLAIN or not getattr(model, "_supports_attention_backend", False):
+        raise UnsupportedModel(model.config, "install_flash_attention takes only " + ", ".join(sorted(PLAIN)))
     if model.config._attn_implementation != NAME:
         setattr(model, _PREVIOUS, model.config._attn_implementation)
         model.config._attn_implementation = NAME

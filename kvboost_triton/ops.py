@@ -19,6 +19,7 @@ from numpy.lib import NumpyVersion
 from torch import Tensor
 
 from kvboost_triton import device as devices
+from kvboost_triton.moe import Activation
 
 _HOMES = {
     "paged_attention": "attention",
@@ -35,7 +36,21 @@ _HOMES = {
     "dequantise": "kivi",
     "awq_matmul": "awq",
     "awq_dequantise": "awq",
+    "mix_experts": "experts",
 }
+
+
+class ExpertsShape(NamedTuple):
+    """All that the experts' compiled kernels depend on."""
+
+    experts: int
+    chosen: int
+    hidden: int
+    inner: int
+    activation: Activation
+    biased: bool = False
+    transposed: bool = False  # the outputs are the contiguous axis
+    share_dtype: torch.dtype = torch.float32
 
 
 class Shape(NamedTuple):
@@ -50,6 +65,11 @@ class Shape(NamedTuple):
     half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
     bits: int = 16  # of what leaves the pool
     linears: tuple[tuple[int, int, bool], ...] = ()  # of each kind of 4-bit layer: inputs, groups, and whether biased
+    sinks: bool = False
+    chunked: bool = False
+    latent: int = 0
+    interleaved: bool = False
+    experts: tuple[ExpertsShape, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,7 @@ class Ops:
     dequantise: Callable[..., None]
     awq_matmul: Callable[..., Tensor]
     awq_dequantise: Callable[..., Tensor]
+    mix_experts: Callable[..., Tensor]
 
 
 @functools.cache

@@ -296,6 +296,10 @@ class EngineOptions(_Validated):
                 raise ValueError(f"tensor_parallel does not work with {name}")
 
     @property
+    def has_storage(self) -> bool:
+        return bool(self.disk_cache_dir or self.remote_cache_url)
+
+    @property
     def measures_drift(self) -> bool:
         return self.recompute_strategy == RecomputeStrategy.AUTO and self.recompute_ratio is None
 

@@ -21,6 +21,10 @@ class Rotation(NamedTuple):
     turns: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
     kinds: Tensor  # [layers] int32, which kind of turn each layer takes
 
+    @property
+    def interleaved(self) -> bool:
+        return False
+
     def of_layer(self, layer: int) -> Tensor:
         """[tokens, 2, half]"""
         return self.turns.index_select(1, self.kinds[layer : layer + 1])[:, 0]
@@ -34,12 +38,24 @@ class Rotation(NamedTuple):
             )
 
 
+class InterleavedRotation(Rotation):
+    """Channel `2 * c` turns with its neighbour `2 * c + 1` instead."""
+
+    @property
+    def interleaved(self) -> bool:
+        return True
+
+
 class Frequencies:
     """Each layer's RoPE frequencies, in radians a position. A layer without RoPE has zeros."""
 
     def __init__(
-        self, layers: Sequence[NDArray[Any]], upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy
+        self,
+        layers: Sequence[NDArray[Any]],
+        upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy,
+        interleaved: bool = False,
     ) -> None:
+        self._form = InterleavedRotation if interleaved else Rotation
         distinct, kinds = np.unique(np.array(layers, dtype=np.float64), axis=0, return_inverse=True)
         self._units = upload(np.rint(distinct / math.tau * _TURN).astype(np.int64))
         self._kinds = upload(kinds.astype(np.int32).ravel())
@@ -48,4 +64,4 @@ class Frequencies:
         """The rotation for tokens that move by these numbers of positions."""
         units = ((shifts.long()[:, None, None] * self._units + _TURN // 2) & (_TURN - 1)) - _TURN // 2
         angles = units.float() * (math.tau / _TURN)
-        return Rotation(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)
+        return self._form(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.budget import Budget
-from kvboost_triton.ops import Ops, Shape
+from kvboost_triton.moe import Experts
+from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies
@@ -84,21 +85,32 @@ def _pairs(
     def random(*size: int) -> Tensor:
         return upload(rng.standard_normal((*size, shape.head_size), dtype=np.float32)).to(shape.dtype)
 
+    def queries(rows: int) -> Tensor:
+        return random(rows, shape.heads, 2).flatten(2) if shape.latent else random(rows, shape.heads)
+
+    shared = {
+        "scale": (shape.head_size * (2 if shape.latent else 1)) ** -0.5,
+        "softcap": shape.softcap,
+        "latent": shape.latent,
+    }
+    sinks = random(shape.heads)[:, 0].contiguous() if shape.sinks else None
     pool = random(1, 2, count, shape.page_size, shape.kv_heads)
     pages = rng.permutation(count).astype(np.int32)
     for name, positions in (
         ("decode attention", [_KEYS - 1]),
         ("prefill attention", [7, 290, *range(_KEYS - 20, _KEYS)]),
     ):
-        q = random(len(positions), shape.heads)
-        options = {"scale": shape.head_size**-0.5, "softcap": shape.softcap, "return_lse": True}
+        q = queries(len(positions))
         got, expected = list[Tensor | None](), list[Tensor | None]()
-        for window in None, 100:  # the first is split over several programs, and the second is not
+        for reach in _KEYS, 100:  # the first is split over several programs, and the second is not
+            options: dict[str, Any] = {**shared, "chunk" if shape.chunked else "window": reach, "return_lse": True}
             batch = PagedBatch.build([positions], [pages], upload)
-            got += kernels.paged_attention(q, *pool[0], batch, window=window, **options)
+            got += kernels.paged_attention(q, *pool[0], batch, sinks=sinks, **options)
             exact = [part.cpu().double() for part in (q, *pool[0])]
             batch = PagedBatch.build([positions], [pages])
-            expected += reference.paged_attention(*exact, batch, window=window, **options)
+            expected += reference.paged_attention(
+                *exact, batch, sinks=sinks if sinks is None else sinks.cpu(), **options
+            )
         yield name, tolerance, _joined(got), _joined(expected)
 
     if not shape.half:
@@ -126,7 +138,7 @@ def _pairs(
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
     yield "paged gather", 0, ours, theirs
 
-    frequencies = Frequencies([1e4 ** -np.linspace(0, 1, shape.half)], upload)
+    frequencies = Frequencies([1e4 ** -np.linspace(0, 1, shape.half)], upload, shape.interleaved)
     rotation = frequencies.rotation(slots[:20] * 100)
     kernels.paged_gather(ours, slots[:20], ours, slots[20:], rotation)
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:], rotation)
@@ -155,6 +167,9 @@ def _pairs(
         products = [kernels.awq_matmul(x[:rows], weights, bias) for rows in counts]
         yield "4-bit product", 2 * tolerance, torch.cat(products), torch.cat([truth[:rows] for rows in counts])
 
+    for experts in shape.experts:
+        yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)
+
     def distances(side: Ops) -> Tensor:
         squared = side.deviation(v, pool[0, 1], slots) / v[0].numel()
         return _joined([squared, side.deviation(v, pool[0, 1], slots, cosine=True)])
@@ -163,11 +178,11 @@ def _pairs(
 
     # A probe sees the pool as pages of one token.
     keys, values = pool[0].flatten(1, 2)[:, :, None]
-    q, batch = random(3, shape.heads), PagedBatch.build([[7, 290, _KEYS - 1]], [range(_KEYS)], upload)
-    options, masses = {"scale": shape.head_size**-0.5, "softcap": shape.softcap}, []
+    q, batch = queries(3), PagedBatch.build([[7, 290, _KEYS - 1]], [range(_KEYS)], upload)
+    options, masses = {**shared, "chunk": 100 if shape.chunked else None}, []
     for side in kernels, reference:
-        lse = side.paged_attention(q, keys, values, batch, return_lse=True, **options)[1]
-        masses.append(side.attention_mass(q, keys, lse, batch, **options))
+        lse = side.paged_attention(q, keys, values, batch, return_lse=True, sinks=sinks, **options)[1]
+        masses.append(side.attention_mass(q, keys, lse, batch, v=values, **options))
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
     budget, spans = Budget(0.1, 0.9, 0.125, 8, 0.5), upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)
@@ -176,6 +191,33 @@ def _pairs(
     yield "repair scores", TOLERANCE[torch.float16], scores[0], scores[1]
     scores[0][0].ceil_()  # so that the count does not hang on a rounding
     yield "repair choice", 0, kernels.choose_repair(scores[0], budget), reference.choose_repair(scores[0], budget)
+
+
+def _mixed(
+    kernels: Ops, reference: Ops, device: torch.device, dtype: torch.dtype, shape: ExpertsShape
+) -> tuple[Tensor, Tensor]:
+    """Both sides' results for each size of tile. The experts overlap in memory, so as to take that of one."""
+    rng, (count, k, hidden, inner, activation, *_) = np.random.default_rng(0), shape
+    outputs = 2 * inner if activation.gate else inner
+    values = torch.from_numpy(rng.standard_normal(outputs * hidden + 16 * count, dtype=np.float32))
+    few = rng.permutation(count)[: k + 2]
+    chosen = torch.from_numpy(np.stack([rng.permutation(few)[:k] for _ in range(20)]))
+    x = torch.from_numpy(rng.standard_normal((20, hidden), dtype=np.float32)).to(dtype)
+    shares = torch.from_numpy(rng.dirichlet(np.ones(k), 20) / 4).to(shape.share_dtype)
+    stored = [(values / size**0.5).to(dtype) for size in (hidden, inner)]
+
+    def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
+        weights, biases = [], []
+        for flat, size in zip(map(place, stored), [(outputs, hidden), (hidden, inner)], strict=True):
+            weights.append(flat.as_strided((count, *size), (16, 1, size[0]) if shape.transposed else (16, size[1], 1)))
+            biases.append(flat.as_strided((count, size[0]), (16, 1)).contiguous() if shape.biased else None)
+        experts = Experts(weights[0], weights[1], biases[0], biases[1], activation)
+        return torch.cat(
+            [side.mix_experts(place(x[:n]), route(chosen[:n]), route(shares[:n]), experts) for n in (3, 20)]
+        )
+
+    send = functools.partial(devices.send, device=device)
+    return mix(kernels, send, send), mix(reference, Tensor.float, Tensor.cpu)
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.batch import Extent, PagedBatch
+from kvboost_triton.batch import Extent, PagedBatch, check_options, oldest_key
 
 MAX_SCORES = 1 << 24  # the most scores, or mask entries, held at a time
 
@@ -16,10 +16,14 @@ def read_sequence(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> 
     return pages[table[positions // pages.shape[1]], positions % pages.shape[1]].transpose(0, 1)[:, None]
 
 
-def visible(positions: Tensor, oldest: int, keys: int, window: int | None) -> Tensor:
+def visible(
+    positions: Tensor, oldest: int, keys: int, window: int | None, chunk: int | None = None, origin: int = 0
+) -> Tensor:
     """[queries, keys]: whether each query sees each key, the first of which is at `oldest`."""
     key = torch.arange(oldest, oldest + keys, dtype=positions.dtype, device=positions.device)
     seen = key <= positions[:, None]
+    if chunk:
+        return seen & ((key + origin) // chunk == (positions[:, None] + origin) // chunk)
     return seen & (key > positions[:, None] - window) if window else seen
 
 
@@ -42,25 +46,43 @@ def paged_attention(
     softcap: float | None = None,
     length: int | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
+    chunk: int | None = None,
+    origin: int = 0,
+    latent: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend each packed query to its sequence's paged keys. Returns the output and, on request, its log-sum-exp.
 
     With `length`, the pages hold only so many keys, and queries may stand past them. Each must still see one.
+    `sinks` is one more logit for each head, with no value. With `chunk`, a query sees only the keys of its own chunk,
+    and chunks begin where `position + origin` is a multiple of it.
     """
-    batch.check(q, k, length)
+    batch.check(q, k, length, latent)
+    check_options(q, window, chunk, sinks)
     outs, sums = [], []
     for extent, table in zip(batch.extents, batch.page_table, strict=True):
         stored = extent._replace(highest=min(extent.highest, length - 1)) if length else extent
-        oldest = max(0, extent.lowest - window + 1) if window else 0
+        oldest = oldest_key(extent.lowest, window, chunk, origin)
         keys, values = read_sequence(k, table, stored, oldest), read_sequence(v, table, stored, oldest)
+        if latent:
+            keys = torch.cat([keys, values], dim=3)
+            values = keys[..., -latent:]
         step = max(1, MAX_SCORES // (keys.shape[2] * q.shape[1]))
         for start in range(extent.start, extent.stop, step):
             rows = slice(start, min(start + step, extent.stop))
-            seen = visible(batch.positions[rows], oldest, keys.shape[2], window)
+            seen = visible(batch.positions[rows], oldest, keys.shape[2], window, chunk, origin)
             scores = scaled_scores(by_kv_head(q[rows], len(keys)), keys, seen, scale, softcap)
             outs.append(by_row(scores.softmax(-1) @ values.to(scores.dtype)))
             sums.append(by_row(scores.logsumexp(-1)))
-    return torch.cat(outs).to(q.dtype), torch.cat(sums) if return_lse else None
+    out, lse = with_sinks(torch.cat(outs), torch.cat(sums), sinks)
+    return out.to(q.dtype), lse if return_lse else None
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Let each head's sink take its share of a finished softmax."""
+    if sinks is None:
+        return out, lse
+    return out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks.to(lse.dtype))
 
 
 def by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:

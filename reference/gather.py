@@ -8,9 +8,12 @@ from torch import Tensor
 from kvboost_triton.rotation import Rotation
 
 
-def rotate(keys: Tensor, turns: Tensor) -> Tensor:
+def rotate(keys: Tensor, turns: Tensor, interleaved: bool = False) -> Tensor:
     """Turn `keys`, [tokens, kv_heads, head_size], by `turns`, [tokens, 2, half]. The result is fp32 or wider."""
     cos, sin, half = turns[:, :1], turns[:, 1:], turns.shape[2]
+    if interleaved:
+        even, odd, rest = keys[..., 0 : 2 * half : 2], keys[..., 1 : 2 * half : 2], keys[..., 2 * half :]
+        return torch.cat([torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2), rest], -1)
     first, second, rest = keys[..., :half], keys[..., half : 2 * half], keys[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
@@ -24,6 +27,6 @@ def paged_gather(
     for layer, (old, new) in enumerate(zip(source.flatten(2, 3), target.flatten(2, 3), strict=True)):
         keys, values = (plane.index_select(0, source_slots) for plane in old)
         if rotation:
-            keys = rotate(keys, rotation.of_layer(layer)).to(target.dtype)
+            keys = rotate(keys, rotation.of_layer(layer), rotation.interleaved).to(target.dtype)
         for plane, rows in zip(new, (keys, values), strict=True):
             plane.index_copy_(0, target_slots.long(), rows)

@@ -56,7 +56,8 @@ def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bi
     live = (slots >= 0).view(-1, 1, GROUP, 1).expand(-1, -1, -1, head_size)
     for layer, planes in enumerate(pool.flatten(2, 3)):
         keys, values = planes.index_select(1, slots.clamp(min=0)).float()
-        key_codes, key_words = _encode(_in_blocks(rotate(keys, rotation.of_layer(layer))), live, 2, bits)
+        keys = rotate(keys, rotation.of_layer(layer), rotation.interleaved)
+        key_codes, key_words = _encode(_in_blocks(keys), live, 2, bits)
         value_codes, value_words = _encode(_value_groups(_in_blocks(values)), _value_groups(live), 4, bits)
         codes = [key_codes, value_codes.flatten(3)[..., :head_size]]
         if bits == 4:
@@ -79,6 +80,6 @@ def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, 
         keys = torch.addcmul(*_decode(key_words), keys)
         values = torch.addcmul(*_decode(value_words), _value_groups(values)).flatten(3)[..., :head_size]
         keys, values = (part.transpose(1, 2).flatten(0, 1) for part in (keys, values))
-        keys = rotate(keys, rotation.of_layer(layer))
+        keys = rotate(keys, rotation.of_layer(layer), rotation.interleaved)
         keys, values = (part.clamp(-largest, largest).to(pool.dtype) for part in (keys, values))
         kv_write(keys, values, planes[0], planes[1], slots)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch
+from kvboost_triton.batch import PagedBatch, oldest_key
 from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, read_sequence, scaled_scores, visible
 
 
@@ -18,17 +18,25 @@ def attention_mass(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    chunk: int | None = None,
+    latent: int = 0,
+    v: Tensor | None = None,
 ) -> Tensor:
-    """The attention that each key gets, up to the highest query. The batch holds one sequence."""
-    batch.check(q, k)
+    """The attention that each key gets, up to the highest query. The batch holds one sequence.
+
+    With `latent`, the keys go on in `v`.
+    """
+    batch.check(q, k, latent=latent)
     (extent,) = batch.extents
-    oldest = max(0, extent.lowest - window + 1) if window else 0
+    oldest = oldest_key(extent.lowest, window, chunk)
     keys = read_sequence(k, batch.page_table[0], extent, oldest)
+    if latent and v is not None:
+        keys = torch.cat([keys, read_sequence(v, batch.page_table[0], extent, oldest)], dim=3)
     q, lse = by_kv_head(q, len(keys)), by_kv_head(lse, len(keys))
     step = max(1, MAX_SCORES // lse.numel())
     masses = []
     for block, some in enumerate(keys.split(step, dim=2)):
-        seen = visible(batch.positions, oldest + block * step, some.shape[2], window)
+        seen = visible(batch.positions, oldest + block * step, some.shape[2], window, chunk)
         scores = scaled_scores(q, some, seen, scale, softcap)
         masses.append(scores.sub_(lse[..., None]).exp_().sum((1, 2)))
     return torch.nn.functional.pad(torch.cat(masses, dim=1), (oldest, 0))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvboost_triton.batch import Extent, PagedBatch
-from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, by_row, scaled_scores, visible
+from kvboost_triton.batch import Extent, PagedBatch, check_options, oldest_key
+from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, by_row, scaled_scores, visible, with_sinks
 
 
 def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
@@ -58,30 +58,43 @@ def paged_attention(
     softcap: float | None = None,
     length: int | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
+    chunk: int | None = None,
+    origin: int = 0,
+    latent: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """Compute what `attention.paged_attention` does."""
-    batch.check(q, k, length)
+    batch.check(q, k, length, latent)
+    check_options(q, window, chunk, sinks)
     heads, kv_heads = q.shape[1], k.shape[2]
-    fused = not (softcap or return_lse)  # SDPA has neither
+    needs_lse = return_lse or sinks is not None
+    fused = not (softcap or needs_lse)  # SDPA has neither
     outs, sums = [], []
     for index, extent in enumerate(batch.extents):
         if length and length <= extent.highest:
             extent = extent._replace(highest=length - 1, consecutive=False)
-        oldest = max(0, extent.lowest - window + 1) if window else 0
+        oldest = oldest_key(extent.lowest, window, chunk, origin)
         keys, values = (_read_pages(pages, batch.page_table[index], extent, oldest) for pages in (k, v))
+        if latent:  # SDPA's fast forms need values as wide as the keys
+            keys = values = torch.cat([keys, values], dim=3)
         queries, count = q[extent.start : extent.stop], keys.shape[2]
         if fused and len(queries) == 1:  # a decode sees all that was read, and its group can stand in for rows
             out = scaled_dot_product_attention(queries.reshape(kv_heads, 1, -1, q.shape[2]), keys, values, scale=scale)
             outs.append(out.reshape(queries.shape))
             continue
-        if fused and extent.consecutive and extent.lowest == 0 and count <= (window or count):  # it needs no mask
+        if fused and extent.consecutive and not (extent.lowest or oldest_key(count - 1, window, chunk, origin)):
             keys, values = (part.expand(-1, heads // kv_heads, -1, -1) for part in (keys, values))
             out = scaled_dot_product_attention(by_kv_head(queries, kv_heads), keys, values, is_causal=True, scale=scale)
             outs.append(by_row(out))
             continue
         for rows, reach in _blocks(batch, extent, oldest, heads // kv_heads if fused else heads):
-            block, seen = by_kv_head(q[rows], kv_heads), visible(batch.positions[rows], oldest, reach, window)
-            out, lse = _masked(block, keys[:, :, :reach], values[:, :, :reach], seen, scale, softcap, return_lse)
+            block = by_kv_head(q[rows], kv_heads)
+            seen = visible(batch.positions[rows], oldest, reach, window, chunk, origin)
+            out, lse = _masked(block, keys[:, :, :reach], values[:, :, :reach], seen, scale, softcap, needs_lse)
             outs.append(by_row(out))
             sums += [] if lse is None else [by_row(lse)]
-    return outs[0] if len(outs) == 1 else torch.cat(outs), torch.cat(sums) if return_lse else None
+    out = (outs[0] if len(outs) == 1 else torch.cat(outs))[..., -latent:]
+    if not needs_lse:
+        return out, None
+    out, total = with_sinks(out, torch.cat(sums), sinks)
+    return out.to(q.dtype), total if return_lse else None

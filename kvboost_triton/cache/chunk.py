@@ -65,11 +65,17 @@ class Chunk:
     uses: int = 1
     used_ns: int = 0  # when, for the disk
     key_norm: float = 0.0  # the mean l2 norm of its keys; 0 if not known
+    hollow: bool = False  # some of its pages have lost their frames, and so the KV of the layers with a window
     children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def resident(self) -> bool:
+        """Whether the pool has all of its KV."""
+        return bool(self.pages) and not self.hollow
 
     def adopt(self, child: Chunk) -> None:
         bisect.insort(self.children, child, key=_tokens_of)

@@ -36,7 +36,7 @@ class HostTier:
     def put(self, chunk: Chunk) -> None:
         whole = whole_tokens(chunk, self._carrier.layout)
         size = self._carrier.layout.size(len(chunk.tokens), whole)
-        if chunk in self or size > self.arena.capacity:
+        if chunk in self or not chunk.resident or size > self.arena.capacity:
             return
         while self.arena.used + size > self.arena.capacity:
             if not self.evict() or not chunk.pages:  # it may have gone with an ancestor

@@ -14,6 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, loose_root, prefix_hash
 from kvboost_triton.cache.eviction import EvictionOrder
+from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.host import HostTier
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.pages import PageAllocator
@@ -55,17 +56,22 @@ class ChunkStore:
     """
 
     def __init__(
-        self, pages: int, options: EngineOptions, carrier: Carrier, open_tiers: OpenTiers | None = None
+        self,
+        pages: int,
+        options: EngineOptions,
+        carrier: Carrier,
+        open_tiers: OpenTiers | None = None,
+        frames: Frames | None = None,
     ) -> None:
-        self.pages, self.index, self.carrier = PageAllocator(pages), ChunkIndex(options.chunk_size), carrier
+        self.index, self.carrier = ChunkIndex(options.chunk_size), carrier
         self.chunk_size, self.page_size = options.chunk_size, options.block_size
         self.in_memory: set[Chunk] = set()
         self.evictions = 0  # from the pool
         self._order = EvictionOrder(options.recency_window_chunks)
         self._max_chunks = math.inf if options.max_chunks is None else options.max_chunks
         self.quantises = carrier.layout.bits < 16
-        # What an idle page takes of the host's budget.
-        self._idle_bytes = 0 if devices.has_own_memory(carrier.device) else carrier.layout.row_bytes * self.page_size
+        self._is_host_memory = not devices.has_own_memory(carrier.device)  # so what is idle takes of the host's budget
+        self.resize(pages, frames)
         self.host = HostTier(options.host_bytes, options, carrier, self._lost)
         self.storage_tiers = open_tiers(self.index, self._lost) if open_tiers else []
         # A tier would hold only this rank's heads.
@@ -78,16 +84,16 @@ class ChunkStore:
 
     def needs_storage(self, chunk: Chunk) -> bool:
         """Whether a chunk would have to be read from a storage tier."""
-        return not chunk.pages and chunk not in self.host
+        return not chunk.resident and chunk not in self.host
 
     def is_only_in(self, chunk: Chunk, tiers: Collection[str]) -> bool:
-        """Whether a chunk would have to be read from one of the storage tiers of these names."""
+        """Whether all of a chunk's KV is to be had nowhere, but perhaps in the storage tiers of these names."""
         others = (tier for tier in self.tiers if tier.name not in tiers)
-        return bool(tiers) and not chunk.pages and not any(chunk in tier for tier in others)
+        return not chunk.resident and not any(chunk in tier for tier in others)
 
     def quantised_tokens(self, chunk: Chunk) -> int:
         """How many of a chunk's first tokens would come from a quantised copy."""
-        if chunk.pages:
+        if chunk.resident:
             return chunk.quantised_tokens
         return len(chunk.tokens) if self.quantises else 0
 
@@ -133,19 +139,45 @@ class ChunkStore:
         self.host.wanted = ()
         return self.pages.allocate(count)
 
+    def take_frames(self, pages: Sequence[int], wanted: Collection[Chunk] = ()) -> None:
+        """Give a request frames for its own pages. It has made sure that so many are available."""
+        assert self.frames
+        self.host.wanted = wanted
+        self._evict_frames(len(pages) - self.frames.free, self.tiers)
+        self.host.wanted = ()
+        self.frames.hold(pages)
+
+    def release_frame(self, page: int, keep: bool) -> None:
+        assert self.frames
+        self.frames.release(page, keep)
+        if not self.pages.chunks[page]:
+            self.frames.drop([page])
+
+    def bytes_of(self, pages: int, frames: int) -> int:
+        if self.frames:
+            return pages * self.frames.split.page_bytes + frames * self.frames.split.frame_bytes
+        return pages * self.page_size * self.carrier.layout.row_bytes
+
     def trim(self) -> None:
         """Evict down to the budgets. Where the pool is host memory too, packing its idle pages is tried first."""
-        arena = self.host.arena
+        arena, frames = self.host.arena, self.frames
 
         def over() -> bool:
-            return self.pages.idle * self._idle_bytes + arena.used > arena.capacity
+            idle = self.bytes_of(self.pages.idle, frames.idle if frames else 0) if self._is_host_memory else 0
+            return idle + arena.used > arena.capacity
 
+        while frames and frames.passed and over():
+            self._evict_frames(1, self.tiers if self.quantises else self.tiers[1:])
         self._evict_while(lambda: self.quantises and self.pages.idle > 0 and over())
-        while over() or len(self.in_memory) > self._max_chunks:
+        while (too_many := len(self.in_memory) > self._max_chunks) or over():
             if len(self.host):
                 self.host.evict()
-            else:
+            elif too_many or self.pages.idle:
                 self._leave_pool(self._victim(), self.tiers[1:])
+            else:
+                self._evict_frames(1, self.tiers[1:])
+            if frames:  # which are freed only now
+                self._commit()
         self._commit()
 
     def demote(self, root: bytes | None = None) -> None:
@@ -167,9 +199,12 @@ class ChunkStore:
         self.evictions = 0
         return [tier.erase_all() for tier in self.storage_tiers]
 
-    def resize(self, pages: int) -> None:
+    def resize(self, pages: int, frames: Frames | None = None) -> None:
         """Start again on a new pool. No chunk may be in the old one."""
-        self.pages = PageAllocator(pages)
+        self.pages, self.frames = PageAllocator(frames.split.pages if frames else pages), frames
+        self.blocks = pages  # its size, in pages for all layers
+        self._chunks_in: dict[int, list[Chunk]] = {}  # by page, where there are frames
+        self._vacated: list[int] = []  # pages whose frames are to be freed, once the tiers have copied them
 
     def close(self) -> None:
         self.host.arena.close()
@@ -184,7 +219,10 @@ class ChunkStore:
         for sibling in parent.neighbours(piece):
             shared = common_length(sibling.tokens, piece)
             if shared == len(piece):
-                if not sibling.pages and shared == len(sibling.tokens) and cursor.provenance != Provenance.MOVED:
+                is_same = shared == len(sibling.tokens) and cursor.provenance != Provenance.MOVED
+                if is_same and sibling.hollow and cursor.provenance <= sibling.provenance and self._is_whole(pages):
+                    self._release(sibling)
+                if is_same and not sibling.pages:
                     self._enter_pool(sibling, cursor, pages)
                     if cursor.provenance > sibling.provenance:  # the tiers' copies are better than this one
                         sibling.quantised_tokens = len(piece)
@@ -208,10 +246,16 @@ class ChunkStore:
         chunk.pages, chunk.long_rope = pages, cursor.long_rope
         chunk.quantised_tokens = min(max(cursor.quantised_until - chunk.start, 0), len(chunk.tokens))
         self.pages.hold_for_chunk(pages)
+        chunk.hollow = not self._is_whole(pages)
+        for page in pages if self.frames else ():
+            self._chunks_in.setdefault(page, []).append(chunk)
         self._order.use(chunk)
         self.in_memory.add(chunk)
         for tier in self.storage_tiers:
             tier.published(chunk)
+
+    def _is_whole(self, pages: Tokens) -> bool:
+        return not self.frames or all(self.frames.of[page] >= 0 for page in pages)
 
     def _victim(self) -> Chunk:
         return self._order.victim(lambda chunk: self.pages.unused(chunk.pages) > 0)
@@ -221,25 +265,49 @@ class ChunkStore:
             self._leave_pool(self._victim(), self.tiers)
         self._commit()
 
+    def _evict_frames(self, count: int, tiers: Sequence[Tier]) -> None:
+        """Free so many idle frames, or more. Their chunks become hollow, once the tiers have been offered them."""
+        assert self.frames
+        if not (victims := self.frames.victims(count)):
+            return
+        for chunk in dict.fromkeys(chunk for page in victims for chunk in self._chunks_in.get(page, ())):
+            if chunk.resident:
+                self._offer(chunk, tiers)
+                chunk.hollow = bool(chunk.pages)
+            victims += (page for page in chunk.pages if len(self._chunks_in[page]) == 1)  # they are of no more use
+        self._commit()
+        self.frames.drop(victims)
+
     def _leave_pool(self, chunk: Chunk, tiers: Sequence[Tier]) -> None:
+        self._offer(chunk, tiers)
+        self._release(chunk)
+        self.evictions += 1
+        self._lost(chunk)
+
+    def _offer(self, chunk: Chunk, tiers: Sequence[Tier]) -> None:
         # A dequantised chunk could only be kept whole, which is not worth it while a packed copy exists.
         if not (chunk.quantised_tokens == len(chunk.tokens) and any(chunk in tier for tier in self.tiers)):
             for tier in tiers:
                 if chunk.pages:  # making room in a tier can take an ancestor, and so the chunk itself
                     tier.put(chunk)
-        self._release(chunk)
-        self.evictions += 1
-        self._lost(chunk)
 
     def _commit(self) -> None:
         for tier in self.tiers:
             tier.commit()
+        if self.frames and self._vacated:
+            self.frames.drop(page for page in self._vacated if page not in self._chunks_in)
+            self._vacated.clear()
 
     def _release(self, chunk: Chunk) -> None:
         if chunk.pages:
             self._order.forget(chunk)
             self.pages.release_for_chunk(chunk.pages)
-            chunk.pages = array("i")
+            for page in chunk.pages if self.frames else ():
+                self._chunks_in[page].remove(chunk)
+                if not self._chunks_in[page]:
+                    del self._chunks_in[page]
+                    self._vacated.append(page)
+            chunk.pages, chunk.hollow = array("i"), False
 
     def _lost(self, chunk: Chunk) -> None:
         """Take a chunk out of the index if the copy that has just gone was its last."""

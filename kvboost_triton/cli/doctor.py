@@ -13,6 +13,7 @@ import torch
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.cli import version
+from kvboost_triton.moe import Activation
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
-    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),))
+    experts = (ops.ExpertsShape(4, 2, 128, 64, Activation()),)
+    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),), experts=experts)
     name = str(dtype).removeprefix("torch.")
     try:
         outcomes = selfcheck.run(ops.load("triton"), ops.load("twins"), device, shape)

@@ -6,13 +6,13 @@ import argparse
 import copy
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.cli import chosen
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, status, survey
+from kvboost_triton.loading import awq_checkpoint, fusion, memory_plan, merging, pretrained, status, survey
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import HOST
 from kvboost_triton.loading.status import Status
@@ -40,19 +40,21 @@ def run(arguments: argparse.Namespace) -> int:
 def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
     config = copy.deepcopy(config)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "vocab_size": 64}
-    config.update(sizes | {"intermediate_size": 32, "moe_intermediate_size": 8, "pad_token_id": None})
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    text = config.get_text_config()
+    settings = text.to_dict()
+    head_size = settings.get("head_dim") or text.hidden_size // text.num_attention_heads
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "moe_intermediate_size": 8}
+    sizes |= dict.fromkeys(["vocab_size", "vocab_size_per_layer_input", "intermediate_size_mlp"], 64)
+    text.update(sizes | {"intermediate_size": 32, "pad_token_id": None})
+    model = awq_checkpoint.build(config, torch.float32)
     return survey.survey(model, HOST)
 
 
 def _statuses(
     model: PreTrainedModel, options: EngineOptions, device: torch.device, plan: MemoryPlan | None
 ) -> list[Status]:
-    config, (miniature, spec) = model.config, _miniature(model.config)
-    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    real = {"dtype": model.dtype, "heads": config.num_attention_heads, "kv_heads": kv_heads}
+    config, (miniature, spec) = model.config.get_text_config(), _miniature(model.config)
+    real = {"dtype": model.dtype, "heads": config.num_attention_heads}
     if plan and not devices.has_own_memory(device):
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
     else:
@@ -60,13 +62,14 @@ def _statuses(
             options, device, [shape._replace(**real) for shape in survey.kernel_shapes(model, spec, options)]
         )
     why_no_graphs = (
-        "they need the Triton kernels" if kernels.cause else memory_plan.graph_obstacle(config, options, plan)
+        "they need the Triton kernels" if kernels.cause else memory_plan.graph_obstacle(model, options, plan)
     )
     return [
         kernels,
         status.of_graphs(options, device, why_no_graphs),
         fusion.install(miniature, spec, ops.load("torch")),
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
+        *status.of_experts(model),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints, PagedBatch
+from kvboost_triton.batch import Ints, PagedBatch, oldest_key
+from kvboost_triton.kv.groups import as_pages, token_bytes
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import Attend, LayerSpec
 
@@ -21,38 +22,50 @@ class Overflow:
 
     def __init__(self, pool: KVPool, start: int) -> None:
         self.start, self._pool = start, pool
-        self._unit = pool.layout.row_bytes // len(pool.spec.layers)  # one token's key and value in one layer
-        self._segments: list[Tensor] = []  # each [layers, SEGMENT * unit] bytes
+        self._units = {layer.number: token_bytes(layer, pool.spec.dtype) for layer in pool.spec.stored_layers}
+        self._segments: list[dict[int, Tensor]] = []  # by layer, the bytes of SEGMENT tokens
 
     def copy(self, position: int, slots: Ints, *, to_pool: bool) -> None:
         """Exchange the tokens from `position` on with slots of the pool."""
         pool = self._pool
-        stage, on_device = pool.staging.inward if to_pool else pool.staging.outward, pool.upload(slots)
-        for layer, planes in enumerate(pool.pages.split(1)):
-            for buffer, tokens in stage(self._views(layer, position, position + len(slots)), self._unit):
-                staged, paged = pool.as_rows(buffer, tokens.stop - tokens.start, layers=1), (planes, on_device[tokens])
-                source, target = (staged, paged) if to_pool else (paged, staged)
-                pool.ops.paged_gather(*source, *target)
+        stage, in_order = pool.staging.inward if to_pool else pool.staging.outward, np.arange(len(slots), dtype="i")
+        for group in pool.groups:
+            on_device, first_slots = pool.upload(np.stack([pool.slots_in(group, slots), in_order]))
+            for layer, planes in zip(group.layers, group.pages.split(1), strict=True):
+                unit = self._units[layer.number]
+                for buffer, tokens in stage(self._views(layer.number, position, position + len(slots)), unit):
+                    count = tokens.stop - tokens.start
+                    staged, paged = (
+                        (as_pages(buffer[: count * unit], planes), first_slots[:count]),
+                        (planes, on_device[tokens]),
+                    )
+                    source, target = (staged, paged) if to_pool else (paged, staged)
+                    pool.ops.paged_gather(*source, *target)
 
     def attention(self, positions: Ints, pages: Sequence[int]) -> Attend:
         """Attention for consecutive positions that lie in the overflow: first to `pages`, and then to this."""
         pool, first, end = self._pool, int(positions[0]), int(positions[-1]) + 1
         batches: dict[tuple[int, ...], PagedBatch] = {}
+        frames = pool.frames_of(pages).tolist() if pool.split and self.start else pages
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            total = q.new_zeros(q.shape, dtype=torch.float32)
+            source = pool.spec.layers[layer.number].source
+            stored = layer.number if source is None else source
+            total = q.new_zeros((*q.shape[:2], layer.latent or q.shape[2]), dtype=torch.float32)
             total_lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+            if layer.sinks is not None:
+                total_lse[:] = layer.sinks
 
             def absorb(kv: tuple[Tensor, ...], start: int, stop: int, table: Sequence[int]) -> None:
                 """Merge in the attention to positions [start, stop), by log-sum-exp."""
-                low, high = max(first, start), min(end, stop + layer.window - 1) if layer.window else end
+                low, high = max(first, start), min(end, _out_of_sight(layer, stop - 1) or end)
                 if low >= high:
                     return
-                if (key := (start, stop, high)) not in batches:
+                if (key := (start, stop, high, table is frames)) not in batches:
                     offsets = np.arange(low, high, dtype=np.int32) - start
                     batches[key] = PagedBatch.build([offsets], [table], pool.upload)
                 rows = slice(low - first, high - first)
-                options = {"length": stop - start, "return_lse": True, **layer.options}
+                options = {"length": stop - start, "origin": start, "return_lse": True, **layer.options}
                 out, lse = pool.ops.paged_attention(q[rows], *kv, batches[key], **options)
                 assert lse is not None
                 total[rows].lerp_(out.float(), torch.sigmoid(lse - total_lse[rows])[..., None])
@@ -64,11 +77,11 @@ class Overflow:
                 absorb(kv, start + tokens.start, start + tokens.stop, range(count))
 
             if self.start:
-                absorb(pool.planes(layer), 0, self.start, pages)
-            oldest = max(self.start, first - layer.window + 1) if layer.window else self.start
-            for buffer, tokens in pool.staging.inward(self._views(layer.number, oldest, first), self._unit):
+                absorb(pool.planes(layer), 0, self.start, frames if pool.group_of(layer).framed else pages)
+            oldest, unit = max(self.start, oldest_key(first, layer.window, layer.chunk)), self._units[stored]
+            for buffer, tokens in pool.staging.inward(self._views(stored, oldest, first), unit, pool.page_size):
                 absorb_staged(buffer, oldest, tokens)
-            for buffer, tokens in pool.staging.outward(self._views(layer.number, first, end), self._unit):
+            for buffer, tokens in pool.staging.outward(self._views(stored, first, end), unit, pool.page_size):
                 torch.stack([k[tokens], v[tokens]], dim=1, out=self._tokens(buffer, tokens.stop - tokens.start, layer))
                 absorb_staged(buffer, first, tokens)
             return total.to(q.dtype)
@@ -76,15 +89,24 @@ class Overflow:
         return attend
 
     def _tokens(self, buffer: Tensor, count: int, layer: LayerSpec) -> Tensor:
-        return buffer[: count * self._unit].view(self._pool.spec.dtype).view(count, 2, layer.kv_heads, layer.head_size)
+        dtype = self._pool.spec.dtype
+        return buffer[: count * token_bytes(layer, dtype)].view(dtype).view(count, 2, layer.kv_heads, layer.head_size)
 
     def _views(self, layer: int, start: int, stop: int) -> list[Tensor]:
         """One layer's bytes for these positions."""
-        start, stop, spec = start - self.start, stop - self.start, self._pool.spec
+        start, stop, unit = start - self.start, stop - self.start, self._units[layer]
         while len(self._segments) * SEGMENT < stop:
-            segment = devices.pinned(len(spec.layers) * SEGMENT * self._unit, spec.device)
-            self._segments.append(segment.view(len(spec.layers), -1))
+            sizes = [SEGMENT * size for size in self._units.values()]
+            segment = devices.pinned(sum(sizes), self._pool.spec.device)
+            self._segments.append(dict(zip(self._units, segment.split(sizes), strict=True)))
         return [
-            self._segments[at // SEGMENT][layer, max(start - at, 0) * self._unit : (stop - at) * self._unit]
+            self._segments[at // SEGMENT][layer][max(start - at, 0) * unit : (stop - at) * unit]
             for at in range(start // SEGMENT * SEGMENT, stop, SEGMENT)
         ]
+
+
+def _out_of_sight(layer: LayerSpec, position: int) -> int | None:
+    """The first query that no longer sees a position, if there is one."""
+    if layer.chunk:
+        return (position // layer.chunk + 1) * layer.chunk
+    return position + layer.window if layer.window else None

@@ -3,51 +3,59 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints, PagedBatch
+from kvboost_triton.batch import Ints, PagedBatch, slots_of
+from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec
 from kvboost_triton.kv.staging import Staging
 from kvboost_triton.ops import Ops
-from kvboost_triton.packing import Layout, Record
-from kvboost_triton.rotation import Frequencies
+from kvboost_triton.split import Split
+
+
+@dataclass(frozen=True)
+class FramedBatch(PagedBatch):
+    """A batch, and the same once more for the layers that are kept in frames."""
+
+    framed: PagedBatch
+    frame_slots: Tensor  # [rows] int32
 
 
 class KVPool:
     """Owns the pages' memory and the staging buffers. It starts with no pages.
 
     Other packages name a token's place by its slot, `page * page_size + offset`, and know no more of the layout.
+    Given the `chunk_size` of a cache that hands out frames, it keeps the layers with a window in those.
     """
 
-    def __init__(self, spec: ModelSpec, ops: Ops, page_size: int, bits: int) -> None:
-        self.spec, self.ops, self.page_size = spec, ops, page_size
+    def __init__(self, spec: ModelSpec, ops: Ops, page_size: int, bits: int, chunk_size: int = 0) -> None:
+        self.spec, self.ops, self.page_size, self._chunk_size = spec, ops, page_size, chunk_size
         self.upload = functools.partial(devices.upload, device=spec.device)
-        self.frequencies = {regime: Frequencies(list(table), self.upload) for regime, table in spec.frequencies.items()}
-        heads, head_size = len(spec.layers) * spec.layers[0].kv_heads, spec.layers[0].head_size
-        row_bytes = 2 * heads * head_size * spec.dtype.itemsize
-        self.layout = Layout(bits, row_bytes, heads * Record.of(head_size, bits).size)
-        self.page_bytes = page_size * row_bytes
-        least_bytes = max(self.page_bytes, self.layout.block_bytes)
-        self.staging = Staging(spec.device, least_bytes, self.page_bytes // len(spec.layers))
+        self.layout = layout_of(spec.stored_layers, spec.dtype, bits)
+        self.page_bytes = page_size * self.layout.row_bytes
+        self.staging = Staging(spec.device, max(self.page_bytes, self.layout.block_bytes))
+        self._shares_kv = [layer.source is not None for layer in spec.layers]
         self.resize(0)
 
-    @property
-    def size(self) -> int:
-        """The number of pages."""
-        return self.pages.shape[2]
-
-    def resize(self, pages: int) -> None:
-        """Replace the pages with so many empty ones. On the host, memory is only taken as they get written."""
-        spec, layer = self.spec, self.spec.layers[0]
-        shape = len(spec.layers), 2, pages, self.page_size, layer.kv_heads, layer.head_size
-        self.pages, self._planes = torch.empty(0, 0, 0), []  # the old ones go first
-        with torch.inference_mode(False):
-            self.pages = torch.empty(shape, dtype=spec.dtype, device=spec.device)
-        self._planes = [planes.unbind() for planes in self.pages]
+    def resize(self, blocks: int) -> None:
+        """Start again with the bytes of so many pages for all layers. The host takes memory only as it is written."""
+        self.groups: list[Group] = []  # the old pages go first
+        self._homes: list[tuple[Group, tuple[Tensor, ...]]] = []
+        self.size, self.split = blocks, self._split(blocks)
+        pages, frames = self.split[:2] if self.split else (blocks, 0)
+        self.frame_of = np.full(pages if frames else 0, -1, dtype=np.int32)  # by page. The cache writes it
+        self.groups = make_groups(self.spec, pages, frames, self.page_size, self.layout.bits)
+        homes = {
+            layer.number: (group, planes.unbind())
+            for group in self.groups
+            for layer, planes in zip(group.layers, group.pages, strict=True)
+        }
+        self._homes = [homes[layer.number if layer.source is None else layer.source] for layer in self.spec.layers]
 
     def close(self) -> None:
         self.resize(0)
@@ -55,55 +63,93 @@ class KVPool:
 
     def planes(self, layer: LayerSpec) -> tuple[Tensor, ...]:
         """A layer's keys and its values, each [pages, page_size, kv_heads, head_size]."""
-        return self._planes[layer.number]
+        return self._homes[layer.number][1]
+
+    def group_of(self, layer: LayerSpec) -> Group:
+        return self._homes[layer.number][0]
+
+    def frames_of(self, pages: Sequence[int] | Ints) -> Ints:
+        """A page table for the layers in frames. No query looks into a page that has none, so any may stand for it."""
+        return np.maximum(self.frame_of[np.asarray(pages)], 0)
+
+    def slots_in(self, group: Group, slots: Ints) -> Ints:
+        """Where slots are in a group. They are negative where they were, and where the page has no frame."""
+        return self.frame_slots(slots) if group.framed else slots
+
+    def frame_slots(self, slots: Ints) -> Ints:
+        frames = np.where(slots < 0, -1, self.frame_of[slots // self.page_size])
+        return np.where(frames < 0, -1, frames * self.page_size + slots % self.page_size).astype(np.int32)
+
+    def batch(
+        self, positions: Sequence[Ints], tables: Sequence[Sequence[int] | Ints], by_slot: bool = False
+    ) -> PagedBatch:
+        """Describe a step. `by_slot`, the tables list single slots, and so can leave any token out."""
+        batch = PagedBatch.build(positions, tables, self.upload)
+        if by_slot:  # with no row counted as a decode, one compiled kernel serves every probe
+            batch = replace(batch, decodes=0)
+        if not self.split:
+            return batch
+        frames = [self.frame_slots(np.asarray(one)).clip(0) if by_slot else self.frames_of(one) for one in tables]
+        slots = [slots_of(*pair, 1 if by_slot else self.page_size) for pair in zip(frames, positions, strict=True)]
+        framed = replace(PagedBatch.build(positions, frames, self.upload), decodes=batch.decodes)
+        return FramedBatch(**vars(batch), framed=framed, frame_slots=self.upload(np.concatenate(slots)))
 
     def attend(
         self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor, batch: PagedBatch, slots: Tensor
     ) -> Tensor:
         """Write k and v to their slots, and then attend. With `angles`, a cosine and a sine, RoPE is applied first."""
-        planes = self._planes[layer.number]
+        group, planes = self._homes[layer.number]
+        if group.framed and isinstance(batch, FramedBatch):
+            batch, slots = batch.framed, batch.frame_slots
         if angles:
             q = self.ops.rope_write(q, k, v, *angles, *planes, slots)
-        else:
+        elif not self._shares_kv[layer.number]:
             self.ops.kv_write(k, v, *planes, slots)
-        return self.ops.paged_attention(q, *planes, batch, **layer.options)[0]
+        return self.ops.paged_attention(q, *planes, batch, sinks=layer.sinks, **layer.options)[0]
 
     def attend_with_lse(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, by_slot: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Like `attend`, and also returns the log of each row's softmax sum, which `attention_mass` needs."""
-        self.ops.kv_write(k, v, *self._planes[layer.number], slots)
-        out, lse = self.ops.paged_attention(q, *self._planes[layer.number], batch, return_lse=True, **layer.options)
+        planes = self._slot_planes(layer) if by_slot else self.planes(layer)
+        if self.group_of(layer).framed and isinstance(batch, FramedBatch):
+            batch, slots = batch.framed, batch.frame_slots
+        if not self._shares_kv[layer.number]:
+            self.ops.kv_write(k, v, *planes, slots)
+        out, lse = self.ops.paged_attention(q, *planes, batch, return_lse=True, sinks=layer.sinks, **layer.options)
         assert lse is not None
         return out, lse
 
-    def attend_by_slot(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, return_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Like `attend`, for a batch whose page table lists single slots, and so can leave any token out."""
-        planes = self._slot_planes(layer)
-        self.ops.kv_write(k, v, *planes, slots)
-        return self.ops.paged_attention(q, *planes, batch, return_lse=return_lse, **layer.options)
-
     def attention_mass(self, layer: LayerSpec, q: Tensor, lse: Tensor, batch: PagedBatch) -> Tensor:
         """[kv_heads, slots]: the attention that each slot in the batch's table gets from these queries."""
-        return self.ops.attention_mass(q, self._slot_planes(layer)[0], lse, batch, **layer.options)
+        if self.group_of(layer).framed and isinstance(batch, FramedBatch):
+            batch = batch.framed
+        k, v = self._slot_planes(layer)
+        return self.ops.attention_mass(q, k, lse, batch, v=v, **layer.options)
 
-    def deviation(self, layer: LayerSpec, v: Tensor, slots: Tensor, cosine: bool = False) -> Tensor:
+    def deviation(self, layer: LayerSpec, v: Tensor, slots: Ints, cosine: bool = False) -> Tensor:
         """[rows]: how far each row of values is from the one stored in its slot."""
-        return self.ops.deviation(v, self._planes[layer.number][1], slots, cosine=cosine)
+        group, (_, values) = self._homes[layer.number]
+        return self.ops.deviation(v, values, self.upload(self.slots_in(group, slots)), cosine=cosine)
 
     def copy(self, read: Ints, write: Ints, shifts: Ints | None = None, long_rope: bool = False) -> None:
         """Copy tokens from slot to slot in every layer, with their keys turned on by `shifts` positions."""
-        source, target, *distances = self.upload(np.stack([read, write] if shifts is None else [read, write, shifts]))
-        rotation = self.frequencies[long_rope].rotation(*distances) if distances else None
-        self.ops.paged_gather(self.pages, source, self.pages, target, rotation)
+        for group in self.groups:
+            table = np.stack(
+                [self.slots_in(group, read), self.slots_in(group, write), *([] if shifts is None else [shifts])]
+            )
+            source, target, *distances = self.upload(table)
+            rotation = group.frequencies[long_rope].rotation(*distances) if distances else None
+            self.ops.paged_gather(group.pages, source, group.pages, target, rotation)
 
-    def as_rows(self, buffer: Tensor, count: int, layers: int | None = None) -> tuple[Tensor, Tensor]:
-        """View bytes that hold one token after another as pages and slots, for the paged gather."""
-        shape = torch.Size((count, 1, layers or len(self.pages), 2, *self.pages.shape[4:]))
-        rows = buffer[: shape.numel() * self.pages.itemsize].view(self.pages.dtype).view(shape)
-        return rows.permute(2, 3, 0, 1, 4, 5), torch.arange(count, dtype=torch.int32, device=self.spec.device)
+    def _split(self, blocks: int) -> Split | None:
+        spec = self.spec
+        reaches = [(layer, reach) for layer in spec.stored_layers if (reach := spec.reach_of(layer))]
+        reach = max((reach for _, reach in reaches), default=spec.context_length)
+        if not self._chunk_size or reach >= spec.context_length:
+            return None
+        frame_bytes = self.page_size * sum(token_bytes(layer, spec.dtype) for layer, _ in reaches)
+        return Split.of(blocks, reach, self.page_bytes - frame_bytes, frame_bytes, self.page_size, self._chunk_size)
 
     def _slot_planes(self, layer: LayerSpec) -> list[Tensor]:
-        return [plane.flatten(0, 1)[:, None] for plane in self._planes[layer.number]]
+        return [plane.flatten(0, 1)[:, None] for plane in self.planes(layer)]

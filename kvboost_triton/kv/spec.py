@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+
+from kvboost_triton.ops import ExpertsShape
 
 
 class UnsupportedModel(ValueError):
@@ -26,12 +28,27 @@ class LayerSpec(NamedTuple):
     softcap: float | None
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # of what is stored: a latent layer keeps one head's first half as its keys, and the rest as values
+    chunk: int | None = None  # a query sees only its own chunk of so many positions
+    sinks: Tensor | None = None  # a logit for each head. It is empty in a `ModelSpec`, which holds no weights
+    latent: int = 0  # MLA: so many last channels of a key are its value
+    source: int | None = None  # the earlier layer whose keys and values it reads. Only a `ModelSpec` knows that
+
+    @property
+    def reach(self) -> int | None:
+        """The most positions that a query sees, if there is a limit."""
+        return self.window or self.chunk
 
     @property
     def options(self) -> dict[str, Any]:
-        """The attention kernels' keywords."""
-        return {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        """The keywords that the attention kernels share."""
+        return {
+            "scale": self.scale,
+            "window": self.window,
+            "softcap": self.softcap,
+            "chunk": self.chunk,
+            "latent": self.latent,
+        }
 
 
 Attend = Callable[[LayerSpec, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]
@@ -48,14 +65,35 @@ class ModelSpec:
     context_length: int
     long_above: int | None  # the length past which a sequence uses longrope's long factors
     layers: tuple[LayerSpec, ...]
-    # [layers, half]: RoPE's frequencies, by whether the long factors are in use. All zero unless `moves_keys`.
-    frequencies: Mapping[bool, np.ndarray]
+    # Each layer's RoPE frequencies, by whether the long factors are in use. All zero unless `moves_keys`.
+    frequencies: Mapping[bool, Sequence[np.ndarray]]
     moves_keys: bool = False  # whether cached keys can be turned to another position
+    interleaved: bool = False  # whether RoPE pairs neighbouring channels, and not the two halves
+    experts: tuple[ExpertsShape, ...] = ()  # of the layers that the engine computes itself
     max_step_rows: int | None = None  # the most prompt tokens in a step that the memory plan has room for
     streams_layers: bool = False
     free_rows: int = 0  # a step of up to so many rows takes no longer than streaming its layers does
     copies_weights: bool = False  # the plan has put copies on the host, which do not follow the caller's changes
     capturable: bool = False  # whether its steps can be CUDA graphs
+
+    @property
+    def stored_layers(self) -> list[LayerSpec]:
+        """Those with keys and values of their own."""
+        return [layer for layer in self.layers if layer.source is None]
+
+    @property
+    def undoes_rope(self) -> bool:
+        """Whether keys are quantised as at position 0. This is part of the disk format, and of the model's identity."""
+        pairs = {
+            (layer.head_size, len(table)) for layer, table in zip(self.layers, self.frequencies[False], strict=True)
+        }
+        is_plain = len(dict(pairs)) == len(pairs) and not any(layer.latent for layer in self.layers)
+        return self.moves_keys and is_plain and not self.interleaved
+
+    def reach_of(self, stored: LayerSpec) -> int | None:
+        """How far back any layer reads a stored layer's keys, if there is a limit."""
+        reaches = [layer.reach or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
+        return max(reaches) if all(reaches) else None
 
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above

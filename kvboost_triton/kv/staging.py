@@ -16,9 +16,9 @@ BUFFER_BYTES = 32 << 20
 class Staging:
     """Hands out the two buffers in turn: while one is copied, the kernels work on the other."""
 
-    def __init__(self, device: torch.device, least_bytes: int, multiple: int) -> None:
+    def __init__(self, device: torch.device, least_bytes: int) -> None:
         self.streams = devices.Streams(device)
-        size = -(-max(BUFFER_BYTES, least_bytes) // multiple) * multiple
+        size = max(BUFFER_BYTES, least_bytes)
         with torch.inference_mode(False):
             buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2)]
         for buffer in buffers:
@@ -26,9 +26,9 @@ class Staging:
         # Each with the event after which it is free.
         self._ring = deque((buffer, self.streams.computed()) for buffer in buffers)
 
-    def inward(self, views: Iterable[Tensor], unit: int) -> Iterator[tuple[Tensor, slice]]:
+    def inward(self, views: Iterable[Tensor], unit: int, multiple: int = 1) -> Iterator[tuple[Tensor, slice]]:
         """Yields a buffer that holds the next bytes of `views`, and which units those are. Use it before the next."""
-        for pieces, units in self._loads(views, unit):
+        for pieces, units in self._loads(views, unit, multiple):
             buffer, free = self._ring[0]
             try:
                 self.streams.copies_wait(free)
@@ -39,9 +39,9 @@ class Staging:
             finally:
                 self._turn(self.streams.computed())
 
-    def outward(self, views: Iterable[Tensor], unit: int) -> Iterator[tuple[Tensor, slice]]:
+    def outward(self, views: Iterable[Tensor], unit: int, multiple: int = 1) -> Iterator[tuple[Tensor, slice]]:
         """Yields a buffer to fill with the next bytes of `views`, and which units those are."""
-        for pieces, units in self._loads(views, unit):
+        for pieces, units in self._loads(views, unit, multiple):
             buffer, free = self._ring[0]
             self.streams.compute_waits(free)
             try:
@@ -58,9 +58,9 @@ class Staging:
     def _turn(self, free: devices.Event) -> None:
         self._ring.append((self._ring.popleft()[0], free))
 
-    def _loads(self, views: Iterable[Tensor], unit: int) -> Iterator[tuple[list[Tensor], slice]]:
-        """Cut the views into as many whole units at a time as a buffer holds."""
-        capacity = len(self._ring[0][0]) // unit * unit
+    def _loads(self, views: Iterable[Tensor], unit: int, multiple: int) -> Iterator[tuple[list[Tensor], slice]]:
+        """Cut the views into as many whole units at a time as a buffer holds, in a multiple of `multiple`."""
+        capacity = len(self._ring[0][0]) // (unit * multiple) * unit * multiple
         pieces, filled, done = list[Tensor](), 0, 0
         for view in views:
             while len(view):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints
+from kvboost_triton.kv.groups import as_pages
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.packing import GROUP, Parcel, cut
-from kvboost_triton.rotation import Frequencies
+from kvboost_triton.rotation import Rotation
 
 
 class _Gathered:
@@ -38,6 +40,7 @@ class Transfer:
 
     def __init__(self, pool: KVPool) -> None:
         self._pool, self.layout, self.device = pool, pool.layout, pool.spec.device
+        self._undoes_rope = pool.spec.undoes_rope
 
     def save(self, parcels: Sequence[Parcel]) -> devices.Event:
         """Start copying parcels out. Their pages may be reused at once, and their bytes read after `wait`."""
@@ -55,37 +58,53 @@ class Transfer:
         self._carry(parcels, outward=False)
 
     def _carry(self, parcels: Sequence[Parcel], outward: bool) -> None:
-        for long_rope, frequencies in self._pool.frequencies.items():
+        for long_rope in self._pool.spec.frequencies:
             rows, blocks = self._gather([parcel for parcel in parcels if parcel.long_rope == long_rope])
             if rows.views:
-                self._carry_rows(rows, frequencies, outward)
+                self._carry_rows(rows, long_rope, outward)
             if blocks.views:
-                self._carry_blocks(blocks, frequencies, outward)
+                self._carry_blocks(blocks, long_rope, outward)
 
-    def _carry_rows(self, rows: _Gathered, frequencies: Frequencies, outward: bool) -> None:
-        pool, table = self._pool, rows.table()
-        stage, (slots, shifts) = pool.staging.outward if outward else pool.staging.inward, pool.upload(table)
-        for buffer, tokens in stage(rows.views, self.layout.row_bytes):
-            staged = pool.as_rows(buffer, tokens.stop - tokens.start)
-            if outward:
-                pool.ops.paged_gather(pool.pages, slots[tokens], *staged)
-            else:
-                rotation = frequencies.rotation(shifts[tokens]) if table[1, tokens].any() else None
-                pool.ops.paged_gather(*staged, pool.pages, slots[tokens], rotation)
-
-    def _carry_blocks(self, blocks: _Gathered, frequencies: Frequencies, outward: bool) -> None:
-        pool, (bits, _, block_bytes) = self._pool, self.layout
+    def _carry_rows(self, rows: _Gathered, long_rope: bool, outward: bool) -> None:
+        pool, (all_slots, all_shifts) = self._pool, rows.table()
         stage = pool.staging.outward if outward else pool.staging.inward
-        slots, positions = pool.upload(blocks.table()).unflatten(1, (-1, GROUP))
-        for buffer, staged in stage(blocks.views, block_bytes):
-            count = staged.stop - staged.start
-            packed = buffer[: count * block_bytes].view(count, len(pool.pages), pool.pages.shape[4], -1)
-            # RoPE would smear a channel's range across the tokens, so keys are packed as at position 0.
-            rotation = frequencies.rotation(positions[staged].flatten() * (-1 if outward else 1))
-            if outward:
-                pool.ops.quantise(pool.pages, slots[staged].flatten(), packed, rotation, bits)
-            else:
-                pool.ops.dequantise(packed, pool.pages, slots[staged].flatten(), rotation, bits)
+        for buffer, tokens in stage(rows.views, self.layout.row_bytes):
+            count, shifts = tokens.stop - tokens.start, all_shifts[tokens]
+            for group in pool.groups:
+                slots = pool.slots_in(group, all_slots[tokens])
+                if not len(wanted := np.flatnonzero(slots >= 0)):  # they are all behind the window
+                    continue
+                staged, paged, turns = pool.upload(np.stack([wanted, slots[wanted], shifts[wanted]], dtype=np.int32))
+                if outward:
+                    group.rows.write(buffer, count, functools.partial(self._gather_rows, group.pages, paged, staged))
+                else:
+                    rotation = group.frequencies[long_rope].rotation(turns) if shifts.any() else None
+                    source = as_pages(group.rows.read(buffer, count), group.pages)
+                    pool.ops.paged_gather(source, staged, group.pages, paged, rotation)
+
+    def _gather_rows(self, pages: Tensor, paged: Tensor, staged: Tensor, rows: Tensor) -> None:
+        self._pool.ops.paged_gather(pages, paged, as_pages(rows, pages), staged)
+
+    def _carry_blocks(self, blocks: _Gathered, long_rope: bool, outward: bool) -> None:
+        pool, (all_slots, all_turns) = self._pool, blocks.table().reshape(2, -1, GROUP)
+        stage = pool.staging.outward if outward else pool.staging.inward
+        for buffer, staged in stage(blocks.views, self.layout.block_bytes):
+            count, turns = staged.stop - staged.start, all_turns[staged].ravel() * (-1 if outward else 1)
+            for group in pool.groups:
+                slots, distances = pool.upload(np.stack([pool.slots_in(group, all_slots[staged].ravel()), turns]))
+                rotation = group.frequencies[long_rope].rotation(distances)
+                convert = functools.partial(self._convert_blocks, outward, group.pages, slots, rotation)
+                if outward:
+                    group.blocks.write(buffer, count, convert)
+                else:
+                    convert(group.blocks.read(buffer, count))
+
+    def _convert_blocks(self, outward: bool, pages: Tensor, slots: Tensor, rotation: Rotation, blocks: Tensor) -> None:
+        ops, packed = self._pool.ops, blocks.view(len(slots) // GROUP, len(pages), pages.shape[4], -1)
+        if outward:
+            ops.quantise(pages, slots, packed, rotation, self.layout.bits)
+        else:
+            ops.dequantise(packed, pages, slots, rotation, self.layout.bits)
 
     def _gather(self, parcels: list[Parcel]) -> tuple[_Gathered, _Gathered]:
         """The whole rows and the quantised blocks that hold the wanted tokens, which are neighbours in each parcel."""
@@ -99,5 +118,7 @@ class Transfer:
                 first, end = max(low - whole, 0) // GROUP, -(-(high - whole) // GROUP)
                 tokens = np.arange(whole + first * GROUP, whole + end * GROUP, dtype=np.int32)
                 pieces = cut(views, whole * row_bytes + first * block_bytes, whole * row_bytes + end * block_bytes)
-                blocks.add(pieces, np.where(tokens < high, slots[np.minimum(tokens, high - 1)], -1), position + tokens)
+                # RoPE would smear a channel's range across the tokens, so most models' keys are packed as at position 0.
+                turns = position + tokens if self._undoes_rope else np.full_like(tokens, shift)
+                blocks.add(pieces, np.where(tokens < high, slots[np.minimum(tokens, high - 1)], -1), turns)
         return rows, blocks

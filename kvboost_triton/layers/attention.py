@@ -5,14 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from kvboost_triton.kv.spec import Attend, LayerSpec
+from kvboost_triton.layers import latent
 
-NAME = "kvboost_triton_engine"
+NAME, FORM = "kvboost_triton_engine", "kvboost_form"
+
+
+class Temperature(NamedTuple):
+    """Llama 4 sharpens the attention of its layers without RoPE, by a step every `every` positions."""
+
+    every: int
+    strength: float
+
+    def of(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        return (((positions + 1) // self.every).log1p() * self.strength + 1).to(dtype)[:, None, None]
+
+
+class Form(NamedTuple):
+    chunk: int | None = None
+    temperature: Temperature | None = None
+    is_latent: bool = False
+
+
+_PLAIN = Form()
 
 
 class StopForward(Exception):
@@ -25,6 +46,8 @@ class ForwardPass:
 
     attend: Attend
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
+    positions: Tensor  # [rows]
+    live: Tensor  # [rows], negative where a row is only padding
     attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then its cos and sin
     angles: list[Tensor] = field(default_factory=list)  # those that the current layer has left to us
     products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
@@ -52,18 +75,38 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or others.get("s_aux") is not None:
-        raise NotImplementedError("its attention has a mask or learned sinks of its own")
+    if attention_mask is not None:
+        raise NotImplementedError("its attention has a mask of its own")
     q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
     number: Any = module.layer_idx
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
-    layer, forward_pass = LayerSpec(number, scale, sliding_window, softcap, heads, *k.shape[1:]), current_pass()
+    form, forward_pass = vars(module).get(FORM, _PLAIN), current_pass()
+    layer = LayerSpec(number, scale, sliding_window, softcap, heads, *k.shape[1:], form.chunk, others.get("s_aux"))
+    if form.temperature:
+        q = q * form.temperature.of(forward_pass.positions, q.dtype)
+    if form.is_latent:
+        return latent.attend(module, layer, q, k, v, forward_pass.attend)[None], None
     if forward_pass.angles and forward_pass.attend_unturned:
         cos, sin = (table[0, :, : table.shape[2] // 2] for table in forward_pass.angles)  # the halves are equal
         forward_pass.angles.clear()
         return forward_pass.attend_unturned(layer, q, k, v, cos, sin)[None], None
     return forward_pass.attend(layer, q, k, v)[None], None
+
+
+def install(model: PreTrainedModel) -> None:
+    """Route a model's attention here, and note on each module what transformers does not pass to the function."""
+    config = model.config.get_text_config()
+    config._attn_implementation, kinds = NAME, getattr(config, "layer_types", None) or ()
+    modules: list[Any] = [module for module in model.modules() if getattr(module, "layer_idx", None) is not None]
+    for module in modules:
+        is_chunked = module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
+        temperature = None
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            # The module would take a row's index for its position.
+            temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
+        chunk = config.attention_chunk_size if is_chunked else None
+        vars(module)[FORM] = Form(chunk, temperature, latent.keep_compressed(module))
 
 
 AttentionInterface.register(NAME, _attention)

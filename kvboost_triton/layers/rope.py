@@ -16,10 +16,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.decoder import decoder_of
 
 
 def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
-    parameters = config.rope_parameters
+    parameters = getattr(config, "rope_parameters", None) or {}
     return (
         [parameters] if "rope_type" in parameters else [kind for kind in parameters.values() if isinstance(kind, dict)]
     )
@@ -55,6 +56,8 @@ class PackedRotary(nn.Module):
 
     def __init__(self, rotary: nn.Module, long_above: int | None, device: torch.device) -> None:
         super().__init__()
+        # Some models look these up on the module.
+        self.config, self.rope_type = getattr(rotary, "config", None), getattr(rotary, "rope_type", None)
         self.brief = _frozen(rotary, 0, device)
         self.extended = None if long_above is None else _frozen(rotary, long_above, device)
 
@@ -75,10 +78,8 @@ def install(model: PreTrainedModel, device: torch.device) -> int | None:
     if len(limits) > 1:
         raise UnsupportedModel(model.config, "its layers change RoPE frequencies at different lengths")
     long_above = min(limits, default=None)
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     found = [(name, module) for name, module in decoder.named_modules() if "RotaryEmbedding" in type(module).__name__]
-    if not found:
-        raise UnsupportedModel(model.config, "it has no rotary position embedding (RoPE) module")
     for name, rotary in found:
         decoder.set_submodule(name, PackedRotary(rotary, long_above, device))
     return long_above
@@ -94,9 +95,9 @@ def _frequency_buffers(model: PreTrainedModel, long_rope: bool) -> list[Tensor]:
     ]
 
 
-def half_width(model: PreTrainedModel) -> int:
-    """How many pairs of channels RoPE turns."""
-    return max((len(buffer) for buffer in _frequency_buffers(model, False)), default=1)
+def half_width(model: PreTrainedModel, head_size: int) -> int:
+    """The most pairs of channels that RoPE turns in a head of this size."""
+    return max((len(buffer) for buffer in _frequency_buffers(model, False) if 2 * len(buffer) <= head_size), default=1)
 
 
 def frequencies(model: PreTrainedModel, long_rope: bool) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading import towers
 from kvboost_triton.loading.awq_formats import Scheme, repack
 from kvboost_triton.loading.files import open_safetensors, weight_files
 from kvboost_triton.loading.memory_plan import is_tied
@@ -36,7 +37,15 @@ def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         return None
 
     with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
+        return build(config, dtype)
+
+
+def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """A model for text, with random weights."""
+    if not towers.is_wrapper(config):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    kind, config = towers.model_class(config)
+    return kind._from_config(config, dtype=dtype).eval()
 
 
 def _linears(model: nn.Module) -> Iterator[tuple[str, nn.Linear]]:

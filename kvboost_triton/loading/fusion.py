@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec
-from kvboost_triton.layers import fused
+from kvboost_triton.layers import fused, rope
 from kvboost_triton.layers.fused import ROPE_FUNCTION, Forward, change_forward, deferring_rope
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
@@ -100,6 +100,8 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
 
 def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
     """Move RoPE into the KV write, if every layer's q, k and v come out as before. Returns in how many layers."""
+    if any(layer.latent for layer in spec.layers):
+        return 0
     classes = {module: type(module) for module in model.module.modules() if deferring_rope(type(module).forward)}
     tokens = np.arange(1, 4, dtype=np.int32) * (spec.vocab_size // 4)
     positions = np.minimum([1, 37, 1000], spec.context_length - 1).astype(np.int32)
@@ -135,7 +137,7 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
 def install(model: PackedModel, spec: ModelSpec, ops: Ops) -> Status:
     """Fuse the norms, activations and RoPEs that pass their trials."""
     (counts, causes), ropes = _fuse_modules(model, spec, ops), _fuse_rope(model, spec)
-    if not ropes:
+    if not ropes and rope.frequencies(model.module, False):
         causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
     state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs"
     return Status("fused modules", state, "; ".join(causes))

@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
+from kvboost_triton.layers.decoder import decoder_of
 from kvboost_triton.loading import support
 from kvboost_triton.options import EngineOptions
 
@@ -70,7 +71,7 @@ def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTra
         raise ValueError(f"{file} lacks the tensor {lacking[0]}")
     # transformers passes over a tensor that it has no name for, and does not report it.
     stored = sum(int(tensor.n_elements) for tensor in reader.tensors if tensor.name.startswith("blk."))
-    if (unused := stored - sum(weight.numel() for weight in model.get_decoder().layers.state_dict().values())) > 0:
+    if (unused := stored - sum(weight.numel() for weight in decoder_of(model).layers.state_dict().values())) > 0:
         raise ValueError(f"the layers in {file} hold {unused} weights for which a {config.model_type} model has no use")
     for key, frequencies in model.named_buffers():
         if key.endswith("inv_freq") and "sliding_attention" not in key:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvboost_triton.layers import rope
 from kvboost_triton.model.runner import Runner
 
 _PIECE_BYTES = 64 << 20
+_DROPPED = "digests_of_towers"
 _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
@@ -24,6 +26,15 @@ def _digest(weight: Tensor) -> str:
     for piece in weight.detach().reshape(-1).view(torch.uint8).split(_PIECE_BYTES):
         digest.update(piece.cpu().numpy().data)
     return digest.hexdigest()
+
+
+def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
+    """Let towers that have been taken out of a model count in its identity, as they would in `dtype`."""
+    digests = vars(model)[_DROPPED] = {}
+    for name, tower in towers.items():
+        for key, weight in tower.state_dict(prefix=f"{name}.", keep_vars=True).items():
+            is_cast = isinstance(weight, nn.Parameter) and weight.dtype == model.dtype
+            digests[key] = _digest(weight.to(dtype) if is_cast else weight)
 
 
 def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
@@ -45,12 +56,12 @@ def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
     frequencies = [table.astype(np.float16).tolist() for table in rope.frequencies(module, False)]
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
     layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
-    rest = [layers, frequencies, spec.moves_keys, str(spec.dtype), runner.pool.layout.bits, chunk_size]
+    rest = [layers, frequencies, spec.undoes_rope, str(spec.dtype), runner.pool.layout.bits, chunk_size]
 
     def hash_all() -> bytes:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
             digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
-        facts = [settings.model_type, config, digests, *rest]
+        facts = [settings.model_type, config, digests | vars(module).get(_DROPPED, {}), *rest]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
     return hash_all

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import w4
 from kvboost_triton.kv import staging
+from kvboost_triton.layers import latent
+from kvboost_triton.layers.decoder import decoder_of
+from kvboost_triton.layers.experts import chosen_per_token
 from kvboost_triton.layers.streaming import SLOTS, aligned
 from kvboost_triton.model import graphs
 from kvboost_triton.options import EngineOptions, StreamingConfig
@@ -52,7 +55,7 @@ def _bytes(module: nn.Module, dtype: torch.dtype, itemsize: int) -> int:
 
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
-    layers = getattr(model.get_decoder(), "layers", None)
+    layers = getattr(decoder_of(model), "layers", None)
     return layers if isinstance(layers, nn.ModuleList) else None
 
 
@@ -64,9 +67,28 @@ def is_tied(model: PreTrainedModel) -> bool:
 def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
     """A bound on what a step holds at once for each row: the MLP's three products, and the norms in fp32."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    if experts := getattr(config, "num_experts_per_tok", None):
+    inner = max(inner) if isinstance(inner, list) else inner
+    if experts := chosen_per_token(config):
         inner = max(inner, experts * ((getattr(config, "moe_intermediate_size", None) or inner) + config.hidden_size))
+    if getattr(config, "use_double_wide_mlp", False):
+        inner *= 2
+    inner = max(inner, config.num_attention_heads * (getattr(config, "kv_lora_rank", None) or 0))  # MLA's queries
+    inner += config.num_hidden_layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
     return 4 * inner * itemsize + 24 * config.hidden_size
+
+
+def _kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
+    """How many numbers a decoder layer stores for each token."""
+    modules: list[Any] = list(layer.modules())
+    for module in modules:
+        if latent.is_latent(module):
+            return module.kv_b_proj.in_features + module.qk_rope_head_dim
+        if getattr(module, "is_kv_shared_layer", False):
+            return 0
+        if hasattr(getattr(module, "k_proj", None), "out_features"):
+            return 2 * module.k_proj.out_features
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
 
 
 def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
@@ -95,17 +117,16 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     if layers is None:
         raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
     sizes = [_bytes(layer, model.dtype, itemsize) for layer in layers]
-    table = 0 if is_tied(model) else _bytes(model.get_input_embeddings(), model.dtype, itemsize)
+    stays = is_tied(model) or hasattr(decoder_of(model), "embed_tokens_per_layer")  # which needs the tokens too
+    table = 0 if stays else _bytes(model.get_input_embeddings(), model.dtype, itemsize)
     others = _bytes(model, model.dtype, itemsize) - sum(sizes) - table
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    page_bytes = 2 * len(layers) * options.block_size * kv_heads * head_size * itemsize
+    page_bytes = options.block_size * sum(_kv_width(layer, config) for layer in layers) * itemsize
     context = options.context_length or config.max_position_embeddings
     pages = options.num_blocks or -(-min(POOL_TOKENS, context) // options.block_size)
     scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES
     weights = sum(part.numel() if part.is_floating_point() else 2 * part.nbytes for part in tensors(layers))
 
-    capturable = graphs.obstacle(config, options) is None
+    capturable = graphs.obstacle(model, options) is None
 
     def plan(streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False) -> MemoryPlan:
         moved = sum(sizes[number] for number in streamed)
@@ -149,9 +170,9 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     return best._replace(short=short)
 
 
-def graph_obstacle(config: PreTrainedConfig, options: EngineOptions, plan: MemoryPlan | None) -> str | None:
+def graph_obstacle(model: PreTrainedModel, options: EngineOptions, plan: MemoryPlan | None) -> str | None:
     """Why a model on the Triton kernels runs without graphs; None if it has them."""
-    if (cause := graphs.obstacle(config, options)) or plan is None or plan.graphs:
+    if (cause := graphs.obstacle(model, options)) or plan is None or plan.graphs:
         return cause
     if plan.streamed:
         return "streamed layers are scheduled from the host"

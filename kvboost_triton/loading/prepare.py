@@ -13,6 +13,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import selfcheck
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.layers import experts
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, sharding, sizing, status, support, survey
 from kvboost_triton.loading.memory_plan import MemoryPlan
@@ -41,13 +42,12 @@ def prepare(
     module, device, plan, shared = placed
     with devices.using(device), torch.autocast(device.type, enabled=False):
         model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
+        spec = survey.with_frequencies(model, spec)
         shapes = survey.kernel_shapes(module, spec, options)
         ops = selfcheck.choose(options.backend, device, shapes)
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops)
-        if model_type not in support.TESTED:
-            survey.check_untested(model, KVPool(spec, ops, options.block_size, options.kv_cache_bits), loaded.model)
-        if frequencies := survey.find_frequencies(model, spec):
-            spec = dataclasses.replace(spec, frequencies=frequencies, moves_keys=True)
+        if not support.is_tested(module.config):
+            survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), loaded.model, options.strict)
         if options.context_length:
             if options.context_length > spec.context_length:
                 raise ValueError(f"context_length is {options.context_length}, over the model's {spec.context_length}")
@@ -55,7 +55,9 @@ def prepare(
         why_no_graphs = _why_no_graphs(placed, ops, options)
         spec = dataclasses.replace(_with_plan(spec, plan, options), capturable=why_no_graphs is None)
 
-        pool = KVPool(spec, ops, options.block_size, options.kv_cache_bits)
+        # Other ranks would not know which page has which frame, and a draft model's pool is too small to gain.
+        has_frames = role == "model" and not options.tensor_parallel
+        pool = KVPool(spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_frames else 0)
         pages, ranks = size_pool(placed, pool, options), Ranks(device) if options.tensor_parallel else None
         if ranks:
             pages, moves_keys = ranks.least(pages, spec.moves_keys)
@@ -67,7 +69,7 @@ def prepare(
             sys.exit(0)
         runner.resize(pages)
     statuses = [status.of_kernels(options, device, shapes), status.of_graphs(options, device, why_no_graphs)]
-    statuses += [fused, merged, status.of_layers(options, plan, len(spec.layers))]
+    statuses += [fused, merged, *status.of_experts(module), status.of_layers(options, plan, len(spec.layers))]
     status.announce(f"kvboost-triton: {model_type} {role} on {devices.describe(device)}", statuses)
     return Prepared(runner, plan, statuses)
 
@@ -77,6 +79,7 @@ def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
     for linear in module.modules():
         if isinstance(linear, PackedLinear):
             linear.multiply = ops.awq_matmul
+    experts.use(module, ops.mix_experts)
     merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
     if device.type == "cpu" and module.dtype == torch.float32:
         merging.suit_to_cpu(module)
@@ -86,7 +89,7 @@ def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
 def _why_no_graphs(placed: Placed, ops: Ops, options: EngineOptions) -> str | None:
     if not devices.has_graphs(placed.device):
         return "they need an NVIDIA card"
-    cause = memory_plan.graph_obstacle(placed.module.config.get_text_config(), options, placed.plan)
+    cause = memory_plan.graph_obstacle(placed.module, options, placed.plan)
     return cause or (None if ops.name == "triton" else "they need the Triton kernels")
 
 

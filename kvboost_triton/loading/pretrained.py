@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -22,19 +23,23 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import UnsupportedModel
+from kvboost_triton.layers.experts import chosen_per_token
 from kvboost_triton.loading import (
     awq_checkpoint,
     files,
     generation_defaults,
     gguf_file,
+    identity,
     internlm,
     memory_plan,
     placement,
     sharding,
     support,
+    towers,
 )
 from kvboost_triton.loading.awq_checkpoint import Checkpoint
 from kvboost_triton.loading.awq_formats import scheme_of
+from kvboost_triton.loading.model_types import PLAIN
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
@@ -73,9 +78,9 @@ def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[d
                 raise ValueError(f"ModelOpt checkpoints are not supported, and {path} says that this one is {method}")
         return settings, config, None
     scheme = scheme_of(settings["quantization_config"])
-    if getattr(config, "num_experts_per_tok", None):
+    if chosen_per_token(config.get_text_config()):
         raise UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
-    if config.model_type not in support.TESTED or settings["model_type"] == "internlm2":
+    if config.model_type not in PLAIN or settings["model_type"] == "internlm2":
         raise ValueError(f"4-bit checkpoints of {settings['model_type']} models are not supported")
     vars(config).pop("quantization_config", None)
     return settings, config, scheme
@@ -138,18 +143,32 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
             weights = _read_weights(name, hub)
         model = internlm.as_llama(settings, weights, dtype)
     else:
-        with files.naming_damage(name, hub):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                name,
-                dtype=dtype,
-                trust_remote_code=trusted,
-                output_loading_info=True,
-                generation_config=GenerationConfig(),
-                **hub,
-            )
-        files.check_tensors(name, model, report)
+        model = _read_model(name, config, dtype, options, trusted, hub)
     model.generation_config = generation
     return Loaded(model, tokenizer, source)
+
+
+def _read_model(
+    name: str, config: PreTrainedConfig, dtype: str, options: EngineOptions, trusted: bool, hub: dict[str, Any]
+) -> PreTrainedModel:
+    kind, given = AutoModelForCausalLM, dict[str, Any](trust_remote_code=trusted)
+    if not towers.is_wrapper(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedModel(config, "transformers has no class that generates text with it")
+    if is_wrapper := towers.is_wrapper(config) and not (trusted and hasattr(config, "auto_map")):
+        # The towers' weights are part of the name that stored KV goes by, so they are read where there is any.
+        kind, given["config"] = towers.model_class(config, with_towers=options.has_storage)
+        del given["trust_remote_code"]
+    with files.naming_damage(name, hub):
+        model, report = kind.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, generation_config=GenerationConfig(), **given, **hub
+        )
+    if is_wrapper:
+        if any(map(towers.is_tower_tensor, report["missing_keys"])):
+            towers.strip(model)
+        for field in "missing_keys", "unexpected_keys":
+            report[field] = [key for key in report[field] if not towers.is_tower_tensor(key)]
+    files.check_tensors(name, model, report)
+    return model
 
 
 def _read_weights(name: str, hub: dict[str, Any]) -> dict[str, Tensor]:
@@ -195,6 +214,10 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
     for module in clone.modules():  # a compiled forward is bound to the original
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
+    dropped = towers.strip(clone)
+    if options.has_storage:
+        identity.note_dropped(clone, dropped, dtype)
+    towers.guard_layer_embeddings(clone)
     with devices.using(device), torch.inference_mode(False), torch.no_grad():
         if options.tensor_parallel:
             sharding.shard(clone, device, quantised=source is not None)

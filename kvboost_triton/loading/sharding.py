@@ -16,7 +16,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.loading import support
+from kvboost_triton.layers.experts import chosen_per_token
+from kvboost_triton.loading.model_types import PLAIN
 from kvboost_triton.model.ranks import Ranks, place_in_job
 from kvboost_triton.options import EngineOptions
 
@@ -53,10 +54,10 @@ def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None
     (rank, size), config, planned = place_in_job(), model.config.get_text_config(), list(_planned(model))
     if quantised:
         raise _refuse("4-bit checkpoints")
-    if getattr(config, "num_experts_per_tok", None):
+    if chosen_per_token(config):
         raise _refuse("MoE models")
     whole = next((f"its plan has {name} as {style}" for name, _, style in planned if style not in _AXES), None)
-    if whole or not planned or config.model_type not in support.TESTED:
+    if whole or not planned or config.model_type not in PLAIN:
         raise _refuse(f"{config.model_type} models: {whole or 'there is no tested tp_plan for them'}")
     for name in "num_attention_heads", "num_key_value_heads", "intermediate_size":
         if (count := getattr(config, name, None) or 0) % size:

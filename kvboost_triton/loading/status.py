@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
+from kvboost_triton.layers import experts
 from kvboost_triton.loading.memory_plan import POOL_TOKENS, MemoryPlan
 from kvboost_triton.ops import Shape
 from kvboost_triton.options import EngineOptions
@@ -31,6 +33,13 @@ def of_kernels(options: EngineOptions, device: torch.device, shapes: Iterable[Sh
 def of_graphs(options: EngineOptions, device: torch.device, cause: str | None) -> Status:
     asked = not options.cuda_graphs or options.backend == "torch"
     return Status("CUDA graphs", "off" if cause else "on", cause, asked or not devices.has_graphs(device))
+
+
+def of_experts(model: PreTrainedModel) -> list[Status]:
+    """A row for a model with experts, and none for a dense one."""
+    if cause := experts.obstacle(model):
+        return [Status("experts", "transformers' own", cause)]
+    return [Status("experts", f"{count} layers grouped")] if (count := len(experts.modules_of(model))) else []
 
 
 def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:

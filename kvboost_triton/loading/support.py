@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-from transformers import PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from kvboost_triton.kv.spec import UnsupportedModel
+from kvboost_triton.loading import towers
+from kvboost_triton.loading.model_types import SWEPT, TESTED
 
-TESTED = frozenset(
-    [
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "granite",
-        "internlm2",
-        "internlm3",
-        "llama",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "phi",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "smollm3",
-        "stablelm",
-    ]
-)
 _ALIBI = "ALiBi biases"
 _LEARNED = "learned position embeddings"
-_WITHOUT_ROPE = {
+_OTHER_POSITIONS = {
     "bloom": _ALIBI,
     "mpt": _ALIBI,
     "gpt2": _LEARNED,
@@ -37,22 +18,43 @@ _WITHOUT_ROPE = {
     "gpt_neo": _LEARNED,
     "opt": _LEARNED,
 }
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+NEEDS_ROPE = "the engine needs rotary position embeddings (RoPE) or none, and it uses {}"
+
+
+def _types(config: PreTrainedConfig) -> set[str]:
+    return {config.model_type, config.get_text_config().model_type}
+
+
+def is_tested(config: PreTrainedConfig) -> bool:
+    """Whether the tests hold its family to transformers, so that it needs no trial at load."""
+    return _types(config) <= TESTED
+
+
+def is_accepted(config: PreTrainedConfig) -> bool:
+    """Whether it loads without `strict=False`."""
+    return config.model_type in SWEPT or _types(config) <= TESTED | SWEPT
 
 
 def check_config(config: PreTrainedConfig, strict: bool) -> None:
-    """Refuse what the config alone rules out, before any weights are read."""
+    """Refuse what the config alone rules out, before any weights are read. A trial decides on the rest."""
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise UnsupportedModel(config, "the engine runs decoder-only models")
-    if getattr(text, "alibi", False) or not getattr(text, "rope_parameters", None):
-        other = _ALIBI if getattr(text, "alibi", False) else _WITHOUT_ROPE.get(config.model_type)
-        found = f"it uses {other}" if other else "its config has no rope_parameters"
-        raise UnsupportedModel(config, f"the engine needs rotary position embeddings (RoPE), and {found}")
-    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if other := _ALIBI if getattr(text, "alibi", False) else _OTHER_POSITIONS.get(text.model_type):
+        raise UnsupportedModel(config, NEEDS_ROPE.format(other))
+    if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnsupportedModel(config, f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+    if getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision") or not getattr(
+        text, "is_causal", True
+    ):
         raise UnsupportedModel(config, "its attention is not causal")
-    if strict and config.model_type not in TESTED:
-        raise UnsupportedModel(
-            config, f"the tested architectures are {', '.join(sorted(TESTED))}. Pass strict=False to try it anyway"
-        )
+    if not isinstance(getattr(text, "max_position_embeddings", None), int):
+        raise UnsupportedModel(config, "its config has no max_position_embeddings")
+    if strict and not is_accepted(config) and not hasattr(config, "auto_map"):
+        if towers.is_wrapper(config):
+            kind = towers.model_class(config)[0]
+        elif (kind := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) is None:
+            return
+        if not kind._supports_attention_backend:
+            raise UnsupportedModel(config, "it does not attend through transformers' attention interface")

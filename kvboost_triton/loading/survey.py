@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 
@@ -10,16 +11,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvboost_triton.batch import Ints
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, UnsupportedModel
-from kvboost_triton.layers import rope
+from kvboost_triton.layers import experts, rope
 from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading import support
 from kvboost_triton.loading.memory_plan import tensors
-from kvboost_triton.loading.support import TESTED
 from kvboost_triton.model import forward
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.model.step import Rows
-from kvboost_triton.ops import Shape
+from kvboost_triton.moe import Experts
+from kvboost_triton.ops import ExpertsShape, Shape
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reference.gather import rotate
 from kvboost_triton.rotation import Frequencies
@@ -33,11 +36,12 @@ _TURNED_TOKENS, _TRIAL_LENGTH = 3, 12
 def survey(
     module: PreTrainedModel, device: torch.device, embeds_on_host: bool = False
 ) -> tuple[PackedModel, ModelSpec]:
-    """Take over the engine's copy of a model, and describe it. Its keys do not move until `find_frequencies`."""
+    """Take over the engine's copy of a model, and describe it. Its keys do not move until `with_frequencies`."""
     long_above = rope.install(module, device)
-    model = PackedModel(module, device, embeds_on_host)
+    model, routed = PackedModel(module, device, embeds_on_host), dict[ExpertsShape, None]()
+    experts.install(module, functools.partial(_note_experts, routed))
     layers = _find_layers(model)
-    still = np.zeros((len(layers), min(rope.half_width(module), layers[0].head_size // 2)))
+    still = [np.zeros(rope.half_width(module, layer.head_size)) for layer in layers]
     return model, ModelSpec(
         device=device,
         dtype=module.dtype,
@@ -47,17 +51,31 @@ def survey(
         long_above=long_above,
         layers=layers,
         frequencies=dict.fromkeys([False, long_above is not None], still),
+        experts=tuple(routed),
     )
+
+
+def _note_experts(
+    shapes: dict[ExpertsShape, None], x: Tensor, chosen: Tensor, shares: Tensor, weights: Experts, live: Tensor
+) -> Tensor:
+    """Stands in for the experts until the kernels have been chosen."""
+    count, hidden, inner = weights.down.shape
+    form = weights.activation, weights.up_bias is not None, weights.up.stride(2) != 1, shares.dtype
+    shapes[ExpertsShape(count, chosen.shape[1], hidden, inner, *form)] = None
+    return torch.zeros_like(x)
 
 
 def _find_layers(model: PackedModel) -> tuple[LayerSpec, ...]:
     """Pass one token through the model, to see how each layer really attends."""
     layers, config, dtype = list[LayerSpec](), model.module.config.get_text_config(), model.module.dtype
+    given: list[tuple[Tensor, Tensor]] = []
 
     def record(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if v.shape != k.shape or not q.dtype == k.dtype == v.dtype == dtype:
             raise NotImplementedError("its queries, keys and values differ in head size or dtype")
-        layers.append(layer)
+        source = next((number for number, pair in enumerate(given) if all(map(_is_same, pair, (k, v)))), None)
+        given.append((k, v))
+        layers.append(layer._replace(source=source, sinks=None if layer.sinks is None else torch.empty(0)))
         return torch.zeros_like(q)
 
     refuse = functools.partial(UnsupportedModel, model.module.config)
@@ -65,64 +83,87 @@ def _find_layers(model: PackedModel) -> tuple[LayerSpec, ...]:
         model.trial(record, *np.zeros((2, 1), dtype=np.int32))
     except NotImplementedError as error:
         raise refuse(str(error)) from error
-    except (AttributeError, TypeError, KeyError, IndexError) as error:
+    except (AttributeError, TypeError, KeyError, IndexError, ValueError) as error:
         raise refuse(f"a trial step raised {error!r}") from error
     if [layer.number for layer in layers] != list(range(config.num_hidden_layers)):
         raise refuse("not every layer attends once, through transformers' attention interface")
-    if len({(layer.heads, layer.kv_heads, layer.head_size) for layer in layers}) > 1:
-        raise refuse("its layers differ in their numbers or sizes of heads")
     kinds = getattr(config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and config.model_type not in TESTED and not any(layer.window for layer in layers):
+    if slides and not support.is_tested(config) and not any(layer.window for layer in layers):
         raise refuse("its sliding window exists only in the attention mask")
     return tuple(layers)
 
 
-def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptions) -> set[Shape]:
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage() and first.storage_offset() == second.storage_offset()
+
+
+def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptions) -> list[Shape]:
     """The shapes for which the model will launch the kernels."""
     packed = [linear for linear in module.modules() if isinstance(linear, PackedLinear)]
     linears = tuple(sorted({(linear.in_features, len(linear.scales), linear.bias is not None) for linear in packed}))
-    rest = spec.frequencies[False].shape[1], options.kv_cache_bits, linears
-    return {
-        Shape(spec.dtype, layer.heads, layer.kv_heads, layer.head_size, options.block_size, layer.softcap, *rest)
-        for layer in spec.layers
+    first, *others = {
+        Shape(
+            spec.dtype,
+            layer.heads,
+            layer.kv_heads,
+            layer.head_size,
+            options.block_size,
+            layer.softcap,
+            half=len(frequencies),
+            bits=options.kv_cache_bits,
+            sinks=layer.sinks is not None,
+            chunked=layer.chunk is not None,
+            latent=layer.latent,
+            interleaved=spec.interleaved,
+        ): None
+        for layer, frequencies in zip(spec.layers, spec.frequencies[False], strict=True)
     }
+    return [first._replace(linears=linears, experts=spec.experts), *others]
 
 
-def find_frequencies(model: PackedModel, spec: ModelSpec) -> dict[bool, np.ndarray] | None:
-    """Each layer's RoPE frequencies; None unless a shift in position turns all keys and leaves the values alone."""
-    found = {}
-    for long_rope in spec.frequencies:
-        layers = _fit_frequencies(model, spec, long_rope)
-        if len(layers) < len(spec.layers):
-            warnings.warn(
-                f"the keys of layer {len(layers)} cannot be re-rotated to another position, "
-                "so only exact prefixes will be reused",
-                stacklevel=2,
-            )
-            return None
-        found[long_rope] = np.array(layers)
-    return found
+def with_frequencies(model: PackedModel, spec: ModelSpec) -> ModelSpec:
+    """Add each layer's RoPE frequencies, if a shift in position turns all keys and leaves the values alone."""
+    seen, fitted = {regime: _at_several_positions(model, spec, regime) for regime in spec.frequencies}, 0
+    for interleaved in False, True:
+        found = {regime: _fit_frequencies(model, spec, regime, interleaved, *trial) for regime, trial in seen.items()}
+        if (fitted := max(fitted, min(map(len, found.values())))) == len(spec.layers):
+            return dataclasses.replace(spec, frequencies=found, moves_keys=True, interleaved=interleaved)
+    if not rope.frequencies(model.module, False):
+        raise UnsupportedModel(model.module.config, support.NEEDS_ROPE.format("positions in another way"))
+    warnings.warn(
+        f"the keys of layer {fitted} cannot be re-rotated to another position, so only exact prefixes will be reused",
+        stacklevel=2,
+    )
+    return spec
 
 
-def _fit_frequencies(model: PackedModel, spec: ModelSpec, long_rope: bool) -> list[np.ndarray]:
-    """Each layer's frequencies, up to the first layer that none of the model's fit."""
-    count, half = _TURNED_TOKENS, spec.frequencies[long_rope].shape[1]
+def _at_several_positions(model: PackedModel, spec: ModelSpec, long_rope: bool) -> tuple[Ints, list[Tensor]]:
+    """Some positions, and each layer's keys and values for the same few tokens at them."""
+    count = _TURNED_TOKENS
     shifts = np.minimum([0, 1, 37, 1000], spec.context_length - 1).astype(np.int32).repeat(count)
     tokens = np.resize(np.arange(1, count + 1, dtype=np.int32) * (spec.vocab_size // (count + 1)), len(shifts))
     seen: list[Tensor] = []
 
     def record(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         seen.append(torch.stack([k, v]).cpu().double())
-        return v.repeat_interleave(layer.heads // layer.kv_heads, dim=1)  # each token sees only itself
+        values = torch.cat([k, v], dim=2) if layer.latent else v
+        return values.repeat_interleave(layer.heads // layer.kv_heads, dim=1)  # each token sees only itself
 
     model.trial(record, tokens, shifts, long_rope)
-    candidates = [held for held in rope.frequencies(model.module, long_rope) if len(held) == half] + [np.zeros(half)]
-    turns = [Frequencies([candidate]).rotation(torch.from_numpy(shifts)).turns[:, 0] for candidate in candidates]
-    layers = []
-    for kv in seen:
-        keys, values = kv[:, :count].repeat(1, len(shifts) // count, 1, 1)
-        errors = [float((rotate(keys, turn) - kv[0]).norm()) for turn in turns]
+    return shifts, seen
+
+
+def _fit_frequencies(
+    model: PackedModel, spec: ModelSpec, long_rope: bool, interleaved: bool, shifts: Ints, seen: list[Tensor]
+) -> list[np.ndarray]:
+    """Each layer's frequencies, up to the first layer that none of the model's fit."""
+    held, layers = {table.tobytes(): table for table in rope.frequencies(model.module, long_rope)}, []
+    for kv, still in zip(seen, spec.frequencies[long_rope], strict=True):
+        candidates = [table for table in held.values() if len(table) <= len(still)] + [still]
+        turns = [Frequencies([candidate]).rotation(torch.from_numpy(shifts)).turns[:, 0] for candidate in candidates]
+        keys, values = kv[:, :_TURNED_TOKENS].repeat(1, len(shifts) // _TURNED_TOKENS, 1, 1)
+        errors = [float((rotate(keys, turn, interleaved) - kv[0]).norm()) for turn in turns]
         limits = _KEY_TOLERANCE[spec.dtype] * kv.flatten(1).norm(dim=1)
         if not (min(errors) <= limits[0] and (values - kv[1]).norm() <= limits[1]):
             break
@@ -131,7 +172,7 @@ def _fit_frequencies(model: PackedModel, spec: ModelSpec, long_rope: bool) -> li
 
 
 @torch.inference_mode()
-def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel) -> None:
+def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, strict: bool) -> None:
     """Refuse an untested architecture unless two packed steps of two sequences match its own forward pass."""
     tokens = np.random.default_rng(0).integers(pool.spec.vocab_size, size=(2, _TRIAL_LENGTH), dtype=np.int32)
     pages = np.arange(2 * -(-_TRIAL_LENGTH // pool.page_size)).reshape(2, -1)
@@ -149,6 +190,13 @@ def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel) 
     tolerance = max(_LOGIT_TOLERANCE[pool.spec.dtype], _LOGIT_TOLERANCE.get(original.dtype, 0))
     if not (ours - theirs).std() <= tolerance * theirs.std():
         raise UnsupportedModel(original.config, "on paged attention its logits differ from its own forward pass")
+    if support.is_accepted(original.config):
+        return
+    if strict:
+        raise UnsupportedModel(
+            original.config,
+            "it is not a tested architecture. It has passed a short trial, so strict=False will load it",
+        )
     warnings.warn(
         f"{original.config.model_type} is not a tested architecture. It passed a short trial; "
         "compare some real outputs with transformers' before relying on it",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch, slots_of
+from kvboost_triton.batch import slots_of
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.model import forward
@@ -23,8 +23,8 @@ def measure(
     inputs, batch, _ = forward.pack(model, pool, [rows])
     assert batch is not None
     table = slots_of(rows.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
-    askers = PagedBatch.build([rows.positions[-probe.asking :]], [table], pool.upload)
-    sampled, stored = pool.upload(np.stack([probe.sampled, np.where(probe.sampled < 0, -1, table[rows.positions])]))
+    askers = pool.batch([rows.positions[-probe.asking :]], [table], by_slot=True)
+    sampled, stored = pool.upload(probe.sampled), np.where(probe.sampled < 0, -1, table[rows.positions])
     drifts, masses = list[Tensor](), list[Tensor]()
 
     def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import Attend, LayerSpec
 from kvboost_triton.layers import attention
 from kvboost_triton.layers.attention import ForwardPass
+from kvboost_triton.layers.decoder import decoder_of
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 
@@ -38,10 +39,10 @@ class PackedModel:
         self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
         self._adapter: Adapter | None = None
         self._adapter_hooks: list[RemovableHandle] = []
-        module.config.get_text_config()._attn_implementation = attention.NAME
+        attention.install(module)
         # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
         hidden = self._hidden = list[Tensor]()
-        module.get_decoder().register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
+        decoder_of(module).register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
 
     def use(self, adapter: Adapter | None) -> None:
         """Apply an adapter in the passes to come."""
@@ -86,7 +87,7 @@ class PackedModel:
         flat = np.concatenate([tokens, positions, np.full_like(tokens, long_rope), np.full_like(tokens, -1)])
         inputs = self.inputs(flat, len(tokens))
         with contextlib.suppress(attention.StopForward):
-            self.run(ForwardPass(attend, inputs.long_rows, attend_unturned), inputs)
+            self.run(ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_unturned), inputs)
 
 
 def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Inputs, PagedBatch | None, Overflows]:
@@ -94,7 +95,7 @@ def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Input
     inputs = model.inputs(flatten(parts, pool.page_size), sum(len(part.tokens) for part in parts))
     pooled, batch = [part for part in parts if not part.overflow], None
     if pooled:
-        batch = PagedBatch.build([part.positions for part in pooled], [part.pages for part in pooled], pool.upload)
+        batch = pool.batch([part.positions for part in pooled], [part.pages for part in pooled])
     overflows = [
         (part.overflow.attention(part.positions, part.pages), len(part.tokens)) for part in parts if part.overflow
     ]
@@ -118,5 +119,6 @@ def compute(
         shares = zip(*(tensor.split([rows for _, rows in groups]) for tensor in (q, k, v)), strict=True)
         return torch.cat([attend_group(layer, *share) for (attend_group, _), share in zip(groups, shares, strict=True)])
 
-    logits, finite = model.run(ForwardPass(attend, inputs.long_rows, None if overflows else attend), inputs)
+    live, unturned = (inputs.positions, None) if overflows else (inputs.slots, attend)
+    logits, finite = model.run(ForwardPass(attend, inputs.long_rows, inputs.positions, live, unturned), inputs)
     return StepOutput(logits, norms[0].where(finite, torch.nan))

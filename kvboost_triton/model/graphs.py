@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Extent, Ints, PagedBatch, page_table
 from kvboost_triton.complaints import Complaints
-from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.kv.pool import FramedBatch, KVPool
+from kvboost_triton.layers import experts
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
 from kvboost_triton.options import EngineOptions
 
@@ -43,7 +44,7 @@ def padded_count(count: int) -> int:
     return _up(min(count, COUNTS[-1]), COUNTS)
 
 
-def obstacle(config: PreTrainedConfig, options: EngineOptions) -> str | None:
+def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
     """What in the options or the model rules graphs out, on any card; None if nothing does."""
     if not options.cuda_graphs:
         return "cuda_graphs is off"
@@ -51,9 +52,8 @@ def obstacle(config: PreTrainedConfig, options: EngineOptions) -> str | None:
         return "they need the Triton kernels"
     if options.tensor_parallel:
         return "under tensor_parallel, a capture that failed on one rank would leave the others waiting"
-    if getattr(config, "num_experts_per_tok", None):
-        return "transformers' MoE experts take decisions on the host"
-    return None
+    cause = experts.obstacle(model)
+    return cause and f"transformers' own experts take decisions on the host, and {cause}"
 
 
 def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
@@ -71,13 +71,15 @@ def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
 class Graphs:
     """One graph for each bucket. All share their inputs, outputs and memory pool, so any may follow any other."""
 
-    def __init__(self, spec: ModelSpec, page_size: int, max_sequences: int, embed: Embed | None = None) -> None:
+    def __init__(self, pool: KVPool, max_sequences: int, embed: Embed | None = None) -> None:
+        spec, page_size = pool.spec, pool.page_size
         self.replayed = False  # the latest step
-        self._device, self._page_size, self._embed = spec.device, page_size, embed
-        sequences = padded_count(max_sequences) + 1
+        self._pool, self._device, self._embed = pool, spec.device, embed
+        tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of frames
+        size = tables, padded_count(max_sequences) + 1, -(-spec.context_length // page_size)
         with torch.inference_mode(False):
-            self._flat = torch.zeros(6 * ROWS[-1] + 2, dtype=torch.int32, device=spec.device)
-            self._table = self._flat.new_zeros((sequences, -(-spec.context_length // page_size)))
+            self._flat = torch.zeros(7 * ROWS[-1] + 2, dtype=torch.int32, device=spec.device)
+            self._tables = self._flat.new_zeros(size)
             self._embedded = embed(np.zeros(ROWS[-1], dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._failures, self._complain = 0, Complaints()
@@ -92,7 +94,7 @@ class Graphs:
         """Replay or capture the step's graph. Returns None for a step that has to run eagerly."""
         bucket = None if self._failures >= TRIES else bucket_of(parts, adapter)
         self.replayed = bucket in self._graphs
-        if bucket is None or bucket.sequences > len(self._table):
+        if bucket is None or bucket.sequences > self._tables.shape[1]:
             return None
         self.load(parts, bucket)
         rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
@@ -112,30 +114,37 @@ class Graphs:
 
     def load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
         """Fill the graphs' inputs. Padding rows stand at position 0 of the first sequence, and write nothing."""
-        flat = flatten(parts, self._page_size, bucket.rows, bucket.keep)
+        flat = flatten(parts, self._pool.page_size, bucket.rows, bucket.keep)
         if bucket.decodes:
             starts = np.arange(bucket.sequences + 1, dtype=np.int32)
         else:
             starts = np.full(bucket.sequences + 1, bucket.rows, dtype=np.int32)
             starts[: len(parts) + 1] = np.cumsum([0, *(len(part.tokens) for part in parts)])
         pages = [part.pages for part in parts] + [parts[0].pages[:1]] * (bucket.sequences - len(parts))
-        table = page_table(pages, max(map(len, pages)))
-        sent = devices.upload(np.concatenate([flat, starts, table.ravel()]), self._device)
-        self._flat[: len(sent) - table.size] = sent[: -table.size]
-        self._table[: len(table), : table.shape[1]] = sent[-table.size :].view(table.shape)
+        tables, pieces = page_table(pages, max(map(len, pages)))[None], [flat, starts]
+        if self._pool.split:
+            tables = np.concatenate([tables, self._pool.frames_of(tables)])
+            pieces.append(self._pool.frame_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
+        sent = devices.upload(np.concatenate([*pieces, tables.ravel()]), self._device)
+        self._flat[: len(sent) - tables.size] = sent[: -tables.size]
+        self._tables[tuple(map(slice, tables.shape))] = sent[-tables.size :].view(tables.shape)
         if self._embed and self._embedded is not None:
             self._embedded[: bucket.rows] = self._embed(flat[: bucket.rows])
 
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         """The part of the graphs' inputs that a bucket's graph reads."""
-        flat, starts = self._flat.narrow(0, 0, size := 4 * bucket.rows + bucket.keep), self._flat[size:]
+        sizes = [4 * bucket.rows + bucket.keep, bucket.sequences + 1, bucket.rows]
+        flat, starts, frame_slots = self._flat[: sum(sizes)].split(sizes)
         inputs = Inputs.of(flat, bucket.rows, None if self._embedded is None else self._embedded[: bucket.rows])
         # The launchers learn nothing from the host but the numbers of rows and sequences.
         extents = (Extent(0, bucket.rows, 0, 0, False, 1, None),) * bucket.sequences
-        table, unknown = self._table[: bucket.sequences], np.zeros(0, dtype=np.int32)
-        return inputs, PagedBatch(
-            inputs.positions, starts[: bucket.sequences + 1], table, bucket.decodes, extents, unknown
+        batch, *framed = (
+            PagedBatch(inputs.positions, starts, table[: bucket.sequences], bucket.decodes, extents, np.zeros(0, "i"))
+            for table in self._tables
         )
+        if self._pool.split:
+            batch = FramedBatch(**vars(batch), framed=framed[0], frame_slots=frame_slots)
+        return inputs, batch
 
     def _capture(self, bucket: Bucket, compute: Compute, logits: Tensor) -> None:
         if self._out is None or len(self._out.logits) < bucket.keep:  # the graphs so far hold on to the smaller one

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch, slots_of
+from kvboost_triton.batch import slots_of
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.layers.attention import StopForward
@@ -39,14 +38,12 @@ class AttentionProbe(NamedTuple):
         positions = np.flatnonzero(seen).astype(np.int32)
         ranks = np.searchsorted(positions, rows.positions).astype(np.int32)
         table = slots_of(rows.pages, positions, pool.page_size)
-        # With no row counted as a decode, one compiled kernel serves every probe.
-        batch = dataclasses.replace(PagedBatch.build([ranks], [table], pool.upload), decodes=0)
-        askers = PagedBatch.build([ranks[-asking:]], [table], pool.upload)
+        batch, askers = (pool.batch([queries], [table], by_slot=True) for queries in (ranks, ranks[-asking:]))
         slots, masses = pool.upload(table[ranks]), []
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out, lse = pool.attend_by_slot(layer, q, k, v, batch, slots, return_lse=layer.number in self.layers)
-            if lse is not None:
+            out, lse = pool.attend_with_lse(layer, q, k, v, batch, slots, by_slot=True)
+            if layer.number in self.layers:
                 masses.append(pool.attention_mass(layer, q[-asking:], lse[-asking:], askers))
             if layer.number == self.layers[-1]:
                 raise StopForward
@@ -54,7 +51,7 @@ class AttentionProbe(NamedTuple):
 
         model.trial(attend, rows.tokens, rows.positions, rows.long_rope)
         scores = masses[0].new_zeros(len(seen))
-        scores[pool.upload(positions)] = torch.stack(masses).sum((0, 1))
+        scores[pool.upload(positions)] = torch.cat(masses).sum(0)
         return scores
 
 
@@ -76,12 +73,12 @@ class DeviationProbe(NamedTuple):
         return torch.nn.functional.pad(scores, (int(self.passes[0].positions[0]), 0))
 
     def _run_pass(self, model: PackedModel, pool: KVPool, rows: Rows) -> Tensor:
-        batch = PagedBatch.build([rows.positions], [rows.pages], pool.upload)
+        batch = pool.batch([rows.positions], [rows.pages])
         places = slots_of(rows.pages, rows.positions, pool.page_size)
-        (slots, stored), scores = pool.upload(np.stack([places, np.where(self.moved[rows.positions], places, -1)])), []
+        slots, stored, scores = pool.upload(places), np.where(self.moved[rows.positions], places, -1), []
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if layer.number == min(DEVIATION_LAYER, len(pool.spec.layers) - 1):
+            if layer.number == min(DEVIATION_LAYER, len(pool.spec.stored_layers) - 1):
                 scores.append(pool.deviation(layer, v, stored))
                 raise StopForward
             return pool.attend(layer, q, k, v, batch=batch, slots=slots)

@@ -51,7 +51,7 @@ class Runner:
     ) -> None:
         self.spec, self.model, self.pool, self.ranks = spec, model, pool, ranks
         self.shared = SharedWeights(shared)
-        self.graphs = Graphs(spec, pool.page_size, max_sequences, model.embed) if spec.capturable else None
+        self.graphs = Graphs(pool, max_sequences, model.embed) if spec.capturable else None
 
     def launch(self, step: Step) -> Pending[StepResult]:
         """Start the forward pass, the sampling and the copy back. Only the capture of a graph waits for the device."""

@@ -80,12 +80,12 @@ class Fetch:
         if not all(part.chunk in store.index for part in slices):
             raise CacheChanged
         self._plan_reads([part for part in slices if store.needs_storage(part.chunk)], skipped_tiers)
-        for group, slots in self._destinations([part for part in slices if part.chunk.pages]):
+        for group, slots in self._destinations([part for part in slices if part.chunk.resident]):
             size = store.page_size
             read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in group])
             shifts = np.concatenate([np.full(part.high - part.low, part.shift, np.int32) for part in group])
             self._runner.copy(read, np.concatenate(slots), shifts, self.admission.namespace.long_rope)
-        on_host = [part for part in slices if not part.chunk.pages and part.chunk in store.host]
+        on_host = [part for part in slices if not part.chunk.resident and part.chunk in store.host]
         self._load(store.host.name, on_host, store.host.read([part.chunk for part in on_host]))
         self._read_next()
 

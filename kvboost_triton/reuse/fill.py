@@ -13,6 +13,7 @@ from kvboost_triton.cache.windows import Span
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.reuse.fetch import CacheChanged, ChunkSlice
 from kvboost_triton.reuse.sequence import Admission, Moves, Namespace, SequenceState
+from kvboost_triton.reuse.sliding import Lease
 from kvboost_triton.reuse.spans import SpanFinder
 
 
@@ -21,6 +22,7 @@ class Match(NamedTuple):
 
     namespace: Namespace
     prefix: Prefix
+    known: int = 0  # how long the prefix would be if no frames had been lost
 
 
 class FillPlanner:
@@ -33,16 +35,18 @@ class FillPlanner:
         match: Match,
         table: Ints,
         overflow: Overflow | None,
+        lease: Lease | None,
         waiting: Sequence[SequenceState],
     ) -> tuple[Admission, list[ChunkSlice]]:
         """Complete the page table. Returns what the sequence starts from, and the slices to copy in."""
-        (namespace, prefix), store = match, self._store
+        (namespace, prefix, _), store = match, self._store
         resident = overflow.start if overflow else len(table) * self._store.page_size
-        unshared = (chunk for chunk in prefix.chunks if not chunk.pages or chunk.start >= resident)
+        size = store.page_size
+        unshared = (one for one in prefix.chunks if one.start >= resident or prefix.pages[one.start // size] == ABSENT)
         slices = [ChunkSlice(chunk, chunk.start, 0, min(chunk.stop, prefix.length) - chunk.start) for chunk in unshared]
         quantised = {chunk: chunk.quantised_tokens for chunk in prefix.chunks if chunk.quantised_tokens}
         store.touch(prefix.chunks)
-        moves = self._allocate(sequence, match, table, waiting, may_move=overflow is None)
+        moves = self._allocate(sequence, match, table, resident // size, lease, waiting, may_move=overflow is None)
         quantised |= {part.chunk: store.quantised_tokens(part.chunk) for part in slices}
 
         cursor = PublishCursor(namespace.root, long_rope=namespace.long_rope)
@@ -58,19 +62,28 @@ class FillPlanner:
         if cursor.provenance and sequence.stays_exact:  # making room has packed some of the prefix
             raise CacheChanged
         moved = [ChunkSlice(*piece) for span in moves.spans for piece in span.pieces()]
-        pages = array("i", table[: resident // self._store.page_size].tobytes())
-        return Admission(namespace, pages, prefix.length, cursor, moves, overflow), slices + moved
+        pages = array("i", table[: resident // size].tobytes())
+        return Admission(namespace, pages, prefix.length, cursor, moves, overflow, lease), slices + moved
 
     def _allocate(
-        self, sequence: SequenceState, match: Match, table: Ints, waiting: Sequence[SequenceState], may_move: bool
+        self,
+        sequence: SequenceState,
+        match: Match,
+        table: Ints,
+        page_count: int,
+        lease: Lease | None,
+        waiting: Sequence[SequenceState],
+        may_move: bool,
     ) -> Moves:
         """Fill the table's gaps and find the moved spans, whose sources eviction spares if it can."""
+
+        may_move &= self._moves_keys and (lease is None or lease.has_room_for(page_count))
 
         def can_come(span: Span) -> bool:
             return not any(self._store.is_only_in(chunk, sequence.skipped_tiers) for chunk, *_ in span.pieces())
 
         def find() -> Moves:
-            if may_move and self._moves_keys:
+            if may_move:
                 return self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting, can_come)
             return Moves()
 
@@ -82,6 +95,8 @@ class FillPlanner:
         if pages.available - pages.unused(held) < gaps.sum():
             held = []
         pages.hold(held)
-        table[gaps] = self._store.allocate(int(gaps.sum()), wanted={*match.prefix.chunks, *sources})
+        table[gaps] = self._store.allocate(int(gaps.sum()), wanted := {*match.prefix.chunks, *sources})
         pages.release(held)
-        return find() if sources and self._store.evictions > evictions else moves
+        if lease:
+            lease.fill(table, page_count, sources, wanted)
+        return find() if sources and (lease or self._store.evictions > evictions) else moves

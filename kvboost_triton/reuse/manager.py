@@ -13,19 +13,21 @@ import numpy as np
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.chunk import root_hash
-from kvboost_triton.cache.store import ABSENT, ChunkStore, Prefix
+from kvboost_triton.cache.chunk import Chunk, root_hash
+from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions, GenerationMode
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
+from kvboost_triton.reuse import sliding
 from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
 from kvboost_triton.reuse.fill import FillPlanner, Match
 from kvboost_triton.reuse.lookups import Lookups
 from kvboost_triton.reuse.patience import Patience
 from kvboost_triton.reuse.repair import Repair
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
+from kvboost_triton.reuse.sliding import Lease
 from kvboost_triton.reuse.spans import SpanFinder
 from kvboost_triton.text.lexicon import Lexicon
 
@@ -41,6 +43,7 @@ class CacheManager:
         self._lookups = Lookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._most_fetches, self._next_to_fetch = options.max_batch_size, set[SequenceState]()
+        self._step_rows = options.prefill_chunk_size
         self._edition: list[str] = []  # set once the weights have changed
 
     @property
@@ -80,17 +83,29 @@ class CacheManager:
         if not sequence.uses_cache:
             return Match(namespace, Prefix(0, [], array("i")))
         prefix = store.match(namespace.root, sequence.reusable)
+
+        def is_usable(chunk: Chunk, quantised_tokens: int) -> bool:
+            return not (sequence.stays_exact and (chunk.provenance or quantised_tokens))
+
+        def is_whole(chunk: Chunk) -> bool:
+            return is_usable(chunk, store.quantised_tokens(chunk)) and not store.is_only_in(
+                chunk, sequence.skipped_tiers
+            )
+
         for index, chunk in enumerate(prefix.chunks if sequence.stays_exact or sequence.skipped_tiers else ()):
-            inexact = chunk.provenance or store.quantised_tokens(chunk)
-            if (sequence.stays_exact and inexact) or store.is_only_in(chunk, sequence.skipped_tiers):
-                pages = prefix.pages[: chunk.start // self._page_size]
-                return Match(namespace, Prefix(chunk.start, prefix.chunks[:index], pages))
-        return Match(namespace, prefix)
+            if not (is_usable(chunk, chunk.quantised_tokens) if chunk.pages else is_whole(chunk)):
+                prefix = Prefix(chunk.start, prefix.chunks[:index], prefix.pages[: chunk.start // self._page_size])
+                break
+        if not store.frames:
+            return Match(namespace, prefix)
+        resident = overflows.resident_pages(store) * self._page_size if self.overflows(sequence) else NO_LIMIT
+        return Match(namespace, sliding.resumable(prefix, store, is_whole, resident), prefix.length)
 
     def is_being_fetched(self, match: Match) -> bool:
         """Whether another sequence is reading the next chunk of this prefix, and will share a page of it or more."""
         chunks = match.prefix.chunks if self._fetches else ()
-        chunk = next(filter(self.store.needs_storage, chunks), None)
+        unshared = (chunk for chunk in chunks if match.prefix.pages[chunk.start // self._page_size] == ABSENT)
+        chunk = next(filter(self.store.needs_storage, unshared), None)
         return chunk is not None and any(
             chunk in fetch.stored and chunk.start + self._page_size <= min(fetch.admission.cached, match.prefix.length)
             for fetch in self._fetches.values()
@@ -98,7 +113,7 @@ class CacheManager:
 
     def overflows(self, sequence: SequenceState) -> bool:
         """Whether a sequence is too long for the whole pool."""
-        return self._pages_for(len(sequence.tokens)) > self.store.pages.size
+        return self._pages_for(len(sequence.tokens)) + (1 if self.store.frames else 0) > self.store.pages.size
 
     def admit(self, sequence: SequenceState, match: Match, spare: int, waiting: Sequence[SequenceState] = ()) -> bool:
         """Take pages for a sequence and fill them, if that leaves `spare` pages available.
@@ -113,12 +128,17 @@ class CacheManager:
         table = np.full(page_count + borrowed, ABSENT, dtype=np.int32)
         whole = min(match.prefix.length // self._page_size, page_count)
         table[:whole] = match.prefix.pages[:whole]
-        shared = array("i", table[table != ABSENT].tobytes())
-        if pages.available - pages.unused(shared) < len(table) - len(shared) + spare:
+        shared, lease, source = array("i", table[table != ABSENT].tobytes()), None, list[int]()
+        if self.store.frames:  # the page to copy from is held meanwhile, or it could lose its frame
+            source = [page for page in match.prefix.pages[whole:page_count] if page != ABSENT]
+            lease = Lease(self.store, match.prefix.length, self._step_rows, (match.known, sequence.prompt_length))
+        if pages.available - pages.unused([*shared, *source]) < len(table) - len(shared) + spare:
             return False
-        pages.hold(shared)
+        if lease and not lease.begin(table, page_count, source, spare):
+            return False
+        pages.hold([*shared, *source])
         try:
-            admission, slices = self._planner.plan(sequence, match, table, overflow, waiting)
+            admission, slices = self._planner.plan(sequence, match, table, overflow, lease, waiting)
             self._copy_last_page(match.prefix, admission.pages)
             fetch = Fetch(self._runner, self.store, self.patience, admission, table)
             if len(self._fetches) >= self._most_fetches and any(
@@ -128,10 +148,14 @@ class CacheManager:
                 raise CacheChanged
             fetch.start(slices, sequence.skipped_tiers)
         except BaseException as error:
-            pages.release(table[table != ABSENT].tolist())
+            self._give_back(table[table != ABSENT].tolist(), lease)
             if isinstance(error, TooSlow):
                 sequence.skip_tier(error.tier)
             raise
+        finally:
+            if lease:
+                lease.end_copy()
+            pages.release(source)
         self._next_to_fetch.discard(sequence)
         self._fetches[sequence] = fetch
         self.finish_fetch(sequence)
@@ -152,6 +176,8 @@ class CacheManager:
             return False
         del self._fetches[sequence]
         self.counts.update(fetch.hits)
+        if fetch.admission.lease:
+            fetch.admission.lease.end_fill()
         self.store.pages.release(fetch.table[len(fetch.admission.pages) :].tolist())
         sequence.admit(fetch.admission)
         self.publish(sequence)  # what came from a lower tier is back in the pool, for others to share
@@ -163,7 +189,7 @@ class CacheManager:
         self._next_to_fetch.discard(sequence)
         if fetch := self._fetches.pop(sequence, None):
             fetch.cancel()
-            self.store.pages.release(fetch.table.tolist())
+            self._give_back(fetch.table.tolist(), fetch.admission.lease)
 
     def grow(self, sequence: SequenceState, ahead: int = 0) -> bool:
         """Make room for a sequence's latest token and so many more. False if there is none."""
@@ -172,7 +198,8 @@ class CacheManager:
             if self.store.pages.available < needed:
                 return False
             sequence.add_pages(self.store.allocate(needed))
-        return True
+        lease = sequence.lease
+        return not lease or lease.slide(sequence.pages, sequence.computed, len(sequence.tokens), ahead)
 
     def publish(self, sequence: SequenceState) -> None:
         """Offer all that a sequence has computed in its pages to other sequences."""
@@ -184,7 +211,7 @@ class CacheManager:
         """Take a sequence's pages back."""
         if publish:
             self.publish(sequence)
-        self.store.pages.release(sequence.pages)
+        self._give_back(sequence.pages, sequence.lease)
         if publish and sequence.uses_cache and sequence.overflow:
             with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
                 overflows.publish(sequence, self.store)
@@ -219,7 +246,7 @@ class CacheManager:
             except torch.OutOfMemoryError:
                 if not (pages := pages // 2):
                     raise
-        self.store.resize(pages)
+        self.store.resize(pages, sliding.frames_of(self._runner.pool))
 
     def forget(self, salt: str) -> None:
         """Drop all text that was cached under a salt."""
@@ -241,6 +268,11 @@ class CacheManager:
     def _namespace_of(self, sequence: SequenceState) -> Namespace:
         long_rope = self._runner.spec.uses_long_rope(len(sequence.tokens))
         return self.namespace(sequence.policy.salt, long_rope, sequence.policy.adapter)
+
+    def _give_back(self, pages: Sequence[int], lease: Lease | None) -> None:
+        if lease:
+            lease.end()
+        self.store.pages.release(pages)
 
     def _copy_last_page(self, prefix: Prefix, pages: Sequence[int]) -> None:
         """Copy on write. Making room may have evicted the source, but nothing has been written over it yet."""

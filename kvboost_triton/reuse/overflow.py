@@ -20,7 +20,11 @@ def borrowed_pages(store: ChunkStore) -> int:
 def resident_pages(store: ChunkStore) -> int:
     """The pages of a sequence that is too long for the pool: whole chunks, which leave some room for others."""
     step = borrowed_pages(store)
-    return min(store.pages.size * 3 // 4, store.pages.size - step) // step * step if step else 0
+    return (
+        min(store.pages.size * 3 // 4, store.pages.size - step - (1 if store.frames else 0)) // step * step
+        if step
+        else 0
+    )
 
 
 def publish(sequence: SequenceState, store: ChunkStore) -> None:
@@ -30,10 +34,14 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
     chunks, cached = store.index.match(sequence.namespace.root, sequence.tokens[:computed])
     if cached == computed or cached < overflow.start or not 0 < count <= store.pages.available:
         return
+    if store.frames and store.frames.available < count:
+        return
     tip = chunks[cached // size - 1] if cached >= size else None
     cursor = dataclasses.replace(sequence.cursors[0], tip=tip, limit=computed, published=0)  # some may have been lost
     for start in range(cached // size * size, computed, size):
         pages, stop = store.allocate(count), min(start + size, computed)
+        if store.frames:
+            store.take_frames(pages)
         try:
             if cursor.tip and cursor.tip not in store.index:
                 return
@@ -41,4 +49,6 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
             overflow.copy(start, slots, to_pool=True)
             store.publish(cursor, sequence.tokens, pages, stop, first_page=start // store.page_size)
         finally:
+            for page in pages if store.frames else ():
+                store.release_frame(page, keep=True)
             store.pages.release(pages)

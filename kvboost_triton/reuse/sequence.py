@@ -19,6 +19,7 @@ from kvboost_triton.options import GenerationMode
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse.news import NO_NEWS, News
 from kvboost_triton.reuse.revisits import History
+from kvboost_triton.reuse.sliding import Lease
 
 
 class Namespace(NamedTuple):
@@ -60,6 +61,7 @@ class Admission(NamedTuple):
     cursor: PublishCursor
     moves: Moves
     overflow: Overflow | None
+    lease: Lease | None = None
 
 
 def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -89,6 +91,7 @@ class SequenceState:
         self.was_fresh = False  # whether such a pass has found no drift
         self.cursors: list[PublishCursor] = []  # the first is the prefix's
         self.overflow: Overflow | None = None  # set where the pool is too small for it
+        self.lease: Lease | None = None  # set where the pool has frames
         self._todo: Ints | None = None  # the positions left to compute, where some are skipped
         self._norms = array("f")  # of the keys that it has computed, by position
 
@@ -129,6 +132,8 @@ class SequenceState:
         stop = self.spans[0].start if self.spans else len(self.tokens)
         if self.overflow and self.computed < self.overflow.start:
             stop = self.overflow.start
+        if self.lease and self.lease.high < len(self.pages):
+            stop = min(stop, self.lease.stop)
         return np.arange(self.computed, stop, dtype=np.int32)
 
     def rows(self, positions: NDArray[np.integer]) -> Rows:
@@ -156,7 +161,7 @@ class SequenceState:
 
     def admit(self, admission: Admission) -> None:
         self.skipped_tiers.clear()
-        self.namespace, self.pages, self.computed, cursor, moves, self.overflow = admission
+        self.namespace, self.pages, self.computed, cursor, moves, self.overflow, self.lease = admission
         self.spans, self.history, self.news = moves
         self.cursors, self._norms = [cursor], cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT

@@ -23,7 +23,8 @@ BUDGET = Budget(fresh=0.06, stale=0.12, share=0.11, extra=192, most=0.6)
 
 def probed_layers(spec: ModelSpec) -> list[int]:
     """Where attention looks facts up. Earlier layers attend by position, and later ones add only cost."""
-    full = [layer.number for layer in spec.layers if not layer.window] or list(range(len(spec.layers)))
+    stored = spec.stored_layers
+    full = [layer.number for layer in stored if not layer.reach] or [layer.number for layer in stored]
     return full[len(full) // 2 : -(-3 * len(full) // 4)]
 
 

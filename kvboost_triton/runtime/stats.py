@@ -62,12 +62,13 @@ def count_step(counts: Counter[str], step: Step, result: StepResult) -> None:
 
 def cache_stats(cache: CacheManager) -> dict[str, float]:
     counts, store = cache.counts, cache.store
-    page_bytes = store.page_size * store.carrier.layout.row_bytes
+    cached = store.pages.chunks > 0
+    in_pool = store.bytes_of(int(cached.sum()), int((store.frames.of[cached] >= 0).sum()) if store.frames else 0)
     hits, near = counts["cache_hits"], counts["approximate_hits"]
     lookups = max(1, hits + near + counts["cache_misses"])
     return {
         "hot_chunks": len(store.in_memory),
-        "hot_memory_mb": (int((store.pages.chunks > 0).sum()) * page_bytes + store.host.arena.used) / 1e6,
+        "hot_memory_mb": (in_pool + store.host.arena.used) / 1e6,
         "host_chunks": len(store.host),
         "host_bytes": store.host.arena.used,
         "disk_chunks": 0,
@@ -80,14 +81,20 @@ def cache_stats(cache: CacheManager) -> dict[str, float]:
 
 
 def paged_stats(cache: CacheManager) -> dict[str, float]:
-    counts, store, pool = cache.counts, cache.store, cache.store.pages
-    used = pool.size - pool.free
+    counts, store, pages, frames = cache.counts, cache.store, cache.store.pages, cache.store.frames
+
+    def blocks(spare_pages: int, spare_frames: int) -> int:
+        """All but these, as pages for all layers."""
+        held = store.bytes_of(pages.size - spare_pages, frames.split.frames - spare_frames if frames else 0)
+        return -(-held // store.bytes_of(1, 1))
+
+    used = blocks(pages.free, frames.free if frames else 0)
     return {
-        "num_blocks": pool.size,
+        "num_blocks": store.blocks,
         "used_blocks": used,
-        "free_blocks": pool.free,
-        "active_blocks": used - pool.idle,
-        "block_utilization": used / pool.size,
+        "free_blocks": store.blocks - used,
+        "active_blocks": blocks(pages.available, frames.available if frames else 0),
+        "block_utilization": used / store.blocks,
         "block_size": store.page_size,
         **{name: counts[name] for name in ("preemptions", "overflow_tokens", "out_of_memory_retries", "graph_steps")},
     }

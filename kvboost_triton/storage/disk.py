@@ -106,7 +106,7 @@ class DiskTier:
         """Queue a chunk, after those of its ancestors whose files have been evicted: it is of no use without them."""
         self.catalogue.attach_children(chunk)
         missing = []
-        while chunk.pages and chunk not in self and chunk not in self._writer.queued and chunk.parent:
+        while chunk.resident and chunk not in self and chunk not in self._writer.queued and chunk.parent:
             missing.append(chunk)
             chunk = chunk.parent
         self._writer.add(reversed(missing))
@@ -127,7 +127,7 @@ class DiskTier:
             threads.close()
 
     def put(self, chunk: Chunk) -> None:
-        if not self._writer.take(chunk) or not chunk.pages or time.monotonic() < self._paused_until:
+        if not self._writer.take(chunk) or not chunk.resident or time.monotonic() < self._paused_until:
             return
         if self._writer.backlog >= MOST_BACKLOG_BYTES:
             self._complain("slow", f"the disk cache in {self.folder.path} cannot keep up, so some text is not kept")
@@ -151,7 +151,7 @@ class DiskTier:
             while chunk.parent and chunk not in family:
                 family[chunk], chunk.used_ns = None, now - 1000 * chunk.depth
                 chunk = chunk.parent
-        self._writer.add(chunk for chunk in family if chunk.pages and chunk not in self)
+        self._writer.add(chunk for chunk in family if chunk.resident and chunk not in self)
         if times := {self._files.name_of(chunk): chunk.used_ns for chunk in family if chunk in self}:
             self._writer.thread.submit(functools.partial(self.folder.touch, times))
 

@@ -112,7 +112,7 @@ class RemoteTier:
             if chunk in self._found:
                 self._found.move_to_end(chunk)
             renewed = self._renewed.get(chunk.prefix_hash)
-            if writable and renewed is None and chunk.pages:
+            if writable and renewed is None and chunk.resident:
                 self._writer.add([chunk])
             elif writable and renewed is not None and now - renewed > self.renew_seconds:
                 self._note(chunk, now)
@@ -131,7 +131,7 @@ class RemoteTier:
         return {}
 
     def put(self, chunk: Chunk) -> None:
-        if self._writer.take(chunk) and chunk.pages and self.link.takes_writes and not self._writer.full:
+        if self._writer.take(chunk) and chunk.resident and self.link.takes_writes and not self._writer.full:
             with contextlib.suppress(RuntimeError):
                 self._writer.stage(chunk)
 
@@ -160,7 +160,7 @@ class RemoteTier:
     def _written(self, write: Writing) -> None:
         if write.written.exception() or not write.written.result():
             self._renewed.pop(write.chunk.prefix_hash, None)
-            if not write.size and write.chunk.pages:  # it was to be renewed, and has gone from the server
+            if not write.size and write.chunk.resident:  # it was to be renewed, and has gone from the server
                 self._writer.add([write.chunk])
 
     def _note(self, chunk: Chunk, when: float) -> None:

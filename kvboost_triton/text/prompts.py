@@ -62,7 +62,15 @@ def _with_plain_content(message: Mapping[str, Any], index: int) -> Mapping[str, 
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocab_size: int, limit: int, limit_name: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        limit: int,
+        limit_name: str,
+        placeholders: Mapping[int, str] | None = None,
+    ) -> None:
+        self._placeholders = placeholders or {}  # the ids that stand for an image or a sound, and which
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
         self.segments = Segments(copy.deepcopy(tokenizer))
@@ -93,12 +101,20 @@ class PromptEncoder:
             raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
         if len(ids) > self._limit:
             raise self._too_long(str(len(ids)))
-        return self._checked(ids)
+        tokens = self._checked(ids)
+        for token, kind in () if is_chat(prompt) else self._placeholders.items():  # a message's text is text
+            if token in np.frombuffer(tokens, np.int32):
+                raise ValueError(
+                    f"the prompt holds the placeholder for {kind}, token {token}, and the engine takes only text"
+                )
+        return tokens
 
     def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+            if message.get("images") or message.get("audio"):
+                raise ValueError(f"chat message {index} holds an image or a sound, and only text is taken")
             if not isinstance(message.get("content"), str | list | tuple) and not message.get("tool_calls"):
                 raise ValueError(f"the 'content' of chat message {index} must be a string or a list of text parts")
         messages = [_with_plain_content(message, index) for index, message in enumerate(messages)]

@@ -103,7 +103,7 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
             loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False, num_blocks=64)
         ).runner
         one, cache = np.array([600], dtype=np.int32), DynamicCache()
-        runner.pool.pages.zero_()
+        runner.pool.groups[0].pages.zero_()
         with torch.inference_mode():
             model.half()(torch.tensor([PROMPT], device=tiny.DEVICE), None, None, cache)
             with tape.Tape().recording() as recorded:

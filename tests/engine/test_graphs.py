@@ -31,7 +31,9 @@ def step_of(*sequences, long_rope=False):
 def prepared(kind, **options):
     loaded = Loaded(tiny.model(kind, num_key_value_heads=1))
     runner = prepare(loaded, EngineOptions(backend="triton", num_blocks=64, **options)).runner
-    runner.pool.pages.copy_(torch.randn(runner.pool.pages.shape, generator=torch.Generator().manual_seed(0)))
+    runner.pool.groups[0].pages.copy_(
+        torch.randn(runner.pool.groups[0].pages.shape, generator=torch.Generator().manual_seed(0))
+    )
     return runner
 
 
@@ -54,7 +56,7 @@ def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
     for replayed, steps in enumerate(zip(*PAIRS, strict=True)):
         for parts in steps:
             torch.testing.assert_close(runner.forward(parts), eager.forward(parts), atol=5e-5, rtol=1e-5)
-            torch.testing.assert_close(runner.pool.pages, eager.pool.pages, atol=5e-5, rtol=1e-5)
+            torch.testing.assert_close(runner.pool.groups[0].pages, eager.pool.groups[0].pages, atol=5e-5, rtol=1e-5)
             assert runner.graphs.replayed == replayed
 
 

@@ -81,7 +81,7 @@ def test_steps_of_one_size_do_the_same_work_at_different_lengths(kind, monkeypat
     def launch(*args, grid, warmup, **options):
         tensors = [leaf for leaf in (*args, *options.values()) if isinstance(leaf, torch.Tensor)]
         assert all(tensor.is_meta for tensor in tensors)
-        pages = [tensor.storage_offset() for tensor in tensors if tensor._base is runner.pool.pages]
+        pages = [tensor.storage_offset() for tensor in tensors if tensor._base is runner.pool.groups[0].pages]
         scalars = [leaf for leaf in (*args, *options.values()) if not isinstance(leaf, torch.Tensor)]
         traces[-1].operations.append(("launch", grid, pages, scalars, [tensor.shape for tensor in tensors]))
 

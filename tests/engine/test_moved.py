@@ -28,7 +28,7 @@ def make_engine(make_engine):
 
 
 def warmed(engine, *texts):
-    Inside(engine).kv.fill_(torch.nan)
+    Inside(engine).poison()
     for text in texts or (A, B, C):
         engine.warm(text)
     return engine
@@ -60,9 +60,9 @@ def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
     for position in 5, 5 + shift:
         runner.model.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
     before, after = torch.stack(keys).chunk(2)
-    runner.pool.pages[:, 0, 0, 0] = before
+    runner.pool.groups[0].pages[:, 0, 0, 0] = before
     runner.copy(one * 0, one, one * shift, long_rope)
-    torch.testing.assert_close(runner.pool.pages[:, 0, 0, 1], after, atol=1e-3, rtol=0)
+    torch.testing.assert_close(runner.pool.groups[0].pages[:, 0, 0, 1], after, atol=1e-3, rtol=0)
     assert not torch.allclose(before, after, atol=1e-3)
 
 

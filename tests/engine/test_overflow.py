@@ -23,7 +23,7 @@ def short_segments(monkeypatch):
 def test_four_times_the_pool(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, num_blocks=8, prefill_chunk_size=100)
-    Inside(engine).kv.fill_(torch.nan)
+    Inside(engine).poison()
     tiny.assert_as_hf(engine.generate(LONG, 12), model, LONG, 12)
     assert engine.paged_stats()["overflow_tokens"] == len(LONG) + 11 - 96
 

@@ -169,7 +169,7 @@ def test_any_traffic_on_a_small_pool_gives_transformers_answers(batches, pages, 
     }
     with KVBoost(llama, tiny.TOKENIZER, chunk_size=32, max_batch_size=4, **options) as engine:
         inside = Inside(engine)
-        inside.kv.fill_(float("nan"))
+        inside.poison()
 
         def recount(number):
             tiny.assert_sound(inside.store, [request.sequence.pages for request in inside.scheduler.running])

@@ -47,7 +47,7 @@ class Engine(RuleBasedStateMachine):
         ):
             self.engine = KVBoost(MODEL, tiny.TOKENIZER, **self.options)
         self.streams = simulate(self.engine)
-        Inside(self.engine).kv.fill_(torch.nan)
+        Inside(self.engine).poison()
 
     @rule(prompt=prompts)
     def warm(self, prompt):

@@ -4,7 +4,6 @@ import dataclasses
 from collections import Counter
 
 import pytest
-import torch
 
 from bench.inside import Inside
 from bench.tiers import quantisation_kl, texts
@@ -18,7 +17,7 @@ BACKENDS = ["torch", pytest.param("triton", marks=tiny.needs_kernels)]
 
 def demote(engine):
     Inside(engine).demote()
-    Inside(engine).kv.fill_(torch.nan)
+    Inside(engine).poison()
 
 
 def count_launches(engine):

@@ -43,7 +43,7 @@ def test_real_models_with_default_options(shape, changes, packed, gib, embedding
     card_with(gib * 2**30)
     plan = placement._plan(model, options, tiny.DEVICE, model.dtype)
     assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
-    assert memory_plan.graph_obstacle(config, options, plan) is None
+    assert memory_plan.graph_obstacle(model, options, plan) is None
     assert plan.parts["CUDA graphs"] > 0
     assert plan.device_bytes <= gib * 2**30
 

@@ -52,7 +52,7 @@ def serve(runner):
             parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
         runner.forward(parts)
         if bucket := bucket_of(parts):
-            runner.compute(None, *Graphs(runner.spec, 16, 32).views(bucket))
+            runner.compute(None, *Graphs(runner.pool, 32).views(bucket))
     for tokens in 1, 7, 15:
         runner.copy(*np.arange(2 * tokens, dtype=np.int32).reshape(2, -1))
     for tokens in 1, 16, 3001:
@@ -86,7 +86,7 @@ def variants(pool):
     batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
     pool.ops.paged_attention(keys.new_empty(20, 9, 64), *keys.new_empty(2, 10, 16, 3, 64), batch, scale=0.125)
     partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)
-    pool.ops.paged_gather(pool.pages, slots, pool.pages, slots, partial.rotation(slots))
+    pool.ops.paged_gather(pool.groups[0].pages, slots, pool.groups[0].pages, slots, partial.rotation(slots))
 
 
 def products(name, dtype):

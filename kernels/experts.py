@@ -1,0 +1,230 @@
+"""A mixture of experts as two grouped products, in four launches, with nothing read back to the host.
+
+    x         [rows, hidden]
+    chosen    [rows, k] int64, each row's experts. A number outside the stack is left out
+    shares    [rows, k], what each one's output is multiplied by
+    experts   see `moe.Experts`
+    returns   [rows, hidden]
+
+A pair is a row and one of its experts. The first launch sorts the pairs by expert. In the next two, a program
+multiplies a tile of one expert's pairs by a slice of that expert's weights. The last adds up each row's pairs, in a
+fixed order. Up to 64 rows an expert has one tile, so its weights are read once, and they are what bounds the time.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.tiles import experts_tile
+from kvboost_triton.moe import Activation, Experts
+
+SORT_BLOCK, SUM_BLOCK = 512, 1024
+TANH_GELU = tl.constexpr(math.sqrt(8 / math.pi))
+
+
+@triton.jit
+def _expert_of(
+    chosen: tl.tensor, live: tl.tensor, pair: tl.tensor, pairs: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """Each pair's expert, and EXPERTS for a pair that is left out."""
+    expert = tl.load(chosen + pair, mask=pair < pairs, other=-1)
+    is_live = tl.load(live + pair // K, mask=pair < pairs, other=-1) >= 0
+    return tl.where(is_live & (expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["chosen", "live", "order"])
+def _experts_sort(
+    chosen: tl.tensor,
+    live: tl.tensor,
+    order: tl.tensor,
+    ends: tl.tensor,
+    pairs: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program lists one expert's pairs, after those of all lower experts."""
+    expert, lower = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, pairs, BLOCK):
+        lower += (_expert_of(chosen, live, first + tl.arange(0, BLOCK), pairs, K, EXPERTS) < expert).to(tl.int32)
+    end = tl.sum(lower)
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        is_mine = _expert_of(chosen, live, pair, pairs, K, EXPERTS) == expert
+        tl.store(order + end + tl.cumsum(is_mine.to(tl.int32), 0) - 1, pair, mask=is_mine)
+        end += tl.sum(is_mine.to(tl.int32))
+    tl.store(ends + expert, end)
+
+
+@triton.jit
+def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A tile's expert, where its pairs begin in the order, and where that expert's end. Both are 0 for a spare tile."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    end = tl.load(ends + experts, mask=experts < EXPERTS, other=0)
+    start = tl.load(ends + experts - 1, mask=(experts > 0) & (experts < EXPERTS), other=0)
+    tiles = tl.cdiv(end - start, ROWS)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    owns = ((within >= 0) & (within < tiles)).to(tl.int32)
+    return tl.sum(owns * experts), tl.sum(owns * (start + within * ROWS)), tl.sum(owns * end)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, inputs: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A tile with SIZE inputs in all along its second axis. Packed weights would be decoded here."""
+    if SIZE % inputs.shape[1]:
+        mask = mask & (inputs < SIZE)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def _activate(x: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    if LIMIT is not None:
+        x = tl.minimum(x, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if KIND == "relu2":
+        return tl.where(x < 0, 0.0, x * x)
+    elif KIND == "gelu":
+        return x * 0.5 * (1 + tl.erf(x * 0.5**0.5))
+    else:  # x * sigmoid(z)
+        z = x * ALPHA if KIND == "silu" else x * TANH_GELU * (1 + 0.044715 * x * x)
+        return x / (1 + tl.exp(tl.minimum(-z, 80.0)))
+
+
+@triton.jit(do_not_specialize_on_alignment=["shares", "order"])
+def _experts_product(
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    ends: tl.tensor,
+    strides: tl.tuple,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    INPUT_SIZE: tl.constexpr,
+    OUTPUT_SIZE: tl.constexpr,
+    KIND: tl.constexpr,
+    GATE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    """out[pair] = x[pair // K] times the pair's expert's weights, and then activated or scaled by its share."""
+    expert, first, end = _find_tile(ends, tl.program_id(1), EXPERTS, ROWS)
+    if first == end:
+        return
+    places = first + tl.arange(0, ROWS)
+    pair = tl.load(order + tl.minimum(places, end - 1)).to(tl.int64)  # rows past the end are not stored
+
+    # With a gate, half of a tile's weights are the gate's, and it has half as many results.
+    RESULTS: tl.constexpr = OUTPUTS if GATE is None else OUTPUTS // 2
+    STORED: tl.constexpr = OUTPUT_SIZE if GATE is None else 2 * OUTPUT_SIZE
+    index, result = tl.arange(0, OUTPUTS), tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
+    if GATE == "first":
+        output = tl.program_id(0) * RESULTS + index % RESULTS
+        exists, output = output < OUTPUT_SIZE, output + index // RESULTS * OUTPUT_SIZE
+    else:
+        output = tl.program_id(0) * OUTPUTS + index
+        exists = output < STORED
+
+    inputs = tl.arange(0, INPUTS)[None, :]
+    x += (pair // K * INPUT_SIZE)[:, None]
+    weights += expert.to(tl.int64) * strides[0] + output[:, None] * strides[1]
+    acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for start in range(0, INPUT_SIZE, INPUTS):
+        w = _load(weights + (start + inputs) * strides[2], exists[:, None], start + inputs, INPUT_SIZE)
+        rows = _load(x + start + inputs, (places < end)[:, None], start + inputs, INPUT_SIZE)
+        acc = tl.dot(w, tl.trans(rows), acc, input_precision="ieee")
+    if bias is not None:
+        acc += tl.load(bias + expert.to(tl.int64) * STORED + output, mask=exists, other=0.0).to(tl.float32)[:, None]
+
+    y = tl.trans(acc)
+    if KIND is None:
+        y *= tl.load(shares + pair).to(tl.float32)[:, None]
+    elif GATE is None:
+        y = _activate(y, KIND, ALPHA, LIMIT)
+    else:
+        if GATE == "first":
+            gate, up = tl.split(tl.permute(tl.reshape(y, (ROWS, 2, RESULTS)), (0, 2, 1)))
+        else:
+            gate, up = tl.split(tl.reshape(y, (ROWS, RESULTS, 2)))
+        if LIMIT is not None:
+            up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        y = _activate(gate, KIND, ALPHA, LIMIT) * (up + SHIFT)
+    mask = (places < end)[:, None] & (result < OUTPUT_SIZE)[None, :]
+    tl.store(out + pair[:, None] * OUTPUT_SIZE + result[None, :], y.to(out.dtype.element_ty), mask=mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["chosen", "live"])
+def _experts_sum(
+    results: tl.tensor,
+    chosen: tl.tensor,
+    live: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(K):
+        pair = row * K + rank
+        was_computed = _expert_of(chosen, live, pair, pair + 1, K, EXPERTS) < EXPERTS
+        total += tl.load(results + pair * HIDDEN + channels, mask=was_computed & (channels < HIDDEN), other=0.0)
+    tl.store(out + row * HIDDEN + channels, total.to(out.dtype.element_ty), mask=channels < HIDDEN)
+
+
+@needs_card
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, live: Tensor | None = None) -> Tensor:
+    """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
+    experts.check(x, chosen, shares, live)
+    (rows, k), (count, hidden, inner) = chosen.shape, experts.down.shape
+    x, chosen, shares, out = x.contiguous(), chosen.contiguous(), shares.contiguous(), x.new_empty(x.shape)
+    if not (pairs := rows * k):
+        return out.zero_()
+    live = x.new_zeros(rows, dtype=torch.int32) if live is None else live.contiguous()
+    ends, order = x.new_empty(count + pairs, dtype=torch.int32).split([count, pairs])
+    _experts_sort[(count,)](chosen, live, order, ends, pairs, K=k, EXPERTS=count, BLOCK=SORT_BLOCK)
+
+    def product(source: Tensor, weights: Tensor, bias: Tensor | None, size: int, how: Activation | None) -> Tensor:
+        result, tile = x.new_empty((pairs, size)), experts_tile(rows, weights.shape[2], x.dtype)
+        tiles = min(pairs, count + (pairs - min(pairs, count)) // tile.rows)  # each expert's first may have one pair
+        _experts_product[-(-weights.shape[1] // tile.outputs), tiles](
+            source,
+            weights,
+            None if bias is None else bias.contiguous(),
+            None if how else shares,
+            result,
+            order,
+            ends,
+            weights.stride(),
+            K=k if how else 1,
+            EXPERTS=count,
+            INPUT_SIZE=weights.shape[2],
+            OUTPUT_SIZE=size,
+            **{name.upper(): getattr(how, name, None) for name in Activation._fields},
+            ROWS=tile.rows,
+            OUTPUTS=tile.outputs,
+            INPUTS=tile.inputs,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=True,
+        )
+        return result
+
+    activated = product(x, experts.up, experts.up_bias, inner, experts.activation)
+    results = product(activated, experts.down, experts.down_bias, hidden, None)
+    _experts_sum[rows, -(-hidden // SUM_BLOCK)](
+        results, chosen, live, out, K=k, EXPERTS=count, HIDDEN=hidden, BLOCK=SUM_BLOCK
+    )
+    return out

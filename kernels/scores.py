@@ -1,0 +1,64 @@
+"""What the attention kernels share: finding a block of keys in the pages, and scoring it."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A [rows, WIDTH] tile, with zeros in dead rows and past the head's end."""
+    mask = live[:, None]
+    if HEAD < WIDTH:
+        mask = mask & (tl.arange(0, WIDTH) < HEAD)[None, :]
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def locate(table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple, PAGE: tl.constexpr) -> tl.tensor:
+    """[keys, 1]: where each key of a block begins, within one KV head."""
+    unsigned = keys.to(tl.uint32)  # a signed division by PAGE would not be a plain shift
+    pages = tl.load(table + unsigned // PAGE, mask=live, other=0)
+    return (pages.to(tl.int64) * strides[0] + (unsigned % PAGE).to(tl.int64) * strides[1])[:, None]
+
+
+@triton.jit
+def load_latent(
+    k: tl.tensor, v: tl.tensor, live: tl.tensor, TURNED: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The latents of a block of keys. Each begins in `k`, after the TURNED channels, and goes on in `v`."""
+    IN_K: tl.constexpr = (HEAD - TURNED) // 2
+    channels = tl.arange(0, WIDTH)[None, :]
+    return load_rows(tl.where(channels < IN_K, k + (channels + TURNED), v + (channels - IN_K)), live, HEAD, WIDTH)
+
+
+@triton.jit
+def load_turned(rows: tl.tensor, step: tl.tensor, live: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+    """The channels before a latent, which RoPE has turned. `rows` points to each row's first."""
+    WIDTH: tl.constexpr = max(16, triton.next_power_of_2(TURNED))
+    return load_rows(rows + tl.arange(0, WIDTH)[None, :].to(tl.int64) * step, live, TURNED, WIDTH)
+
+
+@triton.jit
+def products(q: tl.tensor, k: tl.tensor) -> tl.tensor:
+    if q.dtype == tl.float32 and q.shape[1] > 32:
+        # Off the tensor cores a thread holds whole rows of both operands, so the rows are cut into slices.
+        q = tl.permute(tl.reshape(q, (q.shape[0], q.shape[1] // 32, 32)), (1, 0, 2))
+        k = tl.permute(tl.reshape(k, (k.shape[0], k.shape[1] // 32, 32)), (1, 2, 0))
+        return tl.sum(tl.dot(q, k, input_precision="ieee"), 0)
+    else:
+        return tl.dot(q, tl.trans(k), input_precision="ieee")
+
+
+@triton.jit
+def capped(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Attention scores, and the factor that puts them in units of log 2. Kept apart, it costs no instruction."""
+    if SOFTCAP is None:
+        return scores, scale * LOG2_E
+    else:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
+        return 1 - 2 / (tl.exp2(scores * (2 * scale * LOG2_E / SOFTCAP)) + 1), SOFTCAP * LOG2_E

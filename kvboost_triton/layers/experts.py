@@ -1,0 +1,115 @@
+"""The experts function that the engine registers with transformers, and the trial of which layers it suits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.fused import change_forward
+from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
+from kvboost_triton.reference.experts import activate
+
+NAME = "kvboost_triton_engine"
+_LLAMA4_EXPERTS, _LLAMA4_BLOCK = "Llama4TextExperts", "Llama4TextMoe"  # which do not use transformers' interface
+
+
+def chosen_per_token(config: PreTrainedConfig) -> int:
+    """How many experts a token goes through; 0 for a dense model."""
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
+def modules_of(model: nn.Module) -> list[Any]:
+    return [
+        module for module in model.modules() if hasattr(module, "has_gate") or type(module).__name__ == _LLAMA4_EXPERTS
+    ]
+
+
+def weights_of(module: Any) -> Experts:
+    """Read each time, since a streamed layer's weights move."""
+    name = "gate_up_proj" if module.activation_form.gate else "up_proj"
+    up, down = getattr(module, name), module.down_proj
+    biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    return Experts(*((up.mT, down.mT) if module.is_transposed else (up, down)), *biases, module.activation_form)
+
+
+def _activation_of(module: Any) -> Activation | None:
+    """Find by trial what a module does between its products; None if the kernel cannot do the same."""
+    if type(module).__name__ == _LLAMA4_EXPERTS:
+        gated, theirs = True, lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+    else:
+        gated, theirs = module.has_gate, module._apply_gate if module.has_gate else module.act_fn
+    weights = dict(module.named_parameters())
+    if any("." in name for name in weights) or getattr(module, "has_post_expert_norm", False):
+        return None
+    ramp = torch.linspace(-7, 7, 1024, device="cpu").sinh()  # up to 550, past any clamp
+    x = ramp[torch.arange(1024, device="cpu") * 389 % 1024].view(-1, 8)
+    limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
+    alpha = getattr(module, "alpha", None) or getattr(module, "swiglu_alpha", None) or 1.0
+    expected = theirs(x.clone())
+    for values in itertools.product(
+        ACTIVATIONS, ("first", "even") if gated else [None], {1.0, alpha}, {None, limit}, (0.0, 1.0)
+    ):
+        ours = activate(x, candidate := Activation(*values))
+        if ours.shape == expected.shape and torch.allclose(ours, expected, rtol=1e-5, atol=1e-5):
+            return candidate
+    return None
+
+
+def obstacle(model: PreTrainedModel) -> str | None:
+    """Why a model's experts stay transformers' own; None if they do not, or if it has none."""
+    modules = modules_of(model)
+    if not modules and any(
+        type(module).__name__.endswith(("Experts", "MoE", "MoeBlock")) for module in model.modules()
+    ):
+        return "they do not use transformers' experts interface"
+    if unknown := next((module for module in modules if not _activation_of(module)), None):
+        return f"the kernel does not have the activation of {type(unknown).__name__}"
+    return None
+
+
+def install(model: PreTrainedModel, mix: Callable[..., Tensor]) -> None:
+    """Have `mix` compute all of a model's experts, unless there is an obstacle."""
+    if obstacle(model):
+        return
+    for module in modules_of(model):
+        module.mix, module.activation_form = mix, _activation_of(module)
+        if type(module).__name__ == _LLAMA4_EXPERTS:
+            module.has_bias, module.is_transposed = False, True
+        else:
+            module.config._experts_implementation = NAME
+    for module in model.modules():
+        if type(module).__name__ == _LLAMA4_BLOCK:
+            change_forward(module, _llama4_block)
+
+
+def use(model: nn.Module, mix: Callable[..., Tensor]) -> None:
+    """Change what `install` has put in."""
+    for module in modules_of(model):
+        if hasattr(module, "mix"):
+            module.mix = mix
+
+
+def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
+    x, chosen, shares = *args, *named.values()  # the models name them differently
+    return module.mix(x, chosen, shares, weights_of(module), current_pass().live)
+
+
+def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4 scales an expert's input by its share. Its own forward sends every token through every expert."""
+    x, experts, k = x.reshape(-1, x.shape[-1]), block.experts, block.top_k
+    _, logits = block.router(x)
+    scores, chosen = logits.topk(k, dim=1)
+    scaled = (x[:, None] * scores.float().sigmoid().to(x.dtype)[..., None]).flatten(0, 1)
+    live = current_pass().live[:, None].expand(-1, k).flatten()
+    routed = experts.mix(scaled, chosen.view(-1, 1), x.new_ones((len(scaled), 1)), weights_of(experts), live)
+    return block.shared_expert(x) + routed.unflatten(0, (-1, k)).sum(1), logits
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)

@@ -1,0 +1,36 @@
+"""A mixture of experts in plain PyTorch, one expert at a time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, relu, silu
+
+from kvboost_triton.moe import Activation, Experts
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """From an expert's first product to the input of its second."""
+    kind, gate, alpha, limit, shift = activation
+    x, up = (x, None) if gate is None else x.chunk(2, -1) if gate == "first" else (x[..., ::2], x[..., 1::2])
+    x = x.clamp(max=limit) if limit else x
+    if kind == "silu":
+        x = silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
+    else:
+        x = relu(x).square() if kind == "relu2" else gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+    return x if up is None else x * ((up.clamp(-limit, limit) if limit else up) + shift)
+
+
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, live: Tensor | None = None) -> Tensor:
+    """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
+    experts.check(x, chosen, shares, live)
+    up, down, up_bias, down_bias, activation = experts
+    chosen = chosen if live is None else chosen.where(live[:, None] >= 0, -1)
+    out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    for expert in chosen.unique().tolist():
+        if 0 <= expert < len(up):
+            rows, ranks = (chosen == expert).nonzero(as_tuple=True)
+            inner = activate(linear(x[rows], up[expert], None if up_bias is None else up_bias[expert]), activation)
+            result = linear(inner, down[expert], None if down_bias is None else down_bias[expert])
+            out.index_add_(0, rows, (result * shares[rows, ranks, None]).to(out.dtype))
+    return out.to(x.dtype)
