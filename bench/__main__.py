@@ -35,6 +35,7 @@ BENCHMARKS = {
     "eviction": "the cache's hit rate beside plain LRU's",
     "streaming": "a streamed 4-bit model within a budget of device memory",
     "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
+    "sweep": "which of transformers' causal language models the engine gets right",
     "tune": "search attention's tiles on a card",
 }
 SUITES = {

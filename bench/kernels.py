@@ -10,7 +10,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench import models, plots
+from bench.family_kernels import FamilyCases, KernelCase, two_layers
 from bench.timing import Row, interleaved, kernel_ms
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
@@ -37,16 +38,8 @@ BACKENDS = {
 }
 
 
-class KernelCase(NamedTuple):
-    name: str
-    ours: Callable[[], Any]
-    peers: dict[str, Callable[[], Any]]
-    amount: float  # of work, in the unit's numerator
-    unit: str
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shapes", nargs="+", choices=models.SHAPES, help="default: by device")
+    parser.add_argument("--shapes", nargs="+", choices=[*models.SHAPES, *models.FAMILIES], help="default: by device")
     parser.add_argument("--keys", type=int, nargs="+", help="context lengths, multiples of 32 (default: by device)")
     parser.add_argument(
         "--flex", action=argparse.BooleanOptionalAction, help="compile FlexAttention (default: on a card)"
@@ -207,7 +200,7 @@ class Cases:
         yield from self.fused(min(max(lengths), 4096))
 
 
-def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: int) -> Iterator[Row]:
+def _rows(cases: Cases | FamilyCases, lengths: list[int], ceilings: dict[str, float], rounds: int) -> Iterator[Row]:
     for case in cases.all(lengths):
         works = {"kvboost-triton": case.ours, **case.peers}
         ms = interleaved(
@@ -227,11 +220,14 @@ def _rows(cases: Cases, lengths: list[int], ceilings: dict[str, float], rounds: 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
     on_card = device.type == "cuda"
     chosen, flex = models.ops_for(device), arguments.flex
-    shapes = arguments.shapes or (models.SHAPES[2:] if on_card else [models.default(device)])
+    shapes = arguments.shapes or ([*models.SHAPES[2:], *models.FAMILIES] if on_card else [models.default(device)])
     makers = {
-        shape: Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex) for shape in shapes
+        shape: FamilyCases(chosen, two_layers(shape), device)
+        if shape in models.FAMILIES
+        else Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex)
+        for shape in shapes
     }
-    ceilings, lengths = makers[shapes[0]].ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
+    ceilings, lengths = Cases(chosen, None, device).ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
     rows = (
         {**row, "case": f"{shape}, {row['case']}"}
         for shape, cases in makers.items()

@@ -25,6 +25,29 @@ _SHAPES = {
     "Qwen2.5-32B": ("qwen2", 5120, 27648, 64, 40, 8, 128, 152064),
 }
 *SHAPES, LARGE = _SHAPES  # the last is only ever run in 4 bits
+_GEMMA_4 = {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True, "sliding_window": 1024}
+# Of families whose layers are not Llama's. What is left out is the default of the family's config.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "Gemma-4-31B": (
+        "gemma4_text",
+        dict(
+            zip(_FIELDS.split(), (5376, 21504, 60, 32, 16, 256, 262144), strict=True),
+            hidden_size_per_layer_input=0,
+            **_GEMMA_4,
+        ),
+    ),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "GLM-4.7-Flash": ("glm4_moe_lite", {}),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        dict(
+            zip(_FIELDS.split(), (2048, 6144, 48, 32, 4, 128, 151936), strict=True),
+            num_experts=128,
+            moe_intermediate_size=768,
+            norm_topk_prob=True,
+        ),
+    ),
+}
 _TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -32,6 +55,8 @@ _TEMPLATE = (
 
 
 def config_of(shape: str, **changes: Any) -> Any:
+    if shape in FAMILIES:
+        return AutoConfig.for_model(FAMILIES[shape][0], **{**FAMILIES[shape][1], **changes})
     model_type, *sizes = _SHAPES[shape]
     settings = dict(zip(_FIELDS.split(), sizes, strict=True), max_position_embeddings=32768)
     return AutoConfig.for_model(

@@ -23,7 +23,7 @@ from torch import Tensor
 from kvboost_triton.batch import PagedBatch, check_options
 from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
-from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded
+from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded, turned_width
 
 # The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
 FLOOR = tl.constexpr(-1e30)
@@ -65,7 +65,7 @@ def _attend_block(
     at = rows + tl.arange(0, WIDTH)[None, :]
     if TURNED:
         v = load_latent(k_ptr + rows, v_ptr + rows, live, TURNED, HEAD, WIDTH)
-        scores = products(q, v) + products(q_turned, load_turned(k_ptr + rows, 1, live, TURNED))
+        scores = products(q, v) + products(q_turned, load_turned(k_ptr + rows, 1, live, TURNED, q_turned.shape[1]))
     else:
         scores = products(q, load_rows(k_ptr + at, live, HEAD, WIDTH))
     scores, unit = capped(scores, scale, SOFTCAP)
@@ -121,6 +121,7 @@ def _attention(
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     TURNED: tl.constexpr,
+    TURNED_WIDTH: tl.constexpr,
     DECODE: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
@@ -148,7 +149,7 @@ def _attention(
     # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
     all_rows = tl.full((ROWS,), True, tl.int1)
     q = load_rows(q_rows[:, None] + (TURNED + channels[None, :].to(tl.int64)) * q_strides[2], all_rows, HEAD, WIDTH)
-    q_turned = load_turned(q_rows[:, None], q_strides[2], all_rows, TURNED) if TURNED else q
+    q_turned = load_turned(q_rows[:, None], q_strides[2], all_rows, TURNED, TURNED_WIDTH) if TURNED else q
     position = tl.load(positions + row)
     lowest, highest = tl.min(position), tl.max(position)
     if origin is None:
@@ -299,6 +300,7 @@ def paged_attention(
             scale=float(scale),
             SOFTCAP=float(softcap) if softcap else None,
             TURNED=q.shape[2] - head_size,
+            TURNED_WIDTH=turned_width(q.shape[2] - head_size, tile.warps, tile.edge_keys, q.itemsize),
             DECODE=decode,
             PAGE=page_size,
             HEAD=head_size,
@@ -308,8 +310,8 @@ def paged_attention(
             EDGE_KEYS=tile.edge_keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            # One such program fills a multiprocessor, yet sm_120's assembler would spill to stay at 168.
-            maxnreg=255 if card.arch >= 120 and width >= 256 else None,
+            # One such program fills a multiprocessor, yet the assembler would spill to stay at 168 or 128.
+            maxnreg=255 if width >= (256 if card.arch >= 120 else 512) else None,
             enable_fp_fusion=True,
         )
         if splits > 1:

@@ -75,9 +75,11 @@ def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor, inputs: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _load(
+    pointers: tl.tensor, mask: tl.tensor, inputs: tl.tensor, SIZE: tl.constexpr, INPUTS: tl.constexpr
+) -> tl.tensor:
     """A tile with SIZE inputs in all along its second axis. Packed weights would be decoded here."""
-    if SIZE % inputs.shape[1]:
+    if SIZE % INPUTS:
         mask = mask & (inputs < SIZE)
     return tl.load(pointers, mask=mask, other=0.0)
 
@@ -141,8 +143,8 @@ def _experts_product(
     weights += expert.to(tl.int64) * strides[0] + output[:, None] * strides[1]
     acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for start in range(0, INPUT_SIZE, INPUTS):
-        w = _load(weights + (start + inputs) * strides[2], exists[:, None], start + inputs, INPUT_SIZE)
-        rows = _load(x + start + inputs, (places < end)[:, None], start + inputs, INPUT_SIZE)
+        w = _load(weights + (start + inputs) * strides[2], exists[:, None], start + inputs, INPUT_SIZE, INPUTS)
+        rows = _load(x + start + inputs, (places < end)[:, None], start + inputs, INPUT_SIZE, INPUTS)
         acc = tl.dot(w, tl.trans(rows), acc, input_precision="ieee")
     if bias is not None:
         acc += tl.load(bias + expert.to(tl.int64) * STORED + output, mask=exists, other=0.0).to(tl.float32)[:, None]

@@ -31,6 +31,14 @@ def rotate(
         at, mask = turns[:, None] + pairs, live[:, None] & (pairs < HALF)
         cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
         return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), keys.shape)
+    elif keys.shape[1] > 256 and HALF & (HALF - 1) == 0:  # where a gather would need too many registers
+        runs = tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // (2 * HALF), 2, HALF))
+        low, high = tl.split(tl.permute(runs, (0, 1, 3, 2)))
+        pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
+        at, mask = turns[:, None] + pairs, live[:, None] & (pairs < HALF)
+        cos = tl.reshape(tl.load(at, mask=mask, other=1.0), low.shape)
+        sin = tl.reshape(tl.load(at + HALF, mask=mask, other=0.0), low.shape)
+        return tl.reshape(tl.permute(tl.join(low * cos - high * sin, high * cos + low * sin), (0, 1, 3, 2)), keys.shape)
     else:
         channels = tl.arange(0, keys.shape[1])[None, :]
         at, mask = turns[:, None] + channels % HALF, live[:, None] & (channels < 2 * HALF)

@@ -46,6 +46,7 @@ def _attention_mass(
     SOFTCAP: tl.constexpr,
     CHUNKED: tl.constexpr,
     TURNED: tl.constexpr,
+    TURNED_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -58,7 +59,7 @@ def _attention_mass(
     channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
     if TURNED:
         k = load_latent(k_ptr + at, v_ptr + at, live, TURNED, HEAD, WIDTH)
-        k_turned = load_turned(k_ptr + at, 1, live, TURNED)
+        k_turned = load_turned(k_ptr + at, 1, live, TURNED, TURNED_WIDTH)
     else:
         k = load_rows(k_ptr + at + channels, live, HEAD, WIDTH)
     mass = tl.zeros((ROWS, KEYS), tl.float32)
@@ -71,7 +72,7 @@ def _attention_mass(
         lse = tl.load(lse_ptr + row * (tl.num_programs(1) * group) + head, mask=row < rows, other=0.0)
         scores = products(q, k)
         if TURNED:
-            scores += products(load_turned(q_rows[:, None], q_strides[2], row < rows, TURNED), k_turned)
+            scores += products(load_turned(q_rows[:, None], q_strides[2], row < rows, TURNED, TURNED_WIDTH), k_turned)
         scores, unit = capped(scores, scale, SOFTCAP)
         reach = (position % window + 1)[:, None] if CHUNKED else window
         seen = (position[:, None] - keys[None, :]).to(tl.uint32) < reach.to(tl.uint32)
@@ -125,6 +126,7 @@ def attention_mass(
         SOFTCAP=float(softcap) if softcap else None,
         CHUNKED=bool(chunk),
         TURNED=q.shape[2] - head_size,
+        TURNED_WIDTH=padded(q.shape[2] - head_size),
         PAGE=page_size,
         HEAD=head_size,
         WIDTH=width,

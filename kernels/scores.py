@@ -38,9 +38,10 @@ def load_latent(
 
 
 @triton.jit
-def load_turned(rows: tl.tensor, step: tl.tensor, live: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+def load_turned(
+    rows: tl.tensor, step: tl.tensor, live: tl.tensor, TURNED: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """The channels before a latent, which RoPE has turned. `rows` points to each row's first."""
-    WIDTH: tl.constexpr = max(16, triton.next_power_of_2(TURNED))
     return load_rows(rows + tl.arange(0, WIDTH)[None, :].to(tl.int64) * step, live, TURNED, WIDTH)
 
 

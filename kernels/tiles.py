@@ -39,12 +39,12 @@ def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int,
 # By architecture, then by head size rounded up to a power of two: the largest tiles that compile
 # without spills, under every Triton from 3.6 to 3.9, and fit the card's shared memory. The page lookup
 # takes up two pipeline stages, so five of them keep two blocks of K and V in flight, and three keep one.
-_WIDE = _tiles((32, 16, 16, 8, 3), (16, 16, 8, 3))
+_WIDE = _tiles((32, 32, 32, 8, 3), (16, 16, 4, 5))
 _GEFORCE = {
     64: _tiles((128, 64, 32, 8, 5), (64, 64, 4, 5)),
     128: _tiles((128, 32, 32, 8, 5), (32, 32, 4, 5)),
     256: _tiles((64, 32, 16, 8, 3), (32, 32, 4, 5)),
-    512: _WIDE,
+    512: _tiles((32, 16, 16, 8, 3), (16, 16, 4, 5)),
 }
 _HALF = {
     80: {
@@ -75,7 +75,7 @@ _FLOAT = {
     64: _tiles((32, 32, 16, 4, 2), (32, 16, 4, 2)),
     128: _tiles((32, 16, 16, 8, 2), (16, 16, 8, 2)),
     256: _tiles((16, 16, 16, 8, 2), (16, 16, 8, 2)),
-    512: _tiles((16, 16, 16, 16, 1), (16, 16, 16, 1)),
+    512: _tiles((16, 16, 16, 8, 1), (16, 16, 8, 1)),
 }
 
 
@@ -97,6 +97,11 @@ def _card(index: int) -> Card:
 def padded(head_size: int) -> int:
     """The width of a tile that holds a head."""
     return max(16, 1 << (head_size - 1).bit_length())
+
+
+def turned_width(channels: int, warps: int, keys: int, itemsize: int) -> int:
+    """The width of a tile for the channels before a latent: so wide that each thread loads 16 bytes."""
+    return max(padded(channels), warps * 32 * 16 // itemsize // keys) if channels else 0
 
 
 def attention_tiles(arch: int, head_size: int, dtype: torch.dtype) -> Tiles:

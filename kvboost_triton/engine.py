@@ -20,6 +20,7 @@ from kvboost_triton.loading import adapters, generation_defaults, pretrained, sh
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
+from kvboost_triton.model.expanded import Expanded
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
@@ -298,7 +299,7 @@ class CPUPagedEngine(KVBoost):
 def _make_cache(
     runner: Runner, options: EngineOptions, tokenizer: Any, identity: bytes | None = None, wake: Wake = lambda: None
 ) -> CacheManager:
-    carrier = Transfer(runner.pool)
+    carrier = Transfer(runner.pool, Expanded(runner.model.module, runner.pool) if identity else None)
 
     def open_tiers(index: ChunkIndex, lost: Lost) -> list[StorageTier]:
         # The disk is read first, but opened last: a bad URL must not leave its thread behind.

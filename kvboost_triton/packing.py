@@ -1,6 +1,6 @@
 """The form that KV has outside the pool. docs/disk-format.md describes it byte by byte.
 
-A chunk's first `whole` tokens are rows of [layers, 2, kv_heads, head_size] in the model's dtype.
+A chunk's first `whole` tokens are rows, with [2, kv_heads, head_size] of each stored layer in the model's dtype.
 The rest are quantised, in blocks of `GROUP` tokens.
 """
 
@@ -50,9 +50,17 @@ class Layout(NamedTuple):
     bits: int  # 16 where nothing is quantised
     row_bytes: int
     block_bytes: int
+    expanded: Layout | None = None  # where stored chunks may also hold every head's KV for every layer
 
     def size(self, tokens: int, whole: int) -> int:
         return whole * self.row_bytes + -(-(tokens - whole) // GROUP) * self.block_bytes
+
+    def packed(self, kv: Tensor, tokens: int, whole: int) -> Packed | None:
+        """A stored chunk's bytes; None if they have the wrong size."""
+        if kv.shape == (self.size(tokens, whole),):
+            return Packed([kv], whole)
+        fits = self.expanded is not None and kv.shape == (self.expanded.size(tokens, whole),)
+        return Packed([kv], whole, tokens) if fits else None
 
 
 class Packed(NamedTuple):
@@ -60,6 +68,7 @@ class Packed(NamedTuple):
 
     views: list[Tensor]  # uint8, to be read one after another
     whole: int
+    expanded_tokens: int = 0  # its length, if it has the expanded layout
 
 
 class Parcel(NamedTuple):

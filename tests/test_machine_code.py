@@ -35,7 +35,7 @@ def compiled(arch, part):
     command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), part]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     report = json.loads(output.splitlines()[-1])
-    assert len(report) == 3
+    assert len(report) == (4 if part == "families" else 3)
     for model, found in report.items():
         assert found["compiled_late"] == [], model
         for kernel in found["kernels"] + found.get("variants", []):
@@ -43,7 +43,7 @@ def compiled(arch, part):
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where
             assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
-            assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING, where
+            assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING | {"_experts_sort"}, where
     return report
 
 
@@ -69,3 +69,14 @@ def test_attention_and_the_cache(arch):
                 assert kernel["products"] > 0, where
             if (arch, kernel["name"]) == (86, "_attention") and model != "Gemma-2-9B":  # head size 128
                 assert kernel["per_product"] <= 6, where
+
+
+def test_wide_heads_sinks_latents_and_experts(arch):
+    for model, found in compiled(arch, "families").items():
+        names = {kernel["name"] for kernel in found["kernels"]}
+        assert names >= {"_attention", "_attention_mass", "_kv_write", "_paged_gather", "_kivi"}
+        assert (names >= {"_experts_sort", "_experts_product", "_experts_sum"}) == (model != "Gemma-4-31B")
+        for kernel in found["kernels"] + found["variants"]:
+            assert kernel["narrow_loads"] == 0, f"{model}: {kernel}"
+            if kernel["name"].startswith(("_attention", "_experts_product")):
+                assert kernel["products"] > 0, f"{model}: {kernel}"

@@ -26,7 +26,7 @@ OLD_CARD = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
 needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_CARD else needs_triton
 needs_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a card")
 
-_BASE = {
+BASE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -73,7 +73,7 @@ def model(kind, **changes):
     """A model of an architecture, or a Llama with a RoPE type."""
     if kind in ROPE_TYPES:
         changes = {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **ROPE_TYPES[kind]}, **changes}
-    settings = {**_BASE, **ARCHITECTURES.get(kind, {}), **changes}
+    settings = {**BASE, **ARCHITECTURES.get(kind, {}), **changes}
     config = AutoConfig.for_model("llama" if kind in ROPE_TYPES else kind, **settings)
     torch.manual_seed(0)
     built = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
@@ -117,6 +117,13 @@ def assert_sound(store, held):
         assert chunk in chunk.parent.children
         assert chunk.parent.parent is None or chunk.parent in store.index
         assert chunk.pages or any(chunk in tier for tier in store.tiers)
+    if frames := store.frames:
+        mapped = frames.of >= 0
+        assert len(set(frames.of[mapped])) == mapped.sum() == frames.split.frames - frames.free
+        assert {*frames.passed, *frames.kept} == set(np.flatnonzero(mapped & (frames.holders == 0)))
+        assert all(mapped[page] and pool.requests[page] for page in np.flatnonzero(frames.holders))
+        assert all(mapped[chunk.pages].all() for chunk in chunks if chunk.resident)
+        assert not (mapped & (pool.requests == 0) & (pool.chunks == 0)).any()
     assert store.in_memory == {chunk for chunk in chunks if chunk.pages or chunk in store.host}
     on_host = store.host.read([chunk for chunk in chunks if chunk in store.host])
     assert sum(len(view) for packed in on_host for view in packed.views) == store.host.arena.used

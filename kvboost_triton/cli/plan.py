@@ -45,7 +45,8 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     head_size = settings.get("head_dim") or text.hidden_size // text.num_attention_heads
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "moe_intermediate_size": 8}
     sizes |= dict.fromkeys(["vocab_size", "vocab_size_per_layer_input", "intermediate_size_mlp"], 64)
-    text.update(sizes | {"intermediate_size": 32, "pad_token_id": None})
+    inner = [32] * text.num_hidden_layers if isinstance(settings.get("intermediate_size"), list) else 32
+    text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
     model = awq_checkpoint.build(config, torch.float32)
     return survey.survey(model, HOST)
 

@@ -53,8 +53,9 @@ class Overflow:
             stored = layer.number if source is None else source
             total = q.new_zeros((*q.shape[:2], layer.latent or q.shape[2]), dtype=torch.float32)
             total_lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
-            if layer.sinks is not None:
-                total_lse[:] = layer.sinks
+            no_sinks = None
+            if layer.sinks is not None:  # they count once. Each part gets empty ones, so as to need no other kernel
+                total_lse[:], no_sinks = layer.sinks, torch.full_like(layer.sinks, -torch.inf)
 
             def absorb(kv: tuple[Tensor, ...], start: int, stop: int, table: Sequence[int]) -> None:
                 """Merge in the attention to positions [start, stop), by log-sum-exp."""
@@ -66,7 +67,7 @@ class Overflow:
                     batches[key] = PagedBatch.build([offsets], [table], pool.upload)
                 rows = slice(low - first, high - first)
                 options = {"length": stop - start, "origin": start, "return_lse": True, **layer.options}
-                out, lse = pool.ops.paged_attention(q[rows], *kv, batches[key], **options)
+                out, lse = pool.ops.paged_attention(q[rows], *kv, batches[key], sinks=no_sinks, **options)
                 assert lse is not None
                 total[rows].lerp_(out.float(), torch.sigmoid(lse - total_lse[rows])[..., None])
                 total_lse[rows] = torch.logaddexp(total_lse[rows], lse)

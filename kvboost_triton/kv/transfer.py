@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints
 from kvboost_triton.kv.groups import as_pages
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.packing import GROUP, Parcel, cut
+from kvboost_triton.packing import GROUP, Layout, Parcel, cut
 from kvboost_triton.rotation import Rotation
 
 
@@ -35,11 +36,20 @@ class _Gathered:
         return np.stack([np.concatenate(self._slots), np.concatenate(self._turns)]).astype(np.int32)
 
 
+class Upgrade(Protocol):
+    """Converts stored chunks of another layout."""
+
+    layout: Layout | None
+
+    def convert(self, parcel: Parcel) -> Parcel: ...
+
+
 class Transfer:
     """The tiers' `Carrier`."""
 
-    def __init__(self, pool: KVPool) -> None:
-        self._pool, self.layout, self.device = pool, pool.layout, pool.spec.device
+    def __init__(self, pool: KVPool, upgrade: Upgrade | None = None) -> None:
+        self._pool, self._upgrade, self.device = pool, upgrade, pool.spec.device
+        self.layout = pool.layout._replace(expanded=upgrade.layout if upgrade else None)
         self._undoes_rope = pool.spec.undoes_rope
 
     def save(self, parcels: Sequence[Parcel]) -> devices.Event:
@@ -55,6 +65,8 @@ class Transfer:
         self._pool.staging.streams.host_waits(event)
 
     def load(self, parcels: Sequence[Parcel]) -> None:
+        if upgrade := self._upgrade:
+            parcels = [upgrade.convert(parcel) if parcel.packed.expanded_tokens else parcel for parcel in parcels]
         self._carry(parcels, outward=False)
 
     def _carry(self, parcels: Sequence[Parcel], outward: bool) -> None:
@@ -108,8 +120,8 @@ class Transfer:
 
     def _gather(self, parcels: list[Parcel]) -> tuple[_Gathered, _Gathered]:
         """The whole rows and the quantised blocks that hold the wanted tokens, which are neighbours in each parcel."""
-        rows, blocks, (_, row_bytes, block_bytes) = _Gathered(), _Gathered(), self.layout
-        for (views, whole), slots, position, _, shift in parcels:
+        rows, blocks, (_, row_bytes, block_bytes, _) = _Gathered(), _Gathered(), self.layout
+        for (views, whole, _), slots, position, _, shift in parcels:
             wanted = np.flatnonzero(slots >= 0)
             low, high = int(wanted[0]), int(wanted[-1]) + 1
             if low < (stop := min(whole, high)):
@@ -118,7 +130,7 @@ class Transfer:
                 first, end = max(low - whole, 0) // GROUP, -(-(high - whole) // GROUP)
                 tokens = np.arange(whole + first * GROUP, whole + end * GROUP, dtype=np.int32)
                 pieces = cut(views, whole * row_bytes + first * block_bytes, whole * row_bytes + end * block_bytes)
-                # RoPE would smear a channel's range across the tokens, so most models' keys are packed as at position 0.
+                # RoPE would smear a channel's range across the tokens, so where it can be it is undone.
                 turns = position + tokens if self._undoes_rope else np.full_like(tokens, shift)
                 blocks.add(pieces, np.where(tokens < high, slots[np.minimum(tokens, high - 1)], -1), turns)
         return rows, blocks

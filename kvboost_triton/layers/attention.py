@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class Form(NamedTuple):
     chunk: int | None = None
     temperature: Temperature | None = None
     is_latent: bool = False
+    halves: Collection[int] = ()  # the model's numbers of RoPE frequencies. Most tables of angles hold each twice
 
 
 _PLAIN = Form()
@@ -86,18 +87,20 @@ def _attention(
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:
-        return latent.attend(module, layer, q, k, v, forward_pass.attend)[None], None
+        return latent.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
     if forward_pass.angles and forward_pass.attend_unturned:
-        cos, sin = (table[0, :, : table.shape[2] // 2] for table in forward_pass.angles)  # the halves are equal
+        width = forward_pass.angles[0].shape[2]
+        cos, sin = (table[0, :, : width // 2 if width // 2 in form.halves else width] for table in forward_pass.angles)
         forward_pass.angles.clear()
-        return forward_pass.attend_unturned(layer, q, k, v, cos, sin)[None], None
-    return forward_pass.attend(layer, q, k, v)[None], None
+        return forward_pass.attend_unturned(layer, q, k, v, cos, sin).contiguous()[None], None
+    return forward_pass.attend(layer, q, k, v).contiguous()[None], None  # some models take a view of it
 
 
 def install(model: PreTrainedModel) -> None:
     """Route a model's attention here, and note on each module what transformers does not pass to the function."""
     config = model.config.get_text_config()
     config._attn_implementation, kinds = NAME, getattr(config, "layer_types", None) or ()
+    halves = {len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     modules: list[Any] = [module for module in model.modules() if getattr(module, "layer_idx", None) is not None]
     for module in modules:
         is_chunked = module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
@@ -106,7 +109,7 @@ def install(model: PreTrainedModel) -> None:
             # The module would take a row's index for its position.
             temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
         chunk = config.attention_chunk_size if is_chunked else None
-        vars(module)[FORM] = Form(chunk, temperature, latent.keep_compressed(module))
+        vars(module)[FORM] = Form(chunk, temperature, latent.keep_compressed(module), halves)
 
 
 AttentionInterface.register(NAME, _attention)

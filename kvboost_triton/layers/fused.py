@@ -36,6 +36,12 @@ def norm(module: Any, x: Tensor) -> Tensor:
     return module.fused(x, module.weight)
 
 
+def weightless_norm(module: Any, x: Tensor) -> Tensor:
+    if (size := x.shape[-1]) not in (ones := vars(module).setdefault("ones", {})):  # by size. The trial makes them
+        ones[size] = x.new_ones(size)
+    return module.fused(x, ones[size])
+
+
 def mlp(module: Any, x: Tensor) -> Tensor:
     return module.down_proj(module.fused(module.gate_proj(x), module.up_proj(x)))
 

@@ -95,6 +95,10 @@ def _frequency_buffers(model: PreTrainedModel, long_rope: bool) -> list[Tensor]:
     ]
 
 
+def has_rope(model: PreTrainedModel) -> bool:
+    return any(isinstance(module, PackedRotary) for module in model.modules())
+
+
 def half_width(model: PreTrainedModel, head_size: int) -> int:
     """The most pairs of channels that RoPE turns in a head of this size."""
     return max((len(buffer) for buffer in _frequency_buffers(model, False) if 2 * len(buffer) <= head_size), default=1)

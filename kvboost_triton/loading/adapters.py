@@ -112,4 +112,6 @@ def load(
             + b"".join(factor.flatten().view(torch.uint8).numpy().tobytes() for factor in (down, up))
         )
         factors[name] = down.to(device), up.to(device)
+    if any(name.endswith("kv_b_proj") for name in factors):  # no latent can be had from KV that it has added to
+        digest.update(b"latent")
     return Adapter(digest.hexdigest(), factors)

@@ -29,8 +29,11 @@ _SIZES = 1e-3, 1.0, 4.0  # of the trial's rows: where a norm's epsilon counts, w
 def _candidates(module: nn.Module, ops: Ops) -> Iterator[tuple[Forward, Callable[..., Tensor]]]:
     """Yields the forwards and kernels that may suit a module, going by its attributes."""
     children, eps = module._modules.keys(), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and list(module._parameters) == ["weight"]:
-        yield from ((fused.norm, functools.partial(ops.rms_norm, eps=eps, offset=offset)) for offset in (0.0, 1.0))
+    if "RMSNorm" in type(module).__name__ and isinstance(eps, float):
+        if list(module._parameters) == ["weight"]:
+            yield from ((fused.norm, functools.partial(ops.rms_norm, eps=eps, offset=offset)) for offset in (0.0, 1.0))
+        elif not module._parameters:
+            yield fused.weightless_norm, functools.partial(ops.rms_norm, eps=eps)
     for forward, names in (fused.mlp, {"gate_proj", "up_proj"}), (fused.joint_mlp, {"gate_up_proj"}):
         if {*names, "down_proj"} <= children:
             yield from ((forward, functools.partial(ops.gated_activation, kind=kind)) for kind in KINDS)
@@ -94,7 +97,9 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
         for module in model.module.modules()
         if module in refused or (module not in swapped and _role(module))
     )
-    counts = Counter("norms" if chosen[module] is fused.norm else "activations" for module in swapped)
+    counts = Counter(
+        "norms" if chosen[module] in (fused.norm, fused.weightless_norm) else "activations" for module in swapped
+    )
     return counts, [f"{count} {cause}" for cause, count in missed.items()]
 
 
@@ -137,7 +142,7 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
 def install(model: PackedModel, spec: ModelSpec, ops: Ops) -> Status:
     """Fuse the norms, activations and RoPEs that pass their trials."""
     (counts, causes), ropes = _fuse_modules(model, spec, ops), _fuse_rope(model, spec)
-    if not ropes and rope.frequencies(model.module, False):
+    if not ropes and rope.has_rope(model.module):
         causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
     state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs"
     return Status("fused modules", state, "; ".join(causes))

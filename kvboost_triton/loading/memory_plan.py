@@ -117,7 +117,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     if layers is None:
         raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
     sizes = [_bytes(layer, model.dtype, itemsize) for layer in layers]
-    stays = is_tied(model) or hasattr(decoder_of(model), "embed_tokens_per_layer")  # which needs the tokens too
+    stays = is_tied(model) or hasattr(config, "hidden_size_per_layer_input")  # Gemma 3n and 4 need the tokens too
     table = 0 if stays else _bytes(model.get_input_embeddings(), model.dtype, itemsize)
     others = _bytes(model, model.dtype, itemsize) - sum(sizes) - table
     page_bytes = options.block_size * sum(_kv_width(layer, config) for layer in layers) * itemsize

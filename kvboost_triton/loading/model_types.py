@@ -19,5 +19,12 @@ TESTED = PLAIN | _names("""
 """)
 
 # `python -m bench sweep` has found these right, in their default forms. Each model also gets a trial at load.
+# Granite 4.0 is right in its form with no recurrent layers.
 SWEPT = _names("""
+    afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2_moe cwm deepseek_v3 dots1 emu3
+    ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon flex_olmo flint fuyu glm glm4 got_ocr2 gpt_neox gptj
+    granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3
+    hyperclovax iquestcoder jais2 jetmoe kolibri1 laguna lfm2 mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2
+    minimax_m3_vl_text ministral moss_transcribe_diarize nanochat nemotron olmo olmoe param2moe persimmon phimoe
+    qwen2_moe sarvam_mla sarvam_moe seed_oss solar_open starcoder2 vaultgemma youtu
 """)

@@ -129,7 +129,7 @@ def with_frequencies(model: PackedModel, spec: ModelSpec) -> ModelSpec:
         found = {regime: _fit_frequencies(model, spec, regime, interleaved, *trial) for regime, trial in seen.items()}
         if (fitted := max(fitted, min(map(len, found.values())))) == len(spec.layers):
             return dataclasses.replace(spec, frequencies=found, moves_keys=True, interleaved=interleaved)
-    if not rope.frequencies(model.module, False):
+    if not rope.has_rope(model.module):
         raise UnsupportedModel(model.module.config, support.NEEDS_ROPE.format("positions in another way"))
     warnings.warn(
         f"the keys of layer {fitted} cannot be re-rotated to another position, so only exact prefixes will be reused",

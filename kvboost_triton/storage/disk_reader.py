@@ -73,8 +73,7 @@ class FolderReader:
         header, kv = self._open(self.name_of(chunk), with_kv=True)
         if not header or kv is None or not header.serves(chunk):
             return None
-        fits = kv.shape == (self._layout.size(len(chunk.tokens), header.whole),)
-        return Packed([torch.from_numpy(kv)], header.whole) if fits else None
+        return self._layout.packed(torch.from_numpy(kv), len(chunk.tokens), header.whole)
 
     def _header(self, name: str) -> Header | None:
         if not CHUNK_NAME.fullmatch(name):

@@ -56,7 +56,11 @@ class ServerReader:
         for chunk in chunks:
             opened = self._open(chunk.prefix_hash, chunk.root, values.pop(0), with_kv=True)
             fits = opened and opened[0].serves(chunk)
-            found.append(Packed([torch.from_numpy(opened[1])], opened[0].whole) if opened and fits else None)
+            found.append(
+                self._layout.packed(torch.from_numpy(opened[1]), len(chunk.tokens), opened[0].whole)
+                if opened and fits
+                else None
+            )
         return found
 
     def _open(self, name: bytes, root: bytes, data: bytes | None, *, with_kv: bool) -> tuple[Header, np.ndarray] | None:
@@ -65,9 +69,9 @@ class ServerReader:
                 return None
             header, kv = chunkfile.decode(data)
             count = len(header.tokens)
-            size = self._layout.size(count, header.whole) if with_kv else 0
+            fits = self._layout.packed(torch.from_numpy(kv), count, header.whole) if with_kv else kv.shape == (0,)
             named = (header.model, header.root, prefix_hash(header.parent, header.tokens)) == (self._model, root, name)
-            if not named or not 0 < count <= self._chunk_size or kv.shape != (size,):
+            if not named or not 0 < count <= self._chunk_size or not fits:
                 raise Damaged("it holds another chunk than its key says")
             return header, kv
         except (Damaged, NewerFormat) as error:

@@ -313,6 +313,17 @@ def test_files_of_format_version_1_still_open(bits, kl, tmp_path):
         assert compare(engine.generate([*samples.TEXT, 9], 1, "baseline"), result).kl < kl
 
 
+@pytest.mark.parametrize(("kind", "bits"), samples.LAYOUTS)
+def test_files_of_every_layout_still_open(kind, bits, tmp_path):
+    shutil.copytree(samples.FOLDER / "layouts-v1" / kind, tmp_path, dirs_exist_ok=True)
+    with samples.engine(tmp_path, bits, kind) as engine:
+        result, plain = (engine.generate([*samples.TEXT, 9], 1, mode) for mode in ("prefix_cache", "baseline"))
+    assert result.cached_tokens == len(samples.TEXT)
+    assert (result.first_token_logits - plain.first_token_logits).std() < {16: 1e-4, 8: 0.02}[
+        bits
+    ] * plain.first_token_logits.std()
+
+
 def test_the_header_is_as_documented(stored):
     with safetensors.safe_open(stored[1], "numpy") as file:
         metadata, tokens = file.metadata(), file.get_tensor("tokens").tolist()

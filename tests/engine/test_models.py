@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bench import sweep
 from bench.inside import Inside
 from kvboost_triton import CPUPagedEngine, KVBoost
-from kvboost_triton.loading import support
+from kvboost_triton.loading import model_types
 from tests import tiny
 
 
@@ -34,7 +35,7 @@ def test_cold_warm_and_batched(kind, make_engine):
 
 
 def test_every_tested_architecture_is_tested():
-    assert {*tiny.ARCHITECTURES, "internlm2", "internlm3"} == support.TESTED
+    assert {*tiny.ARCHITECTURES, "internlm2", "internlm3"} == model_types.PLAIN
 
 
 @tiny.needs_kernels
@@ -183,7 +184,8 @@ def test_a_loaded_model_without_rope_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["cohere", "gpt_neox"])
-def test_an_unknown_rope_model_needs_strict_false(kind, make_engine):
+def test_an_unknown_rope_model_needs_strict_false(kind, make_engine, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.loading.support.SWEPT", frozenset())
     model = tiny.model(kind)
     with pytest.raises(ValueError, match="strict=False"):
         make_engine(model)
@@ -195,9 +197,14 @@ def test_an_unknown_rope_model_needs_strict_false(kind, make_engine):
     assert result.cached_tokens == 20
 
 
-def test_strict_false_does_not_admit_a_model_with_learned_sinks(make_engine):
-    with pytest.raises(ValueError, match="sinks"):
-        make_engine(tiny.model("gpt_oss", num_local_experts=4, head_dim=16), strict=False)
+@pytest.mark.parametrize("kind", ["doge", "diffllama", "biogpt", "moshi", "mamba", "clip"])
+def test_a_refusal_does_not_advise_strict_false_where_that_fails_too(kind, tmp_path):
+    (AutoConfig.for_model(kind) if kind == "clip" else sweep.build(kind)).save_pretrained(tmp_path)
+    tiny.TOKENIZER.save_pretrained(tmp_path)
+    for strict in True, False:
+        with pytest.raises(ValueError, match=f"{kind} models are not supported") as refusal:
+            KVBoost.from_pretrained(tmp_path, strict=strict)
+        assert "strict" not in str(refusal.value)
 
 
 def test_strict_false_does_not_admit_a_model_with_attention_of_its_own(make_engine):

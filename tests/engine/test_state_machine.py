@@ -13,28 +13,32 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.kv import staging
-from tests import tiny
+from tests import families, tiny
 from tests.streams import simulate
 
-MODEL = tiny.model("llama")
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
-prompts = st.lists(_parts, min_size=1, max_size=3).map(lambda parts: [token for part in parts for token in part])
+prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
 modes = st.sampled_from(["prefix_cache", "chunk_kv_reuse"])
 
 
 class Engine(RuleBasedStateMachine):
-    engine = None
+    engine, model, blocks = None, tiny.model("llama"), (3, 12, 40)
 
     @initialize(
         bits=st.sampled_from([16, 16, 8, 4]),
-        pages=st.sampled_from([3, 12, 40]),
+        size=st.integers(0, 2),
         memory=st.sampled_from([0, 20_000, 70_001, 1 << 20]),
         disk=st.sampled_from([None, 50_000, 1 << 20]),
         own_memory=st.booleans(),
     )
-    def set_up(self, bits, pages, memory, disk, own_memory):
+    def set_up(self, bits, size, memory, disk, own_memory):
         self.folder, self.own_memory = Path(tempfile.mkdtemp()), own_memory
-        self.options = {"kv_cache_bits": bits, "num_blocks": pages, "max_cache_bytes": memory, "disk_cache_bytes": disk}
+        self.options = {
+            "kv_cache_bits": bits,
+            "num_blocks": self.blocks[size],
+            "max_cache_bytes": memory,
+            "disk_cache_bytes": disk,
+        }
         self.options |= {"disk_cache_dir": disk and self.folder, "chunk_size": 32, "prefill_chunk_size": 60}
         self.restart()
 
@@ -45,7 +49,7 @@ class Engine(RuleBasedStateMachine):
             mock.patch("kvboost_triton.device.has_own_memory", lambda device: self.own_memory),
             mock.patch.object(staging, "BUFFER_BYTES", 10_000),
         ):
-            self.engine = KVBoost(MODEL, tiny.TOKENIZER, **self.options)
+            self.engine = KVBoost(self.model, tiny.TOKENIZER, **self.options)
         self.streams = simulate(self.engine)
         Inside(self.engine).poison()
 
@@ -53,16 +57,23 @@ class Engine(RuleBasedStateMachine):
     def warm(self, prompt):
         stored = self.engine.warm(prompt).chunks_stored
         # The disk may still refuse the files, and reading past the pool needs pages that cached text may be in.
-        if not self.options["disk_cache_dir"] and len(prompt) <= 16 * self.options["num_blocks"]:
+        if (
+            not self.options["disk_cache_dir"]
+            and not Inside(self.engine).pool.split
+            and len(prompt) <= 16 * self.options["num_blocks"]
+        ):
             assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)
 
     @rule(batch=st.lists(prompts, min_size=1, max_size=3), mode=modes, count=st.integers(1, 18))
     def generate(self, batch, mode, count):
         for prompt, result in zip(batch, self.engine.generate_batch(batch, count, mode=mode), strict=True):
             if result.exact or (mode == "prefix_cache" and self.options["kv_cache_bits"] == 16):
-                tiny.assert_as_hf(result, MODEL, prompt, count)
+                families.assert_as_hf(result, self.model, prompt)
+                assert result.generated_tokens == count
             elif mode == "prefix_cache" and self.options["kv_cache_bits"] == 8:
-                assert (torch.from_numpy(result.first_token_logits) - tiny.hf_logits(MODEL, prompt)).abs().max() < 0.5
+                assert (
+                    torch.from_numpy(result.first_token_logits) - tiny.hf_logits(self.model, prompt)
+                ).abs().max() < 0.5
 
     @rule(prompt=prompts, step=st.integers(0, 4))
     def cancel(self, prompt, step):
@@ -105,5 +116,11 @@ class Engine(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-TestEngine = Engine.TestCase
-TestEngine.settings = settings(max_examples=60, stateful_step_count=14)
+class WithFrames(Engine):
+    """Two shapes of KV, of which one slides. The smallest pool that has frames is outgrown too."""
+
+    model, blocks = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64), (16, 18, 30)
+
+
+TestEngine, TestWithFrames = Engine.TestCase, WithFrames.TestCase
+TestEngine.settings = TestWithFrames.settings = settings(max_examples=60, stateful_step_count=14)

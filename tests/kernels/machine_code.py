@@ -80,7 +80,8 @@ def _products(lines):
 
 def _narrow_loads(ir, types="b?f|i(?=8)"):
     """The loads of tiles, by default of floats or bytes, in which a thread takes fewer than 16 adjacent bytes."""
-    runs = {name: int(run) for name, run in re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir)}
+    layouts = re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[(\d+), (\d+)\].*?order = \[([01])", ir)
+    runs = {name: int(sizes[int(contiguous)]) for name, *sizes, contiguous in layouts}
     tile = rf"(?:tt\.load|async_copy_global_to_local) .*?: tensor<\d+x\d+x!tt\.ptr<(?:{types})(\d+)>, (#\w+)>"
     loads = re.findall(tile, ir)
     return sum(runs.get(layout, 0) * int(bits) < 128 for bits, layout in loads)

@@ -1,6 +1,6 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq]
+TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families]
 """
 
 import dataclasses
@@ -10,10 +10,10 @@ import sys
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+from bench.family_kernels import two_layers
 from bench.inside import bare_runner
-from bench.models import config_of
+from bench.models import FAMILIES, config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.batch import PagedBatch
@@ -21,12 +21,14 @@ from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading import fusion, merging, survey
+from kvboost_triton.loading.awq_checkpoint import build
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import drift, probes
 from kvboost_triton.model.graphs import Graphs, bucket_of
 from kvboost_triton.model.step import DriftProbe, Rows
+from kvboost_triton.moe import Experts
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.packing import Packed, Parcel, Record
 from kvboost_triton.reuse.trial import BUDGET
 from kvboost_triton.rotation import Frequencies
 from tests.kernels import machine_code
@@ -89,6 +91,22 @@ def variants(pool):
     pool.ops.paged_gather(pool.groups[0].pages, slots, pool.groups[0].pages, slots, partial.rotation(slots))
 
 
+def family_variants(pool):
+    """Forms of Llama 4: chunks, RoPE on neighbouring channels, and its experts' layout."""
+    if not (pool.spec.experts and pool.spec.layers[0].head_size == 128):
+        return
+    pages, slots = pool.groups[0].pages, pool.upload(np.arange(32, dtype=np.int32))
+    batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
+    pool.ops.paged_attention(pages.new_empty(20, 20, 128), *pages[0], batch, scale=0.125, chunk=8192)
+    rotation = Frequencies([np.ones(64)] * 2, pool.upload, interleaved=True).rotation(slots)
+    pool.ops.paged_gather(pages, slots, pages, slots, rotation)
+    pool.ops.dequantise(
+        pages.new_empty((1, 2, 4, Record.of(128, 4).size), dtype=torch.uint8), pages, slots, rotation, 4
+    )
+    experts = Experts(pages.new_empty(16, 5120, 16384).mT, pages.new_empty(16, 8192, 5120).mT)
+    pool.ops.mix_experts(pages.new_empty(1, 5120), slots[:1, None].long(), pages.new_empty(1, 1), experts)
+
+
 def products(name, dtype):
     """A model's 4-bit layers at every size of step, after the check that an engine makes at its start."""
     config = config_of(name)
@@ -123,12 +141,11 @@ def main(arch, part="attention"):
     if part == "awq":
         models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
         return {name: products(name, dtype) for name, dtype in models.items()}
-    report = {}
-    for name, (dtype, bits) in MODELS.items():
+    report, kernels, meta = {}, ops.load("triton"), torch.device("meta")
+    for name, (dtype, bits) in (MODELS if part == "attention" else dict.fromkeys(FAMILIES, (None, 4))).items():
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config_of(name, num_hidden_layers=2), dtype=dtype)
-        kernels, meta = ops.load("triton"), torch.device("meta")
-        runner = bare_runner(Placed(model.eval(), meta), kernels, 4096, bits)
+            model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
+        runner = bare_runner(Placed(model, meta), kernels, 4096, bits)
         with machine_code.compiling() as at_start:
             for shape in survey.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
                 selfcheck.run(kernels, ops.load("torch"), torch.device("cpu"), shape)
@@ -137,7 +154,7 @@ def main(arch, part="attention"):
         with machine_code.compiling() as in_service:
             serve(runner)
         with machine_code.compiling() as others:
-            variants(runner.pool)
+            (family_variants if name in FAMILIES else variants)(runner.pool)
         report[name] = {
             "variants": [machine_code.measure(*entry) for entry in others.values()],
             **summary(at_start, in_service),

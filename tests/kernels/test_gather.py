@@ -33,8 +33,15 @@ def test_offsets_past_2_to_the_31():
 
 
 @settings(max_examples=30)
-@given(st.integers(1, 24), cases.head_sizes, st.sampled_from([2, 4, 8]), cases.dtypes, cases.seeds)
-def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, seed):
+@given(
+    st.integers(1, 24),
+    st.sampled_from([*cases.HEAD_SIZES, 288, 512]),
+    st.sampled_from([2, 4, 8]),
+    cases.dtypes,
+    st.booleans(),
+    cases.seeds,
+)
+def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, interleaved, seed):
     half, rng = head_size // fraction, np.random.default_rng(seed)
     layers = np.array([base ** -np.linspace(0, 1, half) for base in (1e4, 1e6, 1e4)])
     layers[2] = 0
@@ -43,10 +50,13 @@ def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, se
     read, write = rng.permutation(48)[: 2 * tokens].reshape(2, -1)
 
     moved = source.flatten(2, 3)[:, :, read].cpu().double()
-    turned = torch.complex(moved[:, 0, ..., :half], moved[:, 0, ..., half : 2 * half])
+    real, imaginary = (
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    )
+    turned = torch.complex(moved[:, 0, ..., real], moved[:, 0, ..., imaginary])
     turned *= torch.from_numpy(np.exp(1j * layers[:, None, None] * shifts[:, None, None]))
-    moved[:, 0, ..., : 2 * half] = torch.cat([turned.real, turned.imag], -1)
-    rotation = Frequencies(layers, cases.to_device).rotation(cases.on_device(shifts))
+    moved[:, 0, ..., real], moved[:, 0, ..., imaginary] = turned.real, turned.imag
+    rotation = Frequencies(layers, cases.to_device, interleaved).rotation(cases.on_device(shifts))
     for gather in kernels.paged_gather, reference.paged_gather:
         target = torch.full_like(source, torch.nan)
         gather(source, cases.on_device(read), target, cases.on_device(write), rotation)

@@ -40,7 +40,7 @@ def spans(x, dim):
 @settings(max_examples=30)
 @given(
     tokens=st.integers(1, 64),
-    head_size=st.sampled_from([16, *cases.HEAD_SIZES]),
+    head_size=st.sampled_from([16, *cases.HEAD_SIZES, 288, 512]),
     dtype=cases.dtypes,
     bits=st.sampled_from([4, 8]),
     sides=st.sampled_from([BOTH, BOTH[::-1], (kernels, kernels)]),
@@ -136,3 +136,13 @@ def test_offsets_past_2_to_the_31():
     kernels.quantise(pool, read, packed, rotation, 4)
     kernels.dequantise(packed, pool, write, rotation, 4)
     assert (pool[:, :, -1, 9] == 3).all()
+
+
+@pytest.mark.parametrize("side", BOTH)
+def test_keys_that_pair_neighbouring_channels_are_turned_so(side):
+    pool, turns = cases.random((1, 2, 2, 16, 1, 40), torch.float32, 0), Frequencies([np.ones(4)], cases.to_device, True)
+    expected, slots = pool.clone(), cases.on_device(range(32))
+    paged_gather(pool, slots, expected, slots, turns.rotation(slots * 0 + 5))
+    torch.testing.assert_close(
+        round_trip(pool, np.arange(32), 8, side, side, turns, shift=5), expected, atol=0.03, rtol=0
+    )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvboost_triton import KVBoost
-from tests import tiny
+from tests import families, tiny
 
 FOLDER = Path(__file__).parent
 TEXT = [1 + 37 * index % 251 for index in range(45)]
@@ -19,8 +19,20 @@ IDENTITIES = {
 }
 
 
+# Each with its bits. In layouts-v1, the first five are as the first release wrote them.
+LAYOUTS = [
+    ("gemma2", 8),
+    ("gemma3", 16),
+    ("cohere2", 8),
+    ("gemma3n_text", 8),
+    ("glm4_moe_lite", 16),
+    ("gemma4_text", 8),
+    ("deepseek_v2", 16),
+]
+
+
 def engine(folder, bits, kind="llama", **options):
-    model = tiny.model(kind)
+    model = families.model(kind) if kind in families.ALL else tiny.model(kind)
     with torch.no_grad():  # weights that no library's random numbers can change
         for number, (_, weight) in enumerate(sorted(model.named_parameters())):
             values = (np.arange(weight.numel()) + 1000 * number) ** 2 % 1009

@@ -1,0 +1,111 @@
+"""Kernel cases for the families whose layers are not Llama's: wide heads, sinks, latents and experts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench import models
+from kvboost_triton import device as devices
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kv.spec import LayerSpec
+from kvboost_triton.loading import survey
+from kvboost_triton.loading.awq_checkpoint import build
+from kvboost_triton.moe import Experts
+from kvboost_triton.ops import ExpertsShape, Ops
+from kvboost_triton.reference.experts import activate
+
+PAGE = 16
+
+
+class KernelCase(NamedTuple):
+    name: str
+    ours: Callable[[], Any]
+    peers: dict[str, Callable[[], Any]]
+    amount: float  # of work, in the unit's numerator
+    unit: str
+
+
+def two_layers(shape: str) -> Any:
+    """A family's model on the meta device, with one layer of each kind."""
+    kinds = {"layer_types": ["sliding_attention", "full_attention"]} if shape.startswith(("Gemma", "gpt")) else {}
+    with torch.device("meta"):
+        return build(models.config_of(shape, num_hidden_layers=2, **kinds), torch.bfloat16)
+
+
+class FamilyCases:
+    def __init__(self, chosen: Ops, model: Any, device: torch.device) -> None:
+        self.ops, self.device, self.dtype = chosen, device, models.dtype_for(device)
+        self.spec, self.rng = survey.survey(model, model.device)[1], np.random.default_rng(0)
+        self.upload = functools.partial(devices.upload, device=device)
+
+    def random(self, *size: int) -> Tensor:
+        return torch.randn(*size, dtype=self.dtype, device=self.device)
+
+    def attention(self, layer: LayerSpec, sequences: int, rows: int, keys: int) -> KernelCase:
+        """Beside SDPA on dense tensors, which has no sinks, and for a latent takes values as wide as the keys."""
+        pages = self.rng.permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
+        k, v = self.random(2, pages.size, PAGE, layer.kv_heads, layer.head_size)
+        q = self.random(sequences * rows, layer.heads, layer.head_size * (2 if layer.latent else 1))
+        batch = PagedBatch.build([range(keys - rows, keys)] * sequences, list(pages), self.upload)
+        sinks, options = None if layer.sinks is None else self.random(layer.heads), {"scale": q.shape[2] ** -0.5}
+        ours = functools.partial(self.ops.paged_attention, q, k, v, batch, sinks=sinks, latent=layer.latent, **options)
+        dense = [part[self.upload(pages)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
+        dense = [torch.cat(dense, dim=3)] * 2 if layer.latent else dense
+        queries = q.unflatten(0, (sequences, rows)).transpose(1, 2)
+        if rows == 1:  # a group's heads stand in for rows, so that SDPA reads the keys once
+            queries = queries.reshape(sequences, layer.kv_heads, -1, q.shape[2])
+        peer = functools.partial(scaled_dot_product_attention, queries, *dense, is_causal=rows > 1, enable_gqa=True)
+        form = f"latent of {layer.latent}" if layer.latent else f"heads of {layer.head_size}"
+        if rows == 1:
+            return KernelCase(f"{form}, decode {sequences} x {keys}", ours, {"SDPA": peer}, 2 * k.nbytes / 1e9, "GB/s")
+        work = rows * keys * layer.heads * (q.shape[2] + (layer.latent or q.shape[2]))
+        return KernelCase(f"{form}, prefill {keys}", ours, {"SDPA": peer}, work / 1e12, "TFLOP/s")
+
+    def experts(self, shape: ExpertsShape, counts: list[int]) -> Iterator[KernelCase]:
+        """Beside a loop of cuBLAS products that knows the routing beforehand and, in decode, a copy."""
+        count, k, hidden, inner, activation, biased, transposed, share_dtype = shape
+        sizes = (2 * inner if activation.gate else inner, hidden), (hidden, inner)
+        up, down = (
+            self.random(count, n, m) / m**0.5 if not transposed else (self.random(count, m, n) / m**0.5).mT
+            for n, m in sizes
+        )
+        biases = [self.random(count, n) if biased else None for n, _ in sizes]
+        weights = Experts(up, down, biases[0], biases[1], activation)
+        for rows in counts:
+            choices = np.argsort(self.rng.random((rows, count)))[:, :k].copy()
+            x, shares, live = (
+                self.random(rows, hidden),
+                self.random(rows, k).to(share_dtype),
+                self.upload(np.zeros(rows, "i")),
+            )
+            ours = functools.partial(self.ops.mix_experts, x, self.upload(choices), shares, weights, live)
+            routes = {int(one): self.upload(np.nonzero(choices == one)[0]) for one in np.unique(choices)}
+            peers: dict[str, Callable[[], Any]] = {"a loop of products": functools.partial(_loop, x, routes, weights)}
+            read = len(routes) * (up[0].nbytes + down[0].nbytes)
+            if rows <= 64:
+                first, second = torch.zeros((2, read // 2), dtype=torch.uint8, device=self.device)
+                peers["copy"] = functools.partial(second.copy_, first)
+                yield KernelCase(f"experts, {rows} rows", ours, peers, read / 1e9, "GB/s")
+            else:
+                work = 2 * rows * k * (up[0].numel() + down[0].numel())
+                yield KernelCase(f"experts, {rows} rows", ours, peers, work / 1e12, "TFLOP/s")
+
+    def all(self, lengths: list[int]) -> Iterator[KernelCase]:
+        for keys in lengths:
+            for sequences, rows in (1, min(keys, 4096)), (1, 1), (16, 1):
+                yield self.attention(self.spec.layers[-1], sequences, rows, keys if rows == 1 else rows)
+        for shape in self.spec.experts:
+            yield from self.experts(shape, [1, 16, min(max(lengths), 2048)])
+
+
+def _loop(x: Tensor, routes: dict[int, Tensor], weights: Experts) -> None:
+    out = torch.zeros_like(x)
+    for expert, rows in routes.items():
+        out.index_add_(0, rows, activate(x[rows] @ weights.up[expert].T, weights.activation) @ weights.down[expert].T)

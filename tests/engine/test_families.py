@@ -1,0 +1,232 @@
+"""Today's families, each with every feature that touches its KV."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from bench import models, sweep
+from bench.inside import Inside, bare_runner
+from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig, ops
+from kvboost_triton.cli import main
+from kvboost_triton.loading import memory_plan, model_types
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.options import EngineOptions
+from tests import families, tiny
+from tests.engine.test_moved import UNREPAIRED
+from tests.families import LAYOUTS, assert_as_hf
+
+TEXT, OTHER, QUESTION = tiny.tokens(150, 1), tiny.tokens(100, 2), tiny.tokens(15, 3)
+
+
+@pytest.mark.parametrize("kind", families.ALL)
+def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
+    model = families.model(kind)
+    options = {"chunk_size": 32, "num_blocks": 64, "prefill_chunk_size": 60}
+    with KVBoost.from_pretrained(tiny.saved(model, tmp_path), dtype="float32", **options) as engine:
+        Inside(engine).poison()
+        prompts = [TEXT, TEXT[:101] + QUESTION, OTHER[:3], TEXT + QUESTION]
+        results = [engine.generate(TEXT, 8), *engine.generate_batch(prompts[1:], [9, 30, 2])]
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_as_hf(result, model, prompt)
+        assert [result.cached_tokens for result in results] == [0, 101, 0, 150]
+        assert Inside(engine).runner.spec.moves_keys
+        assert [
+            name for name, _ in Inside(engine).module.named_parameters() if "vis" in name or "projector" in name
+        ] == []
+
+
+def test_every_tested_type_is_tested():
+    inner = {families.config(kind).get_text_config().model_type for kind in families.WRAPPERS}
+    assert {*families.ALL, *inner, "gemma3n"} - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
+
+
+@pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "qwen3_vl"])
+@pytest.mark.parametrize("bits", [None, 16, 8])
+def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine):
+    """The first layer's KV depends on no other token, so there it can be compared with a full prefill's."""
+    model, prompt, found = families.model(kind), OTHER[:37] + TEXT + QUESTION, []
+    for warmed in TEXT, [1]:
+        engine = make_engine(model, kv_cache_bits=bits or 16, **UNREPAIRED)
+        engine.warm(warmed)
+        inside = Inside(engine)
+        if bits:
+            inside.demote()
+
+        def read(number, inside=inside):
+            (request,) = inside.scheduler.running
+            if request.sequence.answering:
+                pages, layer = list(request.sequence.pages), inside.runner.spec.layers[0]
+                slots = inside.pool.slots_in(inside.pool.group_of(layer), np.array(pages)[:, None] * 16 + np.arange(16))
+                found.append(torch.stack(inside.pool.planes(layer)).flatten(1, 2)[:, slots.ravel()[170:187]])
+
+        with tiny.watching_steps(
+            engine, lambda number, inside=inside, read=read: inside.scheduler.running and read(number)
+        ):
+            assert engine.generate(prompt, 2).cached_tokens == (150 if warmed is TEXT else 0)
+    torch.testing.assert_close(*found, atol=0.04 if bits == 8 else 2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("strategy", ["auto", "query", "cacheblend"])
+def test_repair_brings_moved_text_closer(kind, strategy, make_engine):
+    model, prompt, errors = families.model(kind), QUESTION + OTHER + TEXT + QUESTION[::-1], []
+    for options in UNREPAIRED, {"recompute_strategy": strategy, "recompute_ratio": None if strategy == "auto" else 0.7}:
+        engine = make_engine(model, **options)
+        Inside(engine).poison()
+        engine.warm(TEXT), engine.warm(OTHER)
+        result = engine.generate(prompt, 3)
+        assert (result.exact, result.cached_tokens + result.recomputed_tokens) == (False, 250)
+        errors.append((torch.from_numpy(result.first_token_logits) - tiny.hf_logits(model, prompt)).norm())
+    assert errors[1] < errors[0]
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.usefixtures("small_buffers")
+def test_through_the_disk(kind, bits, tmp_path):
+    model = families.model(kind)
+    for cached in 0, 149:
+        with KVBoost(
+            model, tiny.TOKENIZER, chunk_size=32, num_blocks=20, disk_cache_dir=tmp_path, kv_cache_bits=bits
+        ) as engine:
+            Inside(engine).poison()
+            result = engine.generate(TEXT, 4)
+        assert result.cached_tokens == cached
+    if bits == 16:
+        return assert_as_hf(result, model, TEXT)
+    expected = tiny.hf_logits(model, TEXT)
+    assert 0 < (torch.from_numpy(result.first_token_logits) - expected).std() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("pages", [4, 16])
+@pytest.mark.usefixtures("small_buffers")
+def test_past_the_pool(kind, pages, make_engine):
+    model, prompt = families.model(kind), tiny.tokens(450)
+    engine = make_engine(model, num_blocks=pages, prefill_chunk_size=100)
+    Inside(engine).poison()
+    for cached in 0, 449:
+        assert_as_hf(result := engine.generate(prompt, 6), model, prompt)
+        assert result.cached_tokens == cached
+    assert engine.paged_stats()["overflow_tokens"] > 0
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.runtime.speculation.STREAMED_DISCOUNT", 0.001)
+    model = families.model(kind)
+    drafts = SpeculativeConfig(draft_model_id=str(tiny.saved(model, tmp_path)))
+    engine = make_engine(
+        model, speculative_config=drafts, streaming_config=StreamingConfig(keep_first_k=1), num_blocks=20
+    )
+    assert_as_hf(engine.generate(TEXT, 60), model, TEXT)
+    assert engine.cache_stats()["accepted_tokens"] > 30
+
+
+@tiny.needs_kernels
+@pytest.mark.parametrize("kind", [*LAYOUTS, "qwen3_vl"])
+def test_on_the_kernels_with_graphs(kind, make_engine, with_graphs):
+    model = families.model(kind)
+    engine = make_engine(model, backend="triton", chunk_size=16, num_blocks=24)
+    Inside(engine).poison()
+    prompts = [TEXT[:27], OTHER[:2], OTHER[5:7]]
+    for prompt, result in zip(prompts, engine.generate_batch(prompts, 3), strict=True):
+        assert_as_hf(result, model, prompt)
+    assert engine.paged_stats()["graph_steps"] == 1
+    assert (Inside(engine).pool.split is None) == (kind in ("deepseek_v2", "qwen3_vl"))
+
+
+def test_a_layer_that_shares_kv_stores_none(make_engine):
+    inside = Inside(make_engine(families.model("gemma4_text")))
+    assert [layer.source for layer in inside.runner.spec.layers] == [None, None, 0, 1]
+    assert inside.pool.layout.row_bytes == 2 * 2 * (16 + 32) * 4
+
+
+def test_no_layer_needs_rope(make_engine):
+    model = tiny.model(
+        "granitemoehybrid", layer_types=["attention"] * 2, position_embedding_type="nope", num_local_experts=0
+    )
+    engine = make_engine(model, **UNREPAIRED)
+    assert_as_hf(engine.generate(TEXT, 3), model, TEXT)
+    assert engine.generate(QUESTION + TEXT + QUESTION, 1).cached_tokens == 150
+
+
+@pytest.mark.parametrize(("shape", "kib"), [("GLM-4.7-Flash", 52.875), ("Gemma-4-31B", 880), ("gpt-oss-20b", 48)])
+def test_the_pool_and_the_plan_agree_on_a_tokens_bytes(shape, kib):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(models.config_of(shape), dtype=torch.bfloat16)
+    plan = memory_plan.make_plan(model, EngineOptions(num_blocks=1), 2, 1 << 40)
+    pool = bare_runner(Placed(model, torch.device("meta")), ops.load("torch"), 1).pool
+    assert pool.page_bytes == plan.parts["KV pool"] == 16 * 1024 * kib
+
+
+def test_an_adapter_on_the_latents_projection(make_engine, tmp_path):
+    peft = pytest.importorskip("peft")
+    model, settings = (
+        families.model("deepseek_v2"),
+        peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False),
+    )
+    adapted = peft.get_peft_model(families.model("deepseek_v2"), settings)
+    adapted.save_pretrained(tmp_path)
+    (engine := make_engine(model)).load_adapter("other", tmp_path)
+    assert_as_hf(engine.generate(TEXT, 3, adapter="other"), adapted.merge_and_unload(), TEXT)
+    assert_as_hf(engine.generate(TEXT, 3), model, TEXT)
+
+
+@pytest.mark.parametrize("kind", families.WRAPPERS)
+def test_a_loaded_wrapper_keeps_its_tower_and_an_image_is_an_error(kind, make_engine):
+    model = families.model(kind)
+    before, engine = list(model.state_dict()), make_engine(model)
+    assert_as_hf(engine.generate(QUESTION, 2), model, QUESTION)
+    assert list(model.state_dict()) == before
+    for prompt, cause in (
+        ([5, families.IMAGE, 6], "placeholder for an image"),
+        ({"input_ids": [5], "pixel_values": [0.5]}, "pixel_values"),
+        ([{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}], "type 'image'"),
+        ([{"role": "user", "content": "What is this?", "images": ["cat.png"]}], "holds an image"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            engine.generate(prompt)
+
+
+@pytest.mark.parametrize("with_storage", [False, True])
+def test_a_checkpoint_without_its_towers_weights_loads(with_storage, tmp_path):
+    model = families.model("gemma3")
+    weights = load_file(path := tiny.saved(model, tmp_path) / "model.safetensors")
+    save_file({name: weight for name, weight in weights.items() if "vision" not in name}, path, {"format": "pt"})
+    for cached in 0, 14 if with_storage else 0:
+        with KVBoost.from_pretrained(
+            tmp_path, dtype="float32", disk_cache_dir=tmp_path / "kv" if with_storage else None
+        ) as engine:
+            assert_as_hf(result := engine.generate(QUESTION, 2), model, QUESTION)
+            assert result.cached_tokens == cached
+
+
+def test_gemma_3n_loads_without_building_its_towers(tmp_path):
+    model = families.model("gemma3n_text", vocab_size_per_layer_input=256, tie_word_embeddings=True)
+    weights = {f"model.language_model.{name}": weight.cpu() for name, weight in model.model.state_dict().items()}
+    weights["model.audio_tower.conformer.0.norm.weight"] = torch.ones(4)
+    save_file(weights, tiny.saved(model, tmp_path) / "model.safetensors", {"format": "pt"})
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3n", "text_config": model.config.to_dict()}))
+    with KVBoost.from_pretrained(tmp_path, dtype="float32") as engine:
+        assert_as_hf(engine.generate(QUESTION, 1), model, QUESTION)
+        assert engine.generate([*QUESTION, 257], 1).cached_tokens == 15  # which has no per-layer embedding
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gemma3n_text", "gpt_oss", "llama4", "glm4_moe_lite", "qwen3_vl"])
+def test_doctor_plans_for_it(kind, tmp_path, capsys):
+    families.config(kind).save_pretrained(tmp_path)
+    assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0
+    assert "CUDA graphs         on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", sorted(model_types.SWEPT - {"granitemoehybrid"})[::6])
+def test_a_sample_of_the_sweep(kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers does not have it")
+    row = sweep.examine(kind)
+    assert (row["outcome"], row["by default"]) == ("right", True), row

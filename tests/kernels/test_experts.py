@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from kvboost_triton import ops
+from kvboost_triton.kernels import experts as kernels
+from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
+from kvboost_triton.reference import experts as reference
+from kvboost_triton.selfcheck import TOLERANCE
+from tests import tape
+from tests.kernels import cases, interpreter
+
+activations = st.builds(Activation, st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None]))
+GPT_OSS = Activation("silu", "even", 1.702, 1.0, 1.0)
+
+
+def problem(rows, count, k, sizes, dtype, activation=GPT_OSS, biased=False, transposed=False, seed=0):
+    (hidden, inner), rng = sizes, np.random.default_rng(seed)
+    parts = []
+    for outputs, inputs in (2 * inner if activation.gate else inner, hidden), (hidden, inner):
+        weight = cases.random((count, outputs, inputs), dtype, seed + inputs) / inputs**0.5
+        bias = cases.random((count, outputs), dtype, seed) / 2 if biased else None
+        parts.append((weight.mT.contiguous().mT if transposed else weight, bias))
+    chosen = cases.to_device(np.argsort(rng.random((rows, count)))[:, :k].copy())
+    shares = cases.to_device(rng.dirichlet(np.ones(k), rows).astype(np.float32)) / 4
+    (up, up_bias), (down, down_bias) = parts
+    return (
+        cases.random((rows, hidden), dtype, seed + 1),
+        chosen,
+        shares,
+        Experts(up, down, up_bias, down_bias, activation),
+    )
+
+
+def exact(x, chosen, shares, experts, live=None):
+    weights = Experts(*(part if part is None else part.cpu().double() for part in experts[:4]), experts.activation)
+    return reference.mix_experts(x.cpu().double(), chosen.cpu(), shares.cpu().double(), weights, live)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.sampled_from([1, 2, 16, 17, 70]),
+    routing=st.sampled_from([(1, 1), (4, 2), (5, 3), (9, 1)]),
+    sizes=st.sampled_from([(64, 32), (128, 48), (80, 100), (192, 64)]),
+    dtype=cases.dtypes,
+    activation=activations | st.just(GPT_OSS),
+    biased=st.booleans(),
+    transposed=st.booleans(),
+    seed=cases.seeds,
+)
+@example(200, (3, 3), (64, 32), torch.float16, GPT_OSS, True, True, 0)  # several blocks to sort, and several tiles
+def test_matches_the_reference(rows, routing, sizes, dtype, activation, biased, transposed, seed):
+    arguments = problem(rows, *routing, sizes, dtype, activation, biased, transposed, seed)
+    got = kernels.mix_experts(*arguments)
+    assert got.dtype == dtype
+    size = max(1, float((expected := exact(*arguments)).abs().max()))  # the tolerance is for values of unit size
+    torch.testing.assert_close(got.cpu().double() / size, expected / size, atol=TOLERANCE[dtype], rtol=0)
+
+
+def test_the_reference_matches_the_definition():
+    x, chosen, shares, experts = problem(5, 4, 2, (16, 8), torch.float64, biased=True)
+    first = torch.einsum("rkoh,rh->rko", experts.up[chosen], x) + experts.up_bias[chosen]
+    gate, up = first[..., ::2].clamp(max=1), first[..., 1::2].clamp(-1, 1)
+    second = torch.einsum("rkhi,rki->rkh", experts.down[chosen], gate * (1.702 * gate).sigmoid() * (up + 1))
+    expected = ((second + experts.down_bias[chosen]) * shares[..., None]).sum(1)
+    torch.testing.assert_close(reference.mix_experts(x, chosen, shares, experts), expected)
+
+
+def test_padding_and_experts_outside_the_stack_are_left_out():
+    x, chosen, shares, experts = problem(4, 5, 2, (64, 32), torch.float32)
+    x[1], chosen[2, 0], chosen[3, 1], live = torch.nan, -1, 5, cases.on_device([0, -1, 7, 3])
+    got = kernels.mix_experts(x, chosen, shares, experts, live).cpu()
+    torch.testing.assert_close(got.double(), exact(x, chosen, shares, experts, live.cpu()), atol=2e-5, rtol=0)
+    assert got.any(1).tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize("activation", [GPT_OSS, Activation("relu2", None)])
+def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(activation):
+    x, *rest = problem(3, 2, 2, (64, 32), torch.float32, activation)
+    x[1, 5] = torch.nan
+    assert kernels.mix_experts(x, *rest).isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.parametrize(("rows", "count"), [(1, 8), (16, 3), (64, 3)])
+@pytest.mark.parametrize("name", ["up", "down"])
+def test_a_decode_step_reads_each_chosen_experts_weights_once_and_no_others(rows, count, name):
+    x, chosen, shares, experts = problem(rows, count, 2, (128, 64), torch.float16, Activation())
+    with interpreter.counting_reads(getattr(experts, name)) as reads:
+        kernels.mix_experts(x, chosen, shares, experts)
+    assert [np.unique(one).tolist() for one in reads] == [[int(expert in chosen)] for expert in range(count)]
+
+
+def test_four_launches_whose_grids_do_not_depend_on_the_routing():
+    outlines = []
+    for seed in range(2):
+        arguments = problem(3, 8, 2, (64, 32), torch.float16, seed=seed)
+        live = cases.on_device([0] * 3)
+        with tape.Tape().recording() as recorded:
+            kernels.mix_experts(*arguments, live)
+        outlines.append([title for title, *_ in recorded.entries if "fill_" not in title])  # but the tests' poison
+    assert (outlines[0], len(outlines[0])) == (outlines[1], 4)
+
+
+@pytest.mark.parametrize("side", [kernels, reference])
+def test_what_does_not_fit_is_refused(side):
+    x, chosen, shares, experts = problem(3, 4, 2, (64, 32), torch.float32)
+    for arguments, cause in (
+        ((x[:2], chosen, shares, experts), "expected x as"),
+        ((x, chosen.int(), shares, experts), "int64"),
+        ((x, chosen, shares, experts._replace(up=experts.up[:3])), "expert weights"),
+        ((x, chosen, shares, experts._replace(activation=Activation("tanh"))), "needs a kind"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            side.mix_experts(*arguments)
