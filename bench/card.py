@@ -23,6 +23,7 @@ from xml.etree import ElementTree
 import torch
 
 from bench import report
+from bench.models import FAMILIES
 
 PART_SECONDS, GRACE_SECONDS = 440, 20  # on a card; together, under 8 minutes
 TOY_SHARE = 24  # a toy run takes one test in so many
@@ -45,11 +46,13 @@ PARTS = {
     "chat": Part("bench chat", toy="--model toy --tokens 4"),
     "kernel-tests": Part("pytest tests/kernels"),
     "step-tests": _engine_tests("backend graphs capture status fusion models flash awq sampling speculation"),
+    "family-tests": _engine_tests("families frames"),
     "cache-tests": _engine_tests(
         "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
+    "families": Part("bench kernels --rounds 1", f"--shapes {' '.join(FAMILIES)}", "--shapes Gemma-4-31B --keys 64"),
     "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
     "host": Part("bench host", toy="--rounds 2 --cached 2000"),
     "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot --clients 4 --tokens 2"),

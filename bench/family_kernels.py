@@ -61,7 +61,9 @@ class FamilyCases:
         queries = q.unflatten(0, (sequences, rows)).transpose(1, 2)
         if rows == 1:  # a group's heads stand in for rows, so that SDPA reads the keys once
             queries = queries.reshape(sequences, layer.kv_heads, -1, q.shape[2])
-        peer = functools.partial(scaled_dot_product_attention, queries, *dense, is_causal=rows > 1, enable_gqa=True)
+        peer = functools.partial(
+            scaled_dot_product_attention, queries, dense[0], dense[1], is_causal=rows > 1, enable_gqa=True
+        )
         form = f"latent of {layer.latent}" if layer.latent else f"heads of {layer.head_size}"
         if rows == 1:
             return KernelCase(f"{form}, decode {sequences} x {keys}", ours, {"SDPA": peer}, 2 * k.nbytes / 1e9, "GB/s")

@@ -28,7 +28,11 @@ class Split(NamedTuple):
         # A request also holds the chunk in which its window begins, and may borrow one and a page to copy from.
         least = -(-(reach + SLACK + 2 * chunk) // page_size) + 2
         frames = max(int(FRAME_SHARE * blocks), least + 2 * chunk // page_size)
-        pages = min(blocks + (blocks - frames) * frame_bytes // max(page_bytes, 1), MOST_PAGES * blocks)
+        pages = min(
+            blocks + (blocks - frames) * frame_bytes // max(page_bytes, 1),
+            MOST_PAGES * blocks,
+            ((1 << 31) - 1) // page_size,
+        )
         if pages <= blocks:
             return None
         if not page_bytes:

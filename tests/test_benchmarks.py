@@ -13,11 +13,12 @@ import torch
 
 from bench import __main__ as bench
 from bench import card, kernels, models, timing
+from bench.family_kernels import FamilyCases
 from bench.inside import Inside
 from bench.remote import PROGRAM
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from tests import tiny
+from tests import families, tiny
 
 CPU = torch.device("cpu")
 OTHERS = {
@@ -26,9 +27,10 @@ OTHERS = {
     "eviction": "--requests 300",
     "stalls": "--scale 0.01",
     "quality": "--model toy --cases 4 --strategies none query:0.2 query:1 --workloads two-hop changing-header",
+    "sweep": "--types cohere doge",
     "reuse": "--model toy --tokens 600 --rounds 1",
 }
-TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command.startswith("bench")} | OTHERS
+TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command == f"bench {name}"} | OTHERS
 
 
 def values(rows):
@@ -110,6 +112,10 @@ def check_quality(rows):
     assert found["none"]["computed"] < found["query:0.2"]["computed"] < 0.6
 
 
+def check_sweep(rows):
+    assert [(row["outcome"], row["moved text"]) for row in rows] == [("right", True), ("refused", None)]
+
+
 def check_reuse(rows):
     computed = {row["workload"]: row["computed"] for row in rows}
     assert computed["changing header, turn 10"] < 0.6 < computed["question first, so exact"] == 1
@@ -163,6 +169,19 @@ def test_every_timed_kernel_can_be_captured(with_graphs):
     for case in cases:
         devices.Recorder(tiny.DEVICE).capture(case.ours)
     assert len(cases) == 17
+
+
+@pytest.mark.parametrize(("kind", "form"), [("gpt_oss", "heads of 16"), ("glm4_moe_lite", "latent of 24")])
+def test_a_familys_kernels_are_timed_beside_peers(kind, form):
+    cases = list(FamilyCases(models.ops_for(CPU), families.model(kind).cpu(), CPU).all([80]))
+    for case in cases:
+        for work in case.ours, *case.peers.values():
+            work()
+    assert [case.name for case in cases[2:4]] == [f"{form}, decode 16 x 80", "experts, 1 rows"]
+    inner = 96 if kind == "gpt_oss" else 32
+    assert (cases[3].amount, cases[5].amount) == pytest.approx(
+        (2 * 3 * 64 * inner * 4 / 1e9, 2 * 80 * 2 * 3 * 64 * inner / 1e12)
+    )
 
 
 @pytest.mark.parametrize("name", ["kernels", "awq", "tune"])

@@ -26,6 +26,11 @@ class FramedBatch(PagedBatch):
     frame_slots: Tensor  # [rows] int32
 
 
+def _in_frames(batch: PagedBatch) -> tuple[PagedBatch, Tensor]:
+    assert isinstance(batch, FramedBatch)
+    return batch.framed, batch.frame_slots
+
+
 class KVPool:
     """Owns the pages' memory and the staging buffers. It starts with no pages.
 
@@ -99,8 +104,8 @@ class KVPool:
     ) -> Tensor:
         """Write k and v to their slots, and then attend. With `angles`, a cosine and a sine, RoPE is applied first."""
         group, planes = self._homes[layer.number]
-        if group.framed and isinstance(batch, FramedBatch):
-            batch, slots = batch.framed, batch.frame_slots
+        if group.framed:
+            batch, slots = _in_frames(batch)
         if angles:
             q = self.ops.rope_write(q, k, v, *angles, *planes, slots)
         elif not self._shares_kv[layer.number]:
@@ -112,8 +117,8 @@ class KVPool:
     ) -> tuple[Tensor, Tensor]:
         """Like `attend`, and also returns the log of each row's softmax sum, which `attention_mass` needs."""
         planes = self._slot_planes(layer) if by_slot else self.planes(layer)
-        if self.group_of(layer).framed and isinstance(batch, FramedBatch):
-            batch, slots = batch.framed, batch.frame_slots
+        if self.group_of(layer).framed:
+            batch, slots = _in_frames(batch)
         if not self._shares_kv[layer.number]:
             self.ops.kv_write(k, v, *planes, slots)
         out, lse = self.ops.paged_attention(q, *planes, batch, return_lse=True, sinks=layer.sinks, **layer.options)
@@ -122,8 +127,8 @@ class KVPool:
 
     def attention_mass(self, layer: LayerSpec, q: Tensor, lse: Tensor, batch: PagedBatch) -> Tensor:
         """[kv_heads, slots]: the attention that each slot in the batch's table gets from these queries."""
-        if self.group_of(layer).framed and isinstance(batch, FramedBatch):
-            batch = batch.framed
+        if self.group_of(layer).framed:
+            batch, _ = _in_frames(batch)
         k, v = self._slot_planes(layer)
         return self.ops.attention_mass(q, k, lse, batch, v=v, **layer.options)
 

@@ -83,7 +83,9 @@ def _attention(
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
     form, forward_pass = vars(module).get(FORM, _PLAIN), current_pass()
-    layer = LayerSpec(number, scale, sliding_window, softcap, heads, *k.shape[1:], form.chunk, others.get("s_aux"))
+    layer = LayerSpec(
+        number, scale, sliding_window, softcap, heads, k.shape[1], k.shape[2], form.chunk, others.get("s_aux")
+    )
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:

@@ -36,7 +36,9 @@ def weights_of(module: Any) -> Experts:
     name = "gate_up_proj" if module.activation_form.gate else "up_proj"
     up, down = getattr(module, name), module.down_proj
     biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    return Experts(*((up.mT, down.mT) if module.is_transposed else (up, down)), *biases, module.activation_form)
+    if module.is_transposed:
+        up, down = up.mT, down.mT
+    return Experts(up, down, *biases, module.activation_form)
 
 
 def _activation_of(module: Any) -> Activation | None:
@@ -98,7 +100,8 @@ def use(model: nn.Module, mix: Callable[..., Tensor]) -> None:
 
 def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
     x, chosen, shares = *args, *named.values()  # the models name them differently
-    return module.mix(x, chosen, shares, weights_of(module), current_pass().live)
+    weights = weights_of(module)
+    return module.mix(x.to(weights.up.dtype), chosen.long(), shares, weights, current_pass().live).to(x.dtype)
 
 
 def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:

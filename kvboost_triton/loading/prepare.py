@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ def prepare(
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops)
         if not support.is_tested(module.config):
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), loaded.model, options.strict)
+        if not spec.moves_keys:
+            warnings.warn(
+                "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
+                stacklevel=2,
+            )
         if options.context_length:
             if options.context_length > spec.context_length:
                 raise ValueError(f"context_length is {options.context_length}, over the model's {spec.context_length}")

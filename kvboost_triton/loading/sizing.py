@@ -47,7 +47,7 @@ def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
 
 def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
-    spec, in_pool = pool.spec, pool.size * pool.page_size
+    spec, in_pool = pool.spec, (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
     if options.tensor_parallel:
         capacity, where = in_pool, "the pool, under tensor_parallel"

@@ -95,7 +95,10 @@ def _find_layers(model: PackedModel) -> tuple[LayerSpec, ...]:
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage() is second.untyped_storage() and first.storage_offset() == second.storage_offset()
+    return (
+        first.untyped_storage() is second.untyped_storage()
+        and int(first.storage_offset() - second.storage_offset()) == 0
+    )
 
 
 def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptions) -> list[Shape]:
@@ -124,17 +127,13 @@ def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptio
 
 def with_frequencies(model: PackedModel, spec: ModelSpec) -> ModelSpec:
     """Add each layer's RoPE frequencies, if a shift in position turns all keys and leaves the values alone."""
-    seen, fitted = {regime: _at_several_positions(model, spec, regime) for regime in spec.frequencies}, 0
+    seen = {regime: _at_several_positions(model, spec, regime) for regime in spec.frequencies}
     for interleaved in False, True:
         found = {regime: _fit_frequencies(model, spec, regime, interleaved, *trial) for regime, trial in seen.items()}
-        if (fitted := max(fitted, min(map(len, found.values())))) == len(spec.layers):
+        if all(len(layers) == len(spec.layers) for layers in found.values()):
             return dataclasses.replace(spec, frequencies=found, moves_keys=True, interleaved=interleaved)
     if not rope.has_rope(model.module):
         raise UnsupportedModel(model.module.config, support.NEEDS_ROPE.format("positions in another way"))
-    warnings.warn(
-        f"the keys of layer {fitted} cannot be re-rotated to another position, so only exact prefixes will be reused",
-        stacklevel=2,
-    )
     return spec
 
 

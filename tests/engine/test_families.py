@@ -39,6 +39,20 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
         ] == []
 
 
+@pytest.mark.parametrize("kind", [*LAYOUTS, "glm4_moe_lite"])
+def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
+    model, errors = families.model(kind), np.zeros(2)
+    engine, rounded = make_engine(model, dtype="bfloat16"), families.model(kind).bfloat16()
+    assert Inside(engine).runner.spec.moves_keys
+    for length in range(30, 60, 3):  # several, since a rounding can change a token's experts
+        ours, exact = (
+            torch.from_numpy(engine.generate(TEXT[:length], 1).first_token_logits),
+            tiny.hf_logits(model, TEXT[:length]),
+        )
+        errors += [(ours - exact).norm(), (tiny.hf_logits(rounded, TEXT[:length]) - exact).norm()]
+    assert 0 < errors[0] < 2 * errors[1]
+
+
 def test_every_tested_type_is_tested():
     inner = {families.config(kind).get_text_config().model_type for kind in families.WRAPPERS}
     assert {*families.ALL, *inner, "gemma3n"} - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
@@ -219,6 +233,7 @@ def test_gemma_3n_loads_without_building_its_towers(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gemma4", "gemma3n_text", "gpt_oss", "llama4", "glm4_moe_lite", "qwen3_vl"])
 def test_doctor_plans_for_it(kind, tmp_path, capsys):
+    pytest.importorskip("humanfriendly")
     families.config(kind).save_pretrained(tmp_path)
     assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0
     assert "CUDA graphs         on" in capsys.readouterr().out

@@ -28,9 +28,10 @@ def step_of(*sequences, long_rope=False):
     return parts
 
 
-def prepared(kind, **options):
-    loaded = Loaded(tiny.model(kind, num_key_value_heads=1))
-    runner = prepare(loaded, EngineOptions(backend="triton", num_blocks=64, **options)).runner
+def prepared(kind, hidden_act=None, **options):
+    loaded = Loaded(tiny.model(kind, num_key_value_heads=1, **{"hidden_act": hidden_act} if hidden_act else {}))
+    # With chunks this large there are no frames, which only a cache would hand out.
+    runner = prepare(loaded, EngineOptions(backend="triton", num_blocks=64, chunk_size=1024, **options)).runner
     runner.pool.groups[0].pages.copy_(
         torch.randn(runner.pool.groups[0].pages.shape, generator=torch.Generator().manual_seed(0))
     )
@@ -47,7 +48,7 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope", "qwen3_moe"])
 def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
     if kind == "llama":
         monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024)
@@ -105,7 +106,7 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engin
 
 def test_what_is_never_captured():
     assert graphs.bucket_of(step_of((0, 257, 1))) is None
-    assert prepared("mixtral").graphs is None
+    assert prepared("mixtral", hidden_act="tanh").graphs is None
 
 
 def test_a_weight_that_is_given_new_memory_is_not_replayed_from_the_old(make_engine):

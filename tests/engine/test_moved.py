@@ -55,7 +55,7 @@ def test_in_one_layer_moved_text_needs_no_repair(kind, make_engine):
 
 @pytest.mark.parametrize(("kind", "shift"), [("gemma3_text", 300), ("smollm3", 300), ("phi", 300), ("longrope", 700)])
 def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
-    runner, long_rope = Inside(make_engine(tiny.model(kind))).runner, kind == "longrope"
+    runner, long_rope = Inside(make_engine(tiny.model(kind), num_blocks=4)).runner, kind == "longrope"
     one, keys = np.ones(1, np.int32), []
     for position in 5, 5 + shift:
         runner.model.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
@@ -260,9 +260,9 @@ def test_nothing_is_found_across_salts_or_in_the_other_modes(engine):
 
 
 def test_a_model_that_rotates_otherwise_gets_exact_prefixes_only(make_engine):
-    model = tiny.model("cohere")  # pairs neighbouring channels
-    with pytest.warns(UserWarning, match="not a tested"), pytest.warns(UserWarning, match="only exact prefixes"):
-        engine = warmed(make_engine(model, strict=False))
+    model = tiny.model("nanochat")  # which turns its keys backwards
+    with pytest.warns(UserWarning, match="only exact prefixes"):
+        engine = warmed(make_engine(model))
     result = engine.generate(A + B, 3)
     assert result.cached_tokens == 100
     tiny.assert_as_hf(result, model, A + B, 3)

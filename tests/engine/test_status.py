@@ -53,7 +53,7 @@ def test_with_everything_on(llama, started, with_graphs):
     [
         ("llama", {"backend": "torch"}, "INFO", "kernels", "plain PyTorch: backend is torch"),
         ("llama", {"cuda_graphs": False}, "INFO", "CUDA graphs", "off: cuda_graphs is off"),
-        ("mixtral", {}, "WARNING", "CUDA graphs", "off: .*MoE experts"),
+        ("mixtral", {}, "INFO", "experts", "2 layers grouped"),
         ("llama", {"streaming_config": StreamingConfig(None, 1)}, "WARNING", "resident layers", "1 of 2: .*PCIe"),
         (
             "llama",
@@ -68,6 +68,16 @@ def test_what_is_off_has_its_cause(kind, options, level, feature, said, started,
     logged, found = started(tiny.model(kind), **{"backend": "triton", **options})
     assert logged == level
     assert re.match(said, found[feature])
+
+
+@tiny.needs_kernels
+def test_experts_that_the_kernel_cannot_compute_stay_transformers_own(started, with_graphs):
+    level, found = started(tiny.model("mixtral", hidden_act="tanh"), backend="triton")
+    assert (level, found["experts"]) == (
+        "WARNING",
+        "transformers' own: the kernel does not have the activation of MixtralExperts",
+    )
+    assert found["CUDA graphs"].startswith("off: transformers' own experts")
 
 
 def test_weights_that_the_caller_shares_are_a_warning_on_a_card(llama, started, monkeypatch):
