@@ -41,10 +41,12 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [*LAYOUTS, "glm4_moe_lite"])
 def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
-    model, errors = families.model(kind), np.zeros(2)
-    engine, rounded = make_engine(model, dtype="bfloat16"), families.model(kind).bfloat16()
+    # Each token goes through all experts, or a rounding could change which.
+    every = {} if kind == "gemma4_text" else {"top_k_experts" if kind == "gemma4" else "num_experts_per_tok": 4}
+    model, errors = families.model(kind, **every), np.zeros(2)
+    engine, rounded = make_engine(model, dtype="bfloat16"), families.model(kind, **every).bfloat16()
     assert Inside(engine).runner.spec.moves_keys
-    for length in range(30, 60, 3):  # several, since a rounding can change a token's experts
+    for length in range(30, 60, 3):
         ours, exact = (
             torch.from_numpy(engine.generate(TEXT[:length], 1).first_token_logits),
             tiny.hf_logits(model, TEXT[:length]),

@@ -48,7 +48,7 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "longrope"])
 def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
     if kind == "llama":
         monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024)

@@ -19,7 +19,7 @@ FEATURES = ["kernels", "CUDA graphs", "fused modules", "merged projections", "re
 
 
 def lines(text):
-    return dict(re.findall(rf"^  ({'|'.join(FEATURES)})  +(\D.*|\d+ .*)$", text.split("\n\n")[0], re.M))
+    return dict(re.findall(rf"^  ({'|'.join(FEATURES)}|experts)  +(\D.*|\d+ .*)$", text.split("\n\n")[0], re.M))
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def started(caplog, tmp_path):
                 KVBoost(model, tiny.TOKENIZER, num_blocks=8, **options).close()
         (record,) = [record for record in caplog.records if record.name == "kvboost_triton"]
         found = lines(record.message)
-        assert list(found) == FEATURES
+        assert [name for name in found if name != "experts"] == FEATURES
         return record.levelname, found
 
     return start
