@@ -84,7 +84,7 @@ class FamilyCases:
             choices = np.argsort(self.rng.random((rows, count)))[:, :k].copy()
             x, shares, live = (
                 self.random(rows, hidden),
-                self.random(rows, k).to(share_dtype),
+                self.random(rows, k).to(share_dtype or self.dtype),
                 self.upload(np.zeros(rows, "i")),
             )
             ours = functools.partial(self.ops.mix_experts, x, self.upload(choices), shares, weights, live)

@@ -2,7 +2,7 @@
 
     x         [rows, hidden]
     chosen    [rows, k] int64, each row's experts. A number outside the stack is left out
-    shares    [rows, k], what each one's output is multiplied by
+    shares    [rows, k], what each one's output is multiplied by; or None
     experts   see `moe.Experts`
     returns   [rows, hidden]
 
@@ -151,7 +151,8 @@ def _experts_product(
 
     y = tl.trans(acc)
     if KIND is None:
-        y *= tl.load(shares + pair).to(tl.float32)[:, None]
+        if shares is not None:
+            y *= tl.load(shares + pair).to(tl.float32)[:, None]
     elif GATE is None:
         y = _activate(y, KIND, ALPHA, LIMIT)
     else:
@@ -187,11 +188,13 @@ def _experts_sum(
 
 
 @needs_card
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, live: Tensor | None = None) -> Tensor:
+def mix_experts(
+    x: Tensor, chosen: Tensor, shares: Tensor | None, experts: Experts, live: Tensor | None = None
+) -> Tensor:
     """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
     (rows, k), (count, hidden, inner) = chosen.shape, experts.down.shape
-    x, chosen, shares, out = x.contiguous(), chosen.contiguous(), shares.contiguous(), x.new_empty(x.shape)
+    x, chosen, out = x.contiguous(), chosen.contiguous(), x.new_empty(x.shape)
     if not (pairs := rows * k):
         return out.zero_()
     live = x.new_zeros(rows, dtype=torch.int32) if live is None else live.contiguous()
@@ -205,7 +208,7 @@ def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, liv
             source,
             weights,
             None if bias is None else bias.contiguous(),
-            None if how else shares,
+            None if how or shares is None else shares.contiguous(),
             result,
             order,
             ends,

@@ -78,7 +78,11 @@ class KVBoost:
         self._defaults = generation_defaults.read(module, tokenizer, self._decoder.special, loaded.turn_ends)
         self._limit, limit_name = sizing.length_limit(runner.pool, parsed)
         self._prompts = PromptEncoder(
-            tokenizer, spec.vocab_size, self._limit, limit_name, towers.placeholders(module.config)
+            tokenizer,
+            spec.vocab_size,
+            self._limit,
+            limit_name,
+            loaded.placeholders or towers.placeholders(module.config),
         )
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(

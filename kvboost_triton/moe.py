@@ -32,7 +32,7 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None  # [experts, hidden]
     activation: Activation = Activation()
 
-    def check(self, x: Tensor, chosen: Tensor, shares: Tensor, live: Tensor | None) -> None:
+    def check(self, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor | None) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
         kind, gate, *_ = self.activation
         if kind not in ACTIVATIONS or gate not in ("first", "even", None):
@@ -46,9 +46,11 @@ class Experts(NamedTuple):
                     f"expected expert weights of {x.dtype} {list(shape)}, with a contiguous axis; "
                     f"got {part.dtype} {list(part.shape)}"
                 )
-        fits = chosen.ndim == 2 and x.shape == (len(chosen), hidden) and shares.shape == chosen.shape
+        fits = (
+            chosen.ndim == 2 and x.shape == (len(chosen), hidden) and (shares is None or shares.shape == chosen.shape)
+        )
         if not fits or chosen.dtype != torch.int64 or (live is not None and live.shape != x.shape[:1]):
             raise ValueError(
                 f"expected x as [rows, {hidden}], int64 choices and their shares as [rows, k], and live as [rows]; "
-                f"got {list(x.shape)}, {chosen.dtype} {list(chosen.shape)} and {list(shares.shape)}"
+                f"got {list(x.shape)}, and {chosen.dtype} {list(chosen.shape)}"
             )

@@ -50,7 +50,7 @@ class ExpertsShape(NamedTuple):
     activation: Activation
     biased: bool = False
     transposed: bool = False  # the outputs are the contiguous axis
-    share_dtype: torch.dtype = torch.float32
+    share_dtype: torch.dtype | None = torch.float32
 
 
 class Shape(NamedTuple):

@@ -203,8 +203,8 @@ def _mixed(
     few = rng.permutation(count)[: k + 2]
     chosen = torch.from_numpy(np.stack([rng.permutation(few)[:k] for _ in range(20)]))
     x = torch.from_numpy(rng.standard_normal((20, hidden), dtype=np.float32)).to(dtype)
-    shares = torch.from_numpy(rng.dirichlet(np.ones(k), 20) / 4).to(shape.share_dtype)
-    stored = [(values / size**0.5).to(dtype) for size in (hidden, inner)]
+    shares = torch.from_numpy(rng.dirichlet(np.ones(k), 20)).to(shape.share_dtype or dtype)
+    stored = [(values / (2 * size**0.5)).to(dtype) for size in (hidden, inner)]
 
     def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
         weights, biases = [], []
@@ -213,7 +213,12 @@ def _mixed(
             biases.append(flat.as_strided((count, size[0]), (16, 1)).contiguous() if shape.biased else None)
         experts = Experts(weights[0], weights[1], biases[0], biases[1], activation)
         return torch.cat(
-            [side.mix_experts(place(x[:n]), route(chosen[:n]), route(shares[:n]), experts) for n in (3, 20)]
+            [
+                side.mix_experts(
+                    place(x[:n]), route(chosen[:n]), route(shares[:n]) if shape.share_dtype else None, experts
+                )
+                for n in (3, 20)
+            ]
         )
 
     send = functools.partial(devices.send, device=device)

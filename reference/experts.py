@@ -21,7 +21,9 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return x if up is None else x * ((up.clamp(-limit, limit) if limit else up) + shift)
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, live: Tensor | None = None) -> Tensor:
+def mix_experts(
+    x: Tensor, chosen: Tensor, shares: Tensor | None, experts: Experts, live: Tensor | None = None
+) -> Tensor:
     """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
     up, down, up_bias, down_bias, activation = experts
@@ -32,5 +34,5 @@ def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, liv
             rows, ranks = (chosen == expert).nonzero(as_tuple=True)
             inner = activate(linear(x[rows], up[expert], None if up_bias is None else up_bias[expert]), activation)
             result = linear(inner, down[expert], None if down_bias is None else down_bias[expert])
-            out.index_add_(0, rows, (result * shares[rows, ranks, None]).to(out.dtype))
+            out.index_add_(0, rows, (result if shares is None else result * shares[rows, ranks, None]).to(out.dtype))
     return out.to(x.dtype)

@@ -18,6 +18,7 @@ from kvboost_triton.loading.placement import HOST
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.split import Sizes, Split
 
 LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # typical bytes a second
 
@@ -28,10 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     if options.streaming_config or devices.has_own_memory(device):
         free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
         plan = memory_plan.make_plan(model, options, model.dtype.itemsize, free)
+    miniature, spec = _miniature(model.config)
     print(f"{arguments.model}, through from_pretrained()")
-    print(status.table(_statuses(model, options, device, plan)), end="\n\n")
+    print(status.table(_statuses(model, miniature, spec, options, device, plan)), end="\n\n")
     if plan:
-        _print_plan(plan, options)
+        _print_plan(plan, _capacity(model, spec, plan, options))
     else:
         print("There is no card here. To plan for one, give its free memory, as in --vram 8GB.")
     return 0
@@ -47,14 +49,22 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     sizes |= dict.fromkeys(["vocab_size", "vocab_size_per_layer_input", "intermediate_size_mlp"], 64)
     inner = [32] * text.num_hidden_layers if isinstance(settings.get("intermediate_size"), list) else 32
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
-    model = awq_checkpoint.build(config, torch.float32)
+    model = awq_checkpoint.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
+    for module in model.modules():
+        for name, empty in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(torch.randn(empty.shape) / (empty.shape or [1])[-1] ** 0.5))
     return survey.survey(model, HOST)
 
 
 def _statuses(
-    model: PreTrainedModel, options: EngineOptions, device: torch.device, plan: MemoryPlan | None
+    model: PreTrainedModel,
+    miniature: PackedModel,
+    spec: ModelSpec,
+    options: EngineOptions,
+    device: torch.device,
+    plan: MemoryPlan | None,
 ) -> list[Status]:
-    config, (miniature, spec) = model.config.get_text_config(), _miniature(model.config)
+    config = model.config.get_text_config()
     real = {"dtype": model.dtype, "heads": config.num_attention_heads}
     if plan and not devices.has_own_memory(device):
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
@@ -75,13 +85,24 @@ def _statuses(
     ]
 
 
-def _print_plan(plan: MemoryPlan, options: EngineOptions) -> None:
+def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options: EngineOptions) -> str:
+    """How many tokens the pool holds."""
+    size, config, layers = options.block_size, model.config.get_text_config(), memory_plan.layers_of(model) or ()
+    widths = [memory_plan.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
+    reaches = {layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer))}
+    framed, context = sum(widths[number] for number in reaches), options.context_length or spec.context_length
+    sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
+    split = Split.of(plan.pages, sizes)
+    return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")
+
+
+def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     resident = plan.layers - len(plan.streamed)
     print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
     on_host = {"streamed layers, on the host": plan.bytes_per_pass, "embedding, on the host": plan.table_bytes}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
-        note = f"  ({plan.pages * options.block_size} tokens)" if name == "KV pool" else ""
+        note = f"  ({capacity})" if name == "KV pool" else ""
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{note}")
     if plan.streamed:
         print(f"\nEach step moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")

@@ -15,7 +15,7 @@ from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec
 from kvboost_triton.kv.staging import Staging
 from kvboost_triton.ops import Ops
-from kvboost_triton.split import Split
+from kvboost_triton.split import Sizes, Split
 
 
 @dataclass(frozen=True)
@@ -150,11 +150,12 @@ class KVPool:
     def _split(self, blocks: int) -> Split | None:
         spec = self.spec
         reaches = [(layer, reach) for layer in spec.stored_layers if (reach := spec.reach_of(layer))]
-        reach = max((reach for _, reach in reaches), default=spec.context_length)
-        if not self._chunk_size or reach >= spec.context_length:
-            return None
-        frame_bytes = self.page_size * sum(token_bytes(layer, spec.dtype) for layer, _ in reaches)
-        return Split.of(blocks, reach, self.page_bytes - frame_bytes, frame_bytes, self.page_size, self._chunk_size)
+        reach = max((reach for _, reach in reaches), default=0) if self._chunk_size else 0
+        framed = self.page_size * sum(token_bytes(layer, spec.dtype) for layer, _ in reaches)
+        return Split.of(
+            blocks,
+            Sizes(self.page_size, self._chunk_size, spec.context_length, reach, self.page_bytes - framed, framed),
+        )
 
     def _slot_planes(self, layer: LayerSpec) -> list[Tensor]:
         return [plane.flatten(0, 1)[:, None] for plane in self.planes(layer)]

@@ -107,12 +107,10 @@ def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
 def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Llama 4 scales an expert's input by its share. Its own forward sends every token through every expert."""
     x, experts, k = x.reshape(-1, x.shape[-1]), block.experts, block.top_k
-    _, logits = block.router(x)
-    scores, chosen = logits.topk(k, dim=1)
-    scaled = (x[:, None] * scores.float().sigmoid().to(x.dtype)[..., None]).flatten(0, 1)
-    live = current_pass().live[:, None].expand(-1, k).flatten()
-    routed = experts.mix(scaled, chosen.view(-1, 1), x.new_ones((len(scaled), 1)), weights_of(experts), live)
-    return block.shared_expert(x) + routed.unflatten(0, (-1, k)).sum(1), logits
+    scores, chosen = (logits := nn.functional.linear(x, block.router.weight)).topk(k, dim=1)
+    scaled, live = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1), current_pass().live[:, None].expand(-1, k)
+    routed = experts.mix(scaled, chosen.view(-1, 1), None, weights_of(experts), live.flatten())
+    return block.shared_expert(x) + (routed if k == 1 else routed.unflatten(0, (-1, k)).sum(1)), logits
 
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.loading import files
+from kvboost_triton.loading import files, towers
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -91,7 +91,8 @@ def load(
     for key, weight in sorted(weights.items()):
         if key.endswith("lm_head.base_layer.weight") and is_head(weight):  # PEFT saves a copy in case it was resized
             continue
-        if not (found := _KEY.fullmatch(key)) or found[1] not in shapes:
+        found = _KEY.fullmatch(key)
+        if not found or not (towers.in_text_model(found[1], shapes) or towers.is_tower_tensor(found[1])):
             raise ValueError(f"{path} holds {key}, which is not a LoRA factor of one of this model's linear layers")
         pairs.setdefault(found[1], {})[found[2]] = weight.float()
     if not pairs:
@@ -100,8 +101,10 @@ def load(
     for name, pair in pairs.items():
         rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
         alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
-        expected = {"A": (rank, shapes[name][0]), "B": (shapes[name][1], rank)}
-        if (given := {part: tuple(factor.shape) for part, factor in pair.items()}) != expected:
+        given, target = {part: tuple(factor.shape) for part, factor in pair.items()}, towers.in_text_model(name, shapes)
+        # A tower's factors are not applied. They count in the digest, as the tower does in the model's identity.
+        inputs, outputs = shapes[target] if target else (given.get("A", (0,))[-1], given.get("B", (0,))[0])
+        if given != (expected := {"A": (rank, inputs), "B": (outputs, rank)}):
             raise ValueError(f"{path} is for another model: {name} needs factors of {expected}, not {given}")
         scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
         down, up = (factor.T.contiguous().to(dtype) for factor in (pair["A"], pair["B"] * scale))
@@ -111,7 +114,10 @@ def load(
             f"{name} {rank} ".encode()
             + b"".join(factor.flatten().view(torch.uint8).numpy().tobytes() for factor in (down, up))
         )
-        factors[name] = down.to(device), up.to(device)
+        if target:
+            factors[target] = down.to(device), up.to(device)
+    if not factors:
+        raise ValueError(f"{path} adapts only a tower, and the engine takes only text")
     if any(name.endswith("kv_b_proj") for name in factors):  # no latent can be had from KV that it has added to
         digest.update(b"latent")
     return Adapter(digest.hexdigest(), factors)

@@ -77,7 +77,7 @@ def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
     return 4 * inner * itemsize + 24 * config.hidden_size
 
 
-def _kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
+def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
     """How many numbers a decoder layer stores for each token."""
     modules: list[Any] = list(layer.modules())
     for module in modules:
@@ -117,10 +117,10 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     if layers is None:
         raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
     sizes = [_bytes(layer, model.dtype, itemsize) for layer in layers]
-    stays = is_tied(model) or hasattr(config, "hidden_size_per_layer_input")  # Gemma 3n and 4 need the tokens too
+    stays = is_tied(model) or config.model_type.startswith(("gemma3n", "gemma4"))  # which use the table themselves
     table = 0 if stays else _bytes(model.get_input_embeddings(), model.dtype, itemsize)
     others = _bytes(model, model.dtype, itemsize) - sum(sizes) - table
-    page_bytes = options.block_size * sum(_kv_width(layer, config) for layer in layers) * itemsize
+    page_bytes = options.block_size * sum(kv_width(layer, config) for layer in layers) * itemsize
     context = options.context_length or config.max_position_embeddings
     pages = options.num_blocks or -(-min(POOL_TOKENS, context) // options.block_size)
     scratch = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + WORKSPACE_BYTES

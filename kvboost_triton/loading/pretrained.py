@@ -54,6 +54,7 @@ class Loaded(NamedTuple):
     hub: Mapping[str, Any] = {}  # the options for what else is loaded beside it
     owned: bool = False  # nobody but the engine writes to its weights, or minds where they lie
     turn_ends: Sequence[int] = ()  # tokens that end a turn, where neither model nor tokenizer has a place for them
+    placeholders: Mapping[int, str] = {}  # of the wrapper, where the model is its text class alone
 
 
 def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
@@ -105,7 +106,8 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
         )
     settings, config, scheme = _settings(files.locate(name), options, {})
     dtype = _dtype(settings, options, torch.device("meta"))
-    model = awq_checkpoint.skeleton(config, getattr(torch, dtype.replace("auto", "float16")))
+    with torch.device("meta"):
+        model = awq_checkpoint.build(config, getattr(torch, dtype.replace("auto", "float16")))
     if scheme:
         awq_checkpoint.pack_as_configured(model, scheme)
     return model
@@ -145,7 +147,7 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
     else:
         model = _read_model(name, config, dtype, options, trusted, hub)
     model.generation_config = generation
-    return Loaded(model, tokenizer, source)
+    return Loaded(model, tokenizer, source, placeholders=towers.placeholders(config))
 
 
 def _read_model(

@@ -56,11 +56,16 @@ def survey(
 
 
 def _note_experts(
-    shapes: dict[ExpertsShape, None], x: Tensor, chosen: Tensor, shares: Tensor, weights: Experts, live: Tensor
+    shapes: dict[ExpertsShape, None], x: Tensor, chosen: Tensor, shares: Tensor | None, weights: Experts, live: Tensor
 ) -> Tensor:
     """Stands in for the experts until the kernels have been chosen."""
     count, hidden, inner = weights.down.shape
-    form = weights.activation, weights.up_bias is not None, weights.up.stride(2) != 1, shares.dtype
+    form = (
+        weights.activation,
+        weights.up_bias is not None,
+        weights.up.stride(2) != 1,
+        None if shares is None else shares.dtype,
+    )
     shapes[ExpertsShape(count, chosen.shape[1], hidden, inner, *form)] = None
     return torch.zeros_like(x)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import transformers
@@ -23,6 +24,12 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
 
 def is_tower_tensor(name: str) -> bool:
     return _TOWER.search(name) is not None
+
+
+def in_text_model(name: str, names: Collection[str]) -> str | None:
+    """What a module of a wrapper is called in a model with these modules, which may be the text class alone."""
+    spellings = name, name.removeprefix("language_model."), name.replace("model.language_model.", "model.", 1)
+    return next((spelling for spelling in spellings if spelling in names), None)
 
 
 def placeholders(config: PreTrainedConfig) -> dict[int, str]:

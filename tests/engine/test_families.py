@@ -34,6 +34,9 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
             assert_as_hf(result, model, prompt)
         assert [result.cached_tokens for result in results] == [0, 101, 0, 150]
         assert Inside(engine).runner.spec.moves_keys
+        if kind in families.WRAPPERS:
+            with pytest.raises(ValueError, match="placeholder for an image"):
+                engine.generate([5, families.IMAGE])
         assert [
             name for name, _ in Inside(engine).module.named_parameters() if "vis" in name or "projector" in name
         ] == []
@@ -131,7 +134,7 @@ def test_past_the_pool(kind, pages, make_engine):
     assert engine.paged_stats()["overflow_tokens"] > 0
 
 
-@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("kind", [*LAYOUTS, "gemma4_unified", "qwen3_vl"])
 def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.runtime.speculation.STREAMED_DISCOUNT", 0.001)
     model = families.model(kind)
@@ -209,6 +212,18 @@ def test_a_loaded_wrapper_keeps_its_tower_and_an_image_is_an_error(kind, make_en
             engine.generate(prompt)
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "llama4"])
+def test_an_adapter_that_was_trained_on_the_wrapper(kind, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny.saved(model := families.model(kind), tmp_path)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert any("vision" in name for name in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+    with KVBoost.from_pretrained(tmp_path, dtype="float32") as engine:
+        engine.load_adapter("other", tmp_path / "adapter")
+        assert_as_hf(engine.generate(QUESTION, 3, adapter="other"), adapted.merge_and_unload(), QUESTION)
+
+
 @pytest.mark.parametrize("with_storage", [False, True])
 def test_a_checkpoint_without_its_towers_weights_loads(with_storage, tmp_path):
     model = families.model("gemma3")
@@ -238,7 +253,9 @@ def test_doctor_plans_for_it(kind, tmp_path, capsys):
     pytest.importorskip("humanfriendly")
     families.config(kind).save_pretrained(tmp_path)
     assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0
-    assert "CUDA graphs         on" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "CUDA graphs         on" in said
+    assert ("of one long context" in said) == (kind not in ("glm4_moe_lite", "qwen3_vl"))
 
 
 @pytest.mark.parametrize("kind", sorted(model_types.SWEPT - {"granitemoehybrid"})[::6])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.inside import Inside
-from kvboost_triton.split import Split
+from kvboost_triton.split import Sizes, Split
 from tests import families, tiny
 from tests.families import assert_as_hf
 
@@ -53,13 +53,13 @@ def test_a_chat_longer_than_its_blocks_stays_in_the_pool_and_hits(model, make_en
     assert sum(group.pages.nbytes for group in Inside(engine).pool.groups) <= 32 * Inside(engine).pool.page_bytes
 
 
-def test_gemma_4_31b_holds_under_4_gib_for_32000_tokens(make_engine, monkeypatch):
+def test_32000_tokens_of_gemma_4_31b_fit_a_pool_of_4_gib(make_engine, monkeypatch):
     """With its window and its ratio of bytes, on two narrow layers."""
     real_block = 16 * 880 << 10
     heads = {"num_attention_heads": 5, "num_key_value_heads": 5, "head_dim": 16, "global_head_dim": 8}
     model = families.model("gemma4_unified_text", **heads, sliding_window=1024, max_position_embeddings=40_000)
     monkeypatch.setattr("kvboost_triton.split.STEP_BYTES", (512 << 20) * 16 * 704 // real_block)
-    engine = make_engine(model, chunk_size=128, num_blocks=(8 << 30) // real_block, max_cache_bytes=0)
+    engine = make_engine(model, chunk_size=128, num_blocks=(4 << 30) // real_block, max_cache_bytes=0)
     pool, prompt = Inside(engine).pool, tiny.tokens(32_000)
     assert (pool.page_bytes, pool.split.frame_bytes / pool.split.page_bytes) == (16 * 704, 10)
     first, blocks = most_blocks_held(engine, prompt, 3)
@@ -106,10 +106,15 @@ def test_where_every_layer_slides_a_context_takes_only_its_window(make_engine):
     assert blocks <= 8
 
 
-@given(st.integers(1, 400), st.integers(0, 9), st.integers(1, 10))
-def test_a_split_takes_no_more_memory_and_holds_a_longer_context(blocks, page_bytes, frame_bytes):
-    if split := Split.of(blocks, 100, page_bytes, frame_bytes, 16, 32):
+@given(st.integers(1, 4000), st.integers(0, 9), st.integers(1, 10), st.sampled_from([401, 2048, 100_000]))
+def test_a_split_takes_no_more_memory_and_holds_a_longer_context(blocks, page_bytes, frame_bytes, context):
+    if split := Split.of(blocks, Sizes(16, 32, context, 100, page_bytes, frame_bytes)):
         assert split.pages * page_bytes + split.frames * frame_bytes <= blocks * (page_bytes + frame_bytes)
         assert split.pages > blocks >= split.frames > (100 + split.step_rows) / 16
+        assert split.frames >= int(0.9 * blocks) or blocks * 16 <= context
     else:
-        assert blocks < 30
+        assert blocks < 90
+
+
+def test_a_window_of_half_the_context_costs_no_frames(make_engine):
+    assert Inside(make_engine(tiny.model("gemma2", sliding_window=1024))).pool.split is None

@@ -19,6 +19,7 @@ from kvboost_triton.kernels import tiles
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+_measured = {}
 
 
 def use_card(arch):
@@ -47,11 +48,20 @@ def compiling():
 
 
 def measure(binary, arguments):
+    if binary.hash not in _measured:
+        _measured[binary.hash] = _measure(binary, arguments)
+    return _measured[binary.hash]
+
+
+def _measure(binary, arguments):
+    """Disassembling is slow, and only products need it: any other kernel's 16-byte loads show in its PTX."""
+    has_products = "tt.dot" in binary.asm["ttir"]
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, *["-sass"] * has_products, "-res-usage", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    wide = r"LDG\S*\.128" if has_products else r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async.*0x10"
     code = {int(address, 16): text for address, text in re.findall(r"^\s+/\*(\w+)\*/\s+(.+?);", listing, re.M)}
     loops = []
     for address, text in code.items():
@@ -70,7 +80,9 @@ def measure(binary, arguments):
         "narrow_loads": _narrow_loads(binary.asm["ttgir"]),
         "narrow_codes": _narrow_loads(binary.asm["ttgir"], "i(?=32)"),
         "rows": arguments.get("ROWS"),
-        "wide_loads": sum(bool(re.search(r"LDG\S*\.128", line)) for line in main or code.values()),
+        "wide_loads": sum(
+            bool(re.search(wide, line)) for line in main or code.values() or binary.asm["ptx"].splitlines()
+        ),
     }
 
 

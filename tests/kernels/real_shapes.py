@@ -104,7 +104,7 @@ def family_variants(pool):
         pages.new_empty((1, 2, 4, Record.of(128, 4).size), dtype=torch.uint8), pages, slots, rotation, 4
     )
     experts = Experts(pages.new_empty(16, 5120, 16384).mT, pages.new_empty(16, 8192, 5120).mT)
-    pool.ops.mix_experts(pages.new_empty(1, 5120), slots[:1, None].long(), pages.new_empty(1, 1), experts)
+    pool.ops.mix_experts(pages.new_empty(1, 5120), slots[:1, None].long(), None, experts)
 
 
 def products(name, dtype):
