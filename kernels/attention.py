@@ -73,6 +73,9 @@ def _attend_block(
         scores = tl.where(seen, scores, -float("inf"))
     if not TURNED:
         v = load_rows(v_ptr + at, live, HEAD, WIDTH)
+    elif q.dtype == tl.float32:  # read again, since shared memory has no room for it in two layouts at once
+        tl.debug_barrier()
+        v = load_latent(k_ptr + rows, v_ptr + rows, live, TURNED, HEAD, WIDTH)
     return _absorb(state[0], state[1], state[2], scores, unit, v)
 
 

@@ -13,12 +13,12 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     """From an expert's first product to the input of its second."""
     kind, gate, alpha, limit, shift = activation
     x, up = (x, None) if gate is None else x.chunk(2, -1) if gate == "first" else (x[..., ::2], x[..., 1::2])
-    x = x.clamp(max=limit) if limit else x
+    x = x if limit is None else x.clamp(max=limit)
     if kind == "silu":
         x = silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
     else:
         x = relu(x).square() if kind == "relu2" else gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
-    return x if up is None else x * ((up.clamp(-limit, limit) if limit else up) + shift)
+    return x if up is None else x * ((up if limit is None else up.clamp(-limit, limit)) + shift)
 
 
 def mix_experts(

@@ -38,7 +38,7 @@ def weights_of(module: Any) -> Experts:
     biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     if module.is_transposed:
         up, down = up.mT, down.mT
-    return Experts(up, down, *biases, module.activation_form)
+    return Experts(up, down, biases[0], biases[1], module.activation_form)
 
 
 def _activation_of(module: Any) -> Activation | None:

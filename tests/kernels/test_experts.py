@@ -12,7 +12,9 @@ from kvboost_triton.selfcheck import TOLERANCE
 from tests import tape
 from tests.kernels import cases, interpreter
 
-activations = st.builds(Activation, st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None]))
+activations = st.tuples(st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None])).map(
+    lambda pair: Activation(*pair)
+)
 GPT_OSS = Activation("silu", "even", 1.702, 1.0, 1.0)
 
 
@@ -55,8 +57,7 @@ def test_matches_the_reference(rows, routing, sizes, dtype, activation, biased, 
     arguments = problem(rows, *routing, sizes, dtype, activation, biased, transposed, seed)
     got = kernels.mix_experts(*arguments)
     assert got.dtype == dtype
-    size = max(1, float((expected := exact(*arguments)).abs().max()))  # the tolerance is for values of unit size
-    torch.testing.assert_close(got.cpu().double() / size, expected / size, atol=TOLERANCE[dtype], rtol=0)
+    torch.testing.assert_close(got.cpu().double(), exact(*arguments), atol=TOLERANCE[dtype], rtol=0)
 
 
 def test_the_reference_matches_the_definition():
