@@ -53,16 +53,16 @@ def job(what):
             with pytest.raises(ValueError, match="does not work with adapters"):
                 engine.load_adapter("name", "path")
         print(json.dumps(exercise(engine)))
+        assert engine.paged_stats()["preemptions"] > 0
 
 
 def test_the_same_tokens_as_one_process(make_engine):
     output = subprocess.check_output([*TORCHRUN, "--master-port", free_port(), "-m", __name__, "compare"], timeout=240)
-    expected = exercise(engine := make_engine(varied("qwen2"), **OPTIONS))
+    expected = exercise(make_engine(varied("qwen2"), **OPTIONS))
     assert json.loads(output.splitlines()[-1]) == expected
     assert [(cached > 60, exact) for _, cached, _, exact in expected[:4]] == [(False, True), (True, True)] + [
         (True, False)
     ] * 2
-    assert engine.paged_stats()["preemptions"] > 0
 
 
 @pytest.mark.parametrize(("what", "rank"), [("dies", 1), ("dies", 0), ("raises", 0)])
