@@ -163,5 +163,6 @@ def choose_repair(scores: Tensor, budget: Budget) -> Tensor:
         raise ValueError(f"expected contiguous fp32 scores of [2, tokens], not {scores.dtype} {list(scores.shape)}")
     chosen = scores.new_empty(scores.shape[1], dtype=torch.int8)
     shares = float(budget.share), float(budget.extra), float(budget.most)
-    _repair_choose[(1,)](scores, chosen, len(chosen), *shares, BLOCK=SEARCH_TOKENS, num_warps=8)
+    # Left to itself, the assembler may spill to keep room for other programs, and there are none.
+    _repair_choose[(1,)](scores, chosen, len(chosen), *shares, BLOCK=SEARCH_TOKENS, num_warps=8, maxnreg=255)
     return chosen
