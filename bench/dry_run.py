@@ -123,8 +123,8 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
             runner.forward([Rows(positions % 100, positions, range(context // 16), 1)])
         peak, meter.peak = meter.peak, (before := meter.now)
-        positions = np.arange(min(context, graphs.ROWS[-1]), dtype=np.int32)
-        runner.forward([Rows(positions, positions, range(context // 16), graphs.padded_count(options.max_batch_size))])
+        positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)
+        runner.forward([Rows(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)])
     return DryRun(placed.plan, peak, meter.peak - before, merged.state)
 
 

@@ -42,7 +42,7 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
     config.eos_token_id = None
     engine = KVBoost(AutoModelForCausalLM.from_config(config), tokenizer, device=device, num_blocks=longest // 4 + 4096)
 
-    def compute(adapter: object, inputs: Inputs, *_: object) -> StepOutput:
+    def compute(inputs: Inputs, *_: object) -> StepOutput:
         logits = torch.zeros(len(inputs.keep), 256, device=device)
         return StepOutput(logits, logits.new_ones(len(inputs.tokens)))
 

@@ -14,6 +14,7 @@ from kvboost_triton.layers import experts
 from kvboost_triton.layers.streaming import Streamer
 from kvboost_triton.loading import survey
 from kvboost_triton.loading.placement import Placed
+from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.ops import Ops
 
@@ -79,11 +80,15 @@ class Inside:
         """A request that is not submitted."""
         return self._engine._request(prompt, options, 0.0)
 
+    def submit_together(self, requests: list[tuple[Any, dict[str, Any]]]) -> list[Any]:
+        """Start prompts, each with its options, in the same step."""
+        return self._engine._start([self.request(prompt, **options) for prompt, options in requests])
+
 
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16) -> Runner:
     """A runner without the trials that need values, so that it also works on the meta device."""
     model, spec = survey.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
     experts.use(placed.module, ops.mix_experts)
-    runner = Runner(spec, model, KVPool(spec, ops, 16, bits), 32)
+    runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))
     runner.resize(pages)
     return runner

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import Launch, needs_card, planned
 
 BLOCK = 1024
 # Both activations are x * sigmoid(x * (a + b * x * x)).
@@ -40,14 +40,21 @@ def _gated_activation(
     tl.store(out_ptr + row * size + channels, out.to(out_ptr.dtype.element_ty), mask=channels < size)
 
 
+@planned
+def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
+    if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
+        raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
+    size, (a, b) = gate.shape[-1], _FACTORS[kind]
+    gate, up = gate.view(-1, size), up.view(-1, size)
+    strides = {"gate_stride": gate.stride(0), "up_stride": up.stride(0)}
+    return Launch(_gated_activation, (len(gate), -(-size // BLOCK)), **strides, size=size, a=a, b=b, BLOCK=BLOCK)
+
+
 @needs_card
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
     """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
-    if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
-        raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
-    out, size = gate.new_empty(gate.shape), gate.shape[-1]
-    gate, up = gate.reshape(-1, size), up.reshape(-1, size)
-    _gated_activation[len(gate), -(-size // BLOCK)](
-        gate, up, out, gate.stride(0), up.stride(0), size, *_FACTORS[kind], BLOCK=BLOCK, enable_fp_fusion=True
-    )
+    out = gate.new_empty(shape := gate.shape)
+    if len(shape) > 2 and (len(shape) > 3 or shape[0] > 1) and shape == up.shape:  # the rows may have no one stride
+        gate, up = gate.flatten(0, -2), up.flatten(0, -2)
+    _plan(gate, up, kind)(gate, up, out)
     return out

@@ -7,7 +7,8 @@
 A query at position p sees the keys at positions j with 0 <= p - j < window and j < length. A tile's rows are
 (query, head) pairs that share one KV head, so a group reads its keys once. Prefill is bound by
 FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the card, each
-tile's keys are split among several programs and a second kernel merges their results.
+tile's keys are split among several programs and a second kernel merges their results. Decodes and drafts
+have a launch and a small tile of their own. Where they end is read on the device, so a graph serves any mix.
 
 With `latent`, as in MLA, a key is a token's k and v laid end to end, and q is as wide as both. The key's last `latent`
 channels are also its value, and are read once for both.
@@ -15,13 +16,15 @@ channels are also its value, and are read once for both.
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.batch import PagedBatch, check_options
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.batch import PagedBatch, Segment, check_options, check_shapes
+from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded, turned_width
 
@@ -31,6 +34,13 @@ NO_WINDOW = 1 << 30
 NO_KEY = tl.constexpr(1 << 30)  # in every query's future
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 256
+SCRATCH_FLOATS = 8 << 20  # the most for partial results
+
+
+class _Plan(NamedTuple):
+    launches: list[tuple[Launch, Launch | None]]  # for each segment: attention, and the merge of its splits
+    shape: tuple[int, int, int]
+    scratch_floats: int
 
 
 @triton.jit
@@ -98,25 +108,27 @@ def _find_tile(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_sequence", "end_sequence", "group", "window", "length", "origin"],
-    do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table", "sinks"],
+    do_not_specialize=["table_stride", "segment", "least_share", "group", "window", "length", "origin"],
+    do_not_specialize_on_alignment=["lse_ptr", "positions", "starts", "page_table", "bounds", "sinks"],
 )
 def _attention(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
+    scratch: tl.tensor,
     lse_ptr: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
     page_table: tl.tensor,
+    bounds: tl.tensor,
     sinks: tl.tensor,
+    partials: tl.tuple,
     q_strides: tl.tuple,
     kv_strides: tl.tuple,
     table_stride: tl.tensor,
-    first_sequence: tl.tensor,
-    end_sequence: tl.tensor,
+    segment: tl.tensor,
+    least_share: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
     length: tl.tensor,
@@ -134,11 +146,17 @@ def _attention(
     EDGE_KEYS: tl.constexpr,
 ) -> None:
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if DECODE:
-        sequence, tile = tl.program_id(0), 0
-    else:  # last tile first: it has the most keys to read
-        backwards = tl.num_programs(0) - 1 - tl.program_id(0)
-        sequence, tile = _find_tile(starts, first_sequence, end_sequence, backwards, group, ROWS)
+    first, stop = tl.load(bounds + segment), tl.load(bounds + segment + 1)
+    first_row, stop_row = tl.load(starts + first), tl.load(starts + stop)
+    is_plain = stop_row - first_row == stop - first if DECODE else False  # one row, and so one tile, for each
+    tiles = stop - first + tl.where(is_plain, 0, stop_row * group // ROWS - first_row * group // ROWS)
+    backwards = tiles - 1 - tl.program_id(0)  # last tile first: it has the most keys to read
+    if backwards < 0:
+        return
+    if is_plain:
+        sequence, tile = first + backwards, backwards * 0
+    else:
+        sequence, tile = _find_tile(starts, first, stop, backwards, group, ROWS)
     start = tl.load(starts + sequence)
     pairs = (tl.load(starts + sequence + 1) - start) * group
     if tile * ROWS >= pairs:
@@ -163,7 +181,7 @@ def _attention(
 
     # This program reads the key blocks [begin, end). Every row sees all of [clear, clear_end).
     oldest, newest = tl.maximum(first_seen, 0), tl.minimum(highest, length - 1)
-    share = tl.cdiv(newest // KEYS + 1 - oldest // KEYS, splits)
+    share = tl.maximum(tl.cdiv(newest // KEYS + 1 - oldest // KEYS, splits), least_share)
     begin = oldest // KEYS + split * share
     end = tl.maximum(tl.minimum(begin + share, newest // KEYS + 1), begin)
     clear = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(seen_by_all, 0), KEYS), begin), end)
@@ -198,43 +216,114 @@ def _attention(
             (acc, total, top), q, q_turned, k_ptr, v_ptr, rows, live, seen, scale, SOFTCAP, TURNED, HEAD
         )
 
-    # Results are [rows of this launch, heads, splits]. A split that saw no key has a log-sum-exp of -inf.
-    row = start - tl.load(starts + first_sequence) + pair // group
+    # Partial results are [rows of the segment, heads, splits]. A split that saw no key has a log-sum-exp of -inf.
+    row = start - tl.where(splits == 1, 0, tl.load(starts + tl.load(bounds + segment))) + pair // group
     entry = (row.to(tl.int64) * (tl.num_programs(1) * group) + kv_head * group + pair % group) * splits + split
     empty = total == 0
     total = tl.where(empty, 1.0, total)
-    tl.store(lse_ptr + entry, tl.where(empty, -float("inf"), (top + tl.log2(total)) / LOG2_E), mask=pair < pairs)
+    lse = tl.where(empty, -float("inf"), (top + tl.log2(total)) / LOG2_E)
+    tl.store((lse_ptr if splits == 1 else scratch + partials[0]) + entry, lse, mask=pair < pairs)
     at = entry[:, None] * HEAD + channels[None, :]
     mask = (pair < pairs)[:, None] & (channels < HEAD)[None, :]
     acc *= (1 / total)[:, None]
     if splits == 1:
         tl.store(out_ptr + at, acc.to(out_ptr.dtype.element_ty), mask=mask)
     elif begin < end:
-        tl.store(partial_ptr + at, acc, mask=mask)
+        tl.store(scratch + partials[1] + at, acc, mask=mask)
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["lse_ptr"])
+@triton.jit(
+    do_not_specialize=["segment", "heads", "splits"], do_not_specialize_on_alignment=["lse_ptr", "starts", "bounds"]
+)
 def _merge(
-    partial_ptr: tl.tensor,
-    partial_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    scratch: tl.tensor,
     lse_ptr: tl.tensor,
+    starts: tl.tensor,
+    bounds: tl.tensor,
+    partials: tl.tuple,
+    segment: tl.tensor,
+    heads: tl.tensor,
     splits: tl.tensor,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0).to(tl.int64)
+    result = tl.load(starts + tl.load(bounds + segment)).to(tl.int64) * heads + entry
+    if result >= tl.load(starts + tl.load(bounds + segment + 1)).to(tl.int64) * heads:
+        return
     split, channels = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    lse = tl.load(partial_lse_ptr + entry * splits + split, mask=split < splits, other=-float("inf"))
+    lse = tl.load(scratch + partials[0] + entry * splits + split, mask=split < splits, other=-float("inf"))
     top = tl.max(lse)
     weights = tl.exp(lse - top)
     total = tl.sum(weights)
     at = (entry * splits + split)[:, None] * HEAD + channels[None, :]
-    partial = load_rows(partial_ptr + at, lse != -float("inf"), HEAD, WIDTH)
+    partial = load_rows(scratch + partials[1] + at, lse != -float("inf"), HEAD, WIDTH)
     out = tl.sum(partial * weights[:, None], 0) / total
-    tl.store(out_ptr + entry * HEAD + channels, out.to(out_ptr.dtype.element_ty), mask=channels < HEAD)
-    tl.store(lse_ptr + entry, top + tl.log(total))
+    tl.store(out_ptr + result * HEAD + channels, out.to(out_ptr.dtype.element_ty), mask=channels < HEAD)
+    tl.store(lse_ptr + result, top + tl.log(total))
+
+
+def _splits(segment: Segment, tiles: int, kv_heads: int, reach: int, row_floats: int) -> int:
+    """Among how many programs a tile's keys are divided, so that they fill the card."""
+    wanted = (4 if segment.short else 2) * current_card().processors // (tiles * kv_heads)
+    return max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS, SCRATCH_FLOATS // (segment.rows * row_floats)))
+
+
+@planned
+def _plan(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, segments: tuple[Segment, ...], *options: Any) -> _Plan:
+    rows, sinks, scale, window, softcap, length, chunk, origin, latent = options
+    check_shapes(q, k, latent, rows)
+    check_options(q, window, chunk, sinks)
+    if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
+        raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
+    heads, head_size, window = q.shape[1], latent or q.shape[2], window or chunk
+    page_size, kv_heads = k.shape[1:3]
+    group, arch, width = heads // kv_heads, current_card().arch, padded(head_size)
+    tiles, reach = attention_tiles(arch, head_size, q.dtype), min(page_table.shape[1] * page_size, window or NO_WINDOW)
+    launches, floats = [], rows * heads  # the scratch begins with room for a log-sum-exp that nobody wants
+    for number, segment in enumerate(segments):
+        decode = segment.short and group <= DECODE_ROWS
+        tile = tiles.decode if decode else tiles.prefill
+        full = -(-segment.rows * group // tile.rows)
+        is_plain = decode and segment.exact and segment.rows == segment.sequences
+        programs = segment.sequences if is_plain else full + segment.sequences
+        busy = programs if segment.exact else 1 if segment.short else full  # a graph may hold one long context
+        splits = _splits(segment, busy, kv_heads, reach, heads * head_size)
+        entries = segment.rows * heads * splits if splits > 1 else 0
+        partials = (sums := -(-rows * heads // 16) * 16), sums + -(-entries // 16) * 16
+        floats = max(floats, partials[1] + entries * head_size)
+        shared = {"partials": partials, "segment": number, "HEAD": head_size, "WIDTH": width}
+        attend = Launch(
+            _attention,
+            (programs, kv_heads, splits),
+            **shared,
+            q_strides=q.stride(),
+            kv_strides=k.stride()[:3],
+            table_stride=page_table.stride(0),
+            least_share=1 if segment.exact else max(1, MIN_SPLIT_KEYS // tile.keys),
+            group=group,
+            window=min(window or NO_WINDOW, NO_WINDOW),
+            length=length or NO_WINDOW,
+            origin=origin if chunk else None,
+            scale=float(scale),
+            SOFTCAP=float(softcap) if softcap else None,
+            TURNED=q.shape[2] - head_size,
+            TURNED_WIDTH=turned_width(q.shape[2] - head_size, tile.warps, tile.edge_keys, q.itemsize),
+            DECODE=decode,
+            PAGE=page_size,
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            EDGE_KEYS=tile.edge_keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            # One such program fills a multiprocessor, yet the assembler would spill to stay at 168 or 128.
+            maxnreg=255 if width >= (256 if arch >= 120 else 512) else None,
+        )
+        merge = Launch(_merge, (segment.rows * heads,), **shared, heads=heads, splits=splits, SPLITS=MAX_SPLITS)
+        launches.append((attend, merge if splits > 1 else None))
+    return _Plan(launches, (rows, heads, head_size), floats)
 
 
 @needs_card
@@ -260,79 +349,13 @@ def paged_attention(
     `sinks` is one more logit for each head, with no value. With `chunk`, a query sees only the keys of its own chunk,
     and chunks begin where `position + origin` is a multiple of it.
     """
-    batch.check(q, k, length, latent)
-    check_options(q, window, chunk, sinks)
-    if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
-        raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
-    (rows, heads), head_size, window = q.shape[:2], latent or q.shape[2], window or chunk
-    page_size, kv_heads = k.shape[1:3]
-    group, card, width = heads // kv_heads, current_card(), padded(head_size)
-    tiles = attention_tiles(card.arch, head_size, q.dtype)
-    out, lse = q.new_empty((rows, heads, head_size)), q.new_empty((rows, heads), dtype=torch.float32)
-    reach = min(batch.page_table.shape[1] * page_size, window or NO_WINDOW)
-
-    def launch(decode: bool, sequences: range, part_out: Tensor, part_lse: Tensor) -> None:
-        tile = tiles.decode if decode else tiles.prefill
-        programs = len(sequences) if decode else -(-len(part_out) * group // tile.rows) + len(sequences)
-        wanted = (4 if decode else 2) * card.processors // (programs * kv_heads)
-        splits = max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS))
-        partial, partial_lse = part_lse.new_empty(0), part_lse
-        if splits > 1:
-            partial = part_lse.new_empty((*part_lse.shape, splits, head_size))
-            partial_lse = part_lse.new_empty((*part_lse.shape, splits))
-        _attention[programs, kv_heads, splits](
-            q,
-            k,
-            v,
-            out_ptr=part_out,
-            partial_ptr=partial,
-            lse_ptr=partial_lse,
-            positions=batch.positions,
-            starts=batch.starts,
-            page_table=batch.page_table,
-            sinks=sinks,
-            q_strides=q.stride(),
-            kv_strides=k.stride()[:3],
-            table_stride=batch.page_table.stride(0),
-            first_sequence=sequences.start,
-            end_sequence=sequences.stop,
-            group=group,
-            window=min(window or NO_WINDOW, NO_WINDOW),
-            length=length or NO_WINDOW,
-            origin=origin if chunk else None,
-            scale=float(scale),
-            SOFTCAP=float(softcap) if softcap else None,
-            TURNED=q.shape[2] - head_size,
-            TURNED_WIDTH=turned_width(q.shape[2] - head_size, tile.warps, tile.edge_keys, q.itemsize),
-            DECODE=decode,
-            PAGE=page_size,
-            HEAD=head_size,
-            WIDTH=width,
-            ROWS=tile.rows,
-            KEYS=tile.keys,
-            EDGE_KEYS=tile.edge_keys,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            # One such program fills a multiprocessor, yet the assembler would spill to stay at 168 or 128.
-            maxnreg=255 if width >= (256 if card.arch >= 120 else 512) else None,
-            enable_fp_fusion=True,
-        )
-        if splits > 1:
-            _merge[(part_lse.numel(),)](
-                partial,
-                partial_lse,
-                part_out,
-                part_lse,
-                splits,
-                HEAD=head_size,
-                WIDTH=width,
-                SPLITS=MAX_SPLITS,
-                enable_fp_fusion=True,
-            )
-
-    decodes = batch.decodes if group <= DECODE_ROWS else 0
-    if decodes:
-        launch(True, range(decodes), out[:decodes], lse[:decodes])
-    if decodes < rows:
-        launch(False, range(decodes, len(batch.extents)), out[decodes:], lse[decodes:])
+    (segments, bounds), table, rows = batch.in_segments, batch.page_table, batch.extents[-1].stop
+    plan = _plan(q, k, v, table, segments, rows, sinks, scale, window, softcap, length, chunk, origin, latent)
+    batch.check_positions(k.shape[1], length)
+    out, scratch = q.new_empty(plan.shape), q.new_empty(plan.scratch_floats, dtype=torch.float32)
+    lse = scratch.new_empty(plan.shape[:2]) if return_lse else scratch
+    for attend, merge in plan.launches:
+        attend(q, k, v, out, scratch, lse, batch.positions, batch.starts, table, bounds, sinks)
+        if merge:
+            merge(out, scratch, lse, batch.starts, bounds)
     return out, lse if return_lse else None

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 2048
@@ -59,25 +59,16 @@ def check_pages(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: T
         raise ValueError("the pages and the slots must be contiguous")
 
 
+@planned
+def _plan(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> Launch:
+    check_pages(k, v, k_pages, v_pages, slots)
+    rows, kv_heads, head_size = k.shape
+    pairs = max(1, TILE_ELEMENTS // padded(head_size))
+    sizes = {"rows": rows, "kv_heads": kv_heads, "HEAD": head_size, "WIDTH": padded(head_size), "PAIRS": pairs}
+    return Launch(_kv_write, (-(-rows * kv_heads // pairs),), k_strides=k.stride(), v_strides=v.stride(), **sizes)
+
+
 @needs_card
 def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
     """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
-    check_pages(k, v, k_pages, v_pages, slots)
-    rows, kv_heads, head_size = k.shape
-    width = padded(head_size)
-    pairs = max(1, TILE_ELEMENTS // width)
-    _kv_write[(-(-rows * kv_heads // pairs),)](
-        k,
-        v,
-        k_pages,
-        v_pages,
-        slots,
-        k.stride(),
-        v.stride(),
-        rows,
-        kv_heads,
-        HEAD=head_size,
-        WIDTH=width,
-        PAIRS=pairs,
-        enable_fp_fusion=True,
-    )
+    _plan(k, v, k_pages, v_pages, slots)(k, v, k_pages, v_pages, slots)

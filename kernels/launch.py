@@ -1,16 +1,64 @@
-"""What every kernel's launcher does where there is no card."""
+"""What the kernels' launchers share: launches that are worked out once, and the error where there is no card."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import triton
+from torch import Tensor
+
+from kvboost_triton.kernels.tiles import PLANS, current_device
 
 P = ParamSpec("P")
 T = TypeVar("T")
+MOST_PLANS = 8192  # all are forgotten at this many
+
+
+class Launch:
+    """A kernel with its grid and all its arguments but the tensors, which come first.
+
+    From the second call on it skips Triton's search for the binary, which is most of a launch's host time. So every
+    call's tensors must have the same dtypes and alignments, as they do where the launch is `planned` from them.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        self._kernel, self._grid, self._named = kernel, grid, arguments
+        self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
+        self._binary: Any = None
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if self._binary is not None:
+            self._run(self._stream(), *self._handles, *tensors, *self._values)
+        elif binary := self.through_triton(*tensors):  # the interpreter has none
+            driver = triton.runtime.driver.active
+            self._run = functools.partial(binary.run, *(*self._grid, 1, 1)[:3])
+            self._stream = functools.partial(driver.get_current_stream, driver.get_current_device())
+            self._handles = binary.function, binary.packed_metadata, None, None, None  # with no profiler's hooks
+            self._binary = binary
+
+    def through_triton(self, *tensors: Tensor | None) -> Any:
+        return self._kernel[self._grid](*tensors, **self._named, enable_fp_fusion=True)
+
+
+def planned(plan: Callable[..., T]) -> Callable[..., T]:
+    """Remember a function's result by the card, its tensors' shapes, strides, dtypes and alignments, and the rest."""
+
+    @functools.wraps(plan)
+    def remembered(*args: Any) -> T:
+        forms = [
+            (arg.shape, arg.stride(), arg.dtype, arg.is_cuda, arg.data_ptr() & 15) if isinstance(arg, Tensor) else arg
+            for arg in args
+        ]
+        if (found := PLANS.get(key := (plan, current_device(), *forms))) is None:
+            if len(PLANS) >= MOST_PLANS:
+                PLANS.clear()
+            found = PLANS[key] = plan(*args)
+        return found
+
+    return remembered
 
 
 def needs_card(launcher: Callable[P, T]) -> Callable[P, T]:

@@ -5,6 +5,7 @@
     cos, sin           [rows, half], with contiguous rows. Channel c < half turns with channel c + half
     k_pages, v_pages   [pages, page_size, kv_heads, head_size], contiguous
     slots              [rows] int32; a negative slot marks a padding row
+    norms              an RMSNorm for each head of q and of k, before RoPE; or None
     returns            the turned queries, contiguous
 
 Bound by bytes: each is read once and written once.
@@ -12,13 +13,16 @@ Bound by bytes: each is read once and written once.
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.kv_write import TILE_ELEMENTS, check_pages
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.tiles import padded
+from kvboost_triton.rotation import HeadNorms
 
 
 @triton.jit
@@ -38,6 +42,9 @@ def _turn(
     live: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     HEAD: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
@@ -45,6 +52,10 @@ def _turn(
     mask = live[:, None] & (channels < HALF)
     low = tl.load(source[:, None] + channels * step, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(source[:, None] + (channels + HALF) * step, mask=mask, other=0.0).to(tl.float32)
+    if weight is not None:  # only where all channels turn
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD + eps)[:, None]
+        low *= scale * (tl.load(weight + channels, mask=channels < HALF, other=0.0).to(tl.float32) + offset)
+        high *= scale * (tl.load(weight + HALF + channels, mask=channels < HALF, other=0.0).to(tl.float32) + offset)
     tl.store(target[:, None] + channels, (low * cos - high * sin).to(target.dtype.element_ty), mask=mask)
     tl.store(target[:, None] + channels + HALF, (high * cos + low * sin).to(target.dtype.element_ty), mask=mask)
     if 2 * HALF < HEAD:
@@ -62,6 +73,10 @@ def _rope_write(
     k_pages: tl.tensor,
     v_pages: tl.tensor,
     slots: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -80,46 +95,64 @@ def _rope_write(
     head = (tl.where(tile < q_tiles, tile, tile - q_tiles) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
     if tile < q_tiles:
         queries = q + row * q_strides[0] + head * q_strides[1]
-        _turn(queries, q_strides[2], out + (row * heads + head) * HEAD, head < heads, cos, sin, HEAD, HALF)
+        target = out + (row * heads + head) * HEAD
+        _turn(queries, q_strides[2], target, head < heads, cos, sin, q_weight, eps, offset, HEAD, HALF)
     else:
         slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
         at, live = (slot * kv_heads + head) * HEAD, (head < kv_heads) & (slot >= 0)
-        _turn(k + row * k_strides[0] + head * k_strides[1], k_strides[2], k_pages + at, live, cos, sin, HEAD, HALF)
+        keys = k + row * k_strides[0] + head * k_strides[1]
+        _turn(keys, k_strides[2], k_pages + at, live, cos, sin, k_weight, eps, offset, HEAD, HALF)
         _copy(v + row * v_strides[0] + head * v_strides[1], v_strides[2], v_pages + at, live, HEAD)
 
 
-@needs_card
-def rope_write(
-    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor
-) -> Tensor:
-    """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
+@planned
+def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Launch:
+    k_pages, v_pages, slots, q_weight, k_weight, eps, offset = others
     check_pages(k, v, k_pages, v_pages, slots)
     (rows, kv_heads, head_size), heads, half = k.shape, q.shape[1], cos.shape[-1]
     if not (q.shape == (rows, heads, head_size) and cos.shape == sin.shape == (rows, half) and 2 * half <= head_size):
         raise ValueError(f"queries of {list(q.shape)} and angles of {list(cos.shape)} do not fit {list(k.shape)} keys")
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         raise ValueError("cos and sin need the same strides, with contiguous rows")
-    out, tile = q.new_empty(q.shape), max(1, TILE_ELEMENTS // padded(head_size))
-    _rope_write[rows, -(-heads // tile) - (-kv_heads // tile)](
-        q,
-        k,
-        v,
-        cos,
-        sin,
-        out,
-        k_pages,
-        v_pages,
-        slots,
-        q.stride(),
-        k.stride(),
-        v.stride(),
-        cos.stride(0),
-        heads,
-        kv_heads,
+    for weight in () if q_weight is None else (q_weight, k_weight):
+        if weight.shape != (2 * half,) or 2 * half != head_size or not weight.is_contiguous():
+            raise ValueError(f"norms need RoPE on all {head_size} channels, and a contiguous weight for each")
+    tile = max(1, TILE_ELEMENTS // padded(head_size))
+    return Launch(
+        _rope_write,
+        (rows, -(-heads // tile) - (-kv_heads // tile)),
+        eps=float(eps),
+        offset=float(offset),
+        q_strides=q.stride(),
+        k_strides=k.stride(),
+        v_strides=v.stride(),
+        turn_stride=cos.stride(0),
+        heads=heads,
+        kv_heads=kv_heads,
         HEAD=head_size,
         HALF=half,
         WIDTH=triton.next_power_of_2(half),
         HEADS=tile,
-        enable_fp_fusion=True,
     )
+
+
+@needs_card
+def rope_write(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    slots: Tensor,
+    norms: HeadNorms | None = None,
+) -> Tensor:
+    """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
+    q_weight, k_weight, eps, offset = norms or (None, None, 0.0, 0.0)
+    launch, out = (
+        _plan(q, k, v, cos, sin, k_pages, v_pages, slots, q_weight, k_weight, eps, offset),
+        q.new_empty(q.shape),
+    )
+    launch(q, k, v, cos, sin, out, k_pages, v_pages, slots, q_weight, k_weight)
     return out

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
 A100 = Card(80, 108)
 MAX_HEAD_SIZE = 512
 DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
+PLANS: dict[tuple[Any, ...], Any] = {}  # launches that have been worked out, with the tiles of their time
 
 
 def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int, int]) -> Tiles:
@@ -79,13 +80,17 @@ _FLOAT = {
 }
 
 
-def current_card() -> Card:
-    """The card that Triton's active driver would launch on; an A100 where there is no driver."""
+def current_device() -> int | None:
+    """The index of the card that Triton's active driver would launch on; None where there is no driver."""
     try:
-        driver = triton.runtime.driver.active
+        return triton.runtime.driver.active.get_current_device()
     except RuntimeError:
-        return A100
-    return _card(driver.get_current_device())
+        return None
+
+
+def current_card() -> Card:
+    """That card; an A100 where there is no driver."""
+    return A100 if (index := current_device()) is None else _card(index)
 
 
 @functools.cache

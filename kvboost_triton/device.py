@@ -189,22 +189,27 @@ class Recorder:
         return graph.replay
 
 
-def download(tensors: list[Tensor]) -> Callable[[], list[NDArray[np.float32]]]:
-    """Start one copy of tensors to the host, as fp32, which holds any token id. Returns what waits for it."""
-    flat, shapes = torch.cat([tensor.flatten().float() for tensor in tensors]), [tensor.shape for tensor in tensors]
-    copied = None
-    if flat.is_cuda:
-        with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
-            stream = torch.cuda.current_stream(flat.device)
-            flat, copied = flat.to("cpu", non_blocking=True), stream.record_event()
+class Download:
+    """One copy of tensors to the host, as fp32, which holds any token id. It is started, and not waited for."""
 
-    def wait() -> list[NDArray[np.float32]]:
-        if copied is not None:
-            copied.synchronize()
-        values, ends = flat.cpu().numpy(), itertools.accumulate(shape.numel() for shape in shapes)
-        return [values[end - shape.numel() : end].reshape(shape) for shape, end in zip(shapes, ends, strict=True)]
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._flat = torch.cat([tensor.flatten().float() for tensor in tensors])
+        self._shapes, self._copied = [tensor.shape for tensor in tensors], None
+        if self._flat.is_cuda:
+            with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
+                stream = torch.cuda.current_stream(self._flat.device)
+                self._flat, self._copied = self._flat.to("cpu", non_blocking=True), stream.record_event()
 
-    return wait
+    @property
+    def under_way(self) -> bool:
+        """Whether the host has time for other work before it arrives."""
+        return self._copied is not None and not self._copied.query()
+
+    def wait(self) -> list[NDArray[np.float32]]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        values, ends = self._flat.cpu().numpy(), itertools.accumulate(shape.numel() for shape in self._shapes)
+        return [values[end - shape.numel() : end].reshape(shape) for shape, end in zip(self._shapes, ends, strict=True)]
 
 
 def pinned(size: int, device: torch.device) -> Tensor:

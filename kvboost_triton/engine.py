@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import time
@@ -61,7 +62,11 @@ class KVBoost:
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
             draft = load_draft(os.fspath(config.draft_model_id), parsed, device, tokenizer, loaded.hub)
-        self._prepared = prepare(loaded._replace(model=model), parsed)
+        loaded = loaded._replace(model=model)
+        if options.get("max_batch_size") is None:
+            batch = sizing.matching_batch(loaded, parsed, devices.resolve(parsed.device or model.device))
+            parsed = dataclasses.replace(parsed, max_batch_size=batch)
+        self._prepared = prepare(loaded, parsed)
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
         with devices.using(spec.device):
@@ -86,7 +91,7 @@ class KVBoost:
         )
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(
-            adapters.load, shapes=adapters.linear_shapes(module), device=spec.device, dtype=spec.dtype, hub=loaded.hub
+            adapters.load, shapes=adapters.linear_shapes(module), dtype=spec.dtype, hub=loaded.hub
         )
         self._options = parsed
         self._worker = Worker(scheduler, inbox)
@@ -250,6 +255,11 @@ class KVBoost:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _get_ready_to_serve(self) -> int:
+        """Capture the graphs, so that no request waits for one. Returns how many requests run at once."""
+        self._worker.call(Scheduler.capture_graphs)
+        return self._options.max_batch_size
 
     @classmethod
     def _parse(cls, options: Mapping[str, Any]) -> EngineOptions:

@@ -26,6 +26,7 @@ _HOMES = {
     "kv_write": "kv_write",
     "rope_write": "rope",
     "rms_norm": "norm",
+    "add_rms_norm": "norm",
     "gated_activation": "activation",
     "paged_gather": "gather",
     "deviation": "deviation",
@@ -37,6 +38,8 @@ _HOMES = {
     "awq_matmul": "awq",
     "awq_dequantise": "awq",
     "mix_experts": "experts",
+    "add_lora": "lora",
+    "sample": "sampling",
 }
 
 
@@ -70,6 +73,7 @@ class Shape(NamedTuple):
     latent: int = 0
     interleaved: bool = False
     experts: tuple[ExpertsShape, ...] = ()
+    vocabulary: int = 0  # of the logits
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Ops:
     kv_write: Callable[..., None]
     rope_write: Callable[..., Tensor]
     rms_norm: Callable[..., Tensor]
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     gated_activation: Callable[..., Tensor]
     paged_gather: Callable[..., None]
     deviation: Callable[..., Tensor]
@@ -90,6 +95,8 @@ class Ops:
     awq_matmul: Callable[..., Tensor]
     awq_dequantise: Callable[..., Tensor]
     mix_experts: Callable[..., Tensor]
+    add_lora: Callable[..., None]
+    sample: Callable[..., Tensor]
 
 
 @functools.cache

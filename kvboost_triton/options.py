@@ -236,6 +236,11 @@ class EngineOptions(_Validated):
     chunk_size: int = _option(128, _integer(1), "tokens in a chunk, the unit of hashing and eviction")
     block_size: int = _option(16, _choice(*(1 << power for power in range(9))), "tokens in a page")
     num_blocks: int | None = _option(None, _integer(1), "pages in the pool (default: by free memory)")
+    gpu_memory_utilization: float | None = _option(
+        None,
+        _number(0, 1, above=True),
+        "the share of the card's free memory to take, with a batch to match (default: 0.9 for the server)",
+    )
     prefill_chunk_size: int = _option(2048, _integer(0), "the most prompt tokens in one step; 0 for no limit")
     max_batch_size: int = _option(32, _integer(1), "the most requests that run at once")
     max_cache_bytes: int | None = _option(None, _size(0), "the most host memory kept for cached text (default: 2 GiB)")

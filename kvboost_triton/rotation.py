@@ -65,3 +65,12 @@ class Frequencies:
         units = ((shifts.long()[:, None, None] * self._units + _TURN // 2) & (_TURN - 1)) - _TURN // 2
         angles = units.float() * (math.tau / _TURN)
         return self._form(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)
+
+
+class HeadNorms(NamedTuple):
+    """The RMSNorms that some models apply to each head of their queries and keys, just before RoPE."""
+
+    q_weight: Tensor  # [head_size]
+    k_weight: Tensor
+    eps: float
+    offset: float = 0.0  # added to the weights

@@ -15,11 +15,13 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.budget import Budget
+from kvboost_triton.draws import Draws, Edits, Rule
+from kvboost_triton.lowrank import Factors
 from kvboost_triton.moe import Experts
 from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference.activation import KINDS
-from kvboost_triton.rotation import Frequencies
+from kvboost_triton.rotation import Frequencies, HeadNorms
 from kvboost_triton.w4 import Weights
 
 # The largest error allowed on values of about unit size: a few roundings in that type.
@@ -129,6 +131,13 @@ def _pairs(
     yield "RoPE and KV write", 2 * tolerance, _joined(got), _joined(expected)  # both sides round values of up to 4
 
     weight = random() / 4
+    if 2 * shape.half == shape.head_size:
+        norms = HeadNorms(weight, weight.flip(0), 0.1, 0.5)
+        got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots, norms), ours]
+        expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots, norms), theirs]
+        yield "head norms and RoPE", 4 * tolerance, _joined(got), _joined(expected)  # the twin rounds twice
+    summed = [_joined(side.add_rms_norm(k, v, weight, 0.1)) for side in (kernels, reference)]
+    yield "sum and RMSNorm", 2 * tolerance, summed[0], summed[1]
     yield "RMSNorm", 2 * tolerance, kernels.rms_norm(q, weight, 0.1), reference.rms_norm(q, weight, 0.1)
     gated = [_joined([side.gated_activation(k, v / 4, kind) for kind in KINDS]) for side in (kernels, reference)]
     yield "gated activation", 2 * tolerance, gated[0], gated[1]
@@ -169,6 +178,23 @@ def _pairs(
 
     for experts in shape.experts:
         yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)
+
+    if shape.vocabulary:
+        logits = upload(4 * rng.standard_normal((3, shape.vocabulary), dtype=np.float32)).to(shape.dtype)
+        edits = Edits(np.ones(1, "i"), np.ones(1, "i"), np.ones(1, "f"))
+        rules = [Rule(), Rule(1, 0.7, 20, 0.9, 0.01, (1.1, 0.5, 0.5), edits), Rule(2, 1.0, top_p=0.5)]
+        draws = Draws.build(rules, shape.vocabulary, upload)
+        yield "sampling", 0, kernels.sample(logits, draws), reference.sample(logits, draws)
+
+    pairs = [(random(rank).T.cpu() / shape.head_size, random(rank).cpu() / 4) for rank in (4, 20)]
+    factors = Factors.stack(
+        [[pair] for pair in pairs], [shape.head_size], functools.partial(devices.send, device=device)
+    )
+    (x, ours), adapters = random(2, 20), upload(np.arange(20, dtype=np.int32) % 3 - 1)
+    theirs = ours.clone()
+    kernels.add_lora(ours, x, adapters, factors)
+    reference.add_lora(theirs, x, adapters, factors)
+    yield "LoRA", 2 * tolerance, ours, theirs
 
     def distances(side: Ops) -> Tensor:
         squared = side.deviation(v, pool[0, 1], slots) / v[0].numel()

@@ -11,3 +11,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
     precise = x.to(torch.promote_types(x.dtype, torch.float32))
     scale = weight.to(precise.dtype) + offset if offset else weight
     return (precise * precise.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(scale).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Returns x + residual, and that sum normalised."""
+    return (total := x + residual), rms_norm(total, weight, eps, offset)

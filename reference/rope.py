@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from kvboost_triton.reference.kv_write import kv_write
+from kvboost_triton.reference.norm import rms_norm
+from kvboost_triton.rotation import HeadNorms
 
 
 def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -16,10 +18,24 @@ def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(x.dtype)
 
 
+def turned_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None) -> tuple[Tensor, ...]:
+    if norms:
+        q, k = rms_norm(q, norms.q_weight, *norms[2:]), rms_norm(k, norms.k_weight, *norms[2:])
+    return turned(torch.cat([q, k], dim=1), cos, sin).split_with_sizes([q.shape[1], k.shape[1]], dim=1)
+
+
 def rope_write(
-    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    slots: Tensor,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
-    q, k = turned(torch.cat([q, k], dim=1), cos, sin).split([q.shape[1], k.shape[1]], dim=1)
+    q, k = turned_pair(q, k, cos, sin, norms)
     kv_write(k, v, k_pages, v_pages, slots)
     return q

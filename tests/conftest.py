@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ if ops.interpreting():
     from tests.kernels import interpreter
 
     interpreter.mend_bfloat16()
+    interpreter.hurry()
     if ops.interpreter_fault():
         interpreter.mend_loop_bounds()
 
@@ -44,6 +46,20 @@ def twins_on_an_old_card(monkeypatch):
     if tiny.OLD_CARD:
         choose = selfcheck.choose
         monkeypatch.setattr(selfcheck, "choose", lambda name, *rest: choose(name.replace("auto", "torch"), *rest))
+
+
+@pytest.fixture(autouse=True)
+def checked_kernels(request, monkeypatch):
+    """In the interpreter an engine's check of its kernels is slow, so only the tests of that check make it."""
+    if ops.interpreting() and request.path.name not in ("test_backend.py", "test_commands.py", "test_status.py"):
+        monkeypatch.setattr(selfcheck, "_fault", lambda device, shape: None)
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """A launch that an earlier test has planned would not see this one's patches."""
+    if tiles := sys.modules.get("kvboost_triton.kernels.tiles"):
+        tiles.PLANS.clear()
 
 
 @pytest.fixture

@@ -91,3 +91,8 @@ def simulate(engine, ignored=None):
                 lambda module, args: streams.note([*module.parameters(False), *module.buffers(False)])
             )
     return streams
+
+
+def overlap_steps(monkeypatch):
+    """Make each step's result arrive as late as it may: when the host waits for it."""
+    monkeypatch.setattr(devices.Download, "under_way", True)

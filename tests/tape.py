@@ -37,6 +37,8 @@ class Tape(TorchDispatchMode):
     def recording(self):
         from triton.runtime.jit import KernelInterface
 
+        from kvboost_triton.kernels.launch import Launch
+
         launcher = KernelInterface.__getitem__
 
         def noted(kernel, grid):
@@ -47,7 +49,11 @@ class Tape(TorchDispatchMode):
 
             return launch
 
-        with mock.patch.object(KernelInterface, "__getitem__", noted), self:
+        with (
+            mock.patch.object(KernelInterface, "__getitem__", noted),
+            mock.patch.object(Launch, "__call__", Launch.through_triton),
+            self,
+        ):
             yield self
 
     def play(self):

@@ -21,6 +21,8 @@ KERNELS = {
     "_deviation",
     "_attention_mass",
     "_kivi",
+    "_sample_scores",
+    "_sample_draw",
 }
 CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
 

@@ -78,7 +78,7 @@ def _statuses(
     return [
         kernels,
         status.of_graphs(options, device, why_no_graphs),
-        fusion.install(miniature, spec, ops.load("torch")),
+        fusion.install(miniature, spec, ops.load("torch"), bool(plan and plan.streamed)),
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
         *status.of_experts(model),
         status.of_layers(options, plan, config.num_hidden_layers),

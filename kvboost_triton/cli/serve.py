@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvboost_triton.cli import engine_options
-from kvboost_triton.options import EngineOptions, parse_size
+from kvboost_triton.options import parse_size
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
+CARD_SHARE = 0.9
 
 
 def _note(text: str) -> None:
@@ -83,7 +84,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    options, keys = engine_options(arguments), _keys(arguments)
+    options, keys = {"gpu_memory_utilization": CARD_SHARE} | engine_options(arguments), _keys(arguments)
     if options.get("tensor_parallel") and os.environ.get("RANK", "0") != "0":
         from kvboost_triton.engine import KVBoost
 
@@ -103,15 +104,15 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     from kvboost_triton.server.connections import HttpServer
     from kvboost_triton.server.service import Service, Settings
 
-    capacity = options.get("max_batch_size", EngineOptions.max_batch_size) + arguments.max_queue_size
     adapters = _adapters(arguments)
     name, limit = arguments.model_name or arguments.model, arguments.request_timeout
     # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with KVBoost.from_pretrained(arguments.model, **options) as engine:
-        service = Service(engine, Settings(name, keys, int(capacity), limit, arguments.max_body_bytes))
         for adapter, path in adapters.items():
-            service.add_adapter(adapter, path)
+            engine.load_adapter(adapter, path)
+        capacity = engine._get_ready_to_serve() + arguments.max_queue_size
+        service = Service(engine, Settings(name, keys, capacity, limit, arguments.max_body_bytes, list(adapters)))
         for text in arguments.warm or ():
             service.warm(text)
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints, PagedBatch, slots_of
+from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, slots_of
 from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
-from kvboost_triton.kv.spec import LayerSpec, ModelSpec
+from kvboost_triton.kv.spec import LayerSpec, ModelSpec, Turn
 from kvboost_triton.kv.staging import Staging
 from kvboost_triton.ops import Ops
 from kvboost_triton.split import Sizes, Split
@@ -89,25 +89,32 @@ class KVPool:
         self, positions: Sequence[Ints], tables: Sequence[Sequence[int] | Ints], by_slot: bool = False
     ) -> PagedBatch:
         """Describe a step. `by_slot`, the tables list single slots, and so can leave any token out."""
-        batch = PagedBatch.build(positions, tables, self.upload)
-        if by_slot:  # with no row counted as a decode, one compiled kernel serves every probe
-            batch = replace(batch, decodes=0)
+        short_rows = 0 if by_slot else SHORT_ROWS  # so that one compiled kernel serves every probe
+        batch = PagedBatch.build(positions, tables, self.upload, short_rows)
         if not self.split:
             return batch
         frames = [self.frame_slots(np.asarray(one)).clip(0) if by_slot else self.frames_of(one) for one in tables]
         slots = [slots_of(*pair, 1 if by_slot else self.page_size) for pair in zip(frames, positions, strict=True)]
-        framed = replace(PagedBatch.build(positions, frames, self.upload), decodes=batch.decodes)
+        framed = PagedBatch.build(positions, frames, self.upload, short_rows)
         return FramedBatch(**vars(batch), framed=framed, frame_slots=self.upload(np.concatenate(slots)))
 
     def attend(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor, batch: PagedBatch, slots: Tensor
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        turn: Turn | None = None,
+        *,
+        batch: PagedBatch,
+        slots: Tensor,
     ) -> Tensor:
-        """Write k and v to their slots, and then attend. With `angles`, a cosine and a sine, RoPE is applied first."""
+        """Write k and v to their slots, and then attend. With `turn`, q and k have yet to go through RoPE."""
         group, planes = self._homes[layer.number]
         if group.framed:
             batch, slots = _in_frames(batch)
-        if angles:
-            q = self.ops.rope_write(q, k, v, *angles, *planes, slots)
+        if turn:
+            q = self.ops.rope_write(q, k, v, turn.cos, turn.sin, *planes, slots, turn.norms)
         elif not self._shares_kv[layer.number]:
             self.ops.kv_write(k, v, *planes, slots)
         return self.ops.paged_attention(q, *planes, batch, sinks=layer.sinks, **layer.options)[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvboost_triton.ops import ExpertsShape
+from kvboost_triton.rotation import HeadNorms
 
 
 class UnsupportedModel(ValueError):
@@ -49,6 +50,14 @@ class LayerSpec(NamedTuple):
             "chunk": self.chunk,
             "latent": self.latent,
         }
+
+
+class Turn(NamedTuple):
+    """What a layer has left undone to its queries and keys, for the KV write to do."""
+
+    cos: Tensor
+    sin: Tensor
+    norms: HeadNorms | None
 
 
 Attend = Callable[[LayerSpec, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from kvboost_triton.kv.spec import Attend, LayerSpec
+from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
 from kvboost_triton.layers import latent
+from kvboost_triton.rotation import HeadNorms
 
 NAME, FORM = "kvboost_triton_engine", "kvboost_form"
+_NOTHING = torch.empty(0, device="cpu")
 
 
 class Temperature(NamedTuple):
@@ -32,6 +34,7 @@ class Form(NamedTuple):
     temperature: Temperature | None = None
     is_latent: bool = False
     halves: Collection[int] = ()  # the model's numbers of RoPE frequencies. Most tables of angles hold each twice
+    head_norms: tuple[float, float] | None = None  # the eps and offset of a q_norm and a k_norm that wait for RoPE
 
 
 _PLAIN = Form()
@@ -41,7 +44,7 @@ class StopForward(Exception):
     """Raised by an `Attend` that needs no more layers."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ForwardPass:
     """What the model's modules need to know about the forward pass that they are in."""
 
@@ -49,8 +52,13 @@ class ForwardPass:
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
     positions: Tensor  # [rows]
     live: Tensor  # [rows], negative where a row is only padding
-    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then its cos and sin
-    angles: list[Tensor] = field(default_factory=list)  # those that the current layer has left to us
+    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `Turn`
+    adapters: Tensor | None = None  # [rows], each row's slot
+    keep: Tensor = _NOTHING  # the rows that the head sees
+    # What one module leaves for another:
+    angles: tuple[Tensor, ...] = ()  # those of the current layer's RoPE
+    turns: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)  # a cos and its `Turn`'s tables, by its id
+    normed: tuple[nn.Module, Tensor, Tensor] | None = None  # a norm, its input and its output
     products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
 
 
@@ -63,6 +71,25 @@ def current_pass() -> ForwardPass:
         return CURRENT.get()
     except LookupError:
         raise RuntimeError("this is an engine's private copy of the model; call the engine's methods") from None
+
+
+def _by_row(x: Tensor) -> Tensor:
+    """From [1, heads, rows, head_size] to [rows, heads, head_size], in one call."""
+    (batch, heads, rows, size), (_, by_head, by_row, by_channel) = x.shape, x.stride()
+    if batch != 1:
+        raise NotImplementedError("its attention has a batch of its own")
+    return x.as_strided((rows, heads, size), (by_row, by_head, by_channel))
+
+
+def _turn(module: Any, form: Form, forward_pass: ForwardPass) -> Turn:
+    """Take what the current layer has left undone."""
+    angles, forward_pass.angles = forward_pass.angles, ()
+    if id(angles[0]) not in forward_pass.turns:
+        width = angles[0].shape[2]
+        tables = (table[0, :, : width // 2 if width // 2 in form.halves else width] for table in angles)
+        forward_pass.turns[id(angles[0])] = angles[0], *tables
+    _, cos, sin = forward_pass.turns[id(angles[0])]
+    return Turn(cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms))
 
 
 def _attention(
@@ -78,23 +105,20 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
-    q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+    q, k, v = _by_row(query), _by_row(key), _by_row(value)
     number: Any = module.layer_idx
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
     form, forward_pass = vars(module).get(FORM, _PLAIN), current_pass()
     layer = LayerSpec(
-        number, scale, sliding_window, softcap, heads, k.shape[1], k.shape[2], form.chunk, others.get("s_aux")
+        number, scale, sliding_window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
     )
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:
         return latent.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
     if forward_pass.angles and forward_pass.attend_unturned:
-        width = forward_pass.angles[0].shape[2]
-        cos, sin = (table[0, :, : width // 2 if width // 2 in form.halves else width] for table in forward_pass.angles)
-        forward_pass.angles.clear()
-        return forward_pass.attend_unturned(layer, q, k, v, cos, sin).contiguous()[None], None
+        return forward_pass.attend_unturned(layer, q, k, v, _turn(module, form, forward_pass)).contiguous()[None], None
     return forward_pass.attend(layer, q, k, v).contiguous()[None], None  # some models take a view of it
 
 

@@ -21,19 +21,70 @@ ROPE_FUNCTION = "apply_rotary_pos_emb"
 Forward = Callable[..., Any]
 
 
-def change_forward(module: nn.Module, forward: Forward) -> None:
+def change_forward(module: nn.Module, forward: Forward, method: str = "forward") -> None:
     """Give a module a new forward through its class. A bound method would be a cycle that holds on to the weights."""
     kind: Any = type(module)
-    module.__class__ = _subclass(kind, forward)
+    module.__class__ = _subclass(kind, forward, method)
 
 
 @functools.cache
-def _subclass(kind: type, forward: Forward) -> type:
-    return type(kind.__name__, (kind,), {"forward": forward})
+def _subclass(kind: type, forward: Forward, method: str) -> type:
+    return type(kind.__name__, (kind,), {method: forward})
 
 
 def norm(module: Any, x: Tensor) -> Tensor:
-    return module.fused(x, module.weight)
+    return module.fused(x, module._parameters["weight"])
+
+
+def norm_after_sum(module: Any, x: Tensor) -> Tensor:
+    """A norm whose result an `Addend` has usually made already."""
+    forward_pass = current_pass()
+    normed, forward_pass.normed = forward_pass.normed, None
+    return normed[2] if normed and normed[0] is module and normed[1] is x else norm(module, x)
+
+
+def norm_before_rope(module: Any, x: Tensor) -> Tensor:
+    """A head's norm, which is left to the KV write along with RoPE."""
+    return x if current_pass().attend_unturned else norm(module, x)
+
+
+class Addend:
+    """Stands in for a block's output, whose only use is to be added to the residual ahead of a norm."""
+
+    __slots__ = "_norm", "_x"
+
+    def __init__(self, x: Tensor, norm: Any) -> None:
+        self._x, self._norm = x, norm
+
+    def __add__(self, residual: Tensor) -> Tensor:
+        module = self._norm
+        total, normed = module.fused_sum(self._x, residual, module._parameters["weight"])
+        current_pass().normed = module, total, normed
+        return total
+
+    __radd__ = __add__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Tensor, Addend], kwargs: Any = None) -> Tensor:
+        return args[1] + args[0]  # without this, a tensor's `+` would first raise and catch a TypeError
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def call_directly(module: nn.Module) -> None:
+    """Make a module's call its forward, which saves host time. It then ignores hooks, and so must have none."""
+    if not _has_hooks(module) and "forward" not in vars(module):
+        change_forward(module, type(module).forward, "__call__")
+
+
+def call_for_addend(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A block's `__call__`, so that its hooks still see a tensor."""
+    out = (module._call_impl if _has_hooks(module) else module.forward)(*args, **kwargs)
+    if type(out) is tuple:
+        return Addend(out[0], module.next_norm[0]), *out[1:]
+    return Addend(out, module.next_norm[0])
 
 
 def weightless_norm(module: Any, x: Tensor) -> Tensor:
@@ -43,7 +94,8 @@ def weightless_norm(module: Any, x: Tensor) -> Tensor:
 
 
 def mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(module.fused(module.gate_proj(x), module.up_proj(x)))
+    linears = module._modules
+    return linears["down_proj"](module.fused(linears["gate_proj"](x), linears["up_proj"](x)))
 
 
 def joint_mlp(module: Any, x: Tensor) -> Tensor:
@@ -63,7 +115,7 @@ def deferring_rope(forward: Forward) -> Forward | None:
         forward_pass = current_pass()
         if forward_pass.attend_unturned is None or len(angles) != 2 or others:
             return original(q, k, *angles, **others)
-        forward_pass.angles.extend(angles)
+        forward_pass.angles = angles
         return q, k
 
     names = {**plain.__globals__, ROPE_FUNCTION: defer}

@@ -5,12 +5,16 @@ A head's key is `W_k @ latent`, so `q @ key` is `(q @ W_k) @ latent`. Likewise `
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kvboost_triton.kv.spec import Attend, LayerSpec
+from kvboost_triton.lowrank import Pair
+
+_PLAIN = (lambda out, x: out,) * 2  # where no adapter changes the up-projection
 
 
 def is_latent(module: Any) -> bool:
@@ -33,17 +37,30 @@ def _in_halves(latent: Tensor, turned: Tensor) -> tuple[Tensor, ...]:
     return torch.cat([turned, latent], dim=-1).chunk(2, dim=-1)
 
 
-def up_projection(module: Any) -> Tensor:
-    """[heads, a key's unturned channels and a value's, latent]"""
-    up = module.kv_b_proj
-    weight = up.weight
-    if up._forward_hooks:  # an adapter adds to its output
-        weight = up(torch.eye(up.in_features, dtype=weight.dtype, device=weight.device)).T
-    return weight.unflatten(0, (-1, module.qk_nope_head_dim + module.v_head_dim))
+def _by_head(module: Any, outputs: Tensor) -> list[Tensor]:
+    """Cut the first axis, of the up-projection's outputs, into [heads, a key's unturned channels] and the values'."""
+    sizes = [module.qk_nope_head_dim, module.v_head_dim]
+    return list(outputs.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1))
+
+
+def factors_by_head(module: Any, pairs: Sequence[Pair | None]) -> list[tuple[list[list[Pair | None]], list[int]]]:
+    """What adapters of the up-projection do to each head's query, and to its output. Each with its width."""
+    heads = module.kv_b_proj.out_features // (module.qk_nope_head_dim + module.v_head_dim)
+    queries, outputs = list[list[Pair | None]](), list[list[Pair | None]]()
+    for pair in pairs:
+        keys, values = _by_head(module, pair[1].T) if pair else [None, None]
+        queries += [[(keys[head], pair[0].T) if pair else None] for head in range(heads)]  # type: ignore[index]
+        outputs += [[(pair[0], values[head].T) if pair else None] for head in range(heads)]  # type: ignore[index]
+    return [(queries, [module.kv_b_proj.in_features]), (outputs, [module.v_head_dim])]
 
 
 def attend(module: Any, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, attend_paged: Attend) -> Tensor:
-    unturned, up = module.qk_nope_head_dim, up_projection(module)
-    absorbed = torch.bmm(q[..., :unturned].transpose(0, 1), up[:, :unturned]).transpose(0, 1)
-    out = attend_paged(layer._replace(latent=up.shape[2]), torch.cat([q[..., unturned:], absorbed], dim=2), k, v)
-    return torch.bmm(out[..., -up.shape[2] :].transpose(0, 1), up[:, unturned:].mT).transpose(0, 1)
+    (keys, values), (adapt_queries, adapt_outputs) = (
+        _by_head(module, module.kv_b_proj.weight),
+        vars(module).get("adapt", _PLAIN),
+    )
+    unturned, turned = q.tensor_split([module.qk_nope_head_dim], dim=2)
+    absorbed = adapt_queries(torch.bmm(unturned.transpose(0, 1), keys).transpose(0, 1), unturned)
+    size = keys.shape[2]
+    out = attend_paged(layer._replace(latent=size), torch.cat([turned, absorbed], dim=2), k, v)[..., -size:]
+    return adapt_outputs(torch.bmm(out.transpose(0, 1), values.mT).transpose(0, 1), out)

@@ -56,7 +56,7 @@ def share_of_merged(module: Any, x: Tensor) -> Tensor:
     products = current_pass().products
     seen, parts = products.get(whole, (None, {}))
     if seen is not x or index not in parts:
-        parts = dict(enumerate(whole(x).split(sizes, dim=-1)))
+        parts = dict(enumerate(whole(x).split_with_sizes(sizes, -1)))
         products[whole] = x, parts
     if len(parts) == 1:
         del products[whole]

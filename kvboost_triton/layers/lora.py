@@ -1,4 +1,4 @@
-"""LoRA adapters, as hooks on the model's linear layers.
+"""LoRA adapters, as hooks on the model's linear layers. One step serves any mix of them.
 
 A hook adds to a layer's output and needs nothing of its weights, so it works over 4-bit, streamed and merged layers.
 """
@@ -7,24 +7,94 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+
+from kvboost_triton import device as devices
+from kvboost_triton.layers import latent
+from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.lowrank import Factors, Pair
+
+AddLora = Callable[[Tensor, Tensor, Tensor, Factors], None]
 
 
 @dataclasses.dataclass(eq=False)
 class Adapter:
     digest: str  # of all that it does to the model, which goes into the cache's root hash
-    factors: dict[str, tuple[Tensor, Tensor]]  # by module: [inputs, rank], and [rank, outputs] with the scale in it
-
-    def attach(self, model: nn.Module) -> list[RemovableHandle]:
-        return [
-            model.get_submodule(name).register_forward_hook(functools.partial(_add, *pair))
-            for name, pair in self.factors.items()
-        ]
+    factors: dict[str, Pair]  # by module, on the host
 
 
-def _add(down: Tensor, up: Tensor, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-    rows = args[0].reshape(-1, len(down))
-    return torch.addmm(output.reshape(-1, up.shape[1]), rows @ down, up).view(output.shape)
+class Stacks:
+    """The factors of some adapters, stacked on the device, and the hooks that apply them."""
+
+    def __init__(self, model: Any, slots: dict[str | None, int], add: AddLora, device: torch.device) -> None:
+        self.slots = slots  # by digest
+        self._model, self._add, self._send = model, add, functools.partial(devices.send, device=device)
+        self._removals: list[Callable[[], object]] = []
+
+    def fill(self, adapters: Iterable[Adapter]) -> None:
+        """Hold these adapters and no others. If that fails, it holds none."""
+        self.clear()
+        distinct = {adapter.digest: adapter.factors for adapter in adapters}
+        sites: dict[nn.Module, list[list[Pair | None]]] = {}  # for each product, each slot's pair for each of its parts
+        widths: dict[nn.Module, Sequence[int]] = {}
+        for slot, factors in enumerate(distinct.values()):
+            for name, pair in factors.items():
+                linear, parent = self._model.get_submodule(name), self._model.get_submodule(name.rpartition(".")[0])
+                if name.endswith("kv_b_proj") and latent.is_latent(parent):
+                    linear = parent
+                site, widths[site], part = getattr(linear, "merged", (linear, [pair[1].shape[1]], 0))
+                if site not in sites:
+                    sites[site] = [[None] * len(widths[site]) for _ in distinct]
+                sites[site][slot][part] = pair
+        try:
+            for site, pairs in sites.items():
+                self._removals.append(self._hook(site, pairs, widths[site]))
+        except BaseException:
+            self.clear()
+            raise
+        self.slots.update({digest: slot for slot, digest in enumerate(distinct)})
+
+    def clear(self) -> None:
+        for digest in list(filter(None, self.slots)):
+            del self.slots[digest]
+        while self._removals:
+            self._removals.pop()()
+
+    def _hook(self, site: Any, pairs: list[list[Pair | None]], widths: Sequence[int]) -> Callable[[], object]:
+        if latent.is_latent(site):
+            stacks = [
+                Factors.stack(*side, self._send) for side in latent.factors_by_head(site, [pair for (pair,) in pairs])
+            ]
+            site.adapt = [functools.partial(_add_by_head, self._add, factors) for factors in stacks]
+            return functools.partial(delattr, site, "adapt")
+        is_head = site is self._model.get_output_embeddings()
+        hook = functools.partial(_add_by_row, self._add, Factors.stack(pairs, widths, self._send), is_head)
+        return site.register_forward_hook(hook).remove
+
+
+def _add_by_row(
+    add: AddLora, factors: Factors, is_head: bool, _: nn.Module, args: tuple[Tensor], out: Tensor
+) -> Tensor:
+    forward_pass, x = current_pass(), args[0]
+    if (slots := forward_pass.adapters) is None:
+        return out
+    slots = slots.index_select(0, forward_pass.keep) if is_head else slots
+    if x.numel() != len(slots) * x.shape[-1]:  # it has several vectors for each row, before or behind the rows' axis
+        slots = (slots if x.shape[-2] == len(slots) else slots[:, None]).expand(x.shape[:-1]).flatten()
+    out = out.contiguous()
+    add(out.view(-1, out.shape[-1]), x.contiguous().view(-1, x.shape[-1]), slots.contiguous(), factors)
+    return out
+
+
+def _add_by_head(add: AddLora, factors: Factors, out: Tensor, x: Tensor) -> Tensor:
+    """For [rows, heads, channels], with a slot for each head of each adapter."""
+    if (slots := current_pass().adapters) is None:
+        return out
+    out, heads = out.contiguous(), x.shape[1]
+    slots = slots[:, None] * heads + torch.arange(heads, dtype=torch.int32, device=slots.device)
+    add(out.flatten(0, 1), x.contiguous().flatten(0, 1), slots.flatten(), factors)
+    return out

@@ -63,7 +63,13 @@ def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
-    linears = ((name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear | PackedLinear))
+    """The layers that an adapter can change. A router or a single expert does not see each row once."""
+    linears = (
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | PackedLinear)
+        and not (re.search(r"\.experts\.\d+\.", name) or type(module).__name__ == "Llama4Router")
+    )
     return {name: (linear.in_features, linear.out_features) for name, linear in linears}
 
 
@@ -80,7 +86,6 @@ def load(
     path: str,
     shapes: dict[str, tuple[int, int]],
     is_head: Callable[[Tensor], bool],
-    device: torch.device,
     dtype: torch.dtype,
     hub: Mapping[str, Any],
 ) -> Adapter:
@@ -115,7 +120,7 @@ def load(
             + b"".join(factor.flatten().view(torch.uint8).numpy().tobytes() for factor in (down, up))
         )
         if target:
-            factors[target] = down.to(device), up.to(device)
+            factors[target] = down, up
     if not factors:
         raise ValueError(f"{path} adapts only a tower, and the engine takes only text")
     if any(name.endswith("kv_b_proj") for name in factors):  # no latent can be had from KV that it has added to

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton import device as devices
-from kvboost_triton.kv.spec import LayerSpec, ModelSpec
+from kvboost_triton.kv.spec import LayerSpec, ModelSpec, Turn
 from kvboost_triton.layers import fused, rope
+from kvboost_triton.layers.attention import FORM
 from kvboost_triton.layers.fused import ROPE_FUNCTION, Forward, change_forward, deferring_rope
+from kvboost_triton.loading import residuals
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.ops import Ops
 from kvboost_triton.reference.activation import KINDS
-from kvboost_triton.reference.rope import turned
+from kvboost_triton.reference.rope import turned_pair
 
 # The largest error allowed, as a share of each row's norm: a few roundings in that type.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -103,11 +105,23 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
     return counts, [f"{count} {cause}" for cause, count in missed.items()]
 
 
-def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
+def _head_norms(module: Any, spec: ModelSpec) -> tuple[float, float] | None:
+    """The eps and offset of an attention module's q_norm and k_norm, if the KV write can apply them."""
+    norms: list[Any] = [getattr(module, name, None) for name in ("q_norm", "k_norm")]
+    if any(getattr(type(norm), "forward", None) is not fused.norm for norm in norms):
+        return None
+    size, (first, second) = spec.layers[module.layer_idx].head_size, (norm.fused.keywords for norm in norms)
+    is_whole = 2 * len(spec.frequencies[False][module.layer_idx]) == size
+    fits = is_whole and first == second and all(norm.weight.shape == (size,) for norm in norms)
+    return (first["eps"], first["offset"]) if fits else None
+
+
+def _fuse_rope(model: PackedModel, spec: ModelSpec, with_norms: bool) -> int:
     """Move RoPE into the KV write, if every layer's q, k and v come out as before. Returns in how many layers."""
     if any(layer.latent for layer in spec.layers):
         return 0
-    classes = {module: type(module) for module in model.module.modules() if deferring_rope(type(module).forward)}
+    modules: list[Any] = [module for module in model.module.modules() if deferring_rope(type(module).forward)]
+    classes = {module: type(module) for module in model.module.modules()}
     tokens = np.arange(1, 4, dtype=np.int32) * (spec.vocab_size // 4)
     positions = np.minimum([1, 37, 1000], spec.context_length - 1).astype(np.int32)
     before: list[Tensor] = []
@@ -117,17 +131,22 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
         before.append(torch.cat([q, k, v], dim=1))
         return torch.zeros_like(q)
 
-    def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
-        if angles:
+    def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
+        if turn:
             deferred.append(True)
-            q, k = turned(q, *angles), turned(k, *angles)
+            q, k = turned_pair(q, k, *turn)
         if not _agree(torch.cat([q, k, v], dim=1), before[layer.number]):
             raise NotImplementedError
         return torch.zeros_like(q)
 
     model.trial(record, tokens, positions)
-    for module, kind in classes.items():
-        change_forward(module, deferring_rope(kind.forward))  # type: ignore[arg-type]
+    forms = {module: vars(module)[FORM] for module in modules if FORM in vars(module)}
+    for module in modules:
+        change_forward(module, deferring_rope(type(module).forward))  # type: ignore[arg-type]
+        if with_norms and module in forms and (settings := _head_norms(module, spec)):
+            vars(module)[FORM] = forms[module]._replace(head_norms=settings)
+            change_forward(module.q_norm, fused.norm_before_rope)
+            change_forward(module.k_norm, fused.norm_before_rope)
     try:
         model.trial(compare, tokens, positions, attend_unturned=compare)
     except torch.OutOfMemoryError:
@@ -135,14 +154,22 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec) -> int:
     except (RuntimeError, TypeError, ValueError, IndexError):  # its angles or its arguments have another form
         for module, kind in classes.items():
             module.__class__ = kind
+        for module, form in forms.items():
+            vars(module)[FORM] = form
         return 0
     return len(deferred)
 
 
-def install(model: PackedModel, spec: ModelSpec, ops: Ops) -> Status:
-    """Fuse the norms, activations and RoPEs that pass their trials."""
-    (counts, causes), ropes = _fuse_modules(model, spec, ops), _fuse_rope(model, spec)
+def install(model: PackedModel, spec: ModelSpec, ops: Ops, streams: bool = False) -> Status:
+    """Fuse the norms, activations, RoPEs and residual sums that pass their trials."""
+    counts, causes = _fuse_modules(model, spec, ops)
+    ropes = _fuse_rope(model, spec, with_norms=True) or _fuse_rope(model, spec, with_norms=False)
     if not ropes and rope.has_rope(model.module):
         causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
-    state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs"
+    sums = 0 if streams else residuals.fuse(model, ops)  # the next layer's norm would not be on the device yet
+    for module in () if streams else model.module.modules():
+        is_ours = hasattr(module, "merged") or type(module).forward.__module__ == fused.__name__
+        if is_ours and not hasattr(module, "next_norm"):
+            fused.call_directly(module)
+    state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs, {sums} sums"
     return Status("fused modules", state, "; ".join(causes))

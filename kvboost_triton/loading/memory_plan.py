@@ -95,16 +95,15 @@ def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: i
     """A bound on what an eager step and its sampling hold at once."""
     config = model.config.get_text_config()
     rows = options.prefill_chunk_size or PLANNED_ROWS
-    return rows * _row_bytes(config, itemsize) + options.max_batch_size * config.vocab_size * 32
+    return rows * _row_bytes(config, itemsize) + options.max_batch_size * config.vocab_size * 24
 
 
 def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
     """A bound on what the graphs keep for good. Their pool holds twice the largest step, as sizes do not pack well."""
-    config, drafts = model.config.get_text_config(), options.speculative_config
-    wanted = options.max_batch_size * (1 + (drafts.draft_k if drafts else 0))
-    logits = graphs.padded_count(wanted) * config.vocab_size * itemsize
-    pool = 2 * (graphs.ROWS[-1] * _row_bytes(config, itemsize) + logits)
-    return pool + 2 * logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
+    config = model.config.get_text_config()
+    logits = graphs.Limits.of(options).padded_logits * config.vocab_size * itemsize
+    pool = 2 * (graphs.MOST_ROWS * _row_bytes(config, itemsize) + logits)
+    return pool + logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
 
 
 def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> MemoryPlan:
@@ -163,8 +162,10 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
             f"A smaller {knobs} lowers that"
         )
     short = best is not plans[0]
-    if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise half
+    if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise its share
         more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)
+        if (share := options.gpu_memory_utilization) and not short:
+            more = max(0, min(budget, int(share * free)) - best.device_bytes) // page_bytes
         most = options.max_batch_size * -(-context // options.block_size)
         best = plan(best.streamed, min(best.pages + more, most), best.table_bytes, best.graphs)
     return best._replace(short=short)

@@ -21,6 +21,7 @@ from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.loading.status import Status
+from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.ranks import Ranks
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.ops import Ops
@@ -46,7 +47,7 @@ def prepare(
         spec = survey.with_frequencies(model, spec)
         shapes = survey.kernel_shapes(module, spec, options)
         ops = selfcheck.choose(options.backend, device, shapes)
-        merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops)
+        merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
         if not support.is_tested(module.config):
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), loaded.model, options.strict)
         if not spec.moves_keys:
@@ -69,7 +70,7 @@ def prepare(
             pages, moves_keys = ranks.least(pages, spec.moves_keys)
             spec = dataclasses.replace(spec, moves_keys=bool(moves_keys))
             sharding.connect(module, ranks)
-        runner = Runner(spec, model, pool, options.max_batch_size, shared, ranks)
+        runner = Runner(spec, model, pool, Limits.of(options), shared, ranks)
         if ranks and ranks.rank:
             ranks.follow(runner)
             sys.exit(0)

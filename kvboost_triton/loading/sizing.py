@@ -2,17 +2,58 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.loading.memory_plan import activation_bytes
+from kvboost_triton.loading.memory_plan import (
+    LEAST_POOL_TOKENS,
+    WORKSPACE_BYTES,
+    activation_bytes,
+    graph_bytes,
+    kv_width,
+    layers_of,
+    tensors,
+)
 from kvboost_triton.loading.placement import Placed
+from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions
 
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
 DRAFT_POOL_SHARE = 1 / 32  # of the device's free memory
 OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
+TOKENS_PER_REQUEST, LARGEST_BATCH = 1024, 256  # of a batch that is made to match the memory
+
+
+def card_share(options: EngineOptions, device: torch.device) -> float | None:
+    return options.gpu_memory_utilization if devices.has_own_memory(device) else None
+
+
+def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device) -> int:
+    """How many requests run at once, where the caller has not said: a power of two that the pool has room for."""
+    model, batch = loaded.model, options.max_batch_size
+    if not (share := card_share(options, device)) or options.tensor_parallel or not layers_of(model):
+        return batch
+    itemsize, config = (getattr(torch, options.dtype) if options.dtype else model.dtype).itemsize, model.config
+    weights = [
+        (tensor.device, tensor.numel() * (itemsize if tensor.dtype == model.dtype else tensor.itemsize))
+        for tensor in tensors(model)
+    ]
+    free = devices.free_bytes(device) + sum(size for place, size in weights if place == device)
+    budget = options.streaming_config and options.streaming_config.vram_budget_bytes
+    room = min(share * free, budget or free) - sum(size for _, size in weights)
+    token = itemsize * sum(kv_width(layer, config.get_text_config()) for layer in layers_of(model) or ())
+    while batch < LARGEST_BATCH:
+        larger = dataclasses.replace(options, max_batch_size=2 * batch)
+        pool = room - activation_bytes(model, larger, itemsize) - graph_bytes(model, larger, itemsize)
+        if options.num_blocks:
+            pool = min(pool, options.num_blocks * options.block_size * token)
+        if pool < 2 * batch * TOKENS_PER_REQUEST * token:
+            break
+        batch *= 2
+    return batch
 
 
 def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
@@ -32,6 +73,12 @@ def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
         return options.num_blocks
     activations = activation_bytes(placed.module, options, pool.spec.dtype.itemsize)
     room = int(max(free - activations, free / 4) * POOL_SHARE) // pool.page_bytes
+    if (share := card_share(options, placed.device)) and room:
+        spec = pool.spec
+        graphs = graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
+        spare = int((1 - share) * (free + spec.weight_bytes)) + activations + graphs + WORKSPACE_BYTES
+        least = -(-min(LEAST_POOL_TOKENS, spec.context_length) // pool.page_size)
+        return min(most, max((free - spare) // pool.page_bytes, min(room, least)))
     if room < 1:
         raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
     cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // pool.page_bytes

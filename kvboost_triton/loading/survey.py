@@ -127,7 +127,7 @@ def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptio
         ): None
         for layer, frequencies in zip(spec.layers, spec.frequencies[False], strict=True)
     }
-    return [first._replace(linears=linears, experts=spec.experts), *others]
+    return [first._replace(linears=linears, experts=spec.experts, vocabulary=spec.vocab_size), *others]
 
 
 def with_frequencies(model: PackedModel, spec: ModelSpec) -> ModelSpec:

@@ -9,18 +9,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.kv.spec import Attend, LayerSpec
+from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
 from kvboost_triton.layers import attention
 from kvboost_triton.layers.attention import ForwardPass
 from kvboost_triton.layers.decoder import decoder_of
-from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
+from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten, is_adapted
 
 # Sequences with an attention of their own, as those past the pool have, each with its number of rows.
 Overflows = Sequence[tuple[Attend, int]]
@@ -37,26 +35,20 @@ class PackedModel:
     def __init__(self, module: PreTrainedModel, device: torch.device, embeds_on_host: bool = False) -> None:
         self.module, self.device = module, device
         self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
-        self._adapter: Adapter | None = None
-        self._adapter_hooks: list[RemovableHandle] = []
+        self.adapter_slots: dict[str | None, int] = {None: -1}  # by digest. The runner's `Stacks` write it
         attention.install(module)
         # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
         hidden = self._hidden = list[Tensor]()
         decoder_of(module).register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
 
-    def use(self, adapter: Adapter | None) -> None:
-        """Apply an adapter in the passes to come."""
-        if adapter is not self._adapter:
-            for handle in self._adapter_hooks:
-                handle.remove()
-            self._adapter, self._adapter_hooks = adapter, adapter.attach(self.module) if adapter else []
-
-    def inputs(self, flat: Ints, rows: int) -> Inputs:
-        return Inputs.of(devices.upload(flat, self.device), rows, self.embed(flat[:rows]) if self.embed else None)
+    def inputs(self, flat: Ints, rows: int, adapted: bool) -> Inputs:
+        embedded = self.embed(flat[:rows]) if self.embed else None
+        return Inputs.of(devices.upload(flat, self.device), rows, embedded, adapted)
 
     @torch.inference_mode()
     def run(self, forward_pass: ForwardPass, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Call the model. Returns the logits of the rows to keep, and whether each row is finite."""
+        forward_pass.adapters, forward_pass.keep = inputs.adapters, inputs.keep
         reset = attention.CURRENT.set(forward_pass)
         try:
             logits = self.module(
@@ -82,17 +74,26 @@ class PackedModel:
         positions: Ints,
         long_rope: bool = False,
         attend_unturned: Callable[..., Tensor] | None = None,
+        adapter: str | None = None,
     ) -> None:
         """Run the model for what `attend` does, which may cut it short."""
-        flat = np.concatenate([tokens, positions, np.full_like(tokens, long_rope), np.full_like(tokens, -1)])
-        inputs = self.inputs(flat, len(tokens))
+        flat = np.concatenate(
+            [
+                tokens,
+                positions,
+                *(np.full_like(tokens, value) for value in (long_rope, -1, self.adapter_slots[adapter])),
+            ]
+        )
+        inputs = self.inputs(flat, len(tokens), adapter is not None)
         with contextlib.suppress(attention.StopForward):
             self.run(ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_unturned), inputs)
 
 
 def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Inputs, PagedBatch | None, Overflows]:
     """Put a step's rows on the device, as `compute` takes them."""
-    inputs = model.inputs(flatten(parts, pool.page_size), sum(len(part.tokens) for part in parts))
+    inputs = model.inputs(
+        flatten(parts, pool.page_size, model.adapter_slots), sum(len(part.tokens) for part in parts), is_adapted(parts)
+    )
     pooled, batch = [part for part in parts if not part.overflow], None
     if pooled:
         batch = pool.batch([part.positions for part in pooled], [part.pages for part in pooled])
@@ -111,11 +112,13 @@ def compute(
         slots = inputs.slots[: len(batch.positions)]
         groups.insert(0, (functools.partial(pool.attend, batch=batch, slots=slots), len(slots)))
 
-    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
+    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *turn: Turn) -> Tensor:
         if layer.number == middle:
-            norms.append(torch.linalg.vector_norm(k, dim=(1, 2), dtype=torch.float32))
+            heads = turn[0].norms if turn else None
+            keys = pool.ops.rms_norm(k, heads.k_weight, heads.eps, heads.offset) if heads else k
+            norms.append(torch.linalg.vector_norm(keys, dim=(1, 2), dtype=torch.float32))
         if len(groups) == 1:
-            return groups[0][0](layer, q, k, v, *angles)
+            return groups[0][0](layer, q, k, v, *turn)
         shares = zip(*(tensor.split([rows for _, rows in groups]) for tensor in (q, k, v)), strict=True)
         return torch.cat([attend_group(layer, *share) for (attend_group, _), share in zip(groups, shares, strict=True)])
 

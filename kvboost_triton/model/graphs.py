@@ -1,8 +1,9 @@
-"""Short steps as CUDA graphs. A step is padded to a bucket, whose graph is captured the first time that it is met."""
+"""Short steps as CUDA graphs. A step is padded to a bucket, whose graph is captured ahead or at its first use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +12,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Extent, Ints, PagedBatch, page_table
+from kvboost_triton.batch import SHORT_ROWS, Extent, Ints, PagedBatch, Segment, page_table
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.kv.pool import FramedBatch, KVPool
 from kvboost_triton.layers import experts
-from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten
+from kvboost_triton.model.step import COLUMNS, Inputs, Rows, StepOutput, flatten, is_adapted
 from kvboost_triton.options import EngineOptions
 
-ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # past these, a step's arithmetic hides its launches
-COUNTS = 1, 4, 16, 64, 256  # of sequences and of logits: few, since padding them costs little
-FEWEST_RAGGED_ROWS = 8
+DECODE_ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
+RAGGED_ROWS = 16, 32, 64, 128, 192, 256, 384, 512  # past these, a step's arithmetic hides its launches
+MOST_ROWS = RAGGED_ROWS[-1]
+FEW_LOGITS = 32  # up to so many rows, the head's time is that of reading its weights
 TRIES = 3  # a capture can fail by chance: for want of memory, or because another thread waits for the device
 
 Compute = Callable[[Inputs, PagedBatch], StepOutput]
@@ -29,19 +31,35 @@ Embed = Callable[[Ints], Tensor]  # looks tokens up on the host, and sends their
 
 class Bucket(NamedTuple):
     rows: int
-    sequences: int
     keep: int
-    decodes: int  # all of the sequences, or none
-    adapter: object = None  # a graph has the addresses of its weights
+    ragged: bool  # or else each sequence has one row
+    adapted: bool = False
 
 
-def _up(count: int, sizes: Sequence[int]) -> int:
-    return next(size for size in sizes if size >= count)
+class Limits(NamedTuple):
+    """The most that an engine's steps have, and so the buckets that it needs."""
 
+    sequences: int
+    logits: int
 
-def padded_count(count: int) -> int:
-    """The most sequences or logits that a graph has for a step with so many."""
-    return _up(min(count, COUNTS[-1]), COUNTS)
+    @classmethod
+    def of(cls, options: EngineOptions) -> Limits:
+        drafted = options.speculative_config.draft_k if options.speculative_config else 0
+        return cls(min(options.max_batch_size, MOST_ROWS), min(options.max_batch_size * (1 + drafted), MOST_ROWS))
+
+    def buckets(self, adapted: bool = False) -> list[Bucket]:
+        """In the order in which a step tries them."""
+        fewer = [0, *DECODE_ROWS]
+        decodes = [rows for rows, before in zip(DECODE_ROWS, fewer, strict=False) if before < self.sequences]
+        ragged = {(rows, min(rows, keep, self.logits)) for rows in RAGGED_ROWS for keep in (FEW_LOGITS, rows)}
+        return [
+            *(Bucket(rows, rows, False, adapted) for rows in decodes),
+            *(Bucket(rows, keep, True, adapted) for rows, keep in sorted(ragged)),
+        ]
+
+    @property
+    def padded_logits(self) -> int:
+        return max(bucket.keep for bucket in self.buckets())
 
 
 def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
@@ -56,47 +74,56 @@ def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
     return cause and f"transformers' own experts take decisions on the host, and {cause}"
 
 
-def bucket_of(parts: Sequence[Rows], adapter: object = None) -> Bucket | None:
-    rows = sum(len(part.tokens) for part in parts)
-    if rows > ROWS[-1] or any(part.overflow for part in parts):
-        return None
-    if rows == len(parts):
-        size = _up(rows, ROWS)
-        return Bucket(size, size, size, size, adapter)
-    rows = _up(max(rows, FEWEST_RAGGED_ROWS), ROWS)
-    sequences, keep = (min(_up(n, COUNTS), rows) for n in (len(parts), sum(part.wants_logits for part in parts)))
-    return Bucket(rows, sequences + 1, keep, 0, adapter)  # one more sequence, for the padding rows
-
-
 class Graphs:
     """One graph for each bucket. All share their inputs, outputs and memory pool, so any may follow any other."""
 
-    def __init__(self, pool: KVPool, max_sequences: int, embed: Embed | None = None) -> None:
+    def __init__(
+        self, pool: KVPool, limits: Limits, adapters: Mapping[str | None, int], embed: Embed | None = None
+    ) -> None:
         spec, page_size = pool.spec, pool.page_size
         self.replayed = False  # the latest step
-        self._pool, self._device, self._embed = pool, spec.device, embed
+        self.buckets = {adapted: limits.buckets(adapted) for adapted in (False, True)}
+        self._pool, self._limits, self._device, self._embed = pool, limits, spec.device, embed
+        self._adapters = adapters
         tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of frames
-        size = tables, padded_count(max_sequences) + 1, -(-spec.context_length // page_size)
         with torch.inference_mode(False):
-            self._flat = torch.zeros(7 * ROWS[-1] + 2, dtype=torch.int32, device=spec.device)
-            self._tables = self._flat.new_zeros(size)
-            self._embedded = embed(np.zeros(ROWS[-1], dtype=np.int32)) if embed else None
+            self._flat = torch.zeros((COLUMNS + 3) * MOST_ROWS + 4, dtype=torch.int32, device=spec.device)
+            self._tables = self._flat.new_zeros((tables, limits.sequences, -(-spec.context_length // page_size)))
+            self._embedded = embed(np.zeros(MOST_ROWS, dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._failures, self._complain = 0, Complaints()
+        self._views = {bucket: self._view(bucket) for buckets in self.buckets.values() for bucket in buckets}
         self.clear()
 
     def clear(self) -> None:
         """Drop every graph, as is needed before anything that they point to goes."""
-        self._graphs: dict[Bucket, tuple[Callable[[], None], StepOutput]] = {}  # each with where it writes
+        self._graphs: dict[Bucket, Callable[[], None]] = {}
         self._recorder: devices.Recorder | None = None
 
-    def step(self, parts: Sequence[Rows], compute: Compute, adapter: object = None) -> StepOutput | None:
-        """Replay or capture the step's graph. Returns None for a step that has to run eagerly."""
-        bucket = None if self._failures >= TRIES else bucket_of(parts, adapter)
+    def drop_adapted(self) -> None:
+        self._graphs = {bucket: replay for bucket, replay in self._graphs.items() if not bucket.adapted}
+        if not self._graphs:  # a pool does not outlive its last graph
+            self.clear()
+
+    def bucket_of(self, parts: Sequence[Rows]) -> Bucket | None:
+        if len(parts) > self._limits.sequences or any(part.overflow for part in parts):
+            return None
+        rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
+        for bucket in self.buckets[is_adapted(parts)]:
+            if rows <= bucket.rows and keep <= bucket.keep and (bucket.ragged or rows == len(parts)):
+                return bucket
+        return None
+
+    def step(
+        self, parts: Sequence[Rows], compute: Compute, drawn: Tensor | None = None, bucket: Bucket | None = None
+    ) -> StepOutput | None:
+        """Replay or capture the step's graph, whose output lasts until the next. None if it has to run eagerly."""
+        bucket = bucket or self.bucket_of(parts)
         self.replayed = bucket in self._graphs
-        if bucket is None or bucket.sequences > self._tables.shape[1]:
+        if bucket is None or self._failures >= TRIES:
             return None
         self.load(parts, bucket)
+        self._views[bucket][0].feed(parts, drawn)
         rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
         if self.replayed:
             return self._run(bucket, rows, keep)
@@ -113,15 +140,18 @@ class Graphs:
         return eager
 
     def load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
-        """Fill the graphs' inputs. Padding rows stand at position 0 of the first sequence, and write nothing."""
-        flat = flatten(parts, self._pool.page_size, bucket.rows, bucket.keep)
-        if bucket.decodes:
-            starts = np.arange(bucket.sequences + 1, dtype=np.int32)
-        else:
-            starts = np.full(bucket.sequences + 1, bucket.rows, dtype=np.int32)
-            starts[: len(parts) + 1] = np.cumsum([0, *(len(part.tokens) for part in parts)])
-        pages = [part.pages for part in parts] + [parts[0].pages[:1]] * (bucket.sequences - len(parts))
-        tables, pieces = page_table(pages, max(map(len, pages)))[None], [flat, starts]
+        """Fill the graphs' inputs. Padding rows belong to no sequence, so they read and write no page."""
+        flat = flatten(parts, self._pool.page_size, self._adapters, bucket.rows, bucket.keep)
+        counts = [len(part.tokens) for part in parts]
+        starts = np.full(self._sequences(bucket) + 1, sum(counts), dtype=np.int32)
+        starts[: len(parts)] = np.cumsum([0, *counts[:-1]])
+        short = next((index for index, count in enumerate(counts) if count > SHORT_ROWS), len(parts))
+        short = min(short, int(starts.searchsorted(self._short_rows(bucket), "right")) - 1)
+        pages = [part.pages for part in parts]
+        tables, pieces = (
+            page_table(pages, max(map(len, pages)))[None],
+            [flat, starts, np.array([0, short, len(parts)], "i")],
+        )
         if self._pool.split:
             tables = np.concatenate([tables, self._pool.frames_of(tables)])
             pieces.append(self._pool.frame_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
@@ -133,23 +163,39 @@ class Graphs:
 
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         """The part of the graphs' inputs that a bucket's graph reads."""
-        sizes = [4 * bucket.rows + bucket.keep, bucket.sequences + 1, bucket.rows]
-        flat, starts, frame_slots = self._flat[: sum(sizes)].split(sizes)
-        inputs = Inputs.of(flat, bucket.rows, None if self._embedded is None else self._embedded[: bucket.rows])
-        # The launchers learn nothing from the host but the numbers of rows and sequences.
-        extents = (Extent(0, bucket.rows, 0, 0, False, 1, None),) * bucket.sequences
-        batch, *framed = (
-            PagedBatch(inputs.positions, starts, table[: bucket.sequences], bucket.decodes, extents, np.zeros(0, "i"))
-            for table in self._tables
-        )
+        inputs, (batch, *framed), frame_slots = self._views[bucket]
         if self._pool.split:
-            batch = FramedBatch(**vars(batch), framed=framed[0], frame_slots=frame_slots)
+            fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+            batch = FramedBatch(**fields, framed=framed[0], frame_slots=frame_slots)
         return inputs, batch
 
+    def _sequences(self, bucket: Bucket) -> int:
+        return min(bucket.rows, self._limits.sequences)
+
+    def _short_rows(self, bucket: Bucket) -> int:
+        """The most rows on the small tile: all decodes and drafts, and a short prompt."""
+        return min(bucket.rows, self._limits.logits + SHORT_ROWS)
+
+    def _view(self, bucket: Bucket) -> tuple[Inputs, list[PagedBatch], Tensor]:
+        rows, count = bucket.rows, self._sequences(bucket)
+        sizes = [COLUMNS * rows + bucket.keep, count + 1, 3, rows]
+        flat, starts, bounds, frame_slots = self._flat[: sum(sizes)].split(sizes)
+        inputs = Inputs.of(flat, rows, None if self._embedded is None else self._embedded[:rows], bucket.adapted)
+        # The launchers learn nothing from the host but these limits.
+        segments: tuple[Segment, ...] = (Segment(True, count, count),)
+        if bucket.ragged:
+            segments = Segment(True, self._short_rows(bucket), count, False), Segment(False, rows, count, False)
+        unknown = 0, (Extent(0, rows, 0, 0, False, 1, None),), np.zeros(0, "i")
+        batches = [
+            PagedBatch(inputs.positions, starts, table[:count], *unknown, segments=segments, bounds=bounds)
+            for table in self._tables
+        ]
+        return inputs, batches, frame_slots
+
     def _capture(self, bucket: Bucket, compute: Compute, logits: Tensor) -> None:
-        if self._out is None or len(self._out.logits) < bucket.keep:  # the graphs so far hold on to the smaller one
-            size = _up(bucket.keep, COUNTS), logits.shape[1]
-            self._out = StepOutput(logits.new_empty(size), logits.new_empty(ROWS[-1], dtype=torch.float32))
+        if self._out is None:
+            size = self._limits.padded_logits, logits.shape[1]
+            self._out = StepOutput(logits.new_empty(size), logits.new_empty(MOST_ROWS, dtype=torch.float32))
         self._recorder = self._recorder or devices.Recorder(self._device)
         out, views = self._out, self.views(bucket)
 
@@ -157,14 +203,14 @@ class Graphs:
             for target, source in zip(out, compute(*views), strict=True):
                 target[: len(source)] = source
 
-        self._graphs[bucket] = self._recorder.capture(work), out
+        self._graphs[bucket] = self._recorder.capture(work)
         for buffer in out:
             buffer.fill_(torch.nan)
 
     def _run(self, bucket: Bucket, rows: int, keep: int) -> StepOutput:
-        replay, (logits, norms) = self._graphs[bucket]
-        replay()
-        return StepOutput(logits[:keep].clone(), norms[:rows].clone())
+        assert self._out
+        self._graphs[bucket]()
+        return StepOutput(self._out.logits[:keep], self._out.norms[:rows])
 
     def _note_failure(self, error: Exception) -> None:
         self._failures, self._out = self._failures + 1, None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,10 +14,10 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.layers.lora import Adapter, Stacks
 from kvboost_triton.model import drift, forward, sampling
 from kvboost_triton.model.forward import Overflows, PackedModel
-from kvboost_triton.model.graphs import Graphs
+from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.ranks import Ranks, mirrored
 from kvboost_triton.model.shared_weights import SharedWeights
@@ -31,10 +30,18 @@ class Pending(Generic[T]):
     """Work that has been launched, and whose result is on its way to the host."""
 
     def __init__(self, tensors: list[Tensor], read: Callable[[list[NDArray[np.float32]]], T]) -> None:
-        self._arrays, self._read = devices.download(tensors), read
+        self.download, self._read = devices.Download(tensors), read
 
     def wait(self) -> T:
-        return self._read(self._arrays())
+        return self._read(self.download.wait())
+
+
+class Launched(NamedTuple):
+    """A step whose forward pass has been started."""
+
+    output: StepOutput
+    replayed: bool
+    marks: Tensor | None = None  # of the positions that its probe has chosen
 
 
 class Runner:
@@ -45,43 +52,65 @@ class Runner:
         spec: ModelSpec,
         model: PackedModel,
         pool: KVPool,
-        max_sequences: int,
+        limits: Limits,
         shared: Sequence[Tensor] = (),
         ranks: Ranks | None = None,
     ) -> None:
         self.spec, self.model, self.pool, self.ranks = spec, model, pool, ranks
         self.shared = SharedWeights(shared)
-        self.graphs = Graphs(pool, max_sequences, model.embed) if spec.capturable else None
+        self.graphs = Graphs(pool, limits, model.adapter_slots, model.embed) if spec.capturable else None
+        self.adapters = Stacks(model.module, model.adapter_slots, pool.ops.add_lora, spec.device)
+        self._drawn: Tensor | None = None  # the latest step's tokens
 
-    def launch(self, step: Step) -> Pending[StepResult]:
-        """Start the forward pass, the sampling and the copy back. Only the capture of a graph waits for the device."""
+    @property
+    def can_feed(self) -> bool:
+        """Whether a step can take its tokens from the step before, on the device."""
+        return not (self.ranks or self.model.embed)
+
+    def launch(self, step: Step) -> Launched:
+        """Start the forward pass. Only the capture of a graph waits for the device."""
         if step.probe:
-            output, *marks = self._measure_drift(step.parts[0], step.probe, step.adapter)
-        else:
-            output, marks = self.forward(step.parts, step.adapter), []
-        replayed = self.graphs is not None and self.graphs.replayed and not marks
+            output, marks = self._measure_drift(step.parts[0], step.probe)
+            return Launched(output, False, marks)
+        return Launched(self.forward(step.parts), self.graphs is not None and self.graphs.replayed)
+
+    def sample(self, step: Step, launched: Launched) -> Pending[StepResult]:
+        """Start the sampling and the copy back, before the next launch. The samplers must know all earlier tokens."""
+        (logits, norms), replayed, marks = launched
+        self._drawn, probed = sampling.sample(self.pool.ops, logits, step.draws), marks is not None
 
         def read(arrays: list[NDArray[np.float32]]) -> StepResult:
-            stale = np.flatnonzero(arrays.pop()) if marks else None
+            stale = np.flatnonzero(arrays.pop()) if probed else None
             return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale)
 
-        return Pending([output.norms, *sampling.choose(output.logits, step.draws), *marks], read)
+        report = sampling.report(self._drawn, logits, step.draws)
+        return Pending([norms, *report, *([] if marks is None else [marks])], read)
 
-    def probe(self, probe: Probe, adapter: Adapter | None = None) -> Pending[NDArray[np.float32]]:
+    def probe(self, probe: Probe) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""
-        return Pending([self._probe(probe, adapter)], lambda arrays: arrays[0])
+        return Pending([self._probe(probe)], lambda arrays: arrays[0])
 
     @mirrored
     @torch.inference_mode()
-    def forward(self, parts: Sequence[Rows], adapter: Adapter | None = None) -> StepOutput:
+    def forward(self, parts: Sequence[Rows]) -> StepOutput:
         """Compute the rows and write their KV to their pages, through a graph if there is one for them."""
-        compute = functools.partial(self.compute, adapter)
         if self.graphs:
             if self.shared.were_moved():
                 self.graphs.clear()
-            if output := self.graphs.step(parts, compute, adapter):
+            if output := self.graphs.step(parts, self.compute, self._drawn):
                 return output
-        return compute(*forward.pack(self.model, self.pool, parts))
+        inputs, batch, overflows = forward.pack(self.model, self.pool, parts)
+        inputs.feed(parts, self._drawn)
+        return self.compute(inputs, batch, overflows)
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        """Capture every bucket now, the largest first, whose memory the others then share. It writes to page 0."""
+        if self.graphs:
+            parts = [Rows(np.zeros(1, np.int32), np.zeros(1, np.int32), [0], wants_logits=1)]
+            buckets = self.graphs.buckets[False] + (self.graphs.buckets[True] if any(self.adapters.slots) else [])
+            for bucket in sorted(buckets, reverse=True):
+                self.graphs.step(parts, self.compute, bucket=bucket)
 
     @mirrored
     def copy(self, read: Ints, write: Ints, shifts: Ints | None = None, long_rope: bool = False) -> None:
@@ -93,38 +122,33 @@ class Runner:
             self.graphs.clear()
         self.pool.resize(pages)
 
-    def drop_adapters(self) -> None:
-        """Let go of all that refers to an adapter's weights."""
-        self.model.use(None)
+    def hold_adapters(self, adapters: Iterable[Adapter]) -> None:
+        """Give these adapters slots, in place of those that had them."""
         if self.graphs:
-            self.graphs.clear()
+            self.graphs.drop_adapted()
+        self.adapters.fill(adapters)
 
     def close(self) -> None:
         """Let go of all device and pinned memory now, whoever still refers to this object."""
         ranks, self.ranks = self.ranks, None
         if ranks:
             ranks.close()
-        self.drop_adapters()
-        self.graphs = None
+        self.graphs = self._drawn = None
+        self.adapters.clear()
         self.pool.close()
-        del self.model, self.shared
+        del self.model, self.shared, self.adapters
         devices.release_cached(self.spec.device)
 
-    def compute(
-        self, adapter: Adapter | None, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()
-    ) -> StepOutput:
+    def compute(self, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()) -> StepOutput:
         """The eager forward pass over rows that are on the device, which is also what a graph captures."""
-        self.model.use(adapter)
         return forward.compute(self.model, self.pool, inputs, batch, overflows)
 
     @mirrored
-    def _probe(self, probe: Probe, adapter: Adapter | None) -> Tensor:
-        self.model.use(adapter)
+    def _probe(self, probe: Probe) -> Tensor:
         scores = probe.run(self.model, self.pool)
         return self.ranks.total(scores) if self.ranks else scores
 
     @mirrored
     @torch.inference_mode()
-    def _measure_drift(self, rows: Rows, probe: DriftProbe, adapter: Adapter | None) -> tuple[StepOutput, Tensor]:
-        self.model.use(adapter)
+    def _measure_drift(self, rows: Rows, probe: DriftProbe) -> tuple[StepOutput, Tensor]:
         return drift.measure(self.model, self.pool, rows, probe, self.ranks.mean if self.ranks else lambda part: part)

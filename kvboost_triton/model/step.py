@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.budget import Budget
 from kvboost_triton.kv.overflow import Overflow
-from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.sampling import Choice, Draw
+
+COLUMNS = 5  # of `Inputs` with a number for each row
 
 
 class Rows(NamedTuple):
@@ -25,6 +27,8 @@ class Rows(NamedTuple):
     wants_logits: int = 0  # those of its last so many rows
     long_rope: bool = False
     overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
+    adapter: str | None = None  # its digest
+    fed: bool = False  # its one token is the number of a draw of the step before; such parts come first
 
 
 class DriftProbe(NamedTuple):
@@ -42,7 +46,6 @@ class Step(NamedTuple):
 
     parts: Sequence[Rows]
     draws: Sequence[Draw]  # one for each row that wants logits
-    adapter: Adapter | None = None
     probe: DriftProbe | None = None
 
 
@@ -62,13 +65,22 @@ class Inputs(NamedTuple):
     positions: Tensor
     long_rows: Tensor
     slots: Tensor  # negative where a row is not written to the pool
+    adapters: Tensor | None  # each row's slot; None where no row has one
     keep: Tensor  # the rows whose logits are wanted
     embedded: Tensor | None = None  # the tokens' embeddings, where the table is on the host
 
     @classmethod
-    def of(cls, flat: Tensor, rows: int, embedded: Tensor | None = None) -> Inputs:
-        tokens, positions, long_rows, slots, keep = flat.split([rows] * 4 + [len(flat) - 4 * rows])
-        return cls(tokens, positions, long_rows, slots, keep, embedded)
+    def of(cls, flat: Tensor, rows: int, embedded: Tensor | None = None, adapted: bool = False) -> Inputs:
+        tokens, positions, long_rows, slots, adapters, keep = flat.split(
+            [rows] * COLUMNS + [len(flat) - COLUMNS * rows]
+        )
+        return cls(tokens, positions, long_rows, slots, adapters if adapted else None, keep, embedded)
+
+    def feed(self, parts: Sequence[Rows], drawn: Tensor | None) -> None:
+        """Give the fed rows the tokens that the step before has drawn, which the host has yet to see."""
+        if count := sum(part.fed for part in parts):
+            assert drawn is not None
+            torch.clamp(drawn.index_select(0, self.tokens[:count]), min=0, out=self.tokens[:count])
 
 
 class StepOutput(NamedTuple):
@@ -78,7 +90,9 @@ class StepOutput(NamedTuple):
     norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
 
 
-def flatten(parts: Sequence[Rows], page_size: int, rows: int = 0, keep: int = 0) -> Ints:
+def flatten(
+    parts: Sequence[Rows], page_size: int, adapters: Mapping[str | None, int], rows: int = 0, keep: int = 0
+) -> Ints:
     """Lay rows out as `Inputs.of` takes them, padded to at least `rows` rows and `keep` logits."""
     counts, wanted, slots, end = [len(part.tokens) for part in parts], list[int](), list[int](), 0
     for part, count in zip(parts, counts, strict=True):
@@ -90,11 +104,15 @@ def flatten(parts: Sequence[Rows], page_size: int, rows: int = 0, keep: int = 0)
             pages = part.pages
             slots += [pages[at // page_size] * page_size + at % page_size for at in part.positions.tolist()]
     rows = max(rows, end)
-    flat = np.zeros(4 * rows + max(keep, len(wanted)), dtype=np.int32)
-    columns = flat[: 4 * rows].reshape(4, rows)
+    flat = np.zeros(COLUMNS * rows + max(keep, len(wanted)), dtype=np.int32)
+    columns = flat[: COLUMNS * rows].reshape(COLUMNS, rows)
     columns[0, :end] = np.concatenate([part.tokens for part in parts])
     columns[1, :end] = np.concatenate([part.positions for part in parts])
-    columns[2, :end] = np.repeat([part.long_rope for part in parts], counts)
-    columns[3, :end], columns[3, end:] = slots, -1
-    flat[4 * rows : 4 * rows + len(wanted)] = wanted
+    columns[2::2, :end] = np.repeat([(part.long_rope, adapters[part.adapter]) for part in parts], counts, axis=0).T
+    columns[3, :end], columns[3:, end:] = slots, -1
+    flat[COLUMNS * rows :][: len(wanted)] = wanted
     return flat
+
+
+def is_adapted(parts: Sequence[Rows]) -> bool:
+    return any(part.adapter for part in parts)

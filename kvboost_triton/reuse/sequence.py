@@ -139,15 +139,21 @@ class SequenceState:
     def rows(self, positions: NDArray[np.integer]) -> Rows:
         tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
         wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
-        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
-        return Rows(tokens, positions.astype(np.int32), self.pages, wants_logits, self.namespace.long_rope, overflow)
+        return self._rows(tokens, positions.astype(np.int32), wants_logits)
 
     def decode_rows(self, draft: Sequence[int] = ()) -> Rows:
         """The last token and a draft of the next ones, each with logits."""
         last, count = len(self.tokens) - 1, 1 + len(draft)
         tokens, positions = np.array([self.tokens[last], *draft], np.int32), np.arange(last, last + count, dtype="i")
-        overflow = self.overflow if self.overflow and last >= self.overflow.start else None
-        return Rows(tokens, positions, self.pages, count, self.namespace.long_rope, overflow)
+        return self._rows(tokens, positions, count)
+
+    def fed_rows(self, draw: int) -> Rows:
+        """The token that the step under way is drawing, with logits."""
+        return self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, fed=True)
+
+    def _rows(self, tokens: Ints, positions: Ints, wanted: int, fed: bool = False) -> Rows:
+        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
+        return Rows(tokens, positions, self.pages, wanted, self.namespace.long_rope, overflow, self.policy.adapter, fed)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

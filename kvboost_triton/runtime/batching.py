@@ -10,20 +10,20 @@ from enum import Enum, auto
 
 from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
-from kvboost_triton.model.sampling import Draw
-from kvboost_triton.model.step import DriftProbe, Rows, Step
+from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse import trial
 from kvboost_triton.reuse.fetch import CacheChanged
 from kvboost_triton.reuse.fill import Match
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import SequenceState
+from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.request import Request
 
-# The most prompt tokens in a step that others are decoding in: enough to keep the device busy, and no more.
-ROWS_BESIDE_DECODES = {"cuda": 512, "mps": 256, "cpu": 128}
+# The rows of a step that has both prompts and decodes: enough to keep the device busy, and no more.
+MIXED_ROWS = {"cuda": graphs.MOST_ROWS, "mps": 256, "cpu": 128}
 LOOKAHEAD = 256  # the most requests that are passed over because they wait for storage
 
 Queue = Collection[Request]
@@ -40,7 +40,6 @@ class _Verdict(Enum):
 class Plan:
     """What the scheduler is to do next. At most one of `complete` to `rows` is set, and then it plans again."""
 
-    adapter: Adapter | None = None
     admitted: list[Request] = field(default_factory=list)
     fetching: list[Request] = field(default_factory=list)  # they have pages now, and wait for storage to fill them
     missed: list[Request] = field(default_factory=list)  # they were fetching, and have to be looked up again
@@ -53,21 +52,11 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        return self == Plan(self.adapter)
+        return self == Plan()
 
     @property
     def row_count(self) -> int:
         return sum(len(rows.tokens) for rows in self.rows.values())
-
-    def to_step(self) -> tuple[list[Request], Step]:
-        """The step, and whose each of its parts is. Decodes come first, and rows past the pool last."""
-        ordered = sorted(self.rows.items(), key=lambda item: (item[1].overflow is not None, len(item[1].tokens) > 1))
-        draws = [
-            Draw(request.sampler, rows.tokens[1 : 1 + ahead].tolist() if ahead else (), not request.sequence.answering)
-            for request, rows in ordered
-            for ahead in range(rows.wants_logits)
-        ]
-        return [request for request, _ in ordered], Step([rows for _, rows in ordered], draws, self.adapter, self.drift)
 
 
 class Batcher:
@@ -75,49 +64,50 @@ class Batcher:
 
     def __init__(self, spec: ModelSpec, options: EngineOptions, cache: CacheManager) -> None:
         self._spec, self._options, self._cache = spec, options, cache
-        self._turns: list[Adapter | None] = [None]  # all that have had a step, the latest last
 
-    def next_step(self, running: Queue, fetching: Queue, waiting: Queue, row_limit: int) -> Plan:
-        """Plan a step of at most `row_limit` rows. Each queue has its oldest request first."""
-        if not all(self._cache.grow(request.sequence) for request in running):
-            return Plan(preempted=list(fetching or running)[-1])
-        plan = Plan(self._next_adapter(running))
+    def next_step(
+        self, running: Queue, fetching: Queue, waiting: Queue, row_limit: int, flight: Flight | None = None
+    ) -> Plan:
+        """Plan a step of at most `row_limit` rows, to follow the one in `flight`. Each queue has its oldest first."""
+        drawing = {request for request in running if flight and (rows := flight.rows_of(request)) and rows.wants_logits}
+        for request in running:
+            if not self._cache.grow(request.sequence, ahead=1 if request in drawing and request.remaining > 1 else 0):
+                return Plan(preempted=list(fetching or running)[-1])
+        plan = Plan()
         newcomers = self._admit(plan, running, fetching, waiting)
-        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit)
+        budget = self._prompt_budget(sum(one.sequence.answering or one in drawing for one in running), row_limit)
+        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, flight)
         if plan.probe or plan.failure or plan.complete:
             plan.rows.clear()
-        else:
-            self.forget(plan.adapter)
-            self._turns.append(plan.adapter)
         return plan
 
     def prefill_rows(self, row_limit: int) -> int:
         """The most prompt tokens in one pass."""
         return min(self._options.prefill_chunk_size or self._spec.max_step_rows or row_limit, row_limit)
 
-    def forget(self, adapter: Adapter | None) -> None:
-        self._turns = [other for other in self._turns if other is not adapter]
-
-    def _next_adapter(self, requests: Collection[Request]) -> Adapter | None:
-        """The adapter that has waited longest. A step holds only one."""
-        wanted = dict.fromkeys(request.adapter for request in requests)
-        return min(wanted, key=lambda one: self._turns.index(one) if one in self._turns else -1, default=None)
+    def _prompt_budget(self, decodes: int, row_limit: int) -> int:
+        if not decodes or self._spec.streams_layers:  # where every step is slow, fewer are better for everyone
+            return self.prefill_rows(row_limit)
+        usual = MIXED_ROWS[self._spec.device.type]
+        return min(self.prefill_rows(row_limit), max(usual - decodes, usual // 2))
 
     def _share_rows(
-        self, plan: Plan, running: Collection[Request], newcomers: Iterator[Request], queued: int, room: int
+        self,
+        plan: Plan,
+        running: Queue,
+        newcomers: Iterator[Request],
+        queued: int,
+        room: int,
+        budget: int,
+        flight: Flight | None,
     ) -> None:
         """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
-        most = budget = self.prefill_rows(room)
-        reserve, queue = 0, deque(running)
-        if not self._spec.streams_layers:  # where every step is slow, fewer are better for everyone
-            if any(request.sequence.answering for request in running):
-                budget = min(budget, ROWS_BESIDE_DECODES[self._spec.device.type])
-            reserve = budget // 4
+        most, reserve, queue = self.prefill_rows(room), 0 if self._spec.streams_layers else budget // 4, deque(running)
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
-            sequence = request.sequence
-            if not running and request is plan.admitted[0]:
-                plan.adapter = request.adapter
-            if request.adapter is not plan.adapter:
+            sequence, launched = request.sequence, flight.rows_of(request) if flight else None
+            if flight and launched and launched.wants_logits:
+                if request.remaining > 1:
+                    plan.rows[request], room = sequence.fed_rows(flight.first_draws[request]), room - 1
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
                 plan.rows[request], room = sequence.decode_rows(), room - 1
@@ -134,7 +124,7 @@ class Batcher:
                     plan.probe = request, probe
                     return
                 sequence.apply_repair(self._cache.repair.choose(sequence))
-            positions = sequence.pending()
+            positions = sequence.pending()[len(launched.tokens) if launched else 0 :]
             if len(positions) > 1:  # a decode row does not wait for the budget
                 others_wait = queued > len(plan.admitted) or not all(other.sequence.answering for other in queue)
                 share = budget - reserve if len(positions) > most and others_wait and budget > reserve else budget

@@ -51,7 +51,9 @@ class DraftModel:
             logits = torch.nn.functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
             draws = [Draw(request.sampler, drafts.setdefault(request, [])) for request in asking]
             parts = {}
-            for request, token in zip(asking, sample(logits, draws).tolist(), strict=True):
+            for request, token in zip(
+                asking, sample(self._runner.pool.ops, logits, draws).clamp(min=0).tolist(), strict=True
+            ):
                 drafts[request].append(token)
                 if len(drafts[request]) < wanted[request]:
                     rows = self._sequences[request].decode_rows(drafts[request])
@@ -89,6 +91,9 @@ class DraftModel:
         if sequence := self._sequences.pop(request, None):
             self.cache.release(sequence, publish=True)
             self.cache.poll()
+
+    def capture_graphs(self) -> None:
+        self._runner.capture_graphs()
 
     def reset(self) -> None:
         self.cache.reset()

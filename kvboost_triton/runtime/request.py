@@ -66,12 +66,11 @@ class Request:
             self.finish_reason = "length"
 
     def finish(self, error: Exception | None = None) -> None:
-        """Give the caller the result or the error, and let go of what is on the device."""
+        """Give the caller the result or the error."""
         try:
             outcome = error or self._result()
         except Exception as failure:  # the tokenizer's, on the last of the text
             outcome = failure
-        self.sampler.release()
         self.adapter = None
         self.channel.close(outcome)
 

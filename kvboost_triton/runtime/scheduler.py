@@ -1,4 +1,7 @@
-"""Owns the queues of requests. Each step is planned, run and committed."""
+"""Owns the queues of requests. Each step is planned, launched and committed.
+
+While the device runs a step, the next one is planned and launched behind it. Only what is committed is published.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,23 @@ import contextlib
 import itertools
 import time
 import traceback
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.model.sampling import Choice
-from kvboost_triton.model.step import Rows, Step, StepResult
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.reuse import trial
 from kvboost_triton.reuse.manager import CacheManager
-from kvboost_triton.runtime import stats
 from kvboost_triton.runtime.batching import Batcher, Plan
+from kvboost_triton.runtime.commit import Committer
+from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.pressure import Pressure
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.speculation import DraftSource, Speculator
@@ -44,40 +44,57 @@ class Scheduler:
         self.fetching: dict[Request, None] = {}  # they hold pages, which a storage tier has yet to fill
         self.running: dict[Request, None] = {}
         self.adapters: dict[str, Adapter] = {}
-        self._used_adapters: set[Adapter] = set()  # those that the runner may refer to
+        self._held: set[Adapter] = set()  # those that have slots in the runner
+        self._flights: deque[Flight] = deque()  # at most one between two calls of `step`
+        self._committer, self._committed_at = Committer(runner.spec, cache, self.speculator), 0.0
         self.batcher, self._pressure = Batcher(runner.spec, options, cache), Pressure(runner.pool.size)
         self._complain = Complaints()
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.fetching or self.running or self.cache.store.busy)
+        return bool(self.waiting or self.fetching or self.running or self._flights or self.cache.store.busy)
 
     def step(self) -> bool:
-        """Plan, run and commit. False if there was nothing to do but to wait for storage."""
+        """Plan, launch and commit. False if there was nothing to do but to wait for storage."""
         self._check_weights()
-        plan = self.batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows)
+        if not self._can_overlap():
+            self.land()
+        flight = self._flights[0] if self._flights else None
+        plan = self.batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows, flight)
+        if flight and plan.preempted:  # the step under way may yet free some pages
+            self.land()
+            return True
         self._update_queues(plan)
         if plan.probe:
             self._run_probe(*plan.probe)
         elif plan.rows:
-            with self._failing(plan.rows, lambda: plan.row_count):
-                if self.speculator:
-                    plan.rows |= self.speculator.draft(plan.rows, self._pressure.rows - plan.row_count)
-                requests, step = plan.to_step()
-                started, result = time.perf_counter(), self.runner.launch(step).wait()
-                if len(result.norms) > len(result.choices):
-                    self.cache.patience.note_prefill(len(result.norms), time.perf_counter() - started)
-                self._commit(requests, step, result)
-                self._pressure.succeeded()
+            self._run_step(plan)
+        else:
+            self.land()
         self._drop_unloaded_adapters()
         if not plan.preempted:  # which first gets the chance to take its own text back, before that is evicted
             self.cache.poll()
-        return not plan.is_empty or self.cache.has_fetched
+        return bool(flight) or not plan.is_empty or self.cache.has_fetched
+
+    def land(self) -> None:
+        """Wait for the step under way, if there is one, and commit it."""
+        while self._flights:
+            self._commit(self._flights.popleft())
+
+    def capture_graphs(self) -> None:
+        """Capture every graph ahead of its use. Nothing may have been cached yet."""
+        assert not (self.running or self.fetching or self.cache.store.in_memory)
+        self._restack(self._adapters_in_use())
+        self.runner.capture_graphs()
+        if self.speculator:
+            self.speculator.source.capture_graphs()
 
     def submit(self, requests: Iterable[Request]) -> None:
         self.waiting.update(dict.fromkeys(requests))
 
     def cancel(self, request: Request) -> None:
+        if request in self.running:
+            self.land()
         self._finish(request)
         self.cache.store.trim()
 
@@ -103,6 +120,7 @@ class Scheduler:
         """Cancel every request, and flush."""
         for request in [*self.running, *self.fetching, *self.waiting]:
             self.cancel(request)
+        self.land()
         return self.flush()
 
     def free(self) -> None:
@@ -115,6 +133,7 @@ class Scheduler:
     def _check_weights(self) -> None:
         if not self.runner.shared.were_written():
             return
+        self.land()
         if self.runner.spec.copies_weights:
             raise RuntimeError("the model's weights have changed, and some of the engine's are copies: make a new one")
         self._complain("weights", "the model's weights have changed, so what was cached before is no longer used")
@@ -130,96 +149,69 @@ class Scheduler:
         for request in reversed(plan.missed):
             self._preempt(request)
         if plan.complete:
-            self._prompt_read(plan.complete)
+            self._committer.prompt_read(plan.complete)
+            self._finish(plan.complete)
         if plan.preempted:
             self._preempt(plan.preempted)
             self.cache.counts["preemptions"] += 1
         if plan.failure:
             request, error = plan.failure
             self._fail([request], error, len(request.sequence.tokens))
-        if plan.adapter:
-            self._used_adapters.add(plan.adapter)
 
     def _run_probe(self, request: Request, probe: Probe) -> None:
-        sequence = request.sequence
-        with self._failing(
-            [request], lambda: min(self.batcher.prefill_rows(self._pressure.rows), len(sequence.tokens))
-        ):
-            scores = self.runner.probe(probe, request.adapter).wait()
+        self.land()
+        if request not in self.running:
+            return
+        sequence, most = request.sequence, self.batcher.prefill_rows(self._pressure.rows)
+        with self._failing([request], lambda: min(most, len(sequence.tokens))):
+            self._hold_adapters([request])
+            scores = self.runner.probe(probe).wait()
             self.cache.counts["probed_tokens"] += probe.tokens
             sequence.apply_repair(self.cache.repair.choose(sequence, scores))
 
-    def _commit(self, requests: list[Request], step: Step, result: StepResult) -> None:
-        """Give each request its part of a step's result."""
-        stats.count_step(self.cache.counts, step, result)
-        all_norms, all_choices, start = np.minimum(result.norms, 1e30), iter(result.choices), 0
-        all_finite = _finite(all_norms, result.choices)
-        for request, rows in zip(requests, step.parts, strict=True):
-            norms = all_norms[start : (start := start + len(rows.tokens))]
-            choices = list(itertools.islice(all_choices, rows.wants_logits))
-            if not all_finite and not _finite(norms, choices):
-                self._not_finite(request, rows)
-            elif request.sequence.answering and len(choices) == len(rows.tokens):
-                self._commit_decode(request, rows.tokens[1:].tolist(), choices, norms.tolist())
-            else:
-                self._commit_prefill(request, rows, choices, norms, result.stale)
-            if request.finish_reason:
-                self._finish(request)
-        if self.runner.spec.long_above is not None:
-            for request in list(self.running):
-                if (
-                    self.runner.spec.uses_long_rope(len(request.sequence.tokens))
-                    != request.sequence.namespace.long_rope
-                ):
-                    self._preempt(request)  # its KV belongs to the other regime
+    def _run_step(self, plan: Plan) -> None:
+        """Launch the forward pass, commit the step before it meanwhile, and only then launch the sampling."""
+        with self._failing(plan.rows, lambda: plan.row_count):
+            self._hold_adapters(plan.rows)
+            if self.speculator:
+                plan.rows |= self.speculator.draft(plan.rows, self._draft_room(plan.row_count))
+            flight = Flight(plan.rows, plan.drift)
+            launched = self.runner.launch(flight.step)
+            self._flights.append(flight)
+            if len(self._flights) > 1:
+                self._commit(self._flights.popleft())
+            if flight in self._flights:
+                flight.pending = self.runner.sample(flight.step, launched)
+        if not self._can_overlap():
+            self.land()
 
-    def _commit_prefill(
-        self,
-        request: Request,
-        rows: Rows,
-        choices: list[Choice],
-        norms: NDArray[np.float32],
-        stale: NDArray[np.intp] | None,
-    ) -> None:
-        sequence = request.sequence
-        sequence.advance(rows.positions, norms)
-        if stale is not None:
-            trial.end(sequence, stale)
-        self.cache.publish(sequence)
-        if sequence.computed < len(sequence.tokens):  # any logits were a first pass's
+    def _draft_room(self, rows: int) -> int:
+        """Drafts do not take a step past the largest graph."""
+        fits = self.runner.graphs and rows <= graphs.MOST_ROWS
+        return min(self._pressure.rows, graphs.MOST_ROWS if fits else self._pressure.rows) - rows
+
+    def _can_overlap(self) -> bool:
+        """Whether a step is under way that the next can be launched behind. A draft would need its tokens."""
+        if not self._flights or self.speculator or not self.runner.can_feed:
+            return False
+        (flight,) = self._flights
+        return bool(flight.pending and flight.pending.download.under_way and flight.is_predictable)
+
+    def _commit(self, flight: Flight) -> None:
+        """Wait for a step, and end the requests that it ends."""
+        if flight.pending is None:  # its sampling failed, so its rows are computed again
             return
-        if not sequence.answering:
-            self._prompt_read(request)
-        for choice in choices:
-            request.accept(choice)
-
-    def _commit_decode(self, request: Request, draft: list[int], choices: list[Choice], norms: list[float]) -> None:
-        """Accept tokens for as long as the draft is right. Rejected rows stay past `computed`, to be written over."""
-        sequence, accepted = request.sequence, 0
-        for choice, norm in zip(choices, norms, strict=True):
-            sequence.advance_by_one(norm)
-            if sequence.computed % self.cache.store.chunk_size == 0:
-                self.cache.publish(sequence)
-            request.accept(choice)
-            if accepted == len(draft) or draft[accepted] != choice.token or request.finish_reason:
-                break
-            accepted += 1
-        if draft and self.speculator:
-            self.speculator.note(request, len(draft), accepted)
-
-    def _prompt_read(self, request: Request) -> None:
-        stats.count_prompt(self.cache.counts, request.sequence, self.cache.store.chunk_size)
-        if not request.sequence.policy.generates:
-            request.finish_reason = "length"
-            self._finish(request)
-
-    def _not_finite(self, request: Request, rows: Rows) -> None:
-        if rows.wants_logits > 1 and self.speculator:  # the draft may be to blame
-            self.speculator.give_up(request)
-            return
-        dtype = self.runner.spec.dtype
-        hint = "; bfloat16 has a wider range" if dtype == torch.float16 else ""
-        self._finish(request, FloatingPointError(f"the model produced NaN or infinity in {dtype}{hint}"))
+        with self._failing(flight.parts.keys() - flight.dropped, lambda: flight.row_count):
+            result = flight.pending.wait()
+            before, self._committed_at = self._committed_at, time.perf_counter()
+            if len(result.norms) > len(result.choices):
+                self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
+            for request, error in self._committer.commit(flight, result):
+                self._finish(request, error)
+            self._pressure.succeeded()
+        for request in list(self.running) if self.runner.spec.long_above is not None else ():
+            if self.runner.spec.uses_long_rope(len(request.sequence.tokens)) != request.sequence.namespace.long_rope:
+                self._preempt(request)  # its KV belongs to the other regime
 
     @contextlib.contextmanager
     def _failing(self, requests: Iterable[Request], rows: Callable[[], int]) -> Iterator[None]:
@@ -234,6 +226,7 @@ class Scheduler:
         if devices.is_lost(self.runner.spec.device):
             raise error
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        self.land()  # an earlier step counts, and a later one, which is not sampled yet, is thrown away
         if not (isinstance(error, torch.OutOfMemoryError) and self._recover_from_oom(rows)):
             for request in requests:
                 self._finish(request, error)
@@ -267,6 +260,8 @@ class Scheduler:
         self.cache.abandon(request.sequence)
         if request in self.running:
             del self.running[request]
+            for flight in self._flights:
+                flight.dropped.add(request)
             self.cache.release(request.sequence, publish=publish, finished=request.finish_reason is not None)
         if self.speculator:
             self.speculator.forget(request)
@@ -282,15 +277,20 @@ class Scheduler:
             request.chunks_stored = len(self.cache.store.match(root, sequence.tokens).chunks)
         request.finish(error)
 
+    def _adapters_in_use(self) -> set[Adapter]:
+        requests = itertools.chain(self.running, self.fetching, self.waiting)
+        return {*self.adapters.values(), *(request.adapter for request in requests if request.adapter)}
+
+    def _hold_adapters(self, requests: Iterable[Request]) -> None:
+        """Give all adapters slots, if one that these requests need has none."""
+        if any(request.sequence.policy.adapter not in self.runner.adapters.slots for request in requests):
+            self._restack(self._adapters_in_use())
+
     def _drop_unloaded_adapters(self) -> None:
-        if unloaded := self._used_adapters.difference(self.adapters.values()):
-            unloaded.difference_update(request.adapter for request in [*self.running, *self.fetching, *self.waiting])
-        if unloaded:
-            self._used_adapters -= unloaded
-            for adapter in unloaded:
-                self.batcher.forget(adapter)
-            self.runner.drop_adapters()
+        if self._held.difference(self.adapters.values()) and self._held - self._adapters_in_use():
+            self._restack(set())
 
-
-def _finite(norms: NDArray[np.float32], choices: list[Choice]) -> bool:
-    return not np.isnan(norms).any() and all(choice.token >= 0 for choice in choices)
+    def _restack(self, adapters: set[Adapter]) -> None:
+        self._held = set()
+        self.runner.hold_adapters(adapters)
+        self._held = adapters

@@ -57,9 +57,15 @@ class Worker:
         self._inbox.put(lambda scheduler: scheduler.cancel(request))
 
     def call(self, job: Callable[[Scheduler], T]) -> T:
+        """Run a job with no step under way, and wait for its result."""
         answer: Future[T] = Future()
         self._expect(answer, answer.set_exception)
-        self._inbox.put(lambda scheduler: answer.set_result(job(scheduler)))
+
+        def run(scheduler: Scheduler) -> None:
+            scheduler.land()
+            answer.set_result(job(scheduler))
+
+        self._inbox.put(run)
         return answer.result()
 
     def wait_for(self, job: Callable[[Scheduler], list[Future[None]]]) -> None:

@@ -23,6 +23,7 @@ class Settings:
     capacity: int  # choices, running and waiting together
     timeout: float
     max_body_bytes: int
+    adapters: Sequence[str] = ()  # each is served as a model
 
 
 def namespace(key: bytes) -> str:
@@ -41,7 +42,7 @@ class Service:
         self.engine, self.settings, self.in_flight = engine, settings, 0
         self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
         self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
-        self.models = [settings.name]
+        self.models = [settings.name, *settings.adapters]
 
     def route(self, model: str | None) -> dict[str, Any]:
         """The engine's options for a request's `model`."""
@@ -49,10 +50,6 @@ class Service:
             message = f"the model {model!r:.200} is not served here; there is {', '.join(self.models)}"
             raise ApiError(404, message, "model", "model_not_found")
         return {"adapter": None if model == self.settings.name else model}
-
-    def add_adapter(self, name: str, path: str) -> None:
-        self.engine.load_adapter(name, path)
-        self.models.append(name)
 
     def admit(self, count: int) -> None:
         if count > self.settings.capacity:

@@ -16,6 +16,8 @@ from tests import tape, tiny
 
 PROMPT = tiny.tokens(40)
 
+SUMS = {"phi": 0, "stablelm": 0, "olmo2": 1, "granite": 0}  # with no RMSNorm behind them, or with a scaled block
+
 
 def varied(kind, **changes):
     """With norms and biases that are not all ones or zeros."""
@@ -41,7 +43,10 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
     gated = 0 if kind in ("phi", "mixtral", "qwen3_moe") else 2
     for dtype in "float32", "bfloat16":
         _, state, cause, _ = fuse(unfused(model, dtype=dtype))
-        assert (state, cause) == (f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs", "")
+        assert (state, cause) == (
+            f"{norms} norms, {gated} activations, {1 if kind == 'smollm3' else 2} RoPEs, {SUMS.get(kind, 4)} sums",
+            "",
+        )
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
     assert any(hasattr(module, "merged") for module in Inside(engine).module.modules()) == (kind != "phi3")
     tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
@@ -61,14 +66,30 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
 
     first.input_layernorm.__class__, first.mlp.__class__, second.mlp.act_fn = OtherRMSNorm, Clamped, torch.nn.ReLU()
     _, state, cause, _ = fuse(unfused(model))
-    assert state == "4 norms, 0 activations, 2 RoPEs"
+    assert state == "4 norms, 0 activations, 2 RoPEs, 4 sums"
     assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
     tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
 
 
+def test_a_blocks_output_that_is_used_twice_is_summed_as_before(make_engine):
+    model = varied("llama")
+
+    class Echoing(type(model.model.layers[0])):
+        def forward(self, x, **named):
+            attended = self.self_attn(self.input_layernorm(x), **named)[0]
+            return (x := x + attended) + self.mlp(self.post_attention_layernorm(x)) * attended
+
+    model.model.layers[0].__class__ = Echoing
+    assert fuse(unfused(model)).state.endswith(" 2 sums")
+    result = make_engine(model).generate(PROMPT, 1)
+    torch.testing.assert_close(
+        torch.from_numpy(result.first_token_logits), tiny.hf_logits(model, PROMPT), atol=2e-4, rtol=0
+    )
+
+
 def test_rope_on_neighbouring_channels_is_left_alone():
     status = fuse(unfused(tiny.model("cohere"), strict=False))
-    assert status.state.endswith(" 0 RoPEs")
+    assert " 0 RoPEs" in status.state
     assert "RoPE is not applied" in status.cause
 
 
@@ -79,7 +100,7 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     runner = unfused(model, dtype="bfloat16")
     identity = identify(runner, 128)()
     assert merging.merge(runner.model.module, tiny.DEVICE, (), streams=False).state == "4 of 4"
-    assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs"
+    assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs, 4 sums"
     assert identify(runner, 128)() == identity
     assert (
         [type(module) for module in model.modules()],
@@ -90,7 +111,7 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
 @tiny.needs_kernels
 @pytest.mark.parametrize(
     ("kind", "unmerged", "merged"),
-    [("llama", 15, 12), ("qwen2", 15, 12), ("qwen3", 17, 14), ("gemma2", 17, 14), ("phi3", 11, 11)],
+    [("llama", 13, 10), ("qwen2", 13, 10), ("qwen3", 13, 10), ("gemma2", 15, 12), ("phi3", 9, 9)],
 )
 @pytest.mark.parametrize("cast", [False, True])
 def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):

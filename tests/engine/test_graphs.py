@@ -44,7 +44,7 @@ PAIRS = [
         step_of((100, 1, 1), (0, 1, 0), (5, 1, 1), (31, 1, 1), long_rope=True),
     ),
     (step_of((40, 11, 1)), step_of((0, 16, 0))),
-    (step_of((9, 1, 1), (20, 3, 3)), step_of((90, 2, 1), (5, 1, 1), (15, 2, 2), (0, 3, 0))),
+    (step_of((9, 1, 1), (20, 3, 3), (3, 14, 1)), step_of((90, 2, 1), (5, 1, 1), (15, 2, 2), (0, 20, 0), (4, 1, 1))),
 ]
 
 
@@ -65,12 +65,12 @@ def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
 def test_two_steps_of_a_bucket_do_the_same_to_the_same_buffers(pair):
     runner, outlines = prepared("gemma2"), []
     for parts in pair:
-        runner.graphs.load(parts, bucket := graphs.bucket_of(parts))
+        runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
         with torch.inference_mode(), tape.Tape().recording() as recorded:
-            runner.compute(None, *runner.graphs.views(bucket))
+            runner.compute(*runner.graphs.views(bucket))
         outlines.append(recorded.outline())
     assert outlines[0] == outlines[1]
-    assert sum(title.startswith("_attention") for title, _ in outlines[0]) == 2
+    assert sum(title.startswith("_attention") for title, _ in outlines[0]) == (4 if bucket.ragged else 2)
 
 
 def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, llama):
@@ -81,6 +81,38 @@ def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, ll
         tiny.assert_as_hf(result := engine.generate(prompt, 3), llama, prompt, 3)
         assert result.cached_tokens >= len(known)
     assert engine.paged_stats()["graph_steps"] == before + 3
+
+
+@pytest.mark.parametrize(
+    ("batch", "drafts", "count"), [(32, None, 15), (256, None, 27), (256, SpeculativeConfig(), 27)]
+)
+def test_few_buckets_cover_every_step_of_up_to_512_rows(batch, drafts, count):
+    limits = graphs.Limits.of(EngineOptions(max_batch_size=batch, speculative_config=drafts))
+    buckets = limits.buckets()
+    assert len(buckets) == count
+    assert buckets[-1] == graphs.Bucket(512, 512 if drafts else batch, ragged=True)
+
+
+def test_decodes_and_drafts_keep_the_small_tile_beside_a_prompt():
+    runner, parts = prepared("llama"), step_of((9, 1, 1), (20, 6, 6), (3, 14, 1))
+    runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
+    with torch.inference_mode(), tape.Tape().recording() as recorded:
+        runner.compute(*(views := runner.graphs.views(bucket)))
+    launches = [named for title, _, _, named, _ in recorded.entries if title.startswith("_attention")]
+    assert [(named["segment"], named["DECODE"]) for named in launches[:2]] == [(0, True), (1, False)]
+    assert views[1].bounds.tolist() == [0, 2, 3]
+
+
+def test_a_server_captures_before_any_request(make_engine, monkeypatch):
+    monkeypatch.setattr(graphs, "RAGGED_ROWS", (16, 32))
+    engine = make_engine(model := tiny.model("llama", num_hidden_layers=1), backend="triton", max_batch_size=2)
+    assert engine._get_ready_to_serve() == 2
+    monkeypatch.setattr(devices.Recorder, "capture", refuse)
+    prompts = [tiny.tokens(20), tiny.tokens(3)]
+    with tiny.watching_steps(engine) as steps:
+        for result, prompt, count in zip(engine.generate_batch(prompts, [3, 2]), prompts, [3, 2], strict=True):
+            tiny.assert_as_hf(result, model, prompt, count)
+    assert engine.paged_stats()["graph_steps"] == len(steps) == 3
 
 
 def test_a_new_pool_gets_new_graphs():
@@ -105,7 +137,7 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engin
 
 
 def test_what_is_never_captured():
-    assert graphs.bucket_of(step_of((0, 257, 1))) is None
+    assert prepared("llama").graphs.bucket_of(step_of((0, 513, 1))) is None
     assert prepared("mixtral", hidden_act="tanh").graphs is None
 
 
@@ -134,7 +166,10 @@ def assert_main_job(name, model, document):
         turns, said = converse(engine, document, 3), Inside(engine).statuses
     layers = model.config.num_hidden_layers
     assert not any(status.cause for status in said.values())
-    assert said["fused modules"].state == f"{2 * layers + 1} norms, {layers} activations, {layers} RoPEs"
+    assert (
+        said["fused modules"].state
+        == f"{2 * layers + 1} norms, {layers} activations, {layers} RoPEs, {2 * layers} sums"
+    )
     assert said["merged projections"].state == f"{2 * layers} of {2 * layers}"
     assert all(turn.graph_steps for turn in turns)
     for turn in turns[:2]:

@@ -63,17 +63,17 @@ def test_over_4_bit_layers(awq, tmp_path):  # noqa: F811
 
 
 @pytest.mark.parametrize("pages", [256, 12])
-def test_adapters_wait_together_and_take_turns(pages, two, make_engine, llama):
+def test_one_step_serves_every_adapter(pages, two, make_engine, llama):
     engine, names, turns = make_engine(num_blocks=pages), ["a", None, "b", "a"], []
     engine.load_adapter("a", two[0][0])
     engine.load_adapter("b", two[1][0])
     runner, launch = Inside(engine).runner, Inside(engine).runner.launch
-    runner.launch = lambda step: turns.append(step.adapter) or launch(step)
+    runner.launch = lambda step: turns.append({rows.adapter for rows in step.parts}) or launch(step)
     results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
     for result, model in zip(results, [two[0][1], llama, two[1][1], two[0][1]], strict=True):
         tiny.assert_as_hf(result, model, PROMPT, 20)
     assert [result.cached_tokens for result in results][:3] == [0, 0, 0]
-    assert pages == 12 or (len(set(turns[3:6])), results[3].cached_tokens) == (3, 69)
+    assert pages == 12 or (len(turns[3]), results[3].cached_tokens) == (3, 69)
 
 
 def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_path):
@@ -114,7 +114,24 @@ def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, with_graph
             engine.generate_batch([[5], [5]], 2, adapter=["name", None]), (merged, model), strict=True
         ):
             tiny.assert_as_hf(result, expected, [5], 2)
-    assert engine.paged_stats()["graph_steps"] == 4
+    assert engine.paged_stats()["graph_steps"] == 2
+
+
+@tiny.needs_kernels
+def test_one_graph_serves_any_mix_of_adapters(make_engine, tmp_path, with_graphs):
+    model = tiny.model("llama", num_hidden_layers=1, max_position_embeddings=64)
+    engine = make_engine(copy.deepcopy(model).double(), dtype="float32", backend="triton")  # with merged projections
+    models = {
+        None: model,
+        "a": adapt(model, tmp_path / "a"),
+        "b": adapt(model, tmp_path / "b", 2, r=2, target_modules=["v_proj"]),
+    }
+    for name in "ab":
+        engine.load_adapter(name, tmp_path / name)
+    for token, names in enumerate([("a", "b"), ("b", None), ("b", "a")], 1):
+        for name, result in zip(names, engine.generate_batch([[token]] * 2, 1, adapter=names), strict=True):
+            tiny.assert_as_hf(result, models[name], [token], 1)
+    assert engine.paged_stats()["graph_steps"] == 2
 
 
 @pytest.mark.parametrize(

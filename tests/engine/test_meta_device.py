@@ -13,8 +13,8 @@ from kvboost_triton import ops
 from kvboost_triton.loading import towers
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import drift, probes
-from kvboost_triton.model.graphs import Bucket, Graphs
-from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
+from kvboost_triton.model.graphs import Bucket, Graphs, Limits
+from kvboost_triton.model.sampling import Draw, Sampler, sample
 from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.reuse.trial import BUDGET
@@ -59,7 +59,7 @@ def test_the_trace_can_fail():
 )
 def test_a_step_never_waits_for_the_device(kind):
     runner = on_meta(kind)
-    options = RequestOptions(repetition_penalty=1.2, presence_penalty=1, top_k=5, top_p=0.5)
+    options = RequestOptions(do_sample=True, repetition_penalty=1.2, presence_penalty=1, top_k=5, top_p=0.5)
     with Trace():
         some, written = rows(40, 9), np.arange(49) % 2 == 0
         runner.copy(some.positions, some.positions + 9)
@@ -69,8 +69,9 @@ def test_a_step_never_waits_for_the_device(kind):
         probe = DriftProbe(some.positions % 2 - 1, np.zeros(49, np.int32), 4, [1], BUDGET)
         scores.append(drift.measure(runner.model, runner.pool, some, probe, lambda part: part)[1])
         output = runner.forward([rows(40, 1), rows(0, 20), rows(600, 9)])
-        tokens = sample(output.logits, [Draw(Sampler(options, [1, 2]), [7] * count) for count in range(3)])
-        filtered(output.logits, [options] * 3)
+        tokens = sample(
+            runner.pool.ops, output.logits, [Draw(Sampler(options, [1, 2]), [7] * count) for count in range(3)]
+        )
     assert [score.shape[-1] for score in scores] == [49, 49, 49]
     assert (tokens.is_meta, tokens.shape, output.norms.shape) == (True, (3,), (30,))
 
@@ -117,8 +118,8 @@ def test_a_familys_step_can_be_a_graph(kind, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *args, **options: None)
     towers.strip(model := (families if kind in families.ALL else tiny).model(kind).to("meta"))
     runner = bare_runner(Placed(model, torch.device("meta")), ops.load("triton"), 16)
-    views = Graphs(runner.pool, 4).views(Bucket(8, 3, 2, 0))
+    views = Graphs(runner.pool, Limits(2, 2), {}).views(Bucket(16, 2, True))
     with Trace(), NoUploads():
-        assert runner.compute(None, *views).logits.shape == (2, tiny.VOCABULARY)
+        assert runner.compute(*views).logits.shape == (2, tiny.VOCABULARY)
         with pytest.raises(AssertionError, match="copies to the device"):
             torch.tensor(1.0, device="meta")

@@ -137,14 +137,14 @@ def test_when_nothing_helps_the_error_reaches_the_user_and_the_engine_lives_on(m
 
 
 def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
-    original, failures = devices.download, [torch.OutOfMemoryError()]
+    original, failures = devices.Download, [torch.OutOfMemoryError()]
 
     def once(*args):
         if failures:
             raise failures.pop()
         return original(*args)
 
-    monkeypatch.setattr(devices, "download", once)
+    monkeypatch.setattr(devices, "Download", once)
     result = engine.generate(LONG[:20], 3, logprobs=1)
     tiny.assert_as_hf(result, llama, LONG[:20], 3)
     assert len(result.logprobs) == 3

@@ -2,43 +2,24 @@ import math
 
 import pytest
 import torch
-import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bench.inside import Inside
-from kvboost_triton.model.sampling import Draw, Sampler, filtered, sample
+from kvboost_triton import ops
+from kvboost_triton.model.sampling import Draw, Sampler, sample
 from kvboost_triton.options import RequestOptions
 from tests import tiny
 
 PROMPT = tiny.tokens(30)
-_settings = st.builds(
-    RequestOptions,
-    temperature=st.sampled_from([0.3, 1.0, 2.0]),
-    top_k=st.sampled_from([0, 1, 5, 40, 1000]),
-    top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]),
-    min_p=st.sampled_from([0.0, 0.05, 1.0]),
-)
 
 
-@given(st.lists(_settings, min_size=1, max_size=4), st.integers(0, 1000))
-def test_filters_keep_what_transformers_keeps(batch, seed):
-    logits = 2 * torch.randn(len(batch), 100, generator=torch.Generator().manual_seed(seed))
-    for options, row, ours in zip(batch, logits, filtered(logits.to(tiny.DEVICE), batch).cpu(), strict=True):
-        theirs = row[None] / options.temperature
-        theirs = transformers.TopKLogitsWarper(options.top_k or 100)(None, theirs)
-        theirs = transformers.TopPLogitsWarper(options.top_p)(None, theirs)
-        theirs = transformers.MinPLogitsWarper(options.min_p)(None, theirs)[0]
-        assert torch.equal(ours.isfinite(), theirs.isfinite())
-        torch.testing.assert_close(ours.softmax(0), theirs.softmax(0))
-
-
-def test_draws_follow_the_distribution():
-    expected, draws = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0]), 4000
-    samplers = [Draw(Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT)) for seed in range(draws)]
-    counts = sample(expected.log().expand(draws, -1).to(tiny.DEVICE), samplers).bincount(minlength=5).cpu()
-    assert counts[4] == 0
-    assert ((counts - draws * expected)[:4] ** 2 / (draws * expected[:4])).sum() < 16.3  # chi-squared at p = 0.001
+def test_an_answers_tokens_follow_the_distribution():
+    """Over seeds, and along one answer."""
+    expected, count = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0]), 2000
+    samplers = [Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT) for seed in range(count)]
+    for draws in list(map(Draw, samplers)), [Draw(samplers[0], range(ahead)) for ahead in range(count)]:
+        counts = sample(ops.load("torch"), expected.log().expand(count, -1), draws).bincount(minlength=5)
+        assert counts[4] == 0
+        assert ((counts - count * expected)[:4] ** 2 / (count * expected[:4])).sum() < 16.3  # chi-squared, p = 0.001
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.runtime.batching import ROWS_BESIDE_DECODES
+from kvboost_triton.runtime.batching import MIXED_ROWS
 from kvboost_triton.runtime.request import Request
 from tests import tiny
 
@@ -247,7 +247,7 @@ def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(ma
     engine = make_engine(prefill_chunk_size=600)
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([tiny.tokens(2000), tiny.tokens(20, 1)], [1, 3])
-    beside = ROWS_BESIDE_DECODES[engine.device.type]
+    beside = MIXED_ROWS[engine.device.type] - 1
     assert [sorted(map(len, step)) for step in steps[:3]] == [[20, 450], [1, beside], [1, beside]]
 
 

@@ -1,6 +1,8 @@
 """Additions to Triton's interpreter, for tests."""
 
 import contextlib
+import dataclasses
+import sys
 from unittest import mock
 
 import numpy as np
@@ -45,6 +47,23 @@ def mend_loop_bounds():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = mended
+
+
+def hurry():
+    """It patches the language again at each call of a helper, and works out overflows that it then ignores."""
+    patch, patched = interpreter._patch_lang, set()
+
+    def once_a_launch(function):
+        is_launch = sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor
+        if is_launch:
+            patched.clear()
+        if (module := function.__module__) not in patched:
+            patched.add(module)
+            return patch(function)
+
+    interpreter._patch_lang = once_a_launch
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @contextlib.contextmanager

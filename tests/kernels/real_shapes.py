@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bench.family_kernels import two_layers
 from bench.inside import bare_runner
@@ -17,20 +18,22 @@ from bench.models import FAMILIES, config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.draws import Draws, Rule
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading import fusion, merging, survey
 from kvboost_triton.loading.awq_checkpoint import build
 from kvboost_triton.loading.placement import Placed
+from kvboost_triton.lowrank import Factors
 from kvboost_triton.model import drift, probes
-from kvboost_triton.model.graphs import Graphs, bucket_of
+from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.moe import Experts
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel, Record
 from kvboost_triton.reuse.trial import BUDGET
-from kvboost_triton.rotation import Frequencies
+from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
 
 MODELS = {"Qwen2.5-3B": (torch.bfloat16, 4), "Llama-3-8B": (torch.float16, 8), "Gemma-2-9B": (torch.bfloat16, 4)}
@@ -47,14 +50,16 @@ STEPS = [
 
 
 def serve(runner):
+    graphs = Graphs(runner.pool, Limits(32, 32), {})
     for step in STEPS:
         parts = []
         for cached, new in step:
             positions = np.arange(cached, cached + new, dtype=np.int32)
             parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
-        runner.forward(parts)
-        if bucket := bucket_of(parts):
-            runner.compute(None, *Graphs(runner.pool, 32).views(bucket))
+        logits = runner.forward(parts).logits
+        runner.pool.ops.sample(logits, Draws.build([Rule()] * len(logits), logits.shape[1], runner.pool.upload))
+        if bucket := graphs.bucket_of(parts):
+            runner.compute(*graphs.views(bucket))
     for tokens in 1, 7, 15:
         runner.copy(*np.arange(2 * tokens, dtype=np.int32).reshape(2, -1))
     for tokens in 1, 16, 3001:
@@ -82,13 +87,24 @@ def serve(runner):
 
 
 def variants(pool):
-    """Forms that these models do not launch: heads of 64, and RoPE on some channels."""
+    """Forms that these models do not launch: heads of 64, RoPE on some channels or behind norms, and LoRA."""
     slots, layer = pool.upload(np.arange(32, dtype=np.int32)), pool.spec.layers[0]
     keys = pool.planes(layer)[0]
     batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
     pool.ops.paged_attention(keys.new_empty(20, 9, 64), *keys.new_empty(2, 10, 16, 3, 64), batch, scale=0.125)
     partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)
     pool.ops.paged_gather(pool.groups[0].pages, slots, pool.groups[0].pages, slots, partial.rotation(slots))
+    k, angles, weight = (
+        keys[:2].flatten(0, 1),
+        keys.new_empty(32, layer.head_size // 2),
+        keys.new_empty(layer.head_size),
+    )
+    pool.ops.rope_write(k, k, k, angles, angles, keys, keys, slots, HeadNorms(weight, weight, 1e-6))
+    widths = 4096, 1024, 1024
+    factors = Factors.stack(
+        [[(keys.new_empty(4096, 16), keys.new_empty(16, n)) for n in widths]] * 8, widths, Tensor.clone
+    )
+    pool.ops.add_lora(keys.new_empty(32, sum(widths)), keys.new_empty(32, 4096), slots, factors)
 
 
 def family_variants(pool):

@@ -103,8 +103,10 @@ def test_a_window_of_8_over_200_keys(heads, dtype):
 @pytest.mark.parametrize("window", [None, 600])
 def test_split_keys_with_splits_that_see_nothing(window, monkeypatch):
     merges, merge = [], kernels._merge.run
-    monkeypatch.setattr(kernels._merge, "run", lambda *args, **kwargs: merges.append(args[4]) or merge(*args, **kwargs))
-    check(Paged([[1100], [0], [70], [2, 500, 1023]], (2, 1), dtype=torch.float16, window=window))
+    monkeypatch.setattr(
+        kernels._merge, "run", lambda *args, **kwargs: merges.append(kwargs["splits"]) or merge(*args, **kwargs)
+    )
+    check(Paged([[1100], [0], [70], [2, 500, 1023], range(1000, 1009)], (2, 1), dtype=torch.float16, window=window))
     assert len(merges) == 2
     assert min(merges) > 1
 

@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvboost_triton import ops
+from kvboost_triton.kernels import tiles
+from kvboost_triton.reference.rope import turned
+from kvboost_triton.rotation import HeadNorms
 from kvboost_triton.selfcheck import TOLERANCE
 from tests.kernels import cases
 
@@ -57,12 +60,12 @@ def test_gated_activation(rows, size, scale, kind, dtype):
     padding=st.lists(st.booleans(), min_size=1, max_size=7),
     heads=cases.head_counts | st.just((40, 10)),
     head_size=cases.head_sizes,
-    turned=st.sampled_from([1, 0.75, 0.25]),
+    share=st.sampled_from([1, 0.75, 0.25]),
     layouts=st.tuples(*[st.sampled_from([*cases.LAYOUTS, "every other"])] * 3),
     dtype=cases.dtypes,
 )
-def test_rope_write(padding, heads, head_size, turned, layouts, dtype):
-    rows, half = len(padding), int(head_size * turned) // 2
+def test_rope_write(padding, heads, head_size, share, layouts, dtype):
+    rows, half = len(padding), int(head_size * share) // 2
     q, (k, v) = (
         cases.random((rows, heads[0], head_size), dtype, 0),
         cases.random((2, rows, heads[1], head_size), dtype, 1),
@@ -82,6 +85,37 @@ def test_rope_write(padding, heads, head_size, turned, layouts, dtype):
         assert_near(written[0, slots[live]], exact[1][live], dtype)
         assert torch.equal(written[1, slots[live]], v[live])
         assert (~pool.isnan()).sum() == 2 * len(live) * heads[1] * head_size
+
+
+@settings(max_examples=12)
+@given(rows=st.integers(1, 5), size=st.sampled_from([8, 576, 3584]), dtype=cases.dtypes)
+def test_add_rms_norm(rows, size, dtype):
+    (x, residual), weight = cases.random((2, 1, rows, size), dtype, 0), cases.random((size,), dtype, 1)
+    expected = torch.rms_norm((x + residual).cpu().double(), (size,), weight.cpu().double() + 1, 1e-5)
+    for side in KERNELS, TWINS:
+        total, normed = side.add_rms_norm(x, residual, weight, 1e-5, 1.0)
+        assert torch.equal(total, x + residual)
+        assert_near(normed, expected, dtype)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(80, torch.float32), (128, torch.bfloat16)])
+def test_rope_write_with_head_norms(size, dtype):
+    (q, k, v), weights = cases.random((3, 2, 3, size), dtype, 0), cases.random((2, size), dtype, 1) / 4
+    angles, slots = cases.random((2, size // 2), dtype, 2) * 9, cases.on_device([5, 6])
+    pool, turn = q.new_zeros((2, 1, 16, 3, size)), (angles.cos(), angles.sin())
+    out = KERNELS.rope_write(q, k, v, *turn, *pool, slots, HeadNorms(*weights, 1e-5, 1.0))
+    for got, x, weight in zip((out, pool[0, 0, 5:7]), (q, k), weights.cpu().double(), strict=True):
+        normed = torch.rms_norm(x.cpu().double(), (size,), weight + 1, 1e-5)
+        assert_near(got, turned(normed, *(table.cpu().double() for table in turn)), dtype)
+
+
+def test_a_planned_launch_is_kept_for_its_own_shapes_strides_and_alignment_only():
+    x, weight = cases.random((4, 72), torch.float16, 0), cases.random((64,), torch.float16, 1)
+    for part, plans in (x[:, :64], 1), (x.clone()[:, :64], 1), (x[:, 1:65], 2), (x[:, :64].clone(), 3), (x[:2, :64], 4):
+        assert_near(
+            KERNELS.rms_norm(part, weight, 1e-5), TWINS.rms_norm(part.cpu().double(), weight.cpu(), 1e-5), x.dtype
+        )
+        assert len(tiles.PLANS) == plans
 
 
 def test_a_slot_past_2_to_the_31():

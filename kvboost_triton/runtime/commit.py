@@ -1,0 +1,97 @@
+"""Gives each request its part of a step's result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.model.sampling import Choice
+from kvboost_triton.model.step import Rows, StepResult
+from kvboost_triton.reuse import trial
+from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.runtime import stats
+from kvboost_triton.runtime.flight import Flight
+from kvboost_triton.runtime.request import Request
+from kvboost_triton.runtime.speculation import Speculator
+
+
+class Committer:
+    """Advances sequences, publishes them and accepts their tokens. It leaves the queues to the scheduler."""
+
+    def __init__(self, spec: ModelSpec, cache: CacheManager, speculator: Speculator | None) -> None:
+        self._spec, self._cache, self._speculator = spec, cache, speculator
+
+    def commit(self, flight: Flight, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
+        """Yields each request that this step ends, with its error if it has one."""
+        stats.count_step(self._cache.counts, flight.step, result)
+        all_norms, all_choices, start = np.minimum(result.norms, 1e30), iter(result.choices), 0
+        all_finite = _finite(all_norms, result.choices)
+        for request, rows in flight.parts.items():
+            norms = all_norms[start : (start := start + len(rows.tokens))]
+            choices = list(itertools.islice(all_choices, rows.wants_logits))
+            if request in flight.dropped:
+                continue
+            if not all_finite and not _finite(norms, choices):
+                if error := self._not_finite(request, rows):
+                    yield request, error
+            elif request.sequence.answering and len(choices) == len(rows.tokens):
+                self._decode(request, rows.tokens[1:].tolist(), choices, norms.tolist())
+            else:
+                self._prefill(request, rows, choices, norms, result.stale)
+            if request.finish_reason:
+                yield request, None
+
+    def prompt_read(self, request: Request) -> None:
+        stats.count_prompt(self._cache.counts, request.sequence, self._cache.store.chunk_size)
+        if not request.sequence.policy.generates:
+            request.finish_reason = "length"
+
+    def _prefill(
+        self,
+        request: Request,
+        rows: Rows,
+        choices: list[Choice],
+        norms: NDArray[np.float32],
+        stale: NDArray[np.intp] | None,
+    ) -> None:
+        sequence = request.sequence
+        sequence.advance(rows.positions, norms)
+        if stale is not None:
+            trial.end(sequence, stale)
+        self._cache.publish(sequence)
+        if sequence.computed < len(sequence.tokens):  # any logits were a first pass's
+            return
+        if not sequence.answering:
+            self.prompt_read(request)
+        for choice in choices:
+            request.accept(choice)
+
+    def _decode(self, request: Request, draft: list[int], choices: list[Choice], norms: list[float]) -> None:
+        """Accept tokens for as long as the draft is right. Rejected rows stay past `computed`, to be written over."""
+        sequence, accepted = request.sequence, 0
+        for choice, norm in zip(choices, norms, strict=True):
+            sequence.advance_by_one(norm)
+            if sequence.computed % self._cache.store.chunk_size == 0:
+                self._cache.publish(sequence)
+            request.accept(choice)
+            if accepted == len(draft) or draft[accepted] != choice.token or request.finish_reason:
+                break
+            accepted += 1
+        if draft and self._speculator:
+            self._speculator.note(request, len(draft), accepted)
+
+    def _not_finite(self, request: Request, rows: Rows) -> Exception | None:
+        if rows.wants_logits > 1 and self._speculator:  # the draft may be to blame
+            self._speculator.give_up(request)
+            return None
+        hint = "; bfloat16 has a wider range" if self._spec.dtype == torch.float16 else ""
+        return FloatingPointError(f"the model produced NaN or infinity in {self._spec.dtype}{hint}")
+
+
+def _finite(norms: NDArray[np.float32], choices: list[Choice]) -> bool:
+    return not np.isnan(norms).any() and all(choice.token >= 0 for choice in choices)

@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvboost_triton import device as devices
+from kvboost_triton.draws import Draws, Edits, Rule
+from kvboost_triton.kernels.sampling import sample
+from kvboost_triton.reference import sampling as twin
+from tests import tape, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:divide by zero", "ignore:invalid value")
+filters = {
+    "temperature": st.sampled_from([0.3, 1.0, 2.0]),
+    "top_k": st.sampled_from([0, 0, 1, 5, 40, 100_000]),
+    "top_p": st.sampled_from([0.0, 0.3, 0.9, 1.0]),
+    "min_p": st.sampled_from([0.0, 0.0, 0.05, 1.0]),
+}
+rules = st.builds(
+    Rule,
+    key=st.integers(0, 2**64 - 1),
+    **filters | {"temperature": filters["temperature"] | st.sampled_from([0.0, 1e-60, 1e60])},
+    penalties=st.sampled_from([(1.0, 0.0, 0.0), (1.5, 0.3, -0.7), (1e-60, 0.0, 0.0)]),
+    edits=st.none(),
+    allowed=st.none(),
+)
+
+
+def drawn(side, logits, batch):
+    draws = Draws.build(batch, logits.shape[1], lambda array: devices.upload(array, tiny.DEVICE))
+    return side(logits.to(tiny.DEVICE), draws).tolist()
+
+
+def random_logits(rows, size, seed):
+    return 2 * torch.randn(rows, size, generator=torch.Generator().manual_seed(seed))
+
+
+def mask_of(allowed):
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(rules, min_size=1, max_size=3),
+    st.sampled_from([7, 260, 2049]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.integers(0, 999),
+)
+def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for row, rule in enumerate(batch):
+        tokens = rng.permutation(size)[: rng.integers(size)].astype(np.int32)
+        biases = rng.choice(np.float32([0, 0, 3, -np.inf]), len(tokens))
+        edits, allowed = (
+            Edits(tokens, rng.integers(-1, 4, len(tokens), np.int32), biases),
+            mask_of(rng.random(size) < 0.4),
+        )
+        batch[row] = rule._replace(
+            edits=edits if rng.integers(2) else None, allowed=allowed if rng.integers(2) else None
+        )
+    logits = random_logits(len(batch), size + 3, seed).to(dtype)[:, 3:]
+    assert drawn(sample, logits, batch) == drawn(twin.sample, logits, batch)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.4), (50, 0.5), (200, 0.8)])
+def test_the_last_token_that_a_filter_keeps_is_drawn_and_the_next_is_not(top_k, top_p):
+    """With keys whose noise favours each. A vocabulary this large has more tiles than tokens are kept."""
+    logits, rule = 2 * random_logits(1, 9000, 1), Rule(0, 1.0, top_k, top_p)
+    kept = int(twin.filtered(logits, Draws.build([rule], 9000)).isfinite().sum())
+    ranked = logits[0].argsort(descending=True)[: kept + 1]
+    keys = Draws.build([Rule(key) for key in range(3000)], 9000)
+    noisy = (logits + twin.noise(keys))[:, ranked].argmax(1)
+    favours = [int((noisy == rank).nonzero()[0]) for rank in (kept - 1, kept)]
+    last, other = drawn(sample, logits.expand(2, -1), [rule._replace(key=key) for key in favours])
+    assert last == ranked[kept - 1]
+    assert other in ranked[:kept]
+
+
+@given(
+    st.lists(
+        st.builds(Rule, **filters, key=st.just(0), penalties=st.just((1, 0, 0)), edits=st.none(), allowed=st.none()),
+        min_size=1,
+        max_size=4,
+    ),
+    st.integers(0, 1000),
+)
+def test_the_twin_keeps_what_transformers_keeps(batch, seed):
+    logits = random_logits(len(batch), 100, seed)
+    for rule, row, ours in zip(batch, logits, twin.filtered(logits, Draws.build(batch, 100)), strict=True):
+        theirs = transformers.TopKLogitsWarper(rule.top_k or 100)(None, row[None] / rule.temperature)
+        theirs = transformers.TopPLogitsWarper(rule.top_p)(None, theirs)
+        theirs = transformers.MinPLogitsWarper(rule.min_p)(None, theirs)[0]
+        theirs[theirs < theirs.max() - 40] = -torch.inf
+        assert torch.equal(ours.isfinite(), theirs.isfinite())
+        torch.testing.assert_close(ours.softmax(0), theirs.softmax(0))
+
+
+@pytest.mark.parametrize(("side", "count"), [(sample, 150), (twin.sample, 40_000)])
+def test_draws_follow_the_distribution(side, count):
+    """Also with keys that are merely consecutive. Min-p leaves out the last token but one."""
+    chances = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.01, 0.0])
+    tokens = drawn(side, 2 * chances.log().expand(count, -1), [Rule(key, 2.0, min_p=0.1) for key in range(count)])
+    counts, expected = torch.tensor(tokens).bincount(minlength=6), count * chances[:4]
+    assert counts[4:].sum() == 0
+    assert ((counts[:4] - expected) ** 2 / expected).sum() < 16.3  # chi-squared at p = 0.001
+
+
+def test_a_long_tail_of_rare_tokens_gets_its_share():
+    logits, count = torch.cat([torch.tensor([20_000.0]).log(), torch.zeros(20_000)]), 1000
+    tokens = np.array(drawn(twin.sample, logits.expand(count, -1), [Rule(key << 32, 1.0) for key in range(count)]))
+    assert abs((tokens > 0).sum() - count / 2) < 3.3 * (count / 4) ** 0.5  # p = 0.001
+    assert len(set(tokens)) > 0.45 * count
+
+
+@pytest.mark.parametrize("side", [sample, twin.sample])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
+    logits, rule = torch.zeros(5, 40), Rule(1, temperature, top_p=0.5)
+    logits[0, 3], logits[1, 39], logits[2], logits[4, 7] = torch.nan, torch.inf, -torch.inf, 90
+    batch = [
+        rule._replace(allowed=mask_of(np.arange(40) > 3)),
+        rule,
+        rule,
+        rule._replace(allowed=np.zeros(2, "i")),
+        rule,
+    ]
+    assert drawn(side, logits, batch) == [-1, -1, -1, -1, 7]
+
+
+def test_two_launches_whatever_the_rows_ask_for():
+    edits = Edits(np.int32([1]), np.int32([2]), np.float32([1]))
+    batch = [Rule(), Rule(1, 1.0, 5, 0.9, 0.1, (1.2, 1, 1), edits, mask_of(np.ones(64, bool))), Rule(2, 0.5, top_p=0.5)]
+    logits, draws = (
+        torch.randn(3, 64, device=tiny.DEVICE),
+        Draws.build(batch, 64, lambda array: devices.upload(array, tiny.DEVICE)),
+    )
+    with tape.Tape().recording() as recorded:
+        sample(logits, draws)
+    assert [title for title, *_ in recorded.entries if "fill_" not in title] == [
+        "_sample_scores(3, 1)",
+        "_sample_draw(3,)",
+    ]
+
+
+def test_what_does_not_fit_is_refused():
+    with pytest.raises(ValueError, match="has 2 words"):
+        Draws.build([Rule(allowed=np.zeros(1, "i"))], 40)
+    with pytest.raises(ValueError, match="1 contiguous rows of 40"):
+        sample(torch.zeros(2, 40), Draws.build([Rule()], 40))
