@@ -20,7 +20,7 @@ from kvboost_triton import ops
 
 BENCHMARKS = {
     "chat": "a chat with a moved document, through from_pretrained, checked against transformers",
-    "workloads": "six scenarios and mixed traffic, beside transformers, kvboost and vLLM",
+    "workloads": "six scenarios and mixed traffic, beside transformers, kvboost, llama.cpp and vLLM",
     "ttft": "first-token time and decode speed beside plain transformers",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
     "host": "the host's work for a first token and for a decode step",
@@ -36,7 +36,7 @@ BENCHMARKS = {
     "streaming": "a streamed 4-bit model within a budget of device memory",
     "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
     "sweep": "which of transformers' causal language models the engine gets right",
-    "tune": "search attention's tiles on a card",
+    "busy": "the share of a decode step for which the card is idle, and several adapters beside one",
 }
 SUITES = {
     "card": "the tests that matter on CUDA and then the benchmarks, in parts, with one report",

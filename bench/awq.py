@@ -8,9 +8,10 @@ import functools
 import torch
 
 from bench import models
-from bench.timing import Row, interleaved, kernel_ms
+from bench.timing import Row, interleaved
 from kvboost_triton import ops
-from kvboost_triton.w4 import Weights
+from kvboost_triton.quantised import Encoding
+from kvboost_triton.timing import kernel_ms
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,15 +28,12 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         config = models.config_of(shape)
         narrow, wide = config.hidden_size, config.intermediate_size
         for inputs, outputs in (narrow, narrow), (narrow, wide), (wide, narrow):
-            groups = inputs // (128 if inputs % 128 == 0 else 64)
-            with device:
-                codes = torch.randint(-(1 << 31), 1 << 31, (outputs, inputs // 8), dtype=torch.int32)
-                scales = (torch.rand(groups, outputs) / (8 * inputs**0.5)).to(dtype)
-                weights = Weights(codes, scales, torch.randint(16, scales.shape, dtype=torch.uint8))
-            plain = ops.load("torch").awq_dequantise(weights)
+            encoding = Encoding("int4", 128 if inputs % 128 == 0 else 64, "points")
+            weights = encoding.random((outputs, inputs), dtype, device)
+            plain = ops.load("torch").unpack_weights(weights)
             for count in arguments.rows:
                 x = torch.randn(count, inputs, dtype=dtype, device=device)
-                ours = functools.partial(chosen.awq_matmul, x, weights)
+                ours = functools.partial(chosen.quantised_matmul, x, weights)
                 peer = functools.partial(torch.mm, x, plain.T)
                 torch.testing.assert_close(ours(), peer(), atol=1e-2, rtol=1e-2)
                 timers = {

@@ -45,7 +45,9 @@ PARTS = {
     "doctor": Part("kvboost_triton doctor"),
     "chat": Part("bench chat", toy="--model toy --tokens 4"),
     "kernel-tests": Part("pytest tests/kernels"),
-    "step-tests": _engine_tests("backend graphs capture status fusion models flash awq sampling speculation"),
+    "step-tests": _engine_tests(
+        "backend graphs capture status fusion models flash awq sampling speculation overlap lora"
+    ),
     "family-tests": _engine_tests("families frames"),
     "cache-tests": _engine_tests(
         "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"
@@ -55,6 +57,7 @@ PARTS = {
     "families": Part("bench kernels --rounds 1", f"--shapes {' '.join(FAMILIES)}", "--shapes Gemma-4-31B --keys 64"),
     "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
     "host": Part("bench host", toy="--rounds 2 --cached 2000"),
+    "busy": Part("bench busy", toy="--model toy --tokens 3 --requests 8 --rounds 1"),
     "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot --clients 4 --tokens 2"),
     "tiers": Part("bench tiers", "--rounds 2", "--model toy --rounds 1 --files 30"),
     "streaming": Part("bench streaming", toy="--shape toy --budget 1 --context 64"),

@@ -117,7 +117,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         assert placed.plan
         for linear in placed.module.modules():
             if isinstance(linear, PackedLinear):
-                linear.multiply = ops.load("triton").awq_matmul
+                linear.multiply = ops.load("triton").quantised_matmul
         merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
         runner = bare_runner(placed, ops.load("triton"), placed.plan.pages)
         for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):

@@ -21,14 +21,17 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bench import models, plots
 from bench.family_kernels import FamilyCases, KernelCase, two_layers
-from bench.timing import Row, interleaved, kernel_ms
+from bench.timing import Row, interleaved
 from kvboost_triton import ops
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.device import upload
+from kvboost_triton.draws import Draws, Rule
+from kvboost_triton.lowrank import Factors
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reuse.trial import BUDGET
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import TOLERANCE
+from kvboost_triton.timing import kernel_ms
 
 PAGE = 16
 BACKENDS = {
@@ -126,6 +129,7 @@ class Cases:
         slots = torch.arange(rows, dtype=torch.int32, device=self.device)
         for name, arguments, moved in (
             ("rms_norm", (x, x[0], 1e-6), 2 * x.nbytes),
+            ("add_rms_norm", (x, x.clone(), x[0], 1e-6), 4 * x.nbytes),
             ("gated_activation", (gate, gate.clone()), 3 * gate.nbytes),
             ("rope_write", (q, *kv, *turns, *pool, slots), 2 * (q.nbytes + kv.nbytes)),
         ):
@@ -145,6 +149,33 @@ class Cases:
 
         ours, twin = (functools.partial(choose, side) for side in (self.ops, ops.load("torch")))
         return KernelCase(f"repair choice {tokens}", ours, {"PyTorch": twin}, mass.nbytes / 1e9, "GB/s")
+
+    def sampling(self, rows: int) -> KernelCase:
+        """Top-p, beside a sort, as transformers does it."""
+        logits = 4 * torch.randn(rows, self.config.vocab_size, dtype=self.dtype, device=self.device)
+        rules = [Rule(key, 0.8, top_p=0.9) for key in range(rows)]
+        draws = Draws.build(rules, logits.shape[1], functools.partial(upload, device=self.device))
+
+        def by_sorting() -> torch.Tensor:
+            ranked, tokens = (logits.float() / 0.8).softmax(-1).sort(descending=True)
+            kept = ranked.where(ranked.cumsum(-1) - ranked < 0.9, 0)
+            return tokens.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True))
+
+        ours = functools.partial(self.ops.sample, logits, draws)
+        return KernelCase(f"top-p of {rows} rows", ours, {"a sort": by_sorting}, logits.nbytes / 1e9, "GB/s")
+
+    def lora(self, rows: int, adapters: int) -> KernelCase:
+        """Adapters of rank 16, beside two batched products over each row's own factors."""
+        size = self.config.hidden_size
+        x, out = torch.randn(2, rows, size, dtype=self.dtype, device=self.device)
+        down, up = torch.randn(2, adapters, 16, size, dtype=self.dtype, device=self.device) / size
+        factors = Factors.stack(
+            [[(a.T, b)] for a, b in zip(down, up, strict=True)], [size], lambda one: one.to(x.device)
+        )
+        slots = torch.arange(rows, dtype=torch.int32, device=self.device) % adapters
+        peers = {"bmm": lambda: out[:, None].baddbmm_(x[:, None] @ down[slots].mT, up[slots])}
+        ours = functools.partial(self.ops.add_lora, out, x, slots, factors)
+        return KernelCase(f"{adapters} adapters, {rows} rows", ours, peers, 2 * down.nbytes / 1e9, "GB/s")
 
     def ceilings(self) -> dict[str, float]:
         size = 8192 if self.device.type == "cuda" else 1024
@@ -197,6 +228,8 @@ class Cases:
                 yield self.attention(sequences, rows, keys)
         yield from self.copies(min(max(lengths), 4096))
         yield self.choice(max(lengths))
+        yield self.sampling(min(32, max(lengths) // 16))
+        yield self.lora(32, 8)
         yield from self.fused(min(max(lengths), 4096))
 
 

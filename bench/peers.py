@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
 import importlib.util
+import json
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
-from bench import models
+from bench import llama_cpp, models
 from bench.inside import Inside
 
 OnToken = Callable[[int], object]
@@ -199,14 +202,55 @@ class Vllm(Peer):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
 
+class LlamaCpp(Peer):
+    """llama-server, on the same weights and the same token ids. Only a new process forgets all text."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, tokenizer)
+        self._folder, self._server = tempfile.TemporaryDirectory(), contextlib.ExitStack()
+        self._path, self._counts = Path(self._folder.name, "model.gguf"), list[int]()
+        llama_cpp.write_gguf(self._path, model, tokenizer)
+        self._start()
+
+    def generate(self, text: str, count: int, on_token: OnToken) -> None:
+        body = {"prompt": self.tokenizer.encode(text), "n_predict": count, "temperature": 0, "top_k": 1}
+        options = {"stream": True, "return_tokens": True, "cache_prompt": True, "ignore_eos": True}
+        with llama_cpp.post(f"{self._url}/completion", body | options) as lines:
+            for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data:")):
+                for token in () if event["stop"] else event["tokens"]:
+                    on_token(token)
+        self._counts.append(event["timings"]["prompt_n"] + event["timings"]["predicted_n"] - 1)
+
+    def computed(self) -> int:
+        return sum(self._counts)
+
+    def reset(self) -> None:
+        if self._counts:
+            self._server.close()
+            self._start()
+
+    def close(self) -> None:
+        with self._folder:
+            self._server.close()
+
+    def _start(self) -> None:
+        self._url = self._server.enter_context(llama_cpp.serving(self._path))
+        self.generate("Hi", 2, lambda token: None)
+        self._counts.clear()
+
+
+OTHER_PROGRAMS = "kvboost", "vllm", "llama.cpp"
 PEERS: dict[str, type[Peer]] = {
     "plain HF": Plain,
     "hand-kept cache": HandKept,
     "kvboost": OldPackage,
     "vllm": Vllm,
+    "llama.cpp": LlamaCpp,
     "kvboost-triton": Ours,
 }
 
 
 def installed() -> list[str]:
-    return [name for name in PEERS if name not in ("kvboost", "vllm") or importlib.util.find_spec(name)]
+    found = {name: bool(importlib.util.find_spec(name)) for name in ("kvboost", "vllm", "gguf")}
+    found["llama.cpp"] = found["gguf"] and bool(llama_cpp.PROGRAM)
+    return [name for name in PEERS if found.get(name, True)]

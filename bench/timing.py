@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import torch
-
-from kvboost_triton import device as devices
-
 Row: TypeAlias = dict[str, Any]
-GRAPH_MS, MOST_REPEATS = 20, 50  # of the work in one graph
 
 
 class Skipped(Exception):
@@ -27,32 +21,3 @@ def interleaved(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[s
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             measured[name].append(peers[name]())
     return {name: statistics.median(values[1:]) for name, values in measured.items()}
-
-
-def wall_ms(work: Callable[[], object], device: torch.device) -> float:
-    devices.synchronize(device)
-    start = time.perf_counter()
-    work()
-    devices.synchronize(device)
-    return 1000 * (time.perf_counter() - start)
-
-
-def kernel_ms(work: Callable[[], object], device: torch.device) -> float:
-    """The device's time for some work, from a cold L2 cache. On a card it is replayed as a graph, without Python."""
-    if not devices.has_graphs(device):
-        return wall_ms(work, device)
-    work()  # which may compile
-    repeats = max(1, min(MOST_REPEATS, int(GRAPH_MS / wall_ms(work, device))))
-    flush = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
-
-    def replay_ms(*steps: Callable[[], object]) -> float:
-        def repeated() -> None:
-            for step in steps * repeats:
-                step()
-
-        replay = devices.Recorder(device).capture(repeated)
-        return statistics.median(wall_ms(replay, device) for _ in range(5))
-
-    ms = (replay_ms(flush.zero_, work) - replay_ms(flush.zero_)) / repeats
-    devices.release_cached(device)  # the graphs' pools
-    return ms

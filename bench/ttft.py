@@ -16,9 +16,10 @@ import torch
 from transformers import DynamicCache
 
 from bench import models, plots
-from bench.timing import Row, interleaved, wall_ms
+from bench.timing import Row, interleaved
 from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
+from kvboost_triton.timing import wall_ms
 
 NEW_TOKENS = 16
 QUESTION_TOKENS, QUOTED_TOKENS = 20, 8

@@ -78,20 +78,25 @@ def _peak_gb(device: torch.device, unused: int) -> float | None:
 
 
 def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, list[list[int]]]:
-    def ask(prompt: str) -> tuple[float, list[int]]:
+    def ask(prompt: str) -> tuple[float, float, list[int]]:
         started, got = time.perf_counter(), list[tuple[float, int]]()
         peer.generate(prompt, count, lambda token: got.append((time.perf_counter(), token)))
-        return 1000 * (got[0][0] - started), [token for _, token in got]
+        return (
+            1000 * (got[0][0] - started),
+            1000 * (got[-1][0] - got[0][0]) / max(1, len(got) - 1),
+            [token for _, token in got],
+        )
 
     peer.reset()
     for document in workload.documents:
         peer.warm(document)
     started = time.perf_counter()
     with ThreadPoolExecutor(workload.clients) as clients:
-        waits, answers = zip(*clients.map(ask, workload.prompts), strict=True)
+        waits, gaps, answers = zip(*clients.map(ask, workload.prompts), strict=True)
     row = {
         "median first token, ms": float(np.median(waits)),
         "p95, ms": float(np.percentile(waits, 95)),
+        "each next token, ms": float(np.median(gaps)),
         "tokens/s": sum(map(len, answers)) / (time.perf_counter() - started),
         "tokens computed": peer.computed(),
     }
@@ -122,12 +127,14 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                     # The old package stops at the tokenizer's EOS, whatever the model's settings are.
                     pairs = zip(answers, expected.setdefault(workload.name, answers), strict=True)
                     same = sum(ours == theirs[: len(ours)] for ours, theirs in pairs)
-                    row["peak GB"] = None if peer_name == "vllm" else _peak_gb(device, peer.unused_bytes())
+                    row["peak GB"] = (
+                        None if peer_name in ("vllm", "llama.cpp") else _peak_gb(device, peer.unused_bytes())
+                    )
                     rows.append(
                         {"workload": workload.name, "peer": peer_name, **row, "as HF": f"{same}/{len(answers)}"}
                     )
         except Exception as error:  # another package's failure must not cost the rest of the run
-            if peer_name not in ("kvboost", "vllm"):
+            if peer_name not in peers.OTHER_PROGRAMS:
                 raise
             failures.append(f"; {peer_name} failed: {error!r}")
     order = [workload.name for workload in workloads]

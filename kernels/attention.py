@@ -26,7 +26,15 @@ from torch import Tensor
 from kvboost_triton.batch import PagedBatch, Segment, check_options, check_shapes
 from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
-from kvboost_triton.kernels.tiles import DECODE_ROWS, attention_tiles, current_card, padded, turned_width
+from kvboost_triton.kernels.tiles import (
+    DECODE_ROWS,
+    attention_name,
+    attention_tiles,
+    current_card,
+    padded,
+    tuned,
+    turned_width,
+)
 
 # The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
 FLOOR = tl.constexpr(-1e30)
@@ -286,6 +294,8 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, segments: tuple[S
     for number, segment in enumerate(segments):
         decode = segment.short and group <= DECODE_ROWS
         tile = tiles.decode if decode else tiles.prefill
+        if q.dtype != torch.float32:
+            tile = tuned(attention_name(head_size, bool(latent), decode), tile)
         full = -(-segment.rows * group // tile.rows)
         is_plain = decode and segment.exact and segment.rows == segment.sequences
         programs = segment.sequences if is_plain else full + segment.sequences

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.launch import needs_card
-from kvboost_triton.kernels.tiles import experts_tile
+from kvboost_triton.kernels.tiles import experts_name, experts_tile, tuned
 from kvboost_triton.moe import Activation, Experts
 
 SORT_BLOCK, SUM_BLOCK = 512, 1024
@@ -203,6 +203,8 @@ def mix_experts(
 
     def product(source: Tensor, weights: Tensor, bias: Tensor | None, size: int, how: Activation | None) -> Tensor:
         result, tile = x.new_empty((pairs, size)), experts_tile(rows, weights.shape[2], x.dtype)
+        if x.dtype != torch.float32:
+            tile = tuned(experts_name(None, rows), tile)
         tiles = min(pairs, count + (pairs - min(pairs, count)) // tile.rows)  # each expert's first may have one pair
         _experts_product[-(-weights.shape[1] // tile.outputs), tiles](
             source,

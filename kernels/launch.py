@@ -49,7 +49,7 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(plan)
     def remembered(*args: Any) -> T:
         forms = [
-            (arg.shape, arg.stride(), arg.dtype, arg.is_cuda, arg.data_ptr() & 15) if isinstance(arg, Tensor) else arg
+            (arg.shape, arg.stride(), arg.dtype, arg.data_ptr() & 15) if isinstance(arg, Tensor) else arg
             for arg in args
         ]
         if (found := PLANS.get(key := (plan, current_device(), *forms))) is None:

@@ -1,12 +1,16 @@
-"""Which card the kernels launch on, and the static table of tiles for it."""
+"""Which card the kernels launch on, and the tiles for it: a static table, unless some have been tuned."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
+
+from kvboost_triton.quantised import Encoding
+
+T = TypeVar("T")
 
 
 class Card(NamedTuple):
@@ -31,6 +35,8 @@ A100 = Card(80, 108)
 MAX_HEAD_SIZE = 512
 DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
 PLANS: dict[tuple[Any, ...], Any] = {}  # launches that have been worked out, with the tiles of their time
+TUNED: dict[int | None, dict[str, Any]] = {}  # by card, then by the names below
+PRODUCT_ROWS = 1, 16, 64, 128, 256, 512  # the quantised product has a tile for each of these limits
 
 
 def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int, int]) -> Tiles:
@@ -99,6 +105,22 @@ def _card(index: int) -> Card:
     return Card(driver.get_current_target().arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
 
 
+def tuned(name: str, static: T) -> T:
+    return TUNED.get(current_device(), {}).get(name, static) if TUNED else static
+
+
+def attention_name(head_size: int, is_latent: bool, decode: bool) -> str:
+    return f"attention, {'a latent' if is_latent else 'heads'} of {head_size}, {'decode' if decode else 'prefill'}"
+
+
+def product_name(encoding: Encoding, rows: int) -> str:
+    return f"product, {encoding}, up to {next((most for most in PRODUCT_ROWS if rows <= most), 'any')} rows"
+
+
+def experts_name(encoding: Encoding | None, rows: int) -> str:
+    return f"experts, {encoding or '16 bits'}, {'up to' if rows <= 16 else 'over'} 16 rows"
+
+
 def padded(head_size: int) -> int:
     """The width of a tile that holds a head."""
     return max(16, 1 << (head_size - 1).bit_length())
@@ -131,15 +153,16 @@ _SPLIT_K = MatmulTile(16, 64, 256, 4, 3)
 _TILED = MatmulTile(64, 64, 128, 4, 3)
 
 
-def matmul_tile(arch: int, rows: int) -> MatmulTile | None:
-    """The form of the W4A16 product; None where dequantising once and calling cuBLAS should be faster."""
+def matmul_tile(arch: int, rows: int, encoding: Encoding) -> MatmulTile | None:
+    """The form of the quantised product; None where unpacking once and calling cuBLAS should be faster."""
     # Such a card has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
     datacentre = _SAME_AS.get(arch, arch) in _DATACENTRE
     if rows == 1 and not datacentre:
         return _GEMV
-    if rows <= 16:
-        # Left to itself, sm_120's assembler would rather spill two registers than pass 128.
-        return _SPLIT_K._replace(registers=168) if arch >= 120 else _SPLIT_K
+    if rows <= 16:  # a wider tile shuffles the rows of x half as often, but has to fit beside its decoded weights
+        is_wide = encoding.bits == 4 and (encoding.group or 128) % 128 == 0 and arch in (80, 86, 89)
+        tile = _SPLIT_K._replace(outputs=128) if is_wide else _SPLIT_K
+        return tile._replace(registers=168) if arch >= 120 else tile  # its assembler would rather spill than pass 128
     return _TILED if rows <= (128 if datacentre else 256) else None
 
 

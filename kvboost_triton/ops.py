@@ -20,6 +20,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.moe import Activation
+from kvboost_triton.quantised import Encoding
 
 _HOMES = {
     "paged_attention": "attention",
@@ -35,12 +36,20 @@ _HOMES = {
     "choose_repair": "choice",
     "quantise": "kivi",
     "dequantise": "kivi",
-    "awq_matmul": "awq",
-    "awq_dequantise": "awq",
+    "quantised_matmul": "matmul",
+    "unpack_weights": "matmul",
     "mix_experts": "experts",
     "add_lora": "lora",
     "sample": "sampling",
 }
+
+
+class LinearShape(NamedTuple):
+    """All that the compiled product of a quantised layer depends on."""
+
+    inputs: int
+    encoding: Encoding
+    biased: bool = False
 
 
 class ExpertsShape(NamedTuple):
@@ -67,7 +76,7 @@ class Shape(NamedTuple):
     softcap: float | None = None
     half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
     bits: int = 16  # of what leaves the pool
-    linears: tuple[tuple[int, int, bool], ...] = ()  # of each kind of 4-bit layer: inputs, groups, and whether biased
+    linears: tuple[LinearShape, ...] = ()
     sinks: bool = False
     chunked: bool = False
     latent: int = 0
@@ -92,8 +101,8 @@ class Ops:
     choose_repair: Callable[..., Tensor]
     quantise: Callable[..., None]
     dequantise: Callable[..., None]
-    awq_matmul: Callable[..., Tensor]
-    awq_dequantise: Callable[..., Tensor]
+    quantised_matmul: Callable[..., Tensor]
+    unpack_weights: Callable[..., Tensor]
     mix_experts: Callable[..., Tensor]
     add_lora: Callable[..., None]
     sample: Callable[..., Tensor]

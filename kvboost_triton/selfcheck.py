@@ -22,7 +22,6 @@ from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies, HeadNorms
-from kvboost_triton.w4 import Weights
 
 # The largest error allowed on values of about unit size: a few roundings in that type.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -37,6 +36,17 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def _fault(device: torch.device, shape: Shape) -> str | None:
+    from kvboost_triton.kernels import tuned
+
+    tuned.load(device)
+    if (cause := _difference(device, shape)) and tuned.source(device):
+        tuned.give_up(device, cause)
+        _fault.cache_clear()  # other shapes have not compiled the static tiles yet
+        return _difference(device, shape)
+    return cause
+
+
+def _difference(device: torch.device, shape: Shape) -> str | None:
     try:
         failed = [outcome for outcome in run(ops.load("triton"), ops.load("twins"), device, shape) if not outcome.ok]
     except torch.OutOfMemoryError:
@@ -164,17 +174,15 @@ def _pairs(
         yield "quantise", 2 * tolerance + half_a_step, theirs, pool
         yield "dequantise", 2 * tolerance, ours, theirs
 
-    for inputs, groups, biased in shape.linears:
-        codes = upload(rng.integers(-(1 << 31), 1 << 31, (64, inputs // 8), dtype=np.int32))
-        scales = upload(rng.uniform(0.5, 1, (groups, 64)).astype(np.float32) / (8 * inputs**0.5)).to(shape.dtype)
-        weights = Weights(codes, scales, upload(rng.integers(16, size=(groups, 64), dtype=np.uint8)))
-        x = upload(rng.standard_normal((300, inputs), dtype=np.float32)).to(shape.dtype)
-        bias = scales[0] * inputs**0.5 if biased else None
-        truth = x.cpu().double() @ reference.awq_dequantise(weights).cpu().double().T
+    for inputs, encoding, biased in shape.linears:
+        weights = encoding.random((64, inputs), shape.dtype, device)
+        counts = 1, 16, 17, 65, 129, 257, 513  # a number of rows for each tile
+        x = upload(rng.standard_normal((counts[-1], inputs), dtype=np.float32)).to(shape.dtype)
+        bias = x[0, :1].repeat(64) / 4 if biased else None
+        truth = x.cpu().double() @ reference.unpack_weights(weights).cpu().double().T
         truth += 0 if bias is None else bias.cpu().double()
-        counts = 1, 16, 17, 300  # a number of rows for each form
-        products = [kernels.awq_matmul(x[:rows], weights, bias) for rows in counts]
-        yield "4-bit product", 2 * tolerance, torch.cat(products), torch.cat([truth[:rows] for rows in counts])
+        products = [kernels.quantised_matmul(x[:rows], weights, bias) for rows in counts]
+        yield f"{encoding.layout} product", 2 * tolerance, torch.cat(products), torch.cat([truth[:n] for n in counts])
 
     for experts in shape.experts:
         yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)

@@ -51,7 +51,7 @@ def twins_on_an_old_card(monkeypatch):
 @pytest.fixture(autouse=True)
 def checked_kernels(request, monkeypatch):
     """In the interpreter an engine's check of its kernels is slow, so only the tests of that check make it."""
-    if ops.interpreting() and request.path.name not in ("test_backend.py", "test_commands.py", "test_status.py"):
+    if ops.interpreting() and request.path.stem[5:] not in ("backend", "commands", "status", "tune"):
         monkeypatch.setattr(selfcheck, "_fault", lambda device, shape: None)
 
 
@@ -60,6 +60,7 @@ def fresh_plans():
     """A launch that an earlier test has planned would not see this one's patches."""
     if tiles := sys.modules.get("kvboost_triton.kernels.tiles"):
         tiles.PLANS.clear()
+        tiles.TUNED.clear()
 
 
 @pytest.fixture

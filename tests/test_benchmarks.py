@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from bench import __main__ as bench
-from bench import card, kernels, models, timing
+from bench import busy, card, kernels, models
 from bench.family_kernels import FamilyCases
 from bench.inside import Inside
 from bench.remote import PROGRAM
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton import ops, timing
 from tests import families, tiny
 
 CPU = torch.device("cpu")
@@ -64,6 +64,12 @@ def check_host(rows):
     ms = [row["ms"] for row in rows]
     assert len(ms) == 5
     assert 0 < ms[-2] < ms[-1]  # a part of each step, and the whole of it
+
+
+def check_busy(rows):
+    found = values(rows)
+    assert found["8 adapters over one"] == pytest.approx(found["tokens/s, 8 adapters"] / found["tokens/s, one adapter"])
+    assert busy.idle_share([(8, 10), (0, 4), (1, 2), (3, 6)]) == 0.2
 
 
 def check_workloads(rows):
@@ -168,7 +174,7 @@ def test_every_timed_kernel_can_be_captured(with_graphs):
     cases = list(kernels.Cases(ops.load("triton"), models.config_of("toy"), tiny.DEVICE).all([32]))
     for case in cases:
         devices.Recorder(tiny.DEVICE).capture(case.ours)
-    assert len(cases) == 17
+    assert len(cases) == 20
 
 
 @pytest.mark.parametrize(("kind", "form"), [("gpt_oss", "heads of 16"), ("glm4_moe_lite", "latent of 24")])
@@ -184,7 +190,7 @@ def test_a_familys_kernels_are_timed_beside_peers(kind, form):
     )
 
 
-@pytest.mark.parametrize("name", ["kernels", "awq", "tune"])
+@pytest.mark.parametrize("name", ["kernels", "awq"])
 def test_on_a_t4_what_needs_the_kernels_is_skipped(name, monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "resolve", lambda name: torch.device("cuda:0"))
     monkeypatch.setattr(devices, "capability", lambda device: 75)
@@ -230,22 +236,3 @@ def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_pa
 def test_cards_parts_name_tests_that_exist():
     paths = [word for part in card.PARTS.values() for word in part.command.split() if word.startswith("tests/")]
     assert [path for path in paths if not (Path(__file__).parents[1] / path).exists()] == [] != paths
-
-
-@tiny.needs_kernels
-def test_tuning_finds_the_cheapest_tile_and_rejects_a_wrong_one():
-    from bench import tune
-    from kvboost_triton.kernels import attention, tiles
-
-    start = tiles.attention_tiles(86, 64, torch.float16)
-    best, _ = tune.search(
-        start.prefill, "prefill", lambda tile: 9 + abs(tile.keys - 16) + abs(tile.rows - 64) + tile.warps
-    )
-    assert best == start.prefill._replace(rows=64, keys=16, edge_keys=16, warps=4)
-    case = kernels.Cases(ops.load("triton"), models.config_of("SmolLM2-135M"), tiny.DEVICE).attention(1, 16, 64)
-    other = start._replace(prefill=best)
-    assert tune.time_tiles(other, [case], lambda work: 2.0) == pytest.approx(2)
-    broken = case._replace(
-        ours=lambda: [case.ours()[0] + (1 if attention.attention_tiles(86, 64, torch.half) == other else 0)]
-    )
-    assert tune.time_tiles(other, [broken], lambda work: 2.0) == math.inf

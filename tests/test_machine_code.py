@@ -51,14 +51,18 @@ def compiled(arch, part):
 
 def test_4_bit_products(arch):
     for model, found in compiled(arch, "awq").items():
-        assert {kernel["name"] for kernel in found["kernels"]} == {"_awq_matmul", "_awq_reduce", "_awq_dequantise"}
+        assert {kernel["name"] for kernel in found["kernels"]} == {
+            "_quantised_matmul",
+            "_add_splits",
+            "_unpack_weights",
+        }
         gemv = set() if arch in (80, 90, 100) else {1}  # which skips the tensor cores
         assert {kernel["rows"] for kernel in found["kernels"]} == {None, 16, 64} | gemv
         for kernel in found["kernels"]:
             assert kernel["narrow_codes"] == 0, f"{model}: {kernel}"
             assert (kernel["products"] > 0) == (kernel["rows"] in (16, 64))
             if (arch, kernel["rows"]) == (86, 16):
-                assert kernel["per_product"] <= 20, f"{model}: {kernel}"
+                assert kernel["per_product"] <= 14, f"{model}: {kernel}"
 
 
 def test_attention_and_the_cache(arch):

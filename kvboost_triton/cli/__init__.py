@@ -148,6 +148,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--model", help="instead, show how this model would run and be laid out, from its config alone")
     doctor.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
     doctor.add_argument("--num-blocks", type=int, metavar="X", help="pages of 16 tokens in the plan's pool")
+
+    tune = commands.add_parser("tune", help="time the kernels' tiles on this card, and store the fastest")
+    tune.add_argument("model", nargs="?", metavar="MODEL", help="tune for its shapes (default: the usual ones)")
+    tune.add_argument("--device", help="the card to tune (default: the first)")
+    tune.add_argument("--minutes", type=float, default=4.5, metavar="X", help="to take in all (%(default)s)")
     return parser
 
 

@@ -14,6 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.cli import version
 from kvboost_triton.moe import Activation
+from kvboost_triton.quantised import Encoding
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -50,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
     experts = (ops.ExpertsShape(4, 2, 128, 64, Activation()),)
-    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=((1024, 8, True),), experts=experts)
+    linears = (ops.LinearShape(1024, Encoding("int4", 128, "points"), biased=True),)
+    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=linears, experts=experts, vocabulary=5000)
     name = str(dtype).removeprefix("torch.")
     try:
         outcomes = selfcheck.run(ops.load("triton"), ops.load("twins"), device, shape)

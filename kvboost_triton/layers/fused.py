@@ -75,8 +75,15 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def call_directly(module: nn.Module) -> None:
     """Make a module's call its forward, which saves host time. It then ignores hooks, and so must have none."""
-    if not _has_hooks(module) and "forward" not in vars(module):
+    if not _has_hooks(module):
         change_forward(module, type(module).forward, "__call__")
+
+
+def call_linear(module: Any, x: Tensor) -> Tensor:
+    """An nn.Linear's `__call__`, with fewer lookups."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return module._call_impl(x)
+    return nn.functional.linear(x, module._parameters["weight"], module._parameters.get("bias"))
 
 
 def call_for_addend(module: Any, *args: Any, **kwargs: Any) -> Any:

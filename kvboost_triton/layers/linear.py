@@ -1,4 +1,4 @@
-"""Linear layers: with 4-bit weights, merged with their siblings, or in a faster form for a CPU."""
+"""Linear layers: with quantised weights, merged with their siblings, or in a faster form for a CPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvboost_triton import ops, w4
+from kvboost_triton import ops
 from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.quantised import Encoding, Quantised
 
 FEW_ROWS = 128
 
@@ -19,23 +20,25 @@ class PackedLinear(nn.Module):
 
     codes: Tensor
     scales: Tensor
-    zeros: Tensor
+    zeros: Tensor | None
+    high: Tensor | None
     bias: Tensor | None
 
-    def __init__(self, inputs: int, outputs: int, groups: int, biased: bool, dtype: torch.dtype) -> None:
+    def __init__(self, inputs: int, outputs: int, encoding: Encoding, biased: bool, dtype: torch.dtype) -> None:
         super().__init__()
-        self.in_features, self.out_features = inputs, outputs
-        self.multiply = ops.load("torch").awq_matmul
-        with torch.device("meta"):
-            self.register_buffer("codes", torch.empty(outputs, inputs // 8, dtype=torch.int32))
-            self.register_buffer("scales", torch.empty(groups, outputs, dtype=dtype))
-            self.register_buffer("zeros", torch.empty(groups, outputs, dtype=torch.uint8))
-            self.register_buffer("bias", torch.empty(outputs, dtype=dtype) if biased else None)
+        self.in_features, self.out_features, self.layout = inputs, outputs, encoding.layout
+        self.multiply = ops.load("torch").quantised_matmul
+        for name, tensor in zip(Quantised._fields[1:], encoding.empty((outputs, inputs), dtype).tensors, strict=True):
+            self.register_buffer(name, tensor)
+        self.register_buffer("bias", torch.empty(outputs, dtype=dtype, device="meta") if biased else None)
+
+    @property
+    def weights(self) -> Quantised:
+        parts: Any = self._buffers
+        return Quantised(self.layout, parts["codes"], parts["scales"], parts["zeros"], parts["high"])
 
     def forward(self, x: Tensor) -> Tensor:
-        product = self.multiply(
-            x.reshape(-1, self.in_features), w4.Weights(self.codes, self.scales, self.zeros), self.bias
-        )
+        product = self.multiply(x.reshape(-1, self.in_features), self.weights, self._buffers["bias"])
         return product.view(*x.shape[:-1], self.out_features)
 
 

@@ -16,6 +16,7 @@ from kvboost_triton.loading import towers
 from kvboost_triton.loading.awq_formats import Scheme, repack
 from kvboost_triton.loading.files import open_safetensors, weight_files
 from kvboost_triton.loading.memory_plan import is_tied
+from kvboost_triton.quantised import Encoding
 
 _PIECE = 32 << 20
 _IGNORED = re.compile(r"\.(weight_shape|rotary_emb\.inv_freq)$")
@@ -59,7 +60,7 @@ def pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
             re.match(pattern[3:], name) if pattern.startswith("re:") else pattern in name for pattern in scheme.skipped
         )
         if linear is not model.get_output_embeddings() and not skipped:
-            size = linear.in_features, linear.out_features, scheme.groups(linear.in_features)
+            size = linear.in_features, linear.out_features, Encoding("int4", scheme.group, "points")
             model.set_submodule(name, PackedLinear(*size, linear.bias is not None, model.dtype))
 
 
@@ -117,7 +118,13 @@ class Checkpoint:
         for key, shape in zip(keys, scheme.shapes(inputs, outputs, groups), strict=True):
             if key in self._entries or not (key == keys[2] and scheme.symmetric):
                 self._expect(key, shape, padded=scheme.layout == "gemv" and key != keys[0], words=key != keys[1])
-        return PackedLinear(inputs, outputs, groups, f"{name}.bias" in self._entries or linear.bias is not None, dtype)
+        return PackedLinear(
+            inputs,
+            outputs,
+            Encoding("int4", inputs // groups, "points"),
+            f"{name}.bias" in self._entries or linear.bias is not None,
+            dtype,
+        )
 
     def _tie(self, model: PreTrainedModel) -> None:
         """Find a tied weight under the embedding's name, the head's, or both. If the two differ, untie them."""

@@ -160,6 +160,19 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, with_norms: bool) -> int:
     return len(deferred)
 
 
+def _shorten_calls(model: nn.Module) -> None:
+    """Take PyTorch's dispatch out of the calls that an eager step makes in every layer."""
+    modules: list[Any] = list(model.modules())
+    for module in [*modules, *{module.merged[0] for module in modules if hasattr(module, "merged")}]:
+        vars(module).update(module._modules)  # or each would be found only after a failed lookup
+        if hasattr(module, "next_norm") or "forward" in vars(module):
+            continue
+        if type(module) is nn.Linear:
+            change_forward(module, fused.call_linear, "__call__")
+        elif hasattr(module, "merged") or type(module).forward.__module__ == fused.__name__:
+            fused.call_directly(module)
+
+
 def install(model: PackedModel, spec: ModelSpec, ops: Ops, streams: bool = False) -> Status:
     """Fuse the norms, activations, RoPEs and residual sums that pass their trials."""
     counts, causes = _fuse_modules(model, spec, ops)
@@ -167,9 +180,7 @@ def install(model: PackedModel, spec: ModelSpec, ops: Ops, streams: bool = False
     if not ropes and rope.has_rope(model.module):
         causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
     sums = 0 if streams else residuals.fuse(model, ops)  # the next layer's norm would not be on the device yet
-    for module in () if streams else model.module.modules():
-        is_ours = hasattr(module, "merged") or type(module).forward.__module__ == fused.__name__
-        if is_ours and not hasattr(module, "next_norm"):
-            fused.call_directly(module)
+    if not streams:
+        _shorten_calls(model.module)
     state = f"{counts['norms']} norms, {counts['activations']} activations, {ropes} RoPEs, {sums} sums"
     return Status("fused modules", state, "; ".join(causes))

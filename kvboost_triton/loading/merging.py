@@ -12,19 +12,24 @@ from kvboost_triton import device as devices
 from kvboost_triton.layers.fused import change_forward
 from kvboost_triton.layers.linear import PackedLinear, share_of_merged, weights_first
 from kvboost_triton.loading.status import Status
+from kvboost_triton.quantised import Encoding
 
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-_OUTPUT_AXES = {"weight": 0, "bias": 0, "codes": 0, "scales": 1, "zeros": 1}
+_OUTPUT_AXES = {"weight": 0, "bias": 0, "codes": 0, "scales": 1, "zeros": 1, "high": 0}
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
 
 
+def _encoding(linear: nn.Module) -> Encoding | None:
+    return linear.weights.encoding if isinstance(linear, PackedLinear) else None
+
+
 def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
     """Make each sibling's tensors views of one whole, which takes no more memory. Returns why not, if it cannot."""
     first, tensors = siblings[0], list(map(_tensors, siblings))
-    forms = {(type(part), part.in_features, len(getattr(part, "scales", ())), *_tensors(part)) for part in siblings}
+    forms = {(type(part), part.in_features, _encoding(part), *_tensors(part)) for part in siblings}
     if len(forms) > 1 or type(first) not in (nn.Linear, PackedLinear) or tensors[0].keys() - _OUTPUT_AXES:
         return "the projections are not linear layers of one form"
     if any(tensor in shared for parts in tensors for tensor in parts.values()):
@@ -35,10 +40,13 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
         return "there was no memory to merge them in"
     sizes, whole = [sibling.out_features for sibling in siblings], nn.Module.__new__(type(first))
     nn.Module.__init__(whole)
-    whole.in_features, whole.out_features, whole.bias = first.in_features, sum(sizes), None
-    whole.multiply = getattr(first, "multiply", None)
+    whole.in_features, whole.out_features = first.in_features, sum(sizes)
+    whole._parameters.update(first._parameters)
+    whole._buffers.update(first._buffers)
+    vars(whole).update({name: getattr(first, name, None) for name in ("multiply", "layout")})
     for name, tensor in joined.items():
-        setattr(whole, name, tensor)
+        table: Any = whole._buffers if name in whole._buffers else whole._parameters
+        table[name] = tensor
         for parts, view in zip(tensors, tensor.split(sizes, _OUTPUT_AXES[name]), strict=True):
             parts[name].data = view  # in place, so that the model that was loaded lets go of the old memory too
     for index, sibling in enumerate(siblings):

@@ -85,7 +85,7 @@ def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
     module, device, plan, shared = placed
     for linear in module.modules():
         if isinstance(linear, PackedLinear):
-            linear.multiply = ops.awq_matmul
+            linear.multiply = ops.quantised_matmul
     experts.use(module, ops.mix_experts)
     merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
     if device.type == "cpu" and module.dtype == torch.float32:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Status(NamedTuple):
 def of_kernels(options: EngineOptions, device: torch.device, shapes: Iterable[Shape]) -> Status:
     cause = selfcheck.why_not_kernels(options.backend, device, shapes)
     state = "plain PyTorch" if cause else "Triton, in its interpreter" if ops.interpreting() else "Triton"
+    if not cause and (path := importlib.import_module("kvboost_triton.kernels.tuned").source(device)):
+        state += f", with the tiles in {path}"
     return Status("kernels", state, cause, options.backend == "torch" or device.type != "cuda")
 
 

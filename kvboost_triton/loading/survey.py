@@ -22,7 +22,7 @@ from kvboost_triton.model import forward
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.model.step import Rows
 from kvboost_triton.moe import Experts
-from kvboost_triton.ops import ExpertsShape, Shape
+from kvboost_triton.ops import ExpertsShape, LinearShape, Shape
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reference.gather import rotate
 from kvboost_triton.rotation import Frequencies
@@ -109,7 +109,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptions) -> list[Shape]:
     """The shapes for which the model will launch the kernels."""
     packed = [linear for linear in module.modules() if isinstance(linear, PackedLinear)]
-    linears = tuple(sorted({(linear.in_features, len(linear.scales), linear.bias is not None) for linear in packed}))
+    linears = tuple({LinearShape(one.in_features, one.weights.encoding, one.bias is not None): None for one in packed})
     first, *others = {
         Shape(
             spec.dtype,

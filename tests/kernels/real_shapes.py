@@ -32,6 +32,7 @@ from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.moe import Experts
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel, Record
+from kvboost_triton.quantised import Encoding
 from kvboost_triton.reuse.trial import BUDGET
 from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
@@ -128,18 +129,19 @@ def products(name, dtype):
     config = config_of(name)
     narrow, wide = config.hidden_size, config.intermediate_size
     layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
-    kinds = tuple((inputs, inputs // 128, biased) for inputs, _, biased in layers)
+    encoding = Encoding("int4", 128, "points")
+    kinds = tuple(ops.LinearShape(inputs, encoding, biased) for inputs, _, biased in layers)
     with machine_code.compiling() as at_start:
         selfcheck.run(
-            dataclasses.replace(ops.load("torch"), awq_matmul=ops.load("triton").awq_matmul),
+            dataclasses.replace(ops.load("torch"), quantised_matmul=ops.load("triton").quantised_matmul),
             ops.load("torch"),
             torch.device("cpu"),
             ops.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
         )
     with machine_code.compiling() as in_service, torch.device("meta"):
         for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
-            linear = PackedLinear(inputs, outputs, inputs // 128, biased, dtype)
-            linear.multiply = ops.load("triton").awq_matmul
+            linear = PackedLinear(inputs, outputs, encoding, biased, dtype)
+            linear.multiply = ops.load("triton").quantised_matmul
             linear(torch.empty(1, rows, inputs, dtype=dtype))
     return summary(at_start, in_service)
 

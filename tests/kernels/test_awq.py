@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from kvboost_triton import ops, w4
 from kvboost_triton.kernels import awq as kernels
-from kvboost_triton.kernels import tiles
+from kvboost_triton.kernels import matmul, tiles
 from kvboost_triton.reference import awq as reference
+from kvboost_triton.reference import matmul as plain_matmul
 from tests.kernels import cases
 
 shapes = st.sampled_from([(32, 32), (96, 32), (576, 64), (256, 128), (1024, 128), (1536, 32), (192, 192), (1024, 1024)])
@@ -29,7 +30,7 @@ def weights_of(inputs, group, outputs, dtype, seed=0):
 
 @pytest.fixture(params=[86, 90])
 def card(request, monkeypatch):
-    monkeypatch.setattr(kernels, "current_card", lambda: tiles.Card(request.param, 8))
+    monkeypatch.setattr(matmul, "current_card", lambda: tiles.Card(request.param, 8))
 
 
 def test_the_order_of_the_nibbles():
@@ -74,15 +75,15 @@ def test_a_split_product_is_deterministic_and_large_bf16_stays_finite(rows, card
 def test_the_unpacked_weights_never_pass_the_scratch(monkeypatch):
     weights, plain = weights_of(64, 32, 400, torch.float32)
     x, bias, sizes = cases.random((3, 64), torch.float32, 1), cases.random((400,), torch.float32, 2), []
-    for module in kernels, reference:
+    for module, wrapper in (matmul, kernels), (plain_matmul, reference):
 
-        def noting(part, dequantise=module.awq_dequantise):
+        def noting(part, dequantise=module.unpack_weights):
             sizes.append(len(part.codes))
             return dequantise(part)
 
         monkeypatch.setattr(module, "SCRATCH_WEIGHTS", 128 * 64)
-        monkeypatch.setattr(module, "awq_dequantise", noting)
-        torch.testing.assert_close(module.awq_matmul(x, weights, bias).cpu(), x.cpu() @ plain.T + bias.cpu())
+        monkeypatch.setattr(module, "unpack_weights", noting)
+        torch.testing.assert_close(wrapper.awq_matmul(x, weights, bias).cpu(), x.cpu() @ plain.T + bias.cpu())
     assert sizes == [128, 128, 128, 16] * 2
 
 

@@ -1,0 +1,174 @@
+"""Decodes a tile of quantised weights in registers, for the product kernel and the experts'. See `quantised.py`.
+
+Two codes that lie 16 bits apart become the bits of two 16-bit floats by one mask, and are scaled as a pair. The pairs
+are handled in PTX, since the assembler would pair single floats the wrong way round, and swap them before and after.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kvboost_triton.quantised import Quantised
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no PTX
+
+
+@triton.jit
+def _halves(pairs: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(half, bitcast=True)
+
+
+@triton.jit
+def _twice(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """a * b + c, on pairs."""
+    if INTERPRETED:
+        a, b, c = _halves(a, half).to(tl.float32), _halves(b, half).to(tl.float32), _halves(c, half).to(tl.float32)
+        low, high = tl.split((a * b + c).to(half).to(tl.uint16, bitcast=True).to(tl.int32))
+        return low | high << 16
+    else:
+        CODE: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if half == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _mask_into(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
+    """words & MASK | others, which the assembler would make two instructions of."""
+    if INTERPRETED:
+        return words & MASK | others
+    else:
+        operands = [words, tl.full(words.shape, MASK, tl.int32), others]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def _load_words(
+    words: tl.tensor, output: tl.tensor, block: tl.tensor, BITS: tl.constexpr, SIZE: tl.constexpr, INPUTS: tl.constexpr
+) -> tl.tensor:
+    at = (block * (INPUTS * BITS // 32) + tl.arange(0, INPUTS * BITS // 32))[None, :]
+    words += output[:, None] * (SIZE * BITS // 32) + at  # `Quantised.check` keeps this within 32 bits
+    return tl.load(words, mask=at < SIZE * BITS // 32, other=0) if SIZE % INPUTS else tl.load(words)
+
+
+@triton.jit
+def _nibbles(words: tl.tensor) -> tl.tensor:
+    """A word's four pairs of codes in their order, each at the bottom of two halves, with other bits above."""
+    return tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+
+
+@triton.jit
+def _pairs(
+    codes: tl.tensor,
+    high: tl.tensor,
+    output: tl.tensor,
+    block: tl.tensor,
+    half: tl.constexpr,
+    MAGIC: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """An integer goes into the mantissa of MAGIC. A float keeps its bits, and so is too small by a power of two."""
+    MANTISSA: tl.constexpr = half.fp_mantissa_width
+    if LAYOUT == "int8" or LAYOUT == "fp8":
+        words = _load_words(codes, output, block, 8, SIZE, INPUTS)
+        words = tl.join(words, words >> 8)
+    else:
+        words = _nibbles(_load_words(codes, output, block, 4, SIZE, INPUTS))
+    others = tl.full(words.shape, MAGIC * 0x10001, tl.int32)
+    if LAYOUT == "fp8":
+        return _mask_into(words << MANTISSA - 3, 0x007F007F << MANTISSA - 3, (words & 0x00800080) << 8)
+    elif LAYOUT == "fp4":
+        return _mask_into(words << MANTISSA - 1, 0x00070007 << MANTISSA - 1, (words & 0x00080008) << 12)
+    else:
+        if high is not None:
+            BITS: tl.constexpr = 1 if LAYOUT == "int5" else 2
+            above = _load_words(high, output, block, BITS, SIZE, INPUTS)
+            above = tl.join(above, above >> 2)
+            if BITS == 1:
+                above = tl.join(above, above >> 1)
+            above = _nibbles(tl.reshape(above, (output.shape[0], INPUTS // 8)))
+            others = _mask_into(above << 4, (2**BITS - 1) * 0x00100010, others)
+        return _mask_into(words, 0x00FF00FF if LAYOUT == "int8" else 0x000F000F, others)
+
+
+@triton.jit
+def load_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    high: tl.tensor,
+    output: tl.tensor,
+    block: tl.tensor,
+    scale_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    MIDDLE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The [outputs, INPUTS] tile of a block of inputs. Past SIZE it is finite."""
+    dtype: tl.constexpr = scales.dtype.element_ty
+    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 and LAYOUT != "int8" else tl.float16  # 7 bits or 10
+    MAGIC: tl.constexpr = 0x4300 if half == tl.bfloat16 else 0x6400  # 128 or 1024, whose last bit is worth 1
+    MANTISSA: tl.constexpr = half.fp_mantissa_width
+    OUTPUTS: tl.constexpr = output.shape[0]
+    GROUPS: tl.constexpr = INPUTS // GROUP if GROUP < INPUTS and GROUP < SIZE else 1
+    group = (0 if GROUP == SIZE else block * GROUPS if GROUP <= INPUTS else block // (GROUP // INPUTS)) + tl.arange(
+        0, GROUPS
+    )
+    at = output[:, None] + (tl.minimum(group, SIZE // GROUP - 1) if SIZE % INPUTS else group)[None, :] * scale_stride
+    has_offsets: tl.constexpr = zeros is not None and zeros.dtype.element_ty == dtype
+
+    # First each code's value, less its zero. That is exact.
+    pairs = _pairs(codes, high, output, block, half, MAGIC, LAYOUT, SIZE, INPUTS)
+    pairs = tl.reshape(pairs, (OUTPUTS, GROUPS, INPUTS // GROUPS // 2))
+    nothing = tl.full(pairs.shape, 0x80008000 - 2**32, tl.int32)  # -0
+    if (zeros is None or has_offsets) and LAYOUT != "int8" and LAYOUT != "fp8":
+        # Triton decodes 4-bit codes straight into a dot's registers only if a load of bytes goes into them.
+        unused = tl.load((scales + output[:, None, None]).to(tl.pointer_type(tl.uint8))).to(tl.int32)
+        nothing = _mask_into(unused, 0, nothing)
+    POWER: tl.constexpr = (
+        half.exponent_bias - 1 if LAYOUT == "fp4" else half.exponent_bias - 15 if LAYOUT == "fp8" else 0
+    )
+    factor = tl.full(pairs.shape, (half.exponent_bias + POWER << MANTISSA) * 0x10001, tl.int32)
+    if LAYOUT == "fp4" or LAYOUT == "fp8":
+        pairs = _fma(pairs, factor, nothing, half) if POWER else pairs
+    elif zeros is None or has_offsets:
+        pairs = _fma(pairs, factor, nothing | (MAGIC if has_offsets else MAGIC | MIDDLE) * 0x10001, half)
+    else:
+        pairs = _fma(
+            pairs,
+            factor,
+            (tl.load(zeros + at).to(tl.int32) * 0x10001 + ((0x8000 + MAGIC) * 0x10001 - 2**32))[:, :, None],
+            half,
+        )
+
+    scale = tl.load(scales + at)
+    if dtype == half:
+        offset = _twice(tl.load(zeros + at))[:, :, None] ^ nothing if has_offsets else nothing
+        weights = _halves(_fma(pairs, _twice(scale)[:, :, None], offset, half), half)
+    else:
+        weights = _halves(pairs, half).to(tl.float32) * scale.to(tl.float32)[:, :, None, None]
+        if has_offsets:
+            weights -= tl.load(zeros + at).to(tl.float32)[:, :, None, None]
+    return tl.reshape(weights.to(dtype), (OUTPUTS, INPUTS))
+
+
+def arguments(weights: Quantised, widest: int) -> dict[str, Any]:
+    """What a kernel passes on to `load_weights`."""
+    return {
+        "scale_stride": weights.scales.stride(-2),
+        "LAYOUT": weights.layout,
+        "MIDDLE": weights.middle,
+        "GROUP": weights.group,
+        "SIZE": weights.shape[-1],
+        "INPUTS": weights.block_width(widest),
+    }

@@ -1,0 +1,173 @@
+"""Activations in 16 bits times quantised weights, which are decoded in registers. The sums are in fp32.
+
+    x         [rows, inputs]
+    weights   see `quantised.Quantised`
+    returns   [rows, outputs]
+
+Up to 16 rows it is bound by the bytes of the weights, each of which is read once. There are three fused forms: a GEMV
+for one row, tensor-core tiles of 16 rows, and larger tiles. When there are too few tiles to fill the card, the inputs
+are split among programs and a second kernel adds their parts in a fixed order. With many rows, unpacking once and
+calling cuBLAS is faster.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvboost_triton.kernels import decoding
+from kvboost_triton.kernels.decoding import load_weights
+from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.tiles import current_card, matmul_tile, product_name, tuned
+from kvboost_triton.quantised import Quantised
+from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
+
+MAX_SPLITS = 16
+MIN_SPLIT_INPUTS = 512
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantised_matmul(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    high: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    scale_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    MIDDLE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, output = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split, splits, blocks = tl.program_id(2), tl.num_programs(2), tl.cdiv(SIZE, INPUTS)
+    # Rows and outputs past the end repeat the last one, and are not stored. So the loop needs no mask for them.
+    clamped, inputs = tl.minimum(output, outputs - 1), tl.arange(0, INPUTS)[None, :]
+    x += (tl.minimum(row, rows - 1).to(tl.int64) * SIZE)[:, None] + inputs
+    acc = tl.zeros((OUTPUTS, INPUTS if ROWS == 1 else ROWS), tl.float32)
+    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
+        start = block * INPUTS
+        w = load_weights(codes, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS)
+        a = tl.load(x + start, mask=start + inputs < SIZE, other=0.0) if SIZE % INPUTS else tl.load(x + start)
+        if ROWS == 1:
+            acc += w.to(tl.float32) * a.to(tl.float32)
+        else:
+            acc = tl.dot(w, tl.trans(a), acc)
+    result = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
+    if bias is not None:
+        result += tl.where(split == 0, tl.load(bias + clamped).to(tl.float32), 0.0)[None, :]
+    at = (split * rows + row).to(tl.int64)[:, None] * outputs + output[None, :]
+    mask = (row < rows)[:, None] & (output < outputs)[None, :]
+    if splits == 1:
+        tl.store(out + at, result.to(out.dtype.element_ty), mask)
+    else:
+        tl.store(partial + at, result, mask)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add_splits(partial: tl.tensor, out: tl.tensor, size: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        total += tl.load(partial + split * size + at, mask=at < size, other=0.0)
+    tl.store(out + at, total.to(out.dtype.element_ty), mask=at < size)
+
+
+@triton.jit
+def _unpack_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    high: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    scale_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    MIDDLE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(SIZE, INPUTS)
+    block, output = tl.program_id(0) % blocks, tl.program_id(0) // blocks * OUTPUTS + tl.arange(0, OUTPUTS)
+    clamped, inputs = tl.minimum(output, outputs - 1), block * INPUTS + tl.arange(0, INPUTS)[None, :]
+    w = load_weights(codes, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS)
+    tl.store(out + output.to(tl.int64)[:, None] * SIZE + inputs, w, (output < outputs)[:, None] & (inputs < SIZE))
+
+
+@planned
+def _plan_unpacking(*parts: Any) -> Launch:
+    (weights := Quantised(*parts)).check()
+    (outputs, inputs), given = weights.shape, decoding.arguments(weights, 256)
+    tile = 4096 // given["INPUTS"]  # 16 bytes of 4-bit codes for each thread
+    grid = (-(-outputs // tile) * -(-inputs // given["INPUTS"]),)
+    return Launch(_unpack_weights, grid, outputs=outputs, OUTPUTS=tile, **given)
+
+
+@needs_card
+def unpack_weights(weights: Quantised) -> Tensor:
+    """Returns [outputs, inputs], in the dtype of the scales."""
+    launch = _plan_unpacking(*weights)
+    launch(*weights.tensors, out := weights.scales.new_empty(weights.shape))
+    return out
+
+
+@planned
+def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch | None, int] | None:
+    (weights := Quantised(*parts)).check(x, bias)
+    card, rows, (outputs, inputs) = current_card(), len(x), weights.shape
+    tile = tuned(product_name(weights.encoding, rows), matmul_tile(card.arch, rows, weights.encoding))
+    if x.dtype == torch.float32 or not rows or tile is None:
+        return None
+    grid = -(-rows // tile.rows), -(-outputs // tile.outputs)
+    splits = max(1, min(4 * card.processors // math.prod(grid), MAX_SPLITS, inputs // MIN_SPLIT_INPUTS))
+    product = Launch(
+        _quantised_matmul,
+        (*grid, splits),
+        rows=rows,
+        outputs=outputs,
+        **decoding.arguments(weights, tile.inputs),
+        OUTPUTS=tile.outputs,
+        ROWS=tile.rows,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=tile.registers,
+    )
+    if splits == 1:
+        return product, None, 0
+    size = rows * outputs
+    return product, Launch(_add_splits, (-(-size // 512),), size=size, splits=splits, BLOCK=512), splits * size
+
+
+@needs_card
+def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
+    """x @ w.T + bias, for x of [rows, inputs]."""
+    x = x.contiguous()
+    x = x.clone() if x.data_ptr() % 16 else x  # another alignment would compile again, with narrow loads
+    plan, out = _plan(x, bias, *weights), x.new_empty((len(x), len(weights.codes)))
+    if plan:
+        product, add, floats = plan
+        product(x, *weights.tensors, bias, out, partial := x.new_empty(floats, dtype=torch.float32))
+        if add:
+            add(partial, out)
+        return out
+    step = max(1, SCRATCH_WEIGHTS // x.shape[1] // 128) * 128
+    for start in range(0, out.shape[1] if len(x) else 0, step):
+        w, target = unpack_weights(weights.outputs(start, start + step)).T, out[:, start : start + step]
+        with fp32_sums(x):
+            torch.mm(x, w, out=target) if bias is None else torch.addmm(bias[start : start + step], x, w, out=target)
+    return out

@@ -1,0 +1,79 @@
+"""`kvboost-triton tune`: times the kernels' tiles on this card, and stores the fastest."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import time
+from typing import TYPE_CHECKING
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from kvboost_triton import device as devices
+from kvboost_triton import ops, timing
+from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.loading import pretrained, survey
+from kvboost_triton.options import EngineOptions
+
+if TYPE_CHECKING:
+    from kvboost_triton.tuning.problems import Matrix
+
+LAST_TILE_SECONDS = 15  # for the tile that is under way when time is up
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started, device = time.monotonic(), devices.resolve(arguments.device)
+    if not 0 < arguments.minutes < 1e4:
+        raise ValueError(f"--minutes must be a number above 0, not {arguments.minutes}")
+    if cause := obstacle(device):
+        raise RuntimeError(f"there is nothing to tune: {cause}")
+    from kvboost_triton.kernels import tuned
+    from kvboost_triton.tuning import problems, search
+
+    shapes, matrices = _shapes(arguments.model) if arguments.model else problems.usual(torch.bfloat16)
+    path, console, report = tuned.path_of(device), Console(markup=False), Table("kernel", "tried", "gain", "tile")
+    table, end = tuned.read(path), started + 60 * arguments.minutes - LAST_TILE_SECONDS
+    with devices.using(device), torch.inference_mode(), Progress(console=console) as progress:
+        todo = problems.problems(shapes, matrices, device)
+        bar = progress.add_task("", total=len(todo))
+        for done, problem in enumerate(todo):
+            progress.update(bar, description=problem.name, completed=done)
+            if (left := end - time.monotonic()) <= 0:
+                report.add_row(problem.name, "0", "", "out of time")
+                continue
+            deadline = time.monotonic() + left / (len(todo) - done)
+            try:
+                found = search.search(problem, device, functools.partial(timing.kernel_ms, device=device), deadline)
+            except torch.OutOfMemoryError:
+                report.add_row(problem.name, "0", "", "out of memory")
+                continue
+            table.pop(problem.name, None)
+            table |= {} if found.tile == problem.start else {problem.name: found.tile}
+            tuned.write(path, table)  # now, so that Ctrl-C loses nothing
+            tried = f"{found.tried}" + (f", {found.wrong} wrong" if found.wrong else "")
+            report.add_row(problem.name, tried, f"{found.gain:.2f}x", str(found.tile or "unpacking, and cuBLAS"))
+        progress.update(bar, description="done", completed=len(todo))
+    console.print(report)
+    print(f"Engines that start from now on use {path}." if path.exists() else "Nothing was stored.")
+    return 0 if path.exists() else 1
+
+
+def obstacle(device: torch.device) -> str | None:
+    if devices.capability(device) is None:
+        return f"the kernels need an NVIDIA card, and the device is {device}"
+    return ops.obstacle(device) or ("TRITON_INTERPRET is set" if ops.interpreting() else ops.missing_build_tools())
+
+
+def _shapes(name: str) -> tuple[list[ops.Shape], list[Matrix]]:
+    """What a model would launch in 16 bits, from its config alone."""
+    from kvboost_triton.tuning.problems import Matrix
+
+    model = pretrained.outline(name, options := EngineOptions())
+    dtype = torch.bfloat16 if model.dtype == torch.float32 else model.dtype
+    packed = [linear.weights for linear in model.modules() if isinstance(linear, PackedLinear)]
+    matrices = list(dict.fromkeys(Matrix(weights.shape[0], weights.shape[1], weights.encoding) for weights in packed))
+    shapes = survey.kernel_shapes(model, survey.survey(model, model.device)[1], options)
+    return [shape._replace(dtype=dtype) for shape in shapes], matrices

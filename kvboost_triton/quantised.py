@@ -1,0 +1,174 @@
+"""Quantised weights, in the few layouts that the kernels read. Every checkpoint's format is repacked into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvboost_triton import w4
+
+# The bits of a code in `codes`, and in `high`.
+BITS = {"int4": (4, 0), "int5": (4, 1), "int6": (4, 2), "int8": (8, 0), "fp4": (4, 0), "fp8": (8, 0)}
+FP8_UNIT = 256  # an "fp8" code stands for E4M3 / 256, so that its scale is a normal number in fp16 too
+_FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1; bit 3 is the sign
+_BYTES = 0, 2, 1, 3  # neighbours lie 16 bits apart, as in `w4.INTERLEAVED`
+
+
+class Encoding(NamedTuple):
+    """How a matrix is quantised, whatever its size."""
+
+    layout: str
+    group: int | None  # the inputs that share a scale; None for all of them
+    zeros: str | None = None  # "points" are whole codes, and "offsets" are in the dtype of the scales
+
+    def __str__(self) -> str:
+        grouping = f"in groups of {self.group}" if self.group else "by channel"
+        return f"{self.layout} {grouping}" + (f" with zero {self.zeros}" if self.zeros else "")
+
+    @property
+    def bits(self) -> int:
+        return sum(BITS[self.layout])
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "meta") -> Quantised:
+        """Weights of [outputs, inputs], or a stack of those, with nothing written."""
+        *stack, outputs, inputs = shape
+        codes, high = (
+            torch.empty((*stack, outputs, inputs * bits // 32), dtype=torch.int32, device=device)
+            for bits in BITS[self.layout]
+        )
+        scales = torch.empty((*stack, inputs // (self.group or inputs), outputs), dtype=dtype, device=device)
+        zeros = torch.empty_like(scales, dtype=torch.uint8 if self.zeros == "points" else dtype) if self.zeros else None
+        return Quantised(self.layout, codes, scales, zeros, high if high.shape[-1] else None)
+
+    def random(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Quantised:
+        """Weights that make products of about unit size. PyTorch's own generator is left alone."""
+        weights, generator = self.empty(shape, dtype, device), torch.Generator(device).manual_seed(seed)
+        for words in weights.codes, weights.high:
+            if words is not None:
+                words.view(torch.uint8).random_(256, generator=generator)
+        if self.layout == "fp8":
+            weights.codes.bitwise_and_(~0x01010101)  # which rules out its NaN
+        span = {"fp4": 12, "fp8": 2}.get(self.layout, 1 << self.bits)
+        weights.scales.uniform_(0.5, 1, generator=generator).mul_(2 / (span * shape[-1] ** 0.5))
+        if weights.zeros is not None:
+            weights.zeros.random_(span, generator=generator)
+            if self.zeros == "offsets":
+                weights.zeros.mul_(weights.scales)
+        return weights
+
+
+class Quantised(NamedTuple):
+    """Weights with a scale for each output and group of inputs. Stacked experts have one more axis in front.
+
+    w = (value - zero) * scale, with uint8 zeros; an integer layout without any has its zero in the middle.
+    w = value * scale - zero, with zeros in the dtype of the scales.
+    """
+
+    layout: str
+    codes: Tensor  # [outputs, inputs * bits / 32] int32
+    scales: Tensor  # [groups, outputs], in the dtype of the activations
+    zeros: Tensor | None = None  # [groups, outputs]
+    high: Tensor | None = None  # [outputs, inputs * high bits / 32] int32
+
+    @classmethod
+    def pack(cls, layout: str, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantised:
+        """From a uint8 code for each weight, [outputs, inputs]."""
+        bits, high_bits = BITS[layout]
+        if bits == 8:
+            octets = codes.unflatten(-1, (-1, 4))
+            words = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2).view(torch.int32)
+            return cls(layout, words, scales, zeros)
+        if not high_bits:
+            return cls(layout, w4.pack(codes), scales, zeros)
+        # A word of high bits serves several words of codes, and has each code's in the same nibble as they do.
+        parts = w4.pack(codes >> 4).unflatten(-1, (-1, 4 // high_bits)).unbind(-1)
+        high = torch.stack([part << high_bits * at for at, part in enumerate(parts)]).sum(0, dtype=torch.int32)
+        return cls(layout, w4.pack(codes & 15), scales, zeros, high)
+
+    def values(self) -> Tensor:
+        """What each code stands for, before its zero and scale: [outputs, inputs] in fp32."""
+        bits, high_bits = BITS[self.layout]
+        if bits == 8:
+            octets = self.codes.contiguous().view(torch.uint8).unflatten(-1, (-1, 4))
+            codes = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2)
+        else:
+            codes = w4.unpack(self.codes, w4.INTERLEAVED)
+        if self.high is not None:
+            words = torch.stack([self.high >> at for at in range(0, 4, high_bits)], -1).flatten(-2)
+            codes |= (w4.unpack(words, w4.INTERLEAVED) & (1 << high_bits) - 1) << 4
+        if self.layout == "fp4":
+            return self.scales.new_tensor([*_FP4, *(-value for value in _FP4)], dtype=torch.float32)[codes.int()]
+        return codes.view(torch.float8_e4m3fn).float() / FP8_UNIT if self.layout == "fp8" else codes.float()
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.codes, self.scales, self.zeros, self.high
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.codes.shape[-1] * 32 // BITS[self.layout][0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scales.dtype
+
+    @property
+    def group(self) -> int:
+        return self.shape[-1] // self.scales.shape[-2]
+
+    @property
+    def encoding(self) -> Encoding:
+        zeros = None if self.zeros is None else "offsets" if self.zeros.is_floating_point() else "points"
+        return Encoding(self.layout, self.group if self.scales.shape[-2] > 1 else None, zeros)
+
+    @property
+    def middle(self) -> int:
+        """The zero, where there are no `zeros`."""
+        return 1 << sum(BITS[self.layout]) - 1 if self.layout.startswith("int") else 0
+
+    def outputs(self, start: int, stop: int) -> Quantised:
+        layout, codes, scales, zeros, high = self
+        rows = (..., slice(start, stop), slice(None))
+        zeros, high = None if zeros is None else zeros[..., start:stop], None if high is None else high[rows]
+        return Quantised(layout, codes[rows], scales[..., start:stop], zeros, high)
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> Quantised:
+        zeros, high = (None if part is None else change(part) for part in (self.zeros, self.high))
+        return Quantised(self.layout, change(self.codes), change(self.scales), zeros, high)
+
+    def block_width(self, widest: int) -> int:
+        """The width of a block of inputs that either holds whole groups or lies within one."""
+        group, inputs = self.group, self.shape[-1]
+        is_free = group == inputs or group & (group - 1) == 0
+        return min(widest, 1 << (inputs - 1).bit_length()) if is_free else math.gcd(widest, group)
+
+    def check(self, x: Tensor | None = None, bias: Tensor | None = None) -> None:
+        """Refuse what does not belong together, before a kernel reads out of bounds."""
+        layout, codes, scales, zeros, high = self
+        if layout not in BITS:
+            raise ValueError(f"the layout must be one of {', '.join(BITS)}, not {layout!r}")
+        (*stack, outputs, inputs), groups, high_bits = self.shape, scales.shape[-2], BITS[layout][1]
+        sound = (
+            scales.shape == (*stack, groups, outputs) and scales.stride(-1) == 1 and (high is None) != bool(high_bits)
+        )
+        sound &= inputs % 32 == 0 < groups and inputs % (16 * groups) == 0 and outputs * inputs < 1 << 33
+        for words, bits in zip((codes, high), BITS[layout], strict=True):
+            if words is not None:
+                sound &= words.shape == (*stack, outputs, inputs * bits // 32) and words.dtype == torch.int32
+                sound &= words.stride(-1) == 1 and (outputs == 1 or words.stride(-2) == words.shape[-1])
+        if zeros is not None:
+            sound &= (zeros.shape, zeros.stride()[-2:]) == (scales.shape, scales.stride()[-2:])
+            sound &= layout.startswith("int") and zeros.dtype in (torch.uint8, scales.dtype)
+        if not sound:
+            raise ValueError(
+                f"codes of {list(codes.shape)} and scales of {list(scales.shape)} are not {layout} weights "
+                "with a multiple of 32 inputs, in groups of a multiple of 16"
+            )
+        if x is not None and (x.ndim != 2 or x.shape[1] != inputs or x.dtype != scales.dtype):
+            raise ValueError(f"expected {scales.dtype} rows of {inputs} inputs, not {x.dtype} {list(x.shape)}")
+        if bias is not None and (bias.shape != (outputs,) or not bias.is_contiguous()):
+            raise ValueError(f"expected a contiguous bias of {outputs} outputs, not {list(bias.shape)}")

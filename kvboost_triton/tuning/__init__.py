@@ -1,0 +1,1 @@
+"""Finds the fastest tiles for the card at hand."""
