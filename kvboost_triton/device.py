@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import gc
 import itertools
 import mmap
@@ -48,6 +50,22 @@ def synchronize(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
         with _CAPTURING:
             torch.accelerator.synchronize(device)
+
+
+def hand_over_cores(device: torch.device) -> None:
+    """End this thread's idle OpenMP workers, which PyTorch starts again when it needs them.
+
+    While there are more of them than cores, GNU's runtime lets the scheduler's own sleep after every operation.
+    """
+    if device.type == "cpu" and (runtime := _gnu_openmp()):
+        runtime.omp_pause_resource_all(1)
+
+
+@functools.cache
+def _gnu_openmp() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError, AttributeError):
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    return None
 
 
 def is_lost(device: torch.device) -> bool:

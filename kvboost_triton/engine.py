@@ -96,6 +96,7 @@ class KVBoost:
         self._options = parsed
         self._worker = Worker(scheduler, inbox)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
+        devices.hand_over_cores(self.device)
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
@@ -283,6 +284,7 @@ class KVBoost:
 
     def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
         generations = [Generation(request.channel, self._canceller(request)) for request in requests]
+        devices.hand_over_cores(self.device)
         try:
             self._worker.submit(requests)
             for request, generation in zip(requests, generations, strict=True):

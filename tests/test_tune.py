@@ -54,7 +54,9 @@ def test_it_tunes_a_models_attention_and_products_and_stores_what_it_finds(monke
     monkeypatch.setattr(tune, "obstacle", lambda device: None)
     monkeypatch.setattr(timing, "kernel_ms", clock)
     monkeypatch.setattr(tiles, "PRODUCT_ROWS", (1, 16, 128))
-    dry_run.write_config(tmp_path, tiny.model("llama", hidden_size=128, intermediate_size=128, num_attention_heads=8).config)
+    dry_run.write_config(
+        tmp_path, tiny.model("llama", hidden_size=128, intermediate_size=128, num_attention_heads=8).config
+    )
     tuned.write(path, {"attention, heads of 80, prefill": SMALL})
     assert cli.main(["tune", str(tmp_path), "--minutes", "60"]) == 0
     table, said = tuned.read(path), capsys.readouterr().out

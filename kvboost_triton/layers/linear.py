@@ -12,7 +12,8 @@ from kvboost_triton import ops
 from kvboost_triton.layers.attention import current_pass
 from kvboost_triton.quantised import Encoding, Quantised
 
-FEW_ROWS = 128
+FEW_ROWS, SOME_ROWS = 3, 64
+SMALL_WEIGHTS = 1 << 17  # for which compiling a oneDNN kernel would never pay
 
 
 class PackedLinear(nn.Module):
@@ -42,15 +43,26 @@ class PackedLinear(nn.Module):
         return product.view(*x.shape[:-1], self.out_features)
 
 
-def weights_first(module: Any, x: Tensor) -> Tensor:
-    """Multiply a slice of the weights in each thread. For a few rows, a CPU's BLAS would repack them on one."""
-    rows, (outputs, inputs) = x.numel() // x.shape[-1], module.weight.shape
-    if not 0 < rows <= FEW_ROWS:
-        return nn.functional.linear(x, module.weight, module.bias)
-    slices = math.gcd(outputs, 1 << (torch.get_num_threads() - 1).bit_length())
-    columns = x.reshape(rows, inputs).contiguous().T.expand(slices, -1, -1)
-    product = torch.bmm(module.weight.view(slices, -1, inputs), columns).view(outputs, rows).T.contiguous()
-    return (product if module.bias is None else product.add_(module.bias)).view(*x.shape[:-1], outputs)
+def on_cpu(module: Any, x: Tensor) -> Tensor:
+    """An fp32 product in the form that is fastest for its number of rows. BLAS would repack the weights each time."""
+    weight, bias = module._parameters["weight"], module._parameters["bias"]
+    (outputs, inputs), rows = weight.shape, x.numel() // x.shape[-1]
+    if not rows or outputs * inputs < SMALL_WEIGHTS:
+        return nn.functional.linear(x, weight, bias)
+    flat = x.reshape(rows, inputs).contiguous()
+    if rows <= FEW_ROWS:  # a slice of the weights for each thread
+        slices = math.gcd(outputs, 1 << (torch.get_num_threads() - 1).bit_length())
+        product = torch.bmm(weight.view(slices, -1, inputs), flat.T.expand(slices, -1, -1)).view(outputs, rows).T
+    elif not torch.backends.mkldnn.is_available():
+        product = flat @ weight.T
+    else:  # it repacks its second operand, so that is the smaller one
+        product = _onednn(weight, flat).T if rows <= SOME_ROWS else _onednn(flat, weight)
+    product = product.contiguous().view(*x.shape[:-1], outputs)
+    return product if bias is None else product.add_(bias)
+
+
+def _onednn(first: Tensor, second: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(first, second, None, "none", [], "")
 
 
 def share_of_merged(module: Any, x: Tensor) -> Tensor:

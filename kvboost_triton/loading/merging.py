@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers.fused import change_forward
-from kvboost_triton.layers.linear import PackedLinear, share_of_merged, weights_first
+from kvboost_triton.layers.linear import PackedLinear, on_cpu, share_of_merged
 from kvboost_triton.loading.status import Status
 from kvboost_triton.quantised import Encoding
 
@@ -81,4 +81,4 @@ def suit_to_cpu(model: nn.Module) -> None:
     wholes = {module.merged[0] for module in model.modules() if hasattr(module, "merged")}  # type: ignore[index]
     for module in [*model.modules(), *wholes]:
         if type(module) is nn.Linear and module.weight.is_contiguous():
-            change_forward(module, weights_first)
+            change_forward(module, on_cpu)

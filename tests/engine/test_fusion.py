@@ -7,6 +7,7 @@ from transformers import DynamicCache
 
 from bench.inside import Inside, bare_runner
 from kvboost_triton import ops
+from kvboost_triton.layers.linear import on_cpu
 from kvboost_triton.loading import fusion, merging, pretrained
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
@@ -134,3 +135,10 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
                 runner.forward([Rows(one % 9, one, range(64), 1)])
             ours.append(len(recorded.entries))
     assert ours[1] - ours[0] == (merged if cast else unmerged) <= (theirs[1] - theirs[0]) / 2
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4, 64, 65])
+def test_each_of_the_cpus_products_is_a_linear_layer(rows):
+    layer, x = torch.nn.Linear(256, 512), torch.randn(1, rows, 512)[..., ::2]
+    with torch.inference_mode():
+        torch.testing.assert_close(on_cpu(layer, x), layer(x))

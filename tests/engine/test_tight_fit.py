@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from bench import dry_run, models
-from bench.inside import Inside
-from kvboost_triton import KVBoost, StreamingConfig, w4
+from bench.inside import Inside, bare_runner
+from bench.models import config_of
+from kvboost_triton import KVBoost, StreamingConfig, ops, w4
 from kvboost_triton import device as devices
-from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained, status
+from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained, sizing, status
+from kvboost_triton.loading.awq_checkpoint import build
+from kvboost_triton.loading.placement import Placed
+from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 from tests.engine.test_awq import save
@@ -155,3 +159,21 @@ def test_4_bit_layers_with_merged_projections_and_graphs(with_graphs, tmp_path):
             "2 of 2",
             2,
         )
+
+
+@pytest.mark.parametrize(("gib", "batch"), [(2, 32), (12, 128), (80, 256)])
+def test_a_share_of_the_card_gets_a_pool_and_a_batch_to_match(gib, batch, monkeypatch):
+    """SmolLM2-135M in fp32 takes 0.5 GiB, and 45 MiB for 1,024 tokens."""
+    monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: gib << 30)
+    with torch.device("meta"):
+        model = build(config_of("SmolLM2-135M"), torch.float32)
+    options, placed = EngineOptions(gpu_memory_utilization=0.9), Placed(model, model.device)
+    assert sizing.matching_batch(Loaded(model), options, torch.device("cpu")) == batch
+    assert sizing.matching_batch(Loaded(model), EngineOptions(), torch.device("cpu")) == 32
+    pool = bare_runner(placed, ops.load("torch"), 0).pool
+    generous, modest = (
+        sizing.pool_pages(placed, pool, one) * pool.page_bytes / 2**30 for one in (options, EngineOptions())
+    )
+    assert 0.9 * gib - 0.6 < generous < 0.9 * gib
+    assert modest < 0.5 * gib
