@@ -48,7 +48,7 @@ PARTS = {
     "step-tests": _engine_tests(
         "backend graphs capture status fusion models flash awq sampling speculation overlap lora"
     ),
-    "family-tests": _engine_tests("families frames"),
+    "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
         "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"
     ),

@@ -1,4 +1,4 @@
-"""Kernel cases for the families whose layers are not Llama's: wide heads, sinks, latents and experts."""
+"""Kernel cases for the families whose layers are not Llama's: wide heads, sinks, latents, experts and recurrences."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench import models
+from bench import models, recurrent_peers
 from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kv.spec import LayerSpec
@@ -19,7 +19,9 @@ from kvboost_triton.loading import survey
 from kvboost_triton.loading.awq_checkpoint import build
 from kvboost_triton.moe import Experts
 from kvboost_triton.ops import ExpertsShape, Ops
+from kvboost_triton.recurrence import ConvShape, StateBatch, StateShape, StateUse
 from kvboost_triton.reference.experts import activate
+from kvboost_triton.selfcheck import random_layer
 
 PAGE = 16
 
@@ -34,7 +36,10 @@ class KernelCase(NamedTuple):
 
 def two_layers(shape: str) -> Any:
     """A family's model on the meta device, with one layer of each kind."""
-    kinds = {"layer_types": ["sliding_attention", "full_attention"]} if shape.startswith(("Gemma", "gpt")) else {}
+    first = {"Gemma-4-31B": "sliding", "gpt-oss-20b": "sliding", models.DELTA_NET: "linear"}.get(shape)
+    kinds: dict[str, Any] = {"layer_types": [f"{first}_attention", "full_attention"]} if first else {}
+    if shape == models.MAMBA:
+        kinds = {"hybrid_override_pattern": "M*"}
     with torch.device("meta"):
         return build(models.config_of(shape, num_hidden_layers=2, **kinds), torch.bfloat16)
 
@@ -99,12 +104,31 @@ class FamilyCases:
                 work = 2 * rows * k * (up[0].numel() + down[0].numel())
                 yield KernelCase(f"experts, {rows} rows", ours, peers, work / 1e12, "TFLOP/s")
 
+    def recurrence(self, shape: StateShape, sequences: int, rows: int) -> KernelCase:
+        """Beside transformers' own form, flash-linear-attention where it is installed and, in decode, a copy."""
+        layer = random_layer(self.ops, shape, sequences * rows, self.dtype, self.device)
+        states = torch.zeros((2 * sequences, *shape.state), device=self.device)
+        uses = [StateUse(number, [(rows - 1, sequences + number)]) for number in range(sequences)]
+        ours = functools.partial(layer, states, StateBatch.build([rows] * sequences, uses, self.upload))
+        peers = recurrent_peers.of(shape, layer.args, states[:sequences].clone())
+        name = "convolution" if isinstance(shape, ConvShape) else "gated delta rule" if shape.delta else "Mamba-2"
+        if rows == 1:
+            peers["copy"] = functools.partial(states[:sequences].clone().copy_, states[sequences:])
+            return KernelCase(f"{name}, decode {sequences}", ours, peers, states.nbytes / 1e9, "GB/s")
+        if isinstance(shape, ConvShape):
+            return KernelCase(f"{name}, prefill {rows}", ours, peers, 2 * layer.args[0].nbytes / 1e9, "GB/s")
+        work = (6 if shape.delta else 4) * rows * states[0].numel()  # of the plain recurrence
+        return KernelCase(f"{name}, prefill {rows}", ours, peers, work / 1e12, "TFLOP/s")
+
     def all(self, lengths: list[int]) -> Iterator[KernelCase]:
         for keys in lengths:
             for sequences, rows in (1, min(keys, 4096)), (1, 1), (16, 1):
                 yield self.attention(self.spec.layers[-1], sequences, rows, keys if rows == 1 else rows)
         for shape in self.spec.experts:
             yield from self.experts(shape, [1, 16, min(max(lengths), 2048)])
+        for state in self.spec.states:
+            for sequences, rows in (1, min(max(lengths), 2048)), (1, 1), (min(32, max(lengths) // 16), 1):
+                yield self.recurrence(state, sequences, rows)
 
 
 def _loop(x: Tensor, routes: dict[int, Tensor], weights: Experts) -> None:

@@ -64,6 +64,8 @@ class Inside:
         """Fill the pool with NaN, so that reading what was never written shows."""
         for group in self.pool.groups:
             group.pages.fill_(math.nan)
+        for states in self.pool.states.layers:
+            states.fill_(math.nan)
 
     def demote(self) -> None:
         """Move all cached text out of the pool."""
@@ -91,4 +93,5 @@ def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16) -> Runner:
     experts.use(placed.module, ops.mix_experts)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))
     runner.resize(pages)
+    runner.pool.states.resize(16)
     return runner

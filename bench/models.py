@@ -47,7 +47,25 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
             norm_topk_prob=True,
         ),
     ),
+    "Qwen3.6-27B": (
+        "qwen3_5_text",
+        dict(zip(_FIELDS.split(), (5120, 17408, 64, 24, 4, 256, 248320), strict=True), linear_num_value_heads=48),
+    ),
+    "Nemotron-3-Nano": (
+        "nemotron_h",
+        dict(
+            zip(_FIELDS.split(), (2688, 1856, 52, 32, 2, 128, 131072), strict=True),
+            hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+            mamba_num_heads=64,
+            mamba_head_dim=64,
+            n_routed_experts=128,
+            num_experts_per_tok=6,
+            moe_intermediate_size=1856,
+            moe_shared_expert_intermediate_size=3712,
+        ),
+    ),
 }
+*_, DELTA_NET, MAMBA = FAMILIES
 _TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

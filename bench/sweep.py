@@ -69,6 +69,8 @@ def enliven(model: Any) -> Any:
             weight = torch.randn(empty.shape, generator=generator)
             if empty.ndim > 1 and "bias" not in name:
                 weight *= 0.3 if isinstance(module, nn.Embedding) else empty.shape[-1] ** -0.5
+            elif name == "A_log":  # so that a recurrent state lasts
+                weight = weight / 2 - 3
             elif name != "sinks":
                 weight = weight / 10 + (0 if "bias" in name else 1)
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
@@ -99,11 +101,14 @@ def worst_error(engine: KVBoost, model: Any) -> float:
     """Of cold, continued and batched answers, as a share of the logits' spread. Raises if nothing is reused."""
     text, other = np.random.default_rng(0).integers(5, 250, (2, 130)).tolist()
     prompts = [text, text[:101] + other[:30], other[:70], text[:40] + other[:9]]
+    if Inside(engine).runner.spec.states:  # a recurrent model pays for a branch once
+        engine.generate_batch([text, text[:101] + other[40:70], text[:40] + other[40:70]], 1)
+        engine.generate(text[:101] + other[70:], 1)
     results = [
         engine.generate(text, 4, logprobs=0),
         *engine.generate_batch(prompts[1:], 4, logprobs=0, exact_only=True),
     ]
-    if [result.cached_tokens for result in results] != [0, 101, 0, 40]:
+    if [result.cached_tokens for result in results[1:]] != [101, 0, 40]:
         raise RuntimeError("a prefix was not reused")
     errors = []
     for prompt, result in zip(prompts, results, strict=True):

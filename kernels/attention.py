@@ -45,7 +45,7 @@ MIN_SPLIT_KEYS = 256
 SCRATCH_FLOATS = 8 << 20  # the most for partial results
 
 
-class _Plan(NamedTuple):
+class _AttentionLaunches(NamedTuple):
     launches: list[tuple[Launch, Launch | None]]  # for each segment: attention, and the merge of its splits
     shape: tuple[int, int, int]
     scratch_floats: int
@@ -280,7 +280,9 @@ def _splits(segment: Segment, tiles: int, kv_heads: int, reach: int, row_floats:
 
 
 @planned
-def _plan(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, segments: tuple[Segment, ...], *options: Any) -> _Plan:
+def _plan(
+    q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, segments: tuple[Segment, ...], *options: Any
+) -> _AttentionLaunches:
     rows, sinks, scale, window, softcap, length, chunk, origin, latent = options
     check_shapes(q, k, latent, rows)
     check_options(q, window, chunk, sinks)
@@ -333,7 +335,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, segments: tuple[S
         )
         merge = Launch(_merge, (segment.rows * heads,), **shared, heads=heads, splits=splits, SPLITS=MAX_SPLITS)
         launches.append((attend, merge if splits > 1 else None))
-    return _Plan(launches, (rows, heads, head_size), floats)
+    return _AttentionLaunches(launches, (rows, heads, head_size), floats)
 
 
 @needs_card

@@ -24,6 +24,10 @@ class Launch:
     call's tensors must have the same dtypes and alignments, as they do where the launch is `planned` from them.
     """
 
+    _run: Any
+    _stream: Any
+    _handles: Any
+
     def __init__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         self._kernel, self._grid, self._named = kernel, grid, arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]

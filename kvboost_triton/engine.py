@@ -93,7 +93,7 @@ class KVBoost:
         self._read_adapter = functools.partial(
             adapters.load, shapes=adapters.linear_shapes(module), dtype=spec.dtype, hub=loaded.hub
         )
-        self._options = parsed
+        self._options, self._is_recurrent = parsed, bool(spec.states)
         self._worker = Worker(scheduler, inbox)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
         devices.hand_over_cores(self.device)
@@ -275,7 +275,8 @@ class KVBoost:
         adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)
         text = Detokenizer(self._decoder, parsed.stop, continues=not chat and tokens[-1] not in self._decoder.special)
         eos = self._defaults.chat_eos if chat else self._defaults.eos
-        return Request(tokens, parsed, text, eos, self._limit, started, adapter)
+        landmarks = self._prompts.landmarks(prompt, tokens, parsed, reply) if chat and self._is_recurrent else None  # type: ignore[arg-type]
+        return Request(tokens, parsed, text, eos, self._limit, started, adapter, landmarks)
 
     def _adapter(self, name: str) -> lora.Adapter:
         if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:

@@ -21,6 +21,7 @@ from torch import Tensor
 from kvboost_triton import device as devices
 from kvboost_triton.moe import Activation
 from kvboost_triton.quantised import Encoding
+from kvboost_triton.recurrence import StateShape
 
 _HOMES = {
     "paged_attention": "attention",
@@ -41,7 +42,11 @@ _HOMES = {
     "mix_experts": "experts",
     "add_lora": "lora",
     "sample": "sampling",
+    "causal_conv": "conv",
+    "gated_delta": "scan",
+    "mamba2_scan": "scan",
 }
+_FASTER = {"paged_attention": "sdpa", "gated_delta": "chunked", "mamba2_scan": "chunked"}
 
 
 class LinearShape(NamedTuple):
@@ -83,6 +88,7 @@ class Shape(NamedTuple):
     interleaved: bool = False
     experts: tuple[ExpertsShape, ...] = ()
     vocabulary: int = 0  # of the logits
+    states: tuple[StateShape, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,13 +112,16 @@ class Ops:
     mix_experts: Callable[..., Tensor]
     add_lora: Callable[..., None]
     sample: Callable[..., Tensor]
+    causal_conv: Callable[..., Tensor]
+    gated_delta: Callable[..., Tensor]
+    mamba2_scan: Callable[..., Tensor]
 
 
 @functools.cache
 def load(name: str) -> Ops:
-    """The "triton" kernels, their plain "twins", or "torch": the twins, with the faster forms of attention."""
+    """The "triton" kernels, their plain "twins", or "torch": the twins, with the faster forms of some."""
     package = "kvboost_triton.kernels" if name == "triton" else "kvboost_triton.reference"
-    homes = _HOMES | {"paged_attention": "sdpa"} if name == "torch" else _HOMES
+    homes = _HOMES | _FASTER if name == "torch" else _HOMES
     return Ops(name, **{op: getattr(importlib.import_module(f"{package}.{home}"), op) for op, home in homes.items()})
 
 

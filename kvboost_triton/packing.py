@@ -51,6 +51,7 @@ class Layout(NamedTuple):
     row_bytes: int
     block_bytes: int
     expanded: Layout | None = None  # where stored chunks may also hold every head's KV for every layer
+    state_rows: int = 0  # a snapshot of recurrent state is stored as so many whole rows
 
     def size(self, tokens: int, whole: int) -> int:
         return whole * self.row_bytes + -(-(tokens - whole) // GROUP) * self.block_bytes
@@ -79,6 +80,7 @@ class Parcel(NamedTuple):
     position: int  # of its first token, as its keys stand in the pool
     long_rope: bool
     shift: int = 0  # how far that is from where it was computed
+    state_slot: int | None = None  # where a snapshot is, or is to go, in place of `slots`
 
 
 def cut(views: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:

@@ -20,6 +20,7 @@ from kvboost_triton.lowrank import Factors
 from kvboost_triton.moe import Experts
 from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.recurrence import ConvShape, Mamba2, StateBatch, StateShape, StateUse
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies, HeadNorms
 
@@ -187,6 +188,10 @@ def _pairs(
     for experts in shape.experts:
         yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)
 
+    for state in shape.states:
+        name = "convolution" if isinstance(state, ConvShape) else "gated delta rule" if state.delta else "Mamba-2 scan"
+        yield name, 2 * tolerance, *(_recurred(side, device, shape.dtype, state) for side in (kernels, reference))  # type: ignore[misc]
+
     if shape.vocabulary:
         logits = upload(4 * rng.standard_normal((3, shape.vocabulary), dtype=np.float32)).to(shape.dtype)
         edits = Edits(np.ones(1, "i"), np.ones(1, "i"), np.ones(1, "f"))
@@ -257,6 +262,35 @@ def _mixed(
 
     send = functools.partial(devices.send, device=device)
     return mix(kernels, send, send), mix(reference, Tensor.float, Tensor.cpu)
+
+
+def random_layer(
+    side: Ops, shape: StateShape, rows: int, dtype: torch.dtype, device: torch.device
+) -> functools.partial[Tensor]:
+    """A recurrent operation on random rows, with outputs of about unit size. It still takes states and a batch."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int, scale: float = 0.5) -> Tensor:
+        return (scale * torch.randn(size, generator=generator)).to(device, dtype)
+
+    if isinstance(shape, ConvShape):
+        weight, bias = random(shape.channels, shape.width), random(shape.channels) if shape.biased else None
+        return functools.partial(side.causal_conv, random(rows, shape.channels), weight, bias, silu=shape.silu)
+    q, k = random(2, rows, shape.key_heads, shape.key_size, scale=0.5 * shape.key_size**-0.25)
+    v, gate = random(rows, shape.heads, shape.value_size), random(rows, shape.heads)
+    if shape.delta:
+        return functools.partial(side.gated_delta, q, k, v, -gate.float().abs(), gate.sigmoid())
+    layer = Mamba2(-random(shape.heads).float().exp(), random(shape.heads), random(shape.heads))
+    return functools.partial(side.mamba2_scan, v, gate, k, q, layer)
+
+
+def _recurred(side: Ops, device: torch.device, dtype: torch.dtype, shape: StateShape) -> Tensor:
+    """The outputs and the saved states of a long sequence, and of a decode that follows it."""
+    states, outs = torch.zeros((3, *shape.state), device=device), []
+    for rows, use in (70, StateUse(-1, [(20, 0), (69, 1)])), (1, StateUse(1, [(0, 2)])):
+        batch = StateBatch.build([rows], [use], functools.partial(devices.upload, device=device))
+        outs.append(random_layer(side, shape, rows, dtype, device)(states, batch))
+    return _joined([*outs, states])
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor:

@@ -91,6 +91,49 @@ _WRAPPER_EXTRAS = {
     "muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 32},
 }
 ALL = [*TEXT, *WRAPPERS]
+_DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED = {**_MIXTURE, "shared_expert_intermediate_size": 32}
+_QWEN_3_5 = {**_DELTA, **_multimodal_rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True)}
+_CONVS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "head_dim": None}
+_RECURRENT_TEXT = {
+    "qwen3_next": _DELTA | _SHARED,
+    "qwen3_5_text": _QWEN_3_5,
+    "lfm2": _CONVS,
+    "lfm2_moe": {**_CONVS, **_MIXTURE, "num_dense_layers": 1},
+    "granitemoehybrid": {
+        "head_dim": None,
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        **{
+            f"mamba_{name}": size
+            for name, size in {"n_heads": 4, "d_head": 32, "d_state": 16, "chunk_size": 16}.items()
+        },
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*M-",
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 32,
+        **_ROUTED,
+    },
+}
+TEXT |= _RECURRENT_TEXT
+WRAPPERS |= {"qwen3_5": (_QWEN_3_5, _QWEN), "qwen3_5_moe": (_QWEN_3_5 | _SHARED, _QWEN)}
+RECURRENT = [*_RECURRENT_TEXT, "qwen3_5", "qwen3_5_moe"]
+MIXERS = ["qwen3_5_text", "nemotron_h", "lfm2"]  # one of each kind
 # One of each way to keep KV: in frames, in two shapes, shared, with sinks, in chunks, and as a latent.
 LAYOUTS = ["gemma4", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v2"]
 

@@ -1,5 +1,6 @@
 """Each benchmark at toy size, and `make card`."""
 
+import itertools
 import json
 import math
 import subprocess
@@ -188,6 +189,16 @@ def test_a_familys_kernels_are_timed_beside_peers(kind, form):
     assert (cases[3].amount, cases[5].amount) == pytest.approx(
         (2 * 3 * 64 * inner * 4 / 1e9, 2 * 80 * 2 * 3 * 64 * inner / 1e12)
     )
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h"])
+def test_the_recurrent_peers_compute_what_we_do(kind):
+    cases = FamilyCases(models.ops_for(CPU), families.model(kind).cpu(), CPU)
+    for shape, (sequences, rows) in itertools.product(cases.spec.states[:2], [(1, 80), (5, 1)]):
+        case = cases.recurrence(shape, sequences, rows)
+        theirs = case.peers["transformers"]()
+        theirs = theirs.mT[:, 3:] if "convolution" in case.name else theirs[0] if shape.delta else theirs
+        torch.testing.assert_close(case.ours().flatten(), theirs.flatten())
 
 
 @pytest.mark.parametrize("name", ["kernels", "awq"])

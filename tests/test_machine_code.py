@@ -37,7 +37,7 @@ def compiled(arch, part):
     command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), part]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     report = json.loads(output.splitlines()[-1])
-    assert len(report) == (4 if part == "families" else 3)
+    assert len(report) == {"families": 4, "recurrent": 2}.get(part, 3)
     for model, found in report.items():
         assert found["compiled_late"] == [], model
         for kernel in found["kernels"] + found.get("variants", []):
@@ -86,3 +86,13 @@ def test_wide_heads_sinks_latents_and_experts(arch):
             assert kernel["narrow_loads"] == 0, f"{model}: {kernel}"
             if kernel["name"].startswith(("_attention", "_experts_product")):
                 assert kernel["products"] > 0, f"{model}: {kernel}"
+
+
+def test_convolutions_and_scans(arch):
+    for model, found in compiled(arch, "recurrent").items():
+        names = {kernel["name"] for kernel in found["kernels"]}
+        assert names == {"_causal_conv", "_scan_step", "_scan_chunks", *["_delta_invert"] * model.startswith("Qwen")}
+        for kernel in found["kernels"]:
+            assert (kernel["products"] > 0) == (kernel["name"] in ("_scan_chunks", "_delta_invert")), (
+                f"{model}: {kernel}"
+            )

@@ -148,6 +148,8 @@ def assert_idle(engine):
     inside = Inside(engine)
     assert not inside.scheduler.busy
     inside.call(lambda: assert_sound(inside.store, []))
+    if snapshots := inside.cache.snapshots:
+        assert sorted(snapshots.free_seats) == list(range(inside.pool.states.seats))
 
 
 @contextlib.contextmanager

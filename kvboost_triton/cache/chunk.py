@@ -6,6 +6,7 @@ import bisect
 import hashlib
 import json
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
@@ -13,6 +14,14 @@ from operator import attrgetter
 import numpy as np
 
 from kvboost_triton.batch import Tokens
+
+# A snapshot of recurrent state is a chunk too: a leaf whose tokens are this one, which no text has, and then the
+# text from its parent's end to where it was taken.
+SNAPSHOT = (1 << 31) - 1
+
+
+def snapshot_tokens(text: Tokens) -> Tokens:
+    return array("i", [SNAPSHOT]) + text
 
 
 def root_hash(*identity: object) -> bytes:
@@ -66,16 +75,21 @@ class Chunk:
     used_ns: int = 0  # when, for the disk
     key_norm: float = 0.0  # the mean l2 norm of its keys; 0 if not known
     hollow: bool = False  # some of its pages have lost their frames, and so the KV of the layers with a window
+    state_slot: int | None = None  # where a snapshot is while it goes straight to the tiers
     children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.tokens)
+        return self.start + len(self.tokens) - (1 if self.is_snapshot else 0)
+
+    @property
+    def is_snapshot(self) -> bool:
+        return bool(self.tokens) and self.tokens[0] == SNAPSHOT
 
     @property
     def resident(self) -> bool:
         """Whether the pool has all of its KV."""
-        return bool(self.pages) and not self.hollow
+        return (bool(self.pages) and not self.hollow) or self.state_slot is not None
 
     def adopt(self, child: Chunk) -> None:
         bisect.insort(self.children, child, key=_tokens_of)
@@ -87,6 +101,15 @@ class Chunk:
         """The children on either side of these tokens. None of the others has more in common with them."""
         at = bisect.bisect_left(self.children, tokens, key=_tokens_of)
         return self.children[max(0, at - 1) : at + 1]
+
+    def snapshots(self, text: Tokens) -> Iterator[Chunk]:
+        """The children that are snapshots within a text that follows this chunk, the latest first."""
+        key = snapshot_tokens(text)
+        while key and (at := bisect.bisect_right(self.children, key, key=_tokens_of)):
+            child = self.children[at - 1]
+            if (shared := common_length(child.tokens, key)) == len(child.tokens):
+                yield child
+            key = key[: min(shared, len(child.tokens) - 1)]
 
     def best_child(self, tokens: Tokens) -> tuple[Chunk, int]:
         """The child that begins most like these tokens, and for how many of them; 0 if none does."""

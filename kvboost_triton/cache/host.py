@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from kvboost_triton.cache.arena import Arena, Run
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.eviction import EvictionOrder
-from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
+from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel
@@ -35,11 +35,11 @@ class HostTier:
 
     def put(self, chunk: Chunk) -> None:
         whole = whole_tokens(chunk, self._carrier.layout)
-        size = self._carrier.layout.size(len(chunk.tokens), whole)
+        size = packed_size(chunk, self._carrier.layout)
         if chunk in self or not chunk.resident or size > self.arena.capacity:
             return
         while self.arena.used + size > self.arena.capacity:
-            if not self.evict() or not chunk.pages:  # it may have gone with an ancestor
+            if not self.evict() or not chunk.resident:  # it may have gone with an ancestor
                 return
         try:
             self._copies[chunk] = self.arena.allocate(size), whole

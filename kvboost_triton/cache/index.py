@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.windows import WindowIndex
@@ -33,6 +35,20 @@ class ChunkIndex:
                 length += shared
             if shared < size:
                 break
+        return chunks, length
+
+    def snapshots(self, root: bytes, chunks: list[Chunk], text: Tokens) -> Iterator[Chunk]:
+        """The snapshots within a text that `match` has found in these chunks, the latest first."""
+        parents = [self.top(root, root), *chunks[: len(text) // self.chunk_size]]
+        for parent in reversed(parents):
+            if parent.children and parent.children[-1].is_snapshot:
+                yield from parent.snapshots(text[parent.stop : parent.stop + self.chunk_size - 1])
+
+    def known_length(self, root: bytes, tokens: Tokens, needs_snapshot: bool) -> tuple[list[Chunk], int]:
+        """Like `match`, but a recurrent model knows a text only as far as its last snapshot."""
+        chunks, length = self.match(root, tokens)
+        if needs_snapshot:
+            length = next((one.stop for one in self.snapshots(root, chunks, tokens[: min(length, len(tokens) - 1)])), 0)
         return chunks, length
 
     def link(self, chunk: Chunk, parent: Chunk) -> None:

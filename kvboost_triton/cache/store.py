@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from array import array
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, loose_root, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, loose_root, prefix_hash, snapshot_tokens
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.host import HostTier
@@ -23,6 +24,7 @@ from kvboost_triton.options import EngineOptions
 
 ABSENT = -1
 NO_LIMIT = 1 << 31
+SNAPSHOT_SHARE = 0.25  # of the pool. A larger snapshot would push most text out of it
 
 
 class Prefix(NamedTuple):
@@ -95,7 +97,7 @@ class ChunkStore:
         """How many of a chunk's first tokens would come from a quantised copy."""
         if chunk.resident:
             return chunk.quantised_tokens
-        return len(chunk.tokens) if self.quantises else 0
+        return len(chunk.tokens) if self.quantises and not chunk.is_snapshot else 0
 
     def match(self, root: bytes, tokens: Tokens) -> Prefix:
         chunks, length = self.index.match(root, tokens)
@@ -131,6 +133,53 @@ class ChunkStore:
             if len(piece) == self.chunk_size:
                 tip = chunk
         cursor.tip, cursor.published = tip if tip.parent else None, stop
+
+    def publish_snapshot(self, cursor: PublishCursor, text: Tokens, slot: int) -> None:
+        """Cache the state after a published text. It takes pages if there is room, and else goes to the tiers."""
+        whole, count = len(text) // self.chunk_size, -(-self.carrier.layout.state_rows // self.page_size)
+        chunks, length = self.index.match(cursor.root, text)
+        if length < len(text):
+            return
+        parent = chunks[whole - 1] if whole else self.index.top(cursor.root, cursor.root)
+        tokens = snapshot_tokens(text[parent.stop :])
+        known = self.index.chunks.get(name := prefix_hash(parent.prefix_hash, tokens))
+        if known and (known.provenance < cursor.provenance or (known.provenance == cursor.provenance and known.pages)):
+            return
+        fits = count <= min(self.pages.available, SNAPSHOT_SHARE * self.pages.size)
+        pages = self.allocate(count if fits else 0, chunks)
+        try:
+            if pages:
+                self.carrier.copy_state(slot, pages, to_pages=True)
+            if known and known in self.index and known.provenance > cursor.provenance:
+                self._remove(known, erase=True)
+                self._commit()
+            if chunks[-1] not in self.index:  # it has gone to make room
+                return
+            if (snapshot := self.index.chunks.get(name)) is None:
+                snapshot = Chunk(name, tokens, parent.stop, root=cursor.root, provenance=cursor.provenance)
+                snapshot.used_ns = (
+                    chunks[-1].used_ns - 1000 * len(chunks[-1].tokens) if chunks[-1].used_ns else time.time_ns()
+                )
+                self.index.link(snapshot, parent)
+            if pages:
+                self._enter_pool(snapshot, dataclasses.replace(cursor, quantised_until=0), array("i", pages))
+            else:
+                self._pass_down(snapshot, slot)
+        finally:
+            self.pages.release(pages)
+
+    def _pass_down(self, snapshot: Chunk, slot: int) -> None:
+        """Offer the tiers a snapshot straight from its slot."""
+        snapshot.state_slot = slot
+        self.in_memory.add(snapshot)
+        try:
+            for tier in self.storage_tiers:
+                tier.published(snapshot)
+            self._offer(snapshot, self.tiers)
+            self._commit()
+        finally:
+            snapshot.state_slot = None
+            self._lost(snapshot)
 
     def allocate(self, count: int, wanted: Collection[Chunk] = ()) -> list[int]:
         """Give pages to a request, which has made sure that so many are available. The host keeps the `wanted`."""
@@ -288,7 +337,7 @@ class ChunkStore:
         # A dequantised chunk could only be kept whole, which is not worth it while a packed copy exists.
         if not (chunk.quantised_tokens == len(chunk.tokens) and any(chunk in tier for tier in self.tiers)):
             for tier in tiers:
-                if chunk.pages:  # making room in a tier can take an ancestor, and so the chunk itself
+                if chunk.resident:  # making room in a tier can take an ancestor, and so the chunk itself
                     tier.put(chunk)
 
     def _commit(self) -> None:
@@ -299,6 +348,7 @@ class ChunkStore:
             self._vacated.clear()
 
     def _release(self, chunk: Chunk) -> None:
+        chunk.state_slot = None
         if chunk.pages:
             self._order.forget(chunk)
             self.pages.release_for_chunk(chunk.pages)

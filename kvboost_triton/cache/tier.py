@@ -36,6 +36,8 @@ class Carrier(Protocol):
     def wait(self, event: Event) -> None: ...
     def load(self, parcels: Sequence[Parcel]) -> None: ...
 
+    def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None: ...
+
 
 class Tier(Protocol):
     """Keeps packed copies of chunks. It tells its owner of each copy that it loses or gives up by itself."""
@@ -103,15 +105,23 @@ def finished(result: T) -> Job[T]:
     return job
 
 
+def stored_tokens(chunk: Chunk, layout: Layout) -> int:
+    """For how many tokens a chunk takes room."""
+    return layout.state_rows if chunk.is_snapshot else len(chunk.tokens)
+
+
 def whole_tokens(chunk: Chunk, layout: Layout) -> int:
-    """How many of a chunk's first tokens are not to be quantised: the sinks, and any that have been already."""
-    return (
-        len(chunk.tokens)
-        if layout.bits == 16
-        else min(len(chunk.tokens), max(chunk.quantised_tokens, SINKS - chunk.start))
-    )
+    """How many of those are not to be quantised: a snapshot's, the sinks, and any that have been already."""
+    if layout.bits == 16 or chunk.is_snapshot:
+        return stored_tokens(chunk, layout)
+    return min(len(chunk.tokens), max(chunk.quantised_tokens, SINKS - chunk.start))
+
+
+def packed_size(chunk: Chunk, layout: Layout) -> int:
+    return layout.size(stored_tokens(chunk, layout), whole_tokens(chunk, layout))
 
 
 def outgoing(chunk: Chunk, packed: Packed, page_size: int) -> Parcel:
-    offsets = np.arange(len(chunk.tokens), dtype=np.int32) + chunk.start % page_size
-    return Parcel(packed, slots_of(chunk.pages, offsets, page_size), chunk.start, chunk.long_rope)
+    count = 0 if not chunk.pages else packed.whole if chunk.is_snapshot else len(chunk.tokens)
+    slots = slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
+    return Parcel(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)

@@ -53,6 +53,8 @@ def window_hashes(tokens: Tokens, multipliers: NDArray[np.uint64] = _MULTIPLIERS
 
 def _windows(chunk: Chunk) -> dict[int, int]:
     """The hashes of the windows that end in a chunk, each with where it ends."""
+    if chunk.is_snapshot:
+        return {}
     tokens, ancestor = chunk.tokens, chunk.parent
     while ancestor and len(tokens) < len(chunk.tokens) + WINDOW - 1:
         tokens, ancestor = ancestor.tokens[1 - WINDOW :] + tokens, ancestor.parent

@@ -15,6 +15,7 @@ from kvboost_triton import ops, selfcheck
 from kvboost_triton.cli import version
 from kvboost_triton.moe import Activation
 from kvboost_triton.quantised import Encoding
+from kvboost_triton.recurrence import ConvShape, ScanShape
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,6 +54,9 @@ def _check(device: torch.device, dtype: torch.dtype) -> bool:
     experts = (ops.ExpertsShape(4, 2, 128, 64, Activation()),)
     linears = (ops.LinearShape(1024, Encoding("int4", 128, "points"), biased=True),)
     shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=linears, experts=experts, vocabulary=5000)
+    shape = shape._replace(
+        states=(ConvShape(256, 4, True, True), *(ScanShape(delta, 2, 1, 128, 32) for delta in (True, False)))
+    )
     name = str(dtype).removeprefix("torch.")
     try:
         outcomes = selfcheck.run(ops.load("triton"), ops.load("twins"), device, shape)

@@ -48,6 +48,8 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": head_size, "moe_intermediate_size": 8}
     sizes |= dict.fromkeys(["vocab_size", "vocab_size_per_layer_input", "intermediate_size_mlp"], 64)
     inner = [32] * text.num_hidden_layers if isinstance(settings.get("intermediate_size"), list) else 32
+    if "mamba_expand" in settings:
+        sizes |= {"mamba_n_heads": text.mamba_expand, "mamba_d_head": head_size, "mamba_n_groups": 1}
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
     model = awq_checkpoint.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
     for module in model.modules():
@@ -81,6 +83,7 @@ def _statuses(
         fusion.install(miniature, spec, ops.load("torch"), bool(plan and plan.streamed)),
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
         *status.of_experts(model),
+        *status.of_states(options, memory_plan.state_bytes(model), plan.seats if plan else options.max_batch_size),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
 
@@ -89,10 +92,14 @@ def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options
     """How many tokens the pool holds."""
     size, config, layers = options.block_size, model.config.get_text_config(), memory_plan.layers_of(model) or ()
     widths = [memory_plan.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
-    reaches = {layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer))}
+    reaches = {
+        layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer)) and not spec.states
+    }
     framed, context = sum(widths[number] for number in reaches), options.context_length or spec.context_length
     sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
     split = Split.of(plan.pages, sizes)
+    if state := memory_plan.state_bytes(model):
+        return f"{plan.pages * size} tokens; a snapshot takes the room of {-(-state * size // sum(widths))}"
     return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")
 
 

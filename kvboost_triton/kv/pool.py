@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +15,9 @@ from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, slots_of
 from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, Turn
 from kvboost_triton.kv.staging import Staging
+from kvboost_triton.kv.states import StatePool
 from kvboost_triton.ops import Ops
+from kvboost_triton.recurrence import StateBatch
 from kvboost_triton.split import Sizes, Split
 
 
@@ -41,7 +44,9 @@ class KVPool:
     def __init__(self, spec: ModelSpec, ops: Ops, page_size: int, bits: int, chunk_size: int = 0) -> None:
         self.spec, self.ops, self.page_size, self._chunk_size = spec, ops, page_size, chunk_size
         self.upload = functools.partial(devices.upload, device=spec.device)
-        self.layout = layout_of(spec.stored_layers, spec.dtype, bits)
+        layout = layout_of(spec.stored_layers, spec.dtype, bits)
+        self.states = StatePool(spec, layout.row_bytes)
+        self.layout = layout._replace(state_rows=self.states.rows)
         self.page_bytes = page_size * self.layout.row_bytes
         self.staging = Staging(spec.device, max(self.page_bytes, self.layout.block_bytes))
         self._shares_kv = [layer.source is not None for layer in spec.layers]
@@ -64,6 +69,7 @@ class KVPool:
 
     def close(self) -> None:
         self.resize(0)
+        self.states.resize(0, 0)
         self.staging.close()
 
     def planes(self, layer: LayerSpec) -> tuple[Tensor, ...]:
@@ -118,6 +124,10 @@ class KVPool:
         elif not self._shares_kv[layer.number]:
             self.ops.kv_write(k, v, *planes, slots)
         return self.ops.paged_attention(q, *planes, batch, sinks=layer.sinks, **layer.options)[0]
+
+    def recur(self, batch: StateBatch, number: int, operation: str, *arguments: Any, **options: Any) -> Tensor:
+        """Run the model's `number`th recurrent operation on its states."""
+        return getattr(self.ops, operation)(*arguments, self.states.layers[number], batch, **options)
 
     def attend_with_lse(
         self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, by_slot: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvboost_triton.ops import ExpertsShape
+from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
 
@@ -79,6 +81,7 @@ class ModelSpec:
     moves_keys: bool = False  # whether cached keys can be turned to another position
     interleaved: bool = False  # whether RoPE pairs neighbouring channels, and not the two halves
     experts: tuple[ExpertsShape, ...] = ()  # of the layers that the engine computes itself
+    states: tuple[StateShape, ...] = ()  # of its recurrent operations, in their order
     max_step_rows: int | None = None  # the most prompt tokens in a step that the memory plan has room for
     streams_layers: bool = False
     free_rows: int = 0  # a step of up to so many rows takes no longer than streaming its layers does
@@ -89,6 +92,15 @@ class ModelSpec:
     def stored_layers(self) -> list[LayerSpec]:
         """Those with keys and values of their own."""
         return [layer for layer in self.layers if layer.source is None]
+
+    @property
+    def moves_text(self) -> bool:
+        """Whether text can be reused at another position. A recurrent state holds all that came before it."""
+        return self.moves_keys and not self.states
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(math.prod(shape.state) for shape in self.states)
 
     @property
     def undoes_rope(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints
+from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.kv.groups import as_pages
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.packing import GROUP, Layout, Parcel, cut
@@ -69,30 +69,49 @@ class Transfer:
             parcels = [upgrade.convert(parcel) if parcel.packed.expanded_tokens else parcel for parcel in parcels]
         self._carry(parcels, outward=False)
 
+    def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None:
+        """Exchange a slot's recurrent state with pages, which take its bytes as if they were tokens' KV."""
+        pool, rows = self._pool, np.arange(self.layout.state_rows, dtype=np.int32)
+        self._exchange(pool.states.bytes_of(slot), slots_of(pages, rows, pool.page_size), rows * 0, False, not to_pages)
+
     def _carry(self, parcels: Sequence[Parcel], outward: bool) -> None:
         for long_rope in self._pool.spec.frequencies:
-            rows, blocks = self._gather([parcel for parcel in parcels if parcel.long_rope == long_rope])
+            rows, blocks = self._gather(
+                [one for one in parcels if one.long_rope == long_rope and one.state_slot is None]
+            )
             if rows.views:
                 self._carry_rows(rows, long_rope, outward)
             if blocks.views:
                 self._carry_blocks(blocks, long_rope, outward)
+        for parcel in parcels:
+            if parcel.state_slot is not None:
+                self._carry_state(parcel.packed.views, self._pool.states.bytes_of(parcel.state_slot), outward)
+
+    def _carry_state(self, views: list[Tensor], state: Tensor, outward: bool) -> None:
+        staging = self._pool.staging
+        for buffer, part in (staging.outward if outward else staging.inward)(views, 1):
+            staged = buffer[: part.stop - part.start]
+            staged.copy_(state[part]) if outward else state[part].copy_(staged)
 
     def _carry_rows(self, rows: _Gathered, long_rope: bool, outward: bool) -> None:
-        pool, (all_slots, all_shifts) = self._pool, rows.table()
-        stage = pool.staging.outward if outward else pool.staging.inward
-        for buffer, tokens in stage(rows.views, self.layout.row_bytes):
-            count, shifts = tokens.stop - tokens.start, all_shifts[tokens]
-            for group in pool.groups:
-                slots = pool.slots_in(group, all_slots[tokens])
-                if not len(wanted := np.flatnonzero(slots >= 0)):  # they are all behind the window
-                    continue
-                staged, paged, turns = pool.upload(np.stack([wanted, slots[wanted], shifts[wanted]], dtype=np.int32))
-                if outward:
-                    group.rows.write(buffer, count, functools.partial(self._gather_rows, group.pages, paged, staged))
-                else:
-                    rotation = group.frequencies[long_rope].rotation(turns) if shifts.any() else None
-                    source = as_pages(group.rows.read(buffer, count), group.pages)
-                    pool.ops.paged_gather(source, staged, group.pages, paged, rotation)
+        staging, (slots, shifts) = self._pool.staging, rows.table()
+        for buffer, tokens in (staging.outward if outward else staging.inward)(rows.views, self.layout.row_bytes):
+            self._exchange(buffer, slots[tokens], shifts[tokens], long_rope, outward)
+
+    def _exchange(self, buffer: Tensor, all_slots: Ints, shifts: Ints, long_rope: bool, outward: bool) -> None:
+        """Copy between rows on the device and their slots."""
+        pool, count = self._pool, len(all_slots)
+        for group in pool.groups:
+            slots = pool.slots_in(group, all_slots)
+            if not len(wanted := np.flatnonzero(slots >= 0)):  # they are all behind the window
+                continue
+            staged, paged, turns = pool.upload(np.stack([wanted, slots[wanted], shifts[wanted]], dtype=np.int32))
+            if outward:
+                group.rows.write(buffer, count, functools.partial(self._gather_rows, group.pages, paged, staged))
+            else:
+                rotation = group.frequencies[long_rope].rotation(turns) if shifts.any() else None
+                source = as_pages(group.rows.read(buffer, count), group.pages)
+                pool.ops.paged_gather(source, staged, group.pages, paged, rotation)
 
     def _gather_rows(self, pages: Tensor, paged: Tensor, staged: Tensor, rows: Tensor) -> None:
         self._pool.ops.paged_gather(pages, paged, as_pages(rows, pages), staged)
@@ -120,8 +139,8 @@ class Transfer:
 
     def _gather(self, parcels: list[Parcel]) -> tuple[_Gathered, _Gathered]:
         """The whole rows and the quantised blocks that hold the wanted tokens, which are neighbours in each parcel."""
-        rows, blocks, (_, row_bytes, block_bytes, _) = _Gathered(), _Gathered(), self.layout
-        for (views, whole, _), slots, position, _, shift in parcels:
+        rows, blocks, (_, row_bytes, block_bytes, *_) = _Gathered(), _Gathered(), self.layout
+        for (views, whole, _), slots, position, _, shift, _ in parcels:
             wanted = np.flatnonzero(slots >= 0)
             low, high = int(wanted[0]), int(wanted[-1]) + 1
             if low < (stop := min(whole, high)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
 from kvboost_triton.layers import latent
+from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
 NAME, FORM = "kvboost_triton_engine", "kvboost_form"
@@ -30,14 +31,12 @@ class Temperature(NamedTuple):
 
 
 class Form(NamedTuple):
+    number: int  # among the layers that attend
     chunk: int | None = None
     temperature: Temperature | None = None
     is_latent: bool = False
     halves: Collection[int] = ()  # the model's numbers of RoPE frequencies. Most tables of angles hold each twice
     head_norms: tuple[float, float] | None = None  # the eps and offset of a q_norm and a k_norm that wait for RoPE
-
-
-_PLAIN = Form()
 
 
 class StopForward(Exception):
@@ -55,7 +54,9 @@ class ForwardPass:
     attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `Turn`
     adapters: Tensor | None = None  # [rows], each row's slot
     keep: Tensor = _NOTHING  # the rows that the head sees
+    recur: Callable[..., Tensor] | None = None  # takes a state's number, an operation's name and its arguments
     # What one module leaves for another:
+    state_shapes: list[StateShape] = field(default_factory=list)  # of the recurrent operations so far
     angles: tuple[Tensor, ...] = ()  # those of the current layer's RoPE
     turns: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)  # a cos and its `Turn`'s tables, by its id
     normed: tuple[nn.Module, Tensor, Tensor] | None = None  # a norm, its input and its output
@@ -106,12 +107,11 @@ def _attention(
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
     q, k, v = _by_row(query), _by_row(key), _by_row(value)
-    number: Any = module.layer_idx
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
-    form, forward_pass = vars(module).get(FORM, _PLAIN), current_pass()
+    form, forward_pass = vars(module).get(FORM) or Form(module.layer_idx), current_pass()  # type: ignore[arg-type]
     layer = LayerSpec(
-        number, scale, sliding_window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
+        form.number, scale, sliding_window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
     )
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
@@ -135,7 +135,14 @@ def install(model: PreTrainedModel) -> None:
             # The module would take a row's index for its position.
             temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
         chunk = config.attention_chunk_size if is_chunked else None
-        vars(module)[FORM] = Form(chunk, temperature, latent.keep_compressed(module), halves)
+        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, latent.keep_compressed(module), halves)
+
+
+def renumber(model: nn.Module, attending: Sequence[int]) -> None:
+    """Count only these of a model's layers from now on."""
+    for module in model.modules():
+        if (form := vars(module).get(FORM)) and form.number in attending:
+            vars(module)[FORM] = form._replace(number=attending.index(form.number))
 
 
 AttentionInterface.register(NAME, _attention)

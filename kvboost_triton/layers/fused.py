@@ -100,13 +100,35 @@ def weightless_norm(module: Any, x: Tensor) -> Tensor:
     return module.fused(x, ones[size])
 
 
-def mlp(module: Any, x: Tensor) -> Tensor:
-    linears = module._modules
-    return linears["down_proj"](module.fused(linears["gate_proj"](x), linears["up_proj"](x)))
+def norm_then_gate(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """A gated delta net's norm."""
+    normalise, activate = module.fused
+    return activate(gate, normalise(x, module._parameters["weight"]))
 
 
-def joint_mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(module.fused(*module.gate_up_proj(x).chunk(2, dim=-1)))
+def gate_then_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """Mamba-2's norm, which may take its channels in groups."""
+    (normalise, activate), weight = module.fused, module._parameters["weight"]
+    gated, size = activate(gate, x), getattr(module, "group_size", None) or len(weight)
+    if size == len(weight):
+        return normalise(gated, weight)
+    return normalise(gated.unflatten(-1, (-1, size)), weight.new_ones(size)).flatten(-2).mul_(weight)
+
+
+def _mlp(*names: str) -> Forward:
+    """The forward of a gated MLP whose projections have these names: gate and up, or one for both, and then down."""
+    *firsts, last = names
+
+    def mlp(module: Any, x: Tensor) -> Tensor:
+        linears = module._modules
+        parts = [linears[name](x) for name in firsts]
+        return linears[last](module.fused(*(parts if len(parts) == 2 else parts[0].chunk(2, dim=-1))))
+
+    return mlp
+
+
+_SPELLINGS = "gate_proj up_proj down_proj", "gate_up_proj down_proj", "w1 w3 w2", "input_linear output_linear"
+MLPS = {_mlp(*names.split()): set(names.split()) for names in _SPELLINGS}
 
 
 @functools.cache
@@ -125,7 +147,14 @@ def deferring_rope(forward: Forward) -> Forward | None:
         forward_pass.angles = angles
         return q, k
 
-    names = {**plain.__globals__, ROPE_FUNCTION: defer}
-    copied = types.FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
-    copied.__kwdefaults__ = plain.__kwdefaults__
+    return with_globals(plain, {ROPE_FUNCTION: defer})
+
+
+def with_globals(function: Any, changes: dict[str, Any]) -> Forward:
+    """A copy of a function, for which some names of its module mean something else."""
+    names = {**function.__globals__, **changes}
+    copied = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    copied.__kwdefaults__ = function.__kwdefaults__
     return copied

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton import ops
+from kvboost_triton.device import describe
 from kvboost_triton.layers.attention import current_pass
 from kvboost_triton.quantised import Encoding, Quantised
 
 FEW_ROWS, SOME_ROWS = 3, 64
 SMALL_WEIGHTS = 1 << 17  # for which compiling a oneDNN kernel would never pay
+_BLAS_IS_AT_HOME = "Intel" in describe(torch.device("cpu"))  # only there does MKL spread a few rows over its threads
 
 
 class PackedLinear(nn.Module):
@@ -47,7 +49,7 @@ def on_cpu(module: Any, x: Tensor) -> Tensor:
     """An fp32 product in the form that is fastest for its number of rows. BLAS would repack the weights each time."""
     weight, bias = module._parameters["weight"], module._parameters["bias"]
     (outputs, inputs), rows = weight.shape, x.numel() // x.shape[-1]
-    if not rows or outputs * inputs < SMALL_WEIGHTS:
+    if rows <= (FEW_ROWS if _BLAS_IS_AT_HOME else 0) or outputs * inputs < SMALL_WEIGHTS:
         return nn.functional.linear(x, weight, bias)
     flat = x.reshape(rows, inputs).contiguous()
     if rows <= FEW_ROWS:  # a slice of the weights for each thread

@@ -110,7 +110,7 @@ def repack(
     else:
         zeros = w4.unpack(zeros.T, w4.IN_ORDER)[:, :outputs]
     scales, zeros = (
-        torch.empty_like(like, device=device).copy_(source)
+        torch.empty_like(like, device=device).copy_(source)  # type: ignore[arg-type]
         for source, like in ((scales, empty.scales), (zeros, empty.zeros))
     )
     return w4.Weights(codes, scales, zeros)

@@ -26,18 +26,22 @@ from kvboost_triton.reference.rope import turned_pair
 # The largest error allowed, as a share of each row's norm: a few roundings in that type.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SIZES = 1e-3, 1.0, 4.0  # of the trial's rows: where a norm's epsilon counts, where most are, and where a clamp would
+_GATED = fused.norm_then_gate, fused.gate_then_norm
 
 
 def _candidates(module: nn.Module, ops: Ops) -> Iterator[tuple[Forward, Callable[..., Tensor]]]:
     """Yields the forwards and kernels that may suit a module, going by its attributes."""
     children, eps = module._modules.keys(), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if "RMSNorm" in type(module).__name__ and isinstance(eps, float):
+    if type(module).__name__.endswith("RMSNormGated") and isinstance(eps, float):
+        kernels: Any = functools.partial(ops.rms_norm, eps=eps), ops.gated_activation
+        yield from ((forward, kernels) for forward in _GATED)
+    elif "RMSNorm" in type(module).__name__ and isinstance(eps, float):
         if list(module._parameters) == ["weight"]:
             yield from ((fused.norm, functools.partial(ops.rms_norm, eps=eps, offset=offset)) for offset in (0.0, 1.0))
         elif not module._parameters:
             yield fused.weightless_norm, functools.partial(ops.rms_norm, eps=eps)
-    for forward, names in (fused.mlp, {"gate_proj", "up_proj"}), (fused.joint_mlp, {"gate_up_proj"}):
-        if {*names, "down_proj"} <= children:
+    for forward, names in fused.MLPS.items():
+        if names <= children and all(hasattr(module._modules[name], "out_features") for name in names):
             yield from ((forward, functools.partial(ops.gated_activation, kind=kind)) for kind in KINDS)
 
 
@@ -71,15 +75,16 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
     rng = np.random.default_rng(0)
 
     def examine(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if kwargs or len(args) != 1 or args[0].ndim < 2 or args[0].dtype != spec.dtype:
+        count = 2 if next(_candidates(module, ops))[0] in _GATED else 1
+        if kwargs or len(args) != count or args[0].ndim < 2 or args[0].dtype != spec.dtype:
             refused.add(module)
             return
-        rows = rng.standard_normal((1, len(_SIZES), args[0].shape[-1])) * np.array(_SIZES)[:, None]
-        x = devices.upload(rows.astype(np.float32), spec.device).to(spec.dtype)
-        theirs = module.forward(x)
+        rows = rng.standard_normal((count, 1, len(_SIZES), args[0].shape[-1])) * np.array(_SIZES)[:, None]
+        inputs = devices.upload(rows.astype(np.float32), spec.device).to(spec.dtype).unbind()
+        theirs = module.forward(*inputs)
         for forward, kernel in _candidates(module, ops):
             module.fused = kernel
-            if _agree(forward(module, x), theirs):
+            if _agree(forward(module, *inputs), theirs):
                 chosen[module] = forward
                 return
         refused.add(module)
@@ -99,9 +104,7 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
         for module in model.module.modules()
         if module in refused or (module not in swapped and _role(module))
     )
-    counts = Counter(
-        "norms" if chosen[module] in (fused.norm, fused.weightless_norm) else "activations" for module in swapped
-    )
+    counts = Counter("activations" if chosen[module] in fused.MLPS else "norms" for module in swapped)
     return counts, [f"{count} {cause}" for cause, count in missed.items()]
 
 
@@ -110,8 +113,9 @@ def _head_norms(module: Any, spec: ModelSpec) -> tuple[float, float] | None:
     norms: list[Any] = [getattr(module, name, None) for name in ("q_norm", "k_norm")]
     if any(getattr(type(norm), "forward", None) is not fused.norm for norm in norms):
         return None
-    size, (first, second) = spec.layers[module.layer_idx].head_size, (norm.fused.keywords for norm in norms)
-    is_whole = 2 * len(spec.frequencies[False][module.layer_idx]) == size
+    number = vars(module)[FORM].number
+    size, (first, second) = spec.layers[number].head_size, (norm.fused.keywords for norm in norms)
+    is_whole = 2 * len(spec.frequencies[False][number]) == size
     fits = is_whole and first == second and all(norm.weight.shape == (size,) for norm in norms)
     return (first["eps"], first["offset"]) if fits else None
 

@@ -10,10 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import w4
 from kvboost_triton.kv import staging
-from kvboost_triton.layers import latent
+from kvboost_triton.kv.states import slot_count
+from kvboost_triton.layers import latent, recurrent
 from kvboost_triton.layers.decoder import decoder_of
 from kvboost_triton.layers.experts import chosen_per_token
 from kvboost_triton.layers.streaming import SLOTS, aligned
+from kvboost_triton.loading import support
 from kvboost_triton.model import graphs
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
@@ -38,6 +40,7 @@ class MemoryPlan(NamedTuple):
     free_rows: int  # a step of up to so many rows takes no longer than the copies do
     graphs: bool  # whether it has room for them
     short: bool = False  # whether the budget has cost it a layer, the embedding, pages or graphs
+    seats: int = 1  # the requests that have room for a recurrent state
 
     @property
     def device_bytes(self) -> int:
@@ -87,8 +90,15 @@ def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
             return 0
         if hasattr(getattr(module, "k_proj", None), "out_features"):
             return 2 * module.k_proj.out_features
+    if not support.ATTENDING.issuperset(getattr(config, "layer_types", None) or ()):
+        return 0  # it is one of those that do not attend
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return 2 * head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+
+
+def state_bytes(model: PreTrainedModel) -> int:
+    """The size of one sequence's recurrent state."""
+    return 4 * sum(map(recurrent.state_floats, layers_of(model) or ()))
 
 
 def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
@@ -127,19 +137,24 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
 
     capturable = graphs.obstacle(model, options) is None
 
-    def plan(streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False) -> MemoryPlan:
+    state = state_bytes(model)
+
+    def plan(
+        streamed: tuple[int, ...], pages: int = pages, on_host: int = table, captures: bool = False, seats: int = 1
+    ) -> MemoryPlan:
         moved = sum(sizes[number] for number in streamed)
         parts = {
             "resident layers": sum(sizes) - moved,
             "slots for streamed layers": SLOTS * max((sizes[number] for number in streamed), default=0),
             "head and other weights": others + table - on_host,
             "KV pool": pages * page_bytes,
+            **({"recurrent states": slot_count(seats) * state} if state else {}),
             "activations": activation_bytes(model, options, itemsize),
             "CUDA graphs": graph_bytes(model, options, itemsize) if captures else 0,
             "buffers and workspace": scratch,
         }
         free_rows = FLOPS_PER_LINK_BYTE * moved // (2 * weights)
-        return MemoryPlan(budget, len(layers), streamed, parts, pages, on_host, moved, free_rows, captures)
+        return MemoryPlan(budget, len(layers), streamed, parts, pages, on_host, moved, free_rows, captures, seats=seats)
 
     few = options.num_blocks or min(pages, -(-LEAST_POOL_TOKENS // options.block_size))
     plans = [plan((), pages, 0, capturable), plan((), pages, table, capturable), plan((), few, table, capturable)]
@@ -162,12 +177,15 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
             f"A smaller {knobs} lowers that"
         )
     short = best is not plans[0]
+    if state:  # up to half of what is left goes to more requests at once
+        seats = min(options.max_batch_size, 1 + (budget - best.device_bytes) // 2 // (2 * state))
+        best = plan(best.streamed, best.pages, best.table_bytes, best.graphs, seats)
     if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise its share
         more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)
         if (share := options.gpu_memory_utilization) and not short:
             more = max(0, min(budget, int(share * free)) - best.device_bytes) // page_bytes
         most = options.max_batch_size * -(-context // options.block_size)
-        best = plan(best.streamed, min(best.pages + more, most), best.table_bytes, best.graphs)
+        best = plan(best.streamed, min(best.pages + more, most), best.table_bytes, best.graphs, best.seats)
     return best._replace(short=short)
 
 

@@ -14,7 +14,13 @@ from kvboost_triton.layers.linear import PackedLinear, on_cpu, share_of_merged
 from kvboost_triton.loading.status import Status
 from kvboost_triton.quantised import Encoding
 
-SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 _OUTPUT_AXES = {"weight": 0, "bias": 0, "codes": 0, "scales": 1, "zeros": 1, "high": 0}
 
 

@@ -16,15 +16,15 @@ TESTED = PLAIN | _names("""
     cohere2 deepseek_v2 gemma3 gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm4_moe
     glm4_moe_lite gpt_oss llama4 llama4_text ministral3 mistral3 muse_glimmer muse_glimmer_text olmo3 qwen2_5_vl
     qwen2_5_vl_text qwen3_vl qwen3_vl_text
+    granitemoehybrid lfm2 lfm2_moe nemotron_h qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next
 """)
 
 # `python -m bench sweep` has found these right, in their default forms. Each model also gets a trial at load.
-# Granite 4.0 is right in its form with no recurrent layers.
 SWEPT = _names("""
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2_moe cwm deepseek_v3 dots1 emu3
     ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon flex_olmo flint fuyu glm glm4 got_ocr2 gpt_neox gptj
-    granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3
-    hyperclovax iquestcoder jais2 jetmoe kolibri1 laguna lfm2 mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2
+    granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3
+    hyperclovax iquestcoder jais2 jetmoe kolibri1 laguna mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2
     minimax_m3_vl_text ministral moss_transcribe_diarize nanochat nemotron olmo olmoe param2moe persimmon phimoe
     qwen2_moe sarvam_mla sarvam_moe seed_oss solar_open starcoder2 vaultgemma youtu
 """)

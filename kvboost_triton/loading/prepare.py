@@ -50,7 +50,7 @@ def prepare(
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
         if not support.is_tested(module.config):
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), loaded.model, options.strict)
-        if not spec.moves_keys:
+        if not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
                 stacklevel=2,
@@ -63,8 +63,13 @@ def prepare(
         spec = dataclasses.replace(_with_plan(spec, plan, options), capturable=why_no_graphs is None)
 
         # Other ranks would not know which page has which frame, and a draft model's pool is too small to gain.
-        has_frames = role == "model" and not options.tensor_parallel
+        # A recurrent state's snapshot takes whole pages.
+        has_frames = role == "model" and not (options.tensor_parallel or spec.states)
         pool = KVPool(spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_frames else 0)
+        if spec.states and role == "model":
+            pool.states.resize(sizing.seats(placed, pool, options))
+        elif spec.states:  # each sequence drafts in a spare slot
+            pool.states.resize(seats := sizing.seats(placed, pool, options, sizing.DRAFT_POOL_SHARE), spares=seats)
         pages, ranks = size_pool(placed, pool, options), Ranks(device) if options.tensor_parallel else None
         if ranks:
             pages, moves_keys = ranks.least(pages, spec.moves_keys)
@@ -76,7 +81,13 @@ def prepare(
             sys.exit(0)
         runner.resize(pages)
     statuses = [status.of_kernels(options, device, shapes), status.of_graphs(options, device, why_no_graphs)]
-    statuses += [fused, merged, *status.of_experts(module), status.of_layers(options, plan, len(spec.layers))]
+    statuses += [
+        fused,
+        merged,
+        *status.of_experts(module),
+        *status.of_states(options, spec.state_bytes, pool.states.seats),
+    ]
+    statuses.append(status.of_layers(options, plan, module.config.get_text_config().num_hidden_layers))
     status.announce(f"kvboost-triton: {model_type} {role} on {devices.describe(device)}", statuses)
     return Prepared(runner, plan, statuses)
 

@@ -15,6 +15,7 @@ from kvboost_triton.loading.memory_plan import (
     graph_bytes,
     kv_width,
     layers_of,
+    state_bytes,
     tensors,
 )
 from kvboost_triton.loading.placement import Placed
@@ -22,6 +23,7 @@ from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions
 
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
+STATE_SHARE = 0.3  # the most of the free memory, for recurrent states
 DRAFT_POOL_SHARE = 1 / 32  # of the device's free memory
 OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
 TOKENS_PER_REQUEST, LARGEST_BATCH = 1024, 256  # of a batch that is made to match the memory
@@ -50,7 +52,7 @@ def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device)
         pool = room - activation_bytes(model, larger, itemsize) - graph_bytes(model, larger, itemsize)
         if options.num_blocks:
             pool = min(pool, options.num_blocks * options.block_size * token)
-        if pool < 2 * batch * TOKENS_PER_REQUEST * token:
+        if pool < 2 * batch * (TOKENS_PER_REQUEST * token + 2 * state_bytes(model)):
             break
         batch *= 2
     return batch
@@ -58,6 +60,14 @@ def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device)
 
 def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
     return options.max_batch_size * -(-pool.spec.context_length // pool.page_size)
+
+
+def seats(placed: Placed, pool: KVPool, options: EngineOptions, share: float = STATE_SHARE) -> int:
+    """How many requests get room for a recurrent state."""
+    if placed.plan:
+        return placed.plan.seats
+    room = int(share * devices.free_bytes(placed.device)) // (2 * pool.spec.state_bytes)
+    return max(1, min(options.max_batch_size, room))
 
 
 def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:

@@ -45,6 +45,13 @@ def of_experts(model: PreTrainedModel) -> list[Status]:
     return [Status("experts", f"{count} layers grouped")] if (count := len(experts.modules_of(model))) else []
 
 
+def of_states(options: EngineOptions, state_bytes: int, seats: int) -> list[Status]:
+    """A row for a model with recurrent layers."""
+    state = f"{state_bytes / 2**20:.3g} MiB each, for {seats} of {options.max_batch_size} requests at once"
+    cause = "moved text is off for such models, so only prefixes are reused"
+    return [Status("recurrent states", state, cause, options.exact_only)] if state_bytes else []
+
+
 def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:
     state, causes = f"{layers - len(plan.streamed if plan else ())} of {layers}", []
     if plan and plan.streamed:

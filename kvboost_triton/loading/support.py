@@ -18,7 +18,9 @@ _OTHER_POSITIONS = {
     "gpt_neo": _LEARNED,
     "opt": _LEARNED,
 }
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
+SCANS = {"linear_attention", "mamba", "hybrid"}
+_LAYER_TYPES = ATTENDING | SCANS | {"conv", "moe", "mlp"}
 NEEDS_ROPE = "the engine needs rotary position embeddings (RoPE) or none, and it uses {}"
 
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from kvboost_triton.batch import Ints
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, UnsupportedModel
-from kvboost_triton.layers import experts, rope
+from kvboost_triton.layers import attention, experts, rope
 from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.loading import support
 from kvboost_triton.loading.memory_plan import tensors
@@ -24,6 +24,7 @@ from kvboost_triton.model.step import Rows
 from kvboost_triton.moe import Experts
 from kvboost_triton.ops import ExpertsShape, LinearShape, Shape
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.recurrence import ScanShape, StateShape, StateUse
 from kvboost_triton.reference.gather import rotate
 from kvboost_triton.rotation import Frequencies
 
@@ -40,7 +41,7 @@ def survey(
     long_above = rope.install(module, device)
     model, routed = PackedModel(module, device, embeds_on_host), dict[ExpertsShape, None]()
     experts.install(module, functools.partial(_note_experts, routed))
-    layers = _find_layers(model)
+    layers, states = _find_layers(model)
     still = [np.zeros(rope.half_width(module, layer.head_size)) for layer in layers]
     return model, ModelSpec(
         device=device,
@@ -52,6 +53,7 @@ def survey(
         layers=layers,
         frequencies=dict.fromkeys([False, long_above is not None], still),
         experts=tuple(routed),
+        states=states,
     )
 
 
@@ -70,8 +72,8 @@ def _note_experts(
     return torch.zeros_like(x)
 
 
-def _find_layers(model: PackedModel) -> tuple[LayerSpec, ...]:
-    """Pass one token through the model, to see how each layer really attends."""
+def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[StateShape, ...]]:
+    """Pass one token through the model, to see how each layer really attends, and what states it keeps."""
     layers, config, dtype = list[LayerSpec](), model.module.config.get_text_config(), model.module.dtype
     given: list[tuple[Tensor, Tensor]] = []
 
@@ -85,18 +87,26 @@ def _find_layers(model: PackedModel) -> tuple[LayerSpec, ...]:
 
     refuse = functools.partial(UnsupportedModel, model.module.config)
     try:
-        model.trial(record, *np.zeros((2, 1), dtype=np.int32))
+        states = model.trial(record, *np.zeros((2, 1), dtype=np.int32))
     except NotImplementedError as error:
         raise refuse(str(error)) from error
     except (AttributeError, TypeError, KeyError, IndexError, ValueError) as error:
         raise refuse(f"a trial step raised {error!r}") from error
-    if [layer.number for layer in layers] != list(range(config.num_hidden_layers)):
+    kinds, numbers = getattr(config, "layer_types", None), [layer.number for layer in layers]
+    if kinds and sum(isinstance(shape, ScanShape) for shape in states) < sum(kind in support.SCANS for kind in kinds):
+        raise refuse("its recurrent layers are neither gated delta nets nor Mamba-2")
+    if states and not layers:
+        raise refuse("it has no attention layer")
+    attending = [
+        at for at in range(config.num_hidden_layers) if not (states and kinds) or kinds[at] in support.ATTENDING
+    ]
+    if numbers != attending:
         raise refuse("not every layer attends once, through transformers' attention interface")
-    kinds = getattr(config, "layer_types", None)
+    attention.renumber(model.module, numbers)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if slides and not support.is_tested(config) and not any(layer.window for layer in layers):
         raise refuse("its sliding window exists only in the attention mask")
-    return tuple(layers)
+    return tuple(layer._replace(number=at) for at, layer in enumerate(layers)), tuple(states)
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
@@ -127,7 +137,8 @@ def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptio
         ): None
         for layer, frequencies in zip(spec.layers, spec.frequencies[False], strict=True)
     }
-    return [first._replace(linears=linears, experts=spec.experts, vocabulary=spec.vocab_size), *others]
+    states = tuple(dict.fromkeys(spec.states))
+    return [first._replace(linears=linears, experts=spec.experts, vocabulary=spec.vocab_size, states=states), *others]
 
 
 def with_frequencies(model: PackedModel, spec: ModelSpec) -> ModelSpec:
@@ -181,8 +192,11 @@ def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, 
     tokens = np.random.default_rng(0).integers(pool.spec.vocab_size, size=(2, _TRIAL_LENGTH), dtype=np.int32)
     pages = np.arange(2 * -(-_TRIAL_LENGTH // pool.page_size)).reshape(2, -1)
     pool.resize(pages.size)
-    for positions in np.split(np.arange(_TRIAL_LENGTH, dtype=np.int32), [_TRIAL_LENGTH - 2]):
+    pool.states.resize(1, 0)
+    for step, positions in enumerate(np.split(np.arange(_TRIAL_LENGTH, dtype=np.int32), [_TRIAL_LENGTH - 2])):
         parts = [Rows(text[positions], positions, table.tolist(), 1) for text, table in zip(tokens, pages, strict=True)]
+        uses = [StateUse(slot) if step else StateUse(-1, [(len(positions) - 1, slot)]) for slot in range(2)]
+        parts = [rows._replace(state=use) for rows, use in zip(parts, uses, strict=True)]
         ours = forward.compute(model, pool, *forward.pack(model, pool, parts)).logits.float().cpu()
 
     was_training = original.training

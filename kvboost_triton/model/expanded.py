@@ -30,7 +30,7 @@ class Expanded:
         self._layers = list(map(self._expanded, self._spec.layers))
         shapes = {(layer.kv_heads, layer.head_size) for layer in self._layers}
         layout = layout_of(self._layers, self._spec.dtype, self._bits)
-        self.layout = layout if len(shapes) == 1 and layout != pool.layout else None
+        self.layout = layout if len(shapes) == 1 and layout != pool.layout and not self._spec.states else None
         self._factors: dict[int, Tensor] = {}
 
     @torch.inference_mode()

@@ -15,10 +15,11 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
-from kvboost_triton.layers import attention
+from kvboost_triton.layers import attention, recurrent
 from kvboost_triton.layers.attention import ForwardPass
 from kvboost_triton.layers.decoder import decoder_of
 from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten, is_adapted
+from kvboost_triton.recurrence import StateBatch, StateShape
 
 # Sequences with an attention of their own, as those past the pool have, each with its number of rows.
 Overflows = Sequence[tuple[Attend, int]]
@@ -37,6 +38,7 @@ class PackedModel:
         self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
         self.adapter_slots: dict[str | None, int] = {None: -1}  # by digest. The runner's `Stacks` write it
         attention.install(module)
+        recurrent.install(decoder_of(module))
         # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
         hidden = self._hidden = list[Tensor]()
         decoder_of(module).register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
@@ -75,8 +77,8 @@ class PackedModel:
         long_rope: bool = False,
         attend_unturned: Callable[..., Tensor] | None = None,
         adapter: str | None = None,
-    ) -> None:
-        """Run the model for what `attend` does, which may cut it short."""
+    ) -> list[StateShape]:
+        """Run the model for what `attend` does, which may cut it short. Returns the recurrent states that it met."""
         flat = np.concatenate(
             [
                 tokens,
@@ -85,8 +87,10 @@ class PackedModel:
             ]
         )
         inputs = self.inputs(flat, len(tokens), adapter is not None)
+        forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_unturned)
         with contextlib.suppress(attention.StopForward):
-            self.run(ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_unturned), inputs)
+            self.run(forward_pass, inputs)
+        return forward_pass.state_shapes
 
 
 def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Inputs, PagedBatch | None, Overflows]:
@@ -94,6 +98,9 @@ def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Input
     inputs = model.inputs(
         flatten(parts, pool.page_size, model.adapter_slots), sum(len(part.tokens) for part in parts), is_adapted(parts)
     )
+    if pool.spec.states:
+        counts, uses = [len(part.tokens) for part in parts], [part.state for part in parts]
+        inputs = inputs._replace(states=StateBatch.build(counts, uses, pool.upload))
     pooled, batch = [part for part in parts if not part.overflow], None
     if pooled:
         batch = pool.batch([part.positions for part in pooled], [part.pages for part in pooled])
@@ -123,5 +130,7 @@ def compute(
         return torch.cat([attend_group(layer, *share) for (attend_group, _), share in zip(groups, shares, strict=True)])
 
     live, unturned = (inputs.positions, None) if overflows else (inputs.slots, attend)
-    logits, finite = model.run(ForwardPass(attend, inputs.long_rows, inputs.positions, live, unturned), inputs)
+    recur = functools.partial(pool.recur, inputs.states) if inputs.states else None
+    forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, live, unturned, recur=recur)
+    logits, finite = model.run(forward_pass, inputs)
     return StepOutput(logits, norms[0].where(finite, torch.nan))

@@ -18,6 +18,7 @@ from kvboost_triton.kv.pool import FramedBatch, KVPool
 from kvboost_triton.layers import experts
 from kvboost_triton.model.step import COLUMNS, Inputs, Rows, StepOutput, flatten, is_adapted
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.recurrence import StateBatch
 
 DECODE_ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 RAGGED_ROWS = 16, 32, 64, 128, 192, 256, 384, 512  # past these, a step's arithmetic hides its launches
@@ -89,6 +90,7 @@ class Graphs:
         with torch.inference_mode(False):
             self._flat = torch.zeros((COLUMNS + 3) * MOST_ROWS + 4, dtype=torch.int32, device=spec.device)
             self._tables = self._flat.new_zeros((tables, limits.sequences, -(-spec.context_length // page_size)))
+            self._states = self._flat.new_zeros(7 * MOST_ROWS) if spec.states else None
             self._embedded = embed(np.zeros(MOST_ROWS, dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._failures, self._complain = 0, Complaints()
@@ -158,6 +160,9 @@ class Graphs:
         sent = devices.upload(np.concatenate([*pieces, tables.ravel()]), self._device)
         self._flat[: len(sent) - tables.size] = sent[: -tables.size]
         self._tables[tuple(map(slice, tables.shape))] = sent[-tables.size :].view(tables.shape)
+        if self._states is not None:
+            table = StateBatch.flatten(counts, [part.state for part in parts], *self._state_sizes(bucket))
+            self._states[: len(table)] = devices.upload(table, self._device)
         if self._embed and self._embedded is not None:
             self._embedded[: bucket.rows] = self._embed(flat[: bucket.rows])
 
@@ -176,11 +181,21 @@ class Graphs:
         """The most rows on the small tile: all decodes and drafts, and a short prompt."""
         return min(bucket.rows, self._limits.logits + SHORT_ROWS)
 
+    def _state_sizes(self, bucket: Bucket) -> tuple[int, int, int]:
+        """The most rows, short sequences and long ones."""
+        count = self._sequences(bucket)
+        return bucket.rows, count, min(count, bucket.rows // (SHORT_ROWS + 1)) if bucket.ragged else 0
+
     def _view(self, bucket: Bucket) -> tuple[Inputs, list[PagedBatch], Tensor]:
         rows, count = bucket.rows, self._sequences(bucket)
         sizes = [COLUMNS * rows + bucket.keep, count + 1, 3, rows]
         flat, starts, bounds, frame_slots = self._flat[: sum(sizes)].split(sizes)
         inputs = Inputs.of(flat, rows, None if self._embedded is None else self._embedded[:rows], bucket.adapted)
+        if self._states is not None:
+            _, short, long = self._state_sizes(bucket)
+            inputs = inputs._replace(
+                states=StateBatch.of(self._states[: 3 * rows + 2 * (short + long)], rows, short, long)
+            )
         # The launchers learn nothing from the host but these limits.
         segments: tuple[Segment, ...] = (Segment(True, count, count),)
         if bucket.ragged:

@@ -14,6 +14,7 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.budget import Budget
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.sampling import Choice, Draw
+from kvboost_triton.recurrence import StateBatch, StateUse
 
 COLUMNS = 5  # of `Inputs` with a number for each row
 
@@ -29,6 +30,7 @@ class Rows(NamedTuple):
     overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
     adapter: str | None = None  # its digest
     fed: bool = False  # its one token is the number of a draw of the step before; such parts come first
+    state: StateUse = StateUse()  # of a recurrent model
 
 
 class DriftProbe(NamedTuple):
@@ -68,6 +70,7 @@ class Inputs(NamedTuple):
     adapters: Tensor | None  # each row's slot; None where no row has one
     keep: Tensor  # the rows whose logits are wanted
     embedded: Tensor | None = None  # the tokens' embeddings, where the table is on the host
+    states: StateBatch | None = None
 
     @classmethod
     def of(cls, flat: Tensor, rows: int, embedded: Tensor | None = None, adapted: bool = False) -> Inputs:

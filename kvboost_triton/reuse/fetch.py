@@ -11,7 +11,7 @@ import numpy as np
 from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.cache.tier import Job, StorageTier, whole_tokens
+from kvboost_triton.cache.tier import Job, StorageTier, packed_size
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.packing import Packed, Parcel
 from kvboost_triton.reuse.patience import Patience
@@ -32,7 +32,10 @@ class TooSlow(CacheChanged):
 
 
 class ChunkSlice(NamedTuple):
-    """Tokens [low, high) of a chunk, whose first token lines up with position `origin` of a sequence."""
+    """Tokens [low, high) of a chunk, whose first token lines up with position `origin` of a sequence.
+
+    A snapshot's slice is all the tokens that it stands for.
+    """
 
     chunk: Chunk
     origin: int
@@ -74,12 +77,19 @@ class Fetch:
     def is_ready(self) -> bool:
         return self._reading is None or self._reading.done()
 
+    @property
+    def _state_slot(self) -> int:
+        assert self.admission.seat
+        return self.admission.seat.slot
+
     def start(self, slices: Sequence[ChunkSlice], skipped_tiers: Collection[str]) -> None:
         """Raises CacheChanged if a slice is gone, and TooSlow if computing would be sooner than reading."""
         store = self._store
         if not all(part.chunk in store.index for part in slices):
             raise CacheChanged
         self._plan_reads([part for part in slices if store.needs_storage(part.chunk)], skipped_tiers)
+        for snapshot in (part.chunk for part in slices if part.chunk.is_snapshot and part.chunk.resident):
+            store.carrier.copy_state(self._state_slot, snapshot.pages, to_pages=False)
         for group, slots in self._destinations([part for part in slices if part.chunk.resident]):
             size = store.page_size
             read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in group])
@@ -136,7 +146,7 @@ class Fetch:
 
     def _size(self, slices: list[ChunkSlice]) -> int:
         layout = self._store.carrier.layout
-        return sum(layout.size(len(part.chunk.tokens), whole_tokens(part.chunk, layout)) for part in slices)
+        return sum(packed_size(part.chunk, layout) for part in slices)
 
     def _read_next(self) -> None:
         self._reading = None
@@ -152,6 +162,8 @@ class Fetch:
                 wanted = np.pad(targets, (part.low, 0), constant_values=-1)
                 parcels.append(Parcel(packed[part], wanted, part.origin, long_rope, part.shift))
             self._store.carrier.load(parcels)
+        for part in (part for part in slices if part.chunk.is_snapshot):
+            self._store.carrier.load([Parcel(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)])
         self.hits[f"{tier}_hits"] += len(slices)
 
     def _destinations(self, slices: list[ChunkSlice]) -> Iterator[tuple[list[ChunkSlice], list[Ints]]]:
@@ -160,6 +172,7 @@ class Fetch:
         A slice that lies past the pool goes alone through the borrowed pages, and from there to the overflow.
         """
         size, resident, overflow = self._store.page_size, len(self.admission.pages), self.admission.overflow
+        slices = [part for part in slices if not part.chunk.is_snapshot]
         if inside := [part for part in slices if part.origin < resident * size]:
             yield inside, [part.slots(self.table, part.origin, size) for part in inside]
         for part in slices:

@@ -22,7 +22,8 @@ class Match(NamedTuple):
 
     namespace: Namespace
     prefix: Prefix
-    known: int = 0  # how long the prefix would be if no frames had been lost
+    known: int = 0  # how long the prefix would be if no frames had been lost, and no snapshot were needed
+    snapshot: Chunk | None = None  # of the recurrent state at the prefix's end
 
 
 class FillPlanner:
@@ -39,7 +40,7 @@ class FillPlanner:
         waiting: Sequence[SequenceState],
     ) -> tuple[Admission, list[ChunkSlice]]:
         """Complete the page table. Returns what the sequence starts from, and the slices to copy in."""
-        (namespace, prefix, _), store = match, self._store
+        (namespace, prefix, _, snapshot), store = match, self._store
         resident = overflow.start if overflow else len(table) * self._store.page_size
         size = store.page_size
         unshared = (one for one in prefix.chunks if one.start >= resident or prefix.pages[one.start // size] == ABSENT)
@@ -57,11 +58,12 @@ class FillPlanner:
         ends = (min(chunk.start + count, prefix.length) for chunk, count in quantised.items() if count)
         cursor.quantised_until = max(ends, default=0)
         least = Provenance.QUANTISED if cursor.quantised_until else Provenance.EXACT
-        cursor.provenance = max([least, *(chunk.provenance for chunk in prefix.chunks)])
+        cursor.provenance = max([least, *(chunk.provenance for chunk in [*prefix.chunks, *filter(None, [snapshot])])])
         cursor.limit = moves.spans[0].start if moves.spans else resident if overflow else NO_LIMIT
         if cursor.provenance and sequence.stays_exact:  # making room has packed some of the prefix
             raise CacheChanged
         moved = [ChunkSlice(*piece) for span in moves.spans for piece in span.pieces()]
+        slices += [ChunkSlice(snapshot, 0, 0, snapshot.stop)] if snapshot else []
         pages = array("i", table[: resident // size].tobytes())
         return Admission(namespace, pages, prefix.length, cursor, moves, overflow, lease), slices + moved
 
@@ -89,6 +91,7 @@ class FillPlanner:
 
         moves, pages = find(), self._store.pages
         sources: list[Chunk] = list({chunk: None for span in moves.spans for chunk, *_ in span.pieces()})
+        sources += [match.snapshot] if match.snapshot else []
         gaps, evictions = table == ABSENT, self._store.evictions
         self._store.touch(sources)
         held = list({page for chunk in sources for page in chunk.pages})

@@ -43,7 +43,8 @@ class Lookups:
                 job.cancel()
 
     def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Asked:
-        unknown, jobs = len(sequence.tokens) - self._store.index.match(root, sequence.tokens)[1], {}
+        known = self._store.index.known_length(root, sequence.tokens, self._store.carrier.layout.state_rows > 0)[1]
+        unknown, jobs = len(sequence.tokens) - known, {}
         for tier in self._store.storage_tiers:
             if unknown >= FEWEST_TOKENS and self._patience.is_worth_looking_in(tier.name, unknown):
                 jobs[tier.name] = tier.discover(root, sequence.tokens, moved)

@@ -17,6 +17,7 @@ from kvboost_triton.cache.chunk import Chunk, root_hash
 from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, GenerationMode
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
@@ -26,8 +27,10 @@ from kvboost_triton.reuse.fill import FillPlanner, Match
 from kvboost_triton.reuse.lookups import Lookups
 from kvboost_triton.reuse.patience import Patience
 from kvboost_triton.reuse.repair import Repair
+from kvboost_triton.reuse.seats import Seat
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
 from kvboost_triton.reuse.sliding import Lease
+from kvboost_triton.reuse.snapshots import Snapshots
 from kvboost_triton.reuse.spans import SpanFinder
 from kvboost_triton.text.lexicon import Lexicon
 
@@ -39,7 +42,8 @@ class CacheManager:
         self.store, self.repair, self.counts = store, Repair(runner.spec, options), Counter[str]()
         self._runner, self._page_size = runner, runner.pool.page_size
         self._spans = SpanFinder(options, store.index.windows, lexicon, runner.spec.free_rows)
-        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_keys), Patience()
+        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_text), Patience()
+        self.snapshots = Snapshots(runner.pool.states, store) if runner.spec.states else None
         self._lookups = Lookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._most_fetches, self._next_to_fetch = options.max_batch_size, set[SequenceState]()
@@ -71,7 +75,7 @@ class CacheManager:
         if sequence in self._next_to_fetch and len(self._fetches) >= self._most_fetches:
             return True
         if not sequence.looked_up:
-            moved = sequence.takes_moved and self._runner.spec.moves_keys
+            moved = sequence.takes_moved and self._runner.spec.moves_text
             if not self._lookups.is_over(sequence, self._namespace_of(sequence).root, moved):
                 return True
             sequence.note_lookup()
@@ -96,6 +100,8 @@ class CacheManager:
             if not (is_usable(chunk, chunk.quantised_tokens) if chunk.pages else is_whole(chunk)):
                 prefix = Prefix(chunk.start, prefix.chunks[:index], prefix.pages[: chunk.start // self._page_size])
                 break
+        if self.snapshots:
+            return self.snapshots.resumable(sequence, Match(namespace, prefix), is_whole)
         if not store.frames:
             return Match(namespace, prefix)
         resident = overflows.resident_pages(store) * self._page_size if self.overflows(sequence) else NO_LIMIT
@@ -120,11 +126,13 @@ class CacheManager:
 
         It may then be `fetching` from storage, until `finish_fetch`. If this raises, the sequence holds nothing.
         """
+        if self.snapshots and not self.snapshots.free_seats:
+            return False
         pages, page_count, borrowed, overflow = self.store.pages, self._pages_for(len(sequence.tokens)), 0, None
         if self.overflows(sequence):
             page_count, borrowed = overflows.resident_pages(self.store), overflows.borrowed_pages(self.store)
             overflow = Overflow(self._runner.pool, page_count * self._page_size)
-            match = match if borrowed else match._replace(prefix=Prefix(0, [], array("i")))
+            match = match if borrowed else match._replace(prefix=Prefix(0, [], array("i")), snapshot=None)
         table = np.full(page_count + borrowed, ABSENT, dtype=np.int32)
         whole = min(match.prefix.length // self._page_size, page_count)
         table[:whole] = match.prefix.pages[:whole]
@@ -137,10 +145,11 @@ class CacheManager:
         if lease and not lease.begin(table, page_count, source, spare):
             return False
         pages.hold([*shared, *source])
+        seat = self.snapshots.seat(sequence, match, waiting) if self.snapshots else None
         try:
             admission, slices = self._planner.plan(sequence, match, table, overflow, lease, waiting)
             self._copy_last_page(match.prefix, admission.pages)
-            fetch = Fetch(self._runner, self.store, self.patience, admission, table)
+            fetch = Fetch(self._runner, self.store, self.patience, admission._replace(seat=seat), table)
             if len(self._fetches) >= self._most_fetches and any(
                 self.store.needs_storage(part.chunk) for part in slices
             ):
@@ -148,7 +157,7 @@ class CacheManager:
                 raise CacheChanged
             fetch.start(slices, sequence.skipped_tiers)
         except BaseException as error:
-            self._give_back(table[table != ABSENT].tolist(), lease)
+            self._give_back(table[table != ABSENT].tolist(), lease, seat)
             if isinstance(error, TooSlow):
                 sequence.skip_tier(error.tier)
             raise
@@ -181,6 +190,8 @@ class CacheManager:
         self.store.pages.release(fetch.table[len(fetch.admission.pages) :].tolist())
         sequence.admit(fetch.admission)
         self.publish(sequence)  # what came from a lower tier is back in the pool, for others to share
+        if self.snapshots and sequence.seat and sequence.computed:
+            self.snapshots.take(sequence, sequence.computed, sequence.seat.slot)
         return True
 
     def abandon(self, sequence: SequenceState) -> None:
@@ -189,7 +200,7 @@ class CacheManager:
         self._next_to_fetch.discard(sequence)
         if fetch := self._fetches.pop(sequence, None):
             fetch.cancel()
-            self._give_back(fetch.table.tolist(), fetch.admission.lease)
+            self._give_back(fetch.table.tolist(), fetch.admission.lease, fetch.admission.seat)
 
     def grow(self, sequence: SequenceState, ahead: int = 0) -> bool:
         """Make room for a sequence's latest token and so many more. False if there is none."""
@@ -207,11 +218,20 @@ class CacheManager:
             for cursor in sequence.cursors:
                 self.store.publish(cursor, sequence.tokens, sequence.pages, sequence.computed)
 
+    def keep_state(self, sequence: SequenceState, rows: Rows) -> None:
+        """Move a recurrent sequence on to the state that these rows have left, and cache their snapshots."""
+        if self.snapshots and sequence.seat:
+            for position, slot in sequence.seat.advance(int(rows.positions[0]), rows.state):
+                self.publish(sequence)
+                self.snapshots.take(sequence, position, slot)
+
     def release(self, sequence: SequenceState, *, publish: bool = False, finished: bool = False) -> None:
         """Take a sequence's pages back."""
         if publish:
             self.publish(sequence)
-        self._give_back(sequence.pages, sequence.lease)
+            if self.snapshots and sequence.uses_cache:
+                self.snapshots.take_last(sequence)
+        self._give_back(sequence.pages, sequence.lease, sequence.seat)
         if publish and sequence.uses_cache and sequence.overflow:
             with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
                 overflows.publish(sequence, self.store)
@@ -269,7 +289,9 @@ class CacheManager:
         long_rope = self._runner.spec.uses_long_rope(len(sequence.tokens))
         return self.namespace(sequence.policy.salt, long_rope, sequence.policy.adapter)
 
-    def _give_back(self, pages: Sequence[int], lease: Lease | None) -> None:
+    def _give_back(self, pages: Sequence[int], lease: Lease | None, seat: Seat | None) -> None:
+        if self.snapshots and seat:
+            self.snapshots.free_seats.append(seat.number)
         if lease:
             lease.end()
         self.store.pages.release(pages)

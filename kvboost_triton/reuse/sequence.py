@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,9 @@ from kvboost_triton.options import GenerationMode
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse.news import NO_NEWS, News
 from kvboost_triton.reuse.revisits import History
+from kvboost_triton.reuse.seats import Seat
 from kvboost_triton.reuse.sliding import Lease
+from kvboost_triton.text.prompts import Landmarks
 
 
 class Namespace(NamedTuple):
@@ -62,6 +64,7 @@ class Admission(NamedTuple):
     moves: Moves
     overflow: Overflow | None
     lease: Lease | None = None
+    seat: Seat | None = None
 
 
 def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -72,9 +75,9 @@ def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
 class SequenceState:
     """A sequence's place in the pool and the cache. Only its own methods change it."""
 
-    def __init__(self, prompt: Tokens, policy: ReusePolicy) -> None:
+    def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: Landmarks | None = None) -> None:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
-        self.exact = True
+        self.exact, self.landmarks = True, landmarks or Landmarks()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
         self.looked_up = self._was_admitted = False
         self.skipped_tiers: set[str] = set()
@@ -92,6 +95,7 @@ class SequenceState:
         self.cursors: list[PublishCursor] = []  # the first is the prefix's
         self.overflow: Overflow | None = None  # set where the pool is too small for it
         self.lease: Lease | None = None  # set where the pool has frames
+        self.seat: Seat | None = None  # set where the model has recurrent state
         self._todo: Ints | None = None  # the positions left to compute, where some are skipped
         self._norms = array("f")  # of the keys that it has computed, by position
 
@@ -136,20 +140,35 @@ class SequenceState:
             stop = min(stop, self.lease.stop)
         return np.arange(self.computed, stop, dtype=np.int32)
 
-    def rows(self, positions: NDArray[np.integer]) -> Rows:
+    def rows(
+        self, positions: NDArray[np.integer], before: Rows | None = None, spares: Iterator[int] | None = None
+    ) -> Rows:
+        """Rows that may follow those of a step under way. `spares` are slots for the snapshots among them."""
         tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
         wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
-        return self._rows(tokens, positions.astype(np.int32), wants_logits)
+        return self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, spares)
 
     def decode_rows(self, draft: Sequence[int] = ()) -> Rows:
-        """The last token and a draft of the next ones, each with logits."""
-        last, count = len(self.tokens) - 1, 1 + len(draft)
-        tokens, positions = np.array([self.tokens[last], *draft], np.int32), np.arange(last, last + count, dtype="i")
-        return self._rows(tokens, positions, count)
+        """The last token and a draft of the next ones, each with logits.
 
-    def fed_rows(self, draw: int) -> Rows:
+        A recurrent state cannot be rewound, so it stops short of a draft. What was accepted of the last comes first.
+        """
+        first = min(self.computed, len(self.tokens) - 1) if self.seat else len(self.tokens) - 1
+        tokens = np.array([*self.tokens[first:], *draft], np.int32)
+        return self._with_state(self._rows(tokens, np.arange(first, first + len(tokens), dtype="i"), 1 + len(draft)))
+
+    def fed_rows(self, draw: int, before: Rows) -> Rows:
         """The token that the step under way is drawing, with logits."""
-        return self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, fed=True)
+        rows = self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, fed=True)
+        return self._with_state(rows, before)
+
+    def _with_state(self, rows: Rows, before: Rows | None = None, spares: Iterator[int] | None = None) -> Rows:
+        if not self.seat:
+            return rows
+        lasting = len(rows.tokens) - max(0, rows.wants_logits - 1)
+        return rows._replace(
+            state=self.seat.use(int(rows.positions[0]), lasting, before.state if before else None, spares)
+        )
 
     def _rows(self, tokens: Ints, positions: Ints, wanted: int, fed: bool = False) -> Rows:
         overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
@@ -167,7 +186,7 @@ class SequenceState:
 
     def admit(self, admission: Admission) -> None:
         self.skipped_tiers.clear()
-        self.namespace, self.pages, self.computed, cursor, moves, self.overflow, self.lease = admission
+        self.namespace, self.pages, self.computed, cursor, moves, self.overflow, self.lease, self.seat = admission
         self.spans, self.history, self.news = moves
         self.cursors, self._norms = [cursor], cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT

@@ -103,11 +103,12 @@ class Batcher:
     ) -> None:
         """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
         most, reserve, queue = self.prefill_rows(room), 0 if self._spec.streams_layers else budget // 4, deque(running)
+        spares = self._spare_slots(flight)
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
             sequence, launched = request.sequence, flight.rows_of(request) if flight else None
             if flight and launched and launched.wants_logits:
                 if request.remaining > 1:
-                    plan.rows[request], room = sequence.fed_rows(flight.first_draws[request]), room - 1
+                    plan.rows[request], room = sequence.fed_rows(flight.first_draws[request], launched), room - 1
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
                 plan.rows[request], room = sequence.decode_rows(), room - 1
@@ -129,12 +130,22 @@ class Batcher:
                 others_wait = queued > len(plan.admitted) or not all(other.sequence.answering for other in queue)
                 share = budget - reserve if len(positions) > most and others_wait and budget > reserve else budget
                 positions = positions[: min(share, room)]
+                if sequence.seat and len(positions):
+                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
                 budget -= len(positions)
             if len(positions):
-                plan.rows[request], room = sequence.rows(positions), room - len(positions)
+                plan.rows[request], room = sequence.rows(positions, launched, iter(spares)), room - len(positions)
+                del spares[: max(0, len(plan.rows[request].state.saves) - 1)]
             elif sequence.computed == len(sequence.tokens):
                 plan.complete = request
                 return
+
+    def _spare_slots(self, flight: Flight | None) -> list[int]:
+        """The slots for this step's snapshots. Those of the step under way have not been cached yet."""
+        if not self._cache.snapshots:
+            return []
+        taken = {slot for rows in (flight.step.parts if flight else ()) for _, slot in rows.state.saves}
+        return [slot for slot in self._cache.snapshots.spares if slot not in taken]
 
     def _admit(self, plan: Plan, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
         """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""
@@ -198,7 +209,14 @@ class Batcher:
         """Whether a running sequence is about to publish more of this one's prefix."""
         size, cached = self._options.block_size, match.prefix.length
         for other in active if sequence.uses_cache else ():
-            if not other.uses_cache or other.namespace != match.namespace or other.computed >= cached + size:
+            if not other.uses_cache or other.namespace != match.namespace:
+                continue
+            if other.seat:  # only a snapshot is worth a wait
+                mark = next((mark for mark in other.seat.marks if mark >= cached + size), None)
+                if mark and common_length(sequence.reusable[:mark], other.tokens) == mark:
+                    return True
+                continue
+            if other.computed >= cached + size:
                 continue
             # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
             wanted = cached + (1 if other.cached_tokens < cached else size)

@@ -14,6 +14,7 @@ from kvboost_triton.model.sampling import Choice
 from kvboost_triton.model.step import Rows, StepResult
 from kvboost_triton.reuse import trial
 from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.reuse.sequence import SequenceState
 from kvboost_triton.runtime import stats
 from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.request import Request
@@ -39,8 +40,8 @@ class Committer:
             if not all_finite and not _finite(norms, choices):
                 if error := self._not_finite(request, rows):
                     yield request, error
-            elif request.sequence.answering and len(choices) == len(rows.tokens):
-                self._decode(request, rows.tokens[1:].tolist(), choices, norms.tolist())
+            elif request.sequence.answering and (len(choices) == len(rows.tokens) or len(choices) > 1):
+                self._decode(request, rows, choices, norms.tolist())
             else:
                 self._prefill(request, rows, choices, norms, result.stale)
             if request.finish_reason:
@@ -64,6 +65,7 @@ class Committer:
         if stale is not None:
             trial.end(sequence, stale)
         self._cache.publish(sequence)
+        self._cache.keep_state(sequence, rows)
         if sequence.computed < len(sequence.tokens):  # any logits were a first pass's
             return
         if not sequence.answering:
@@ -71,19 +73,30 @@ class Committer:
         for choice in choices:
             request.accept(choice)
 
-    def _decode(self, request: Request, draft: list[int], choices: list[Choice], norms: list[float]) -> None:
-        """Accept tokens for as long as the draft is right. Rejected rows stay past `computed`, to be written over."""
-        sequence, accepted = request.sequence, 0
-        for choice, norm in zip(choices, norms, strict=True):
-            sequence.advance_by_one(norm)
-            if sequence.computed % self._cache.store.chunk_size == 0:
-                self._cache.publish(sequence)
+    def _decode(self, request: Request, rows: Rows, choices: list[Choice], norms: list[float]) -> None:
+        """Accept tokens for as long as the draft is right. Rejected rows stay past `computed`, to be written over.
+
+        So do the accepted ones of a recurrent model, whose state has been saved before the draft.
+        """
+        sequence, accepted, known = request.sequence, 0, len(norms) - len(choices) + 1
+        draft = rows.tokens[known:].tolist()
+        for norm in norms[:known]:
+            self._advance(sequence, norm)
+        self._cache.keep_state(sequence, rows)
+        for choice, norm in zip(choices, norms[known - 1 :], strict=True):
+            if accepted and not sequence.seat:
+                self._advance(sequence, norm)
             request.accept(choice)
             if accepted == len(draft) or draft[accepted] != choice.token or request.finish_reason:
                 break
             accepted += 1
         if draft and self._speculator:
             self._speculator.note(request, len(draft), accepted)
+
+    def _advance(self, sequence: SequenceState, norm: float) -> None:
+        sequence.advance_by_one(norm)
+        if sequence.computed % self._cache.store.chunk_size == 0:
+            self._cache.publish(sequence)
 
     def _not_finite(self, request: Request, rows: Rows) -> Exception | None:
         if rows.wants_logits > 1 and self._speculator:  # the draft may be to blame

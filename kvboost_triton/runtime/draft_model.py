@@ -11,7 +11,9 @@ import torch
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.sampling import Draw, sample
+from kvboost_triton.model.step import Rows
 from kvboost_triton.options import GenerationMode
+from kvboost_triton.recurrence import StateUse
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import ReusePolicy, SequenceState
 from kvboost_triton.runtime.request import Request
@@ -36,31 +38,45 @@ class DraftModel:
         parts, room = {}, CATCH_UP_ROWS
         for request, count in wanted.items():
             if room and (sequence := self._follow(request, count)):
-                parts[request] = sequence.rows(sequence.pending()[:room])
+                positions = sequence.pending()[:room]
+                spares = (
+                    [self.cache.snapshots.spares[sequence.seat.number]]
+                    if self.cache.snapshots and sequence.seat
+                    else []
+                )
+                if sequence.seat:
+                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
+                parts[request] = sequence.rows(positions, spares=iter(spares))
                 room -= len(parts[request].tokens)
         drafts: dict[Request, list[int]] = {}
         while parts:
             logits = self._runner.forward(list(parts.values())).logits
             for request, rows in parts.items():
                 if request in drafts:
-                    self._unverified[request] = drafts[request][:]
+                    self._unverified[request] = [] if self.cache.snapshots else drafts[request][:]
                 else:
                     self._sequences[request].advance(rows.positions)
+                    self.cache.keep_state(self._sequences[request], rows)
             asking = [request for request, rows in parts.items() if rows.wants_logits]
             # Models of one family pad their vocabularies differently.
             logits = torch.nn.functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
             draws = [Draw(request.sampler, drafts.setdefault(request, [])) for request in asking]
-            parts = {}
+            earlier, parts = parts, {}
             for request, token in zip(
                 asking, sample(self._runner.pool.ops, logits, draws).clamp(min=0).tolist(), strict=True
             ):
                 drafts[request].append(token)
                 if len(drafts[request]) < wanted[request]:
-                    rows = self._sequences[request].decode_rows(drafts[request])
-                    parts[request] = rows._replace(
-                        tokens=rows.tokens[-1:], positions=rows.positions[-1:], wants_logits=1
-                    )
+                    parts[request] = self._next_row(self._sequences[request], earlier[request], token)
         return drafts
+
+    def _next_row(self, sequence: SequenceState, before: Rows, token: int) -> Rows:
+        """The row of a drafted token. A recurrent state goes back and forth between two slots that are not in use."""
+        rows = before._replace(tokens=np.array([token], np.int32), positions=before.positions[-1:] + 1)
+        if not (sequence.seat and self.cache.snapshots):
+            return rows
+        source, spare = before.state.saves[-1][1], self.cache.snapshots.spares[sequence.seat.number]
+        return rows._replace(state=StateUse(source, [(0, sequence.seat.slot ^ 1 if source == spare else spare)]))
 
     def _follow(self, request: Request, ahead: int) -> SequenceState | None:
         """Bring the request's sequence here up to date, with pages for a draft. None if there is no room."""
@@ -72,7 +88,7 @@ class DraftModel:
         new = np.minimum(followed.tokens[len(sequence.tokens) if sequence else 0 :], spec.vocab_size - 1).tolist()
         if sequence is None:
             mode = GenerationMode.PREFIX_CACHE if followed.uses_cache else GenerationMode.BASELINE
-            sequence = SequenceState(array("i", new), ReusePolicy(mode, followed.policy.salt))
+            sequence = SequenceState(array("i", new), ReusePolicy(mode, followed.policy.salt), followed.landmarks)
             if not self.cache.admit(sequence, self.cache.look_up(sequence), spare=0):
                 return None
             self._sequences[request] = sequence
@@ -83,7 +99,10 @@ class DraftModel:
                 if drafted != token:
                     break
                 sequence.advance_by_one()
-            sequence.rewind()  # after a step that failed
+            if sequence.seat and not len(sequence.pending()):  # after a step that failed. A state cannot go back
+                self.forget(request)
+                return None
+            sequence.rewind()
         return sequence if self.cache.grow(sequence, ahead) else None
 
     def forget(self, request: Request) -> None:

@@ -26,7 +26,7 @@ class Flight:
         draws = [
             Draw(
                 request.sampler,
-                rows.tokens[1 : 1 + ahead].tolist() if ahead else (),
+                rows.tokens[1 - rows.wants_logits :][:ahead].tolist() if ahead else (),
                 first=not (request.sequence.answering or rows.fed),
             )
             for request, rows in self.parts.items()

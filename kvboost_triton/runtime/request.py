@@ -15,6 +15,7 @@ from kvboost_triton.results import GenerationResult, Piece, TokenLogprob
 from kvboost_triton.reuse.sequence import ReusePolicy, SequenceState
 from kvboost_triton.runtime.generation import Channel
 from kvboost_triton.text.detokenizer import Detokenizer
+from kvboost_triton.text.prompts import Landmarks
 
 
 class Request:
@@ -29,10 +30,11 @@ class Request:
         limit: int,
         started: float,
         adapter: Adapter | None = None,
+        landmarks: Landmarks | None = None,
     ) -> None:
         digest, generates = adapter.digest if adapter else None, options.max_new_tokens > 0
         policy = ReusePolicy(options.mode, options.cache_salt, digest, options.exact_only, generates)
-        self.sequence = SequenceState(prompt, policy)
+        self.sequence = SequenceState(prompt, policy, landmarks)
         self.options, self.adapter = options, adapter
         self.sampler, self.channel = Sampler(options, prompt), Channel()
         self.chunks_stored = 0

@@ -21,6 +21,7 @@ from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.runner import Runner
+from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.runtime.batching import Batcher, Plan
@@ -202,16 +203,23 @@ class Scheduler:
         if flight.pending is None:  # its sampling failed, so its rows are computed again
             return
         with self._failing(flight.parts.keys() - flight.dropped, lambda: flight.row_count):
-            result = flight.pending.wait()
-            before, self._committed_at = self._committed_at, time.perf_counter()
-            if len(result.norms) > len(result.choices):
-                self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
-            for request, error in self._committer.commit(flight, result):
-                self._finish(request, error)
-            self._pressure.succeeded()
+            try:
+                self._take_in(flight, flight.pending.wait())
+            except Exception:  # the step behind it may have written over the states that it began with
+                for seat in filter(None, (request.sequence.seat for request in flight.parts)):
+                    seat.spoil()
+                raise
         for request in list(self.running) if self.runner.spec.long_above is not None else ():
             if self.runner.spec.uses_long_rope(len(request.sequence.tokens)) != request.sequence.namespace.long_rope:
                 self._preempt(request)  # its KV belongs to the other regime
+
+    def _take_in(self, flight: Flight, result: StepResult) -> None:
+        before, self._committed_at = self._committed_at, time.perf_counter()
+        if len(result.norms) > len(result.choices):
+            self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
+        for request, error in self._committer.commit(flight, result):
+            self._finish(request, error)
+        self._pressure.succeeded()
 
     @contextlib.contextmanager
     def _failing(self, requests: Iterable[Request], rows: Callable[[], int]) -> Iterator[None]:
@@ -240,7 +248,8 @@ class Scheduler:
         for request in reversed([*self.running, *self.fetching]):
             lost_logits = request.sequence.computed == len(request.sequence.tokens)
             # A probe that has failed has written over the stored values that it compares.
-            if pages < before or lost_logits or request.sequence.trial or request in self.fetching:
+            lost_state = request.sequence.seat and request.sequence.seat.is_spoiled
+            if pages < before or lost_logits or lost_state or request.sequence.trial or request in self.fetching:
                 self._preempt(request)
         if pages < before:
             self.cache.shrink(pages)

@@ -117,10 +117,11 @@ class Speculator:
 
     def draft(self, planned: Mapping[Request, Rows], room: int) -> dict[Request, Rows]:
         """Rows with drafts, of `room` tokens in all at most, to put in place of a step's decode rows."""
+        longest = 1 + self._most if self._cache.snapshots else 1  # a recurrent model reads its last draft again
         decoding = [
             request
             for request, rows in planned.items()
-            if request.sequence.answering and rows.wants_logits == len(rows.tokens) == 1
+            if request.sequence.answering and rows.wants_logits == 1 and len(rows.tokens) <= longest
         ]
         load, drafted = self.row_cost * len(decoding), {}
         row_cost, share, self._latest = load / (1 + load - self.row_cost), room // max(1, len(decoding)), {}

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvboost_triton.cache.chunk import Chunk, prefix_hash
+from kvboost_triton.cache.tier import stored_tokens
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.packing import Layout, Packed
 from kvboost_triton.storage import chunkfile
@@ -73,7 +74,7 @@ class FolderReader:
         header, kv = self._open(self.name_of(chunk), with_kv=True)
         if not header or kv is None or not header.serves(chunk):
             return None
-        return self._layout.packed(torch.from_numpy(kv), len(chunk.tokens), header.whole)
+        return self._layout.packed(torch.from_numpy(kv), stored_tokens(chunk, self._layout), header.whole)
 
     def _header(self, name: str) -> Header | None:
         if not CHUNK_NAME.fullmatch(name):

@@ -44,7 +44,7 @@ class RemoteTier:
         self._server = ServerReader(self.link, self._keys, model, carrier.layout, index.chunk_size)
         self._readers = Background("kvboost-remote-reader", wake, READERS)
         self._lookups: dict[Future[dict[bytes, Header]], tuple[bytes, Future[None]]] = {}  # with root and outcome
-        self._wake = wake
+        self._wake, self._has_states = wake, carrier.layout.state_rows > 0
         self.renew_seconds, self._outages = min(RENEW_SECONDS, options.remote_cache_ttl / 4), 0
         self._found: OrderedDict[Chunk, None] = OrderedDict()  # the latest used is last, as in the next
         self._renewed: OrderedDict[bytes, float] = OrderedDict()  # when, for each prefix hash that should be there
@@ -64,7 +64,7 @@ class RemoteTier:
             self._lost(self._found.popitem(last=False)[0])
         if not self.link.up:
             return finished(None)
-        chunks, cached = self._index.match(root, tokens)
+        chunks, cached = self._index.known_length(root, tokens, self._has_states)
         whole = cached // self._index.chunk_size
         parent, rest = chunks[whole - 1].prefix_hash if whole else root, tokens[whole * self._index.chunk_size :]
         anchored = tokens[cached:] if moved else tokens[:0]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, prefix_hash, snapshot_tokens
 from kvboost_triton.cache.windows import MIN_SPAN, WINDOW, window_hashes
 
 START_STEP = 16  # a chunk can be found by so many of its first tokens, or any multiple
 HASH_BYTES = 32
+NEAR_END = 256  # tokens
 _MULTIPLIERS = np.frombuffer(hashlib.sha512(b"kvboost-triton anchors").digest(), "<u8")[:5] | np.uint64(1)
 
 
@@ -33,6 +35,19 @@ class Directory:
             parent = names[-1]
         return keys
 
+    def snapshots(self, parent: bytes, tokens: Tokens, exists: Callable[[bytes], bool]) -> list[bytes]:
+        """The names that snapshots would have: at each chunk's end, and anywhere near the end of the known text."""
+        size, parents = self._chunk_size, [(parent, 0)]
+        for start in range(0, len(tokens) - size + 1, size):
+            if not exists(parent := prefix_hash(parent, tokens[start : start + size])):
+                break
+            parents.append((parent, start + size))
+        return [
+            prefix_hash(name, snapshot_tokens(tokens[start : start + length]))
+            for name, start in parents
+            for length in range(size if start >= parents[-1][1] - max(size, NEAR_END) else 1)
+        ]
+
     def anchors(self, root: bytes, tokens: Tokens) -> list[bytes]:
         """A key for the least window in every MIN_SPAN tokens, so that two texts which share so many share a key."""
         if len(tokens) < MIN_SPAN:
@@ -44,6 +59,8 @@ class Directory:
     def entries(self, chunk: Chunk, card: bytes) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
         """The entries that lead to a chunk: those by its name or its start, and its anchors."""
         assert chunk.parent
+        if chunk.is_snapshot:  # it is asked for by name
+            return {self.key("card", chunk.prefix_hash): card}, {}
         ancestors, text, ancestor = [], chunk.tokens, chunk.parent
         while ancestor.parent:
             ancestors.append(ancestor.prefix_hash)

@@ -10,7 +10,7 @@ import torch
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, loose_root, prefix_hash
-from kvboost_triton.cache.tier import whole_tokens
+from kvboost_triton.cache.tier import packed_size, stored_tokens
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.packing import Layout, Packed
 from kvboost_triton.storage import chunkfile
@@ -31,7 +31,7 @@ class ServerReader:
     def find(
         self, root: bytes, parent: bytes, rest: Tokens, anchored: Tokens, indexed: Callable[[bytes], bool]
     ) -> dict[bytes, Header]:
-        """The chunks that continue `parent` with `rest` or hold parts of `anchored`, in four round trips at most."""
+        """The chunks that continue `parent` with `rest` or hold parts of `anchored`, in five round trips at most."""
         keys = self._keys.starts(parent, rest) + self._keys.anchors(root, anchored)
         deadline = time.monotonic() + WAIT_SECONDS + len(keys) * 1e-4
 
@@ -47,17 +47,20 @@ class ServerReader:
         orphans = [name for name, card in cards.items() if card.parent not in known and not indexed(card.parent)]
         lines = filter(None, self._link.get([self._keys.key("line", name) for name in orphans], deadline))
         ancestors = {line[at : at + HASH_BYTES] for line in lines for at in range(0, len(line), HASH_BYTES)}
-        return cards | cards_of(ancestors - known)
+        cards |= cards_of(ancestors - known)
+        if self._layout.state_rows:
+            cards |= cards_of(self._keys.snapshots(parent, rest, lambda name: name in cards or indexed(name)))
+        return cards
 
     def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
-        size = sum(self._layout.size(len(chunk.tokens), whole_tokens(chunk, self._layout)) for chunk in chunks)
+        size = sum(packed_size(chunk, self._layout) for chunk in chunks)
         deadline = time.monotonic() + WAIT_SECONDS + size / SLOWEST_BYTES_A_SECOND
         values, found = self._link.get([self._keys.key("kv", chunk.prefix_hash) for chunk in chunks], deadline), []
         for chunk in chunks:
             opened = self._open(chunk.prefix_hash, chunk.root, values.pop(0), with_kv=True)
             fits = opened and opened[0].serves(chunk)
             found.append(
-                self._layout.packed(torch.from_numpy(opened[1]), len(chunk.tokens), opened[0].whole)
+                self._layout.packed(torch.from_numpy(opened[1]), stored_tokens(chunk, self._layout), opened[0].whole)
                 if opened and fits
                 else None
             )
@@ -68,8 +71,8 @@ class ServerReader:
             if data is None:
                 return None
             header, kv = chunkfile.decode(data)
-            count = len(header.tokens)
-            fits = self._layout.packed(torch.from_numpy(kv), count, header.whole) if with_kv else kv.shape == (0,)
+            count, stored = len(header.tokens), stored_tokens(header.chunk(), self._layout)
+            fits = self._layout.packed(torch.from_numpy(kv), stored, header.whole) if with_kv else kv.shape == (0,)
             named = (header.model, header.root, prefix_hash(header.parent, header.tokens)) == (self._model, root, name)
             if not named or not 0 < count <= self._chunk_size or not fits:
                 raise Damaged("it holds another chunk than its key says")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.tier import Carrier, outgoing, whole_tokens
+from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
 from kvboost_triton.packing import Packed, Parcel
 from kvboost_triton.storage.chunkfile import Header
 from kvboost_triton.storage.threads import Background
@@ -72,7 +72,7 @@ class WriteBehind:
     def stage(self, chunk: Chunk) -> None:
         """Set host memory aside for a chunk in the pool. Raises RuntimeError if there is none."""
         layout, whole = self._carrier.layout, whole_tokens(chunk, self._carrier.layout)
-        kv = devices.briefly_pinned(layout.size(len(chunk.tokens), whole), self._carrier.device)
+        kv = devices.briefly_pinned(packed_size(chunk, layout), self._carrier.device)
         parcel = outgoing(chunk, Packed([kv], whole), self._page_size)
         self._staged.append((chunk, Header.of(self._model, chunk, whole), parcel))
         self.backlog += len(kv)

@@ -6,10 +6,11 @@ import contextlib
 import copy
 import itertools
 import numbers
+import os
 import struct
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jinja2
 import numpy as np
@@ -22,6 +23,13 @@ from kvboost_triton.text.segments import Segments
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
 _DEFAULTS = RequestOptions()
+
+
+class Landmarks(NamedTuple):
+    """Positions in a chat's prompt at which a later one is likely to part from it."""
+
+    system_end: int | None = None
+    header_start: int | None = None  # of the answer
 
 
 def is_chat(prompt: Any) -> bool:
@@ -108,6 +116,24 @@ class PromptEncoder:
                     f"the prompt holds the placeholder for {kind}, token {token}, and the engine takes only text"
                 )
         return tokens
+
+    def landmarks(self, messages: Sequence[Any], tokens: Tokens, options: RequestOptions, reply: bool) -> Landmarks:
+        """Find them by rendering the chat with another question, and without the answer's header."""
+        tools = list(options.tools) or None
+        text = self._render(messages, tools, reply)
+
+        def parting(other: Sequence[Any]) -> int | None:
+            with contextlib.suppress(ValueError):  # the template may refuse it
+                shared = os.path.commonprefix([text, self._render(other, tools, False)])  # noqa: RUF071
+                ids = self._tokenize(shared, options, special=False)
+                differing = np.flatnonzero(np.array(ids[: len(tokens)]) != np.array(tokens[: len(ids)]))
+                return int(min(len(ids), len(tokens) - 1, *differing[:1]))
+            return None
+
+        system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+        return Landmarks(
+            parting([*system, {"role": "user", "content": "\ue000"}]), parting(messages) if reply else None
+        )
 
     def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
         for index, message in enumerate(messages):

@@ -20,7 +20,7 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
-from tests import samples, tiny
+from tests import families, samples, tiny
 
 A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and file modes")
@@ -318,7 +318,7 @@ def test_files_of_every_layout_still_open(kind, bits, tmp_path):
     shutil.copytree(samples.FOLDER / "layouts-v1" / kind, tmp_path, dirs_exist_ok=True)
     with samples.engine(tmp_path, bits, kind) as engine:
         result, plain = (engine.generate([*samples.TEXT, 9], 1, mode) for mode in ("prefix_cache", "baseline"))
-    assert result.cached_tokens == len(samples.TEXT)
+    assert result.cached_tokens == len(samples.TEXT) - (8 if kind in families.RECURRENT else 0)
     assert (result.first_token_logits - plain.first_token_logits).std() < {16: 1e-4, 8: 0.02}[
         bits
     ] * plain.first_token_logits.std()

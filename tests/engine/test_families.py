@@ -60,7 +60,12 @@ def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
 
 def test_every_tested_type_is_tested():
     inner = {families.config(kind).get_text_config().model_type for kind in families.WRAPPERS}
-    assert {*families.ALL, *inner, "gemma3n"} - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
+    assert {
+        *families.ALL,
+        *families.RECURRENT,
+        *inner,
+        "gemma3n",
+    } - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
 
 
 @pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "qwen3_vl"])
@@ -258,7 +263,7 @@ def test_doctor_plans_for_it(kind, tmp_path, capsys):
     assert ("of one long context" in said) == (kind not in ("glm4_moe_lite", "qwen3_vl"))
 
 
-@pytest.mark.parametrize("kind", sorted(model_types.SWEPT - {"granitemoehybrid"})[::6])
+@pytest.mark.parametrize("kind", sorted(model_types.SWEPT)[::6])
 def test_a_sample_of_the_sweep(kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers does not have it")

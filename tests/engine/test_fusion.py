@@ -138,7 +138,8 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 4, 64, 65])
-def test_each_of_the_cpus_products_is_a_linear_layer(rows):
+def test_each_of_the_cpus_products_is_a_linear_layer(rows, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.layers.linear._BLAS_IS_AT_HOME", False)
     layer, x = torch.nn.Linear(256, 512), torch.randn(1, rows, 512)[..., ::2]
     with torch.inference_mode():
         torch.testing.assert_close(on_cpu(layer, x), layer(x))

@@ -59,7 +59,7 @@ class Engine(RuleBasedStateMachine):
         # The disk may still refuse the files, and reading past the pool needs pages that cached text may be in.
         if (
             not self.options["disk_cache_dir"]
-            and not Inside(self.engine).pool.split
+            and not (Inside(self.engine).pool.split or Inside(self.engine).pool.spec.states)
             and len(prompt) <= 16 * self.options["num_blocks"]
         ):
             assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)
@@ -122,5 +122,21 @@ class WithFrames(Engine):
     model, blocks = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64), (16, 18, 30)
 
 
-TestEngine, TestWithFrames = Engine.TestCase, WithFrames.TestCase
+class Hybrid(Engine):
+    """A snapshot takes 2 pages, and goes straight to the tiers from the smallest pool. Steps overlap."""
+
+    model = families.model("qwen3_5_text")
+
+    def __init__(self):
+        super().__init__()
+        self.overlap = mock.patch("kvboost_triton.device.Download.under_way", True)
+        self.overlap.start()
+
+    def teardown(self):
+        super().teardown()
+        self.overlap.stop()
+
+
+TestEngine, TestWithFrames, TestHybrid = Engine.TestCase, WithFrames.TestCase, Hybrid.TestCase
+TestHybrid.settings = settings(max_examples=25, stateful_step_count=14)
 TestEngine.settings = TestWithFrames.settings = settings(max_examples=60, stateful_step_count=14)

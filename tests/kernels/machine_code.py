@@ -69,6 +69,7 @@ def _measure(binary, arguments):
         if jump and int(jump[1], 16) < address:
             loops.append([line for at, line in code.items() if int(jump[1], 16) <= at <= address])
     main = min((loop for loop in loops if _products(loop)), key=lambda loop: len(loop) / _products(loop), default=[])
+    loading = [] if binary.name == "_delta_invert" else main  # which loads all before its loop
     return {
         "name": binary.name + ("_decode" if arguments.get("DECODE") else ""),
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
@@ -81,7 +82,7 @@ def _measure(binary, arguments):
         "narrow_codes": _narrow_loads(binary.asm["ttgir"], "i(?=32)"),
         "rows": arguments.get("ROWS"),
         "wide_loads": sum(
-            bool(re.search(wide, line)) for line in main or code.values() or binary.asm["ptx"].splitlines()
+            bool(re.search(wide, line)) for line in loading or code.values() or binary.asm["ptx"].splitlines()
         ),
     }
 

@@ -1,6 +1,6 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families]
+TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families | recurrent]
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.family_kernels import two_layers
 from bench.inside import bare_runner
-from bench.models import FAMILIES, config_of
+from bench.models import DELTA_NET, FAMILIES, MAMBA, config_of
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.batch import PagedBatch
@@ -153,14 +153,40 @@ def summary(at_start, in_service):
     }
 
 
+def recurrences(name):
+    """A model's convolution and scan, alone and in graphs' tables, after an engine's check at its start."""
+    model, kernels, meta = two_layers(name), ops.load("triton"), torch.device("meta")
+    names = "causal_conv", "gated_delta", "mamba2_scan"
+    only = dataclasses.replace(ops.load("torch"), **{name: getattr(kernels, name) for name in names})
+    without_attention = dataclasses.replace(
+        only, paged_attention=lambda q, *_, **__: (q, None), kv_write=lambda *_: None
+    )
+    runner = bare_runner(Placed(model, meta), without_attention, 4096)
+    merging.merge(model, meta, (), streams=False)
+    with machine_code.compiling() as at_start:
+        shape = ops.Shape(model.dtype, 2, 1, 64, 16, half=32, states=runner.spec.states)
+        selfcheck.run(only, ops.load("torch"), torch.device("cpu"), shape)
+    with machine_code.compiling() as in_service:
+        graphs = Graphs(runner.pool, Limits(32, 32), {})
+        for step in STEPS:
+            runner.forward(parts := [Rows(*np.zeros((2, new), np.int32), range(1), 1) for _, new in step])
+            if bucket := graphs.bucket_of(parts):
+                runner.compute(*graphs.views(bucket))
+    return summary(at_start, in_service)
+
+
 def main(arch, part="attention"):
     machine_code.use_card(arch)
     devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
     if part == "awq":
         models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
         return {name: products(name, dtype) for name, dtype in models.items()}
+    if part == "recurrent":
+        return {name: recurrences(name) for name in (DELTA_NET, MAMBA)}
     report, kernels, meta = {}, ops.load("triton"), torch.device("meta")
-    for name, (dtype, bits) in (MODELS if part == "attention" else dict.fromkeys(FAMILIES, (None, 4))).items():
+    for name, (dtype, bits) in (
+        MODELS if part == "attention" else dict.fromkeys(list(FAMILIES)[:4], (None, 4))
+    ).items():
         with torch.device("meta"):
             model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
         runner = bare_runner(Placed(model, meta), kernels, 4096, bits)

@@ -28,11 +28,13 @@ LAYOUTS = [
     ("glm4_moe_lite", 16),
     ("gemma4_text", 8),
     ("deepseek_v2", 16),
+    ("qwen3_5_text", 8),
+    ("nemotron_h", 16),
 ]
 
 
 def engine(folder, bits, kind="llama", **options):
-    model = families.model(kind) if kind in families.ALL else tiny.model(kind)
+    model = families.model(kind) if kind in families.ALL + families.RECURRENT else tiny.model(kind)
     with torch.no_grad():  # weights that no library's random numbers can change
         for number, (_, weight) in enumerate(sorted(model.named_parameters())):
             values = (np.arange(weight.numel()) + 1000 * number) ** 2 % 1009

@@ -1,0 +1,65 @@
+"""A recurrent model resumes only where its state was saved. This finds such snapshots, and takes them."""
+
+from __future__ import annotations
+
+import contextlib
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kvboost_triton.cache.chunk import Chunk, common_length
+from kvboost_triton.cache.store import ChunkStore, Prefix
+from kvboost_triton.kv.states import StatePool
+from kvboost_triton.reuse import overflow as overflows
+from kvboost_triton.reuse import seats
+from kvboost_triton.reuse.fill import Match
+from kvboost_triton.reuse.seats import Seat
+from kvboost_triton.reuse.sequence import SequenceState
+
+
+class Snapshots:
+    """Also hands out the seats."""
+
+    def __init__(self, states: StatePool, store: ChunkStore) -> None:
+        self.spares, self._store = states.spares, store
+        self.free_seats = list(reversed(range(states.seats)))
+        self._every = seats.spacing(states.rows, store.chunk_size)
+
+    def resumable(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
+        """Cut a match back to its last snapshot."""
+        (namespace, prefix, *_), store = match, self._store
+        found = store.index.snapshots(namespace.root, prefix.chunks, sequence.tokens[: prefix.length])
+        if (snapshot := next(filter(is_usable, found), None)) is None:
+            return Match(namespace, Prefix(0, [], array("i")), prefix.length)
+        chunks, pages = (-(-snapshot.stop // size) for size in (store.chunk_size, store.page_size))
+        return Match(
+            namespace, Prefix(snapshot.stop, prefix.chunks[:chunks], prefix.pages[:pages]), prefix.length, snapshot
+        )
+
+    def seat(self, sequence: SequenceState, match: Match, waiting: Sequence[SequenceState]) -> Seat:
+        """A free seat, with marks also where the sequence branches off cached text or off those that wait."""
+        marks: list[int] = []
+        if sequence.uses_cache:
+            kind = sequence.policy.salt, sequence.policy.adapter
+            alike = (one for one in waiting if one.uses_cache and (one.policy.salt, one.policy.adapter) == kind)
+            branches = [match.known, *(common_length(sequence.tokens, other.tokens) for other in alike)]
+            marks = seats.choose_marks(
+                match.prefix.length, sequence.prompt_length, sequence.landmarks, branches, self._every
+            )
+        return Seat(self.free_seats.pop(), match.prefix.length, marks)
+
+    def take(self, sequence: SequenceState, position: int, slot: int) -> None:
+        """Cache the state in a slot, which is that after `position` published tokens."""
+        with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
+            if sequence.overflow and position > sequence.overflow.start:
+                overflows.publish(sequence, self._store)
+            self._store.publish_snapshot(sequence.cursors[0], sequence.tokens[:position], slot)
+
+    def take_last(self, sequence: SequenceState) -> None:
+        """Cache the state of a sequence that leaves, if it has answered or come some way since its last snapshot."""
+        seat, position = sequence.seat, sequence.computed
+        assert seat
+        least = min(seat.last_snapshot + seats.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
+        if position >= max(least, seats.FIRST) and not seat.is_spoiled:
+            self.take(sequence, position, seat.slot)
