@@ -1,9 +1,11 @@
-"""The W4A16 product beside a plain one. Targets on a card: 2.2x at 1 row, 1.8x at 16, and never under 0.9x."""
+"""The quantised product beside a plain one, in the layout of each format."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
+import math
 
 import torch
 
@@ -13,9 +15,20 @@ from kvboost_triton import ops
 from kvboost_triton.quantised import Encoding
 from kvboost_triton.timing import kernel_ms
 
+FORMATS = {
+    "AWQ": Encoding("int4", 128, "points"),
+    "FP8": Encoding("fp8", 128),
+    "NVFP4": Encoding("fp4", 16),
+    "Q4_K": Encoding("int4", 32, "offsets"),
+    "Q5_K": Encoding("int5", 32, "offsets"),
+    "Q6_K": Encoding("int6", 16),
+    "Q8_0": Encoding("int8", 32),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", nargs="+", choices=[*models.SHAPES, models.LARGE], help="default: by device")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["AWQ"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 64, 128, 256, 512, 2048])
     parser.add_argument("--rounds", type=int, default=3)
 
@@ -27,8 +40,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     for shape in arguments.shapes or (["Qwen2.5-3B", "Llama-3-8B", models.LARGE] if on_card else ["SmolLM2-135M"]):
         config = models.config_of(shape)
         narrow, wide = config.hidden_size, config.intermediate_size
-        for inputs, outputs in (narrow, narrow), (narrow, wide), (wide, narrow):
-            encoding = Encoding("int4", 128 if inputs % 128 == 0 else 64, "points")
+        sizes = (narrow, narrow), (narrow, wide), (wide, narrow)
+        for name, (inputs, outputs) in itertools.product(arguments.formats, sizes):
+            encoding = FORMATS[name]._replace(group=math.gcd(FORMATS[name].group or inputs, inputs))
             weights = encoding.random((outputs, inputs), dtype, device)
             plain = ops.load("torch").unpack_weights(weights)
             for count in arguments.rows:
@@ -37,12 +51,13 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                 peer = functools.partial(torch.mm, x, plain.T)
                 torch.testing.assert_close(ours(), peer(), atol=1e-2, rtol=1e-2)
                 timers = {
-                    name: functools.partial(kernel_ms, work, device) for name, work in (("ours", ours), ("peer", peer))
+                    side: functools.partial(kernel_ms, work, device) for side, work in (("ours", ours), ("peer", peer))
                 }
                 ms = interleaved(timers, arguments.rounds)
                 rows.append(
                     {
                         "shape": f"{shape}, {inputs} to {outputs}",
+                        "format": name,
                         "rows": count,
                         "ms": ms["ours"],
                         "plain ms": ms["peer"],

@@ -46,7 +46,7 @@ PARTS = {
     "chat": Part("bench chat", toy="--model toy --tokens 4"),
     "kernel-tests": Part("pytest tests/kernels"),
     "step-tests": _engine_tests(
-        "backend graphs capture status fusion models flash awq sampling speculation overlap lora"
+        "backend graphs capture status fusion models flash awq quantised offload gguf sampling speculation overlap lora"
     ),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
@@ -56,11 +56,19 @@ PARTS = {
     "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
     "families": Part("bench kernels --rounds 1", f"--shapes {' '.join(FAMILIES)}", "--shapes Gemma-4-31B --keys 64"),
     "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
+    "layouts": Part(
+        "bench awq --rounds 1 --rows 1 16",
+        "--shapes Llama-3-8B --formats FP8 NVFP4 Q4_K Q5_K Q6_K Q8_0",
+        "--shapes toy --formats Q6_K",
+    ),
     "host": Part("bench host", toy="--rounds 2 --cached 2000"),
     "busy": Part("bench busy", toy="--model toy --tokens 3 --requests 8 --rounds 1"),
     "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot --clients 4 --tokens 2"),
     "tiers": Part("bench tiers", "--rounds 2", "--model toy --rounds 1 --files 30"),
     "streaming": Part("bench streaming", toy="--shape toy --budget 1 --context 64"),
+    "offloading": Part(
+        "bench streaming --context 8000", "--shape Qwen3.6-35B-A3B", "--shape toy --budget 1 --context 64"
+    ),
 }
 QUICK_BENCHMARKS = "ttft", "kernels", "host", "awq", "workloads"  # what `all` runs
 

@@ -1,4 +1,4 @@
-"""An AWQ checkpoint of any shape with no download, and the real loader and step on a device that holds no data."""
+"""A quantised checkpoint of any shape with no download, and the real loader and step on a device that holds no data."""
 
 from __future__ import annotations
 
@@ -23,35 +23,52 @@ from bench import models
 from bench.inside import bare_runner
 from kvboost_triton import device as devices
 from kvboost_triton import ops
-from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers import packed
 from kvboost_triton.layers.streaming import aligned
-from kvboost_triton.loading import awq_checkpoint, merging, pretrained
-from kvboost_triton.loading.awq_formats import scheme_of
+from kvboost_triton.loading import empty, merging, pretrained
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.model import graphs
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
 SETTINGS = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+SETTINGS["modules_to_not_convert"] = ["linear_attn", "shared_expert_gate"]
 
 
 def write_config(folder: Path, config: Any) -> None:
-    settings = {**config.to_dict(), "dtype": "float16", "quantization_config": SETTINGS}
+    """gpt-oss is in MXFP4, and all others in AWQ. As in Qwen's own builds, recurrent layers are not quantised."""
+    scheme = {"quant_method": "mxfp4"} if config.model_type == "gpt_oss" else SETTINGS
+    settings = {**config.to_dict(), "dtype": "float16", "quantization_config": scheme}
     (folder / "config.json").write_text(json.dumps(settings))
+
+
+def _stored(key: str, shape: tuple[int, ...], in_mxfp4: bool) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shapes and dtypes of the tensors that stand for one of the model's."""
+    if key.endswith("_proj") and in_mxfp4:
+        groups = shape[0], shape[2], shape[1] // 32
+        return {f"{key}_blocks": ((*groups, 16), "U8"), f"{key}_scales": (groups, "U8")}
+    if key.endswith("_proj"):
+        owner, _, names = key.removesuffix("_proj").rpartition(".")
+        each = shape[1] // len(parts := names.split("_")), shape[2]
+        keys = (f"{owner}.{expert}.{part}_proj.weight" for expert in range(shape[0]) for part in parts)
+        return {name: tensor for one in keys for name, tensor in _stored(one, each, False).items()}
+    if in_mxfp4 or not key.endswith("proj.weight") or "linear_attn" in key:
+        return {key: (shape, "F16")}
+    (outputs, inputs), name = shape, key.removesuffix("weight")
+    packed = {
+        f"{name}qweight": ((inputs, outputs // 8), "I32"),
+        f"{name}qzeros": ((inputs // 128, outputs // 8), "I32"),
+    }
+    return {**packed, f"{name}scales": ((inputs // 128, outputs), "F16")}
 
 
 def write_checkpoint(folder: Path, config: Any) -> int:
     """Write a checkpoint of zeros as a sparse file, which takes no room. Returns its size."""
     write_config(folder, config)
     models.byte_tokenizer().save_pretrained(folder)
-    scheme, header, size = scheme_of(SETTINGS), {}, 0
-    for key, weight in awq_checkpoint.skeleton(config, torch.float16).named_parameters():
-        tensors = {key: (tuple(weight.shape), "F16")}
-        if key.endswith("proj.weight"):
-            shapes = scheme.shapes(weight.shape[1], weight.shape[0], scheme.groups(weight.shape[1]))
-            names = [key.removesuffix("weight") + field for field in scheme.names]
-            tensors = dict(zip(names, zip(shapes, ("I32", "F16", "I32"), strict=True), strict=True))
-        for name, (shape, dtype) in tensors.items():
+    header, size = {}, 0
+    for key, weight in empty.skeleton(config, torch.float16).named_parameters():
+        for name, (shape, dtype) in _stored(key, tuple(weight.shape), config.model_type == "gpt_oss").items():
             offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
@@ -100,10 +117,13 @@ class DryRun(NamedTuple):
 
 
 def on_meta(folder: Path, budget: int, context: int) -> DryRun:
-    """Load, read a whole context in one step and decode, with default options but for the pool and the budget."""
+    """Load, read a whole context and decode, with default options but for the pool and the budget."""
     given = {"dtype": "float16", "num_blocks": context // 16, "device": "cpu"}
     options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
     loaded = pretrained.load(str(folder), options, {})
+    assert loaded.checkpoint
+    for pieces in loaded.checkpoint.pieces.values():  # each expert after the first would take the same steps again
+        pieces[:] = [piece for piece in pieces if not piece.expert]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
         stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))
@@ -115,12 +135,12 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         stack.enter_context(meter)
         placed = pretrained.adopt(loaded, options)
         assert placed.plan
-        for linear in placed.module.modules():
-            if isinstance(linear, PackedLinear):
-                linear.multiply = ops.load("triton").quantised_matmul
+        packed.use(placed.module, ops.load("triton"))
         merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
-        runner = bare_runner(placed, ops.load("triton"), placed.plan.pages)
-        for positions in np.split(np.arange(context, dtype=np.int32), [context - 1]):
+        runner = bare_runner(placed, ops.load("triton"), placed.plan.pages, seats=0)
+        runner.pool.states.resize(placed.plan.seats)
+        ends = [*range(options.prefill_chunk_size, context - 1, options.prefill_chunk_size), context - 1]
+        for positions in np.split(np.arange(context, dtype=np.int32), ends):
             runner.forward([Rows(positions % 100, positions, range(context // 16), 1)])
         peak, meter.peak = meter.peak, (before := meter.now)
         positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)

@@ -16,8 +16,8 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.loading import survey
-from kvboost_triton.loading.awq_checkpoint import build
-from kvboost_triton.moe import Experts
+from kvboost_triton.loading.empty import build
+from kvboost_triton.moe import Experts, Slots
 from kvboost_triton.ops import ExpertsShape, Ops
 from kvboost_triton.recurrence import ConvShape, StateBatch, StateShape, StateUse
 from kvboost_triton.reference.experts import activate
@@ -77,7 +77,7 @@ class FamilyCases:
 
     def experts(self, shape: ExpertsShape, counts: list[int]) -> Iterator[KernelCase]:
         """Beside a loop of cuBLAS products that knows the routing beforehand and, in decode, a copy."""
-        count, k, hidden, inner, activation, biased, transposed, share_dtype = shape
+        count, k, hidden, inner, activation, biased, transposed, share_dtype, *_ = shape
         sizes = (2 * inner if activation.gate else inner, hidden), (hidden, inner)
         up, down = (
             self.random(count, n, m) / m**0.5 if not transposed else (self.random(count, m, n) / m**0.5).mT
@@ -104,6 +104,22 @@ class FamilyCases:
                 work = 2 * rows * k * (up[0].numel() + down[0].numel())
                 yield KernelCase(f"experts, {rows} rows", ours, peers, work / 1e12, "TFLOP/s")
 
+    def fetching(self, shape: ExpertsShape) -> KernelCase:
+        """Two rows' experts in 4 bits, none of which has a slot, beside the copy engine."""
+        size, count = -(-3 * shape.hidden * shape.inner // 1024) * 512, shape.chosen
+        host, slots = (
+            devices.pinned(count * size, self.device).view(count, size),
+            Slots.empty(count, size, 2, count, self.device),
+        )
+        chosen, live = self.upload(np.arange(count)[None]), self.upload(np.zeros(1, "i"))
+
+        def ours() -> None:
+            for layer in range(2):  # each evicts the other's
+                self.ops.fetch_experts(chosen, live, host, slots, layer)
+
+        peers = {"copy": lambda: [slots.records.copy_(host, non_blocking=True) for _ in range(2)]}
+        return KernelCase("experts from the host", ours, dict(peers), 2 * host.nbytes / 1e9, "GB/s")
+
     def recurrence(self, shape: StateShape, sequences: int, rows: int) -> KernelCase:
         """Beside transformers' own form, flash-linear-attention where it is installed and, in decode, a copy."""
         layer = random_layer(self.ops, shape, sequences * rows, self.dtype, self.device)
@@ -126,12 +142,13 @@ class FamilyCases:
                 yield self.attention(self.spec.layers[-1], sequences, rows, keys if rows == 1 else rows)
         for shape in self.spec.experts:
             yield from self.experts(shape, [1, 16, min(max(lengths), 2048)])
+            yield self.fetching(shape)
         for state in self.spec.states:
             for sequences, rows in (1, min(max(lengths), 2048)), (1, 1), (min(32, max(lengths) // 16), 1):
                 yield self.recurrence(state, sequences, rows)
 
 
-def _loop(x: Tensor, routes: dict[int, Tensor], weights: Experts) -> None:
+def _loop(x: Tensor, routes: dict[int, Tensor], weights: Any) -> None:
     out = torch.zeros_like(x)
     for expert, rows in routes.items():
         out.index_add_(0, rows, activate(x[rows] @ weights.up[expert].T, weights.activation) @ weights.down[expert].T)

@@ -66,6 +66,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 *_, DELTA_NET, MAMBA = FAMILIES
+# Only ever run quantised, with their experts on the host. The first is the default of its config.
+OVERSIZED = {"Qwen3.6-35B-A3B": ("qwen3_5_moe_text", dict[str, Any]()), "gpt-oss-20b": FAMILIES["gpt-oss-20b"]}
 _TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -73,8 +75,8 @@ _TEMPLATE = (
 
 
 def config_of(shape: str, **changes: Any) -> Any:
-    if shape in FAMILIES:
-        return AutoConfig.for_model(FAMILIES[shape][0], **{**FAMILIES[shape][1], **changes})
+    if family := (FAMILIES | OVERSIZED).get(shape):
+        return AutoConfig.for_model(family[0], **{**family[1], **changes})
     model_type, *sizes = _SHAPES[shape]
     settings = dict(zip(_FIELDS.split(), sizes, strict=True), max_position_embeddings=32768)
     return AutoConfig.for_model(

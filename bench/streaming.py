@@ -1,4 +1,4 @@
-"""A streamed AWQ model within a budget. On a card: its speed beside the link's. Elsewhere: its memory, on paper."""
+"""A quantised model that does not fit. On a card: its speed beside the link's. Elsewhere: its memory, on paper."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ DECODE_TOKENS = 17
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shape", default="Qwen2.5-32B", choices=[*models.SHAPES, models.LARGE])
+    parser.add_argument("--shape", default="Qwen2.5-32B", choices=[*models.SHAPES, models.LARGE, *models.OVERSIZED])
     parser.add_argument("--budget", type=float, default=8, help="in GiB (%(default)s)")
     parser.add_argument("--context", type=int, default=2048)
 
@@ -56,6 +56,10 @@ def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tu
         "link GB/s": link / 1e9,
         "share of the link (target: 0.9)": speed * plan.bytes_per_pass / link,
     }
+    if plan.expert_slots:  # weights of zeros choose the same experts for every token, which then always hit
+        del figures["share of the link (target: 0.9)"]
+        figures["tokens/s, with every expert in a slot"] = figures.pop("tokens/s")
+        figures["tokens/s, adding the link's time for none in a slot"] = 1 / (1 / speed + plan.bytes_per_pass / link)
     return plan, torch.cuda.max_memory_reserved(device), figures
 
 
@@ -72,11 +76,12 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     figures = {
         "checkpoint GB": size / 1e9,
         f"layers resident, of {plan.layers}": plan.layers - len(plan.streamed),
-        "GB moved a step": plan.bytes_per_pass / 1e9,
+        **({f"slots, for {plan.host_experts.count} experts": plan.expert_slots} if plan.expert_slots else {}),
+        "GB moved a token, at most": plan.bytes_per_pass / 1e9,
         "device GiB, planned": plan.device_bytes / 2**30,
         "device GiB, peak": peak / 2**30,
         **measured,
     }
     where = "" if on_card else ", on the meta device (no card, so no speed)"
-    title = f"{arguments.shape} AWQ in {arguments.budget} GiB, {arguments.context} tokens{where}"
+    title = f"{arguments.shape}, quantised, in {arguments.budget} GiB, {arguments.context} tokens{where}"
     return title, [{"measure": name, "value": value} for name, value in figures.items()]

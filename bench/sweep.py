@@ -23,7 +23,7 @@ from bench.inside import Inside
 from bench.timing import Row
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.loading import awq_checkpoint, support
+from kvboost_triton.loading import empty, support
 
 VOCABULARY, MOST_PARAMETERS = 300, 30e6
 TOLERANCE = 1e-3  # of the logits' spread
@@ -65,10 +65,10 @@ def enliven(model: Any) -> Any:
     """Give a model weights under which every key, bias and sink changes the logits."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
-        for name, empty in list(module.named_parameters(recurse=False)):
-            weight = torch.randn(empty.shape, generator=generator)
-            if empty.ndim > 1 and "bias" not in name:
-                weight *= 0.3 if isinstance(module, nn.Embedding) else empty.shape[-1] ** -0.5
+        for name, hollow in list(module.named_parameters(recurse=False)):
+            weight = torch.randn(hollow.shape, generator=generator)
+            if hollow.ndim > 1 and "bias" not in name:
+                weight *= 0.3 if isinstance(module, nn.Embedding) else hollow.shape[-1] ** -0.5
             elif name == "A_log":  # so that a recurrent state lasts
                 weight = weight / 2 - 3
             elif name != "sinks":
@@ -85,7 +85,7 @@ def build(model_type: str) -> Any:
         try:
             config = kind(**_shrunk(kind(), head_size, fills_gaps))
             config._attn_implementation = "eager"
-            model = awq_checkpoint.skeleton(config, torch.float32)
+            model = empty.skeleton(config, torch.float32)
             if model.num_parameters() > MOST_PARAMETERS:
                 raise ValueError("it does not become small")
             with torch.no_grad():

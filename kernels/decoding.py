@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kvboost_triton.quantised import Quantised
+from kvboost_triton.quantised import Quantised, middle
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no PTX
 
@@ -167,7 +167,7 @@ def arguments(weights: Quantised, widest: int) -> dict[str, Any]:
     return {
         "scale_stride": weights.scales.stride(-2),
         "LAYOUT": weights.layout,
-        "MIDDLE": weights.middle,
+        "MIDDLE": middle(weights.layout),
         "GROUP": weights.group,
         "SIZE": weights.shape[-1],
         "INPUTS": weights.block_width(widest),

@@ -9,6 +9,7 @@
 A pair is a row and one of its experts. The first launch sorts the pairs by expert. In the next two, a program
 multiplies a tile of one expert's pairs by a slice of that expert's weights. The last adds up each row's pairs, in a
 fixed order. Up to 64 rows an expert has one tile, so its weights are read once, and they are what bounds the time.
+Quantised weights are decoded in registers. Inputs that are stored in another order are first gathered for each pair.
 """
 
 from __future__ import annotations
@@ -20,16 +21,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels import decoding
+from kvboost_triton.kernels.decoding import load_weights
 from kvboost_triton.kernels.launch import needs_card
 from kvboost_triton.kernels.tiles import experts_name, experts_tile, tuned
-from kvboost_triton.moe import Activation, Experts
+from kvboost_triton.moe import Activation, Experts, Stack
 
 SORT_BLOCK, SUM_BLOCK = 512, 1024
 TANH_GELU = tl.constexpr(math.sqrt(8 / math.pi))
 
 
 @triton.jit
-def _expert_of(
+def expert_of(
     chosen: tl.tensor, live: tl.tensor, pair: tl.tensor, pairs: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr
 ) -> tl.tensor:
     """Each pair's expert, and EXPERTS for a pair that is left out."""
@@ -52,11 +55,11 @@ def _experts_sort(
     """A program lists one expert's pairs, after those of all lower experts."""
     expert, lower = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
-        lower += (_expert_of(chosen, live, first + tl.arange(0, BLOCK), pairs, K, EXPERTS) < expert).to(tl.int32)
+        lower += (expert_of(chosen, live, first + tl.arange(0, BLOCK), pairs, K, EXPERTS) < expert).to(tl.int32)
     end = tl.sum(lower)
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        is_mine = _expert_of(chosen, live, pair, pairs, K, EXPERTS) == expert
+        is_mine = expert_of(chosen, live, pair, pairs, K, EXPERTS) == expert
         tl.store(order + end + tl.cumsum(is_mine.to(tl.int32), 0) - 1, pair, mask=is_mine)
         end += tl.sum(is_mine.to(tl.int32))
     tl.store(ends + expert, end)
@@ -78,7 +81,7 @@ def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl
 def _load(
     pointers: tl.tensor, mask: tl.tensor, inputs: tl.tensor, SIZE: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    """A tile with SIZE inputs in all along its second axis. Packed weights would be decoded here."""
+    """A tile with SIZE inputs in all along its second axis."""
     if SIZE % INPUTS:
         mask = mask & (inputs < SIZE)
     return tl.load(pointers, mask=mask, other=0.0)
@@ -97,10 +100,14 @@ def _activate(x: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.c
         return x / (1 + tl.exp(tl.minimum(-z, 80.0)))
 
 
-@triton.jit(do_not_specialize_on_alignment=["shares", "order"])
+@triton.jit(do_not_specialize_on_alignment=["shares", "order", "slots"])
 def _experts_product(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    high: tl.tensor,
+    slots: tl.tensor,
     bias: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
@@ -109,7 +116,7 @@ def _experts_product(
     strides: tl.tuple,
     K: tl.constexpr,
     EXPERTS: tl.constexpr,
-    INPUT_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
     OUTPUT_SIZE: tl.constexpr,
     KIND: tl.constexpr,
     GATE: tl.constexpr,
@@ -119,6 +126,10 @@ def _experts_product(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    scale_stride: tl.tensor = None,
+    LAYOUT: tl.constexpr = None,
+    MIDDLE: tl.constexpr = None,
+    GROUP: tl.constexpr = None,
 ) -> None:
     """out[pair] = x[pair // K] times the pair's expert's weights, and then activated or scaled by its share."""
     expert, first, end = _find_tile(ends, tl.program_id(1), EXPERTS, ROWS)
@@ -139,12 +150,26 @@ def _experts_product(
         exists = output < STORED
 
     inputs = tl.arange(0, INPUTS)[None, :]
-    x += (pair // K * INPUT_SIZE)[:, None]
-    weights += expert.to(tl.int64) * strides[0] + output[:, None] * strides[1]
+    x += (pair // K * SIZE)[:, None]
+    slot = (expert if slots is None else tl.load(slots + expert)).to(tl.int64)
+    weights += slot * strides[0]
+    if LAYOUT is not None:
+        scales += slot * strides[1]
+        if zeros is not None:
+            zeros += slot * strides[2]
+        if high is not None:
+            high += slot * strides[3]
     acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for start in range(0, INPUT_SIZE, INPUTS):
-        w = _load(weights + (start + inputs) * strides[2], exists[:, None], start + inputs, INPUT_SIZE, INPUTS)
-        rows = _load(x + start + inputs, (places < end)[:, None], start + inputs, INPUT_SIZE, INPUTS)
+    for block in range(tl.cdiv(SIZE, INPUTS)):
+        at = block * INPUTS + inputs
+        if LAYOUT is None:
+            w = _load(weights + output[:, None] * strides[1] + at * strides[2], exists[:, None], at, SIZE, INPUTS)
+        else:
+            clamped = tl.minimum(output, STORED - 1)
+            w = load_weights(
+                weights, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS
+            )
+        rows = _load(x + at, (places < end)[:, None], at, SIZE, INPUTS)
         acc = tl.dot(w, tl.trans(rows), acc, input_precision="ieee")
     if bias is not None:
         acc += tl.load(bias + expert.to(tl.int64) * STORED + output, mask=exists, other=0.0).to(tl.float32)[:, None]
@@ -182,7 +207,7 @@ def _experts_sum(
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(K):
         pair = row * K + rank
-        was_computed = _expert_of(chosen, live, pair, pair + 1, K, EXPERTS) < EXPERTS
+        was_computed = expert_of(chosen, live, pair, pair + 1, K, EXPERTS) < EXPERTS
         total += tl.load(results + pair * HIDDEN + channels, mask=was_computed & (channels < HIDDEN), other=0.0)
     tl.store(out + row * HIDDEN + channels, total.to(out.dtype.element_ty), mask=channels < HIDDEN)
 
@@ -193,7 +218,7 @@ def mix_experts(
 ) -> Tensor:
     """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
-    (rows, k), (count, hidden, inner) = chosen.shape, experts.down.shape
+    (rows, k), (count, hidden, inner) = chosen.shape, experts.shape
     x, chosen, out = x.contiguous(), chosen.contiguous(), x.new_empty(x.shape)
     if not (pairs := rows * k):
         return out.zero_()
@@ -201,36 +226,56 @@ def mix_experts(
     ends, order = x.new_empty(count + pairs, dtype=torch.int32).split([count, pairs])
     _experts_sort[(count,)](chosen, live, order, ends, pairs, K=k, EXPERTS=count, BLOCK=SORT_BLOCK)
 
-    def product(source: Tensor, weights: Tensor, bias: Tensor | None, size: int, how: Activation | None) -> Tensor:
-        result, tile = x.new_empty((pairs, size)), experts_tile(rows, weights.shape[2], x.dtype)
+    def product(
+        source: Tensor, stack: Stack, bias: Tensor | None, turn: Tensor | None, how: Activation | None
+    ) -> Tensor:
+        encoding, size, shared = (
+            None if isinstance(stack, Tensor) else stack.encoding,
+            inner if how else hidden,
+            k if how else 1,
+        )
+        result, tile = x.new_empty((pairs, size)), experts_tile(rows, stack.shape[2], x.dtype, encoding)
         if x.dtype != torch.float32:
-            tile = tuned(experts_name(None, rows), tile)
+            tile = tuned(experts_name(encoding, rows), tile)
+        if turn is not None:
+            wanted = turn[chosen.clamp(0, count - 1)].view(len(source), shared, -1)
+            source, shared = source[:, None].expand(wanted.shape).gather(2, wanted), 1
+        if isinstance(stack, Tensor):
+            parts, strides, form = (
+                (stack, None, None, None),
+                stack.stride(),
+                {"SIZE": stack.shape[2], "INPUTS": tile.inputs},
+            )
+        else:
+            parts, form = stack.tensors, decoding.arguments(stack, tile.inputs)  # type: ignore[assignment]
+            strides = tuple(0 if part is None else part.stride(0) for part in parts)
         tiles = min(pairs, count + (pairs - min(pairs, count)) // tile.rows)  # each expert's first may have one pair
-        _experts_product[-(-weights.shape[1] // tile.outputs), tiles](
+        _experts_product[-(-stack.shape[1] // tile.outputs), tiles](
             source,
-            weights,
+            *parts,
+            experts.places,
             None if bias is None else bias.contiguous(),
             None if how or shares is None else shares.contiguous(),
             result,
             order,
             ends,
-            weights.stride(),
-            K=k if how else 1,
+            strides,
+            K=shared,
             EXPERTS=count,
-            INPUT_SIZE=weights.shape[2],
             OUTPUT_SIZE=size,
             **{name.upper(): getattr(how, name, None) for name in Activation._fields},
+            **form,
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
-            INPUTS=tile.inputs,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
             enable_fp_fusion=True,
         )
         return result
 
-    activated = product(x, experts.up, experts.up_bias, inner, experts.activation)
-    results = product(activated, experts.down, experts.down_bias, hidden, None)
+    activated = product(x, experts.up, experts.up_bias, experts.up_order, experts.activation)
+    results = product(activated, experts.down, experts.down_bias, experts.down_order, None)
     _experts_sum[rows, -(-hidden // SUM_BLOCK)](
         results, chosen, live, out, K=k, EXPERTS=count, HIDDEN=hidden, BLOCK=SUM_BLOCK
     )

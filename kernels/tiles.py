@@ -166,10 +166,12 @@ def matmul_tile(arch: int, rows: int, encoding: Encoding) -> MatmulTile | None:
     return _TILED if rows <= (128 if datacentre else 256) else None
 
 
-def experts_tile(rows: int, inputs: int, dtype: torch.dtype) -> MatmulTile:
+def experts_tile(rows: int, inputs: int, dtype: torch.dtype, encoding: Encoding | None = None) -> MatmulTile:
     """The tile of the experts' products, for a step of so many rows. All cards have the same."""
     if dtype == torch.float32:
         return MatmulTile(16 if rows <= 16 else 64, 32, 32, 4, 2)
+    if encoding:
+        return (_SPLIT_K if rows <= 16 else _TILED)._replace(registers=255)
     if rows <= 16:  # narrow, so that the few experts of one row still fill the card
         return MatmulTile(16, 64, 64 if inputs % 128 else 128, 4, 4)
     return MatmulTile(64, 128, 64, 8, 3)

@@ -1,4 +1,4 @@
-"""The description of a layer's experts that the kernel and its twin share."""
+"""What the experts' kernels and their twins share: a layer's experts, and the cache of those that live on the host."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvboost_triton.quantised import Quantised
+
 ACTIVATIONS = "silu", "gelu_tanh", "gelu", "relu2"
+MOST_SLOTS = 16384  # whose ages one program keeps in its registers
+LONG_AGO = 1 << 29
 
 
 class Activation(NamedTuple):
@@ -23,25 +27,40 @@ class Activation(NamedTuple):
     shift: float = 0.0
 
 
-class Experts(NamedTuple):
-    """Stacked weights. Either of a weight's last two axes may be the contiguous one."""
+Stack = Tensor | Quantised  # either of a tensor's last two axes may be the contiguous one
 
-    up: Tensor  # [experts, inner, hidden], or [experts, 2 * inner, hidden] with a gate
-    down: Tensor  # [experts, hidden, inner]
+
+class Experts(NamedTuple):
+    """Stacked weights. With an order, an expert's stored input i is its input `order[expert, i]`."""
+
+    up: Stack  # [experts, inner, hidden], or [experts, 2 * inner, hidden] with a gate
+    down: Stack  # [experts, hidden, inner]
     up_bias: Tensor | None = None  # [experts, up's outputs]
     down_bias: Tensor | None = None  # [experts, hidden]
     activation: Activation = Activation()
+    up_order: Tensor | None = None  # [experts, hidden] int64
+    down_order: Tensor | None = None  # [experts, inner] int64
+    places: Tensor | None = None  # [experts] int32: where each is in `up` and `down`, if those hold only some
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The number of experts, and their hidden and inner sizes."""
+        stacked, hidden, inner = self.down.shape
+        return stacked if self.places is None else len(self.places), hidden, inner
 
     def check(self, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor | None) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
         kind, gate, *_ = self.activation
         if kind not in ACTIVATIONS or gate not in ("first", "even", None):
             raise ValueError(f"{self.activation} needs a kind out of {ACTIVATIONS}, and a gate first, even or None")
-        count, hidden, inner = self.down.shape
+        count, hidden, inner = self.shape
         outputs = 2 * inner if gate else inner
-        shapes = (count, outputs, hidden), self.down.shape, (count, outputs), (count, hidden)
+        shapes = (self.down.shape[0], outputs, hidden), self.down.shape, (count, outputs), (count, hidden)
         for part, shape in zip(self[:4], shapes, strict=True):
-            if part is not None and (part.shape != shape or part.dtype != x.dtype or 1 not in part.stride()[1:]):
+            if isinstance(part, Quantised):
+                part.check()
+            is_strided = isinstance(part, Tensor) and 1 not in part.stride()[1:]
+            if part is not None and (part.shape != shape or part.dtype != x.dtype or is_strided):
                 raise ValueError(
                     f"expected expert weights of {x.dtype} {list(shape)}, with a contiguous axis; "
                     f"got {part.dtype} {list(part.shape)}"
@@ -54,3 +73,37 @@ class Experts(NamedTuple):
                 f"expected x as [rows, {hidden}], int64 choices and their shares as [rows, k], and live as [rows]; "
                 f"got {list(x.shape)}, and {chosen.dtype} {list(chosen.shape)}"
             )
+
+
+class Slots(NamedTuple):
+    """A cache of experts on the device, which all layers share. An expert's weights are one **record** of bytes."""
+
+    records: Tensor  # [slots, bytes] uint8
+    owners: Tensor  # [slots] int32: layer * experts + expert, or -1
+    used: Tensor  # [slots] int32, by a clock that wraps round
+    places: Tensor  # [layers, experts] int32: each one's latest slot, which may since have gone to another
+    misses: Tensor  # [experts] int32: those that the latest call has fetched
+    counters: Tensor  # [3] int64: the clock, the number of those misses, and that of all so far
+
+    @classmethod
+    def empty(cls, slots: int, record_bytes: int, layers: int, experts: int, device: torch.device) -> Slots:
+        if not experts <= slots <= MOST_SLOTS or record_bytes % 64:
+            raise ValueError(
+                f"expected {experts} to {MOST_SLOTS} slots of a multiple of 64 bytes, not {slots} of {record_bytes}"
+            )
+        tables = [((slots,), -1), ((slots,), -2 * LONG_AGO), ((layers, experts), 0), ((experts,), 0)]
+        owners, used, places, misses = (torch.full(*table, dtype=torch.int32, device=device) for table in tables)
+        records = torch.empty((slots, record_bytes), dtype=torch.uint8, device=device)
+        return cls(records, owners, used, places, misses, torch.zeros(3, dtype=torch.int64, device=device))
+
+    def check(self, chosen: Tensor, host: Tensor, layer: int) -> None:
+        """Refuse what does not belong together, before a kernel reads out of bounds."""
+        (layers, experts), most = self.places.shape, self.records.shape[1]
+        sound = host.ndim == 2 and len(host) == experts and host.shape[1] <= most and host.shape[1] % 64 == 0
+        if not (sound and host.dtype == torch.uint8 and host.is_contiguous() and 0 <= layer < layers):
+            raise ValueError(
+                f"expected one of {layers} layers, as {experts} records of a multiple of 64 bytes up to {most}; "
+                f"got layer {layer} as {host.dtype} {list(host.shape)}"
+            )
+        if chosen.ndim != 2 or chosen.dtype != torch.int64:
+            raise ValueError(f"expected int64 choices as [rows, k], not {chosen.dtype} {list(chosen.shape)}")

@@ -40,6 +40,7 @@ _HOMES = {
     "quantised_matmul": "matmul",
     "unpack_weights": "matmul",
     "mix_experts": "experts",
+    "fetch_experts": "slots",
     "add_lora": "lora",
     "sample": "sampling",
     "causal_conv": "conv",
@@ -68,6 +69,9 @@ class ExpertsShape(NamedTuple):
     biased: bool = False
     transposed: bool = False  # the outputs are the contiguous axis
     share_dtype: torch.dtype | None = torch.float32
+    encodings: tuple[Encoding | None, ...] = None, None  # of up and down
+    ordered: tuple[bool, ...] = False, False
+    slots: int = 0  # of the cache, where they live on the host
 
 
 class Shape(NamedTuple):
@@ -110,6 +114,7 @@ class Ops:
     quantised_matmul: Callable[..., Tensor]
     unpack_weights: Callable[..., Tensor]
     mix_experts: Callable[..., Tensor]
+    fetch_experts: Callable[..., None]
     add_lora: Callable[..., None]
     sample: Callable[..., Tensor]
     causal_conv: Callable[..., Tensor]

@@ -14,8 +14,21 @@ from kvboost_triton import w4
 # The bits of a code in `codes`, and in `high`.
 BITS = {"int4": (4, 0), "int5": (4, 1), "int6": (4, 2), "int8": (8, 0), "fp4": (4, 0), "fp8": (8, 0)}
 FP8_UNIT = 256  # an "fp8" code stands for E4M3 / 256, so that its scale is a normal number in fp16 too
+OUTPUT_AXES = {"codes": -2, "scales": -1, "zeros": -1, "high": -2}
 _FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1; bit 3 is the sign
 _BYTES = 0, 2, 1, 3  # neighbours lie 16 bits apart, as in `w4.INTERLEAVED`
+
+
+def decode(layout: str, codes: Tensor) -> Tensor:
+    """What each uint8 code stands for, before its zero and scale, in fp32."""
+    if layout == "fp4":
+        return torch.tensor([*_FP4, *(-value for value in _FP4)], device=codes.device)[codes.int()]
+    return codes.view(torch.float8_e4m3fn).float() / FP8_UNIT if layout == "fp8" else codes.float()
+
+
+def middle(layout: str) -> int:
+    """The zero of weights that have no `zeros`."""
+    return 1 << sum(BITS[layout]) - 1 if layout.startswith("int") else 0
 
 
 class Encoding(NamedTuple):
@@ -32,6 +45,10 @@ class Encoding(NamedTuple):
     @property
     def bits(self) -> int:
         return sum(BITS[self.layout])
+
+    def suits(self, inputs: int) -> bool:
+        """Whether the kernels can read a matrix of so many inputs."""
+        return inputs % 32 == 0 == (self.group or inputs) % 16
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "meta") -> Quantised:
         """Weights of [outputs, inputs], or a stack of those, with nothing written."""
@@ -100,9 +117,7 @@ class Quantised(NamedTuple):
         if self.high is not None:
             words = torch.stack([self.high >> at for at in range(0, 4, high_bits)], -1).flatten(-2)
             codes |= (w4.unpack(words, w4.INTERLEAVED) & (1 << high_bits) - 1) << 4
-        if self.layout == "fp4":
-            return self.scales.new_tensor([*_FP4, *(-value for value in _FP4)], dtype=torch.float32)[codes.int()]
-        return codes.view(torch.float8_e4m3fn).float() / FP8_UNIT if self.layout == "fp8" else codes.float()
+        return decode(self.layout, codes)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -125,16 +140,19 @@ class Quantised(NamedTuple):
         zeros = None if self.zeros is None else "offsets" if self.zeros.is_floating_point() else "points"
         return Encoding(self.layout, self.group if self.scales.shape[-2] > 1 else None, zeros)
 
-    @property
-    def middle(self) -> int:
-        """The zero, where there are no `zeros`."""
-        return 1 << sum(BITS[self.layout]) - 1 if self.layout.startswith("int") else 0
-
     def outputs(self, start: int, stop: int) -> Quantised:
         layout, codes, scales, zeros, high = self
         rows = (..., slice(start, stop), slice(None))
         zeros, high = None if zeros is None else zeros[..., start:stop], None if high is None else high[rows]
         return Quantised(layout, codes[rows], scales[..., start:stop], zeros, high)
+
+    def take(self, outputs: Tensor) -> Quantised:
+        """A copy of some outputs' weights."""
+        codes, scales, zeros, high = (
+            None if part is None else part.index_select(axis, outputs)
+            for part, axis in zip(self.tensors, OUTPUT_AXES.values(), strict=True)
+        )
+        return Quantised(self.layout, codes, scales, zeros, high)  # type: ignore[arg-type]
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> Quantised:
         zeros, high = (None if part is None else change(part) for part in (self.zeros, self.high))

@@ -17,9 +17,10 @@ from kvboost_triton.batch import PagedBatch
 from kvboost_triton.budget import Budget
 from kvboost_triton.draws import Draws, Edits, Rule
 from kvboost_triton.lowrank import Factors
-from kvboost_triton.moe import Experts
+from kvboost_triton.moe import Experts, Slots, Stack
 from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.quantised import Quantised
 from kvboost_triton.recurrence import ConvShape, Mamba2, StateBatch, StateShape, StateUse
 from kvboost_triton.reference.activation import KINDS
 from kvboost_triton.rotation import Frequencies, HeadNorms
@@ -187,6 +188,8 @@ def _pairs(
 
     for experts in shape.experts:
         yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)
+        if experts.slots:
+            yield "expert slots", 0, _fetched(kernels, device, experts), _fetched(reference, device, experts)
 
     for state in shape.states:
         name = "convolution" if isinstance(state, ConvShape) else "gated delta rule" if state.delta else "Mamba-2 scan"
@@ -245,12 +248,23 @@ def _mixed(
     shares = torch.from_numpy(rng.dirichlet(np.ones(k), 20)).to(shape.share_dtype or dtype)
     stored = [(values / (2 * size**0.5)).to(dtype) for size in (hidden, inner)]
 
+    sizes = (outputs, hidden), (hidden, inner)
+    packed = [
+        encoding
+        and _overlapping(encoding.random((size[0] + 16 * (count - 1), size[1]), dtype, torch.device("cpu")), size[0])
+        for encoding, size in zip(shape.encodings, sizes, strict=True)
+    ]
+    orders = [torch.from_numpy(rng.random((count, size[1])).argsort()) for size in sizes]
+
     def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
-        weights, biases = [], []
-        for flat, size in zip(map(place, stored), [(outputs, hidden), (hidden, inner)], strict=True):
-            weights.append(flat.as_strided((count, *size), (16, 1, size[0]) if shape.transposed else (16, size[1], 1)))
+        weights, biases = list[Stack](), []
+        for flat, size, quantised in zip(map(place, stored), sizes, packed, strict=True):
+            strides = (16, 1, size[0]) if shape.transposed else (16, size[1], 1)
+            weights.append(quantised(place, route) if quantised else flat.as_strided((count, *size), strides))
             biases.append(flat.as_strided((count, size[0]), (16, 1)).contiguous() if shape.biased else None)
-        experts = Experts(weights[0], weights[1], biases[0], biases[1], activation)
+        up, down = (route(order) if wanted else None for order, wanted in zip(orders, shape.ordered, strict=True))
+        places = route(torch.arange(count, dtype=torch.int32).flip(0)) if shape.slots else None
+        experts = Experts(weights[0], weights[1], biases[0], biases[1], activation, up, down, places)
         return torch.cat(
             [
                 side.mix_experts(
@@ -262,6 +276,35 @@ def _mixed(
 
     send = functools.partial(devices.send, device=device)
     return mix(kernels, send, send), mix(reference, Tensor.float, Tensor.cpu)
+
+
+def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
+    """What makes a stack of experts that begin at every 16th of these outputs, given how to move tensors."""
+    weights.scales.div_(2)
+
+    def stack(place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Quantised:
+        moved = weights.apply(lambda part: place(part) if part.is_floating_point() else route(part))
+        return moved.apply(
+            lambda part: (
+                part.unfold(0, outputs, 16).mT
+                if part.dtype == torch.int32
+                else part.unfold(1, outputs, 16).transpose(0, 1)
+            )
+        )
+
+    return stack
+
+
+def _fetched(side: Ops, device: torch.device, shape: ExpertsShape) -> Tensor:
+    """The state of a cache of experts after some steps, with the records that it holds."""
+    rng, slots = np.random.default_rng(0), Slots.empty(shape.slots, 64, 2, shape.experts, device)
+    host = devices.pinned(64 * shape.experts, device).view(-1, 64)
+    host.copy_(torch.from_numpy(rng.integers(256, size=host.shape, dtype=np.uint8)))
+    slots.records.zero_()
+    for layer, rows in (0, 3), (1, 20), (0, 2):
+        chosen, live = rng.integers(shape.experts, size=(rows, shape.chosen)), np.arange(rows, dtype=np.int32) - 1
+        side.fetch_experts(devices.upload(chosen, device), devices.upload(live, device), host, slots, layer)
+    return _joined(slots)
 
 
 def random_layer(

@@ -64,7 +64,7 @@ def fp32_sums(x: Tensor) -> Iterator[None]:
 
 def unpack(words: Tensor, places: tuple[int, ...]) -> Tensor:
     """int32 [..., n] to uint8 [..., 8 * n]."""
-    octets = words.contiguous().view(torch.uint8).unflatten(-1, (-1, 4))
+    octets = words[..., None].contiguous().view(torch.uint8)
     nibbles = [octets[..., place // 2] >> 4 if place % 2 else octets[..., place // 2] & 15 for place in places]
     return torch.stack(nibbles, dim=-1).flatten(-2)
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, relu, silu
 
-from kvboost_triton.moe import Activation, Experts
+from kvboost_triton.moe import Activation, Experts, Stack
+from kvboost_triton.reference.matmul import unpack_weights
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -21,18 +22,26 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return x if up is None else x * ((up if limit is None else up.clamp(-limit, limit)) + shift)
 
 
+def _product(x: Tensor, stack: Stack, bias: Tensor | None, order: Tensor | None, expert: int, place: int) -> Tensor:
+    weight = stack[place] if isinstance(stack, Tensor) else unpack_weights(stack.apply(lambda part: part[place]))
+    return linear(x if order is None else x[:, order[expert]], weight, None if bias is None else bias[expert])
+
+
 def mix_experts(
     x: Tensor, chosen: Tensor, shares: Tensor | None, experts: Experts, live: Tensor | None = None
 ) -> Tensor:
     """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
-    up, down, up_bias, down_bias, activation = experts
+    up, down, up_bias, down_bias, activation, up_order, down_order, places = experts
     chosen = chosen if live is None else chosen.where(live[:, None] >= 0, -1)
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert in chosen.unique().tolist():
-        if 0 <= expert < len(up):
-            rows, ranks = (chosen == expert).nonzero(as_tuple=True)
-            inner = activate(linear(x[rows], up[expert], None if up_bias is None else up_bias[expert]), activation)
-            result = linear(inner, down[expert], None if down_bias is None else down_bias[expert])
+        if 0 <= expert < experts.shape[0]:
+            (rows, ranks), place = (
+                (chosen == expert).nonzero(as_tuple=True),
+                expert if places is None else int(places[expert]),
+            )
+            inner = activate(_product(x[rows], up, up_bias, up_order, expert, place), activation)
+            result = _product(inner, down, down_bias, down_order, expert, place)
             out.index_add_(0, rows, (result if shares is None else result * shares[rows, ranks, None]).to(out.dtype))
     return out.to(x.dtype)

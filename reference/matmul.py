@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.quantised import Quantised
+from kvboost_triton.quantised import Quantised, middle
 from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
 
 
@@ -13,7 +13,7 @@ def unpack_weights(weights: Quantised) -> Tensor:
     """Returns [outputs, inputs], in the dtype of the scales."""
     weights.check()
     values, scales = weights.values().unflatten(-1, (-1, weights.group)), weights.scales.mT[..., None]
-    zeros = weights.middle if weights.zeros is None else weights.zeros.mT[..., None]
+    zeros = middle(weights.layout) if weights.zeros is None else weights.zeros.mT[..., None]
     if isinstance(zeros, Tensor) and zeros.is_floating_point():
         return values.mul_(scales).sub_(zeros).flatten(-2).to(weights.dtype)
     return values.sub_(zeros).mul_(scales).flatten(-2).to(weights.dtype)

@@ -45,7 +45,7 @@ def compiled(arch, part):
             assert kernel["spilled"] == 0, where
             assert kernel["shared"] <= SHARED_BYTES[arch], where
             assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
-            assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING | {"_experts_sort"}, where
+            assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING | {"_experts_sort", "_slots_assign"}, where
     return report
 
 
@@ -96,3 +96,13 @@ def test_convolutions_and_scans(arch):
             assert (kernel["products"] > 0) == (kernel["name"] in ("_scan_chunks", "_delta_invert")), (
                 f"{model}: {kernel}"
             )
+
+
+def test_other_layouts_and_packed_experts(arch):
+    for model, found in compiled(arch, "layouts").items():
+        products = [
+            kernel for kernel in found["kernels"] if kernel["name"] in ("_quantised_matmul", "_experts_product")
+        ]
+        assert len(products) == (6 if model == "Llama-3-8B" else 2)
+        for kernel in products:
+            assert kernel["products"] > kernel["narrow_codes"] == 0, f"{model}: {kernel}"

@@ -75,6 +75,7 @@ class Chunk:
     used_ns: int = 0  # when, for the disk
     key_norm: float = 0.0  # the mean l2 norm of its keys; 0 if not known
     hollow: bool = False  # some of its pages have lost their frames, and so the KV of the layers with a window
+    is_superseded: bool = False  # a snapshot of a chat that has since left a later one
     state_slot: int | None = None  # where a snapshot is while it goes straight to the tiers
     children: list[Chunk] = field(default_factory=list, repr=False)  # sorted by their tokens
 

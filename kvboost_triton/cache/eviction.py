@@ -22,7 +22,7 @@ class EvictionOrder:
     A chunk's priority is its number of uses plus the priority of the last chunk evicted before its
     latest use. Ties go by age, which the norm of the chunk's keys shifts a little. Only chunks with
     no child in the tier are offered, since a chunk is of no use without its parent, and the
-    `spared` latest chunks are offered last.
+    `spared` latest chunks are offered last. Superseded snapshots go first.
     """
 
     def __init__(self, spared: int) -> None:
@@ -48,7 +48,7 @@ class EvictionOrder:
         if chunk.key_norm:
             self._usual_norm += (chunk.key_norm - self._usual_norm) / (32 if self._usual_norm else 1)
             time += NORM_WEIGHT * min(chunk.key_norm / self._usual_norm - 1, 1)
-        self._ranks[chunk] = self._floor + min(chunk.uses, MAX_CREDIT), time
+        self._ranks[chunk] = -1 if chunk.is_superseded else self._floor + min(chunk.uses, MAX_CREDIT), time
         if chunk not in self._children:
             self._offer(chunk)
 
@@ -67,7 +67,7 @@ class EvictionOrder:
         while self._leaves and not (passed and passed[-1][0] == 0):
             entry = rank, _, chunk = heapq.heappop(self._leaves)
             if self._ranks.get(chunk) is rank and chunk not in self._children:
-                passed.append((2 if not worthwhile(chunk) else 1 if chunk in latest else 0, entry))
+                passed.append((2 if not worthwhile(chunk) else 1 if chunk in latest and rank[0] >= 0 else 0, entry))
         rank, _, chunk = min(passed)[1]
         for _, entry in passed:
             heapq.heappush(self._leaves, entry)

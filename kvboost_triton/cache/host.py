@@ -39,7 +39,7 @@ class HostTier:
         if chunk in self or not chunk.resident or size > self.arena.capacity:
             return
         while self.arena.used + size > self.arena.capacity:
-            if not self.evict() or not chunk.resident:  # it may have gone with an ancestor
+            if chunk.is_superseded or not self.evict() or not chunk.resident:  # it may have gone with an ancestor
                 return
         try:
             self._copies[chunk] = self.arena.allocate(size), whole

@@ -106,9 +106,9 @@ class ChunkStore:
             pages += chunk.pages or array("i", [ABSENT]) * -(-len(chunk.tokens) // self.page_size)
         return Prefix(length, chunks, pages[: -(-length // self.page_size)])
 
-    def touch(self, chunks: Sequence[Chunk]) -> None:
+    def touch(self, chunks: Sequence[Chunk], superseded: bool = False) -> None:
         for chunk in chunks:
-            chunk.uses += 1
+            chunk.uses, chunk.is_superseded = chunk.uses + 1, superseded
             if chunk.pages:
                 self._order.use(chunk)
         for tier in self.tiers:

@@ -12,7 +12,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.cli import chosen
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.loading import awq_checkpoint, fusion, memory_plan, merging, pretrained, status, survey
+from kvboost_triton.loading import empty, fusion, memory_plan, merging, pretrained, status, survey
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import HOST
 from kvboost_triton.loading.status import Status
@@ -51,10 +51,10 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     if "mamba_expand" in settings:
         sizes |= {"mamba_n_heads": text.mamba_expand, "mamba_d_head": head_size, "mamba_n_groups": 1}
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
-    model = awq_checkpoint.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
+    model = empty.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
     for module in model.modules():
-        for name, empty in list(module.named_parameters(recurse=False)):
-            setattr(module, name, torch.nn.Parameter(torch.randn(empty.shape) / (empty.shape or [1])[-1] ** 0.5))
+        for name, hollow in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(torch.randn(hollow.shape) / (hollow.shape or [1])[-1] ** 0.5))
     return survey.survey(model, HOST)
 
 
@@ -82,7 +82,8 @@ def _statuses(
         status.of_graphs(options, device, why_no_graphs),
         fusion.install(miniature, spec, ops.load("torch"), bool(plan and plan.streamed)),
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
-        *status.of_experts(model),
+        *status.of_weights(model),
+        *status.of_experts(model, plan),
         *status.of_states(options, memory_plan.state_bytes(model), plan.seats if plan else options.max_batch_size),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
@@ -107,11 +108,15 @@ def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     resident = plan.layers - len(plan.streamed)
     print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
-    on_host = {"streamed layers, on the host": plan.bytes_per_pass, "embedding, on the host": plan.table_bytes}
+    kind, moved = (
+        ("experts", plan.host_experts.bytes) if plan.expert_slots else ("streamed layers", plan.bytes_per_pass)
+    )
+    on_host = {f"{kind}, on the host": moved, "embedding, on the host": plan.table_bytes}
+    notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.count})"}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
-        note = f"  ({capacity})" if name == "KV pool" else ""
-        print(f"  {name:<30}{size / 2**30:7.2f} GiB{note}")
-    if plan.streamed:
-        print(f"\nEach step moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")
+        print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")
+    if plan.bytes_per_pass:
+        step = "A token that finds none of its experts in a slot" if plan.expert_slots else "Each step"
+        print(f"\n{step} moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")
         for link, rate in LINKS.items():
             print(f"  {link} (about {rate / 1e9:.0f} GB/s)  {rate / plan.bytes_per_pass:7.2f} tokens/s")

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from kvboost_triton import device as devices
 from kvboost_triton import ops, timing
-from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers.packed import PackedLinear
 from kvboost_triton.loading import pretrained, survey
 from kvboost_triton.options import EngineOptions
 
@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
                 report.add_row(problem.name, "0", "", "out of time")
                 continue
             deadline = time.monotonic() + left / (len(todo) - done)
+            if problem.name in table:  # an earlier winner has to be beaten
+                problem = problem._replace(others=[table[problem.name], *problem.others])
             try:
                 found = search.search(problem, device, functools.partial(timing.kernel_ms, device=device), deadline)
             except torch.OutOfMemoryError:

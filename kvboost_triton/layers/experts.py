@@ -13,7 +13,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from kvboost_triton.layers.attention import current_pass
 from kvboost_triton.layers.fused import change_forward
-from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
+from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.moe import ACTIVATIONS, Activation, Experts, Stack
+from kvboost_triton.ops import Ops
 from kvboost_triton.reference.experts import activate
 
 NAME = "kvboost_triton_engine"
@@ -31,17 +33,30 @@ def modules_of(model: nn.Module) -> list[Any]:
     ]
 
 
-def weights_of(module: Any) -> Experts:
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its plain weights are [experts, inputs, outputs]."""
+    return getattr(module, "is_transposed", type(module).__name__ == _LLAMA4_EXPERTS)
+
+
+def stack_of(module: Any, name: str) -> Stack:
     """Read each time, since a streamed layer's weights move."""
-    name = "gate_up_proj" if module.activation_form.gate else "up_proj"
-    up, down = getattr(module, name), module.down_proj
-    biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    if module.is_transposed:
-        up, down = up.mT, down.mT
-    return Experts(up, down, biases[0], biases[1], module.activation_form)
+    stack = getattr(module, name)
+    return stack.weights if isinstance(stack, PackedWeights) else stack.mT if is_transposed(module) else stack
 
 
-def _activation_of(module: Any) -> Activation | None:
+def weights_of(module: Any) -> Experts:
+    names = stack_names(module)
+    up, down = (stack_of(module, name) for name in names)
+    up_bias, down_bias = (module._parameters.get(f"{name}_bias") for name in names)
+    up_order, down_order = (getattr(module._modules.get(name), "order", None) for name in names)
+    return Experts(up, down, up_bias, down_bias, module.activation_form, up_order, down_order)
+
+
+def activation_of(module: Any) -> Activation | None:
     """Find by trial what a module does between its products; None if the kernel cannot do the same."""
     if type(module).__name__ == _LLAMA4_EXPERTS:
         gated, theirs = True, lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
@@ -71,7 +86,7 @@ def obstacle(model: PreTrainedModel) -> str | None:
         type(module).__name__.endswith(("Experts", "MoE", "MoeBlock")) for module in model.modules()
     ):
         return "they do not use transformers' experts interface"
-    if unknown := next((module for module in modules if not _activation_of(module)), None):
+    if unknown := next((module for module in modules if not activation_of(module)), None):
         return f"the kernel does not have the activation of {type(unknown).__name__}"
     return None
 
@@ -81,27 +96,33 @@ def install(model: PreTrainedModel, mix: Callable[..., Tensor]) -> None:
     if obstacle(model):
         return
     for module in modules_of(model):
-        module.mix, module.activation_form = mix, _activation_of(module)
-        if type(module).__name__ == _LLAMA4_EXPERTS:
-            module.has_bias, module.is_transposed = False, True
-        else:
+        module.mix, module.fetch, module.activation_form = mix, None, activation_of(module)
+        if type(module).__name__ != _LLAMA4_EXPERTS:
             module.config._experts_implementation = NAME
     for module in model.modules():
         if type(module).__name__ == _LLAMA4_BLOCK:
             change_forward(module, _llama4_block)
 
 
-def use(model: nn.Module, mix: Callable[..., Tensor]) -> None:
+def use(model: nn.Module, ops: Ops) -> None:
     """Change what `install` has put in."""
     for module in modules_of(model):
         if hasattr(module, "mix"):
-            module.mix = mix
+            module.mix, module.fetch = ops.mix_experts, ops.fetch_experts
 
 
 def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
     x, chosen, shares = *args, *named.values()  # the models name them differently
+    return _mix(module, x, chosen.long(), shares, current_pass().live).to(x.dtype)
+
+
+def _mix(module: Any, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor) -> Tensor:
     weights = weights_of(module)
-    return module.mix(x.to(weights.up.dtype), chosen.long(), shares, weights, current_pass().live).to(x.dtype)
+    if away := getattr(module, "offloaded", None):
+        weights = weights._replace(up=away.up, down=away.down, places=away.slots.places[away.layer])
+        if module.fetch:
+            module.fetch(chosen, live, away.host, away.slots, away.layer)
+    return module.mix(x.to(weights.up.dtype), chosen, shares, weights, live)
 
 
 def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +130,7 @@ def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     x, experts, k = x.reshape(-1, x.shape[-1]), block.experts, block.top_k
     scores, chosen = (logits := nn.functional.linear(x, block.router.weight)).topk(k, dim=1)
     scaled, live = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1), current_pass().live[:, None].expand(-1, k)
-    routed = experts.mix(scaled, chosen.view(-1, 1), None, weights_of(experts), live.flatten())
+    routed = _mix(experts, scaled, chosen.view(-1, 1), None, live.flatten())
     return block.shared_expert(x) + (routed if k == 1 else routed.unflatten(0, (-1, k)).sum(1)), logits
 
 

@@ -1,4 +1,4 @@
-"""Linear layers: with quantised weights, merged with their siblings, or in a faster form for a CPU."""
+"""Linear layers: merged with their siblings, or in a faster form for a CPU."""
 
 from __future__ import annotations
 
@@ -8,41 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvboost_triton import ops
 from kvboost_triton.device import describe
 from kvboost_triton.layers.attention import current_pass
-from kvboost_triton.quantised import Encoding, Quantised
 
 FEW_ROWS, SOME_ROWS = 3, 64
 SMALL_WEIGHTS = 1 << 17  # for which compiling a oneDNN kernel would never pay
 _BLAS_IS_AT_HOME = "Intel" in describe(torch.device("cpu"))  # only there does MKL spread a few rows over its threads
-
-
-class PackedLinear(nn.Module):
-    """Stands in for an nn.Linear. It is made empty, on the meta device."""
-
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None
-    high: Tensor | None
-    bias: Tensor | None
-
-    def __init__(self, inputs: int, outputs: int, encoding: Encoding, biased: bool, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.in_features, self.out_features, self.layout = inputs, outputs, encoding.layout
-        self.multiply = ops.load("torch").quantised_matmul
-        for name, tensor in zip(Quantised._fields[1:], encoding.empty((outputs, inputs), dtype).tensors, strict=True):
-            self.register_buffer(name, tensor)
-        self.register_buffer("bias", torch.empty(outputs, dtype=dtype, device="meta") if biased else None)
-
-    @property
-    def weights(self) -> Quantised:
-        parts: Any = self._buffers
-        return Quantised(self.layout, parts["codes"], parts["scales"], parts["zeros"], parts["high"])
-
-    def forward(self, x: Tensor) -> Tensor:
-        product = self.multiply(x.reshape(-1, self.in_features), self.weights, self._buffers["bias"])
-        return product.view(*x.shape[:-1], self.out_features)
 
 
 def on_cpu(module: Any, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """LoRA adapters, as hooks on the model's linear layers. One step serves any mix of them.
 
-A hook adds to a layer's output and needs nothing of its weights, so it works over 4-bit, streamed and merged layers.
+A hook adds to a layer's output and needs nothing of its weights, so it works over packed, streamed and merged layers.
 """
 
 from __future__ import annotations

@@ -33,9 +33,21 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _bind(binding: Binding) -> None:
+def bind(binding: Binding) -> None:
     for table, name, tensor in binding:
         table[name] = tensor
+
+
+def laid_out(loaded: Binding, buffer: Tensor) -> Binding:
+    """Views like these tensors, end to end in a buffer. If it has rows, each holds one item of every tensor."""
+    binding, start = Binding(), 0
+    for table, name, tensor in loaded:
+        shape = tensor.shape[buffer.ndim - 1 :]
+        size = shape.numel() * tensor.itemsize
+        view = buffer[..., start : start + size].view(tensor.dtype).view(buffer.shape[:-1] + shape)
+        binding.append((table, name, nn.Parameter(view, False) if isinstance(tensor, nn.Parameter) else view))
+        start += aligned(size)
+    return binding
 
 
 class Streamer:
@@ -62,22 +74,14 @@ class Streamer:
             if tensor is not None
         ]
 
-        def laid_out(buffer: Tensor) -> Binding:
-            binding, start = Binding(), 0
-            for table, name, tensor in loaded:
-                view = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                binding.append((table, name, nn.Parameter(view, False) if isinstance(tensor, nn.Parameter) else view))
-                start += aligned(tensor.nbytes)
-            return binding
-
         host = devices.pinned(sum(aligned(tensor.nbytes) for *_, tensor in loaded), self._device)
-        at_rest = laid_out(host)
+        at_rest = laid_out(loaded, host)
         for (*_, target), (*_, source) in zip(at_rest, loaded, strict=True):
             target.copy_(source.detach())
-        _bind(at_rest)
+        bind(at_rest)
         layer.register_forward_pre_hook(functools.partial(self._enter, len(self._layers)))
         layer.register_forward_hook(self._leave, always_call=True)
-        self._layers.append(_Layer(host, at_rest, list(map(laid_out, self.slots))))
+        self._layers.append(_Layer(host, at_rest, [laid_out(loaded, slot) for slot in self.slots]))
 
     def _enter(self, layer: int, *_: object) -> None:
         # After a pass that was cut short, the layers on their way are the wrong ones. No kernel has seen them.
@@ -89,11 +93,11 @@ class Streamer:
         self._prefetch()
         self._running = self._coming.popleft()
         self.streams.compute_waits(self._running.copied)
-        _bind(self._layers[layer].in_slot[self._running.slot])
+        bind(self._layers[layer].in_slot[self._running.slot])
 
     def _leave(self, *_: object) -> None:
         if self._running:
-            _bind(self._layers[self._running.layer].at_rest)
+            bind(self._layers[self._running.layer].at_rest)
             self._free.append((self._running.slot, self.streams.computed()))
             self._running = None
             self._prefetch()

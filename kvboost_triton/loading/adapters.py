@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from kvboost_triton.layers.linear import PackedLinear
 from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.layers.packed import PackedLinear
 from kvboost_triton.loading import files, towers
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")

@@ -1,21 +1,22 @@
-"""GGUF files, through transformers' own reader. Their weights are unpacked at load."""
+"""GGUF files. transformers reads the config and the tokenizer, and the engine the weights."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GgufConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers.decoder import decoder_of
-from kvboost_triton.loading import support
+from kvboost_triton.loading import empty, gguf_names, support
+from kvboost_triton.loading.checkpoint import Checkpoint, Piece
 from kvboost_triton.options import EngineOptions
 
 
@@ -41,40 +42,51 @@ def _rope_divisors(reader: Any, config: Any) -> torch.Tensor | float:
     return factor * torch.tensor(tensors["rope_freqs.weight"].tolist()) if tensors else factor
 
 
-def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any, list[int]]:
-    """Returns the model, its tokenizer, and the tokens that the file says end a turn."""
-    if missing := [package for package in ("gguf", "accelerate") if not importlib.util.find_spec(package)]:
-        raise RuntimeError(f'gguf_file needs {" and ".join(missing)}: in a checkout, run pip install ".[gguf]"')
+def open_checkpoint(
+    name: str, dtype: str, options: EngineOptions, hub: dict[str, Any]
+) -> tuple[PreTrainedModel, Checkpoint, list[int]]:
+    """Returns the empty model, its weights, and the tokens that the file says end a turn."""
+    if not importlib.util.find_spec("gguf"):
+        raise RuntimeError('gguf_file needs gguf: in a checkout, run pip install ".[gguf]"')
     import gguf
 
-    file, device = Path(name, hub["gguf_file"]), devices.resolve(options.device)
+    file = Path(name, hub["gguf_file"])
     if Path(name).is_dir() and not file.is_file():
         raise OSError(f"there is no file {file}")
-    # transformers would prefer a file of that name in the working folder.
-    hub = {**hub, "gguf_file": str(file.absolute() if file.is_file() else hub["gguf_file"])}
-    half = "bfloat16" if (devices.capability(device) or 0) >= 80 else "float16"
-    dtype = options.dtype or ("float32" if device.type == "cpu" else half)
     with _named(file):
-        config = AutoConfig.from_pretrained(name, **hub)
+        config = AutoConfig.from_pretrained(name, **_located(name, hub))
     support.check_config(config, options.strict)
+    vars(config).pop("quantization_config", None)
     with _named(file):
         where = {key: hub[key] for key in hub.keys() & {"revision", "cache_dir", "token"}}
         reader = gguf.GGUFReader(str(file) if file.is_file() else hf_hub_download(name, hub["gguf_file"], **where))
-        divisors = _rope_divisors(reader, config)
-    unpacked = {"quantization_config": GgufConfig(dequantize=True)}
-    with _named(file):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **unpacked, **hub
-        )
-    vars(model.config).pop("quantization_config", None)
-    if lacking := sorted(report["missing_keys"]):  # transformers has made them up
-        raise ValueError(f"{file} lacks the tensor {lacking[0]}")
-    # transformers passes over a tensor that it has no name for, and does not report it.
-    stored = sum(int(tensor.n_elements) for tensor in reader.tensors if tensor.name.startswith("blk."))
-    if (unused := stored - sum(weight.numel() for weight in decoder_of(model).layers.state_dict().values())) > 0:
-        raise ValueError(f"the layers in {file} hold {unused} weights for which a {config.model_type} model has no use")
+        divisors, pieces = _rope_divisors(reader, config), defaultdict[str, list[Piece]](list)
+        inner = next((int(one.shape[0]) for one in reader.tensors if one.name.endswith("ffn_down_exps.weight")), None)
+        if inner and hasattr(config, "moe_intermediate_size"):  # transformers leaves it at its default
+            config.moe_intermediate_size = inner
+        model = empty.skeleton(config, getattr(torch, dtype))
+        for key, piece in gguf_names.pieces(reader, model):
+            pieces[key].append(piece)
     for key, frequencies in model.named_buffers():
         if key.endswith("inv_freq") and "sliding_attention" not in key:
             frequencies.copy_(frequencies / divisors)
+    source = Checkpoint(str(file), model, dict(pieces), lambda: None)
+    source.is_named_unpacked = True
     ends = (reader.get_field(f"tokenizer.ggml.{kind}_token_id") for kind in ("eot", "eom"))
-    return model, AutoTokenizer.from_pretrained(name, **hub), [field.contents() for field in ends if field]
+    return model, source, [field.contents() for field in ends if field]
+
+
+def _located(name: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """transformers would prefer a file of that name in the working folder."""
+    file = Path(name, hub["gguf_file"])
+    return {**hub, "gguf_file": str(file.absolute())} if file.is_file() else hub
+
+
+def load(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[PreTrainedModel, Any, Checkpoint, list[int]]:
+    """What `open_checkpoint` does, with the tokenizer in second place."""
+    device = devices.resolve(options.device)
+    half = "bfloat16" if (devices.capability(device) or 0) >= 80 else "float16"
+    model, source, ends = open_checkpoint(
+        name, options.dtype or ("float32" if device.type == "cpu" else half), options, hub
+    )
+    return model, AutoTokenizer.from_pretrained(name, **_located(name, hub)), source, ends

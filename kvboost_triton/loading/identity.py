@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton.layers import rope
+from kvboost_triton.layers.packed import PackedWeights
 from kvboost_triton.model.runner import Runner
+from kvboost_triton.quantised import OUTPUT_AXES
 
 _PIECE_BYTES = 64 << 20
-_DROPPED = "digests_of_towers"
+_NOTED = "noted_digests"
 _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
@@ -30,11 +32,20 @@ def _digest(weight: Tensor) -> str:
 
 def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
     """Let towers that have been taken out of a model count in its identity, as they would in `dtype`."""
-    digests = vars(model)[_DROPPED] = {}
+    digests = vars(model)[_NOTED] = {}
     for name, tower in towers.items():
         for key, weight in tower.state_dict(prefix=f"{name}.", keep_vars=True).items():
             is_cast = isinstance(weight, nn.Parameter) and weight.dtype == model.dtype
             digests[key] = _digest(weight.to(dtype) if is_cast else weight)
+
+
+def note_unpacked(model: Any, read: Callable[[str], Tensor]) -> None:
+    """Let a model's packed weights count in its identity as they would unpacked, which is how GGUF files are named."""
+    digests = vars(model).setdefault(_NOTED, {})
+    for name, module in model.named_modules():
+        if isinstance(module, PackedWeights):
+            key = name if type(module) is PackedWeights else f"{name}.weight"
+            digests |= {key: _digest(read(key))} | dict.fromkeys(f"{name}.{field}" for field in (*OUTPUT_AXES, "order"))
 
 
 def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
@@ -51,7 +62,8 @@ def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
         for name, value in settings.to_dict().items()
         if value != defaults.get(name) and name not in _IRRELEVANT and not name.startswith("_")
     }
-    weights = module.state_dict()
+    noted = vars(module).get(_NOTED, {})
+    weights = {key: weight for key, weight in module.state_dict().items() if key not in noted}
     # Rounded, since devices differ in the last bit.
     frequencies = [table.astype(np.float16).tolist() for table in rope.frequencies(module, False)]
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
@@ -61,7 +73,7 @@ def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
     def hash_all() -> bytes:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
             digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
-        facts = [settings.model_type, config, digests | vars(module).get(_DROPPED, {}), *rest]
+        facts = [settings.model_type, config, digests | {key: digest for key, digest in noted.items() if digest}, *rest]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
     return hash_all

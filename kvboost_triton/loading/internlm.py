@@ -5,9 +5,11 @@ Their own modelling code comes with the checkpoint and does not use transformers
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -59,22 +61,35 @@ def llama_config(settings: Mapping[str, Any]) -> LlamaConfig:
     )
 
 
+def llama_name(name: str) -> str:
+    for theirs, ours in _LLAMA_NAMES.items():
+        name = name.replace(theirs, ours)
+    return name.replace("output.", "lm_head.") if name.startswith("output.") else name
+
+
+def split_attention(name: str, config: LlamaConfig) -> Iterator[tuple[str, int, slice]]:
+    """`wqkv` holds each KV head's queries, key and value in turn. Yields each part's name, first row and new rows."""
+    start, group = 0, config.num_attention_heads // config.num_key_value_heads
+    for head in range(config.num_key_value_heads):
+        for letter, size in zip("qkv", (group * config.head_dim, config.head_dim, config.head_dim), strict=True):
+            yield (
+                name.replace(".attention.wqkv.", f".self_attn.{letter}_proj."),
+                start,
+                slice(head * size, (head + 1) * size),
+            )
+            start += size
+
+
 def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: Any) -> LlamaForCausalLM:
     config = llama_config(settings)
-    group = config.num_attention_heads // config.num_key_value_heads
-    mapped = {}
+    mapped, parts = {}, defaultdict(list)
     for name, weight in weights.items():
         if ".attention.wqkv." in name:
-            # For each KV head: its group of query heads, then its key, then its value.
-            parts = weight.unflatten(0, (-1, group + 2, config.head_dim)).split([group, 1, 1], dim=1)
-            for letter, part in zip("qkv", parts, strict=True):
-                mapped[name.replace(".attention.wqkv.", f".self_attn.{letter}_proj.")] = part.flatten(0, 2)
-        elif name.startswith("output."):
-            mapped[name.replace("output.", "lm_head.")] = weight
+            for ours, start, rows in split_attention(name, config):
+                parts[ours].append(weight[start : start + rows.stop - rows.start])
         elif not name.endswith("inv_freq"):
-            for theirs, ours in _LLAMA_NAMES.items():
-                name = name.replace(theirs, ours)
-            mapped[name] = weight
+            mapped[llama_name(name)] = weight
+    mapped |= {name: torch.cat(heads) for name, heads in parts.items()}
     # Llama has a bias on all four attention projections or on none. InternLM3 can have it on some.
     for name in [name for name in mapped if config.attention_bias and ".self_attn." in name]:
         mapped.setdefault(name.replace(".weight", ".bias"), mapped[name].new_zeros(len(mapped[name])))

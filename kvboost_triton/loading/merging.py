@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers.fused import change_forward
-from kvboost_triton.layers.linear import PackedLinear, on_cpu, share_of_merged
+from kvboost_triton.layers.linear import on_cpu, share_of_merged
+from kvboost_triton.layers.packed import PackedLinear
 from kvboost_triton.loading.status import Status
-from kvboost_triton.quantised import Encoding
+from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 
 SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -21,7 +22,8 @@ SIBLINGS = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-_OUTPUT_AXES = {"weight": 0, "bias": 0, "codes": 0, "scales": 1, "zeros": 1, "high": 0}
+_OUTPUT_AXES = {"weight": 0, "bias": 0, **OUTPUT_AXES}
+OF_TWO_FORMS = "the projections are not linear layers of one form"
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -36,8 +38,11 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
     """Make each sibling's tensors views of one whole, which takes no more memory. Returns why not, if it cannot."""
     first, tensors = siblings[0], list(map(_tensors, siblings))
     forms = {(type(part), part.in_features, _encoding(part), *_tensors(part)) for part in siblings}
+    order, *orders = (parts.pop("order", None) for parts in tensors)
     if len(forms) > 1 or type(first) not in (nn.Linear, PackedLinear) or tensors[0].keys() - _OUTPUT_AXES:
-        return "the projections are not linear layers of one form"
+        return OF_TWO_FORMS
+    if order is not None and not order.is_meta and not all(torch.equal(order, other) for other in orders):  # type: ignore[arg-type]
+        return OF_TWO_FORMS
     if any(tensor in shared for parts in tensors for tensor in parts.values()):
         return "your model shares the weights, so merging would double them; from_pretrained() merges"
     try:
@@ -49,7 +54,7 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
     whole.in_features, whole.out_features = first.in_features, sum(sizes)
     whole._parameters.update(first._parameters)
     whole._buffers.update(first._buffers)
-    vars(whole).update({name: getattr(first, name, None) for name in ("multiply", "layout")})
+    vars(whole).update({name: getattr(first, name, None) for name in ("ops", "layout")})
     for name, tensor in joined.items():
         table: Any = whole._buffers if name in whole._buffers else whole._parameters
         table[name] = tensor
@@ -78,7 +83,7 @@ def merge(model: nn.Module, device: torch.device, shared: Collection[Tensor], st
         if causes[-1] is None:
             devices.release_cached(device)  # the parts' blocks, which are too small for the next whole or the pool
     why = "; ".join(sorted(set(filter(None, causes))))
-    expected = streams or not devices.has_own_memory(device)
+    expected = streams or why == OF_TWO_FORMS or not devices.has_own_memory(device)
     return Status("merged projections", f"{causes.count(None)} of {len(families)}", why, expected)
 
 

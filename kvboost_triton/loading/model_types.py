@@ -5,7 +5,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These also work with 4-bit weights, tensor parallelism and `install_flash_attention`, as far as each has limits.
+# These also work with tensor parallelism and `install_flash_attention`, as far as each has limits.
 PLAIN = _names("""
     gemma gemma2 gemma3_text granite internlm2 internlm3 llama mistral mixtral olmo2 phi phi3 qwen2 qwen3 qwen3_moe
     smollm3 stablelm

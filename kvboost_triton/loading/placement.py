@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from kvboost_triton import device as devices
+from kvboost_triton.layers import experts, offload
 from kvboost_triton.layers.streaming import SLOTS, Streamer
 from kvboost_triton.loading import memory_plan
-from kvboost_triton.loading.awq_checkpoint import Checkpoint
+from kvboost_triton.loading.checkpoint import Checkpoint
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.options import EngineOptions
 
@@ -55,7 +56,10 @@ def place(
     streamer = Streamer(plan.parts["slots for streamed layers"] // SLOTS, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = memory_plan.is_tied(model)
+    tables = [(head._parameters, embedding._parameters), (head._buffers, embedding._buffers)] if head else []
+    tied = [
+        (ours, theirs, name) for ours, theirs in tables for name in ours if ours[name] is theirs.get(name) is not None
+    ]
 
     def move(module: nn.Module, target: torch.device | None) -> None:
         """Move a module's tensors, and not its children's. Buffers keep their dtype, as inv_freq must."""
@@ -70,20 +74,38 @@ def place(
 
     layers = list(memory_plan.layers_of(model) or ())
     inside = {module for layer in layers for module in layer.modules()}
+    for ours, _, name in tied:
+        ours[name] = None
     for module in names:
-        if module is head and tied:
-            head.weight = None
         if module not in inside:
             move(module, HOST if module is embedding and plan and plan.table_bytes else device)
-    if tied:
-        head.weight = embedding.weight
+    for ours, theirs, name in tied:
+        ours[name] = theirs[name]
 
+    offloaded = list[tuple[nn.Module, Tensor]]()
     for number, layer in enumerate(tqdm(layers, desc="Loading layers") if source else layers):
         streamed = plan and number in plan.streamed
+        away = experts.modules_of(layer) if plan and plan.expert_slots else []
+        parts = {part for module in away for part in module.modules()}
         for module in layer.modules():
-            move(module, None if streamed else device)
+            move(module, None if streamed or module in parts else device)
+        for module in away:
+            offloaded.append((module, offload.to_host(module, device)))
+            _keep_the_rest(module, device)
         if streamer and streamed:
             streamer.adopt(layer)
     if source or streamer:
         devices.release_cached(device)
+    if plan and offloaded:
+        offload.connect(offloaded, plan.expert_slots, device)
     return Placed(model, device, plan)
+
+
+def _keep_the_rest(module: nn.Module, device: torch.device) -> None:
+    """Move to the device what offloaded experts have beside their records."""
+    on_host = {tensor for *_, tensor in offload.stacked(module)}
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    for table in tables:
+        table |= {
+            name: tensor.to(device) for name, tensor in table.items() if tensor is not None and tensor not in on_host
+        }

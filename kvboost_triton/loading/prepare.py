@@ -14,8 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton import selfcheck
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers import experts
-from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers import experts, packed
 from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, sharding, sizing, status, support, survey
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import Placed
@@ -49,7 +48,8 @@ def prepare(
         ops = selfcheck.choose(options.backend, device, shapes)
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
         if not support.is_tested(module.config):
-            survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), loaded.model, options.strict)
+            original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else loaded.model
+            survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
         if not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
@@ -84,7 +84,8 @@ def prepare(
     statuses += [
         fused,
         merged,
-        *status.of_experts(module),
+        *status.of_weights(module, loaded.checkpoint),
+        *status.of_experts(module, plan),
         *status.of_states(options, spec.state_bytes, pool.states.seats),
     ]
     statuses.append(status.of_layers(options, plan, module.config.get_text_config().num_hidden_layers))
@@ -94,10 +95,8 @@ def prepare(
 
 def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
     module, device, plan, shared = placed
-    for linear in module.modules():
-        if isinstance(linear, PackedLinear):
-            linear.multiply = ops.quantised_matmul
-    experts.use(module, ops.mix_experts)
+    packed.use(module, ops, but=module.get_input_embeddings() if plan and plan.table_bytes else None)
+    experts.use(module, ops)
     merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
     if device.type == "cpu" and module.dtype == torch.float32:
         merging.suit_to_cpu(module)
@@ -120,5 +119,5 @@ def _with_plan(spec: ModelSpec, plan: MemoryPlan | None, options: EngineOptions)
         max_step_rows=options.prefill_chunk_size or memory_plan.PLANNED_ROWS,
         streams_layers=bool(plan.streamed),
         free_rows=plan.free_rows,
-        copies_weights=bool(plan.streamed or plan.table_bytes),
+        copies_weights=bool(plan.streamed or plan.table_bytes or plan.expert_slots),
     )

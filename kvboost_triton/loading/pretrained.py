@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,23 +24,23 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.layers.experts import chosen_per_token
 from kvboost_triton.loading import (
-    awq_checkpoint,
+    checkpoint,
+    empty,
     files,
     generation_defaults,
     gguf_file,
     identity,
     internlm,
     memory_plan,
+    names,
     placement,
     sharding,
     support,
     towers,
 )
-from kvboost_triton.loading.awq_checkpoint import Checkpoint
-from kvboost_triton.loading.awq_formats import scheme_of
-from kvboost_triton.loading.model_types import PLAIN
+from kvboost_triton.loading.checkpoint import Checkpoint
+from kvboost_triton.loading.schemes import Scheme, scheme_of
 from kvboost_triton.options import EngineOptions
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
@@ -50,7 +51,7 @@ class Loaded(NamedTuple):
 
     model: PreTrainedModel
     tokenizer: Any = None
-    checkpoint: Checkpoint | None = None  # set for a 4-bit model, which is still empty
+    checkpoint: Checkpoint | None = None  # set for a quantised model, which is still empty
     hub: Mapping[str, Any] = {}  # the options for what else is loaded beside it
     owned: bool = False  # nobody but the engine writes to its weights, or minds where they lie
     turn_ends: Sequence[int] = ()  # tokens that end a turn, where neither model nor tokenizer has a place for them
@@ -58,7 +59,7 @@ class Loaded(NamedTuple):
 
 
 def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
-    """The config as it is stored, as transformers has it, and its 4-bit scheme if it has one."""
+    """The config as it is stored, as transformers has it, and how it is quantised."""
     trusted = bool(hub.get("trust_remote_code"))
     hub = {key: value for key, value in hub.items() if key != "trust_remote_code"}
     with files.folder_or_hub(name):
@@ -72,59 +73,71 @@ def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[d
         else AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
     )
     support.check_config(config, options.strict)
-    if not settings.get("quantization_config"):
-        if path := files.optional_file(name, "hf_quant_config.json", hub):
-            method = (files.read_json(path).get("quantization") or {}).get("quant_algo")
-            if method:
-                raise ValueError(f"ModelOpt checkpoints are not supported, and {path} says that this one is {method}")
-        return settings, config, None
-    scheme = scheme_of(settings["quantization_config"])
-    if chosen_per_token(config.get_text_config()):
-        raise UnsupportedModel(config, "4-bit checkpoints with MoE experts cannot be read")
-    if config.model_type not in PLAIN or settings["model_type"] == "internlm2":
-        raise ValueError(f"4-bit checkpoints of {settings['model_type']} models are not supported")
-    vars(config).pop("quantization_config", None)
-    return settings, config, scheme
+    quantisation = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
+    if not quantisation and (path := files.optional_file(name, "hf_quant_config.json", hub)):
+        quantisation = files.read_json(path).get("quantization") or {}
+        quantisation = quantisation.get("quant_algo") and quantisation  # without one, only the KV is quantised
+    for holder in config, config.get_text_config():
+        vars(holder).pop("quantization_config", None)
+    return settings, config, scheme_of(quantisation) if quantisation else None
 
 
-def _dtype(settings: dict[str, Any], options: EngineOptions, device: torch.device) -> str:
+def _dtype(settings: dict[str, Any], scheme: Scheme | None, options: EngineOptions, device: torch.device) -> str:
     if options.dtype or device.type == "cpu":
         return options.dtype or "float32"
-    stored = (
-        settings.get("dtype")
-        or settings.get("torch_dtype")
-        or ("float16" if settings.get("quantization_config") else "auto")
-    )
+    stored = settings.get("dtype") or settings.get("torch_dtype") or ("auto" if not scheme else None)
+    if not stored:
+        text = settings.get("text_config") or {}
+        stored = (
+            text.get("dtype")
+            or text.get("torch_dtype")
+            or ("float16" if scheme and scheme.encoding.zeros else "bfloat16")
+        )
     return "float16" if stored == "bfloat16" and (devices.capability(device) or 80) < 80 else stored
 
 
 def outline(name: str, options: EngineOptions) -> PreTrainedModel:
-    """An empty model as it would be on a card, from the config alone."""
+    """An empty model as it would be on a card: from the weights' headers if they are here, and else from the config."""
     if name.endswith(".gguf"):
-        raise ValueError(
-            "a plan is made from a config.json, and a GGUF file has none: name the model that it came from"
-        )
-    settings, config, scheme = _settings(files.locate(name), options, {})
-    dtype = _dtype(settings, options, torch.device("meta"))
+        path = Path(files.locate(name))
+        return gguf_file.open_checkpoint(
+            str(path.parent), options.dtype or "bfloat16", options, {"gguf_file": path.name}
+        )[0]
+    settings, config, scheme = _settings(name := files.locate(name), options, {})
+    dtype = _dtype(settings, scheme, options, torch.device("meta"))
     with torch.device("meta"):
-        model = awq_checkpoint.build(config, getattr(torch, dtype.replace("auto", "float16")))
-    if scheme:
-        awq_checkpoint.pack_as_configured(model, scheme)
+        model = empty.build(config, getattr(torch, dtype.replace("auto", "float16")))
+    if scheme and Path(name).is_dir() and files.weight_files(name, "model.safetensors", {}):
+        names.open_checkpoint(name, model, scheme, {}, settings["model_type"] == "internlm2")
+    elif scheme:
+        _pack_as_configured(model, scheme)
     return model
+
+
+def _pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
+    """Swap in the packed modules that a config leads one to expect."""
+    for key, target in checkpoint.targets_of(model).items():
+        inputs, group = (1, *target.shape)[-1], scheme.encoding.group
+        encoding = scheme.encoding._replace(group=group and math.gcd(group, inputs))
+        is_projection = "layers." in key and not isinstance(model.get_submodule(target.owner), torch.nn.Embedding)
+        if target.packs and is_projection and encoding.suits(inputs) and not scheme.skips(key):
+            checkpoint.pack(model, target, encoding, scheme.ordered)
 
 
 def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
     """Read a model, to the host and in the dtype that it will run in, and its tokenizer.
 
-    A 4-bit model is still empty: `adopt` reads each tensor straight to its place.
+    A quantised model is still empty: `adopt` reads each tensor straight to its place.
     """
     paths = {key: os.path.expanduser(hub[key]) for key in ("cache_dir", "gguf_file") if hub.get(key)}  # noqa: PTH111
     name, hub = files.locate(name), {**hub, **paths}
     if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
         name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
     if hub.get("gguf_file"):
-        model, tokenizer, turn_ends = gguf_file.load(name, options, dict(hub))
-        loaded = Loaded(model, tokenizer, turn_ends=turn_ends)
+        model, tokenizer, source, turn_ends = gguf_file.load(name, options, dict(hub))
+        loaded = Loaded(model, tokenizer, source, turn_ends=turn_ends)
+        if options.tensor_parallel:  # which cuts plain tensors
+            loaded = Loaded(source.unpacked_model(lazily=False), tokenizer, turn_ends=turn_ends)
     else:
         loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
     return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
@@ -132,14 +145,14 @@ def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
 
 def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
     settings, config, scheme = _settings(name, options, hub)
-    dtype = _dtype(settings, options, devices.resolve(options.device))
+    dtype = _dtype(settings, scheme, options, devices.resolve(options.device))
     trusted = bool(hub.pop("trust_remote_code", False))
     with files.naming_damage(name, hub):
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
     source, generation = None, generation_defaults.stored(name, settings, hub)
     if scheme:
-        model, source = awq_checkpoint.skeleton(config, getattr(torch, dtype)), Checkpoint(name, scheme, hub)
-        source.shape(model)
+        model = empty.skeleton(config, getattr(torch, dtype))
+        source = names.open_checkpoint(name, model, scheme, hub, settings["model_type"] == "internlm2")
     elif settings.get("model_type") in internlm.MODEL_TYPES:
         with files.naming_damage(name, hub):
             weights = _read_weights(name, hub)
@@ -224,5 +237,7 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
         if options.tensor_parallel:
             sharding.shard(clone, device, quantised=source is not None)
         placed = placement.place(clone, options, device, dtype, source)
+        if source and source.is_named_unpacked and options.has_storage:
+            identity.note_unpacked(clone, source.read)
     callers = set() if loaded.owned else set(memory_plan.tensors(model))
     return placed._replace(shared=tuple(callers.intersection(memory_plan.tensors(clone))))

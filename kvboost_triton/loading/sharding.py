@@ -53,7 +53,7 @@ def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None
     """Leave this rank's share in the engine's own copy of a model."""
     (rank, size), config, planned = place_in_job(), model.config.get_text_config(), list(_planned(model))
     if quantised:
-        raise _refuse("4-bit checkpoints")
+        raise _refuse("quantised checkpoints")
     if chosen_per_token(config):
         raise _refuse("MoE models")
     whole = next((f"its plan has {name} as {style}" for name, _, style in planned if style not in _AXES), None)

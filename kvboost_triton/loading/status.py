@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 from kvboost_triton import device as devices
 from kvboost_triton import ops, selfcheck
 from kvboost_triton.layers import experts
+from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.loading.checkpoint import Checkpoint
 from kvboost_triton.loading.memory_plan import POOL_TOKENS, MemoryPlan
 from kvboost_triton.ops import Shape
 from kvboost_triton.options import EngineOptions
@@ -38,11 +40,24 @@ def of_graphs(options: EngineOptions, device: torch.device, cause: str | None) -
     return Status("CUDA graphs", "off" if cause else "on", cause, asked or not devices.has_graphs(device))
 
 
-def of_experts(model: PreTrainedModel) -> list[Status]:
+def of_weights(model: PreTrainedModel, checkpoint: Checkpoint | None = None) -> list[Status]:
+    """A row for a quantised model."""
+    layouts = sorted({module.layout for module in model.modules() if isinstance(module, PackedWeights)})
+    state = f"packed as {', '.join(layouts)}" if layouts else "unpacked"
+    if checkpoint and checkpoint.has_activation_scales:
+        state += "; the scales for activations and KV are not used"
+    causes = [f"{count} unpacked, as {cause}" for cause, count in (checkpoint.unpacked.items() if checkpoint else ())]
+    return [Status("quantised weights", state, "; ".join(causes))] if layouts or causes else []
+
+
+def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[Status]:
     """A row for a model with experts, and none for a dense one."""
     if cause := experts.obstacle(model):
         return [Status("experts", "transformers' own", cause)]
-    return [Status("experts", f"{count} layers grouped")] if (count := len(experts.modules_of(model))) else []
+    state, cached = f"{(count := len(experts.modules_of(model)))} layers grouped", ""
+    if plan and plan.expert_slots:
+        cached = f", with slots for {plan.expert_slots} of {plan.host_experts.count}"
+    return [Status("experts", state + cached)] if count else []
 
 
 def of_states(options: EngineOptions, state_bytes: int, seats: int) -> list[Status]:
@@ -56,6 +71,8 @@ def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> S
     state, causes = f"{layers - len(plan.streamed if plan else ())} of {layers}", []
     if plan and plan.streamed:
         causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
+    if plan and plan.expert_slots:
+        causes.append(f"the experts are on the host, from where a token takes up to {plan.bytes_per_pass / 1e9:.2f} GB")
     if plan and plan.table_bytes:
         causes.append("the embedding is on the host")
     if plan and plan.short and not options.num_blocks and (tokens := plan.pages * options.block_size) < POOL_TOKENS:

@@ -15,7 +15,7 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, UnsupportedModel
 from kvboost_triton.layers import attention, experts, rope
-from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers.packed import PackedEmbedding, PackedLinear
 from kvboost_triton.loading import support
 from kvboost_triton.loading.memory_plan import tensors
 from kvboost_triton.model import forward
@@ -47,7 +47,7 @@ def survey(
         device=device,
         dtype=module.dtype,
         weight_bytes=sum(tensor.nbytes for tensor in tensors(module)),
-        vocab_size=module.get_input_embeddings().weight.shape[0],
+        vocab_size=module.get_input_embeddings().num_embeddings,
         context_length=rope.context_length(module.config.get_text_config()),
         long_above=long_above,
         layers=layers,
@@ -61,12 +61,15 @@ def _note_experts(
     shapes: dict[ExpertsShape, None], x: Tensor, chosen: Tensor, shares: Tensor | None, weights: Experts, live: Tensor
 ) -> Tensor:
     """Stands in for the experts until the kernels have been chosen."""
-    count, hidden, inner = weights.down.shape
+    count, hidden, inner = weights.shape
     form = (
         weights.activation,
         weights.up_bias is not None,
-        weights.up.stride(2) != 1,
+        any(isinstance(stack, Tensor) and stack.stride(2) != 1 for stack in weights[:2]),
         None if shares is None else shares.dtype,
+        tuple(None if isinstance(stack, Tensor) else stack.encoding for stack in (weights.up, weights.down)),
+        (weights.up_order is not None, weights.down_order is not None),
+        0 if weights.places is None else weights.up.shape[0],
     )
     shapes[ExpertsShape(count, chosen.shape[1], hidden, inner, *form)] = None
     return torch.zeros_like(x)
@@ -118,8 +121,9 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 def kernel_shapes(module: PreTrainedModel, spec: ModelSpec, options: EngineOptions) -> list[Shape]:
     """The shapes for which the model will launch the kernels."""
-    packed = [linear for linear in module.modules() if isinstance(linear, PackedLinear)]
-    linears = tuple({LinearShape(one.in_features, one.weights.encoding, one.bias is not None): None for one in packed})
+    packed = [one for one in module.modules() if isinstance(one, PackedLinear | PackedEmbedding)]
+    forms = ((one.weights.shape[1], one.weights.encoding, getattr(one, "bias", None) is not None) for one in packed)
+    linears = tuple(dict.fromkeys(LinearShape(*form) for form in forms))
     first, *others = {
         Shape(
             spec.dtype,

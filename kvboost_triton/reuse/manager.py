@@ -230,7 +230,7 @@ class CacheManager:
         if publish:
             self.publish(sequence)
             if self.snapshots and sequence.uses_cache:
-                self.snapshots.take_last(sequence)
+                self.snapshots.take_last(sequence, finished)
         self._give_back(sequence.pages, sequence.lease, sequence.seat)
         if publish and sequence.uses_cache and sequence.overflow:
             with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.recurrence import StateUse
 from kvboost_triton.text.prompts import Landmarks
 
@@ -30,7 +31,8 @@ def choose_marks(resumed: int, length: int, landmarks: Landmarks, branches: Iter
 class Seat:
     """Two slots, which a sequence's steps write in turn. So a step that fails or is thrown away spoils nothing."""
 
-    def __init__(self, number: int, resumed: int, marks: Sequence[int]) -> None:
+    def __init__(self, number: int, resumed: int, marks: Sequence[int], source: Chunk | None = None) -> None:
+        self.source = source  # the snapshot that it has resumed from
         self.number, self.marks, self.last_snapshot = number, list(marks), resumed
         self.slot = 2 * number if resumed else -1  # holds the state after all that has been committed
         self.is_spoiled = False

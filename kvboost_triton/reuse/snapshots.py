@@ -47,19 +47,24 @@ class Snapshots:
             marks = seats.choose_marks(
                 match.prefix.length, sequence.prompt_length, sequence.landmarks, branches, self._every
             )
-        return Seat(self.free_seats.pop(), match.prefix.length, marks)
+        return Seat(self.free_seats.pop(), match.prefix.length, marks, match.snapshot)
 
     def take(self, sequence: SequenceState, position: int, slot: int) -> None:
         """Cache the state in a slot, which is that after `position` published tokens."""
+        source, (system_end, header_start, _) = sequence.seat and sequence.seat.source, sequence.landmarks
+        is_last_turns = source and position == header_start and (system_end or 0) < source.stop < position
+        if is_last_turns and source and source.uses <= 2 and source in self._store.index:  # no other has used it
+            self._store.touch([source], superseded=True)
         with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
             if sequence.overflow and position > sequence.overflow.start:
                 overflows.publish(sequence, self._store)
             self._store.publish_snapshot(sequence.cursors[0], sequence.tokens[:position], slot)
 
-    def take_last(self, sequence: SequenceState) -> None:
+    def take_last(self, sequence: SequenceState, finished: bool) -> None:
         """Cache the state of a sequence that leaves, if it has answered or come some way since its last snapshot."""
         seat, position = sequence.seat, sequence.computed
         assert seat
         least = min(seat.last_snapshot + seats.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
-        if position >= max(least, seats.FIRST) and not seat.is_spoiled:
+        is_lost = sequence.landmarks.drops_header and finished
+        if position >= max(least, seats.FIRST) and not (seat.is_spoiled or is_lost):
             self.take(sequence, position, seat.slot)

@@ -30,6 +30,11 @@ class Landmarks(NamedTuple):
 
     system_end: int | None = None
     header_start: int | None = None  # of the answer
+    drops_header: bool = False  # the next turn's prompt will not have it, and so cannot go on from the answer
+
+
+def _question(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
 def is_chat(prompt: Any) -> bool:
@@ -104,7 +109,9 @@ class PromptEncoder:
             bos = self._tokenizer.bos_token
             ids = self._tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
         elif isinstance(prompt[0], Mapping):
-            ids = self._tokenize(self._render(prompt, list(options.tools) or None, reply), options, special=False)
+            tools = list(options.tools) or None
+            text = self._render(prompt, tools, True) if reply else self._render_history(prompt, tools)
+            ids = self._tokenize(text, options, special=False)
         if not ids:
             raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
         if len(ids) > self._limit:
@@ -120,7 +127,7 @@ class PromptEncoder:
     def landmarks(self, messages: Sequence[Any], tokens: Tokens, options: RequestOptions, reply: bool) -> Landmarks:
         """Find them by rendering the chat with another question, and without the answer's header."""
         tools = list(options.tools) or None
-        text = self._render(messages, tools, reply)
+        text = self._render(messages, tools, True) if reply else self._render_history(messages, tools)
 
         def parting(other: Sequence[Any]) -> int | None:
             with contextlib.suppress(ValueError):  # the template may refuse it
@@ -131,9 +138,23 @@ class PromptEncoder:
             return None
 
         system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-        return Landmarks(
-            parting([*system, {"role": "user", "content": "\ue000"}]), parting(messages) if reply else None
-        )
+        drops_header = False
+        if reply and not tools:  # a tool's result may follow instead, before which templates keep the thinking
+            with contextlib.suppress(ValueError):
+                turn = [{"role": "assistant", "content": "An answer."}, _question("?")]
+                drops_header = not self._render([*messages, *turn], None, False).startswith(text)
+        return Landmarks(parting([*system, _question("\ue000")]), parting(messages) if reply else None, drops_header)
+
+    def _render_history(self, messages: Sequence[Any], tools: list[Any] | None) -> str:
+        """Messages as they will stand before a question. Some templates refuse them alone, or end them otherwise."""
+        try:
+            followed = [self._render([*messages, _question(text)], tools, False) for text in "ab"]
+        except ValueError:
+            return self._render(messages, tools, False)
+        with contextlib.suppress(ValueError):
+            if followed[0].startswith(alone := self._render(messages, tools, False)):
+                return alone
+        return os.path.commonprefix(followed)  # noqa: RUF071
 
     def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
         for index, message in enumerate(messages):

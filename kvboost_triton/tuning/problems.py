@@ -14,7 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.kernels import tiles
 from kvboost_triton.kernels.tiles import MatmulTile, Tile
-from kvboost_triton.moe import Activation, Experts
+from kvboost_triton.moe import Activation, Experts, Stack
 from kvboost_triton.ops import ExpertsShape, Ops, Shape
 from kvboost_triton.quantised import Encoding
 
@@ -111,7 +111,11 @@ def _products(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.devi
 def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
     count, k = min(shape.experts, max(TIMED_EXPERTS, shape.chosen)), shape.chosen
 
-    def stack(outputs: int, inputs: int) -> Tensor:
+    encoding = shape.encodings[0]
+
+    def stack(outputs: int, inputs: int) -> Stack:
+        if encoding and encoding.suits(inputs):
+            return encoding.random((count, outputs, inputs), dtype, device)
         values = _random((count, outputs, inputs), dtype, device).mul_(inputs**-0.5)
         return values.view(count, inputs, outputs).mT if shape.transposed else values
 
@@ -127,5 +131,8 @@ def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> I
 
     choices = {"outputs": (32, 64, 128, 256), "inputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)}
     for counts in EXPERT_ROWS:
-        name, start = tiles.experts_name(None, counts[-1]), tiles.experts_tile(counts[-1], shape.hidden, dtype)
+        name, start = (
+            tiles.experts_name(encoding, counts[-1]),
+            tiles.experts_tile(counts[-1], shape.hidden, dtype, encoding),
+        )
         yield Problem(name, start, choices, functools.partial(works, counts))

@@ -1,13 +1,41 @@
+import itertools
+import shutil
+
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from tests import tiny
+from kvboost_triton.loading import memory_plan
+from kvboost_triton.loading.gguf_blocks import PACKED
+from kvboost_triton.loading.stored import Stored
+from tests import families, samples, tiny
 from tests.reciter import reciter
 
 gguf = pytest.importorskip("gguf")
+
+
+def add_vocabulary(writer):
+    writer.add_vocab_size(tiny.VOCABULARY)
+    writer.add_name("tiny")
+    writer.add_tokenizer_model("llama")
+    tokens = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types([2, 3, 3, 1] + [6] * 256)
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 @torch.no_grad()
@@ -29,16 +57,7 @@ def write(model, path, kind, skip=None, extra=lambda writer: None):
     elif scaling != "default":
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling))
         writer.add_rope_scaling_factor(config.rope_parameters["factor"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_name("tiny")
-    writer.add_tokenizer_model("llama")
-    tokens = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
-    writer.add_token_list(tokens)
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_token_types([2, 3, 3, 1] + [6] * 256)
-    writer.add_unk_token_id(0)
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
+    add_vocabulary(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weight in model.state_dict().items():
         stored_as = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
@@ -49,10 +68,7 @@ def write(model, path, kind, skip=None, extra=lambda writer: None):
         if key != skip:
             writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), packed, raw_dtype=stored_as)
     extra(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0", "Q4_0"])
@@ -98,7 +114,7 @@ def test_a_tensor_that_transformers_would_pass_over(tmp_path):
         writer.add_tensor("blk.0.attn_gate.weight", np.ones(64, np.float32))
 
     write(tiny.model("llama"), tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32, extra=extra)
-    with pytest.raises(ValueError, match="hold 64 weights for which a llama model has no use"):
+    with pytest.raises(ValueError, match=r"holds blk\.0\.attn_gate\.weight, for which a llama model has no use"):
         KVBoost.from_pretrained(tmp_path / "tiny.gguf")
 
 
@@ -110,3 +126,127 @@ def test_a_chat_ends_at_the_files_end_of_turn(tmp_path):
     write(reciter([8, 9, 10]), tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32, extra=extra)
     with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=8) as engine:
         assert engine.generate([{"role": "user", "content": "hi"}], 3).output_token_ids == [8, 9]
+
+
+# Where each type's blocks have their fp16 factors, and what size of those makes weights of about 0.05.
+FACTORS = {
+    "Q4_0": {0: 1e-2},
+    "Q4_1": {0: 1e-2, 2: -7e-2},
+    "Q5_0": {0: 5e-3},
+    "Q5_1": {0: 5e-3, 2: -8e-2},
+    "Q8_0": {0: 7e-4},
+    "Q4_K": {0: 2e-4, 2: 15e-4},
+    "Q5_K": {0: 1e-4, 2: 15e-4},
+    "Q6_K": {208: 4e-5},
+    "Q3_K": {108: 1e-3},
+}
+
+
+def random_blocks(kind, *shape):
+    (weights, size), rng = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]], np.random.default_rng(shape)
+    blocks = rng.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
+    for at, factor in FACTORS[kind].items():
+        blocks[..., at : at + 2] = (factor * rng.uniform(0.7, 1.3, (*blocks.shape[:-1], 1))).astype("f2").view("u1")
+    return blocks
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_a_block_type_means_what_the_gguf_library_says(kind):
+    blocks, (layout, group, zeros, _) = random_blocks(kind, 3, 512), PACKED[kind]
+    codes, stored = PACKED[kind].codes(torch.from_numpy(blocks)), Stored("", (3, 512), None, layout, group, zeros)
+    assert np.array_equal(
+        codes.unpacked(stored), gguf.dequantize(blocks.reshape(3, -1), gguf.GGMLQuantizationType[kind])
+    )
+
+
+_WIDE = 256
+_ATTENTION = {"attn_q": (_WIDE, _WIDE), "attn_k": (128, _WIDE), "attn_v": (128, _WIDE), "attn_output": (_WIDE, _WIDE)}
+_MLP = {"ffn_gate": (512, _WIDE), "ffn_up": (512, _WIDE), "ffn_down": (_WIDE, 512)}
+_EXPERTS = {"ffn_gate_inp": (3, _WIDE), **{f"{name}_exps": (3, *shape) for name, shape in _MLP.items()}}
+_HEAD_NORMS = {"attn_q_norm": (64,), "attn_k_norm": (64,)}
+_SHARED = {**_EXPERTS, **{f"{name}_shexp": shape for name, shape in _MLP.items()}, "ffn_gate_inp_shexp": (_WIDE,)}
+_SHARED["post_attention_norm"] = (_WIDE,)
+_DELTA = {"attn_qkv": (384, _WIDE), "attn_gate": (256, _WIDE), "ssm_out": (_WIDE, 256), "ssm_conv1d": (384, 4)}
+_DELTA |= {"ssm_alpha": (4, _WIDE), "ssm_beta": (4, _WIDE), "ssm_norm": (64,), "ssm_a": (4,), "ssm_dt.bias": (4,)}
+LAYERS = {
+    "llama": [{**_ATTENTION, **_MLP, "ffn_norm": (_WIDE,)}] * 2,
+    "qwen3moe": [{**_ATTENTION, **_HEAD_NORMS, **_EXPERTS, "ffn_norm": (_WIDE,)}] * 2,
+    "gemma3": [
+        {
+            **_ATTENTION,
+            **_HEAD_NORMS,
+            **_MLP,
+            **dict.fromkeys(["ffn_norm", "post_attention_norm", "post_ffw_norm"], (_WIDE,)),
+        }
+    ]
+    * 2,
+    "qwen35moe": [_DELTA | _SHARED, {**_ATTENTION, **_HEAD_NORMS, **_SHARED, "attn_q": (512, _WIDE)}],
+}
+_SIZES = {"block_count": 2, "context_length": 512, "embedding_length": _WIDE, "feed_forward_length": 512}
+_SIZES |= {
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 64,
+    "rope.dimension_count": 64,
+}
+_SIZES |= {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 512, "full_attention_interval": 2}
+_SIZES |= {"expert_shared_feed_forward_length": 512, "ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2}
+_SIZES |= {"ssm.time_step_rank": 4, "ssm.inner_size": 256, "attention.sliding_window": 16}
+
+
+def write_mixed(path, architecture, head="Q6_K"):
+    """A file of random blocks, in the types that a Q4_K_M or Q5_K_M mixes."""
+    writer, kinds = gguf.GGUFWriter(path, architecture), itertools.cycle(["Q4_K", "Q6_K", "Q5_K", "Q4_0", "Q8_0"])
+    for name, size in _SIZES.items():
+        writer.add_uint32(f"{architecture}.{name}", size)
+    writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_freq_base(1e4), writer.add_rope_dimension_sections([16, 8, 8])
+    add_vocabulary(writer)
+    shapes = {
+        "token_embd": (tiny.VOCABULARY, _WIDE),
+        "output_norm": (_WIDE,),
+        **({"output": (tiny.VOCABULARY, _WIDE)} if head else {}),
+    }
+    for number, layer in enumerate(LAYERS[architecture]):
+        shapes |= {f"blk.{number}.{name}": shape for name, shape in {**layer, "attn_norm": (_WIDE,)}.items()}
+    for name, shape in shapes.items():
+        key, kind = (
+            name if name.endswith(("ssm_a", "bias")) else f"{name}.weight",
+            head if name == "output" else next(kinds),
+        )
+        if len(shape) == 1 or name.endswith(("conv1d", "gate_inp")):
+            values = np.random.default_rng(len(name)).uniform(0.5, 1, shape).astype(np.float32)
+            writer.add_tensor(key, -values if name.endswith("ssm_a") else values)
+        else:
+            kind = "Q4_K" if name.endswith(("gate_exps", "up_exps")) else kind
+            writer.add_tensor(
+                key, random_blocks(kind, *shape).reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType[kind]
+            )
+    finish(writer)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head"), [("llama", "Q3_K"), ("qwen3moe", "Q6_K"), ("gemma3", None), ("qwen35moe", "Q6_K")]
+)
+def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architecture, head, tmp_path):
+    path, prompt = write_mixed(tmp_path / "tiny.gguf", architecture, head), tiny.tokens(40)
+    unpacked = {"quantization_config": transformers.GgufConfig(dequantize=True), "dtype": torch.float32}
+    unpacked |= {"moe_intermediate_size": 512} if "moe" in architecture else {}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, **unpacked)
+    with KVBoost.from_pretrained(path, dtype="float32", num_blocks=16) as engine:
+        families.assert_as_hf(engine.generate(prompt, 3), theirs, prompt)
+        cause = Inside(engine).statuses["quantised weights"].cause
+        assert cause == ("1 unpacked, as the kernels do not read Q3_K" if head == "Q3_K" else "")
+    with KVBoost.from_pretrained(path, dtype="bfloat16", num_blocks=1) as engine:
+        size = sum(tensor.nbytes for tensor in memory_plan.tensors(Inside(engine).module))
+    assert size < 1.15 * path.stat().st_size or head == "Q3_K"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
+    shutil.copytree(samples.FOLDER / "gguf-v1", tmp_path / "kv")
+    path = write_mixed(tmp_path / "tiny.gguf", architecture, None)
+    with KVBoost.from_pretrained(path, dtype="float32", num_blocks=16, disk_cache_dir=tmp_path / "kv") as engine:
+        result, plain = (engine.generate(samples.TEXT[:13], 1, mode) for mode in ("prefix_cache", "baseline"))
+    assert result.cached_tokens == 12
+    np.testing.assert_allclose(result.first_token_logits, plain.first_token_logits, atol=2e-4)

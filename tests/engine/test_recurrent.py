@@ -124,6 +124,30 @@ def test_a_system_prompt_and_a_repeated_prompt(length, asked):
     assert extra == [0, len("[assistant]<think>") - 1]
 
 
+@pytest.mark.parametrize("shots", [0, 1])
+def test_warming_messages_that_a_template_refuses_alone_or_ends_otherwise(shots, make_engine, hybrid):
+    tokenizer = copy.deepcopy(THINKING)
+    tokenizer.chat_template = (
+        "{{ raise_exception('No user query') if messages | length < 2 }}"
+        "{% for message in messages %}[{{ message.role }}]"
+        "{{ '<think></think>' if loop.last and message.role == 'assistant' }}{{ message.content }}</s>{% endfor %}"
+    )
+    chat = [said("system", "Be brief. " * 9), *[said("user", "2 + 2?"), said("assistant", "It is 4. " * 9)] * shots]
+    (engine := make_engine(hybrid, tokenizer)).warm(chat)
+    assert computed(engine.generate([*chat, said("user", "Why?")], 1)) <= len("Why?_") + seats.MARGIN
+
+
+def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid):
+    engine, counts = make_engine(hybrid, THINKING, num_blocks=60, max_cache_bytes=600_000), set()
+    chats = [[said("system", "Be brief. " * 4), said("user", f"{number} rivers, please. " * 4)] for number in range(3)]
+    for turn in range(5):
+        for chat in chats:
+            result = engine.generate(chat, 12)
+            counts |= {computed(result)} if turn else set()
+            chat += [said("assistant", "The Rhine."), said("user", "And which others? " * 2)]
+    assert counts == {len(ids_of(chats[0][-2:]))}
+
+
 def test_a_warmed_text_and_repeated_ids(asked):
     asked(TEXT, warm=True)
     assert computed(asked(TEXT + OTHER)) == len(OTHER) + seats.MARGIN

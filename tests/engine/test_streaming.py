@@ -14,7 +14,7 @@ from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
-from kvboost_triton.loading import awq_checkpoint, memory_plan
+from kvboost_triton.loading import empty, memory_plan
 from kvboost_triton.options import EngineOptions
 from tests import tiny
 from tests.streams import simulate
@@ -176,7 +176,7 @@ def test_weights_that_change_under_a_streamed_engine_are_an_error():
 
 
 def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
-    model = awq_checkpoint.skeleton(models.config_of("Llama-3-8B"), torch.float16)
+    model = empty.skeleton(models.config_of("Llama-3-8B"), torch.float16)
 
     def plan(free, **config):
         return memory_plan.make_plan(model, EngineOptions(streaming_config=StreamingConfig(**config)), 2, free)

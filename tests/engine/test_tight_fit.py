@@ -10,8 +10,8 @@ from bench.inside import Inside, bare_runner
 from bench.models import config_of
 from kvboost_triton import KVBoost, StreamingConfig, ops, w4
 from kvboost_triton import device as devices
-from kvboost_triton.loading import awq_checkpoint, memory_plan, merging, placement, pretrained, sizing, status
-from kvboost_triton.loading.awq_checkpoint import build
+from kvboost_triton.loading import empty, memory_plan, merging, placement, pretrained, sizing, status
+from kvboost_triton.loading.empty import build
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import EngineOptions
@@ -43,7 +43,7 @@ def card_with(monkeypatch):
 def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, card_with, tmp_path):
     config, options = models.config_of(shape, **changes), EngineOptions()
     dry_run.write_config(tmp_path, config)
-    model = pretrained.outline(str(tmp_path), options) if packed else awq_checkpoint.skeleton(config, torch.bfloat16)
+    model = pretrained.outline(str(tmp_path), options) if packed else empty.skeleton(config, torch.bfloat16)
     card_with(gib * 2**30)
     plan = placement._plan(model, options, tiny.DEVICE, model.dtype)
     assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
@@ -131,7 +131,7 @@ def test_loading_under_inference_mode(llama, tmp_path):
 
 
 def test_a_pool_that_was_cut_to_fit_is_a_warning():
-    model, options = awq_checkpoint.skeleton(models.config_of("Gemma-2-9B"), torch.bfloat16), EngineOptions()
+    model, options = empty.skeleton(models.config_of("Gemma-2-9B"), torch.bfloat16), EngineOptions()
     plan = memory_plan.make_plan(model, options, 2, 19 << 30)
     said = status.of_layers(options, plan, 42)
     assert (plan.streamed, said.expected) == ((), False)

@@ -1,6 +1,6 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families | recurrent]
+TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families | layouts | recurrent]
 """
 
 import dataclasses
@@ -21,15 +21,15 @@ from kvboost_triton.batch import PagedBatch
 from kvboost_triton.draws import Draws, Rule
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
-from kvboost_triton.layers.linear import PackedLinear
+from kvboost_triton.layers.packed import PackedLinear
 from kvboost_triton.loading import fusion, merging, survey
-from kvboost_triton.loading.awq_checkpoint import build
+from kvboost_triton.loading.empty import build
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.lowrank import Factors
 from kvboost_triton.model import drift, probes
 from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.step import DriftProbe, Rows
-from kvboost_triton.moe import Experts
+from kvboost_triton.moe import Experts, Slots
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Packed, Parcel, Record
 from kvboost_triton.quantised import Encoding
@@ -38,6 +38,18 @@ from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
 
 MODELS = {"Qwen2.5-3B": (torch.bfloat16, 4), "Llama-3-8B": (torch.float16, 8), "Gemma-2-9B": (torch.bfloat16, 4)}
+# One of each layout, as NVFP4, FP8, Q4_K, Q5_K, Q6_K and Q8_0 have them.
+ENCODINGS = [
+    Encoding(*form)
+    for form in (
+        ("fp4", 16),
+        ("fp8", 128),
+        ("int4", 32, "offsets"),
+        ("int5", 32, "offsets"),
+        ("int6", 16),
+        ("int8", 32),
+    )
+]
 # Each sequence as (tokens cached, tokens new). Triton specialises on 1 and on multiples of 16.
 STEPS = [
     [(0, 1)],
@@ -141,9 +153,30 @@ def products(name, dtype):
     with machine_code.compiling() as in_service, torch.device("meta"):
         for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
             linear = PackedLinear(inputs, outputs, encoding, biased, dtype)
-            linear.multiply = ops.load("triton").quantised_matmul
+            linear.ops = ops.load("triton")
             linear(torch.empty(1, rows, inputs, dtype=dtype))
     return summary(at_start, in_service)
+
+
+def layouts():
+    """A decode's product in each layout, and the experts of the two models that are run from the host."""
+    kernels, dtype, report = ops.load("triton"), torch.bfloat16, {}
+    with machine_code.compiling() as launched, torch.device("meta"):
+        for encoding in ENCODINGS:
+            kernels.quantised_matmul(torch.empty(16, 4096, dtype=dtype), encoding.empty((4096, 4096), dtype))
+    report["Llama-3-8B"] = summary(launched, launched)
+    for name, encoding, (count, k, hidden, inner), rows in (
+        ("Qwen3.6-35B-A3B", Encoding("int4", 128, "points"), (256, 8, 2048, 512), 2048),
+        ("gpt-oss-20b", Encoding("fp4", 32), (32, 4, 2880, 2880), 1),
+    ):
+        with machine_code.compiling() as launched, torch.device("meta"):
+            slots, live = Slots.empty(8 * count, 1 << 20, 24, count, "meta"), torch.empty(rows, dtype=torch.int32)
+            up, down = (encoding.empty((8 * count, *size), dtype) for size in ((2 * inner, hidden), (hidden, inner)))
+            chosen, x = torch.empty(rows, k, dtype=torch.int64), torch.empty(rows, hidden, dtype=dtype)
+            kernels.fetch_experts(chosen, live, slots.records[:count], slots, 1)
+            kernels.mix_experts(x, chosen, x[:, :k], Experts(up, down, places=slots.places[1]), live)
+        report[name] = summary(launched, launched)
+    return report
 
 
 def summary(at_start, in_service):
@@ -181,6 +214,8 @@ def main(arch, part="attention"):
     if part == "awq":
         models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
         return {name: products(name, dtype) for name, dtype in models.items()}
+    if part == "layouts":
+        return layouts()
     if part == "recurrent":
         return {name: recurrences(name) for name in (DELTA_NET, MAMBA)}
     report, kernels, meta = {}, ops.load("triton"), torch.device("meta")

@@ -1,0 +1,117 @@
+"""Finds the place in the model of each tensor in a GGUF file, by transformers' own rules for its architecture."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import modeling_gguf_pytorch_utils as older
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.gguf import utils as newer
+
+from kvboost_triton.layers import experts
+from kvboost_triton.loading.checkpoint import Piece
+from kvboost_triton.loading.gguf_blocks import PACKED
+from kvboost_triton.loading.memory_plan import layers_of
+from kvboost_triton.loading.stored import Stored
+
+_OF_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
+
+
+class Mapped(NamedTuple):
+    key: str | None
+    change: Callable[[Tensor], Tensor]  # to the model's form. It only reorders the rows of a matrix
+    order: Tensor | None = None  # of a matrix's inputs
+
+
+def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
+    processor = older.TENSOR_PROCESSORS.get(architecture, older.TensorProcessor)(config=model.config.to_dict())
+    keys = older.get_gguf_hf_weights_map(model, processor)
+
+    def change(name: str, tensor: Tensor) -> Tensor:
+        return torch.from_numpy(np.array(processor.process(weights=tensor.numpy(), name=name).weights))
+
+    return lambda name: Mapped(keys.get(name), functools.partial(change, name))
+
+
+def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
+    rules = newer.get_gguf_conversion_mapping(architecture, model.config)
+    renamings, converters = (
+        [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    operations = {pattern: converter.operations for converter in converters for pattern in converter.source_patterns}
+
+    def apply(tensor: Tensor, step: Any) -> Tensor:
+        return step.convert({"x": tensor}, source_patterns=["x"], target_patterns=["x"])["x"]
+
+    def mapped(name: str) -> Mapped:
+        key, pattern = rename_source_key(name, renamings, converters)
+        steps = operations.get(pattern, [])
+        if order := [step.input_permutation for step in steps if hasattr(step, "input_permutation")]:
+            return Mapped(key, lambda tensor: tensor, order[0])
+        return Mapped(key, functools.partial(functools.reduce, apply, steps))
+
+    return mapped
+
+
+def _stored(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> Stored:
+    """One matrix of a tensor, whose `data` has a row for each output."""
+    import gguf
+
+    kind, shape = tensor.tensor_type, (len(data), int(tensor.shape[0]))
+    if block := PACKED.get(kind.name):
+
+        def codes(rows: slice, device: torch.device) -> Any:
+            return block.codes(
+                torch.tensor(data[rows], device=device).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
+            )
+
+        return Stored(tensor.name, shape, codes, block.layout, block.group, block.zeros, order)
+
+    def floats(rows: slice, device: torch.device) -> Tensor:
+        values = torch.tensor(gguf.dequantize(data[rows], kind), device=device)
+        return values if order is None else values[:, order.argsort().to(device)]
+
+    note = None if kind.name in ("F32", "F16", "BF16") else f"the kernels do not read {kind.name}"
+    return Stored(tensor.name, shape, floats, note=note)
+
+
+def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Piece]]:
+    """Raises ValueError for a tensor in a layer that has no place."""
+    import gguf
+
+    architecture, shapes = reader.get_field("general.architecture").contents(), model.state_dict()
+    mapped = (_newer_rules if newer.is_gguf_arch_supported(architecture) else _older_rules)(architecture, model)
+    names, layers = {module: name for name, module in model.named_modules()}, layers_of(model) or ()
+    grouped = {str(number): module for number, layer in enumerate(layers) for module in experts.modules_of(layer)}
+    for tensor in reader.tensors:
+        if (found := _OF_EXPERTS.fullmatch(tensor.name)) and (module := grouped.get(found[1])):
+            (up, down), count = experts.stack_names(module), tensor.data.shape[1]
+            rows = {"gate": slice(count), "up": slice(-count, None)}.get(found[2], slice(None))
+            for expert, data in enumerate(tensor.data):
+                yield (
+                    f"{names[module]}.{down if found[2] == 'down' else up}",
+                    Piece(_stored(tensor, data), expert, rows),
+                )
+            continue
+        key, change, order = mapped(tensor.name)
+        if key not in shapes:
+            if tensor.name.startswith("blk.") and not (key or "").startswith("mtp."):
+                raise ValueError(f"it holds {tensor.name}, for which a {model.config.model_type} model has no use")
+        elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
+            sources = change(index := torch.arange(len(tensor.data))[:, None])
+            rows = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
+            yield key, Piece(_stored(tensor, tensor.data, order), None, rows)
+        else:
+            small = change(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
+            yield key, Piece(Stored(tensor.name, tuple(small.shape), functools.partial(_rows_of, small)))
+
+
+def _rows_of(tensor: Tensor, rows: slice, device: torch.device) -> Tensor:
+    return torch.atleast_1d(tensor)[rows].to(device)

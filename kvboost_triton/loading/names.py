@@ -1,0 +1,141 @@
+"""Finds the place in the model of each tensor in a quantised safetensors checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from kvboost_triton.layers import experts
+from kvboost_triton.loading import formats, internlm, towers
+from kvboost_triton.loading.checkpoint import Checkpoint, Piece, targets_of
+from kvboost_triton.loading.memory_plan import layers_of
+from kvboost_triton.loading.schemes import Scheme, refusal
+from kvboost_triton.loading.shards import Fields, Shards
+from kvboost_triton.loading.stored import Stored
+
+_CODES = re.compile(r"(.+)[._](qweight|weight_packed|blocks)")
+_BESIDE_CODES = re.compile(r"[._](qzeros|scales|g_idx|(weight_)?(global_)?scale(_inv|_2)?|weight_(zero_point|g_idx))$")
+_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation|[qkv]|prob)_(global_)?(scale|zero_point)$")
+_IGNORED = r"\.(weight_shape|rotary_emb\.inv_freq)$|(^|\.)mtp\."
+_OF_EXPERT = re.compile(r"layers\.(\d+)\.(?:.*\.)?experts\.(?:(\d+)\.(\w+)|(\w+)s\.(\d+))\.(weight|bias)$")
+_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+Make = Callable[[int, int | None], Stored]  # from the matrix's number of inputs, and which expert of a stack it is
+
+
+class _Places:
+    def __init__(self, model: PreTrainedModel, is_internlm2: bool) -> None:
+        self.targets, self._model, self._is_internlm2 = targets_of(model), model, is_internlm2
+        conversions, self._names = (
+            get_model_conversion_mapping(model),
+            {module: name for name, module in model.named_modules()},
+        )
+        renamings, converters = (
+            [one for one in conversions if isinstance(one, kind)] for kind in (WeightRenaming, WeightConverter)
+        )
+        self._rename = functools.partial(rename_source_key, weight_renamings=renamings, weight_converters=converters)
+        layers = enumerate(layers_of(model) or ())
+        self._experts = {str(number): module for number, layer in layers for module in experts.modules_of(layer)}
+        self._gate = functools.cache(lambda module: getattr(experts.activation_of(module), "gate", "first"))
+
+    def renamed(self, key: str) -> str:
+        """A stored name as the model would have it."""
+        key = internlm.llama_name(key) if self._is_internlm2 else key
+        renamed, converted = self._rename(key)
+        if converted and key not in self.targets:
+            if _BESIDE_CODES.search(key) or _OF_ACTIVATIONS.search(key):
+                return key
+            raise refusal(f"tensors that transformers has to rearrange, such as {key},")
+        prefix = self._model.base_model_prefix
+        spellings = renamed, key, f"{prefix}.{renamed}", renamed.removeprefix(f"{prefix}.")
+        return next(filter(None, (towers.in_text_model(one, self.targets) for one in spellings)), renamed)
+
+    def find(self, key: str, make: Make, quantised: bool) -> Iterator[tuple[str, Piece]]:
+        if (found := _OF_EXPERT.search(key)) and (module := self._experts.get(found[1])):
+            yield from self._of_expert(module, int(found[2] or found[5]), found[3] or found[4], found[6], make)
+        elif self._is_internlm2 and ".wqkv." in key:
+            whole = make(self._model.config.hidden_size, None)
+            for name, start, rows in internlm.split_attention(key, self._model.config):
+                yield name, Piece(whole.rows(start, start + rows.stop - rows.start), None, rows)
+        elif target := self.targets.get(name := self.renamed(key)):
+            stacked = range(target.shape[0]) if quantised and len(target.shape) == 3 else [None]
+            yield from ((name, Piece(make((1, *target.shape)[-1], expert), expert)) for expert in stacked)
+        elif name.endswith(".bias") and name.replace(".bias", ".weight") in self.targets:
+            yield name, Piece(make(0, None))
+
+    def _of_expert(self, module: Any, expert: int, part: str, field: str, make: Make) -> Iterator[tuple[str, Piece]]:
+        part, (up, down) = _PARTS.get(part, part), experts.stack_names(module)
+        name = f"{self._names[module]}.{down if part == down else up}{'_bias' if field == 'bias' else ''}"
+        if part not in (up, down, "gate_proj", "up_proj"):
+            return
+        if not (target := self.targets.get(name)):
+            if (bias := make(0, None)).read(slice(None), "cpu").any():  # type: ignore[arg-type, union-attr]
+                raise ValueError(f"{bias.name} is not zero, and this model's experts have no bias")
+            return
+        rows, half, is_up = slice(None), target.shape[1] // 2, part == "up_proj"
+        if part not in (up, down) and self._gate(module) == "even":
+            rows = slice(1 if is_up else 0, None, 2)
+        elif part not in (up, down):
+            rows = slice(half, None) if is_up else slice(half)
+        yield name, Piece(make(target.shape[-1], None), expert, rows)
+
+
+def _codes_in(shards: Shards, key: str) -> tuple[str, str] | None:
+    """The matrix and the field, if a tensor holds quantised codes."""
+    if found := _CODES.fullmatch(key):
+        return found[1], found[2]
+    entry = shards.entries[key]
+    is_narrow = len(entry.shape) > 1 and (entry.dtype.startswith("F8") or entry.dtype in ("I8", "U8"))
+    return (key.removesuffix(".weight"), "weight") if is_narrow and not _BESIDE_CODES.search(key) else None
+
+
+def open_checkpoint(
+    name: str, model: PreTrainedModel, scheme: Scheme, hub: Mapping[str, Any], is_internlm2: bool
+) -> Checkpoint:
+    """Read the headers, and give the empty model its packed modules."""
+    shards, places, pieces = Shards(name, hub), _Places(model, is_internlm2), defaultdict[str, list[Piece]](list)
+    lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
+    ignored = re.compile("|".join([_IGNORED, *(pattern for patterns in lists for pattern in patterns)]))
+    wanted = [
+        key
+        for key in shards.entries
+        if key in places.targets or not (ignored.search(key) or towers.is_tower_tensor(key))
+    ]
+    form = f"{scheme.encoding.bits}-bit {scheme.packing or scheme.encoding.layout}"
+    for key in wanted:
+        if codes := _codes_in(shards, key):
+            matrix, field = codes
+            is_bare = not key.endswith(f".{field}")  # as a stack of experts is
+
+            def make(inputs: int, expert: int | None, matrix: str = matrix, field: str = field) -> Stored:
+                return formats.matrix(Fields(shards, matrix, form, expert), field, scheme, inputs)
+
+            found = list(places.find(matrix if is_bare else f"{matrix}.weight", make, True))
+            if is_bare and field != "blocks" and found and places.targets[found[0][0]].transposed:
+                raise refusal(f"stacks of experts that are stored transposed, such as {key},")
+        else:
+            found = list(places.find(key, lambda *_, key=key: shards.plain(key), False))  # type: ignore[misc]
+        for target, piece in found:
+            pieces[target].append(piece)
+    checkpoint = Checkpoint(name, model, dict(pieces), shards.release)
+    unused = [key for key in wanted if key not in shards.used and not _OF_ACTIVATIONS.search(key)]
+    for key in unused:
+        number = re.search(r"layers\.(\d+)\.", key)
+        if (
+            int(number[1]) < len(layers_of(model) or ())
+            if number
+            else places.renamed(f"{key.rpartition('.')[0]}.weight") in places.targets
+        ):
+            raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use")
+    if unused:  # another head, say, or more layers than the config asks for
+        warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)
+    checkpoint.has_activation_scales = any(_OF_ACTIVATIONS.search(key) for key in wanted if key not in shards.used)
+    return checkpoint

@@ -1,0 +1,140 @@
+"""What a checkpoint's config says of its quantisation, and which kinds are refused."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from kvboost_triton.quantised import Encoding
+
+TAKEN = (
+    "the engine takes AWQ in 4 bits; GPTQ, AutoRound and compressed-tensors in 4 or 8; and FP8, int8, MXFP4 and NVFP4"
+)
+_NVFP4, _MXFP4 = Encoding("fp4", 16), Encoding("fp4", 32)
+_MODELOPT = {"NVFP4": _NVFP4, "FP8": Encoding("fp8", None), "W8A8": Encoding("int8", None), "MIXED_PRECISION": _NVFP4}
+
+
+class Scheme(NamedTuple):
+    """The conventions that a checkpoint's tensors cannot show. For all else, they are trusted over it."""
+
+    packing: str  # of a `qweight`: "gemm", "gemv", "gptq", or "gptq_v2", whose zeros are not one too small
+    encoding: Encoding  # of most matrices
+    skipped: tuple[str, ...] = ()  # patterns of those that are not quantised
+    block: tuple[int, int] = 128, 128
+    symmetric: bool = True  # whether compressed-tensors may have left zeros out
+    ordered: bool = False
+
+    def skips(self, name: str) -> bool:
+        """A checkpoint may have the text model under another prefix."""
+        tail = name[max(0, name.find("layers.")) :]
+        spellings = [
+            prefix + tail for prefix in ("model.", "model.language_model.", "language_model.model.", "backbone.")
+        ]
+        return any(re.search(pattern, spelling) for pattern in self.skipped for spelling in spellings)
+
+
+def refusal(what: str) -> ValueError:
+    return ValueError(f"checkpoints with {what} are not supported: {TAKEN}")
+
+
+def _patterns(names: Iterable[str] | None) -> tuple[str, ...]:
+    """Each library has its own: a regular expression after `re:` or `-:`, a glob, or a part of a name."""
+    return tuple(
+        name.partition(":")[2]
+        if name.startswith(("re:", "-:"))
+        else fnmatch.translate(f"*{name}*")
+        if "*" in name
+        else rf"{re.escape(name)}\b"
+        for name in names or ()
+    )
+
+
+def _integers(bits: Any, group: Any, allowed: tuple[int, ...] = (4, 8)) -> Encoding:
+    if bits not in allowed:
+        raise refusal(f"{bits}-bit weights")
+    return Encoding(f"int{bits}", group if group and group > 0 else None, "points")
+
+
+def _awq(settings: Mapping[str, Any]) -> Scheme:
+    packing = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if packing not in ("gemm", "gemv") or settings.get("backend") == "llm-awq":
+        raise refusal(f"the AWQ version {settings.get('backend') if packing in ('gemm', 'gemv') else packing!r}")
+    bits, group = (
+        settings.get("bits", settings.get("w_bit", 4)),
+        settings.get("group_size", settings.get("q_group_size", 128)),
+    )
+    return Scheme(packing, _integers(bits, group, (4,)), _patterns(settings.get("modules_to_not_convert")))
+
+
+def _gptq(settings: Mapping[str, Any], packing: str | None = None) -> Scheme:
+    packing = packing or str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if packing not in ("gptq", "gptq_v2", "gemm") or settings.get("is_marlin_format"):
+        raise refusal(f"the GPTQ format {'marlin' if settings.get('is_marlin_format') else packing!r}")
+    if settings.get("rotation") or (settings.get("meta") or {}).get("rotation"):
+        raise refusal("rotated weights")
+    skipped = [name for name in settings.get("dynamic") or () if name.startswith("-:")]
+    skipped += [name for name, layer in (settings.get("extra_config") or {}).items() if layer.get("bits", 4) >= 16]
+    skipped += settings.get("modules_to_not_convert") or ()
+    encoding = _integers(settings.get("bits", 4), settings.get("group_size", 128))
+    return Scheme(packing, encoding, _patterns(skipped), ordered=bool(settings.get("desc_act")))
+
+
+def _auto_round(settings: Mapping[str, Any]) -> Scheme:
+    packing = str(settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq")
+    if not str(settings.get("data_type", "int")).startswith("int") or not re.search("gptq|awq|^auto_round$", packing):
+        raise refusal(f"AutoRound's {settings.get('data_type', 'int')} weights, packed as {packing!r}")
+    return _gptq(settings, "gemm" if "awq" in packing else "gptq" if re.search("gptq(?!model)", packing) else "gptq_v2")
+
+
+def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
+    groups = list((settings.get("config_groups") or {}).values())
+    formats = {section.get("format") or settings.get("format") for section in groups or [settings]}
+    known = {f"{kind}-quantized" for kind in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")}
+    if (unknown := formats - known) or not groups:
+        lacking = "" if groups else " and no config_groups"
+        raise refusal(f"the compressed-tensors format {min(map(str, unknown or formats))!r}{lacking}")
+    if settings.get("transform_config"):
+        raise refusal("a transform_config")
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise refusal(f"the sparse format {sparsity!r}")
+    specs = [section["weights"] for section in groups if section.get("weights")] or [{"num_bits": 8}]
+    block = next((tuple(spec["block_structure"]) for spec in specs if spec.get("block_structure")), None)
+    encodings = [_integers(spec.get("num_bits"), spec.get("group_size") or (block and block[1])) for spec in specs]
+    first = encodings[0]
+    return Scheme(
+        "",
+        Encoding(f"fp{first.bits}", first.group) if specs[0].get("type") == "float" else first,
+        _patterns(settings.get("ignore")),
+        block or (128, 128),
+        any(spec.get("symmetric", True) for spec in specs),
+        any(spec.get("actorder") in ("group", "dynamic", True) for spec in specs),
+    )
+
+
+def _modelopt(settings: Mapping[str, Any]) -> Scheme:
+    settings = settings.get("quantization") or settings
+    algorithm = str(settings.get("quant_algo")).upper()
+    encoding = next(
+        (found for name, found in _MODELOPT.items() if algorithm.removeprefix("W4A16_").startswith(name)), None
+    )
+    if not encoding or algorithm.endswith(("AWQ", "SQ_PER_CHANNEL", "SVDQUANT")):
+        raise refusal(f"ModelOpt's {algorithm}")
+    return Scheme("", encoding, _patterns(settings.get("exclude_modules") or settings.get("ignore")))
+
+
+def scheme_of(settings: Mapping[str, Any]) -> Scheme:
+    """Read a `quantization_config`, or refuse it by name."""
+    is_modelopt = "quant_algo" in (settings.get("quantization") or settings)
+    method = "modelopt" if is_modelopt else str(settings.get("quant_method")).lower().removeprefix("intel/")
+    skipped = _patterns(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
+    if method == "fp8":
+        block = settings.get("weight_block_size")
+        return Scheme("", Encoding("fp8", block and block[1]), skipped, tuple(block or (128, 128)))
+    if method == "mxfp4":
+        return Scheme("", _MXFP4, (r"^(?!.*\.experts)",))
+    readers = {"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}
+    if not (reader := _modelopt if is_modelopt else readers.get(method)):
+        raise refusal(f"the quant_method {method!r}")
+    return reader(settings)  # type: ignore[operator]

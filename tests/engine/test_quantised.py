@@ -1,0 +1,212 @@
+"""Quantised checkpoints of every format and family stay packed, and answer as the weights that they stand for."""
+
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from bench import sweep
+from bench.inside import Inside
+from kvboost_triton import KVBoost, StreamingConfig
+from kvboost_triton.cli import main
+from kvboost_triton.layers import experts
+from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.loading import memory_plan
+from tests import families, tiny
+
+pytest.importorskip("compressed_tensors")
+from tests import quantisers
+from tests.quantisers import FORMATS
+
+PROMPT = tiny.tokens(40)
+IN_TURN = "W4A16", "transformers' FP8", "ModelOpt NVFP4", "GPTQ, desc_act"
+
+
+def model_of(kind, **changes):
+    return tiny.model(kind, **changes) if kind in tiny.ARCHITECTURES else families.model(kind, **changes)
+
+
+def assert_loads_as(folder, theirs, layout, **options):
+    with KVBoost.from_pretrained(folder, dtype="float32", num_blocks=32, **options) as engine:
+        for least in 0, 32:
+            families.assert_as_hf(result := engine.generate(PROMPT, 3), theirs, PROMPT)
+            assert result.cached_tokens >= least
+        module, status = Inside(engine).module, Inside(engine).statuses["quantised weights"]
+        assert status.state.startswith(f"packed as {layout}")
+        stacks = [getattr(one, name) for one in experts.modules_of(module) for name in experts.stack_names(one)]
+        assert all(isinstance(stack, PackedWeights) for stack in stacks)
+    return status
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format(form, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.w4.SCRATCH_WEIGHTS", 1)  # so that each matrix is read in several slices
+    theirs = quantisers.save(tiny.model("qwen3_moe", mlp_only_layers=[0], attention_bias=True), tmp_path, form)
+    status = assert_loads_as(tmp_path, theirs, FORMATS[form][1])
+    has_scales = any("input_" in key and "scale" in key for key in load_file(tmp_path / "model.safetensors"))
+    assert (status.cause, "scales for activations and KV are not used" in status.state) == ("", has_scales)
+
+
+@pytest.mark.parametrize(("number", "kind"), list(enumerate([*tiny.ARCHITECTURES, *families.ALL, *families.RECURRENT])))
+def test_every_family(number, kind, tmp_path):
+    form = IN_TURN[number % 4]
+    assert_loads_as(tmp_path, quantisers.save(model_of(kind), tmp_path, form), FORMATS[form][1])
+
+
+def test_a_family_that_gets_a_trial_at_load(tmp_path):
+    model = sweep.enliven(
+        tiny.model("qwen2_moe", num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=32)
+    )
+    assert_loads_as(tmp_path, quantisers.save(model, tmp_path, "GPTQ"), "int4")
+
+
+def test_internlm2(tmp_path):
+    theirs = quantisers.save(tiny.model("llama"), tmp_path, "FP8 by channel")
+    tensors, stored = load_file(tmp_path / "model.safetensors"), {}
+    names = {"embed_tokens": "tok_embeddings", "self_attn.o_proj": "attention.wo", "lm_head": "output"}
+    names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
+    names |= {f"mlp.{name}_proj": f"feed_forward.w{number}" for number, name in enumerate(("gate", "down", "up"), 1)}
+    for key, tensor in tensors.items():
+        if "q_proj" in key:
+            heads = [tensors[key.replace("q_proj", f"{letter}_proj")].chunk(2) for letter in "qkv"]
+            stored[key.replace("self_attn.q_proj", "attention.wqkv")] = torch.cat(
+                [part for head in zip(*heads, strict=True) for part in head]
+            )
+        elif "k_proj" not in key and "v_proj" not in key:
+            stored[next((key.replace(old, new) for old, new in names.items() if old in key), key)] = tensor
+    config = json.loads((quantisers.write(tmp_path, stored, None) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "internlm2", "bias": False}))
+    assert_loads_as(tmp_path, theirs, "fp8")
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    model, generator = families.model("gpt_oss").cpu(), torch.Generator().manual_seed(0)
+    tensors = dict(model.state_dict())
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        count, inputs, outputs = (weight := tensors.pop(key)).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], generator=generator, dtype=torch.uint8)
+        weight.copy_(convert_moe_packed_tensors(blocks, scales))
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+    quantisers.write(tiny.saved(model, tmp_path), tensors, {"quant_method": "mxfp4"})
+    assert_loads_as(tmp_path, model.to(tiny.DEVICE), "fp4")
+
+
+def test_fp8_blocks_that_hang_over_the_edge_and_stacked_experts(tmp_path):
+    model, tensors = families.model("qwen3_5_moe", hidden_size=96).cpu(), {}
+    for key, weight in model.state_dict().items():
+        tensors[key] = weight
+        if key.endswith(("_proj.weight", "_proj")) and "visual" not in key:
+            scales = 0.001 + torch.rand(*weight.shape[:-2], *(-(-size // 64) for size in weight.shape[-2:])) / 100
+            spread = scales.repeat_interleave(64, -1).repeat_interleave(64, -2)[
+                ..., : weight.shape[-2], : weight.shape[-1]
+            ]
+            tensors |= {
+                key: (codes := (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)),
+                f"{key}_scale_inv": scales,
+            }
+            weight.copy_(codes.float() * spread)
+    tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.ones(2, 2)
+    quantisers.write(tiny.saved(model, tmp_path), tensors, {"quant_method": "fp8", "weight_block_size": [64, 64]})
+    assert_loads_as(tmp_path, model.to(tiny.DEVICE), "fp8")
+
+
+def test_transformers_reads_its_own_fp8_as_we_do(tmp_path):
+    quantisers.save(tiny.model("llama"), tmp_path, "transformers' FP8")
+    settings = transformers.FineGrainedFP8Config(dequantize=True, weight_block_size=(32, 32))
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, quantization_config=settings)
+    assert_loads_as(tmp_path, theirs, "fp8")
+
+
+def test_modelopt_that_is_declared_in_a_file_of_its_own(tmp_path):
+    theirs = quantisers.save(tiny.model("llama"), tmp_path, "ModelOpt FP8")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": config.pop("quantization_config")}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_loads_as(tmp_path, theirs, "fp8")
+
+
+def test_what_cannot_stay_packed_is_unpacked_with_a_note(tmp_path, caplog):
+    model = tiny.model("llama", intermediate_size=72)
+    tensors = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+    for key in [key for key in tensors if "mlp" in key]:
+        fields, weights = FORMATS["FP8 by channel"][0](tensors[key])
+        model.get_parameter(key).data.copy_(weights)
+        tensors |= {key.removesuffix("weight") + name: part for name, part in fields.items()}
+    quantisers.write(tiny.saved(model, tmp_path), tensors, FORMATS["FP8 by channel"][0].settings)
+    with caplog.at_level(logging.WARNING):
+        assert_loads_as(tmp_path, model, "fp8")
+    assert "2 unpacked, as their sizes do not suit the kernels" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["W4A16, symmetric", "W8A8", "FP8 by block", "NVFP4", "MXFP4", "GPTQ"])
+def test_device_memory_is_near_the_checkpoints_size(form, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 8}
+    quantisers.save(tiny.model("qwen3_moe", **sizes), tmp_path, form)
+    tensors = load_file(tmp_path / "model.safetensors").values()
+    stored = sum(tensor.numel() * (2 if tensor.dtype == torch.float32 else tensor.itemsize) for tensor in tensors)
+    with KVBoost.from_pretrained(tmp_path, dtype="bfloat16", num_blocks=1) as engine:
+        assert (
+            stored <= 1.01 * sum(tensor.nbytes for tensor in memory_plan.tensors(Inside(engine).module)) < 1.15 * stored
+        )
+
+
+@tiny.needs_kernels
+@pytest.mark.parametrize("form", ["NVFP4", "GPTQ, desc_act"])
+def test_on_the_kernels_with_graphs(form, tmp_path, with_graphs):
+    theirs = quantisers.save(families.model("glm4_moe", first_k_dense_replace=0, num_hidden_layers=1), tmp_path, form)
+    with KVBoost.from_pretrained(tmp_path, dtype="float32", backend="triton", num_blocks=8) as engine:
+        families.assert_as_hf(engine.generate(PROMPT[:3], 3), theirs, PROMPT[:3])
+        assert engine.paged_stats()["graph_steps"] > 0
+        assert Inside(engine).statuses["merged projections"].state == "2 of 2"
+
+
+def test_streamed_with_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    theirs = quantisers.save(tiny.model("llama"), tmp_path, "GPTQ, desc_act")
+    adapted = peft.get_peft_model(
+        theirs, peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    with KVBoost.from_pretrained(tmp_path, dtype="float32", streaming_config=StreamingConfig(keep_first_k=1)) as engine:
+        engine.load_adapter("other", tmp_path / "adapter")
+        families.assert_as_hf(engine.generate(PROMPT, 3, adapter="other"), adapted.merge_and_unload(), PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("form", "field", "change", "cause"),
+    [
+        ("GPTQ", "g_idx", torch.zeros_like, "does not put 32 inputs in each group"),
+        ("GPTQ", "qweight", lambda tensor: tensor[:6], "3-bit weights"),
+        ("GPTQ", "qzeros", None, "lacks the tensor .*qzeros"),
+        ("GPTQ", "scales", lambda tensor: tensor + 1e6, "not finite in torch.float16"),
+        ("NVFP4", "weight_global_scale", None, "lacks the tensor .*weight_global_scale"),
+        ("NVFP4", "weight_packed", lambda tensor: tensor[:, :16], "where the model has"),
+        ("FP8 by channel", "weight", lambda tensor: tensor.float().to(torch.float8_e5m2), "F8_E5M2 weights"),
+        ("FP8 by channel", "weight", torch.Tensor.float, "weight_scale, for which"),
+        ("FP8 by channel", "weight", None, "lacks a part of the tensor .*gate_up_proj"),
+        ("FP8 by channel", "weight_scale", lambda tensor: tensor[:5], "does not divide"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(form, field, change, cause, tmp_path):
+    quantisers.save(tiny.model("qwen3_moe", num_hidden_layers=1), tmp_path, form)
+    tensors, key = load_file(tmp_path / "model.safetensors"), f"model.layers.0.mlp.experts.2.up_proj.{field}"
+    tensor = tensors.pop(key)
+    quantisers.write(tmp_path, tensors | ({key: change(tensor)} if change else {}), None)
+    with pytest.raises(ValueError, match=cause):
+        KVBoost.from_pretrained(tmp_path, dtype="float16")
+
+
+@pytest.mark.parametrize("form", ["GPTQ, desc_act", "ModelOpt NVFP4", "transformers' FP8"])
+def test_doctor_plans_the_same_from_the_config_as_from_the_weights(form, tmp_path, capsys):
+    quantisers.save(tiny.model("qwen3_moe"), tmp_path, form)
+    for _ in range(2):
+        assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0
+        (tmp_path / "model.safetensors").unlink(missing_ok=True)
+    first, second = capsys.readouterr().out.split(str(tmp_path))[1:]
+    assert first == second
+    assert f"packed as {FORMATS[form][1]}" in first
