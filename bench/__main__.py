@@ -26,6 +26,7 @@ BENCHMARKS = {
     "host": "the host's work for a first token and for a decode step",
     "awq": "the quantised product beside a plain one",
     "speculation": "requests with drafts and without",
+    "structured": "decode speed with a JSON schema and without",
     "server": "a server under load, and what HTTP adds to a first token",
     "stalls": "what a slow disk, server or client costs the others, and what ten times the load costs",
     "quality": "what moved text costs in KL and accuracy, by workload and strategy",

@@ -48,6 +48,7 @@ PARTS = {
     "step-tests": _engine_tests(
         "backend graphs capture status fusion models flash awq quantised offload gguf sampling speculation overlap lora"
     ),
+    "client-tests": _engine_tests("boost constraints"),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
         "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"

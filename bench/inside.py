@@ -78,6 +78,9 @@ class Inside:
     def tier(self, name: str) -> Any:
         return next(tier for tier in self.store.tiers if tier.name == name)
 
+    def tokens_of(self, prompt: Any, options: dict[str, Any]) -> list[int]:
+        return self._engine._count(prompt, options)
+
     def request(self, prompt: Any, **options: Any) -> Any:
         """A request that is not submitted."""
         return self._engine._request(prompt, options, 0.0)

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvboost_triton.boosting import boost
     from kvboost_triton.engine import CPUPagedEngine, KVBoost
     from kvboost_triton.flash import (
         flash_attention_available,
@@ -29,6 +30,7 @@ __all__ = [
     "SpeculativeConfig",
     "StreamingConfig",
     "WarmResult",
+    "boost",
     "flash_attention_available",
     "get_flash_attn_tier",
     "install_flash_attention",
@@ -39,7 +41,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the kernels and `--help` do not wait for transformers.
     if name in __all__:
-        for home in ("options", "results", "runtime.generation", "flash", "engine"):
+        for home in ("options", "results", "runtime.generation", "flash", "engine", "boosting"):
             module = importlib.import_module(f"{__name__}.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -37,9 +39,11 @@ from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
 from kvboost_triton.storage.threads import Wake
+from kvboost_triton.text import thinking
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
+from kvboost_triton.text.grammar import Compiler
 from kvboost_triton.text.lexicon import Lexicon
-from kvboost_triton.text.prompts import Prompt, PromptEncoder, is_chat, split_batch
+from kvboost_triton.text.prompts import Prompt, PromptEncoder, split_batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -76,7 +80,10 @@ class KVBoost:
             draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
             scheduler = Scheduler(runner, cache, parsed, draft_model)
 
-        self.tokenizer = tokenizer
+        if parsed.chat_template:
+            (tokenizer := copy.copy(tokenizer)).chat_template = parsed.chat_template
+        self.tokenizer, self._marks, self._vocab_size = tokenizer, thinking.marks_of(tokenizer), spec.vocab_size
+        self._grammars = Compiler(tokenizer, spec.vocab_size, self._marks)
         self.backend: str = runner.pool.ops.name
         self.device = spec.device
         self._decoder = Decoder(tokenizer)
@@ -88,12 +95,13 @@ class KVBoost:
             self._limit,
             limit_name,
             loaded.placeholders or towers.placeholders(module.config),
+            finds_landmarks=bool(spec.states),
         )
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._read_adapter = functools.partial(
             adapters.load, shapes=adapters.linear_shapes(module), dtype=spec.dtype, hub=loaded.hub
         )
-        self._options, self._is_recurrent = parsed, bool(spec.states)
+        self._options = parsed
         self._worker = Worker(scheduler, inbox)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
         devices.hand_over_cores(self.device)
@@ -191,7 +199,7 @@ class KVBoost:
         salt, checks = uuid.uuid4().hex, []
         try:
             for prompt in verify.SAMPLE_PROMPTS if prompts is None else _listed(prompts):
-                tokens = self._prompts.encode(prompt).tolist()
+                tokens = self._prompts.encode(prompt).tokens.tolist()
                 plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
                 self.warm(tokens, cache_salt=salt)
                 if not self._options.exact_only:
@@ -258,7 +266,9 @@ class KVBoost:
         self.close()
 
     def _get_ready_to_serve(self) -> int:
-        """Capture the graphs, so that no request waits for one. Returns how many requests run at once."""
+        """Capture the graphs and index the vocabulary, so that no request waits. Returns how many run at once."""
+        with contextlib.suppress(ValueError):  # a request that needs it will say what is wrong with the tokenizer
+            self._grammars.prepare()
         self._worker.call(Scheduler.capture_graphs)
         return self._options.max_batch_size
 
@@ -267,16 +277,36 @@ class KVBoost:
         parsed = EngineOptions.parse(EngineOptions.respell(options))
         return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
-    def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
+    def _parse_request(self, options: Mapping[str, Any]) -> RequestOptions:
         usual = {**self._defaults.options, "exact_only": self._options.exact_only}
         defaults = {name: value for name, value in usual.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
-        tokens, chat = self._prompts.encode(prompt, parsed, reply=reply), is_chat(prompt)
-        adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)
-        text = Detokenizer(self._decoder, parsed.stop, continues=not chat and tokens[-1] not in self._decoder.special)
-        eos = self._defaults.chat_eos if chat else self._defaults.eos
-        landmarks = self._prompts.landmarks(prompt, tokens, parsed, reply) if chat and self._is_recurrent else None  # type: ignore[arg-type]
-        return Request(tokens, parsed, text, eos, self._limit, started, adapter, landmarks)
+        for name, tokens in ("logit_bias", parsed.logit_bias), ("stop_token_ids", parsed.stop_token_ids):
+            if tokens and max(tokens) >= self._vocab_size:
+                raise ValueError(
+                    f"{name} has the token id {max(tokens)}, and the model's are 0 to {self._vocab_size - 1}"
+                )
+        return parsed
+
+    def _count(self, prompt: Prompt, options: Mapping[str, Any], reply: bool = True) -> list[int]:
+        """The tokens that a request would have, even past the context's end."""
+        return self._prompts.unlimited().encode(prompt, self._parse_request(options), reply=reply).tokens.tolist()
+
+    def _count_text(self, text: str, special: bool) -> list[int]:
+        return self._prompts.unlimited().tokenize(text, RequestOptions(mode=GenerationMode.BASELINE), special).tolist()
+
+    def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
+        parsed = self._parse_request(options)
+        tokens, ending, _ = encoded = self._prompts.encode(prompt, parsed, reply=reply)
+        adapter, chat = None if parsed.adapter is None else self._adapter(parsed.adapter), ending is not None
+        continues = (not chat or parsed.continue_final_message) and tokens[-1] not in self._decoder.special
+        text = Detokenizer(self._decoder, parsed.stop, continues)
+        eos = frozenset[int]() if parsed.ignore_eos else self._defaults.chat_eos if chat else self._defaults.eos
+        eos, constraint = eos.union(parsed.stop_token_ids), None
+        is_open = bool(self._marks and ending is not None and thinking.is_open(self._marks, ending))
+        if parsed.json_schema is not None or parsed.regex is not None:
+            constraint = self._grammars.compile(parsed.json_schema, parsed.regex, eos, ending, is_open)
+        return Request(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
 
     def _adapter(self, name: str) -> lora.Adapter:
         if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,10 @@ class PromptTooLong(ValueError):
     """A prompt is over the context length, or over what memory can hold."""
 
 
+class GrammarFailed(ValueError):
+    """An answer's grammar has met one of its limits on the way."""
+
+
 class Origin(IntEnum):
     """Where the KV of a prompt's token came from."""
 
@@ -27,7 +32,7 @@ class Origin(IntEnum):
 
 
 class TokenLogprob(NamedTuple):
-    """One generated token under the model's own distribution, before penalties and temperature."""
+    """One token under the model's own distribution, before penalties and temperature."""
 
     token_id: int
     logprob: float
@@ -61,6 +66,7 @@ class GenerationResult:
     exact: bool
     first_token_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
+    prompt_logprobs: list[TokenLogprob | None] | None = field(default=None, repr=False)  # the first token has none
     _origins: NDArray[np.uint8] = field(repr=False, compare=False)
 
 
@@ -87,3 +93,14 @@ class CorrectnessReport:
 
     def __bool__(self) -> bool:
         return bool(self.checks) and all(check.match and check.reuse > 0 for check in self.checks)
+
+
+@dataclass
+class Progress:
+    """What the server reads of a request under way. Each field is set before the piece that it matters for."""
+
+    prompt: Sequence[int]
+    opens_thinking: bool = False  # the prompt ends inside a block of thinking
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprob | None] = field(default_factory=lambda: [None])
+    stop_string: str | None = None

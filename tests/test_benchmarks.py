@@ -24,6 +24,7 @@ from tests import families, tiny
 CPU = torch.device("cpu")
 OTHERS = {
     "speculation": "--rounds 1 --model toy --tokens 8",
+    "structured": "--rounds 1 --model toy --tokens 4 --requests 2",
     "server": "--requests 60 --clients 8 --num-blocks 100",
     "eviction": "--requests 300",
     "stalls": "--scale 0.01",
@@ -92,6 +93,11 @@ def check_streaming(rows):
 def check_speculation(rows):
     assert all(row["same answer"] and row["accepted"] <= row["drafted"] for row in rows)
     assert sum(row["drafted"] for row in rows) > 0
+
+
+def check_structured(rows):
+    (row,) = rows
+    assert 0 < row["share"] == pytest.approx(row["tokens/s"] / row["without a schema"])
 
 
 def check_server(rows):

@@ -14,8 +14,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from kvboost_triton.checks import parse_size
 from kvboost_triton.cli.scenarios import SCENARIOS
-from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig, parse_size
+from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ALIASES = {"--context-length": ["--max-model-len"]}
@@ -118,6 +119,9 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         help="a LoRA adapter, served as the model NAME",
     )
     add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
+    add("--reasoning-parser", nargs="?", const="auto", metavar="NAME", help="always give thinking as reasoning_content")
+    add("--no-literal-messages", action="store_true", help="read special tokens in user and tool messages as such")
+    add("--allowed-origins", action="append", metavar="ORIGIN", help="let browsers call from it; may be repeated")
     add("--max-queue-size", type=int, default=256, metavar="X", help="the most choices that wait (%(default)s)")
     add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")
     add("--max-body-bytes", default=8 << 20, metavar="SIZE", help="in one request (8MB)")
@@ -136,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
     _add_flags(generate, "generation", RequestOptions)
-    serve = commands.add_parser("serve", help="serve the OpenAI API")
+    serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's APIs")
     serve.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
     _add_server(serve)
     for command in demo, generate, serve:

@@ -112,7 +112,7 @@ def _print_plan(plan: MemoryPlan, capacity: str) -> None:
         ("experts", plan.host_experts.bytes) if plan.expert_slots else ("streamed layers", plan.bytes_per_pass)
     )
     on_host = {f"{kind}, on the host": moved, "embedding, on the host": plan.table_bytes}
-    notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.count})"}
+    notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.total})"}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")
     if plan.bytes_per_pass:

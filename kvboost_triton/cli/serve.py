@@ -9,14 +9,15 @@ import importlib.util
 import ipaddress
 import math
 import os
+import re
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from kvboost_triton.checks import parse_size
 from kvboost_triton.cli import engine_options
-from kvboost_triton.options import parse_size
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
 CARD_SHARE = 0.9
@@ -56,6 +57,13 @@ def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
             raise ValueError(f"--adapter takes NAME=PATH, with a name that no other model here has, not {name}={path}")
         adapters[name] = path
     return adapters
+
+
+def _origins(arguments: argparse.Namespace) -> list[str]:
+    """They may also come with commas between, or as vLLM's JSON list."""
+    return [
+        origin.rstrip("/") for given in arguments.allowed_origins or () for origin in re.findall(r'[^\s,"\[\]]+', given)
+    ]
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -112,7 +120,10 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
         for adapter, path in adapters.items():
             engine.load_adapter(adapter, path)
         capacity = engine._get_ready_to_serve() + arguments.max_queue_size
-        service = Service(engine, Settings(name, keys, capacity, limit, arguments.max_body_bytes, list(adapters)))
+        switches = bool(arguments.reasoning_parser), not arguments.no_literal_messages, _origins(arguments)
+        service = Service(
+            engine, Settings(name, keys, capacity, limit, arguments.max_body_bytes, list(adapters), *switches)
+        )
         for text in arguments.warm or ():
             service.warm(text)
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)

@@ -41,6 +41,11 @@ def to_host(module: Any, device: torch.device) -> Tensor:
     loaded = stacked(module)
     count = len(loaded[0][2])
     host = devices.pinned(count * sum(aligned(tensor.nbytes // count) for *_, tensor in loaded), device).view(count, -1)
+    if device.type == "cuda" and not host.is_pinned():
+        raise RuntimeError(
+            "the driver refused to pin host memory for the experts, from where a kernel has to read them. "
+            "StreamingConfig(keep_first_k=0) streams whole layers instead"
+        )
     at_rest = laid_out(loaded, host)
     for (*_, target), (*_, source) in zip(at_rest, loaded, strict=True):
         target.copy_(source.detach())

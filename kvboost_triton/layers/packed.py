@@ -59,7 +59,7 @@ class PackedLinear(PackedWeights):
         )
 
 
-class PackedEmbedding(PackedWeights, nn.Embedding):  # type: ignore[misc]
+class PackedEmbedding(PackedWeights, nn.Embedding):  # type: ignore[override]
     """Takes nn.Embedding's place among a module's classes, so that Gemma's still scales what it looks up."""
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def _embedding_class(kind: type) -> type:
 
 def pack_embedding(module: Any, encoding: Encoding, dtype: torch.dtype) -> None:
     del module.weight
-    module.__class__ = _embedding_class(type(module))
+    module.__class__ = _embedding_class(module.__class__)
     module.hold(encoding, (module.num_embeddings, module.embedding_dim), dtype)
 
 

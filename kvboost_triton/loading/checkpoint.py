@@ -25,7 +25,7 @@ from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 HOST = torch.device("cpu")
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """A stored tensor, and which rows of the model's it becomes."""
 
     stored: Stored
@@ -76,14 +76,23 @@ def pack(model: PreTrainedModel, target: Target, encoding: Encoding, ordered: bo
         module.add_module(target.field, PackedWeights().hold(encoding, target.shape, target.dtype, ordered))
 
 
-def _why_unpacked(pieces: Sequence[Piece], target: Target) -> str | None:
+def _all_ordered(pieces: list[Portion]) -> list[Portion]:
+    """If any piece has an order, give one to all. An expert that saw no calibration data has none."""
+    if all(piece.stored.order is None for piece in pieces):
+        return pieces
+    plain = torch.arange(pieces[0].stored.shape[-1], device=HOST)
+    return [
+        one if one.stored.order is not None else one._replace(stored=one.stored._replace(order=plain)) for one in pieces
+    ]
+
+
+def _why_unpacked(pieces: Sequence[Portion], target: Target) -> str | None:
     """Why a tensor with quantised pieces cannot stay so."""
     first, orders = pieces[0].stored, dict[int | None, Any]()
     if not target.packs:
         return "transformers' own code reads them"
     for stored, expert, _ in pieces:
-        alike = stored.encoding == first.encoding and (stored.order is None) == (first.order is None)
-        if not alike or not (
+        if stored.encoding != first.encoding or not (
             stored.order is None or torch.equal(stored.order, orders.setdefault(expert, stored.order))
         ):
             return "their parts are quantised in different ways"
@@ -94,7 +103,7 @@ class Checkpoint:
     """`pieces` are by the model's own names. `release` lets go of the files' pages that have been read."""
 
     def __init__(
-        self, name: str, model: PreTrainedModel, pieces: dict[str, list[Piece]], release: Callable[[], None]
+        self, name: str, model: PreTrainedModel, pieces: dict[str, list[Portion]], release: Callable[[], None]
     ) -> None:
         self.name, self.pieces, self._release = name, pieces, release
         self.unpacked = Counter[str]()  # the quantised tensors that do not stay so, by cause
@@ -112,6 +121,7 @@ class Checkpoint:
         tied, self._targets = self._tie(model), targets_of(model)
         for key, target in self._targets.items():
             self._check(key, target)
+            self.pieces[key] = _all_ordered(self.pieces[key])
             parts = [piece.stored for piece in self.pieces[key]]
             if not any(stored.encoding for stored in parts):
                 self.unpacked.update({stored.note for stored in parts if stored.note})
@@ -155,7 +165,7 @@ class Checkpoint:
             return target.shape[0], target.shape[2], target.shape[1]
         return target.shape if expert is None else target.shape[1:]
 
-    def _slices(self, key: str, device: torch.device) -> Iterator[tuple[Piece, Any, Tensor | Codes]]:
+    def _slices(self, key: str, device: torch.device) -> Iterator[tuple[Portion, Any, Tensor | Codes]]:
         """A tensor's pieces, some rows at a time, each with the rows that it becomes."""
         for piece in self.pieces[key]:
             count, *others = piece.stored.shape or (1,)

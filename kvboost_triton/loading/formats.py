@@ -179,7 +179,9 @@ def _fp4(fields: Fields, field: str, scheme: Scheme) -> Stored:
     outputs, *others = fields.shape(field)
     fields.expect(field, (outputs, *others), ("U8",))
     shape = outputs, 2 * math.prod(others)
-    group, scales_of = _grid(fields, "scales" if field == "blocks" else "weight_scale", shape, scheme)
+    if fields.dtype(scales_field := "scales" if field == "blocks" else "weight_scale") in _FLOATS:
+        raise refusal(f"4-bit integers in bytes, as in {fields.key(field)},")
+    group, scales_of = _grid(fields, scales_field, shape, scheme)
     whole = {name: fields.read(name).item() for name in ("weight_scale_2", "weight_global_scale") if fields.has(name)}
     if not whole and field != "blocks" and fields.dtype("weight_scale") == "F8_E4M3":
         fields.shape("weight_global_scale" if field == "weight_packed" else "weight_scale_2")  # names it as missing

@@ -16,8 +16,15 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.loading import empty, gguf_names, support
-from kvboost_triton.loading.checkpoint import Checkpoint, Piece
+from kvboost_triton.loading.checkpoint import Checkpoint, Portion
 from kvboost_triton.options import EngineOptions
+
+# What transformers leaves at its defaults: the attention's scale in the 27B Gemmas, and sizes that these tensors show.
+_SCALED_BY_WIDTH = ("gemma2", 46), ("gemma3_text", 62)
+_UNREAD_SIZES = {
+    "ffn_down_exps.weight": "moe_intermediate_size",
+    "ffn_down_shexp.weight": "shared_expert_intermediate_size",
+}
 
 
 @contextlib.contextmanager
@@ -57,13 +64,19 @@ def open_checkpoint(
         config = AutoConfig.from_pretrained(name, **_located(name, hub))
     support.check_config(config, options.strict)
     vars(config).pop("quantization_config", None)
+    if config.model_type == "gpt_oss":
+        raise ValueError(
+            f"{file} is of gpt-oss, whose GGUF experts are not read: use its safetensors, which are as small"
+        )
+    if (config.model_type, config.num_hidden_layers) in _SCALED_BY_WIDTH:
+        config.query_pre_attn_scalar = config.hidden_size // config.num_attention_heads
     with _named(file):
         where = {key: hub[key] for key in hub.keys() & {"revision", "cache_dir", "token"}}
         reader = gguf.GGUFReader(str(file) if file.is_file() else hf_hub_download(name, hub["gguf_file"], **where))
-        divisors, pieces = _rope_divisors(reader, config), defaultdict[str, list[Piece]](list)
-        inner = next((int(one.shape[0]) for one in reader.tensors if one.name.endswith("ffn_down_exps.weight")), None)
-        if inner and hasattr(config, "moe_intermediate_size"):  # transformers leaves it at its default
-            config.moe_intermediate_size = inner
+        divisors, pieces = _rope_divisors(reader, config), defaultdict[str, list[Portion]](list)
+        for tensor in reader.tensors:
+            if hasattr(config, setting := _UNREAD_SIZES.get(tensor.name.split(".", 2)[-1], "")):
+                setattr(config, setting, int(tensor.shape[0]))
         model = empty.skeleton(config, getattr(torch, dtype))
         for key, piece in gguf_names.pieces(reader, model):
             pieces[key].append(piece)

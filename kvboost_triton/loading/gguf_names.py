@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.integrations.gguf import utils as newer
 
 from kvboost_triton.layers import experts
-from kvboost_triton.loading.checkpoint import Piece
+from kvboost_triton.loading.checkpoint import Portion
 from kvboost_triton.loading.gguf_blocks import PACKED
 from kvboost_triton.loading.memory_plan import layers_of
 from kvboost_triton.loading.stored import Stored
@@ -37,7 +37,9 @@ def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
     def change(name: str, tensor: Tensor) -> Tensor:
         return torch.from_numpy(np.array(processor.process(weights=tensor.numpy(), name=name).weights))
 
-    return lambda name: Mapped(keys.get(name), functools.partial(change, name))
+    return lambda name: Mapped(
+        keys.get(name) or keys.get(name.removesuffix(".weight")), functools.partial(change, name)
+    )
 
 
 def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
@@ -82,7 +84,7 @@ def _stored(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> Store
     return Stored(tensor.name, shape, floats, note=note)
 
 
-def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Piece]]:
+def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
     """Raises ValueError for a tensor in a layer that has no place."""
     import gguf
 
@@ -97,20 +99,20 @@ def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Piece]]:
             for expert, data in enumerate(tensor.data):
                 yield (
                     f"{names[module]}.{down if found[2] == 'down' else up}",
-                    Piece(_stored(tensor, data), expert, rows),
+                    Portion(_stored(tensor, data), expert, rows),
                 )
             continue
         key, change, order = mapped(tensor.name)
-        if key not in shapes:
+        if key is None or key not in shapes:
             if tensor.name.startswith("blk.") and not (key or "").startswith("mtp."):
                 raise ValueError(f"it holds {tensor.name}, for which a {model.config.model_type} model has no use")
         elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
             sources = change(index := torch.arange(len(tensor.data))[:, None])
-            rows = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
-            yield key, Piece(_stored(tensor, tensor.data, order), None, rows)
+            places = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
+            yield key, Portion(_stored(tensor, tensor.data, order), None, places)
         else:
             small = change(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
-            yield key, Piece(Stored(tensor.name, tuple(small.shape), functools.partial(_rows_of, small)))
+            yield key, Portion(Stored(tensor.name, tuple(small.shape), functools.partial(_rows_of, small)))
 
 
 def _rows_of(tensor: Tensor, rows: slice, device: torch.device) -> Tensor:

@@ -39,7 +39,7 @@ class HostExperts(NamedTuple):
     weights: int = 0  # in all of them
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.per_layer * len(self.records)
 
     @property
@@ -205,7 +205,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     plans = [plan((), pages, 0, capturable), plan((), pages, table, capturable), plan((), few, table, capturable)]
     for captures in dict.fromkeys([capturable, False]):
         plans += [] if captures else [plan((), few)]
-        plans += [plan((), size, table, captures, slots=away.per_layer) for size in (pages, few) if away.count]
+        plans += [plan((), size, table, captures, slots=away.per_layer) for size in (pages, few) if away.total]
     fitted = asked.keep_first_k is None and asked.keep_last_k is None
     if fitted:  # evenly spread, so that the link always has a layer to copy while a resident one computes
         counts = range(1, len(layers) + 1)
@@ -228,8 +228,10 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
         room = (budget - best.device_bytes) // (8 if best.expert_slots else 2)
         seats = min(options.max_batch_size, 1 + room // (2 * state))
         best = plan(best.streamed, best.pages, best.table_bytes, best.graphs, seats, best.expert_slots)
-    if best.expert_slots:
-        slots = min(best.expert_slots + (budget - best.device_bytes) // max(away.records), away.count, MOST_SLOTS)
+    if best.expert_slots:  # a context past the pool would share the link with them, so the pool gets a tenth
+        more = 0 if options.num_blocks else (budget - best.device_bytes) // 10 // page_bytes
+        best = plan((), best.pages + more, best.table_bytes, best.graphs, best.seats, best.expert_slots)
+        slots = min(best.expert_slots + (budget - best.device_bytes) // max(away.records), away.total, MOST_SLOTS)
         best = plan((), best.pages, best.table_bytes, best.graphs, best.seats, slots)
     if not options.num_blocks:  # where memory is short the pool gets all that is left, and otherwise its share
         more = (budget - best.device_bytes) // page_bytes // (1 if short else 2)

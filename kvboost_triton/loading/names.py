@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from kvboost_triton.layers import experts
 from kvboost_triton.loading import formats, internlm, towers
-from kvboost_triton.loading.checkpoint import Checkpoint, Piece, targets_of
+from kvboost_triton.loading.checkpoint import Checkpoint, Portion, targets_of
 from kvboost_triton.loading.memory_plan import layers_of
 from kvboost_triton.loading.schemes import Scheme, refusal
 from kvboost_triton.loading.shards import Fields, Shards
@@ -23,7 +23,7 @@ from kvboost_triton.loading.stored import Stored
 
 _CODES = re.compile(r"(.+)[._](qweight|weight_packed|blocks)")
 _BESIDE_CODES = re.compile(r"[._](qzeros|scales|g_idx|(weight_)?(global_)?scale(_inv|_2)?|weight_(zero_point|g_idx))$")
-_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation|[qkv]|prob)_(global_)?(scale|zero_point)$")
+_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)$|\.[kv]_bias$")
 _IGNORED = r"\.(weight_shape|rotary_emb\.inv_freq)$|(^|\.)mtp\."
 _OF_EXPERT = re.compile(r"layers\.(\d+)\.(?:.*\.)?experts\.(?:(\d+)\.(\w+)|(\w+)s\.(\d+))\.(weight|bias)$")
 _PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -58,20 +58,20 @@ class _Places:
         spellings = renamed, key, f"{prefix}.{renamed}", renamed.removeprefix(f"{prefix}.")
         return next(filter(None, (towers.in_text_model(one, self.targets) for one in spellings)), renamed)
 
-    def find(self, key: str, make: Make, quantised: bool) -> Iterator[tuple[str, Piece]]:
+    def find(self, key: str, make: Make, quantised: bool) -> Iterator[tuple[str, Portion]]:
         if (found := _OF_EXPERT.search(key)) and (module := self._experts.get(found[1])):
             yield from self._of_expert(module, int(found[2] or found[5]), found[3] or found[4], found[6], make)
         elif self._is_internlm2 and ".wqkv." in key:
             whole = make(self._model.config.hidden_size, None)
             for name, start, rows in internlm.split_attention(key, self._model.config):
-                yield name, Piece(whole.rows(start, start + rows.stop - rows.start), None, rows)
+                yield name, Portion(whole.rows(start, start + rows.stop - rows.start), None, rows)
         elif target := self.targets.get(name := self.renamed(key)):
             stacked = range(target.shape[0]) if quantised and len(target.shape) == 3 else [None]
-            yield from ((name, Piece(make((1, *target.shape)[-1], expert), expert)) for expert in stacked)
+            yield from ((name, Portion(make((1, *target.shape)[-1], expert), expert)) for expert in stacked)
         elif name.endswith(".bias") and name.replace(".bias", ".weight") in self.targets:
-            yield name, Piece(make(0, None))
+            yield name, Portion(make(0, None))
 
-    def _of_expert(self, module: Any, expert: int, part: str, field: str, make: Make) -> Iterator[tuple[str, Piece]]:
+    def _of_expert(self, module: Any, expert: int, part: str, field: str, make: Make) -> Iterator[tuple[str, Portion]]:
         part, (up, down) = _PARTS.get(part, part), experts.stack_names(module)
         name = f"{self._names[module]}.{down if part == down else up}{'_bias' if field == 'bias' else ''}"
         if part not in (up, down, "gate_proj", "up_proj"):
@@ -85,7 +85,7 @@ class _Places:
             rows = slice(1 if is_up else 0, None, 2)
         elif part not in (up, down):
             rows = slice(half, None) if is_up else slice(half)
-        yield name, Piece(make(target.shape[-1], None), expert, rows)
+        yield name, Portion(make(target.shape[-1], None), expert, rows)
 
 
 def _codes_in(shards: Shards, key: str) -> tuple[str, str] | None:
@@ -101,7 +101,7 @@ def open_checkpoint(
     name: str, model: PreTrainedModel, scheme: Scheme, hub: Mapping[str, Any], is_internlm2: bool
 ) -> Checkpoint:
     """Read the headers, and give the empty model its packed modules."""
-    shards, places, pieces = Shards(name, hub), _Places(model, is_internlm2), defaultdict[str, list[Piece]](list)
+    shards, places, pieces = Shards(name, hub), _Places(model, is_internlm2), defaultdict[str, list[Portion]](list)
     lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
     ignored = re.compile("|".join([_IGNORED, *(pattern for patterns in lists for pattern in patterns)]))
     wanted = [
@@ -122,7 +122,7 @@ def open_checkpoint(
             if is_bare and field != "blocks" and found and places.targets[found[0][0]].transposed:
                 raise refusal(f"stacks of experts that are stored transposed, such as {key},")
         else:
-            found = list(places.find(key, lambda *_, key=key: shards.plain(key), False))  # type: ignore[misc]
+            found = list(places.find(key, lambda *_, key=key: shards.plain(key), False))
         for target, piece in found:
             pieces[target].append(piece)
     checkpoint = Checkpoint(name, model, dict(pieces), shards.release)

@@ -120,7 +120,7 @@ def _pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
         inputs, group = (1, *target.shape)[-1], scheme.encoding.group
         encoding = scheme.encoding._replace(group=group and math.gcd(group, inputs))
         is_projection = "layers." in key and not isinstance(model.get_submodule(target.owner), torch.nn.Embedding)
-        if target.packs and is_projection and encoding.suits(inputs) and not scheme.skips(key):
+        if target.packs and is_projection and encoding.suits(inputs) and not scheme.skips(key.removesuffix(".weight")):
             checkpoint.pack(model, target, encoding, scheme.ordered)
 
 

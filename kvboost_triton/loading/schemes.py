@@ -131,10 +131,10 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     skipped = _patterns(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
     if method == "fp8":
         block = settings.get("weight_block_size")
-        return Scheme("", Encoding("fp8", block and block[1]), skipped, tuple(block or (128, 128)))
+        return Scheme("", Encoding("fp8", block and block[1]), skipped, (block[0], block[1]) if block else (128, 128))
     if method == "mxfp4":
         return Scheme("", _MXFP4, (r"^(?!.*\.experts)",))
     readers = {"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}
     if not (reader := _modelopt if is_modelopt else readers.get(method)):
         raise refusal(f"the quant_method {method!r}")
-    return reader(settings)  # type: ignore[operator]
+    return reader(settings)

@@ -56,7 +56,7 @@ def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[S
         return [Status("experts", "transformers' own", cause)]
     state, cached = f"{(count := len(experts.modules_of(model)))} layers grouped", ""
     if plan and plan.expert_slots:
-        cached = f", with slots for {plan.expert_slots} of {plan.host_experts.count}"
+        cached = f", with slots for {plan.expert_slots} of {plan.host_experts.total}"
     return [Status("experts", state + cached)] if count else []
 
 

@@ -108,7 +108,7 @@ class Graphs:
             self.clear()
 
     def bucket_of(self, parts: Sequence[Rows]) -> Bucket | None:
-        if len(parts) > self._limits.sequences or any(part.overflow for part in parts):
+        if len(parts) > self._limits.sequences or any(part.overflow or part.scored for part in parts):
             return None
         rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
         for bucket in self.buckets[is_adapted(parts)]:

@@ -77,14 +77,24 @@ class Runner:
     def sample(self, step: Step, launched: Launched) -> Pending[StepResult]:
         """Start the sampling and the copy back, before the next launch. The samplers must know all earlier tokens."""
         (logits, norms), replayed, marks = launched
+        scored, scores = [(token, part.depth) for part in step.parts for token in part.scored], list[Tensor]()
+        if scored:
+            tokens, depths = np.array(scored, np.int32).T
+            logits, others = logits.split([len(step.draws), len(scored)])
+            scores = sampling.score(others, self.pool.upload(tokens.copy()), int(depths.max()))
         self._drawn, probed = sampling.sample(self.pool.ops, logits, step.draws), marks is not None
 
         def read(arrays: list[NDArray[np.float32]]) -> StepResult:
             stale = np.flatnonzero(arrays.pop()) if probed else None
-            return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale)
+            rows, arrays = (
+                zip(*arrays[len(arrays) - 3 :], strict=True) if scored else (),
+                arrays[: -3 if scored else None],
+            )
+            found = [sampling.read_score(*wanted, *row) for wanted, row in zip(scored, rows, strict=True)]
+            return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale, found)
 
         report = sampling.report(self._drawn, logits, step.draws)
-        return Pending([norms, *report, *([] if marks is None else [marks])], read)
+        return Pending([norms, *report, *scores, *([] if marks is None else [marks])], read)
 
     def probe(self, probe: Probe) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""

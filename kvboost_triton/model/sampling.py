@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,42 +12,79 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost_triton.batch import Tokens
+from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.device import upload
 from kvboost_triton.draws import Draws, Edits, Rule
 from kvboost_triton.ops import Ops
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import TokenLogprob
+from kvboost_triton.text.grammar import Constraint, bits
+
+SCORED_AT_ONCE = 32  # rows of logits in fp32
 
 
 class Sampler:
-    """One request's seed and the tokens that it has seen. It holds nothing on the device."""
+    """One request's seed, constraint and the tokens that it has seen. It holds nothing on the device."""
 
-    def __init__(self, options: RequestOptions, prompt: Tokens) -> None:
-        self.options, self._generated = options, 0
+    def __init__(
+        self, options: RequestOptions, prompt: Tokens, ends: Collection[int] = (), constraint: Constraint | None = None
+    ) -> None:
+        self.options, self.constraint, self._ends, self._generated = options, constraint, ends, 0
+        self.failure: Exception | None = None  # of its own code or grammar, which ends no other request
+        self.has_ended, self._text = False, prompt[:] if options.logits_processor else None
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         filters = (options.temperature, options.top_k, options.top_p, options.min_p) if options.samples else ()
         self._rule, self._counts = Rule(0, *filters, penalties=penalties), penalties != (1, 0, 0)  # type: ignore[misc]
         # Without a seed it takes one from PyTorch's generator, so that torch.manual_seed() has its usual effect.
         needs_seed = options.samples and options.seed is None
         self._seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else options.seed or 0
-        seen = np.unique(prompt if options.repetition_penalty != 1 else []).astype(np.int32)
-        self._edits = Edits(seen, np.zeros_like(seen), np.zeros(len(seen), np.float32))
+        seen, biases = np.unique(prompt if options.repetition_penalty != 1 else []), options.logit_bias or {}
+        tokens = np.union1d(seen, list(biases)).astype(np.int32)
+        self._edits = Edits(tokens, np.where(np.isin(tokens, seen), 0, -1).astype(np.int32), np.zeros(len(tokens), "f"))
+        self._edits.biases[tokens.searchsorted(list(biases))] = list(biases.values())
 
-    def rule(self, drafted: Sequence[int] = ()) -> Rule:
+    def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
         """How to draw the token after these. Its noise depends on the seed and its place in the answer alone."""
-        rule = self._rule
-        if self._counts:
-            rule = rule._replace(edits=functools.reduce(_counted, drafted, self._edits))
+        rule, place = self._rule, self._generated + len(drafted)
+        if self._counts or self.options.logit_bias:
+            rule = rule._replace(edits=functools.reduce(_counted, drafted if self._counts else (), self._edits))
         if rule.temperature:
-            digest = hashlib.blake2b(b"%d %d" % (self._seed, self._generated + len(drafted)), digest_size=8).digest()
+            digest = hashlib.blake2b(b"%d %d" % (self._seed, place), digest_size=8).digest()
             rule = rule._replace(key=int.from_bytes(digest))
-        return rule
+        allowed = self._mask(drafted, vocabulary) if self.constraint and not self.has_ended else None
+        if allowed is None and place < self.options.min_new_tokens:
+            allowed = ~bits(self._ends, vocabulary)
+        return rule if allowed is None else rule._replace(allowed=allowed)
+
+    def _mask(self, drafted: Sequence[int], vocabulary: int) -> Ints | None:
+        assert self.constraint
+        try:
+            mask, words = self.constraint.mask(drafted), -(-vocabulary // 32)
+        except ValueError as error:
+            self.failure = error
+            return bits((), vocabulary)
+        return mask if mask is None or len(mask) == words else np.pad(mask, (0, words))[:words]
+
+    def processed(self, logits: Tensor) -> Tensor:
+        """One row, after the request's own processors."""
+        scores = logits[None].to(torch.float32, copy=True)
+        try:
+            tokens = upload(np.array([self._text], np.int64), logits.device)
+            for processor in () if self.has_ended else self.options.logits_processor:
+                scores = processor(tokens, scores)
+            return scores.to(logits.device).view(logits.shape)
+        except Exception as error:
+            self.failure = error
+            return torch.full_like(logits, torch.nan)
 
     def record(self, token: int) -> None:
         self._generated += 1
         if self._counts:
             self._edits = _counted(self._edits, token)
+        if self._text is not None:
+            self._text.append(token)
+        if self.constraint:
+            self.constraint.advance(token)
 
 
 def _counted(edits: Edits, token: int) -> Edits:
@@ -84,7 +121,12 @@ def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Choose a token for each row of [draws, vocabulary] logits, which are left as they are."""
     if not draws:
         return logits.new_empty(0, dtype=torch.int32)
-    rules, send = [draw.sampler.rule(draw.drafted) for draw in draws], functools.partial(upload, device=logits.device)
+    if processed := [row for row, draw in enumerate(draws) if draw.sampler.options.logits_processor]:
+        logits = logits.to(torch.float32, copy=True)
+        for row in processed:
+            logits[row] = draws[row].sampler.processed(logits[row])
+    rules = [draw.sampler.rule(draw.drafted, logits.shape[1]) for draw in draws]
+    send = functools.partial(upload, device=logits.device)
     return ops.sample(logits, Draws.build(rules, logits.shape[1], send))
 
 
@@ -94,21 +136,32 @@ def report(tokens: Tensor, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor
     wanted = [tokens, logits[firsts]]
     depths = [draw.sampler.options.logprobs for draw in draws]
     scored, index = _rows((depth is not None for depth in depths), logits.device)
-    if scored:
-        logprobs = logits[index].float().log_softmax(-1)
-        best = logprobs.topk(min(max(depth or 0 for depth in depths), logits.shape[1]))
-        wanted += [logprobs.gather(1, tokens[index, None].long().clamp(min=0))[:, 0], best.indices, best.values]
-    return wanted
+    return wanted + (score(logits[index], tokens[index], max(depth or 0 for depth in depths)) if scored else [])
+
+
+def score(logits: Tensor, tokens: Tensor, depth: int) -> list[Tensor]:
+    """Each row's log-probability of its token, its likeliest tokens, and theirs."""
+    parts = []
+    for rows, wanted in zip(logits.split(SCORED_AT_ONCE), tokens.split(SCORED_AT_ONCE), strict=True):
+        logprobs = rows.float().log_softmax(-1)
+        best = logprobs.topk(min(depth, logits.shape[1]))
+        parts.append((logprobs.gather(1, wanted[:, None].long().clamp(min=0))[:, 0], best.indices, best.values))
+    return [torch.cat(column) if len(column) > 1 else column[0] for column in zip(*parts, strict=True)]
+
+
+def read_score(
+    token: int, depth: int, chosen: float, ids: NDArray[np.float32], values: NDArray[np.float32]
+) -> TokenLogprob:
+    return TokenLogprob(
+        token, float(chosen), dict(zip(ids[:depth].astype(int).tolist(), values.tolist(), strict=False))
+    )
 
 
 def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[Draw]) -> list[Choice]:
     """Each draw's choice, from the host's copy of what `report` has returned."""
     tokens, first_logits, scores, choices = arrays[0], iter(arrays[1]), zip(*arrays[2:], strict=True), []
     for draw, token in zip(draws, tokens.astype(int).tolist(), strict=True):
-        logprob = None
-        if (depth := draw.sampler.options.logprobs) is not None:
-            chosen, ids, values = next(scores)
-            top = dict(zip(ids[:depth].astype(int).tolist(), values.tolist(), strict=False))
-            logprob = TokenLogprob(token, float(chosen), top)
+        depth = draw.sampler.options.logprobs
+        logprob = None if depth is None else read_score(token, depth, *next(scores))
         choices.append(Choice(token, logprob, next(first_logits).copy() if draw.first else None))
     return choices

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kvboost_triton.budget import Budget
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.sampling import Choice, Draw
 from kvboost_triton.recurrence import StateBatch, StateUse
+from kvboost_triton.results import TokenLogprob
 
 COLUMNS = 5  # of `Inputs` with a number for each row
 
@@ -31,6 +33,8 @@ class Rows(NamedTuple):
     adapter: str | None = None  # its digest
     fed: bool = False  # its one token is the number of a draw of the step before; such parts come first
     state: StateUse = StateUse()  # of a recurrent model
+    scored: Sequence[int] = ()  # for each of its first rows, the token whose log-probability is wanted
+    depth: int = 0  # and of how many likeliest ones
 
 
 class DriftProbe(NamedTuple):
@@ -58,6 +62,7 @@ class StepResult(NamedTuple):
     choices: list[Choice]  # one for each draw
     replayed: bool  # whether it ran as a graph
     stale: NDArray[np.intp] | None = None  # the positions that its probe has chosen
+    scores: Sequence[TokenLogprob] = ()  # of the rows that are scored
 
 
 class Inputs(NamedTuple):
@@ -106,6 +111,8 @@ def flatten(
         else:
             pages = part.pages
             slots += [pages[at // page_size] * page_size + at % page_size for at in part.positions.tolist()]
+    for part, start in zip(parts, itertools.accumulate(counts, initial=0), strict=False):  # after all draws' rows
+        wanted += range(start, start + len(part.scored))
     rows = max(rows, end)
     flat = np.zeros(COLUMNS * rows + max(keep, len(wanted)), dtype=np.int32)
     columns = flat[: COLUMNS * rows].reshape(COLUMNS, rows)

@@ -37,6 +37,7 @@ class ReusePolicy(NamedTuple):
     adapter: str | None = None  # the digest of its weights
     exact_only: bool = False
     generates: bool = True  # whether the last token's logits are wanted
+    score_depth: int | None = None  # set where the prompt's log-probabilities are wanted
 
 
 class Moves(NamedTuple):
@@ -79,6 +80,7 @@ class SequenceState:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.exact, self.landmarks = True, landmarks or Landmarks()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
+        self._scored = 0  # of the prompt's positions
         self.looked_up = self._was_admitted = False
         self.skipped_tiers: set[str] = set()
         self.release()
@@ -113,8 +115,14 @@ class SequenceState:
         return self.policy.exact_only or (self.answering and self.exact)
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether its prompt still has rows to compute for their logits, which no cache has."""
+        return self.policy.score_depth is not None and self._scored < self.prompt_length - 1
+
+    @property
     def takes_moved(self) -> bool:
-        return self.policy.mode == GenerationMode.CHUNK_KV_REUSE and self.policy.generates and not self.stays_exact
+        wanted = self.policy.mode == GenerationMode.CHUNK_KV_REUSE and self.policy.generates
+        return wanted and not (self.stays_exact or self.is_scoring)
 
     @property
     def cached_tokens(self) -> int:
@@ -127,6 +135,8 @@ class SequenceState:
     @property
     def reusable(self) -> Tokens:
         """The tokens that may come from the cache. The last one has to be computed if its logits are wanted."""
+        if self.is_scoring:
+            return self.tokens[: self._scored]
         return self.tokens[:-1] if self.policy.generates else self.tokens[:]
 
     def pending(self) -> Ints:
@@ -146,7 +156,11 @@ class SequenceState:
         """Rows that may follow those of a step under way. `spares` are slots for the snapshots among them."""
         tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
         wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
-        return self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, spares)
+        rows = self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, spares)
+        if not self.is_scoring:
+            return rows
+        following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
+        return rows._replace(scored=following.tolist(), depth=self.policy.score_depth or 0)
 
     def decode_rows(self, draft: Sequence[int] = ()) -> Rows:
         """The last token and a draft of the next ones, each with logits.
@@ -183,6 +197,9 @@ class SequenceState:
     def skip_tier(self, name: str) -> None:
         """Leave a storage tier out of the next admission."""
         self.skipped_tiers.add(name)
+
+    def note_scored(self, count: int) -> None:
+        self._scored = count
 
     def admit(self, admission: Admission) -> None:
         self.skipped_tiers.clear()

@@ -24,6 +24,7 @@ from kvboost_triton.runtime.request import Request
 
 # The rows of a step that has both prompts and decodes: enough to keep the device busy, and no more.
 MIXED_ROWS = {"cuda": graphs.MOST_ROWS, "mps": 256, "cpu": 128}
+SCORED_ROWS = 256  # in a step. Each has logits for the whole vocabulary
 LOOKAHEAD = 256  # the most requests that are passed over because they wait for storage
 
 Queue = Collection[Request]
@@ -130,6 +131,8 @@ class Batcher:
                 others_wait = queued > len(plan.admitted) or not all(other.sequence.answering for other in queue)
                 share = budget - reserve if len(positions) > most and others_wait and budget > reserve else budget
                 positions = positions[: min(share, room)]
+                if sequence.is_scoring:
+                    positions = positions[: max(0, SCORED_ROWS - sum(len(rows.scored) for rows in plan.rows.values()))]
                 if sequence.seat and len(positions):
                     positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
                 budget -= len(positions)

@@ -31,10 +31,11 @@ class Committer:
         """Yields each request that this step ends, with its error if it has one."""
         stats.count_step(self._cache.counts, flight.step, result)
         all_norms, all_choices, start = np.minimum(result.norms, 1e30), iter(result.choices), 0
-        all_finite = _finite(all_norms, result.choices)
+        all_finite, all_scores = _finite(all_norms, result.choices), iter(result.scores)
         for request, rows in flight.parts.items():
             norms = all_norms[start : (start := start + len(rows.tokens))]
             choices = list(itertools.islice(all_choices, rows.wants_logits))
+            scores = list(itertools.islice(all_scores, len(rows.scored))) if rows.scored else []
             if request in flight.dropped:
                 continue
             if not all_finite and not _finite(norms, choices):
@@ -43,6 +44,8 @@ class Committer:
             elif request.sequence.answering and (len(choices) == len(rows.tokens) or len(choices) > 1):
                 self._decode(request, rows, choices, norms.tolist())
             else:
+                if scores:
+                    request.note_scores(int(rows.positions[0]), scores)
                 self._prefill(request, rows, choices, norms, result.stale)
             if request.finish_reason:
                 yield request, None
@@ -99,9 +102,15 @@ class Committer:
             self._cache.publish(sequence)
 
     def _not_finite(self, request: Request, rows: Rows) -> Exception | None:
+        failure, request.sampler.failure = request.sampler.failure, None
         if rows.wants_logits > 1 and self._speculator:  # the draft may be to blame
             self._speculator.give_up(request)
             return None
+        if failure:
+            return failure
+        options = request.options
+        if options.logits_processor or -np.inf in (options.logit_bias or {}).values():
+            return FloatingPointError("no token may be drawn: logit_bias or logits_processor left no finite logit")
         hint = "; bfloat16 has a wider range" if self._spec.dtype == torch.float16 else ""
         return FloatingPointError(f"the model produced NaN or infinity in {self._spec.dtype}{hint}")
 

@@ -9,13 +9,14 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 
-from kvboost_triton.results import GenerationResult, Piece
+from kvboost_triton.results import GenerationResult, Piece, Progress
 
 
 class Channel:
     """Carries an answer from the scheduler, which never waits, to its readers, who each see all of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
         self.pieces: list[Piece] = []
         self.outcome: Future[GenerationResult] = Future()
         self._wakers: set[Callable[[], object]] = set()
@@ -60,7 +61,7 @@ class Generation:
 
     def __init__(self, channel: Channel, cancel: Callable[[], None]) -> None:
         self._channel, self._cancel = channel, cancel
-        self._outcome = channel.outcome
+        self._outcome, self._progress = channel.outcome, channel.progress
 
     def result(self, timeout: float | None = None) -> GenerationResult:
         """Wait for the end. Ctrl-C cancels the request; a timeout leaves it running."""

@@ -7,15 +7,15 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost_triton.batch import Tokens
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.sampling import Choice, Sampler
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.results import GenerationResult, Piece, TokenLogprob
+from kvboost_triton.results import GenerationResult, Piece, Progress, TokenLogprob
 from kvboost_triton.reuse.sequence import ReusePolicy, SequenceState
 from kvboost_triton.runtime.generation import Channel
 from kvboost_triton.text.detokenizer import Detokenizer
-from kvboost_triton.text.prompts import Landmarks
+from kvboost_triton.text.grammar import Constraint
+from kvboost_triton.text.prompts import Encoded
 
 
 class Request:
@@ -23,20 +23,27 @@ class Request:
 
     def __init__(
         self,
-        prompt: Tokens,
+        encoded: Encoded,
         options: RequestOptions,
         text: Detokenizer,
         eos: frozenset[int],
         limit: int,
         started: float,
         adapter: Adapter | None = None,
-        landmarks: Landmarks | None = None,
+        constraint: Constraint | None = None,
+        opens_thinking: bool = False,
     ) -> None:
+        prompt, _, landmarks = encoded
         digest, generates = adapter.digest if adapter else None, options.max_new_tokens > 0
-        policy = ReusePolicy(options.mode, options.cache_salt, digest, options.exact_only, generates)
+        policy = ReusePolicy(
+            options.mode, options.cache_salt, digest, options.exact_only, generates, options.prompt_logprobs
+        )
         self.sequence = SequenceState(prompt, policy, landmarks)
         self.options, self.adapter = options, adapter
-        self.sampler, self.channel = Sampler(options, prompt), Channel()
+        self.sampler, self.channel = (
+            Sampler(options, prompt, eos, constraint),
+            Channel(Progress(prompt, opens_thinking)),
+        )
         self.chunks_stored = 0
         self.finish_reason: str | None = None
         self._text, self._eos, self._started = text, eos, started
@@ -56,16 +63,27 @@ class Request:
         token, sequence = choice.token, self.sequence
         if self._first_token_at is None:
             self._first_token_at, self._first_logits = time.perf_counter(), choice.logits
+            self.channel.progress.cached_tokens = sequence.cached_tokens
         if choice.logprob:
             self._logprobs.append(choice.logprob)
         sequence.append(token)
         self.sampler.record(token)
         text = "" if token in self._eos else self._text.add(token)
         self.channel.put(Piece(token, text, choice.logprob, sequence.exact))
-        if token in self._eos or self._text.stopped:
-            self.finish_reason = "stop"
+        if (
+            token in self._eos
+            or self._text.stopped
+            or (self.sampler.constraint and self.sampler.constraint.is_complete)
+        ):
+            self.finish_reason, self.channel.progress.stop_string = "stop", self._text.stopped
         elif len(sequence.tokens) == self._max_length:
             self.finish_reason = "length"
+
+    def note_scores(self, position: int, scores: list[TokenLogprob]) -> None:
+        """Take the log-probabilities of the prompt's tokens after `position`. A preemption may repeat some."""
+        known = self.channel.progress.prompt_logprobs
+        known[position + 1 : position + 1 + len(scores)] = scores
+        self.sequence.note_scored(len(known) - 1)
 
     def finish(self, error: Exception | None = None) -> None:
         """Give the caller the result or the error."""
@@ -73,11 +91,12 @@ class Request:
             outcome = error or self._result()
         except Exception as failure:  # the tokenizer's, on the last of the text
             outcome = failure
-        self.adapter = None
+        self.adapter, self.sampler.has_ended = None, True
         self.channel.close(outcome)
 
     def _result(self) -> GenerationResult:
         sequence = self.sequence
+        self.channel.progress.cached_tokens = sequence.cached_tokens
         self.channel.put(Piece(None, self._text.finish(), None, sequence.exact))
         output, now = sequence.tokens[sequence.prompt_length :].tolist(), time.perf_counter()
         return GenerationResult(
@@ -96,5 +115,6 @@ class Request:
             exact=sequence.exact,
             first_token_logits=self._first_logits,
             logprobs=None if self.options.logprobs is None else self._logprobs,
+            prompt_logprobs=None if self.options.prompt_logprobs is None else self.channel.progress.prompt_logprobs,
             _origins=sequence.prompt_origins,
         )

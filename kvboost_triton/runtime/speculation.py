@@ -146,7 +146,7 @@ class Speculator:
         sequence, most = request.sequence, request.remaining - 1
         if self._long_above and not sequence.namespace.long_rope:
             most = min(most, self._long_above - len(sequence.tokens))
-        return 0 if sequence.overflow else most
+        return 0 if sequence.overflow or request.options.logits_processor else most  # which may keep state
 
     def note(self, request: Request, drafted: int, accepted: int) -> None:
         self._cache.counts.update(drafted_tokens=drafted, accepted_tokens=accepted)

@@ -3,42 +3,64 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from kvboost_triton.server import errors, schema, tools
+from kvboost_triton.results import Progress
+from kvboost_triton.server import anthropic, errors, responses, schema
+from kvboost_triton.server.chats import Chats
 from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.formats import ChatChoice, TextChoice
 from kvboost_triton.server.gate import Gate
-from kvboost_triton.server.reply import Answering, Warming
+from kvboost_triton.server.reply import EXACT_HEADER, Answering, Warming
 from kvboost_triton.server.service import Service, salt
+
+T = TypeVar("T")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail).response(error.headers)
+        return ApiError(error.status_code, error.detail).response(request.url.path, error.headers)
     assert isinstance(error, RequestValidationError)
-    return errors.from_validation(error.errors()).response()
+    return errors.from_validation(error.errors()).response(request.url.path)
+
+
+def _as_chat(body: anthropic.Counted | responses.Responses) -> schema.Chat:
+    try:
+        return schema.Chat.model_validate(body.as_chat())
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the request cannot be made a chat: {error!s:.300}") from None
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="kvboost-triton", docs_url=None, redoc_url=None, default_response_class=Json)
     app.add_middleware(Gate, service=service)
+    if origins := service.settings.origins:  # outside the gate, since a browser's preflight has no key
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [EXACT_HEADER]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
     for kind in HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _refuse)
-    started, style = int(time.time()), tools.style_of(service.engine.tokenizer.chat_template)
+    started, chats, engine = int(time.time()), Chats(service), service.engine
+    literal = {"literal_messages": service.settings.literal_messages}
 
     def addressed(body: schema.Addressed, request: Request) -> dict[str, Any]:
         return {**service.route(body.model), "cache_salt": salt(request.scope["tenant"], body.cache_salt)}
 
     def described(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "kvboost-triton"}
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "kvboost-triton",
+            "max_model_len": engine._limit,
+        }
 
     async def current_stats() -> dict[str, float]:
         try:
@@ -46,39 +68,71 @@ def create_app(service: Service) -> FastAPI:
         except RuntimeError as error:
             raise errors.from_engine(error, service.engine.alive) from None
 
+    async def off_the_loop(work: Callable[..., T], *args: Any, **options: Any) -> T:
+        with errors.refusing():
+            return await asyncio.to_thread(work, *args, **options)
+
+    def templated(body: schema.Warm | schema.Tokenize) -> dict[str, Any]:
+        offered = [tool.for_template() for tool in body.tools or ()]
+        return {"tools": offered or None, "chat_template_kwargs": body.chat_template_kwargs, **literal}
+
     @app.post("/v1/chat/completions")
     async def chat(body: schema.Chat, request: Request) -> Response:
-        options = body.options() | addressed(body, request)
-        names = [tool["function"]["name"] for tool in options["tools"] or ()]
-        if names and not style:
-            raise errors.unsupported(
-                "tools", "this model's chat template has no tool calls in Hermes' or Llama 3's style"
-            )
+        messages, options, reader = chats.turn(body, addressed(body, request))
 
-        def choice(index: int) -> ChatChoice:
-            parser = style(names) if style and names else tools.Parser()
-            return ChatChoice(
-                index,
-                service.spelling,
-                body.logprobs,
-                parser,
-                None if body.parallel_tool_calls and parser.PARALLEL else 1,
-            )
+        def choice(index: int, progress: Progress) -> ChatChoice:
+            return ChatChoice(index, service.spelling, body.logprobs, reader(progress))
 
-        return Answering(service, body, [schema.for_template(body.messages)], options, choice)
+        return Answering(service, body, [messages], options, choice)
 
     @app.post("/v1/completions")
     async def completions(body: schema.Completion, request: Request) -> Response:
-        choice = functools.partial(TextChoice, spelling=service.spelling, scored=body.logprobs is not None)
+        def choice(index: int, progress: Progress) -> TextChoice:
+            return TextChoice(index, service.spelling, body.logprobs is not None)
+
         return Answering(service, body, body.prompts(), body.options() | addressed(body, request), choice)
+
+    @app.post("/v1/responses")
+    async def respond(body: responses.Responses, request: Request) -> Response:
+        return responses.ResponseReply(
+            service, chats.turn(_as_chat(body), addressed(body, request), separates=True), body
+        )
+
+    @app.post("/v1/messages")
+    async def message(body: anthropic.Messages, request: Request) -> Response:
+        turn = chats.turn(_as_chat(body), addressed(body, request), separates=True)
+        return anthropic.MessageReply(service, turn, body.model, body.stream)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(body: anthropic.Counted, request: Request) -> dict[str, int]:
+        messages, options, _ = chats.turn(_as_chat(body), addressed(body, request))
+        return {"input_tokens": len(await off_the_loop(engine._count, messages, options))}
+
+    @app.post("/tokenize")
+    async def tokenize(body: schema.Tokenize, request: Request) -> Response:
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+        options = addressed(body, request) | templated(body) | {"continue_final_message": body.continue_final_message}
+        if body.messages:
+            reply = body.add_generation_prompt or body.continue_final_message
+            tokens = await off_the_loop(engine._count, chats.messages(body.messages), options, reply)
+        else:
+            tokens = await off_the_loop(engine._count_text, body.prompt, body.add_special_tokens is not False)
+        return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens})
+
+    @app.post("/detokenize")
+    async def detokenize(body: schema.Detokenize) -> Response:
+        service.route(body.model)
+        if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine._vocab_size):
+            raise ApiError(400, f"token id {largest} is out of range", "tokens")
+        return Json({"prompt": await off_the_loop(service.decode, body.tokens)})
 
     @app.post("/v1/warm")
     async def warm(body: schema.Warm, request: Request) -> Response:
         if bool(body.text) == bool(body.messages):
             raise ApiError(400, "give either text or messages", "text")
-        prompt = body.text or schema.for_template(body.messages or [])
-        offered = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
-        return Warming(service, [(prompt, {"max_new_tokens": 0, "tools": offered or None, **addressed(body, request)})])
+        prompt = body.text or chats.messages(body.messages or [])
+        return Warming(service, [(prompt, {"max_new_tokens": 0, **templated(body), **addressed(body, request)})])
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -1,16 +1,25 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape and, on its routes, in Anthropic's."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from starlette.responses import JSONResponse
 
+from kvboost_triton.results import PromptTooLong
+
 _TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error", 504: "timeout_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -31,8 +40,25 @@ class ApiError(Exception):
         kind = _TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Json:
-        return Json(self.body, self.status, {**_HEADERS.get(self.status, {}), **(headers or {})})
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> Json:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return Json(body, self.status, {**_HEADERS.get(self.status, {}), **(headers or {})})
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Make a 400 of what the engine refuses."""
+    try:
+        yield
+    except ValueError as error:
+        raise ApiError(
+            400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        ) from None
 
 
 def unsupported(param: str, instead: str = "") -> ApiError:

@@ -2,47 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from kvboost_triton import GenerationResult, Piece
+from kvboost_triton.results import Progress, TokenLogprob
 from kvboost_triton.server.errors import encode
-from kvboost_triton.server.tools import Call, Parser
+from kvboost_triton.server.reading import Reader, Thought
+from kvboost_triton.server.spelling import LOWEST_LOGPROB, Spelling
+from kvboost_triton.server.tools import Call
+
+Scores = list[tuple[int, TokenLogprob | None, int]]  # tokens, each with its log-probability and where its text begins
 
 ChoiceJson = dict[str, Any]
 PIECE_ITEMS = 256
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Spelling:
-    """Each token's own bytes, which decoding it alone would not give: part of a character, or a leading space."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._added = tokenizer, set(tokenizer.get_added_vocab())
-        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
-        self._alphabet = (
-            {char: byte for byte, char in bytes_to_unicode().items()} if "ByteLevel" in repr(decoder) else {}
-        )
-        self.bytes_of = functools.lru_cache(1 << 16)(self._bytes_of)
-
-    def _bytes_of(self, token: int) -> bytes:
-        name = (self._tokenizer.convert_ids_to_tokens(token) or "") if token < len(self._tokenizer) else ""
-        if name in self._added:
-            return name.encode()
-        if self._alphabet:
-            return b"".join(bytes([self._alphabet[char]]) if char in self._alphabet else char.encode() for char in name)
-        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
-        return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
-
-    def text_of(self, token: int) -> str:
-        return self.bytes_of(token).decode(errors="backslashreplace")
-
-    def entry(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self.text_of(token), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": [*self.bytes_of(token)]}
 
 
 class TextChoice:
@@ -56,14 +30,25 @@ class TextChoice:
         self._logprob_lists: dict[str, list[bytes]] = {name: [] for name in self._logprobs([])}  # items, as JSON
         self._length, self._reason = 0, ""
 
+    def echo(self, text: str, progress: Progress) -> Iterator[ChoiceJson]:
+        """The prompt, ahead of the answer."""
+        self._texts.append(text)
+        yield self._choice(None, [], text=text)
+        scores = zip(progress.prompt, progress.prompt_logprobs, strict=True) if self.scored else iter(())
+        while some := list(itertools.islice(scores, 32)):
+            yield self._choice(None, [self._placed(*pair) for pair in some], text="")
+
+    def _placed(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
+        offset, self._length = self._length, self._length + len(self._spelling.text_of(token))
+        return token, logprob, offset
+
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
         if isinstance(event, GenerationResult):
             self._reason = event.finish_reason
             yield self._choice(self._reason, [], text="")
         elif event.text or event.logprob:
-            scores = [(event, self._length)] if event.logprob else []
+            scores = [self._placed(event.logprob.token_id, event.logprob)] if event.logprob else []
             self._texts.append(event.text)
-            self._length += len(self._spelling.text_of(event.logprob.token_id)) if event.logprob else 0
             yield self._choice(None, scores, text=event.text)
 
     def keep(self, chunk: ChoiceJson) -> None:
@@ -85,51 +70,55 @@ class TextChoice:
     def _content(self) -> dict[str, Any]:
         return {"text": "".join(self._texts)}
 
-    def _choice(self, reason: str | None, scores: list[tuple[Piece, int]], **content: Any) -> ChoiceJson:
+    def _choice(self, reason: str | None, scores: Scores, **content: Any) -> ChoiceJson:
         logprobs = self._logprobs(scores) if scores or (self.scored and reason) else None
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
-        """The logprobs of some pieces, each of which comes with where its text begins."""
-        found, text = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.text_of
-        tops = [{**scored.top, scored.token_id: scored.logprob} for scored in found]
+    def _logprobs(self, scores: Scores) -> dict[str, Any]:
+        def top(scored: TokenLogprob) -> dict[str, float]:
+            ranked = sorted({**scored.top, scored.token_id: scored.logprob}.items(), key=lambda pair: -pair[1])
+            found: dict[str, float] = {}
+            for token, value in ranked:  # two tokens can be written alike
+                found.setdefault(self._spelling.text_of(token), max(value, LOWEST_LOGPROB))
+            return found
+
         return {
-            "tokens": [text(scored.token_id) for scored in found],
-            "token_logprobs": [max(scored.logprob, LOWEST_LOGPROB) for scored in found],
-            "top_logprobs": [{text(token): max(value, LOWEST_LOGPROB) for token, value in top.items()} for top in tops],
-            "text_offset": [offset for _, offset in scores],
+            "tokens": [self._spelling.text_of(token) for token, *_ in scores],
+            "token_logprobs": [scored and max(scored.logprob, LOWEST_LOGPROB) for _, scored, _ in scores],
+            "top_logprobs": [scored and top(scored) for _, scored, _ in scores],
+            "text_offset": [offset for *_, offset in scores],
         }
 
 
 class ChatChoice(TextChoice):
     PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, index: int, spelling: Spelling, scored: bool, parser: Parser, most_calls: int | None) -> None:
+    def __init__(self, index: int, spelling: Spelling, scored: bool, reader: Reader) -> None:
         super().__init__(index, spelling, scored)
-        self._parser, self._most_calls, self._begun = parser, most_calls, False
-        self._calls: list[Call] = []
+        self._reader, self._begun = reader, False
+        self._calls, self._thoughts = list[Call](), list[str]()
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
         if not self._begun:
             self._begun = True
             yield self._choice(None, [], delta={"role": "assistant", "content": ""})
         if isinstance(event, GenerationResult):
-            yield from self._deltas("", [], last=True)
+            yield from self._deltas(None, [])
             self._reason = "tool_calls" if self._calls and event.finish_reason == "stop" else event.finish_reason
             yield self._choice(self._reason, [], delta={})
         else:
-            text = event.text
-            if self._parser.MARKS and event.token is not None and not text:  # a special token has no text
-                text = name if (name := self._spelling.text_of(event.token)) in self._parser.MARKS else ""
-            yield from self._deltas(text, [(event, 0)] if event.logprob else [], last=False)
+            yield from self._deltas(event, [(event.logprob.token_id, event.logprob, 0)] if event.logprob else [])
 
-    def _deltas(self, text: str, scores: list[tuple[Piece, int]], last: bool) -> Iterator[ChoiceJson]:
+    def _deltas(self, piece: Piece | None, scores: Scores) -> Iterator[ChoiceJson]:
         deltas: list[dict[str, Any]] = []
-        for part in filter(None, self._parser.feed(text, last)):
+        for part in self._reader.read(piece):
             if isinstance(part, str):
                 self._texts.append(part)
                 deltas.append({"content": part})
-            elif len(self._calls) != self._most_calls:
+            elif isinstance(part, Thought):
+                self._thoughts.append(part.text)
+                deltas.append({"reasoning_content": part.text})
+            else:
                 deltas.append({"tool_calls": [{"index": len(self._calls), **part}]})
                 self._calls.append(part)
         for number, delta in enumerate(deltas or [{"content": ""}] * len(scores)):
@@ -137,12 +126,14 @@ class ChatChoice(TextChoice):
 
     def _content(self) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": "".join(self._texts)}
+        if self._thoughts:
+            message["reasoning_content"] = "".join(self._thoughts)
         if self._calls:
             message.update(content=message["content"] or None, tool_calls=self._calls)
         return {"message": message}
 
-    def _logprobs(self, scores: list[tuple[Piece, int]]) -> dict[str, Any]:
-        found, entry = [piece.logprob for piece, _ in scores if piece.logprob], self._spelling.entry
+    def _logprobs(self, scores: Scores) -> dict[str, Any]:
+        found, entry = [scored for _, scored, _ in scores if scored], self._spelling.entry
         content = [
             {**entry(scored.token_id, scored.logprob), "top_logprobs": [entry(*pair) for pair in scored.top.items()]}
             for scored in found
@@ -150,13 +141,11 @@ class ChatChoice(TextChoice):
         return {"content": content}
 
 
-def usage(results: list[GenerationResult], n: int) -> dict[str, Any]:
-    """Count an answer's tokens. A prompt counts once, however many choices it has."""
-    prompts, answers = results[::n], sum(result.generated_tokens for result in results)
-    tokens = sum(result.prompt_tokens for result in prompts)
+def usage(prompts: Sequence[Progress], answers: int) -> dict[str, Any]:
+    tokens = sum(len(progress.prompt) for progress in prompts)
     return {
         "prompt_tokens": tokens,
         "completion_tokens": answers,
         "total_tokens": tokens + answers,
-        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
+        "prompt_tokens_details": {"cached_tokens": sum(progress.cached_tokens for progress in prompts)},
     }

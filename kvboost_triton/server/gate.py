@@ -41,7 +41,7 @@ class Gate:
                 json_limits.check(read[0]["body"], "the body")
                 await self._app(scope, replaying, noting)
         except ApiError as error:
-            await error.response()(scope, receive, noting)
+            await error.response(scope["path"])(scope, receive, noting)
         finally:
             self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
 
@@ -50,10 +50,12 @@ class Gate:
         if not self._service.tenants:
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = namespace(key.strip().encode("latin-1"))
-        if scheme.lower() != "bearer" or tenant not in self._service.tenants:
-            raise ApiError(401, "give a valid API key, as Authorization: Bearer KEY", code="invalid_api_key")
-        return tenant
+        for given in key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            if (tenant := namespace(given.strip().encode("latin-1"))) in self._service.tenants:
+                return tenant
+        raise ApiError(
+            401, "give a valid API key, as Authorization: Bearer KEY or x-api-key: KEY", code="invalid_api_key"
+        )
 
     async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
         """Read the whole body as one message; none if the client has left."""

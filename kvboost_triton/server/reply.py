@@ -13,11 +13,11 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from kvboost_triton import Generation, GenerationResult, Piece
-from kvboost_triton.results import PromptTooLong
+from kvboost_triton.results import GrammarFailed, Progress
 from kvboost_triton.server import errors, formats
 from kvboost_triton.server.errors import ApiError, Json
-from kvboost_triton.server.formats import TextChoice
-from kvboost_triton.server.schema import Generating
+from kvboost_triton.server.formats import ChatChoice, TextChoice
+from kvboost_triton.server.schema import Chat, Generating, StreamOptions
 from kvboost_triton.server.service import Service
 
 EXACT_HEADER = "x-kvboost-exact"
@@ -52,9 +52,9 @@ class Reply(Response):
             response = await self._watched(self.answer(send), receive)
         except Exception as failure:
             error = errors.from_engine(failure, self._service.engine.alive)
-            response = None if self._streaming else error.response()
+            response = None if self._streaming else error.response(scope["path"])
             if self._streaming:
-                await self._send_event(send, errors.encode(error.body), last=True)
+                await self._send_error(send, error)
         if response:
             await response(scope, receive, send)
 
@@ -81,12 +81,8 @@ class Reply(Response):
     def _submit(self) -> None:
         """Submit every choice. This runs in a thread, since it tokenises, and the request may end meanwhile."""
         for prompt, options in self._submissions:
-            try:
+            with errors.refusing():
                 self._generations.append(generation := self._service.engine.submit(prompt, **options))
-            except PromptTooLong as error:
-                raise ApiError(400, str(error), code="context_length_exceeded") from None
-            except ValueError as error:
-                raise ApiError(400, str(error)) from None
             if self._over.is_set():
                 return generation.cancel()
 
@@ -115,72 +111,21 @@ class Reply(Response):
                 last_pause = time.monotonic()
             number, event = await events.get()
             if isinstance(event, Exception):
-                raise event
+                raise ApiError(400, str(event)) if isinstance(event, GrammarFailed) else event
             if isinstance(event, GenerationResult):
                 if event.finish_reason == "cancelled":
                     raise ApiError(503, "the server is shutting down", code="engine_stopped")
                 unfinished -= 1
+                if not isinstance(self, Warming):
+                    self._service.metrics.finished(event)
             yield number, event
 
-    async def _send_event(self, send: Send, data: bytes, last: bool = False) -> None:
-        await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": not last})
+    async def _send_event(self, send: Send, data: bytes, last: bool = False, name: str = "") -> None:
+        body = (f"event: {name}\n".encode() if name else b"") + b"data: " + data + b"\n\n"
+        await send({"type": "http.response.body", "body": body, "more_body": not last})
 
-
-class Warming(Reply):
-    async def answer(self, send: Send) -> Response:
-        (result,) = [event async for _, event in self._events() if isinstance(event, GenerationResult)]
-        return Json({"status": "warmed", "tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens})
-
-
-class Answering(Reply):
-    def __init__(
-        self,
-        service: Service,
-        body: Generating,
-        prompts: list[Any],
-        options: dict[str, Any],
-        choice: Callable[[int], TextChoice],
-    ) -> None:
-        seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
-        super().__init__(service, [(prompt, {**options, "seed": seed}) for prompt in prompts for seed in seeds])
-        self._request, self._choice, self._results = body, choice, dict[int, GenerationResult]()
-
-    async def answer(self, send: Send) -> Response | None:
-        body, begun, unsent = self._request, set[int](), list[formats.ChoiceJson]()
-        choices = list(map(self._choice, range(min(len(self._submissions), self._service.settings.capacity))))
-        head: dict[str, Any] = {
-            "id": f"{choices[0].PREFIX}-{uuid.uuid4().hex}",
-            "object": choices[0].CHUNK if body.stream else choices[0].WHOLE,
-            "created": int(time.time()),
-            "model": body.model or self._service.settings.name,
-        }
-        counted = bool(body.stream_options and body.stream_options.include_usage)
-        async for number, event in self._events():
-            begun.add(number)
-            head["exact"] = head.get("exact", True) and event.exact
-            if isinstance(event, GenerationResult):
-                self._results[number] = event
-                self._service.metrics.finished(event)
-            for chunk in choices[number].add(event):
-                (unsent.append if body.stream else choices[number].keep)(chunk)
-            if unsent and len(begun) == len(choices):  # the header has to wait for every choice's first token
-                await self._start_stream(send, head["exact"])
-                for chunk in unsent:
-                    await self._send_event(
-                        send, errors.encode({**head, "choices": [chunk]} | ({"usage": None} if counted else {}))
-                    )
-                unsent = []
-        usage = formats.usage([self._results[number] for number in range(len(choices))], body.n)
-        if not body.stream:
-            headers = {EXACT_HEADER: str(head["exact"]).lower()}
-            pieces = _whole_answer({**head, "usage": usage}, choices)
-            if not choices[0].scored:
-                return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
-            return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
-        if counted:
-            await self._send_event(send, errors.encode({**head, "choices": [], "usage": usage}))
-        await self._send_event(send, b"[DONE]", last=True)
-        return None
+    async def _send_error(self, send: Send, error: ApiError) -> None:
+        await self._send_event(send, errors.encode(error.body), last=True)
 
     async def _start_stream(self, send: Send, exact: bool) -> None:
         if not self._streaming:
@@ -193,3 +138,78 @@ class Answering(Reply):
             }
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+
+class Warming(Reply):
+    async def answer(self, send: Send) -> Response:
+        (result,) = [event async for _, event in self._events() if isinstance(event, GenerationResult)]
+        return Json({"status": "warmed", "tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens})
+
+
+class Answering(Reply):
+    """An answer in the form of OpenAI's completions."""
+
+    def __init__(
+        self,
+        service: Service,
+        body: Generating,
+        prompts: list[Any],
+        options: dict[str, Any],
+        choice: Callable[[int, Progress], TextChoice],
+    ) -> None:
+        seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
+        super().__init__(service, [(prompt, {**options, "seed": seed}) for prompt in prompts for seed in seeds])
+        self._request, self._choice, self._choices = body, choice, dict[int, TextChoice]()
+
+    async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[formats.ChoiceJson]:
+        if number not in self._choices:
+            progress, prompt = self._generations[number]._progress, self._submissions[number][0]
+            self._choices[number] = self._choice(number, progress)
+            if getattr(self._request, "echo", False):
+                text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._service.decode, prompt)
+                for chunk in self._choices[number].echo(text, progress):
+                    yield chunk
+                    await asyncio.sleep(0)
+        for chunk in self._choices[number].add(event):
+            yield chunk
+
+    def _usage(self, answered: int) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        return formats.usage([generation._progress for generation in self._generations[:: self._request.n]], answered)
+
+    async def answer(self, send: Send) -> Response | None:
+        body, choices, unsent, answered = self._request, self._choices, list[formats.ChoiceJson](), 0
+        kind, counting = ChatChoice if isinstance(body, Chat) else TextChoice, body.stream_options or StreamOptions()
+        head: dict[str, Any] = {
+            "id": f"{kind.PREFIX}-{uuid.uuid4().hex}",
+            "object": kind.CHUNK if body.stream else kind.WHOLE,
+            "created": int(time.time()),
+            "model": body.model or self._service.settings.name,
+        }
+        async for number, event in self._events():
+            head["exact"] = head.get("exact", True) and event.exact
+            answered += 1 if isinstance(event, Piece) and event.token is not None else 0
+            async for chunk in self._chunks(number, event):
+                (unsent.append if body.stream else choices[number].keep)(chunk)
+            if unsent and len(choices) == len(
+                self._submissions
+            ):  # the header has to wait for every choice's first token
+                await self._start_stream(send, head["exact"])
+                so_far = {"usage": self._usage(answered) if counting.continuous_usage_stats else None}
+                for chunk in unsent:
+                    await self._send_event(
+                        send, errors.encode({**head, "choices": [chunk]} | (so_far if counting.include_usage else {}))
+                    )
+                unsent = []
+        if not body.stream:
+            headers = {EXACT_HEADER: str(head["exact"]).lower()}
+            pieces = _whole_answer(
+                {**head, "usage": self._usage(answered)}, [choices[number] for number in sorted(choices)]
+            )
+            if not choices[0].scored:
+                return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
+            return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
+        if counting.include_usage:
+            await self._send_event(send, errors.encode({**head, "choices": [], "usage": self._usage(answered)}))
+        await self._send_event(send, b"[DONE]", last=True)
+        return None

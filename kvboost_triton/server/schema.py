@@ -12,8 +12,9 @@ from kvboost_triton.server.errors import ApiError, unsupported
 
 MAX_CHOICES = 128
 MAX_ITEMS = 5000
-MAX_SALT = 4096
+MAX_SALT = MAX_BIASES = 4096
 UNLIMITED = 1 << 30
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Depth = Annotated[int, Field(ge=0, le=20)]
@@ -46,7 +47,7 @@ class Body(BaseModel):
         for name in kept.keys() & cls.neutral.keys():
             if kept.pop(name) not in cls.neutral[name]:
                 raise unsupported(name)
-        known = cls.model_fields
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         for name in [name for name in kept if name not in known][1:]:  # one is enough to name, and each error is dear
             del kept[name]
         return kept
@@ -65,7 +66,7 @@ class Called(Body):
 
 
 class ToolCall(Body):
-    harmless = ("index",)
+    harmless = "index", "provider_specific_fields"
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
@@ -81,16 +82,19 @@ class ToolCall(Body):
 
 class Message(Body):
     neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
-    harmless = "refusal", "annotations", "parsed"
+    harmless = "refusal", "annotations", "parsed", "provider_specific_fields", "cache_control", "thinking_blocks"
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, include={"name", "tool_call_id", "reasoning_content"})
+        message = self.model_dump(exclude_none=True, include={"name", "tool_call_id"})
+        if (thought := self.reasoning if self.reasoning_content is None else self.reasoning_content) is not None:
+            message["reasoning_content"] = thought
         parts = [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
         message.update(role="system" if self.role == "developer" else self.role, content="\n".join(parts))
         return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
@@ -104,20 +108,49 @@ def for_template(messages: list[Message]) -> list[dict[str, Any]]:
 
 
 class Function(Body):
-    neutral: ClassVar[dict[str, list[Any]]] = {"strict": [False]}
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Tool(Body):
     type: Literal["function"]
     function: Function
 
+    def for_template(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+
+
+class Named(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: Named
+
+
+class Schema(Body):
+    harmless = "name", "description", "strict"
+    value: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ApiError(400, "response_format needs its json_schema", "response_format")
+        return None if self.type == "text" else self.json_schema.value if self.json_schema else {"type": "object"}
+
 
 class StreamOptions(Body):
     harmless = ("include_obfuscation",)
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Addressed(Body):
@@ -130,7 +163,7 @@ class Addressed(Body):
     @classmethod
     def _refuse_a_flood(cls, given: Any) -> Any:
         """Refuse too many items, before each of them is checked."""
-        if isinstance(given, dict) and isinstance(messages := given.get("messages"), list):
+        if isinstance(given, dict) and isinstance(messages := given.get("messages") or given.get("input"), list):
             inner = (
                 value for message in messages[:MAX_ITEMS] if isinstance(message, dict) for value in message.values()
             )
@@ -153,25 +186,36 @@ class Generating(Addressed):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    logit_bias: (
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = Field(None, max_length=MAX_BIASES)
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = Field(None, max_length=256, fail_fast=True)
+    min_tokens: int = Field(0, ge=0, le=UNLIMITED)
+    ignore_eos: bool = False
     exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
 
     def options(self) -> dict[str, Any]:
         """The options for the engine's submit()."""
-        shared = {"temperature", "top_p", "min_p", "seed", "stop"}
+        shared = {"temperature", "top_p", "min_p", "seed", "stop", "logit_bias", "stop_token_ids", "ignore_eos"}
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         top_k = None if self.top_k is None else max(self.top_k, 0)
         shared |= {"exact_only"} if self.exact_only else set()  # a client cannot undo --exact-only
-        return {**self.model_dump(include=shared | penalties), "top_k": top_k, "do_sample": True}
+        return {
+            **self.model_dump(include=shared | penalties),
+            "top_k": top_k,
+            "do_sample": True,
+            "min_new_tokens": self.min_tokens,
+            "json_schema": self.response_format and self.response_format.wanted,
+        }
 
 
 class Chat(Generating):
     neutral: ClassVar[dict[str, list[Any]]] = {
-        "logit_bias": [{}],
-        "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "functions": [[]],
         "function_call": ["none"],
-        **{name: [] for name in ("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options")},
+        **{name: [] for name in ("audio", "prediction", "verbosity", "web_search_options")},
     }
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
@@ -179,36 +223,65 @@ class Chat(Generating):
     logprobs: bool = False
     top_logprobs: Depth | None = None
     tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
-    tool_choice: str | dict[str, Any] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.tool_choice not in ("auto", "none"):
-            raise unsupported("tool_choice", 'it can be "auto" or "none"')
-        offered = self.tools if self.tool_choice == "auto" else None
+        if self.add_generation_prompt == self.continue_final_message:
+            raise unsupported("add_generation_prompt", "it has to be the opposite of continue_final_message")
+        offered, effort = None if self.tool_choice == "none" else self.tools, self.reasoning_effort
+        asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return super().options() | {
             "max_new_tokens": min(self.max_completion_tokens or self.max_tokens or UNLIMITED, UNLIMITED),
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "tools": [tool.model_dump(exclude_none=True) for tool in offered] if offered else None,
+            "tools": [tool.for_template() for tool in offered] if offered else None,
+            "chat_template_kwargs": asked | (self.chat_template_kwargs or {}),
+            "continue_final_message": self.continue_final_message,
         }
 
 
 class Completion(Generating):
-    neutral: ClassVar[dict[str, list[Any]]] = {"logit_bias": [{}], "echo": [False], "suffix": [""], "best_of": [1]}
+    neutral: ClassVar[dict[str, list[Any]]] = {"suffix": [""], "best_of": [1]}
     prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
     max_tokens: int = Field(16, ge=0)
     logprobs: Depth | None = None
+    echo: bool = False
 
     def prompts(self) -> list[Any]:
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else list(self.prompt)
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"max_new_tokens": min(self.max_tokens, UNLIMITED), "logprobs": self.logprobs}
+        return super().options() | {
+            "max_new_tokens": min(self.max_tokens, UNLIMITED),
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+        }
 
 
 class Warm(Addressed):
     text: str | None = None
     messages: list[Message] | None = Field(None, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Tokenize(Addressed):
+    """As vLLM has it."""
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class Detokenize(Addressed):
+    tokens: list[Annotated[int, Field(ge=0, lt=1 << 31)]] = Field(fail_fast=True)

@@ -12,8 +12,8 @@ from typing import Any
 
 from kvboost_triton import KVBoost
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.formats import Spelling
 from kvboost_triton.server.metrics import Metrics
+from kvboost_triton.server.spelling import Spelling
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Settings:
     timeout: float
     max_body_bytes: int
     adapters: Sequence[str] = ()  # each is served as a model
+    separates_thinking: bool = False  # on /v1/chat/completions, whatever a request says
+    literal_messages: bool = True
+    origins: Sequence[str] = ()  # that browsers may call from
 
 
 def namespace(key: bytes) -> str:
@@ -59,6 +62,12 @@ class Service:
         if self.in_flight + count > self.settings.capacity:
             raise ApiError(503, "the queue is full: try again shortly", code="queue_full")
         self.in_flight += count
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Decode a prompt, with its special tokens. A fast tokenizer lets go of Python's lock only for a batch."""
+        if backend := getattr(self.engine.tokenizer, "backend_tokenizer", None):
+            return backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return self.engine.tokenizer.decode(tokens)
 
     def stats(self) -> dict[str, float]:
         """Gather the statistics. This waits for the engine's current step, so call it off the event loop."""

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from transformers.utils.chat_parsing.content_parsers import parse_content
+
 Call = dict[str, Any]
+Tools = Mapping[str, Mapping[str, Any]]  # the schemas of their arguments, by name
 
 
-def _call(value: Any, names: Collection[str]) -> Call | None:
-    if not isinstance(value, dict) or value.keys() - {"name", "type", "arguments", "parameters"}:
+def as_call(value: Any, names: Collection[str]) -> Call | None:
+    if not isinstance(value, dict) or value.keys() - {"name", "type", "id", "arguments", "parameters"}:
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
     try:
@@ -24,18 +29,39 @@ def _call(value: Any, names: Collection[str]) -> Call | None:
 
 
 def _calls(text: str, names: Collection[str]) -> list[Call]:
-    """Objects one after another, or with semicolons between. Empty unless all of the text is calls."""
+    """Objects one after another, or with commas or semicolons between. Empty unless all of the text is calls."""
     calls, decoder = [], json.JSONDecoder(strict=False)
-    while text := text.lstrip("; \t\r\n"):
+    while text := text.lstrip(";, \t\r\n"):
         try:
             value, end = decoder.raw_decode(text)
         except (ValueError, RecursionError):
             return []
-        if (call := _call(value, names)) is None:
+        if (call := as_call(value, names)) is None:
             return []
         calls.append(call)
         text = text[end:]
     return calls
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """A parameter that is written bare: text where its schema allows that, and else JSON or Python's spelling of it."""
+    options = (
+        [schema, *schema.get("anyOf", ())]
+        if isinstance(schema, dict) and isinstance(schema.get("anyOf", []), list)
+        else []
+    )
+    kinds = json.dumps([option.get("type") for option in options if isinstance(option, dict)])
+    if '"string"' in kinds and not ('"null"' in kinds and text in ("null", "None")):
+        return text
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+    return text
+
+
+def _bare_call(name: str, pairs: Iterable[tuple[str, str]], tools: Tools) -> list[Call]:
+    known = (tools.get(name) or {}).get("properties")
+    arguments = {key: _typed(text, known.get(key) if isinstance(known, dict) else None) for key, text in pairs}
+    return [call] if (call := as_call({"name": name, "arguments": arguments}, tools)) else []
 
 
 class Parser:
@@ -44,8 +70,8 @@ class Parser:
     MARKS: tuple[str, ...] = ()
     PARALLEL = True
 
-    def __init__(self, names: Collection[str] = ()) -> None:
-        self._names, self._held = names, ""
+    def __init__(self, tools: Tools | None = None) -> None:
+        self._names, self._held = tools or {}, ""
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
         yield text
@@ -54,7 +80,8 @@ class Parser:
 class Hermes(Parser):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>, as Hermes and Qwen write it."""
 
-    MARKS = OPEN, CLOSE = "<tool_call>", "</tool_call>"
+    OPEN, CLOSE = "<tool_call>", "</tool_call>"
+    MARKS: tuple[str, ...] = OPEN, CLOSE
     _after_a_call, _said = False, ""
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
@@ -79,10 +106,17 @@ class Hermes(Parser):
         """The calls that `rest` begins with, and where they end. A model may stop without the closing mark."""
         at = -1
         while (at := rest.find(self.CLOSE, at + 1)) >= 0:
-            if calls := _calls(rest[:at], self._names):
+            if calls := self._parse(rest[:at]):
                 return calls, at + len(self.CLOSE)
-        calls = _calls(rest, self._names) if last else []
+        calls = self._parse(rest) if last else []
         return calls, len(rest) if calls else 0
+
+    def _parse(self, body: str) -> list[Call]:
+        """Every style takes JSON too, which is what a strict tool's grammar makes the model write."""
+        return _calls(body, self._names) or self._own_form(body.strip())
+
+    def _own_form(self, body: str) -> list[Call]:
+        return []
 
     def _text(self, text: str) -> str:
         """Pass text on. White space after a call is kept only between two texts."""
@@ -90,6 +124,63 @@ class Hermes(Parser):
         self._after_a_call &= not text
         self._said += text
         return text
+
+
+class Xml(Hermes):
+    """<function=name><parameter=key>value</parameter></function> in those tags: Qwen3-Coder, Qwen3.5 and Nemotron 3."""
+
+    def _own_form(self, body: str) -> list[Call]:
+        if not (found := re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.S)):
+            return []
+        *pairs, rest = re.split(r"</parameter>(?=\s*(?:<parameter=|$))", found[2])
+        parts = [re.fullmatch(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?", pair, re.S) for pair in pairs]
+        return (
+            []
+            if rest.strip() or not all(parts)
+            else _bare_call(found[1], [(one[1], one[2]) for one in parts if one], self._names)
+        )
+
+
+class Glm(Hermes):
+    """name<arg_key>key</arg_key><arg_value>value</arg_value> in those tags."""
+
+    MARKS = (*Hermes.MARKS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    _PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|$))", re.S)
+
+    def _own_form(self, body: str) -> list[Call]:
+        return _bare_call(self._PAIR.sub("", body).strip(), self._PAIR.findall(body), self._names)
+
+
+class Gemma(Hermes):
+    """Gemma 4's <|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>."""
+
+    OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+    MARKS = OPEN, CLOSE, QUOTE
+
+    def _own_form(self, body: str) -> list[Call]:
+        name, brace, rest = body.removeprefix("call:").partition("{")
+        try:
+            value = parse_content(brace + rest, "json", {"unquoted_keys": True, "string_delims": [[self.QUOTE] * 2]})
+        except (ValueError, RecursionError):
+            return []
+        return [call] if (call := as_call({"name": name, "arguments": value}, self._names)) else []
+
+
+class Mistral(Hermes):
+    """[TOOL_CALLS]name[ARGS]{...} for each call or, in older models, [TOOL_CALLS] and a list of them."""
+
+    OPEN, CLOSE = "[TOOL_CALLS]", "\0"  # nothing closes one
+    MARKS = OPEN, "[ARGS]", "[CALL_ID]"
+
+    def _own_form(self, body: str) -> list[Call]:
+        calls = []
+        for part in body.split(self.OPEN):
+            name, mark, arguments = part.partition("[ARGS]")
+            named = mark and as_call(
+                {"name": name.partition("[CALL_ID]")[0].strip(), "arguments": arguments}, self._names
+            )
+            calls.append([named] if named else _calls(part.strip().removeprefix("[").removesuffix("]"), self._names))
+        return [call for some in calls for call in some] if all(calls) else []
 
 
 class Llama3(Parser):
@@ -110,9 +201,15 @@ class Llama3(Parser):
             yield "" if calls else held
 
 
-def style_of(template: Any) -> type[Parser] | None:
+class Bare(Llama3):
+    """Parses an answer that a grammar has made calls alone, in any model."""
+
+    PARALLEL = True
+
+
+def style_of(template: str) -> type[Parser] | None:
     """Pick the parser for the calls that a chat template tells the model to write."""
-    text = (template.get("tool_use") or template.get("default", "")) if isinstance(template, dict) else template or ""
-    if Hermes.OPEN in text and "<function=" not in text and "<arg_key>" not in text:
-        return Hermes
-    return Llama3 if "<|start_header_id|>" in text and "ipython" in text else None
+    signs = {"<function=": Xml, "<arg_key>": Glm, Gemma.OPEN: Gemma, Mistral.OPEN: Mistral, Hermes.OPEN: Hermes}
+    if "<|start_header_id|>" in template and "ipython" in template and Hermes.OPEN not in template:
+        return Llama3
+    return next((style for sign, style in signs.items() if sign in template), None)

@@ -39,7 +39,7 @@ class Detokenizer:
 
     def __init__(self, decoder: Decoder, stop: tuple[str, ...], continues: bool = False) -> None:
         """If the answer `continues` a text, it keeps the leading space that SentencePiece drops at a text's start."""
-        self.stopped = False
+        self.stopped: str | None = None  # by which string
         self._decoder, self._stop = decoder, stop
         # A token's text can depend on the token before it, so the window starts with some already given out.
         self._window = decoder.word[:] if continues else []
@@ -77,9 +77,9 @@ class Detokenizer:
         if not self._stop:
             return fresh
         text, shown = self._held + fresh, self._shown + (list(fresh) if visible else [""] * len(fresh))
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, self._shown = True, "", []
-            return "".join(shown[: min(found)])
+        if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held, self._shown = min(found)[1], "", []
+            return "".join(shown[: min(found)[0]])
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
         cut = next(doubtful, len(text))
         self._held, self._shown = text[cut:], shown[cut:]

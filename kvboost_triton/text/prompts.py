@@ -12,16 +12,18 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jinja2
 import numpy as np
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
+from kvboost_triton.text import thinking
 from kvboost_triton.text.segments import Segments
+from kvboost_triton.text.template import BREAK, Conversation, Template, question
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
+MOST_COUNTED = 1 << 20
 _DEFAULTS = RequestOptions()
 
 
@@ -33,12 +35,10 @@ class Landmarks(NamedTuple):
     drops_header: bool = False  # the next turn's prompt will not have it, and so cannot go on from the answer
 
 
-def _question(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
-
-
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+class Encoded(NamedTuple):
+    tokens: Tokens
+    ending: str | None = None  # what a chat's prompt has of the assistant's turn
+    landmarks: Landmarks | None = None
 
 
 def split_batch(batch: Any) -> list[list[int]]:
@@ -61,19 +61,6 @@ def split_batch(batch: Any) -> list[list[int]]:
     return [list(itertools.compress(row, mask)) for row, mask in zip(ids, masks, strict=True)]
 
 
-def _with_plain_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
-    """Join a message's text parts by line breaks, since most templates take only a string."""
-    if not isinstance(parts := message.get("content"), list | tuple):
-        return message
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f"the 'content' of chat message {index} has a part of type {kind!r}, and only text is taken"
-            )
-    return {**message, "content": "\n".join(part["text"] for part in parts)}
-
-
 class PromptEncoder:
     def __init__(
         self,
@@ -82,14 +69,16 @@ class PromptEncoder:
         limit: int,
         limit_name: str,
         placeholders: Mapping[int, str] | None = None,
+        finds_landmarks: bool = False,
     ) -> None:
+        self._finds_landmarks, self._thinks = finds_landmarks, thinking.marks_of(tokenizer) is not None
         self._placeholders = placeholders or {}  # the ids that stand for an image or a sound, and which
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
-        self.segments = Segments(copy.deepcopy(tokenizer))
+        self.segments, self.template = Segments(copy.deepcopy(tokenizer)), Template(tokenizer)
         self._limit, self._limit_name = limit, limit_name
 
-    def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Tokens:
+    def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Encoded:
         """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
         if isinstance(prompt, Mapping) or getattr(prompt, "ndim", None) == 2:
             if len(rows := split_batch(prompt)) != 1:
@@ -101,82 +90,68 @@ class PromptEncoder:
             raise ValueError(f"{_KINDS}, not {type(prompt).__name__}")
         if not prompt:
             raise ValueError("the prompt is empty")
-        if options.tools and not isinstance(prompt[0], Mapping):
-            raise ValueError("tools go through the chat template, so the prompt must be a list of chat messages")
+        if isinstance(prompt[0], Mapping):
+            return self._encode_chat(prompt, options, reply)
+        for name in "tools", "chat_template_kwargs", "continue_final_message":
+            if getattr(options, name):
+                raise ValueError(f"{name} is for the chat template, so the prompt must be a list of chat messages")
         ids: Sequence[Any] = prompt
         if isinstance(prompt, str):
             # Text that has been through a chat template already carries its BOS.
             bos = self._tokenizer.bos_token
-            ids = self._tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
-        elif isinstance(prompt[0], Mapping):
-            tools = list(options.tools) or None
-            text = self._render(prompt, tools, True) if reply else self._render_history(prompt, tools)
-            ids = self._tokenize(text, options, special=False)
-        if not ids:
-            raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
-        if len(ids) > self._limit:
-            raise self._too_long(str(len(ids)))
+            ids = self.tokenize(prompt, options, special=not (bos and prompt.startswith(bos)))
         tokens = self._checked(ids)
-        for token, kind in () if is_chat(prompt) else self._placeholders.items():  # a message's text is text
+        for token, kind in self._placeholders.items():
             if token in np.frombuffer(tokens, np.int32):
                 raise ValueError(
                     f"the prompt holds the placeholder for {kind}, token {token}, and the engine takes only text"
                 )
-        return tokens
+        return Encoded(tokens)
 
-    def landmarks(self, messages: Sequence[Any], tokens: Tokens, options: RequestOptions, reply: bool) -> Landmarks:
-        """Find them by rendering the chat with another question, and without the answer's header."""
-        tools = list(options.tools) or None
-        text = self._render(messages, tools, True) if reply else self._render_history(messages, tools)
+    def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
+        chat, continues = self.template.chat(messages, options), options.continue_final_message
+        text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
+        tokens, ending = self._checked(self.tokenize(text, options, special=False)), ""
+        if reply and self._thinks:
+            with contextlib.suppress(ValueError):  # the template may refuse the shorter chat
+                before = chat.render(False, chat.messages[:-1] if continues else None)
+                ending = text[len(os.path.commonprefix([text, before])) :]  # noqa: RUF071
+        return Encoded(
+            tokens, ending, self._landmarks(chat, text, tokens, options, reply) if self._finds_landmarks else None
+        )
+
+    def _landmarks(
+        self, chat: Conversation, text: str, tokens: Tokens, options: RequestOptions, reply: bool
+    ) -> Landmarks:
+        """Find them by rendering the chat with another question, without the answer's header, and with a next turn."""
 
         def parting(other: Sequence[Any]) -> int | None:
             with contextlib.suppress(ValueError):  # the template may refuse it
-                shared = os.path.commonprefix([text, self._render(other, tools, False)])  # noqa: RUF071
-                ids = self._tokenize(shared, options, special=False)
+                shared = os.path.commonprefix([text, chat.render(False, other)])  # noqa: RUF071
+                ids = self.tokenize(shared, options, special=False)
                 differing = np.flatnonzero(np.array(ids[: len(tokens)]) != np.array(tokens[: len(ids)]))
                 return int(min(len(ids), len(tokens) - 1, *differing[:1]))
             return None
 
-        system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-        drops_header = False
-        if reply and not tools:  # a tool's result may follow instead, before which templates keep the thinking
+        system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
+        has_header, drops_header = reply and not options.continue_final_message, False
+        if (
+            has_header and not options.tools
+        ):  # a tool's result may follow instead, before which templates keep the thinking
             with contextlib.suppress(ValueError):
-                turn = [{"role": "assistant", "content": "An answer."}, _question("?")]
-                drops_header = not self._render([*messages, *turn], None, False).startswith(text)
-        return Landmarks(parting([*system, _question("\ue000")]), parting(messages) if reply else None, drops_header)
+                turn = [{"role": "assistant", "content": "An answer."}, question("?")]
+                drops_header = not chat.render(False, [*chat.messages, *turn]).startswith(text)
+        return Landmarks(
+            parting([*system, question("\ue000")]), parting(chat.messages) if has_header else None, drops_header
+        )
 
-    def _render_history(self, messages: Sequence[Any], tools: list[Any] | None) -> str:
-        """Messages as they will stand before a question. Some templates refuse them alone, or end them otherwise."""
-        try:
-            followed = [self._render([*messages, _question(text)], tools, False) for text in "ab"]
-        except ValueError:
-            return self._render(messages, tools, False)
-        with contextlib.suppress(ValueError):
-            if followed[0].startswith(alone := self._render(messages, tools, False)):
-                return alone
-        return os.path.commonprefix(followed)  # noqa: RUF071
+    def unlimited(self) -> PromptEncoder:
+        """The same, for counting tokens."""
+        other = copy.copy(self)
+        other._limit, other._limit_name = MOST_COUNTED, f"the {MOST_COUNTED} that are counted"
+        return other
 
-    def _render(self, messages: Sequence[Any], tools: list[Any] | None, reply: bool) -> str:
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
-            if message.get("images") or message.get("audio"):
-                raise ValueError(f"chat message {index} holds an image or a sound, and only text is taken")
-            if not isinstance(message.get("content"), str | list | tuple) and not message.get("tool_calls"):
-                raise ValueError(f"the 'content' of chat message {index} must be a string or a list of text parts")
-        messages = [_with_plain_content(message, index) for index, message in enumerate(messages)]
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise ValueError("this tokenizer has no chat template: give the prompt as a string")
-        if tools and "tools" not in self._tokenizer.get_chat_template(tools=tools):
-            raise ValueError("the model's chat template takes no tools")
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tools, tokenize=False, add_generation_prompt=reply
-            )
-        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
-
-    def _tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
+    def tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
         # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
         length = 8 * self._limit + 4096
         while True:
@@ -185,7 +160,10 @@ class PromptEncoder:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-            ids = self.segments.encode(piece, special, options.cache_salt, options.mode != GenerationMode.BASELINE)
+            if options.literal_messages and not special and BREAK in piece:
+                ids = self.template.encode_broken(piece)
+            else:
+                ids = self.segments.encode(piece, special, options.cache_salt, options.mode != GenerationMode.BASELINE)
             if length >= len(text):
                 return ids
             if len(ids) > self._limit + 256:
@@ -193,6 +171,10 @@ class PromptEncoder:
             length *= 2
 
     def _checked(self, ids: Sequence[Any]) -> Tokens:
+        if not ids:
+            raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
+        if len(ids) > self._limit:
+            raise self._too_long(str(len(ids)))
         with contextlib.suppress(struct.error, TypeError):
             # Three times as fast as array("i", ids). It lets a bool through, which can only be a 0 or a 1.
             tokens = ids if isinstance(ids, array) else array("i", struct.pack(f"{len(ids)}i", *ids))

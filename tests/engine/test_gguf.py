@@ -9,9 +9,10 @@ import transformers
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from kvboost_triton.loading import memory_plan
+from kvboost_triton.loading import memory_plan, pretrained
 from kvboost_triton.loading.gguf_blocks import PACKED
 from kvboost_triton.loading.stored import Stored
+from kvboost_triton.options import EngineOptions
 from tests import families, samples, tiny
 from tests.reciter import reciter
 
@@ -250,3 +251,11 @@ def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
         result, plain = (engine.generate(samples.TEXT[:13], 1, mode) for mode in ("prefix_cache", "baseline"))
     assert result.cached_tokens == 12
     np.testing.assert_allclose(result.first_token_logits, plain.first_token_logits, atol=2e-4)
+
+
+@pytest.mark.parametrize(("layers", "scalar"), [(62, 64), (2, 256)])
+def test_a_27b_gemma_scales_its_attention_by_its_width(layers, scalar, tmp_path, monkeypatch):
+    monkeypatch.setitem(_SIZES, "block_count", layers)
+    monkeypatch.setitem(LAYERS, "gemma3", LAYERS["gemma3"][:1] * layers)
+    model = pretrained.outline(str(write_mixed(tmp_path / "tiny.gguf", "gemma3")), EngineOptions())
+    assert model.model.layers[0].self_attn.scaling == scalar**-0.5

@@ -64,7 +64,6 @@ def test_options_that_cannot_be_met(options, cause, make_engine):
 @pytest.mark.parametrize(
     ("kind", "name", "hint"),
     [
-        (RequestOptions, "min_new_tokens", None),
         (RequestOptions, "max_new_token", "max_new_tokens"),
         (RequestOptions, "inexact_only", None),
         (RequestOptions, "do_not_sample", None),

@@ -57,6 +57,16 @@ def test_every_family(number, kind, tmp_path):
     assert_loads_as(tmp_path, quantisers.save(model_of(kind), tmp_path, form), FORMATS[form][1])
 
 
+def test_an_expert_whose_inputs_are_in_order_among_others_that_are_not(tmp_path):
+    odd = quantisers.save(tiny.model("qwen3_moe"), tmp_path / "plain", "GPTQ").model.layers[0].mlp.experts
+    theirs = quantisers.save(tiny.model("qwen3_moe"), tmp_path / "ordered", "GPTQ, desc_act")
+    plain, ordered = (load_file(tmp_path / name / "model.safetensors") for name in ("plain", "ordered"))
+    ordered |= {key: tensor for key, tensor in plain.items() if "layers.0.mlp.experts.0." in key}
+    for name in "gate_up_proj", "down_proj":
+        getattr(theirs.model.layers[0].mlp.experts, name).data[0] = getattr(odd, name)[0]
+    assert_loads_as(quantisers.write(tmp_path / "ordered", ordered, None), theirs, "int4")
+
+
 def test_a_family_that_gets_a_trial_at_load(tmp_path):
     model = sweep.enliven(
         tiny.model("qwen2_moe", num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=32)

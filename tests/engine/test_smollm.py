@@ -1,11 +1,17 @@
 """A real model in a real chat."""
 
 import itertools
+import shutil
+import subprocess
 
 import pytest
+import torch
+import transformers
 
+from bench.llama_cpp import write_gguf
+from kvboost_triton import KVBoost
 from kvboost_triton.cli.scenarios import NOTES
-from tests import tiny
+from tests import families, tiny
 from tests.engine.test_graphs import assert_main_job
 
 
@@ -50,3 +56,22 @@ def test_a_stop_string_that_spans_tokens(stop, smol, make_engine):
     assert "".join(generation) == " four, f"
     result = generation.result()
     assert (result.output_text, result.finish_reason, result.generated_tokens) == (" four, f", "stop", 5)
+
+
+@pytest.mark.parametrize("form", ["Q4_K_M", "FP8"])
+@torch.no_grad()
+def test_quantised_it_answers_as_transformers_reads_the_same_file(form, smol, request, tmp_path):
+    (model, tokenizer), program = smol, shutil.which("llama-quantize")
+    if not request.config.getoption("slow") or (form != "FP8" and not program):
+        pytest.skip("needs --slow and, for GGUF, llama-quantize")
+    if form == "FP8":
+        quantisers = pytest.importorskip("tests.quantisers")
+        theirs, path = quantisers.save(model, tmp_path, "FP8 by channel"), tmp_path
+    else:
+        write_gguf(tmp_path / "plain.gguf", model, tokenizer)
+        subprocess.run([program, tmp_path / "plain.gguf", path := tmp_path / "small.gguf", form], check=True)
+        unpacked = {"quantization_config": transformers.GgufConfig(dequantize=True), "dtype": torch.float32}
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, **unpacked)
+    with KVBoost.from_pretrained(path, dtype="float32", num_blocks=16) as engine:
+        prompt = tokenizer.encode("Three rivers in Europe are")
+        families.assert_as_hf(engine.generate(prompt, 3), theirs, prompt)

@@ -66,11 +66,11 @@ def test_bos_is_never_doubled(template_has_bos):
     encoder, messages = PromptEncoder(tokenizer, 260, 100, ""), [{"role": "user", "content": "hi"}]
     rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert (
-        encoder.encode(messages).tolist()
+        encoder.encode(messages).tokens.tolist()
         == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert encoder.encode(messages).count(256) == template_has_bos
-    assert encoder.encode(rendered).count(256) == encoder.encode("plain").count(256) == 1
+    assert encoder.encode(messages).tokens.count(256) == template_has_bos
+    assert encoder.encode(rendered).tokens.count(256) == encoder.encode("plain").tokens.count(256) == 1
 
 
 def test_a_warmed_system_message_is_a_prefix_of_the_chat(engine):
@@ -118,7 +118,11 @@ def test_a_huge_text_is_refused_from_its_beginning():
     read = []
 
     class Counting:
-        bos_token = None
+        bos_token = chat_template = None
+        added_tokens_decoder, apply_chat_template = (
+            tiny.TOKENIZER.added_tokens_decoder,
+            tiny.TOKENIZER.apply_chat_template,
+        )
 
         def __call__(self, text, **options):
             read.append(len(text))

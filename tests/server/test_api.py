@@ -122,9 +122,9 @@ def test_warming_salts_and_the_exact_header(client, server):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"verbosity": "low"}, "verbosity"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"min_tokens": 3}, "min_tokens"),
@@ -154,7 +154,7 @@ def test_other_errors_have_the_same_shape(client, server):
     for path, body, expected in [
         ("/v1/completions", b"{", 400),
         ("/v1/completions", b"[" * 100_000, 400),
-        ("/v1/completions", {"prompt": "a", "echo": True}, 400),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400),
         ("/v1/completions", {"prompt": [999]}, 400),
         ("/v1/warm", {}, 400),
         ("/v1/embeddings", {}, 404),
@@ -183,25 +183,32 @@ def test_models_health_and_metrics(client, server):
     assert "open to the network" not in server.log.read_text()
 
 
+LIMITS = dict.fromkeys(["/v1/chat/completions", "/v1/completions", "/v1/messages"], "max_tokens")
+LIMITS["/v1/responses"] = "max_output_tokens"
+
+
 def test_no_request_that_the_schema_suggests_gets_a_500(server):
     schemathesis = pytest.importorskip("schemathesis")
     from hypothesis import given, settings
     from hypothesis import strategies as st
 
     schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
-    posts = [schema[path]["POST"] for path in ("/v1/chat/completions", "/v1/completions", "/v1/warm")]
+    paths = [path for path, methods in schema.raw_schema["paths"].items() if "post" in methods]
+    assert len(paths) == 8
+    posts = [schema[path]["POST"] for path in paths]
     operations = [*posts, schema["/v1/models/{name}"]["GET"]]
 
-    @settings(max_examples=250)
+    @settings(max_examples=400)
     @given(
         st.one_of([operation.as_strategy(mode) for operation in operations for mode in schemathesis.GenerationMode]),
         st.booleans(),
     )
     def check(case, plausible):
-        if isinstance(case.body, dict) and case.path != "/v1/warm":
-            case.body.update({"max_tokens": 3, "max_completion_tokens": None})
+        if isinstance(case.body, dict):
+            if limit := LIMITS.get(case.path):
+                case.body.update({limit: 3, "max_completion_tokens": None})
             if plausible:
-                case.body.update(model=None, n=1, tools=None, tool_choice=None, top_logprobs=None)
+                case.body.update(dict.fromkeys(["model", "n", "top_logprobs", "logit_bias", "stop_token_ids"]))
         response = case.call()
         statuses.add(response.status_code)
         assert response.status_code < 500, response.text

@@ -36,7 +36,7 @@ main(["serve", *sys.argv[1:]])
 
 
 def parsed(style, pieces):
-    parser = style(["weather"])
+    parser = style({"weather": {}})
     parts = [part for piece in pieces for part in parser.feed(piece, False)] + list(parser.feed("", True))
     calls = [json.loads(part["function"]["arguments"]) for part in parts if isinstance(part, dict)]
     return "".join(part for part in parts if isinstance(part, str)), calls

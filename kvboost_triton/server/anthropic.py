@@ -1,0 +1,214 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+from starlette.types import Send
+
+from kvboost_triton import GenerationResult
+from kvboost_triton.server import errors, schema
+from kvboost_triton.server.blocks import Block, BlockReply, Event
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.schema import Body
+
+
+class TextBlock(schema.TextPart):
+    harmless = "cache_control", "citations", "parsed_output"
+
+
+class ThinkingBlock(Body):
+    harmless = "cache_control", "signature", "data"
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Body):
+    harmless = "cache_control", "caller"
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResult(Body):
+    harmless = "cache_control", "is_error"
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
+
+
+def _text(content: str | list[TextBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+class Said(Body):
+    role: Literal["user", "assistant", "system"]
+    content: (
+        str
+        | Annotated[
+            list[Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]],
+            Field(fail_fast=True),
+        ]
+    )
+
+    def as_chat(self) -> Iterator[dict[str, Any]]:
+        blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        results = [block for block in blocks if isinstance(block, ToolResult)]
+        yield from ({"role": "tool", "tool_call_id": one.tool_use_id, "content": _text(one.content)} for one in results)
+        calls = [
+            {"id": block.id, "function": {"name": block.name, "arguments": json.dumps(block.input)}}
+            for block in blocks
+            if isinstance(block, ToolUse)
+        ]
+        thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        if len(results) < len(blocks) or not blocks:
+            text = _text([block for block in blocks if isinstance(block, TextBlock)])
+            yield {
+                "role": self.role,
+                "content": text,
+                "tool_calls": calls or None,
+                "reasoning_content": thought or None,
+            }
+
+
+class Offered(Body):
+    harmless = "cache_control", "defer_loading", "eager_input_streaming"
+    type: Literal["custom"] = "custom"
+    name: str = Field(min_length=1)
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Body):
+    harmless = "budget_tokens", "display"
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(schema.Schema):
+    type: Literal["json_schema"]
+
+
+class OutputConfig(Body):
+    effort: schema.Effort | None = None
+    format: OutputFormat | None = None
+
+
+class Counted(schema.Addressed):
+    harmless = "metadata", "service_tier", "cache_control", "context_management", "inference_geo"
+    neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
+    messages: list[Said] = Field(min_length=1, fail_fast=True)
+    system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
+    tools: list[Offered] | None = Field(None, max_length=128, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+
+    def as_chat(self) -> dict[str, Any]:
+        """The body of the same request to /v1/chat/completions."""
+        system = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        messages, choice, output = (
+            [*system, *(one for said in self.messages for one in said.as_chat())],
+            self.tool_choice,
+            self.output_config,
+        )
+        named = {"type": "function", "function": {"name": choice.name}}
+        functions = (
+            {**tool.model_dump(exclude={"type", "input_schema"}), "parameters": tool.input_schema}
+            for tool in self.tools or ()
+        )
+        return {
+            "messages": messages,
+            "continue_final_message": bool(messages[-1]["role"] == "assistant" and messages[-1]["content"]),
+            "tools": [{"type": "function", "function": function} for function in functions],
+            "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "reasoning_effort": output.effort,
+            "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
+            "response_format": output.format
+            and {"type": "json_schema", "json_schema": {"schema": output.format.value}},
+        }
+
+
+class Messages(Counted):
+    max_tokens: int = Field(ge=1)
+    temperature: schema.Share | None = None
+    top_p: schema.Share | None = None
+    top_k: int | None = Field(None, ge=0)
+    stop_sequences: list[schema.Stop] | None = Field(None, max_length=16, fail_fast=True)
+    stream: bool = False
+    exact_only: bool = False
+
+    def as_chat(self) -> dict[str, Any]:
+        shared = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "exact_only"})
+        return super().as_chat() | shared | {"stop": self.stop_sequences}
+
+
+def _content(block: Block) -> dict[str, Any]:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": json.loads(block.text or "{}")}
+    return {"type": block.kind, block.kind: block.text} | ({"signature": "none"} if block.kind == "thinking" else {})
+
+
+class MessageReply(BlockReply):
+    _id = ""
+
+    def whole(self, result: GenerationResult | None) -> dict[str, Any]:
+        progress, reason, self._id = self.progress, None, self._id or f"msg_{uuid.uuid4().hex}"
+        if result and result.finish_reason == "length":
+            reason = "max_tokens"
+        elif result:
+            called = any(block.kind == "call" for block in self.blocks)
+            reason = "tool_use" if called else "stop_sequence" if progress.stop_string else "end_turn"
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": list(map(_content, self.blocks)),
+            "stop_reason": reason,
+            "stop_sequence": progress.stop_string if reason == "stop_sequence" else None,
+            "usage": {
+                "input_tokens": len(progress.prompt) - progress.cached_tokens,
+                "cache_read_input_tokens": progress.cached_tokens,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": result.generated_tokens if result else 0,
+            },
+        }
+
+    def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
+        if block and step == "delta":
+            kind, key = ("input_json", "partial_json") if block.kind == "call" else (block.kind, block.kind)
+            yield {
+                "type": "content_block_delta",
+                "index": block.index,
+                "delta": {"type": f"{kind}_delta", key: block.texts[-1]},
+            }
+        elif block:
+            yield {"type": f"content_block_{step}", "index": block.index} | (
+                {"content_block": _content(block)} if step == "start" else {}
+            )
+        elif step == "start":
+            yield {"type": "message_start", "message": self.whole(None)}
+        else:
+            whole = self.whole(result)
+            yield {
+                "type": "message_delta",
+                "delta": {name: whole[name] for name in ("stop_reason", "stop_sequence")},
+                "usage": whole["usage"],
+            }
+            yield {"type": "message_stop"}
+
+    async def _send_error(self, send: Send, error: ApiError) -> None:
+        await self._send_event(send, errors.encode(error.anthropic_body), True, "error")

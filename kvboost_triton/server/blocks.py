@@ -1,0 +1,96 @@
+"""An answer as blocks of thinking, text and calls, which is how Anthropic's API and OpenAI's Responses give it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Send
+
+from kvboost_triton import GenerationResult, Piece
+from kvboost_triton.results import Progress
+from kvboost_triton.server import errors
+from kvboost_triton.server.chats import ChatTurn
+from kvboost_triton.server.errors import Json
+from kvboost_triton.server.reading import Part, Thought
+from kvboost_triton.server.reply import EXACT_HEADER, Reply
+from kvboost_triton.server.service import Service
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Block:
+    kind: str  # "thinking", "text" or "call"
+    index: int
+    name: str = ""  # this and the id are a call's
+    id: str = ""
+    texts: list[str] = field(default_factory=list)  # for a call, its arguments
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class BlockReply(Reply):
+    """A subclass says which events each step of an answer makes, and what the whole of it is."""
+
+    def __init__(self, service: Service, turn: ChatTurn, model: str | None, stream: bool) -> None:
+        super().__init__(service, [(turn.messages, turn.options)])
+        self._turn, self._stream, self.model, self.blocks = turn, stream, model or service.settings.name, list[Block]()
+        self.thought_tokens = 0
+
+    @property
+    def progress(self) -> Progress:
+        return self._generations[0]._progress
+
+    def whole(self, result: GenerationResult | None) -> dict[str, Any]:
+        """Without a result, the answer before it has begun."""
+        raise NotImplementedError
+
+    def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
+        """`step` is "start" or "stop", of a block or with none of the answer; or a block's "delta", its last text."""
+        raise NotImplementedError
+
+    def _add(self, part: Part) -> Iterator[Event]:
+        if isinstance(part, dict):
+            block, text = (
+                Block("call", len(self.blocks), part["function"]["name"], part["id"]),
+                part["function"]["arguments"],
+            )
+        else:
+            block, text = (
+                Block("thinking" if isinstance(part, Thought) else "text", len(self.blocks)),
+                part.text if isinstance(part, Thought) else part,
+            )
+        if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
+            yield from self.events("stop", self.blocks[-1]) if self.blocks else ()
+            self.blocks.append(block)
+            yield from self.events("start", block)
+        self.blocks[-1].texts.append(text)
+        yield from self.events("delta", self.blocks[-1])
+
+    async def answer(self, send: Send) -> Response | None:
+        reader, count = None, 0
+        async for _, event in self._events():
+            count += 1 if isinstance(event, Piece) and event.token is not None else 0
+            events = [] if reader else list(self.events("start", None))
+            reader = reader or self._turn.reader(self.progress)
+            for part in reader.read(event if isinstance(event, Piece) else None):
+                events += self._add(part)
+                if isinstance(part, Thought):
+                    self.thought_tokens = count
+            if isinstance(event, GenerationResult):
+                events += [
+                    *(self.events("stop", self.blocks[-1]) if self.blocks else ()),
+                    *self.events("stop", None, event),
+                ]
+                if not self._stream:
+                    return Json(self.whole(event), headers={EXACT_HEADER: str(event.exact).lower()})
+            for one in events if self._stream else ():
+                await self._start_stream(send, event.exact)
+                last = isinstance(event, GenerationResult) and one is events[-1]
+                await self._send_event(send, errors.encode(one), last, one["type"])
+        return None

@@ -1,0 +1,265 @@
+"""OpenAI's Responses API, with nothing stored."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Discriminator, Field, Tag, model_validator
+from starlette.types import Send
+
+from kvboost_triton import GenerationResult
+from kvboost_triton.server import errors, schema
+from kvboost_triton.server.blocks import Block, BlockReply, Event
+from kvboost_triton.server.chats import ChatTurn
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.schema import Body
+from kvboost_triton.server.service import Service
+
+
+class ItemPart(Body):
+    harmless = "annotations", "logprobs", "parsed"
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+Texts = str | Annotated[list[ItemPart], Field(fail_fast=True)]
+
+
+def _text(content: Texts) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+class Item(Body):
+    harmless = "id", "status", "phase", "encrypted_content", "parsed_arguments"
+
+
+class MessageItem(Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    content: Texts = ""
+    summary: Texts = ""
+
+
+class CallItem(Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Texts
+
+
+AnyItem = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[CallItem, Tag("function_call")]
+    | Annotated[OutputItem, Tag("function_call_output")],
+    Discriminator(lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None),
+]
+
+
+class FlatTool(schema.Function):
+    type: Literal["function"]
+
+
+class FlatChoice(schema.Named):
+    type: Literal["function"]
+
+
+class TextFormat(schema.Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextConfig(Body):
+    harmless = ("verbosity",)
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Body):
+    harmless = "summary", "generate_summary"
+    effort: schema.Effort | None = None
+
+
+def _role(item: Any) -> str:
+    role = getattr(item, "role", "tool" if isinstance(item, OutputItem) else "assistant")
+    return "system" if role == "developer" else role
+
+
+def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
+    """Neighbouring items of the assistant's are one turn. So are the system's, since many templates take one."""
+    texts = [_text(item.content) for item in items if isinstance(item, MessageItem)]
+    if role == "tool":
+        yield from ({"role": role, "tool_call_id": item.call_id, "content": _text(item.output)} for item in items)
+    elif role == "user":
+        yield from ({"role": role, "content": text} for text in texts)
+    else:
+        calls = [
+            {"id": one.call_id, "function": {"name": one.name, "arguments": one.arguments}}
+            for one in items
+            if isinstance(one, CallItem)
+        ]
+        thought = "".join(_text(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
+        yield {
+            "role": role,
+            "content": "\n\n".join(texts),
+            "tool_calls": calls or None,
+            "reasoning_content": thought or None,
+        }
+
+
+class Responses(schema.Addressed):
+    harmless = (*schema.Generating.harmless, "include", "stream_options", "client_metadata", "max_tool_calls")
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "background": [False],
+        "truncation": ["disabled"],
+        "top_logprobs": [0],
+        "prompt": [],
+    }
+    input: str | Annotated[list[AnyItem], Field(min_length=1, fail_fast=True)]
+    instructions: str = ""
+    max_output_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: schema.Share | None = None
+    tools: list[FlatTool] = Field([], max_length=128, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | FlatChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: dict[str, Any] | None = None
+    stream: bool = False
+    exact_only: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_state(cls, given: Any) -> Any:
+        for name in ("previous_response_id", "conversation") if isinstance(given, dict) else ():
+            if given.get(name) is not None:
+                raise errors.unsupported(name, "nothing is stored here, so send the whole conversation as input")
+        return given
+
+    def as_chat(self) -> dict[str, Any]:
+        """The body of the same request to /v1/chat/completions."""
+        items: list[Any] = [MessageItem(role="system", content=self.instructions)] if self.instructions else []
+        items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        choice, form = self.tool_choice, self.text.format
+        shared = {"temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs", "exact_only"}
+        return self.model_dump(include=shared) | {
+            "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
+            "max_tokens": self.max_output_tokens,
+            "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": "function", "function": {"name": choice.name}},
+            "reasoning_effort": self.reasoning.effort,
+            "response_format": {
+                "type": form.type,
+                "json_schema": {"schema": form.value} if form.type == "json_schema" else None,
+            },
+        }
+
+
+def _part(block: Block) -> dict[str, Any]:
+    if block.kind == "thinking":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+class ResponseReply(BlockReply):
+    def __init__(self, service: Service, turn: ChatTurn, body: Responses) -> None:
+        super().__init__(service, turn, body.model, body.stream)
+        self._key, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
+        echoed = {
+            "instructions",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+        }
+        self._echoed = body.model_dump(include=echoed)
+
+    def _item_id(self, block: Block) -> str:
+        return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
+
+    def _item(self, block: Block, is_done: bool = True) -> dict[str, Any]:
+        item = {"id": self._item_id(block), "status": "completed" if is_done else "in_progress"}
+        if block.kind == "call":
+            return item | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
+        kind: dict[str, Any] = (
+            {"type": "reasoning", "summary": []}
+            if block.kind == "thinking"
+            else {"type": "message", "role": "assistant"}
+        )
+        return {**item, **kind, "content": [_part(block)] if is_done else []}
+
+    def whole(self, result: GenerationResult | None) -> dict[str, Any]:
+        is_cut = result and result.finish_reason == "length"
+        usage = result and {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": result.cached_tokens},
+            "output_tokens": result.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.thought_tokens},
+            "total_tokens": result.prompt_tokens + result.generated_tokens,
+        }
+        return {
+            "id": f"resp_{self._key}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.model,
+            "status": "incomplete" if is_cut else "completed" if result else "in_progress",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "error": None,
+            "output": list(map(self._item, self.blocks)),
+            "usage": usage,
+            "store": False,
+            **self._echoed,
+        }
+
+    def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
+        if block:
+            found = self._block_events(step, block)
+        else:
+            whole = self.whole(result)
+            found = (
+                (name, {"response": whole}) for name in (["created"] if step == "start" else []) + [whole["status"]]
+            )
+        return (
+            {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields} for name, fields in found
+        )
+
+    def _block_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
+        is_call, index = block.kind == "call", {"output_index": block.index}
+        name = {"call": "function_call_arguments", "thinking": "reasoning_text", "text": "output_text"}[block.kind]
+        place = {**index, "item_id": self._item_id(block)} | ({} if is_call else {"content_index": 0})
+        more: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        if step == "start":
+            yield "output_item.added", {**index, "item": self._item(block, is_done=False)}
+            yield from [] if is_call else [("content_part.added", {**place, "part": _part(block)})]
+        elif step == "delta":
+            yield f"{name}.delta", {**place, "delta": block.texts[-1], **more}
+        else:
+            yield (
+                f"{name}.done",
+                {**place, **more}
+                | ({"name": block.name, "arguments": block.text} if is_call else {"text": block.text}),
+            )
+            yield from [] if is_call else [("content_part.done", {**place, "part": _part(block)})]
+            yield "output_item.done", {**index, "item": self._item(block)}
+
+    async def _send_error(self, send: Send, error: ApiError) -> None:
+        event = {**error.body["error"], **error.body, "type": "error", "sequence_number": next(self._numbers)}
+        await self._send_event(send, errors.encode(event), True, "error")

@@ -1,0 +1,171 @@
+"""Renders chat messages with a model's template, so that nothing in them is lost."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+import os
+import re
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import tokenizers
+
+from kvboost_triton.batch import Tokens
+from kvboost_triton.options import RequestOptions
+
+BREAK = "\ufdd0"  # no text has it. Inside a special token's name, it keeps that from being read as the token
+_OFFER = (
+    "You can call these functions:\n{}\n\nTo call one, write a line like this, and wait for the result:\n"
+    '<tool_call>{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}</tool_call>'
+)
+Message = Mapping[str, Any]
+
+
+def question(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _checked(message: Any, index: int) -> Message:
+    """Join a message's text parts by line breaks, since most templates take only a string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+    if message.get("images") or message.get("audio"):
+        raise ValueError(f"chat message {index} holds an image or a sound, and only text is taken")
+    if not isinstance(parts := message.get("content"), list | tuple):
+        if not isinstance(parts, str) and not message.get("tool_calls"):
+            raise ValueError(f"the 'content' of chat message {index} must be a string or a list of text parts")
+        return message
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(
+                f"the 'content' of chat message {index} has a part of type {kind!r}, and only text is taken"
+            )
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
+
+
+def _without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key} | {"content": message.get("content") or ""}
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
+    lines = [json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False) for call in calls]
+    text = "\n".join(filter(None, [message.get("content"), *(f"<tool_call>{line}</tool_call>" for line in lines)]))
+    return {**_without(message, "tool_calls"), "content": text}
+
+
+class Conversation(NamedTuple):
+    """Messages that a template shows whole, and its other arguments."""
+
+    tokenizer: Any
+    messages: list[Message]
+    arguments: dict[str, Any]
+
+    def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages or self.messages), tokenize=False, add_generation_prompt=reply, **self.arguments | changes
+            )
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def as_history(self) -> str:
+        """As the messages will stand before a question. Some templates refuse them alone, or end them otherwise."""
+        try:
+            followed = [self.render(False, [*self.messages, question(text)]) for text in "ab"]
+        except ValueError:
+            return self.render()
+        with contextlib.suppress(ValueError):
+            if followed[0].startswith(alone := self.render()):
+                return alone
+        return os.path.commonprefix(followed)  # noqa: RUF071
+
+    def is_blind_to(self, messages: Sequence[Message] | None = None, **changes: Any) -> bool:
+        """Whether the template makes the same text with these changes as without."""
+        with contextlib.suppress(ValueError):
+            return self.render(False, messages, **changes) == self.render()
+        return False
+
+    def with_tools_as_text(self) -> Conversation:
+        """In the system message or, where the template takes none, in the first."""
+        offer = _OFFER.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.arguments["tools"]))
+        (first, *rest), plain = self.messages, self._replace(arguments=self.arguments | {"tools": None})
+        with contextlib.suppress(ValueError):
+            added = plain._replace(messages=[{"role": "system", "content": offer}, first, *rest])
+            if first["role"] != "system" and offer in added.render():
+                return added
+        parts = (first.get("content") or "", offer)[:: 1 if first["role"] == "system" else -1]
+        return plain._replace(messages=[{**first, "content": "\n\n".join(parts)}, *rest])
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+
+    def chat(self, messages: Sequence[Any], options: RequestOptions) -> Conversation:
+        """Check the messages, and write out as text whatever the template would leave out of them."""
+        messages = [_checked(message, index) for index, message in enumerate(messages)]
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise ValueError("this tokenizer has no chat template: give the prompt as a string")
+        if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
+            raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
+        if options.literal_messages:
+            messages = [self._literal(one) if one["role"] in ("user", "tool") else one for one in messages]
+        chat = Conversation(
+            self._tokenizer, messages, {**(options.chat_template_kwargs or {}), "tools": list(options.tools) or None}
+        )
+        if any(one.get("tool_calls") for one in messages) and chat.is_blind_to(
+            [_without(one, "tool_calls") for one in messages]
+        ):
+            try:
+                chat = chat._replace(messages=list(map(_with_calls_as_text, messages)))
+            except (AttributeError, LookupError, TypeError) as error:
+                raise ValueError(f"a tool call must be a dict with a name and arguments ({error!r})") from None
+        others = [{**one, "content": "?"} if one["role"] == "tool" else one for one in chat.messages]
+        if others != chat.messages and chat.is_blind_to(others):
+            told = (
+                question(f"<tool_response>{one['content']}</tool_response>") if one["role"] == "tool" else one
+                for one in chat.messages
+            )
+            chat = chat._replace(messages=list(told))
+        return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
+
+    def _literal(self, message: Message) -> Message:
+        def broken(text: str) -> str:
+            return self._special_pattern.sub(lambda found: found[0] + BREAK, text)
+
+        return {name: broken(value) if isinstance(value, str) else value for name, value in message.items()}
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        """Matches the first character of each special token, also of one that begins inside another."""
+        rests: dict[str, list[str]] = {}
+        for name in self._special:
+            rests.setdefault(name[0], []).extend([re.escape(name[1:])] if len(name) > 1 else [])
+        return re.compile(
+            "|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items() if rest) or "(?!)"
+        )
+
+    def encode_broken(self, text: str) -> Tokens:
+        """Tokenise a text with `BREAK`s, as it would be without them if those names were no tokens."""
+        return array("i", self._mending.encode_batch([text], add_special_tokens=False)[0].ids)
+
+    @functools.cached_property
+    def _mending(self) -> Any:
+        """A tokenizer finds its added tokens first, and only then normalises the text between them."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise ValueError("a message holds a special token, which this tokenizer cannot read as text")
+        state = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        steps = filter(None, [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, state["normalizer"]])
+        state |= {"normalizer": {"type": "Sequence", "normalizers": list(steps)}, "truncation": None, "padding": None}
+        for token in state["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(state))

@@ -1,0 +1,101 @@
+"""Each family's thinking and calls, however the text is cut into tokens."""
+
+import itertools
+import json
+import re
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvboost_triton import Piece
+from kvboost_triton.server import tools
+from kvboost_triton.server.reading import ChannelReader, Reader, Thought
+from kvboost_triton.text import thinking
+
+TOOLS = {
+    "weather": {
+        "properties": {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": ["string", "null"]}}
+    }
+}
+ARGUMENTS = {"city": "Oslo\nS", "days": 3, "zip": "0150"}
+JSON = json.dumps(ARGUMENTS)
+HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>'
+XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
+GLM = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in ARGUMENTS.items())
+GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo\nS<|"|>,days:3,zip:<|"|>0150<|"|>}<tool_call|>'
+NEXT = "<|end|><|start|>assistant<|channel|>"
+SPECIAL = re.compile(r"(<\|[^<>\s]*>|<[a-z_]*\|>|\[/?[A-Z_]+\])")
+# Each with signs from its template, its call, and what stands around its thinking.
+FAMILIES = {
+    "Qwen3": ("<think><tool_call>", HERMES, "<think>\n{}\n</think>\n\n"),
+    "Qwen3.5": (
+        "<think><tool_call><function=",
+        f"<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>",
+        "{}\n</think>\n\n",
+    ),
+    "GLM": ("<think><tool_call><arg_key>", f"<tool_call>weather\n{GLM}</tool_call>", "\n<think>{}</think>\n"),
+    "Gemma 4": ("<|channel><|tool_call>", GEMMA, "<|channel>thought\n{}<channel|>"),
+    "Mistral": ("[THINK][TOOL_CALLS]", f"[TOOL_CALLS]weather[ARGS]{JSON}", "[THINK]{}[/THINK]"),
+    "older Mistral": (
+        "[THINK][TOOL_CALLS]",
+        f'[TOOL_CALLS] [{{"name": "weather", "arguments": {JSON}}}]',
+        "[THINK]{}[/THINK]",
+    ),
+    "gpt-oss": (
+        "<|channel|>",
+        f"{NEXT}commentary to=functions.weather <|constrain|>json<|message|>{JSON}",
+        f"<|channel|>analysis<|message|>{{}}{NEXT}commentary<|message|>",
+    ),
+}
+
+
+def read(signs, text, is_open, data, separates=True):
+    """Special tokens come whole and with no text, and all else in any pieces."""
+    spelling, pieces = types.SimpleNamespace(special=dict(enumerate(SPECIAL.findall(text)))), []
+    for number, part in enumerate(SPECIAL.split(text)):
+        cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(part)), max_size=12))), len(part)]
+        plain = [Piece(-1, part[start:stop], None, True) for start, stop in itertools.pairwise(cuts)]
+        pieces += [Piece(number // 2, "", None, True)] if number % 2 else plain
+    marks, parser = (
+        thinking.marks_of(types.SimpleNamespace(chat_template=signs)),
+        (tools.style_of(signs) or tools.Parser)(TOOLS),
+    )
+    if marks is thinking.HARMONY:
+        reader = ChannelReader(spelling, parser, TOOLS, True, None)
+    else:
+        reader = Reader(spelling, parser, marks, is_open, separates, None)
+    parts = [part for piece in [*pieces, None] for part in reader.read(piece)]
+    return (
+        "".join(part.text for part in parts if isinstance(part, Thought)),
+        "".join(part for part in parts if isinstance(part, str)),
+        [json.loads(part["function"]["arguments"]) for part in parts if isinstance(part, dict)],
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=25)
+@given(st.data())
+def test_thinking_then_text_then_two_calls(family, data):
+    (signs, call, block), thought = FAMILIES[family], f"I might write\n{HERMES}\nbut no."
+    text = block.format(thought) + "Let me see." + call * 2
+    assert read(signs, text, block.startswith("{"), data) == (thought, "Let me see.", [ARGUMENTS] * 2)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5"])
+@settings(max_examples=25)
+@given(st.data())
+def test_unless_it_is_set_apart_thinking_is_text_with_no_calls_in_it(family, data):
+    signs, call, block = FAMILIES[family]
+    text = block.format(call) + "No."
+    assert read(signs, text + call, block.startswith("{"), data, separates=False) == ("", text, [ARGUMENTS])
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5", "GLM"])
+@settings(max_examples=10)
+@given(st.data())
+def test_what_is_no_call_stays_text(family, data):
+    signs, call, _ = FAMILIES[family]
+    for text in "<thin ice", call.replace("weather", "other"), call[:-30]:
+        assert read(signs, text, False, data) == ("", text, [])
