@@ -122,8 +122,9 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
     options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
     loaded = pretrained.load(str(folder), options, {})
     assert loaded.checkpoint
-    for pieces in loaded.checkpoint.pieces.values():  # each expert after the first would take the same steps again
-        pieces[:] = [piece for piece in pieces if not piece.expert]
+    for key, pieces in loaded.checkpoint.pieces.items():  # reading more experts or layers would repeat the same steps
+        is_read = not (found := re.search(r"layers\.(\d+)", key)) or int(found[1]) % 11 == 0
+        pieces[:] = [piece for piece in pieces if is_read and not piece.expert]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
         stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))

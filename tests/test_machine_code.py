@@ -27,17 +27,9 @@ KERNELS = {
 CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
 
 
-pytestmark = [needs_triton, pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])]
-
-
-def compiled(arch, part):
-    """Checks what holds for every kernel."""
+def check_every_kernel(arch, report):
     from tests.kernels.machine_code import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
 
-    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), part]
-    output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
-    report = json.loads(output.splitlines()[-1])
-    assert len(report) == {"families": 4, "recurrent": 2}.get(part, 3)
     for model, found in report.items():
         assert found["compiled_late"] == [], model
         for kernel in found["kernels"] + found.get("variants", []):
@@ -46,11 +38,10 @@ def compiled(arch, part):
             assert kernel["shared"] <= SHARED_BYTES[arch], where
             assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
             assert kernel["wide_loads"] > 0 or kernel["name"] in CHOOSING | {"_experts_sort", "_slots_assign"}, where
-    return report
 
 
-def test_4_bit_products(arch):
-    for model, found in compiled(arch, "awq").items():
+def check_awq(arch, report):
+    for model, found in report.items():
         assert {kernel["name"] for kernel in found["kernels"]} == {
             "_quantised_matmul",
             "_add_splits",
@@ -65,8 +56,8 @@ def test_4_bit_products(arch):
                 assert kernel["per_product"] <= 14, f"{model}: {kernel}"
 
 
-def test_attention_and_the_cache(arch):
-    for model, found in compiled(arch, "attention").items():
+def check_attention(arch, report):
+    for model, found in report.items():
         assert {kernel["name"] for kernel in found["kernels"]} == KERNELS | CHOOSING
         for kernel in found["kernels"] + found["variants"]:
             where = f"{model}: {kernel}"
@@ -77,8 +68,8 @@ def test_attention_and_the_cache(arch):
                 assert kernel["per_product"] <= 6, where
 
 
-def test_wide_heads_sinks_latents_and_experts(arch):
-    for model, found in compiled(arch, "families").items():
+def check_families(arch, report):
+    for model, found in report.items():
         names = {kernel["name"] for kernel in found["kernels"]}
         assert names >= {"_attention", "_attention_mass", "_kv_write", "_paged_gather", "_kivi"}
         assert (names >= {"_experts_sort", "_experts_product", "_experts_sum"}) == (model != "Gemma-4-31B")
@@ -88,8 +79,8 @@ def test_wide_heads_sinks_latents_and_experts(arch):
                 assert kernel["products"] > 0, f"{model}: {kernel}"
 
 
-def test_convolutions_and_scans(arch):
-    for model, found in compiled(arch, "recurrent").items():
+def check_recurrent(arch, report):
+    for model, found in report.items():
         names = {kernel["name"] for kernel in found["kernels"]}
         assert names == {"_causal_conv", "_scan_step", "_scan_chunks", *["_delta_invert"] * model.startswith("Qwen")}
         for kernel in found["kernels"]:
@@ -98,11 +89,24 @@ def test_convolutions_and_scans(arch):
             )
 
 
-def test_other_layouts_and_packed_experts(arch):
-    for model, found in compiled(arch, "layouts").items():
+def check_layouts(arch, report):
+    for model, found in report.items():
         products = [
             kernel for kernel in found["kernels"] if kernel["name"] in ("_quantised_matmul", "_experts_product")
         ]
         assert len(products) == (6 if model == "Llama-3-8B" else 2)
         for kernel in products:
             assert kernel["products"] > kernel["narrow_codes"] == 0, f"{model}: {kernel}"
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
+def test_every_launch_at_real_shapes(arch):
+    models = {"attention": 3, "awq": 3, "families": 4, "layouts": 3, "recurrent": 2}
+    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), *models]
+    output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
+    reports = json.loads(output.splitlines()[-1])
+    assert {part: len(report) for part, report in reports.items()} == models
+    for part, report in reports.items():
+        check_every_kernel(arch, report)
+        globals()[f"check_{part}"](arch, report)

@@ -88,7 +88,8 @@ class Chats:
         return messages
 
     def turn(self, body: schema.Chat, addressed: dict[str, Any], separates: bool = False) -> ChatTurn:
-        options = body.options() | addressed | {"literal_messages": self._service.settings.literal_messages}
+        options = body.options() | addressed
+        options["literal_messages"] = self._service.settings.literal_messages
         functions, choice = [tool.function for tool in body.tools or ()] if options["tools"] else [], body.tool_choice
         if isinstance(choice, schema.NamedTool):
             functions = [function for function in functions if function.name == choice.function.name]

@@ -54,7 +54,7 @@ class Body(BaseModel):
 
 
 class TextPart(Body):
-    harmless = ("cache_control",)
+    harmless: ClassVar[tuple[str, ...]] = ("cache_control",)
     type: Literal["text"]
     text: str
 
@@ -133,7 +133,7 @@ class NamedTool(Body):
 
 class Schema(Body):
     harmless = "name", "description", "strict"
-    value: dict[str, Any] = Field({}, alias="schema")
+    value: dict[str, Any] = Field(default={}, alias="schema")
 
 
 class ResponseFormat(Body):

@@ -25,6 +25,7 @@ def kernels_are(monkeypatch):
     reference, run = ops.load("torch"), selfcheck.run
     monkeypatch.setattr(ops, "interpreting", lambda: False)
     monkeypatch.setattr(devices, "capability", lambda device: 86)
+    monkeypatch.setattr(devices, "describe", lambda device: "a pretend card")
     monkeypatch.setattr(selfcheck, "run", lambda ours, theirs, _, shape: run(ours, theirs, torch.device("cpu"), shape))
 
     def replace(**functions):

@@ -201,9 +201,9 @@ def test_other_tensors_are_named_in_a_warning(key, llama, tmp_path):
         tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
 
 
-def test_a_checkpoint_that_declares_fp8_only_beside_its_config(llama, tmp_path):
+def test_a_checkpoint_that_declares_its_format_only_beside_its_config(llama, tmp_path):
     (tiny.saved(llama, tmp_path) / "hf_quant_config.json").write_text(
-        json.dumps({"quantization": {"quant_algo": "FP8"}})
+        json.dumps({"quantization": {"quant_algo": "INT3_AWQ"}})
     )
-    with pytest.raises(ValueError, match=r"hf_quant_config.json says that this one is FP8"):
+    with pytest.raises(ValueError, match="ModelOpt's INT3_AWQ"):
         KVBoost.from_pretrained(tmp_path)

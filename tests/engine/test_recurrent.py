@@ -140,7 +140,7 @@ def test_warming_messages_that_a_template_refuses_alone_or_ends_otherwise(shots,
 def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid):
     engine, counts = make_engine(hybrid, THINKING, num_blocks=60, max_cache_bytes=600_000), set()
     chats = [[said("system", "Be brief. " * 4), said("user", f"{number} rivers, please. " * 4)] for number in range(3)]
-    for turn in range(5):
+    for turn in range(4):  # which take 13 snapshots, where there is room for 6
         for chat in chats:
             result = engine.generate(chat, 12)
             counts |= {computed(result)} if turn else set()

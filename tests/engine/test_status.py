@@ -44,7 +44,7 @@ def started(caplog, tmp_path):
 def test_with_everything_on(llama, started, with_graphs):
     level, found = started(llama, backend="triton")
     assert found.pop("kernels").startswith("Triton")
-    assert (level, *found.values()) == ("INFO", "on", "5 norms, 2 activations, 2 RoPEs", "4 of 4", "2 of 2")
+    assert (level, *found.values()) == ("INFO", "on", "5 norms, 2 activations, 2 RoPEs, 4 sums", "4 of 4", "2 of 2")
 
 
 @tiny.needs_kernels
@@ -110,9 +110,9 @@ def rename_rope(model, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (rename_epsilon, "0 norms, 2 activations, 2 RoPEs: 5 LlamaRMSNorm not recognised"),
-        (rename_projection, "5 norms, 0 activations, 2 RoPEs: 2 LlamaMLP not recognised"),
-        (rename_rope, "5 norms, 2 activations, 0 RoPEs: RoPE is not applied"),
+        (rename_epsilon, "0 norms, 2 activations, 2 RoPEs, 0 sums: 5 LlamaRMSNorm not recognised"),
+        (rename_projection, "5 norms, 0 activations, 2 RoPEs, 4 sums: 2 LlamaMLP not recognised"),
+        (rename_rope, "5 norms, 2 activations, 0 RoPEs, 4 sums: RoPE is not applied"),
     ],
 )
 def test_a_fusion_that_stops_matching_transformers_is_a_warning(change, said, started, monkeypatch):
@@ -147,6 +147,6 @@ def test_doctor_says_from_the_config_what_the_engine_says(kind, started, tmp_pat
 def test_doctor_for_a_card_that_is_not_here(memory, graphs, merged, layers, tmp_path, capsys):
     dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
     assert main(["doctor", "--model", str(tmp_path), "--vram", str(memory << 30), "--device", "cpu"]) == 0
-    said = "Triton, on a card", graphs, "129 norms, 64 activations, 64 RoPEs$", merged, layers
+    said = "Triton, on a card", graphs, "129 norms, 64 activations, 64 RoPEs, 128 sums$", merged, layers
     assert all(map(re.match, said, (found := lines(capsys.readouterr().out)).values()))
     assert list(found) == FEATURES

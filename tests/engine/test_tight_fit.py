@@ -35,8 +35,8 @@ def card_with(monkeypatch):
     [
         ("Qwen2.5-32B", {}, True, 23, True),
         ("Gemma-2-9B", {}, False, 23, True),
-        ("Qwen2.5-32B", QWEN_14B, True, 11.4, True),
-        ("Qwen2.5-32B", QWEN_14B, True, 11, False),
+        ("Qwen2.5-32B", QWEN_14B, True, 11.5, True),
+        ("Qwen2.5-32B", QWEN_14B, True, 11.4, False),  # 30 MiB short
         ("Qwen2.5-32B", {}, False, 78.6, True),
     ],
 )

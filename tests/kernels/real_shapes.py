@@ -1,6 +1,6 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 [awq | families | layouts | recurrent]
+TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 attention awq families layouts recurrent
 """
 
 import dataclasses
@@ -208,9 +208,7 @@ def recurrences(name):
     return summary(at_start, in_service)
 
 
-def main(arch, part="attention"):
-    machine_code.use_card(arch)
-    devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
+def compile_part(part):
     if part == "awq":
         models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
         return {name: products(name, dtype) for name, dtype in models.items()}
@@ -242,4 +240,6 @@ def main(arch, part="attention"):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(int(sys.argv[1]), *sys.argv[2:])))
+    machine_code.use_card(int(sys.argv[1]))
+    devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
+    print(json.dumps({part: compile_part(part) for part in sys.argv[2:]}))
