@@ -32,7 +32,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
-    parser.addoption("--slow", action="store_true", help="also run SmolLM2 in Triton's interpreter")
+    parser.addoption(
+        "--slow", action="store_true", help="also run SmolLM2 in Triton's interpreter, and compile for every model"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

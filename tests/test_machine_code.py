@@ -25,6 +25,9 @@ KERNELS = {
     "_sample_draw",
 }
 CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
+PARTS = "attention", "awq", "families", "layouts", "recurrent"
+# All of them take several minutes a card.
+EACH_KERNEL = "attention:Llama-3-8B", "awq:Qwen2.5-3B", "layouts:Qwen3.6-35B-A3B,gpt-oss-20b", "recurrent"
 
 
 def check_every_kernel(arch, report):
@@ -101,12 +104,12 @@ def check_layouts(arch, report):
 
 @needs_triton
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
-def test_every_launch_at_real_shapes(arch):
-    models = {"attention": 3, "awq": 3, "families": 4, "layouts": 3, "recurrent": 2}
-    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), *models]
+def test_launches_at_real_shapes(arch, request):
+    parts = PARTS if request.config.getoption("slow") else EACH_KERNEL
+    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), *parts]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     reports = json.loads(output.splitlines()[-1])
-    assert {part: len(report) for part, report in reports.items()} == models
+    assert sum(map(len, reports.values())) == (15 if parts is PARTS else 6)
     for part, report in reports.items():
         check_every_kernel(arch, report)
         globals()[f"check_{part}"](arch, report)

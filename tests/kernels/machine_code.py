@@ -54,14 +54,14 @@ def measure(binary, arguments):
 
 
 def _measure(binary, arguments):
-    """Disassembling is slow, and only products need it: any other kernel's 16-byte loads show in its PTX."""
-    has_products = "tt.dot" in binary.asm["ttir"]
+    """Disassembling is slow, so it is kept for products on sm_86. Elsewhere loads and products are read in the PTX."""
+    disassembles = "tt.dot" in binary.asm["ttir"] and binary.metadata.target.arch == 86
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, *["-sass"] * has_products, "-res-usage", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, *["-sass"] * disassembles, "-res-usage", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    wide = r"LDG\S*\.128" if has_products else r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async.*0x10"
+    wide = r"LDG\S*\.128" if disassembles else r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async.*0x10"
     code = {int(address, 16): text for address, text in re.findall(r"^\s+/\*(\w+)\*/\s+(.+?);", listing, re.M)}
     loops = []
     for address, text in code.items():
@@ -76,7 +76,7 @@ def _measure(binary, arguments):
         "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
         "shared": binary.metadata.shared,
         "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
-        "products": _products(code.values()),
+        "products": _products(code.values() or binary.asm["ptx"].splitlines()),
         "per_product": len(main) / _products(main) if main else None,
         "narrow_loads": _narrow_loads(binary.asm["ttgir"]),
         "narrow_codes": _narrow_loads(binary.asm["ttgir"], "i(?=32)"),
@@ -88,7 +88,7 @@ def _measure(binary, arguments):
 
 
 def _products(lines):
-    return sum(bool(re.search(r"\b(HG?MMA|UTCHMMA)\b", line)) for line in lines)
+    return sum(bool(re.search(r"\b(HMMA|mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", line)) for line in lines)
 
 
 def _narrow_loads(ir, types="b?f|i(?=8)"):

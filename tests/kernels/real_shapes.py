@@ -1,6 +1,8 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
 TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 attention awq families layouts recurrent
+
+A part may be narrowed to some of its models, as in attention:Llama-3-8B,Gemma-2-9B.
 """
 
 import dataclasses
@@ -50,6 +52,11 @@ ENCODINGS = [
         ("int8", 32),
     )
 ]
+# The encoding; the experts, those chosen, and their two sizes; and the rows.
+HOSTED = {
+    "Qwen3.6-35B-A3B": (Encoding("int4", 128, "points"), (256, 8, 2048, 512), 2048),
+    "gpt-oss-20b": (Encoding("fp4", 32), (32, 4, 2880, 2880), 1),
+}
 # Each sequence as (tokens cached, tokens new). Triton specialises on 1 and on multiples of 16.
 STEPS = [
     [(0, 1)],
@@ -136,9 +143,9 @@ def family_variants(pool):
     pool.ops.mix_experts(pages.new_empty(1, 5120), slots[:1, None].long(), None, experts)
 
 
-def products(name, dtype):
+def products(name):
     """A model's 4-bit layers at every size of step, after the check that an engine makes at its start."""
-    config = config_of(name)
+    config, dtype = config_of(name), torch.bfloat16 if name == "Qwen2.5-3B" else torch.float16
     narrow, wide = config.hidden_size, config.intermediate_size
     layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
     encoding = Encoding("int4", 128, "points")
@@ -158,25 +165,20 @@ def products(name, dtype):
     return summary(at_start, in_service)
 
 
-def layouts():
-    """A decode's product in each layout, and the experts of the two models that are run from the host."""
-    kernels, dtype, report = ops.load("triton"), torch.bfloat16, {}
+def layouts(name):
+    """A decode's product in each layout, or the experts of a model that is run from the host."""
+    kernels, dtype = ops.load("triton"), torch.bfloat16
     with machine_code.compiling() as launched, torch.device("meta"):
-        for encoding in ENCODINGS:
+        for encoding in () if name in HOSTED else ENCODINGS:
             kernels.quantised_matmul(torch.empty(16, 4096, dtype=dtype), encoding.empty((4096, 4096), dtype))
-    report["Llama-3-8B"] = summary(launched, launched)
-    for name, encoding, (count, k, hidden, inner), rows in (
-        ("Qwen3.6-35B-A3B", Encoding("int4", 128, "points"), (256, 8, 2048, 512), 2048),
-        ("gpt-oss-20b", Encoding("fp4", 32), (32, 4, 2880, 2880), 1),
-    ):
-        with machine_code.compiling() as launched, torch.device("meta"):
+        if name in HOSTED:
+            encoding, (count, k, hidden, inner), rows = HOSTED[name]
             slots, live = Slots.empty(8 * count, 1 << 20, 24, count, "meta"), torch.empty(rows, dtype=torch.int32)
             up, down = (encoding.empty((8 * count, *size), dtype) for size in ((2 * inner, hidden), (hidden, inner)))
             chosen, x = torch.empty(rows, k, dtype=torch.int64), torch.empty(rows, hidden, dtype=dtype)
             kernels.fetch_experts(chosen, live, slots.records[:count], slots, 1)
             kernels.mix_experts(x, chosen, x[:, :k], Experts(up, down, places=slots.places[1]), live)
-        report[name] = summary(launched, launched)
-    return report
+    return summary(launched, launched)
 
 
 def summary(at_start, in_service):
@@ -208,38 +210,37 @@ def recurrences(name):
     return summary(at_start, in_service)
 
 
-def compile_part(part):
-    if part == "awq":
-        models = {"Qwen2.5-3B": torch.bfloat16, "Llama-3-8B": torch.float16, "Qwen2.5-32B": torch.float16}
-        return {name: products(name, dtype) for name, dtype in models.items()}
-    if part == "layouts":
-        return layouts()
-    if part == "recurrent":
-        return {name: recurrences(name) for name in (DELTA_NET, MAMBA)}
-    report, kernels, meta = {}, ops.load("triton"), torch.device("meta")
-    for name, (dtype, bits) in (
-        MODELS if part == "attention" else dict.fromkeys(list(FAMILIES)[:4], (None, 4))
-    ).items():
-        with torch.device("meta"):
-            model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
-        runner = bare_runner(Placed(model, meta), kernels, 4096, bits)
-        with machine_code.compiling() as at_start:
-            for shape in survey.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
-                selfcheck.run(kernels, ops.load("torch"), torch.device("cpu"), shape)
-            merging.merge(model, meta, (), streams=False)
-            fusion.install(runner.model, runner.spec, kernels)
-        with machine_code.compiling() as in_service:
-            serve(runner)
-        with machine_code.compiling() as others:
-            (family_variants if name in FAMILIES else variants)(runner.pool)
-        report[name] = {
-            "variants": [machine_code.measure(*entry) for entry in others.values()],
-            **summary(at_start, in_service),
-        }
-    return report
+def engine(name):
+    """All that an engine launches for a model, but for its quantised products and recurrent layers."""
+    (dtype, bits), kernels, meta = MODELS.get(name, (None, 4)), ops.load("triton"), torch.device("meta")
+    with torch.device("meta"):
+        model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
+    runner = bare_runner(Placed(model, meta), kernels, 4096, bits)
+    with machine_code.compiling() as at_start:
+        for shape in survey.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
+            selfcheck.run(kernels, ops.load("torch"), torch.device("cpu"), shape)
+        merging.merge(model, meta, (), streams=False)
+        fusion.install(runner.model, runner.spec, kernels)
+    with machine_code.compiling() as in_service:
+        serve(runner)
+    with machine_code.compiling() as others:
+        (family_variants if name in FAMILIES else variants)(runner.pool)
+    return {"variants": [machine_code.measure(*entry) for entry in others.values()], **summary(at_start, in_service)}
 
+
+PARTS = {
+    "attention": (engine, MODELS),
+    "awq": (products, ["Qwen2.5-3B", "Llama-3-8B", "Qwen2.5-32B"]),
+    "families": (engine, list(FAMILIES)[:4]),
+    "layouts": (layouts, ["Llama-3-8B", *HOSTED]),
+    "recurrent": (recurrences, [DELTA_NET, MAMBA]),
+}
 
 if __name__ == "__main__":
     machine_code.use_card(int(sys.argv[1]))
     devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
-    print(json.dumps({part: compile_part(part) for part in sys.argv[2:]}))
+    reports = {}
+    for part, _, some in (argument.partition(":") for argument in sys.argv[2:]):
+        work, names = PARTS[part]
+        reports[part] = {name: work(name) for name in (some.split(",") if some else names)}
+    print(json.dumps(reports))
