@@ -130,8 +130,13 @@ def _plan(
     )
     shrink = Launch(_lora_shrink, (tiles * turns, columns, splits), **shared, ranks=len(up), turns=turns, inputs=inputs)
     expand = Launch(
-        _lora_expand, (tiles, -(-max(widths) // BLOCK.value), len(widths)), **shared, splits=splits, ends=ends
-    )
+        _lora_expand,
+        (tiles, -(-max(widths) // BLOCK.value), len(widths)),
+        **shared,
+        splits=splits,
+        ends=ends,
+        num_warps=2,
+    )  # so that each thread has 16 bytes of `hidden`
     return shrink, expand, splits * columns * rows * RANKS.value
 
 

@@ -49,43 +49,63 @@ class _Boosted(KVBoost):
         super().close()
 
 
-def boost(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
-    """Run `model.generate`, and so any pipeline of the model, on an engine with these options, until that is closed."""
-    if hasattr(earlier := getattr(model, "__dict__", {}).get("generate"), "engine"):
-        raise ValueError("this model is boosted already: close its engine first")
-    engine, warned = _Boosted(model, tokenizer, **options), set[str]()
+def _form(model: Any) -> list[Any]:
+    """A model's modules, and the hooks on them that are not transformers' own."""
+    modules = list(model.modules())
+    hooks = (
+        hook for one in modules for table in (one._forward_pre_hooks, one._forward_hooks) for hook in table.values()
+    )
+    return modules + [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
-    def warn(cause: str) -> None:
-        if cause not in warned:
-            warned.add(cause)
-            warnings.warn(
-                f"the engine does not take {cause}, so such calls run on transformers' generate()", stacklevel=3
-            )
 
-    class Looped(type(model)):  # type: ignore[misc]
-        def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
-            self.has_looped = True
-            if not (cause := _obstacle(engine, input_ids, self.given, **arguments)):
-                return _loop(engine, input_ids, **arguments)
-            warn(cause)
-            return type(model)._sample(model, input_ids, **arguments)
+class _Generate:
+    """Stands in for one model's `generate`."""
 
-    @functools.wraps(model.generate)
-    def generate(*args: Any, **named: Any) -> Any:
-        stand_in = copy.copy(model)  # which shares all that the model has
-        stand_in.__class__, stand_in.given, stand_in.has_looped = Looped, named, False
+    def __init__(self, model: Any, engine: KVBoost) -> None:
+        functools.update_wrapper(self, model.generate, updated=())
+        self._model, self._warned, form, warn = model, set[str](), _form(model), self._warn
+
+        class Looped(type(model)):  # type: ignore[misc]
+            def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
+                self.has_looped = True
+                changed = "modules or hooks that have changed since boost()" if _form(model) != form else None
+                if not (cause := changed or _obstacle(engine, input_ids, self.given, **arguments)):
+                    return _loop(engine, input_ids, **arguments)
+                warn(cause)
+                return type(model)._sample(model, input_ids, **arguments)
+
+        Looped.__name__, Looped.__module__, self._looped = type(model).__name__, type(model).__module__, Looped
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        stand_in = copy.copy(self._model)  # which shares all that the model has
+        stand_in.__class__, stand_in.given, stand_in.has_looped = self._looped, named, False
         del stand_in.generate
         result = stand_in.generate(*args, **named)
         if not stand_in.has_looped:
-            warn("beam search, an assistant or a custom loop")
+            self._warn("beam search, an assistant or a custom loop")
         return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model is not boosted."""
+        return functools.partial, (type(self._model).generate, self._model)
+
+    def _warn(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"the engine does not take {cause}, so such calls run on transformers", stacklevel=3)
+
+
+def boost(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
+    """Run `model.generate`, and so any pipeline of the model, on an engine with these options, until that is closed."""
+    if isinstance(earlier := getattr(model, "__dict__", {}).get("generate"), _Generate):
+        raise ValueError("this model is boosted already: close its engine first")
 
     def restore() -> None:
         del model.generate
         vars(model).update({"generate": earlier} if earlier else {})
 
-    Looped.__name__, Looped.__module__ = type(model).__name__, type(model).__module__
-    generate.engine, model.generate, engine._restore = engine, generate, restore  # type: ignore[attr-defined]
+    engine = _Boosted(model, tokenizer, **options)
+    model.generate, engine._restore = _Generate(model, engine), restore
     return engine
 
 
@@ -217,6 +237,8 @@ def _loop(
                 streamer.put(tokens.cpu())
             stopped = stopping_criteria(batch, tuple(kept["scores"]) if "scores" in kept else None).tolist()
             going = [goes and not stops_now for goes, stops_now in zip(going, stopped, strict=True)]
+    if any(going):
+        warnings.warn(f"the answer has been cut at the engine's context length, {engine._limit}", stacklevel=2)
     if streamer is not None:
         streamer.end()
     return (

@@ -305,7 +305,7 @@ class KVBoost:
         eos, constraint = eos.union(parsed.stop_token_ids), None
         is_open = bool(self._marks and ending is not None and thinking.is_open(self._marks, ending))
         if parsed.json_schema is not None or parsed.regex is not None:
-            constraint = self._grammars.compile(parsed.json_schema, parsed.regex, eos, ending, is_open)
+            constraint = self._grammars.compile(parsed, eos, ending, is_open)
         return Request(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
 
     def _adapter(self, name: str) -> lora.Adapter:

@@ -220,11 +220,14 @@ def _pairs(
 
     # A probe sees the pool as pages of one token.
     keys, values = pool[0].flatten(1, 2)[:, :, None]
-    q, batch = queries(3), PagedBatch.build([[7, 290, _KEYS - 1]], [range(_KEYS)], upload)
     options, masses = {**shared, "chunk": 100 if shape.chunked else None}, []
+    q, batch = queries(9), PagedBatch.build([[7, 290, *range(_KEYS - 7, _KEYS)]], [range(_KEYS)], upload)
     for side in kernels, reference:
         lse = side.paged_attention(q, keys, values, batch, return_lse=True, sinks=sinks, **options)[1]
         masses.append(side.attention_mass(q, keys, lse, batch, v=values, **options))
+    last = PagedBatch.build([[_KEYS - 1]], [range(_KEYS)], upload)  # few rows take another tile
+    few = [side.paged_attention(q[:1], keys, values, last, sinks=sinks, **options)[0] for side in (kernels, reference)]
+    yield "probe attention", 2 * tolerance, few[0], few[1]
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
     budget, spans = Budget(0.1, 0.9, 0.125, 8, 0.5), upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)

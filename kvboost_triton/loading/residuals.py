@@ -51,11 +51,15 @@ class _Uses(TorchFunctionMode):
 
 def fuse(model: PackedModel, ops: Ops) -> int:
     """Fuse each such sum, and return how many there are. The norms must have been fused."""
+
+    def trial() -> None:
+        model.trial(lambda layer, q, k, v: torch.zeros_like(q), *np.zeros((2, 2), dtype=np.int32))
+
     uses = _Uses()
     handles = [module.register_forward_hook(uses.note) for module in model.module.modules()]
     try:
         with uses:
-            model.trial(lambda layer, q, k, v: torch.zeros_like(q), *np.zeros((2, 2), dtype=np.int32))
+            trial()
     finally:
         for handle in handles:
             handle.remove()
@@ -68,4 +72,5 @@ def fuse(model: PackedModel, ops: Ops) -> int:
         block.next_norm, norm.fused_sum = (norm,), functools.partial(ops.add_rms_norm, **norm.fused.keywords)
         fused.change_forward(block, fused.call_for_addend, "__call__")
         fused.change_forward(norm, fused.norm_after_sum)
+    trial()  # which compiles their kernel
     return len(pairs)

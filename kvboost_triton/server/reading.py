@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from kvboost_triton import Piece
 from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.server.tools import Call, Parser, Tools, as_call
+from kvboost_triton.server.tools import Call, Parser, Tools, channel_call
 from kvboost_triton.text.thinking import HARMONY, Marks
 
-_ENDS = "<|end|>", "<|call|>", "<|return|>"
+_ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
 _CHANNEL_MARKS = (*HARMONY[:2], "<|start|>", "<|constrain|>", *_ENDS)
 
 
@@ -89,24 +89,34 @@ class Reader:
 
 
 class ChannelReader(Reader):
-    """gpt-oss writes messages, each with a header that names its channel and any function that it is for."""
+    """gpt-oss and Muse write messages, each under a header that names its channel or whom it is for."""
 
-    def __init__(self, spelling: Spelling, parser: Parser, tools: Tools, is_open: bool, most_calls: int | None) -> None:
+    def __init__(
+        self,
+        spelling: Spelling,
+        parser: Parser,
+        tools: Tools,
+        is_open: bool,
+        most_calls: int | None,
+        has_grammar: bool = False,
+    ) -> None:
         super().__init__(spelling, parser, HARMONY, is_open, True, most_calls)
+        # A grammar holds only the final message, so then a preamble counts as thinking.
+        self._thoughts = re.compile(r"to=self\b|\|>analysis" + (r"|\|>commentary" if has_grammar else ""))
         self._restored, self._tools, self._header, self._in_header = set(_CHANNEL_MARKS), tools, "", is_open
 
     def _split(self, text: str, last: bool) -> Iterator[Part]:
         for piece in [*re.split(f"({'|'.join(map(re.escape, _CHANNEL_MARKS))})", text), *_ENDS[:1] * last]:
-            called = re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
+            called = re.search(r"to=(?!(?:self|user)[\s<])(?:functions\.)?([^\s<]+)", self._header)
             if piece in _ENDS:
-                call = called and as_call({"name": called[1], "arguments": self._held}, self._tools)
+                call = called and channel_call(called[1], self._held, self._tools)
                 yield call or self._held
                 self._header, self._held, self._in_header = "", "", True
             elif self._in_header:
                 self._header, self._in_header = self._header + piece, piece != HARMONY.close
             elif called:
                 self._held += piece
-            elif f"{HARMONY.open}analysis" in self._header:
+            elif self._thoughts.search(self._header):
                 yield Thought(piece) if piece else ""
             else:
                 yield from self._parser.feed(piece, False)

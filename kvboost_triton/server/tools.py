@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
+import operator
 import re
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -43,25 +46,43 @@ def _calls(text: str, names: Collection[str]) -> list[Call]:
     return calls
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _kinds(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that a parameter's schema names, or that its listed values have."""
+    kinds, left = set[str](), [schema]
+    for one in itertools.islice(left, 1000):  # references may go round
+        if not isinstance(one, dict):
+            continue
+        named, values = one.get("type"), one["enum"] if isinstance(one.get("enum"), list) else []
+        kinds.update(map(str, named if isinstance(named, list) else [named]))
+        kinds.update("string" for value in [*values, one.get("const")] if isinstance(value, str))
+        left += [option for key in ("anyOf", "oneOf", "allOf") if isinstance(one.get(key), list) for option in one[key]]
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
+            left.append(functools.reduce(operator.getitem, one["$ref"].split("/")[1:], root))
+    return kinds
+
+
+def _typed(text: str, kinds: set[str]) -> Any:
     """A parameter that is written bare: text where its schema allows that, and else JSON or Python's spelling of it."""
-    options = (
-        [schema, *schema.get("anyOf", ())]
-        if isinstance(schema, dict) and isinstance(schema.get("anyOf", []), list)
-        else []
-    )
-    kinds = json.dumps([option.get("type") for option in options if isinstance(option, dict)])
-    if '"string"' in kinds and not ('"null"' in kinds and text in ("null", "None")):
-        return text
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+        if "string" not in kinds or {list: "array", dict: "object", type(None): "null"}.get(type(value)) in kinds:
+            return value
     return text
 
 
 def _bare_call(name: str, pairs: Iterable[tuple[str, str]], tools: Tools) -> list[Call]:
-    known = (tools.get(name) or {}).get("properties")
-    arguments = {key: _typed(text, known.get(key) if isinstance(known, dict) else None) for key, text in pairs}
+    root = tools.get(name) or {}
+    known = root["properties"] if isinstance(root.get("properties"), dict) else {}
+    arguments = {key: _typed(text, _kinds(known.get(key), root)) for key, text in pairs}
     return [call] if (call := as_call({"name": name, "arguments": arguments}, tools)) else []
+
+
+def channel_call(name: str, body: str, tools: Tools) -> Call | None:
+    """From a message to a function: gpt-oss's is JSON, and Muse's XML."""
+    if not (body.lstrip().startswith("<atem:") and body.rstrip().endswith("</atem:function_calls>")):
+        return as_call({"name": name, "arguments": body}, tools)
+    pairs = re.findall(r'<atem:parameter name="([^"]*)">(.*?)</atem:parameter>', body, re.S)
+    return next(iter(_bare_call(name, pairs, tools)), None)
 
 
 class Parser:
@@ -82,15 +103,14 @@ class Hermes(Parser):
 
     OPEN, CLOSE = "<tool_call>", "</tool_call>"
     MARKS: tuple[str, ...] = OPEN, CLOSE
-    _after_a_call, _said = False, ""
+    _after_a_call = _has_said = False
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
         self._held += text
         while (start := self._held.find(self.OPEN)) >= 0:
             before, rest = self._held[:start], self._held[start + len(self.OPEN) :]
-            thinking = (said := self._said + before).rfind("<think>") > said.rfind("</think>")
-            calls, end = ([], 0) if thinking else self._closed(rest, last)
-            if not (calls or last or thinking):  # the closing mark may have been inside a string
+            calls, end = self._closed(rest, last)
+            if not (calls or last):  # the closing mark may have been inside a string
                 yield self._text(before.rstrip())
                 self._held = self._held[len(before.rstrip()) :]
                 return
@@ -120,9 +140,9 @@ class Hermes(Parser):
 
     def _text(self, text: str) -> str:
         """Pass text on. White space after a call is kept only between two texts."""
-        text = text.lstrip() if self._after_a_call and not (self._said and text.strip()) else text
+        text = text.lstrip() if self._after_a_call and not (self._has_said and text.strip()) else text
         self._after_a_call &= not text
-        self._said += text
+        self._has_said |= bool(text)
         return text
 
 
@@ -159,8 +179,10 @@ class Gemma(Hermes):
 
     def _own_form(self, body: str) -> list[Call]:
         name, brace, rest = body.removeprefix("call:").partition("{")
+        parts = (brace + rest).split(self.QUOTE)  # transformers would take only keys that are words
+        parts[::2] = (re.sub(r'(?<=[{,])\s*([^\s:,{}\[\]"][^:,{}\[\]"]*):', r'"\1":', part) for part in parts[::2])
         try:
-            value = parse_content(brace + rest, "json", {"unquoted_keys": True, "string_delims": [[self.QUOTE] * 2]})
+            value = parse_content(self.QUOTE.join(parts), "json", {"string_delims": [[self.QUOTE] * 2]})
         except (ValueError, RecursionError):
             return []
         return [call] if (call := as_call({"name": name, "arguments": value}, self._names)) else []
@@ -202,9 +224,16 @@ class Llama3(Parser):
 
 
 class Bare(Llama3):
-    """Parses an answer that a grammar has made calls alone, in any model."""
+    """Parses an answer that a grammar has made calls alone, in any model. Each is on a line."""
 
     PARALLEL = True
+
+    def feed(self, text: str, last: bool) -> Iterator[str | Call]:
+        line, ended, rest = (self._held + text).rpartition("\n")
+        if ended and not self._is_text and (calls := _calls(line, self._names)):
+            yield from calls
+            self._held, text = "", rest
+        yield from super().feed(text, last)
 
 
 def style_of(template: str) -> type[Parser] | None:

@@ -7,17 +7,22 @@ import json
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvboost_triton.batch import Ints
+from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import GrammarFailed
 from kvboost_triton.text.thinking import HARMONY, Marks
 
 MAX_CHARS = 256 << 10  # in a request's schemas together
 TAIL = 256  # characters in which a pattern is looked for
+STACK_BYTES = 1 << 30  # llguidance recurses along $refs, and a usual stack ends at about 1,000 of them
+AFTER_THINKING = r"[ \n]{1,2}"
 _NO_END = "<|no end of text|>"
+_STACK_LOCK = threading.Lock()
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
 
 
@@ -28,12 +33,12 @@ class Guide(NamedTuple):
     calls: Sequence[tuple[str, str]] = ()  # each applies from where the text matches its pattern, until it is complete
 
 
-def json_grammar(schema: Any, before: str = "", more: bool = False) -> str:
-    """Lark for one value, or `more`, each on a line. `before` is a pattern that may come first."""
+def json_grammar(schema: Any, before: str = "", more: bool = False, lenient: bool = False) -> str:
+    """Lark for one value, or `more`, each on a line, after an optional pattern. `lenient` skips unknown keywords."""
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        text = json.dumps({**schema, "x-guidance": _STYLE}, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": {**_STYLE, "lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"a JSON schema must be an object: a dict, its text, or a pydantic model ({error})") from None
     start, others = f"/{before}/? " if before else "", ' ("\\n" value)*' if more else ""
@@ -69,27 +74,44 @@ class Compiler:
                 self._vocabulary = LLTokenizer(backend.to_str(), n_vocab=max(self._size, end + 1), eos_token=end)
         return self._vocabulary
 
-    def compile(
-        self, json_schema: Any, regex: str | None, ends: Collection[int], ending: str | None, is_open: bool
-    ) -> Constraint:
+    def _matcher(self, grammar: str) -> Any:
+        from llguidance import LLMatcher
+
+        vocabulary = self.prepare()
+        with ThreadPoolExecutor(1) as thread:
+            with _STACK_LOCK:
+                usual = threading.stack_size(STACK_BYTES)
+                try:
+                    made = thread.submit(LLMatcher, vocabulary, grammar, log_level=0)
+                finally:
+                    threading.stack_size(usual)
+            return made.result()
+
+    def compile(self, options: RequestOptions, ends: Collection[int], ending: str | None, is_open: bool) -> Constraint:
         """`ending` is what the prompt has of the assistant's turn, if it is a chat."""
         from llguidance import LLMatcher
 
+        json_schema, regex, marks = options.json_schema, options.regex, self._marks if ending is not None else None
         if json_schema is not None and regex is not None:
             raise ValueError("give json_schema or regex, not both")
         guide = json_schema if isinstance(json_schema, Guide) else None
-        guide = guide or Guide(json_grammar(json_schema) if regex is None else LLMatcher.grammar_from_regex(regex))
+        before = AFTER_THINKING if marks else ""
+        guide = guide or Guide(
+            json_grammar(json_schema, before) if regex is None else LLMatcher.grammar_from_regex(regex)
+        )
+        if guide.answer and options.continue_final_message:
+            raise ValueError("a schema or a regex is for a whole answer, so continue_final_message cannot go with it")
         grammars = {pattern: grammar for pattern, grammar in [("", guide.answer), *guide.calls] if grammar}
         if (length := sum(map(len, grammars.values()))) > MAX_CHARS:
             raise ValueError(
                 f"the {'regex' if regex else 'schema'} has {length} characters, over the limit of {MAX_CHARS}"
             )
-        matchers = {pattern: LLMatcher(self.prepare(), grammar, log_level=0) for pattern, grammar in grammars.items()}
+        matchers = {pattern: self._matcher(grammar) for pattern, grammar in grammars.items()}
         for matcher in matchers.values():
             matcher.compute_bitmask()  # the first is the dearest
             if matcher.is_error():
                 raise ValueError(f"the {'regex' if regex else 'schema'} cannot be used: {_cause(matcher)}")
-        marks, opener = self._marks if ending is not None else None, None
+        opener = None
         if marks and not is_open and marks.close not in (ending or ""):
             opener = self._tokenizer.encode(marks.open, add_special_tokens=False)
         return Constraint(
@@ -162,6 +184,8 @@ class Constraint:
             allowed |= bits([state.opener], self._size)
         if state.matcher.is_accepting():
             return allowed | self._ends if (allowed | self._ends).any() else None
+        if not allowed.any():
+            raise GrammarFailed("the answer's grammar allows only tokens that are among stop_token_ids")
         return allowed
 
     def _after(self, state: _State, token: int, is_trial: bool = False) -> _State | None:

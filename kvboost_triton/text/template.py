@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 import os
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -60,6 +62,51 @@ def _with_calls_as_text(message: Message) -> Message:
     return {**_without(message, "tool_calls"), "content": text}
 
 
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each call in a message of its own, followed by its result."""
+    left = collections.deque(messages)
+    while left:
+        if len(calls := (message := left.popleft()).get("tool_calls") or ()) < 2:
+            yield message
+            continue
+        results, places = [], {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
+        while left and left[0]["role"] == "tool":
+            results.append(left.popleft())
+        turns = [
+            {**({"role": message["role"], "content": ""} if at else message), "tool_calls": [call]}
+            for at, call in enumerate(calls)
+        ]
+        placed = [
+            *enumerate(turns),
+            *((places.get(one.get("tool_call_id"), at), one) for at, one in enumerate(results)),
+        ]
+        yield from (one for _, one in sorted(placed, key=lambda pair: pair[0]))
+
+
+def _results_as_text(messages: Sequence[Message]) -> Iterator[Message]:
+    """As the user's, in one turn with what the user says next to them, since many templates want turns to alternate."""
+    for _, group in itertools.groupby(messages, lambda one: one["role"] in ("user", "tool")):
+        run = list(group)
+        texts = (
+            f"<tool_response>{one['content']}</tool_response>" if one["role"] == "tool" else one["content"]
+            for one in run
+        )
+        yield from [question("\n".join(texts))] if any(one["role"] == "tool" for one in run) else run
+
+
+def _leaves(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_leaves(key, change): _leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_leaves(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _filled(tool: Message) -> Message:
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": {**defaults, **tool["function"]}} if "function" in tool else tool
+
+
 class Conversation(NamedTuple):
     """Messages that a template shows whole, and its other arguments."""
 
@@ -86,11 +133,33 @@ class Conversation(NamedTuple):
                 return alone
         return os.path.commonprefix(followed)  # noqa: RUF071
 
-    def is_blind_to(self, messages: Sequence[Message] | None = None, **changes: Any) -> bool:
-        """Whether the template makes the same text with these changes as without."""
+    def tried(self, messages: Sequence[Message] | None = None, **changes: Any) -> str | None:
+        """None if the template refuses."""
         with contextlib.suppress(ValueError):
-            return self.render(False, messages, **changes) == self.render()
-        return False
+            return self.render(False, messages, **changes)
+        return None
+
+    def is_blind_to(self, **changes: Any) -> bool:
+        """Whether the template makes the same text with these changes as without."""
+        return (text := self.tried()) is not None and text == self.tried(**changes)
+
+    def _misses(self, less: list[Message]) -> bool:
+        """Whether the template refuses the messages, or shows nothing of what `less` leaves out of them."""
+        return less != self.messages and ((text := self.tried()) is None or text == self.tried(less))
+
+    def with_calls_shown(self) -> Conversation:
+        chat = self
+        if chat._misses(
+            [{**one, "tool_calls": one["tool_calls"][:1]} if one.get("tool_calls") else one for one in chat.messages]
+        ):
+            chat = chat._replace(messages=list(_one_call_a_turn(chat.messages)))
+        if chat._misses([_without(one, "tool_calls") if one.get("tool_calls") else one for one in chat.messages]):
+            chat = self._replace(
+                messages=[_with_calls_as_text(one) if one.get("tool_calls") else one for one in self.messages]
+            )
+        if chat._misses([{**one, "content": "?"} if one["role"] == "tool" else one for one in chat.messages]):
+            chat = chat._replace(messages=list(_results_as_text(chat.messages)))
+        return chat
 
     def with_tools_as_text(self) -> Conversation:
         """In the system message or, where the template takes none, in the first."""
@@ -117,32 +186,28 @@ class Template:
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
         if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
-        if options.literal_messages:
-            messages = [self._literal(one) if one["role"] in ("user", "tool") else one for one in messages]
-        chat = Conversation(
-            self._tokenizer, messages, {**(options.chat_template_kwargs or {}), "tools": list(options.tools) or None}
-        )
-        if any(one.get("tool_calls") for one in messages) and chat.is_blind_to(
-            [_without(one, "tool_calls") for one in messages]
-        ):
-            try:
-                chat = chat._replace(messages=list(map(_with_calls_as_text, messages)))
-            except (AttributeError, LookupError, TypeError) as error:
-                raise ValueError(f"a tool call must be a dict with a name and arguments ({error!r})") from None
-        others = [{**one, "content": "?"} if one["role"] == "tool" else one for one in chat.messages]
-        if others != chat.messages and chat.is_blind_to(others):
-            told = (
-                question(f"<tool_response>{one['content']}</tool_response>") if one["role"] == "tool" else one
-                for one in chat.messages
-            )
-            chat = chat._replace(messages=list(told))
+        messages = list(map(self._literal, messages)) if options.literal_messages else messages
+        arguments = {**(options.chat_template_kwargs or {}), "tools": list(options.tools) or None}
+        chat = Conversation(self._tokenizer, messages, arguments)
+        try:
+            if (filled := list(map(_filled, options.tools))) != list(options.tools) and chat.tried() is None:
+                arguments["tools"] = filled  # some templates want what the APIs leave optional
+            chat = chat.with_calls_shown()
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"a tool or a call must be a dict with a name and arguments ({error!r})") from None
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
 
     def _literal(self, message: Message) -> Message:
+        """Of the assistant's, only the calls, since a model may quote a document in one."""
+
         def broken(text: str) -> str:
             return self._special_pattern.sub(lambda found: found[0] + BREAK, text)
 
-        return {name: broken(value) if isinstance(value, str) else value for name, value in message.items()}
+        names = message if message["role"] in ("user", "tool") else message.keys() & {"tool_calls"}
+        try:
+            return {**message, **{name: _leaves(message[name], broken) for name in names}}
+        except RecursionError:
+            raise ValueError("a tool call's arguments are nested too deeply") from None
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:

@@ -14,10 +14,10 @@ class Marks(NamedTuple):
     @property
     def answer_start(self) -> str:
         """A pattern for the text after which the answer begins."""
-        return r"<\|channel\|>final.{0,40}?<\|message\|>" if self is HARMONY else re.escape(self.close)
+        return r"(<\|channel\|>final|to=user).{0,40}?<\|message\|>" if self is HARMONY else re.escape(self.close)
 
 
-THINK, HARMONY = Marks("<think>", "</think>"), Marks("<|channel|>", "<|message|>")  # gpt-oss writes all in channels
+THINK, HARMONY = Marks("<think>", "</think>"), Marks("<|channel|>", "<|message|>")  # gpt-oss and Muse write in channels
 _KNOWN = HARMONY, Marks("<|channel>", "<channel|>", "thought"), Marks("[THINK]", "[/THINK]"), THINK
 
 

@@ -146,3 +146,23 @@ def test_closing_restores_the_model(model, engine):
     engine.close()
     assert "generate" not in vars(model) and type(model) is transformers.LlamaForCausalLM
     assert torch.equal(model.generate(**BATCH, max_new_tokens=3), boosted)
+
+
+def test_a_hook_that_comes_later_is_obeyed(model, engine):
+    model.lm_head.register_forward_hook(
+        lambda module, args, out: out.index_fill(-1, BATCH.input_ids.new_tensor([7]), 99)
+    )
+    with pytest.warns(UserWarning, match="changed since boost"):
+        assert model.generate(**BATCH, max_new_tokens=2)[:, -2:].tolist() == [[7, 7]] * 2
+
+
+def test_a_copy_runs_its_own_weights(model, engine):
+    other = copy.deepcopy(model)
+    other.lm_head.weight.data.zero_()
+    assert other.generate(**BATCH, max_new_tokens=1)[:, -1].tolist() == [0, 0]
+    assert engine.cache_stats()["prompt_tokens"] == 0
+
+
+def test_a_cut_at_the_context_length_is_a_warning(model):
+    with boost(model, TOKENIZER, context_length=48, num_blocks=16), pytest.warns(UserWarning, match="cut at.* 48"):
+        model.generate(**BATCH, max_new_tokens=30)

@@ -141,3 +141,19 @@ def test_prompt_logprobs_on_a_cache_hit_in_bounded_steps(kind, pages, make_engin
         )
         assert [list(one.top) for one in scores] == expected.topk(depth).indices.tolist()
     assert engine.generate(prompts[1], 1).cached_tokens > 60 or pages == 24
+
+
+@pytest.mark.parametrize(("links", "depth"), [(3500, 1), (40, 100)])
+def test_a_long_chain_of_references(links, depth, engine):
+    def link(number):
+        return json.loads('{"items":' * depth + f'{{"$ref":"#/$defs/{number + 1}"}}' + "}" * depth)
+
+    schema = {"type": "array", **link(-1), "$defs": {**{str(one): link(one) for one in range(links)}, str(links): {}}}
+    assert engine.generate(PROMPT, 1, json_schema=schema).output_text == "["
+
+
+def test_a_grammar_that_cannot_begin_or_go_on(engine):
+    with pytest.raises(ValueError, match="stop_token_ids"):
+        engine.generate(PROMPT, json_schema=TOWN, stop_token_ids=tiny.TOKENIZER.encode("{", add_special_tokens=False))
+    with pytest.raises(ValueError, match="continue_final_message cannot"):
+        engine.generate([*CHAT, {"role": "assistant", "content": "{"}], json_schema=TOWN, continue_final_message=True)

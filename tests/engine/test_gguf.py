@@ -9,7 +9,7 @@ import transformers
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from kvboost_triton.loading import memory_plan, pretrained
+from kvboost_triton.loading import gguf_file, memory_plan, pretrained
 from kvboost_triton.loading.gguf_blocks import PACKED
 from kvboost_triton.loading.stored import Stored
 from kvboost_triton.options import EngineOptions
@@ -253,9 +253,9 @@ def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
     np.testing.assert_allclose(result.first_token_logits, plain.first_token_logits, atol=2e-4)
 
 
-@pytest.mark.parametrize(("layers", "scalar"), [(62, 64), (2, 256)])
+@pytest.mark.parametrize(("layers", "scalar"), [(62, 64), (48, 256)])
 def test_a_27b_gemma_scales_its_attention_by_its_width(layers, scalar, tmp_path, monkeypatch):
-    monkeypatch.setitem(_SIZES, "block_count", layers)
-    monkeypatch.setitem(LAYERS, "gemma3", LAYERS["gemma3"][:1] * layers)
+    shrunk = {(kind, count - layers + _SIZES["block_count"]) for kind, count in gguf_file._SCALED_BY_WIDTH}
+    monkeypatch.setattr(gguf_file, "_SCALED_BY_WIDTH", shrunk)  # so that the tiny file counts as one of `layers`
     model = pretrained.outline(str(write_mixed(tmp_path / "tiny.gguf", "gemma3")), EngineOptions())
     assert model.model.layers[0].self_attn.scaling == scalar**-0.5

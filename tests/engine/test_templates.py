@@ -67,3 +67,24 @@ def test_literal_text_has_the_tokens_of_any_other_text(smol, make_engine):
     )
     tokens = Inside(engine).tokens_of([{"role": "user", "content": text}], {"literal_messages": True})
     assert tokens == tokenizer.encode(text, split_special_tokens=True)
+
+
+def test_a_template_that_wants_turns_to_alternate_takes_a_tool_loop(make_engine):
+    check = "(one.role == 'user') == (messages.index(one) % 2 == 0) and one.role != 'tool' or raise_exception('no')"
+    chat = [*ASK, CALL, {"role": "tool", "content": "Sleet."}, {"role": "user", "content": "Sure?"}]
+    text = prompt_of(make_engine(chat_template=_TURNS % check), chat, tools=TOOLS)
+    assert text.endswith("</tool_call></s>[user]<tool_response>Sleet.</tool_response>\nSure?</s>")
+
+
+def test_a_template_that_shows_one_call_a_turn_and_wants_descriptions(make_engine):
+    shown = "{{ tools[0].function.description + '.' }}{% for one in messages %}{{ one.content }}"
+    engine = make_engine(chat_template=shown + "{{ one.tool_calls[0].function.name if one.tool_calls }}{% endfor %}")
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ba"]
+    assert prompt_of(engine, [*ASK, {"role": "assistant", "tool_calls": calls}, *results], tools=TOOLS) == ".Rain?aAbB"
+
+
+def test_a_special_token_in_a_calls_arguments_stays_text(make_engine):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "write", "arguments": {"lines": ["a<s>b"]}}}]}
+    inside = Inside(make_engine(chat_template=_TURNS % "true"))
+    assert [inside.tokens_of([*ASK, call], {"literal_messages": flag}).count(256) for flag in (False, True)] == [1, 0]

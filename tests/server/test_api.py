@@ -126,8 +126,8 @@ def test_warming_salts_and_the_exact_header(client, server):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"verbosity": "low"}, "verbosity"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"min_tokens": 3}, "min_tokens"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+        ({"min_tokens": -3}, "min_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "0"}, "temperature"),
         ({"top_logprobs": 2}, "logprobs"),
@@ -174,7 +174,7 @@ def test_models_health_and_metrics(client, server):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     assert call(server, "/health")[:2] == (200, {"status": "ok", "model": "tiny"})
     chat(client)
-    before, _, after = metrics(), chat(client), metrics()
+    before, _, after = metrics(), chat(client, extra_body={"ignore_eos": True}), metrics()
     grown = {name: after[name] - before[name] for name in before}
     assert grown["kvboost_requests_total", "/v1/chat/completions", "200"] == 1
     assert (grown["kvboost_generated_tokens_total",], grown["kvboost_first_token_seconds_count",]) == (12, 1)

@@ -25,6 +25,7 @@ HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>
 XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ARGUMENTS.items())
 GLM = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in ARGUMENTS.items())
 GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo\nS<|"|>,days:3,zip:<|"|>0150<|"|>}<tool_call|>'
+ATEM = "".join(f'<atem:parameter name="{key}">{value}</atem:parameter>\n' for key, value in ARGUMENTS.items())
 NEXT = "<|end|><|start|>assistant<|channel|>"
 SPECIAL = re.compile(r"(<\|[^<>\s]*>|<[a-z_]*\|>|\[/?[A-Z_]+\])")
 # Each with signs from its template, its call, and what stands around its thinking.
@@ -42,6 +43,11 @@ FAMILIES = {
         "[THINK][TOOL_CALLS]",
         f'[TOOL_CALLS] [{{"name": "weather", "arguments": {JSON}}}]',
         "[THINK]{}[/THINK]",
+    ),
+    "Muse": (
+        "<|message|>",
+        f"<|eom|><|start|>assistant to=weather<|message|><atem:function_calls>{ATEM}</atem:function_calls>",
+        " to=self<|message|>{}<|eom|><|start|>assistant to=user<|message|>",
     ),
     "gpt-oss": (
         "<|channel|>",
@@ -99,3 +105,28 @@ def test_what_is_no_call_stays_text(family, data):
     signs, call, _ = FAMILIES[family]
     for text in "<thin ice", call.replace("weather", "other"), call[:-30]:
         assert read(signs, text, False, data) == ("", text, [])
+
+
+def arguments_of(parser, text):
+    (call,) = [part for part in parser.feed(text, True) if part]
+    return json.loads(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"oneOf": [{"const": "12"}]}, "12", "12"),
+        ({"$ref": "#/properties/a"}, "12", 12),
+        ({"anyOf": [{"type": "array"}, {"type": "string"}]}, '["b"]', ["b"]),
+        ({"type": "string"}, '["b"]', '["b"]'),
+    ],
+)
+def test_a_bare_value_has_its_schemas_type(schema, text, value):
+    parser = tools.Xml({"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["12"]}}}})
+    assert arguments_of(parser, f"<tool_call><function=f><parameter=a>{text}</parameter></function>") == {"a": value}
+
+
+def test_gemmas_keys_need_not_be_words():
+    text = '<|tool_call>call:f{-i:true,my-key:{a:[1,2],b:<|"|>x,y:z<|"|>}}<tool_call|>'
+    assert arguments_of(tools.Gemma({"f": {}}), text) == {"-i": True, "my-key": {"a": [1, 2], "b": "x,y:z"}}

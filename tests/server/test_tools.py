@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.serving import serving
-from kvboost_triton.server.tools import Hermes, Llama3
+from kvboost_triton.server.tools import Bare, Hermes, Llama3
 from tests import tiny
 from tests.server.clients import client_of
 
@@ -50,8 +50,8 @@ def parsed(style, pieces):
         (Hermes, "a <tool b \n", None, 0),
         (Hermes, 'x <tool_call>{"name": "other"}</tool_call> y', None, 0),
         (Hermes, 'x <tool_call>{"name": "weather", "argu', None, 0),
-        (Hermes, f"<think>I could write{TAGGED}, or <tool_call></think>No.", None, 0),
-        (Hermes, f"<think><tool_call></think>A {TAGGED}\nB", "<think><tool_call></think>A\nB", 2),
+        (Hermes, f"Strip the <think> tag. {TAGGED}\nB", "Strip the <think> tag.\nB", 2),
+        (Bare, f"{json.dumps(OSLO)}\n{{", "{", 1),
         *((Hermes, f'<tool_call>{{"name": "weather", {rest}}}</tool_call>', None, 0) for rest in MALFORMED),
         (Llama3, f" {BARE}", "", 2),
         (Llama3, '{"answer": 42}', None, 0),
