@@ -129,14 +129,9 @@ def _plan(
         (*itertools.accumulate((*widths, 0, 0)),)[:3],
     )
     shrink = Launch(_lora_shrink, (tiles * turns, columns, splits), **shared, ranks=len(up), turns=turns, inputs=inputs)
-    expand = Launch(
-        _lora_expand,
-        (tiles, -(-max(widths) // BLOCK.value), len(widths)),
-        **shared,
-        splits=splits,
-        ends=ends,
-        num_warps=2,
-    )  # so that each thread has 16 bytes of `hidden`
+    # Two warps give each thread 16 bytes of `hidden`. Left to itself, the assembler spills a few registers.
+    grid = tiles, -(-max(widths) // BLOCK.value), len(widths)
+    expand = Launch(_lora_expand, grid, **shared, splits=splits, ends=ends, num_warps=2, maxnreg=168)
     return shrink, expand, splits * columns * rows * RANKS.value
 
 
