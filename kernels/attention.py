@@ -331,7 +331,8 @@ def _plan(
             num_warps=tile.warps,
             num_stages=tile.stages,
             # One such program fills a multiprocessor, yet the assembler would spill to stay at 168 or 128.
-            maxnreg=255 if width >= (256 if arch >= 120 else 512) else None,
+            # It would for a short probe too, whose pages are of one token.
+            maxnreg=255 if width >= (256 if arch >= 120 else 512) or (decode and page_size == 1) else None,
         )
         merge = Launch(_merge, (segment.rows * heads,), **shared, heads=heads, splits=splits, SPLITS=MAX_SPLITS)
         launches.append((attend, merge if splits > 1 else None))

@@ -196,7 +196,7 @@ def _plan(logits: Tensor) -> tuple[Launch, Launch, int]:
     rows, size = logits.shape
     padded = (blocks := -(-size // BLOCK.value)) * BLOCK.value
     score = Launch(_sample_scores, (rows, blocks), stride=logits.stride(0), SIZE=size, PADDED=padded, num_warps=8)
-    return score, Launch(_sample_draw, (rows,), PADDED=padded, num_warps=8), padded
+    return score, Launch(_sample_draw, (rows,), PADDED=padded, num_warps=8, maxnreg=255), padded
 
 
 @needs_card
