@@ -331,8 +331,8 @@ def _plan(
             num_warps=tile.warps,
             num_stages=tile.stages,
             # One such program fills a multiprocessor, yet the assembler would spill to stay at 168 or 128.
-            # It would for a short probe too, whose pages are of one token.
-            maxnreg=255 if width >= (256 if arch >= 120 else 512) or (decode and page_size == 1) else None,
+            # On sm_80 it would to stay at 96, in a decode with heads of 64.
+            maxnreg=255 if width >= (256 if arch >= 120 else 512) or (arch, width, decode) == (80, 64, True) else None,
         )
         merge = Launch(_merge, (segment.rows * heads,), **shared, heads=heads, splits=splits, SPLITS=MAX_SPLITS)
         launches.append((attend, merge if splits > 1 else None))
