@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 
@@ -41,12 +40,6 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("shard").split("/"))
     items[:] = items[index::count]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def collected():
-    """A socket that another module's client has left would warn in a test that counts warnings."""
-    gc.collect()
 
 
 @pytest.fixture(autouse=True)

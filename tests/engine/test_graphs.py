@@ -133,7 +133,8 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engin
     engine = make_engine(backend="triton")
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as caught:
         tiny.assert_as_hf(engine.generate([1, 2, 3], 3), llama, [1, 2, 3], 3)
-    assert (len(caught), engine.paged_stats()["graph_steps"]) == (1, 0)
+    ours = [one for one in caught if one.category is UserWarning]  # the interpreter may warn of rows of padding
+    assert (len(ours), engine.paged_stats()["graph_steps"]) == (1, 0)
 
 
 def test_what_is_never_captured():
