@@ -51,7 +51,7 @@ PARTS = {
     "client-tests": _engine_tests("boost constraints"),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
-        "reuse moved tiers disk overflow streams pinning streaming tight_fit scheduling stalls faults"
+        "reuse moved tiers disk released overflow streams pinning streaming tight_fit scheduling stalls faults"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),

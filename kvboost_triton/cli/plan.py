@@ -13,8 +13,8 @@ from kvboost_triton import ops
 from kvboost_triton.cli import chosen
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.loading import empty, fusion, memory_plan, merging, pretrained, status, survey
+from kvboost_triton.loading.checkpoint import HOST
 from kvboost_triton.loading.memory_plan import MemoryPlan
-from kvboost_triton.loading.placement import HOST
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.options import EngineOptions

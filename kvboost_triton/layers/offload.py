@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers import experts
-from kvboost_triton.layers.streaming import Binding, aligned, bind, laid_out
+from kvboost_triton.layers.streaming import Binding, aligned, bind, laid_out, move_into
 from kvboost_triton.moe import Slots, Stack
 from kvboost_triton.quantised import OUTPUT_AXES
 
@@ -46,10 +46,7 @@ def to_host(module: Any, device: torch.device) -> Tensor:
             "the driver refused to pin host memory for the experts, from where a kernel has to read them. "
             "StreamingConfig(keep_first_k=0) streams whole layers instead"
         )
-    at_rest = laid_out(loaded, host)
-    for (*_, target), (*_, source) in zip(at_rest, loaded, strict=True):
-        target.copy_(source.detach())
-    bind(at_rest)
+    move_into(loaded, host)
     return host
 
 

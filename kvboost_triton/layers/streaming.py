@@ -50,6 +50,15 @@ def laid_out(loaded: Binding, buffer: Tensor) -> Binding:
     return binding
 
 
+def move_into(loaded: Binding, buffer: Tensor) -> Binding:
+    """Copy these tensors into a buffer, and give their modules the copies."""
+    moved = laid_out(loaded, buffer)
+    for (*_, target), (*_, source) in zip(moved, loaded, strict=True):
+        target.copy_(source.detach())
+    bind(moved)
+    return moved
+
+
 class Streamer:
     """Copies each layer to a slot that an earlier one has left. After the last comes the first, for the next step."""
 
@@ -75,10 +84,7 @@ class Streamer:
         ]
 
         host = devices.pinned(sum(aligned(tensor.nbytes) for *_, tensor in loaded), self._device)
-        at_rest = laid_out(loaded, host)
-        for (*_, target), (*_, source) in zip(at_rest, loaded, strict=True):
-            target.copy_(source.detach())
-        bind(at_rest)
+        at_rest = move_into(loaded, host)
         layer.register_forward_pre_hook(functools.partial(self._enter, len(self._layers)))
         layer.register_forward_hook(self._leave, always_call=True)
         self._layers.append(_Layer(host, at_rest, [laid_out(loaded, slot) for slot in self.slots]))

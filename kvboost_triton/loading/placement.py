@@ -13,11 +13,9 @@ from kvboost_triton import device as devices
 from kvboost_triton.layers import experts, offload
 from kvboost_triton.layers.streaming import SLOTS, Streamer
 from kvboost_triton.loading import memory_plan
-from kvboost_triton.loading.checkpoint import Checkpoint
+from kvboost_triton.loading.checkpoint import HOST, Checkpoint
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.options import EngineOptions
-
-HOST = torch.device("cpu")
 
 
 class Placed(NamedTuple):

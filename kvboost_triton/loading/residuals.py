@@ -72,5 +72,6 @@ def fuse(model: PackedModel, ops: Ops) -> int:
         block.next_norm, norm.fused_sum = (norm,), functools.partial(ops.add_rms_norm, **norm.fused.keywords)
         fused.change_forward(block, fused.call_for_addend, "__call__")
         fused.change_forward(norm, fused.norm_after_sum)
-    trial()  # which compiles their kernel
+    if pairs:
+        trial()  # which compiles their kernel
     return len(pairs)

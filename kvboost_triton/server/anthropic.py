@@ -14,7 +14,7 @@ from kvboost_triton import GenerationResult
 from kvboost_triton.server import errors, schema
 from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.schema import Body
+from kvboost_triton.server.schema import Body, text_of
 
 
 class TextBlock(schema.TextPart):
@@ -42,10 +42,6 @@ class ToolResult(Body):
     content: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
 
 
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
-
-
 class Said(Body):
     role: Literal["user", "assistant", "system"]
     content: (
@@ -59,7 +55,9 @@ class Said(Body):
     def as_chat(self) -> Iterator[dict[str, Any]]:
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, ToolResult)]
-        yield from ({"role": "tool", "tool_call_id": one.tool_use_id, "content": _text(one.content)} for one in results)
+        yield from (
+            {"role": "tool", "tool_call_id": one.tool_use_id, "content": text_of(one.content)} for one in results
+        )
         calls = [
             {"id": block.id, "function": {"name": block.name, "arguments": json.dumps(block.input)}}
             for block in blocks
@@ -67,7 +65,7 @@ class Said(Body):
         ]
         thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         if len(results) < len(blocks) or not blocks:
-            text = _text([block for block in blocks if isinstance(block, TextBlock)])
+            text = text_of([block for block in blocks if isinstance(block, TextBlock)])
             yield {
                 "role": self.role,
                 "content": text,
@@ -117,7 +115,7 @@ class Counted(schema.Addressed):
 
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
-        system = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        system = [{"role": "system", "content": text_of(self.system)}] if self.system else []
         messages, choice, output = (
             [*system, *(one for said in self.messages for one in said.as_chat())],
             self.tool_choice,

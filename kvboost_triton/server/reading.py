@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvboost_triton import Piece
 from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.server.tools import Call, Parser, Tools, channel_call
+from kvboost_triton.server.tools import Call, Parser, Tools, channel_call, partial_mark
 from kvboost_triton.text.thinking import HARMONY, Marks
 
 _ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
@@ -20,11 +20,6 @@ class Thought(NamedTuple):
 
 
 Part = str | Thought | Call
-
-
-def _unsure(text: str, mark: str) -> int:
-    """How many of a text's last characters may be the start of a mark."""
-    return next((size for size in range(len(mark) - 1, 0, -1) if text.endswith(mark[:size])), 0)
 
 
 class Reader:
@@ -64,7 +59,7 @@ class Reader:
             if not (closed or last):
                 if self._label.startswith(thought):
                     return
-                sure = thought[: len(thought) - _unsure(thought, closing)].rstrip()
+                sure = thought[: len(thought) - partial_mark(thought, closing)].rstrip()
                 thought, rest = sure, thought[len(sure) :]
             thought, self._label, self._held = (
                 thought.removeprefix(self._label),

@@ -16,7 +16,7 @@ from kvboost_triton.server import errors, schema
 from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.chats import ChatTurn
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.schema import Body
+from kvboost_triton.server.schema import Body, text_of
 from kvboost_triton.server.service import Service
 
 
@@ -27,10 +27,6 @@ class ItemPart(Body):
 
 
 Texts = str | Annotated[list[ItemPart], Field(fail_fast=True)]
-
-
-def _text(content: Texts) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class Item(Body):
@@ -100,9 +96,9 @@ def _role(item: Any) -> str:
 
 def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
     """Neighbouring items of the assistant's are one turn. So are the system's, since many templates take one."""
-    texts = [_text(item.content) for item in items if isinstance(item, MessageItem)]
+    texts = [text_of(item.content) for item in items if isinstance(item, MessageItem)]
     if role == "tool":
-        yield from ({"role": role, "tool_call_id": item.call_id, "content": _text(item.output)} for item in items)
+        yield from ({"role": role, "tool_call_id": item.call_id, "content": text_of(item.output)} for item in items)
     elif role == "user":
         yield from ({"role": role, "content": text} for text in texts)
     else:
@@ -111,7 +107,7 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
             for one in items
             if isinstance(one, CallItem)
         ]
-        thought = "".join(_text(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
+        thought = "".join(text_of(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
         yield {
             "role": role,
             "content": "\n\n".join(texts),

@@ -59,6 +59,11 @@ class TextPart(Body):
     text: str
 
 
+def text_of(content: str | list[Any]) -> str:
+    """A string, or the texts of parts with line breaks between."""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
 class Called(Body):
     harmless = ("parsed_arguments",)
     name: str
@@ -95,8 +100,7 @@ class Message(Body):
         message = self.model_dump(exclude_none=True, include={"name", "tool_call_id"})
         if (thought := self.reasoning if self.reasoning_content is None else self.reasoning_content) is not None:
             message["reasoning_content"] = thought
-        parts = [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
-        message.update(role="system" if self.role == "developer" else self.role, content="\n".join(parts))
+        message.update(role="system" if self.role == "developer" else self.role, content=text_of(self.content or ""))
         return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 
 

@@ -85,6 +85,11 @@ def channel_call(name: str, body: str, tools: Tools) -> Call | None:
     return next(iter(_bare_call(name, pairs, tools)), None)
 
 
+def partial_mark(text: str, mark: str) -> int:
+    """How many of a text's last characters may be the start of a mark."""
+    return next((size for size in range(len(mark) - 1, 0, -1) if text.endswith(mark[:size])), 0)
+
+
 class Parser:
     """Passes text through. Its subclasses hold back what may be a call, and give it as text if it is none."""
 
@@ -117,7 +122,7 @@ class Hermes(Parser):
             yield self._text(before.rstrip() if calls else before + self.OPEN)
             yield from calls
             self._held, self._after_a_call = rest[end:], bool(calls)
-        mark = next((size for size in range(len(self.OPEN), 0, -1) if self._held.endswith(self.OPEN[:size])), 0)
+        mark = partial_mark(self._held, self.OPEN)
         sure = self._held if last else self._held[: len(self._held) - mark].rstrip()
         self._held = self._held[len(sure) :]
         yield self._text(sure)

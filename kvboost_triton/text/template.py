@@ -143,21 +143,23 @@ class Conversation(NamedTuple):
         """Whether the template makes the same text with these changes as without."""
         return (text := self.tried()) is not None and text == self.tried(**changes)
 
-    def _misses(self, less: list[Message]) -> bool:
-        """Whether the template refuses the messages, or shows nothing of what `less` leaves out of them."""
-        return less != self.messages and ((text := self.tried()) is None or text == self.tried(less))
-
     def with_calls_shown(self) -> Conversation:
+        """With calls and results in a form that the template neither refuses nor leaves out."""
+        own_text = functools.cache(self.tried)
+
+        def misses(chat: Conversation, strip: Callable[[Message], Message]) -> bool:
+            if (less := list(map(strip, chat.messages))) == chat.messages:
+                return False
+            text = own_text() if chat is self else chat.tried()
+            return text is None or text == chat.tried(less)
+
         chat = self
-        if chat._misses(
-            [{**one, "tool_calls": one["tool_calls"][:1]} if one.get("tool_calls") else one for one in chat.messages]
-        ):
+        if misses(chat, lambda one: {**one, "tool_calls": one["tool_calls"][:1]} if one.get("tool_calls") else one):
             chat = chat._replace(messages=list(_one_call_a_turn(chat.messages)))
-        if chat._misses([_without(one, "tool_calls") if one.get("tool_calls") else one for one in chat.messages]):
-            chat = self._replace(
-                messages=[_with_calls_as_text(one) if one.get("tool_calls") else one for one in self.messages]
-            )
-        if chat._misses([{**one, "content": "?"} if one["role"] == "tool" else one for one in chat.messages]):
+        if misses(chat, lambda one: _without(one, "tool_calls") if one.get("tool_calls") else one):
+            written = [_with_calls_as_text(one) if one.get("tool_calls") else one for one in self.messages]
+            chat = self._replace(messages=written)
+        if misses(chat, lambda one: {**one, "content": "?"} if one["role"] == "tool" else one):
             chat = chat._replace(messages=list(_results_as_text(chat.messages)))
         return chat
 
