@@ -102,9 +102,8 @@ def path(value: Any) -> str:
 
 def server(value: Any) -> str:
     if not isinstance(value, str) or not value.startswith(("redis://", "rediss://")):
-        raise ValueError(
-            "remote_cache_url must be a string that begins with redis:// or rediss://"
-        )  # and is not quoted
+        # The value is not quoted, since it may hold a password.
+        raise ValueError("remote_cache_url must be a string that begins with redis:// or rediss://")
     return value
 
 

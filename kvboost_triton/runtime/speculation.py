@@ -86,9 +86,8 @@ class AcceptanceRate:
             expected += rate**count
             if (speed := expected / (1 + count * token_cost * (1 + MARGIN))) > best_speed:
                 best, best_speed = count, speed
-        if (
-            best or not most or token_cost * (1 + MARGIN) >= PRIOR_ACCEPTANCE
-        ):  # a draft model would read the prompt for nothing
+        is_too_dear = token_cost * (1 + MARGIN) >= PRIOR_ACCEPTANCE  # a draft model would read the prompt for nothing
+        if best or not most or is_too_dear:
             return best
         self.rested += 1
         if self.rested <= self.pause / (1 - token_cost):  # the dearer a try, the rarer

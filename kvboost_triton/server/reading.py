@@ -23,14 +23,21 @@ Part = str | Thought | Call
 
 
 class Reader:
-    """Thinking is a block at the answer's start. Unless it `separates`, that is given as text, with its marks."""
+    """Thinking is a block at the answer's start, or anywhere if a special token opens it.
+
+    Unless the reader `separates`, thinking is given as text, with its marks.
+    """
 
     def __init__(
         self, spelling: Spelling, parser: Parser, marks: Marks, is_open: bool, separates: bool, most_calls: int | None
     ) -> None:
-        self._spelling, self._parser, self._marks, self._separates = spelling, parser, marks, separates
-        self._thinking, self._may_open, self._most_calls = is_open, not is_open, most_calls
-        self._restored, self._held, self._strips, self._label = {*parser.MARKS, *marks[:2]}, "", is_open, ""
+        self._spelling, self._parser, self._marks = spelling, parser, marks
+        self._separates, self._most_calls = separates, most_calls
+        self._restored = {*parser.MARKS, marks.open, marks.close}
+        self._unshown = {marks.open, marks.close}.intersection(spelling.special.values())
+        self._thinking, self._at_start = is_open, not is_open
+        self._held = self._label = ""
+        self._strips = is_open  # white space next to a mark belongs to neither thought nor answer
         self.call_count = 0
 
     def read(self, piece: Piece | None) -> Iterator[Part]:
@@ -46,41 +53,59 @@ class Reader:
                 yield part
 
     def _split(self, text: str, last: bool) -> Iterator[Part]:
-        (opening, closing, label), self._held = self._marks, self._held + text
-        if self._may_open:
+        opening, self._held = self._marks.open, self._held + text
+        if self._at_start:
             if opening.startswith(start := self._held.lstrip()) and start != opening and not last:
                 return
-            self._may_open = False
+            self._at_start = False
             if start.startswith(opening):
-                yield self._shown(self._held[: len(self._held) - len(start)], opening)
-                self._thinking, self._strips, self._held, self._label = True, True, start[len(opening) :], label
+                space, _, self._held = self._held.partition(opening)
+                yield from self._open(space)
+        elif not self._thinking and opening in self._unshown and opening in self._held:
+            before, _, self._held = self._held.partition(opening)
+            yield from self._parser.feed(before, False)
+            yield from self._open("")
         if self._thinking:
-            thought, closed, rest = self._held.partition(closing)
-            if not (closed or last):
-                if self._label.startswith(thought):
-                    return
-                sure = thought[: len(thought) - partial_mark(thought, closing)].rstrip()
-                thought, rest = sure, thought[len(sure) :]
-            thought, self._label, self._held = (
-                thought.removeprefix(self._label),
-                self._label if not thought else "",
-                rest,
-            )
-            if not self._separates:
-                yield self._shown(thought, closed)
-            elif thought := (thought.lstrip() if self._strips else thought).rstrip():
-                self._strips = False
-                yield Thought(thought)
-            if not closed:
+            yield from self._think(last)
+        if not self._thinking:
+            yield from self._answer(last)
+        elif last:
+            yield from self._parser.feed("", last)
+
+    def _open(self, space: str) -> Iterator[Part]:
+        self._thinking, self._strips, self._label = True, True, self._marks.label
+        yield self._shown(space, self._marks.open)
+
+    def _think(self, last: bool) -> Iterator[Part]:
+        thought, closed, rest = self._held.partition(self._marks.close)
+        if not (closed or last):
+            if self._label.startswith(thought):
                 return
-            self._thinking, self._strips, self._restored = False, True, set(self._parser.MARKS)
-        text, self._held = self._held.lstrip() if self._strips and self._separates else self._held, ""
+            sure = thought[: len(thought) - partial_mark(thought, self._marks.close)].rstrip()
+            thought, rest = sure, thought[len(sure) :]
+        if thought:
+            thought, self._label = thought.removeprefix(self._label), ""
+        self._held = rest
+        if not self._separates:
+            yield self._shown(thought, closed)
+        elif thought := (thought.lstrip() if self._strips else thought).rstrip():
+            self._strips = False
+            yield Thought(thought)
+        if closed:
+            self._thinking, self._strips = False, True
+
+    def _answer(self, last: bool) -> Iterator[Part]:
+        text, self._held = self._held, ""
+        if self._marks.close in self._unshown:
+            text = text.replace(self._marks.close, "")
+        if self._strips and self._separates:
+            text = text.lstrip()
         self._strips &= not text
         yield from self._parser.feed(text, last)
 
     def _shown(self, text: str, mark: str) -> str:
-        """Text and a mark, where thinking is not set apart. A special token is not shown."""
-        return text + ("" if mark in self._spelling.special.values() else mark) if not self._separates else ""
+        """Text and a mark, where thinking is not set apart."""
+        return "" if self._separates else text + ("" if mark in self._unshown else mark)
 
 
 class ChannelReader(Reader):
@@ -105,7 +130,7 @@ class ChannelReader(Reader):
             called = re.search(r"to=(?!(?:self|user)[\s<])(?:functions\.)?([^\s<]+)", self._header)
             if piece in _ENDS:
                 call = called and channel_call(called[1], self._held, self._tools)
-                yield call or self._held
+                yield from [call] if call else self._parser.feed(self._held, False)
                 self._header, self._held, self._in_header = "", "", True
             elif self._in_header:
                 self._header, self._in_header = self._header + piece, piece != HARMONY.close

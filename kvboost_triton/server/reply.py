@@ -37,6 +37,8 @@ def _whole_answer(fields: dict[str, Any], choices: list[TextChoice]) -> Iterator
 class Reply(Response):
     """The part that every generating route shares. A subclass says what is sent."""
 
+    COUNTS_IN_METRICS = True
+
     def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]]) -> None:
         super().__init__()
         self._service, self._submissions = service, submissions
@@ -116,7 +118,7 @@ class Reply(Response):
                 if event.finish_reason == "cancelled":
                     raise ApiError(503, "the server is shutting down", code="engine_stopped")
                 unfinished -= 1
-                if not isinstance(self, Warming):
+                if self.COUNTS_IN_METRICS:
                     self._service.metrics.finished(event)
             yield number, event
 
@@ -141,6 +143,8 @@ class Reply(Response):
 
 
 class Warming(Reply):
+    COUNTS_IN_METRICS = False
+
     async def answer(self, send: Send) -> Response:
         (result,) = [event async for _, event in self._events() if isinstance(event, GenerationResult)]
         return Json({"status": "warmed", "tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens})
@@ -191,9 +195,7 @@ class Answering(Reply):
             answered += 1 if isinstance(event, Piece) and event.token is not None else 0
             async for chunk in self._chunks(number, event):
                 (unsent.append if body.stream else choices[number].keep)(chunk)
-            if unsent and len(choices) == len(
-                self._submissions
-            ):  # the header has to wait for every choice's first token
+            if unsent and len(choices) == len(self._submissions):  # the header waits for each choice's first token
                 await self._start_stream(send, head["exact"])
                 so_far = {"usage": self._usage(answered) if counting.continuous_usage_stats else None}
                 for chunk in unsent:

@@ -14,6 +14,8 @@ from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
 
+from kvboost_triton.text.thinking import THINK
+
 Call = dict[str, Any]
 Tools = Mapping[str, Mapping[str, Any]]  # the schemas of their arguments, by name
 
@@ -95,6 +97,7 @@ class Parser:
 
     MARKS: tuple[str, ...] = ()
     PARALLEL = True
+    body_starts: tuple[str, ...] = ()  # these open a call too, where a model leaves out the mark before them
 
     def __init__(self, tools: Tools | None = None) -> None:
         self._names, self._held = tools or {}, ""
@@ -108,24 +111,40 @@ class Hermes(Parser):
 
     OPEN, CLOSE = "<tool_call>", "</tool_call>"
     MARKS: tuple[str, ...] = OPEN, CLOSE
-    _after_a_call = _has_said = False
+    _after_a_call, _said = False, ""
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
         self._held += text
-        while (start := self._held.find(self.OPEN)) >= 0:
-            before, rest = self._held[:start], self._held[start + len(self.OPEN) :]
-            calls, end = self._closed(rest, last)
-            if not (calls or last):  # the closing mark may have been inside a string
+        marks = [self.OPEN, *self.body_starts]
+        while found := re.search("|".join(map(re.escape, marks)), self._held):
+            before, body = self._held[: found.start()], self._held[found.start() :].removeprefix(self.OPEN)
+            calls, end = self._closed(body, last)
+            is_drafted = self._is_drafted(before, body[end:], last) if calls else False
+            if not last and (not calls or is_drafted is None):  # the closing mark may have been inside a string
                 yield self._text(before.rstrip())
                 self._held = self._held[len(before.rstrip()) :]
                 return
-            yield self._text(before.rstrip() if calls else before + self.OPEN)
-            yield from calls
-            self._held, self._after_a_call = rest[end:], bool(calls)
-        mark = partial_mark(self._held, self.OPEN)
+            if calls and not is_drafted:
+                yield self._text(before.rstrip())
+                yield from calls
+                self._held, self._after_a_call = body[end:], True
+            else:
+                yield self._text(before + found[0])
+                self._held = self._held[found.end() :]
+        mark = max(partial_mark(self._held, one) for one in marks)
         sure = self._held if last else self._held[: len(self._held) - mark].rstrip()
         self._held = self._held[len(sure) :]
         yield self._text(sure)
+
+    def _is_drafted(self, before: str, after: str, last: bool) -> bool | None:
+        """Whether a call stands in a <think> block in the middle of an answer. None while that is not yet known."""
+        earlier, opened, since = (self._said + before).rpartition(THINK.open)
+        if not opened or THINK.close in since:
+            return False
+        if THINK.close in after:
+            return True
+        # Never closed, the tag is only spoken of if it stands in a sentence. Else the thinking was cut short.
+        return not earlier.rpartition("\n")[2].strip() if last else None
 
     def _closed(self, rest: str, last: bool) -> tuple[list[Call], int]:
         """The calls that `rest` begins with, and where they end. A model may stop without the closing mark."""
@@ -145,14 +164,16 @@ class Hermes(Parser):
 
     def _text(self, text: str) -> str:
         """Pass text on. White space after a call is kept only between two texts."""
-        text = text.lstrip() if self._after_a_call and not (self._has_said and text.strip()) else text
+        text = text.lstrip() if self._after_a_call and not (self._said and text.strip()) else text
         self._after_a_call &= not text
-        self._has_said |= bool(text)
+        self._said += text
         return text
 
 
 class Xml(Hermes):
     """<function=name><parameter=key>value</parameter></function> in those tags: Qwen3-Coder, Qwen3.5 and Nemotron 3."""
+
+    body_starts = ("<function=",)
 
     def _own_form(self, body: str) -> list[Call]:
         if not (found := re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.S)):

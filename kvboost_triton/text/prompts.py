@@ -111,14 +111,10 @@ class PromptEncoder:
     def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
         chat, continues = self.template.chat(messages, options), options.continue_final_message
         text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
-        tokens, ending = self._checked(self.tokenize(text, options, special=False)), ""
-        if reply and self._thinks:
-            with contextlib.suppress(ValueError):  # the template may refuse the shorter chat
-                before = chat.render(False, chat.messages[:-1] if continues else None)
-                ending = text[len(os.path.commonprefix([text, before])) :]  # noqa: RUF071
-        return Encoded(
-            tokens, ending, self._landmarks(chat, text, tokens, options, reply) if self._finds_landmarks else None
-        )
+        tokens = self._checked(self.tokenize(text, options, special=False))
+        ending = chat.ending(text, continues) if reply and self._thinks else ""
+        landmarks = self._landmarks(chat, text, tokens, options, reply) if self._finds_landmarks else None
+        return Encoded(tokens, ending, landmarks)
 
     def _landmarks(
         self, chat: Conversation, text: str, tokens: Tokens, options: RequestOptions, reply: bool
@@ -135,9 +131,8 @@ class PromptEncoder:
 
         system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
         has_header, drops_header = reply and not options.continue_final_message, False
-        if (
-            has_header and not options.tools
-        ):  # a tool's result may follow instead, before which templates keep the thinking
+        # With tools, a result may follow instead of a question, and before that templates keep the thinking.
+        if has_header and not options.tools:
             with contextlib.suppress(ValueError):
                 turn = [{"role": "assistant", "content": "An answer."}, question("?")]
                 drops_header = not chat.render(False, [*chat.messages, *turn]).startswith(text)

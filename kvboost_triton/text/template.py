@@ -133,10 +133,19 @@ class Conversation(NamedTuple):
                 return alone
         return os.path.commonprefix(followed)  # noqa: RUF071
 
-    def tried(self, messages: Sequence[Message] | None = None, **changes: Any) -> str | None:
+    def ending(self, prompt: str, continues: bool) -> str:
+        """What this chat's prompt has of the assistant's turn."""
+        if not (earlier := self.messages[:-1] if continues else self.messages):
+            return prompt
+        before = self.tried(earlier)
+        if before == (self.tried(earlier, reply=True) if continues else prompt):  # it begins that turn unasked
+            before = self.tried([*earlier[:-1], {**earlier[-1], "content": f"{earlier[-1].get('content')}\ue000"}])
+        return prompt[len(os.path.commonprefix([prompt, before or prompt])) :]  # noqa: RUF071
+
+    def tried(self, messages: Sequence[Message] | None = None, reply: bool = False, **changes: Any) -> str | None:
         """None if the template refuses."""
         with contextlib.suppress(ValueError):
-            return self.render(False, messages, **changes)
+            return self.render(reply, messages, **changes)
         return None
 
     def is_blind_to(self, **changes: Any) -> bool:

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from bench.inside import Inside
+from kvboost_triton.text.template import Conversation
 from tests import tiny
 
 ASK = [{"role": "user", "content": "Rain?"}]
@@ -31,6 +32,17 @@ def test_tools_calls_and_results_that_a_template_would_drop_are_written_out(show
         "Sleet.",
     )
     assert [text.count(part) for part in parts] == [1] * 4
+
+
+@pytest.mark.parametrize("condition", ["add_generation_prompt", "true"])
+@pytest.mark.parametrize("begun", ["<think>Hm", "<think>Hm</think>So", "So"])
+def test_the_assistants_part_of_a_continued_prompt_is_found(condition, begun):
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    tokenizer.chat_template = _TURNS % "true" + f"{{{{ '[assistant]<think>' if {condition} }}}}"
+    messages = [{"role": "user", "content": "<think>"}, {"role": "assistant", "content": begun}]
+    chat = Conversation(tokenizer, messages, {})
+    ending = chat.ending(chat.render(continue_final_message=True), continues=True)
+    assert ending.removeprefix("</s>") == f"[assistant]{begun}"
 
 
 def test_a_template_from_a_file_with_its_own_variables(make_engine, tmp_path):

@@ -40,7 +40,14 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
     assert turn(template, reasoning_effort=asked).options["chat_template_kwargs"]["reasoning_effort"] == given
 
 
-def test_gemmas_text_comes_before_its_call():
+@pytest.mark.parametrize(
+    ("template", "parts"),
+    [
+        (ANY, [("Wait.", True)]),
+        ("<|tool_call>{{ tools }}" + ANY, [("Wait.", False), ("", True)]),
+        (ANY.replace("one.content", "one.tool_calls or one.content"), [("Wait.", False), ("", True)]),
+    ],
+)
+def test_text_is_parted_from_its_call_where_it_would_be_lost_or_misplaced(template, parts):
     said = {"role": "assistant", "content": "Wait.", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
-    messages = turn("<|tool_call>{{ tools }}" + ANY, messages=[said]).messages
-    assert [(one["content"], "tool_calls" in one) for one in messages] == [("Wait.", False), ("", True)]
+    assert [(one["content"], "tool_calls" in one) for one in turn(template, messages=[said]).messages] == parts

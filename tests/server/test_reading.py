@@ -107,6 +107,24 @@ def test_what_is_no_call_stays_text(family, data):
         assert read(signs, text, False, data) == ("", text, [])
 
 
+@pytest.mark.parametrize("family", ["Gemma 4", "Mistral"])
+@settings(max_examples=25)
+@given(st.data())
+def test_a_special_token_opens_thinking_anywhere(family, data):
+    signs, call, block = FAMILIES[family]
+    text = block.format("Hm.") + "Wait." + block.format(HERMES) + "Now." + call
+    assert read(signs, text, False, data) == ("Hm." + HERMES, "Wait.Now.", [ARGUMENTS])
+    assert read(signs, call + block.partition("{}")[0] + "Cut", False, data) == ("Cut", "", [ARGUMENTS])
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_an_xml_call_needs_no_opening_tag(data):
+    signs, call, _ = FAMILIES["Qwen3.5"]
+    text = "See <function=f>.\n" + call.removeprefix("<tool_call>\n") + call
+    assert read(signs, text, False, data) == ("", "See <function=f>.", [ARGUMENTS] * 2)
+
+
 def arguments_of(parser, text):
     (call,) = [part for part in parser.feed(text, True) if part]
     return json.loads(call["function"]["arguments"])
