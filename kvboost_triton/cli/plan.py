@@ -12,7 +12,8 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 from kvboost_triton.cli import chosen
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.loading import empty, fusion, memory_plan, merging, pretrained, status, survey
+from kvboost_triton.layers.decoder import layers_of
+from kvboost_triton.loading import empty, footprint, fusion, memory_plan, merging, pretrained, status, survey
 from kvboost_triton.loading.checkpoint import HOST
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.status import Status
@@ -84,22 +85,22 @@ def _statuses(
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
         *status.of_weights(model),
         *status.of_experts(model, plan),
-        *status.of_states(options, memory_plan.state_bytes(model), plan.seats if plan else options.max_batch_size),
+        *status.of_states(options, footprint.state_bytes(model), plan.seats if plan else options.max_batch_size),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
 
 
 def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options: EngineOptions) -> str:
     """How many tokens the pool holds."""
-    size, config, layers = options.block_size, model.config.get_text_config(), memory_plan.layers_of(model) or ()
-    widths = [memory_plan.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
+    size, config, layers = options.block_size, model.config.get_text_config(), layers_of(model) or ()
+    widths = [footprint.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
     reaches = {
         layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer)) and not spec.states
     }
     framed, context = sum(widths[number] for number in reaches), options.context_length or spec.context_length
     sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
     split = Split.of(plan.pages, sizes)
-    if state := memory_plan.state_bytes(model):
+    if state := footprint.state_bytes(model):
         return f"{plan.pages * size} tokens; a snapshot takes the room of {-(-state * size // sum(widths))}"
     return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")
 

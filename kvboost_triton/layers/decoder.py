@@ -1,9 +1,10 @@
-"""Finds the text decoder in a model, which may be wrapped with other towers."""
+"""Finds a model's parts: its text decoder, which may be wrapped with other towers, its layers and its tensors."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
@@ -11,3 +12,18 @@ def decoder_of(model: PreTrainedModel) -> Any:
     """The module that takes tokens to hidden states. For Llama 4, transformers names the one with the head."""
     decoder = model.get_decoder()
     return decoder.model if hasattr(decoder, "lm_head") and hasattr(decoder, "model") else decoder
+
+
+def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
+    layers = getattr(decoder_of(model), "layers", None)
+    return layers if isinstance(layers, nn.ModuleList) else None
+
+
+def is_tied(model: PreTrainedModel) -> bool:
+    """Whether the head uses the embedding's table, which then has to be on the device."""
+    head = model.get_output_embeddings()
+    return head is not None and not set(tensors(head)).isdisjoint(tensors(model.get_input_embeddings()))
+
+
+def tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.decoder import layers_of
 from kvboost_triton.layers.fused import change_forward
 from kvboost_triton.layers.packed import PackedWeights
 from kvboost_triton.moe import ACTIVATIONS, Activation, Experts, Stack
@@ -31,6 +32,11 @@ def modules_of(model: nn.Module) -> list[Any]:
     return [
         module for module in model.modules() if hasattr(module, "has_gate") or type(module).__name__ == _LLAMA4_EXPERTS
     ]
+
+
+def by_layer(model: PreTrainedModel) -> dict[int, Any]:
+    """The experts' module of each decoder layer that has one."""
+    return {number: module for number, layer in enumerate(layers_of(model) or ()) for module in modules_of(layer)}
 
 
 def stack_names(module: Any) -> tuple[str, str]:

@@ -16,9 +16,9 @@ from transformers import PreTrainedModel
 
 from kvboost_triton import w4
 from kvboost_triton.layers import experts, latent
+from kvboost_triton.layers.decoder import is_tied, layers_of
 from kvboost_triton.layers.packed import PackedLinear, PackedWeights, pack_embedding
 from kvboost_triton.loading import empty
-from kvboost_triton.loading.memory_plan import is_tied, layers_of
 from kvboost_triton.loading.stored import Codes, Stored
 from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 

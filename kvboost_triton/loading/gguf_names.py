@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import modeling_gguf_pytorch_utils as older
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter
 from transformers.integrations.gguf import utils as newer
 
 from kvboost_triton.layers import experts
 from kvboost_triton.loading.checkpoint import Portion
 from kvboost_triton.loading.gguf_blocks import PACKED
-from kvboost_triton.loading.memory_plan import layers_of
+from kvboost_triton.loading.names import renamer
 from kvboost_triton.loading.stored import Stored
 
 _OF_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
@@ -44,16 +44,14 @@ def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
 
 def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
     rules = newer.get_gguf_conversion_mapping(architecture, model.config)
-    renamings, converters = (
-        [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
+    rename, converters = renamer(rules), [rule for rule in rules if isinstance(rule, WeightConverter)]
     operations = {pattern: converter.operations for converter in converters for pattern in converter.source_patterns}
 
     def apply(tensor: Tensor, step: Any) -> Tensor:
         return step.convert({"x": tensor}, source_patterns=["x"], target_patterns=["x"])["x"]
 
     def mapped(name: str) -> Mapped:
-        key, pattern = rename_source_key(name, renamings, converters)
+        key, pattern = rename(name)
         steps = operations.get(pattern, [])
         if order := [step.input_permutation for step in steps if hasattr(step, "input_permutation")]:
             return Mapped(key, lambda tensor: tensor, order[0])
@@ -90,10 +88,9 @@ def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]
 
     architecture, shapes = reader.get_field("general.architecture").contents(), model.state_dict()
     mapped = (_newer_rules if newer.is_gguf_arch_supported(architecture) else _older_rules)(architecture, model)
-    names, layers = {module: name for name, module in model.named_modules()}, layers_of(model) or ()
-    grouped = {str(number): module for number, layer in enumerate(layers) for module in experts.modules_of(layer)}
+    names, grouped = {module: name for name, module in model.named_modules()}, experts.by_layer(model)
     for tensor in reader.tensors:
-        if (found := _OF_EXPERTS.fullmatch(tensor.name)) and (module := grouped.get(found[1])):
+        if (found := _OF_EXPERTS.fullmatch(tensor.name)) and (module := grouped.get(int(found[1]))):
             (up, down), count = experts.stack_names(module), tensor.data.shape[1]
             rows = {"gate": slice(count), "up": slice(-count, None)}.get(found[2], slice(None))
             for expert, data in enumerate(tensor.data):

@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -14,9 +14,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from kvboost_triton.layers import experts
+from kvboost_triton.layers.decoder import layers_of
 from kvboost_triton.loading import formats, internlm, towers
 from kvboost_triton.loading.checkpoint import Checkpoint, Portion, targets_of
-from kvboost_triton.loading.memory_plan import layers_of
 from kvboost_triton.loading.schemes import Scheme, refusal
 from kvboost_triton.loading.shards import Fields, Shards
 from kvboost_triton.loading.stored import Stored
@@ -31,19 +31,18 @@ _PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 Make = Callable[[int, int | None], Stored]  # from the matrix's number of inputs, and which expert of a stack it is
 
 
+def renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, Any]]:
+    """By transformers' rules, a stored name's new one, and the pattern of any converter that the tensor needs."""
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    return functools.partial(rename_source_key, weight_renamings=renamings, weight_converters=converters)
+
+
 class _Places:
     def __init__(self, model: PreTrainedModel, is_internlm2: bool) -> None:
         self.targets, self._model, self._is_internlm2 = targets_of(model), model, is_internlm2
-        conversions, self._names = (
-            get_model_conversion_mapping(model),
-            {module: name for name, module in model.named_modules()},
-        )
-        renamings, converters = (
-            [one for one in conversions if isinstance(one, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
-        self._rename = functools.partial(rename_source_key, weight_renamings=renamings, weight_converters=converters)
-        layers = enumerate(layers_of(model) or ())
-        self._experts = {str(number): module for number, layer in layers for module in experts.modules_of(layer)}
+        self._names = {module: name for name, module in model.named_modules()}
+        self._rename, self._experts = renamer(get_model_conversion_mapping(model)), experts.by_layer(model)
         self._gate = functools.cache(lambda module: getattr(experts.activation_of(module), "gate", "first"))
 
     def renamed(self, key: str) -> str:
@@ -59,7 +58,7 @@ class _Places:
         return next(filter(None, (towers.in_text_model(one, self.targets) for one in spellings)), renamed)
 
     def find(self, key: str, make: Make, quantised: bool) -> Iterator[tuple[str, Portion]]:
-        if (found := _OF_EXPERT.search(key)) and (module := self._experts.get(found[1])):
+        if (found := _OF_EXPERT.search(key)) and (module := self._experts.get(int(found[1]))):
             yield from self._of_expert(module, int(found[2] or found[5]), found[3] or found[4], found[6], make)
         elif self._is_internlm2 and ".wqkv." in key:
             whole = make(self._model.config.hidden_size, None)

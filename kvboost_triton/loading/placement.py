@@ -11,6 +11,7 @@ from transformers.utils.logging import tqdm
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers import experts, offload
+from kvboost_triton.layers.decoder import layers_of
 from kvboost_triton.layers.streaming import SLOTS, Streamer
 from kvboost_triton.loading import memory_plan
 from kvboost_triton.loading.checkpoint import HOST, Checkpoint
@@ -39,7 +40,7 @@ def _plan(
         options.tensor_parallel
         or not devices.has_own_memory(device)
         or _is_there(model, device)
-        or memory_plan.layers_of(model) is None
+        or layers_of(model) is None
     ):
         return None
     plan = memory_plan.make_plan(model, options, dtype.itemsize, free)
@@ -70,7 +71,7 @@ def place(
         for name, buffer in module._buffers.items():
             module._buffers[name] = buffer if buffer is None or target is None else buffer.to(target)
 
-    layers = list(memory_plan.layers_of(model) or ())
+    layers = list(layers_of(model) or ())
     inside = {module for layer in layers for module in layer.modules()}
     for ours, _, name in tied:
         ours[name] = None

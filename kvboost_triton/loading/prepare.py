@@ -15,7 +15,18 @@ from kvboost_triton import selfcheck
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers import experts, packed
-from kvboost_triton.loading import fusion, memory_plan, merging, pretrained, sharding, sizing, status, support, survey
+from kvboost_triton.loading import (
+    footprint,
+    fusion,
+    memory_plan,
+    merging,
+    pretrained,
+    sharding,
+    sizing,
+    status,
+    support,
+    survey,
+)
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
@@ -116,7 +127,7 @@ def _with_plan(spec: ModelSpec, plan: MemoryPlan | None, options: EngineOptions)
         return spec
     return dataclasses.replace(
         spec,
-        max_step_rows=options.prefill_chunk_size or memory_plan.PLANNED_ROWS,
+        max_step_rows=options.prefill_chunk_size or footprint.PLANNED_ROWS,
         streams_layers=bool(plan.streamed),
         free_rows=plan.free_rows,
         copies_weights=bool(plan.streamed or plan.table_bytes or plan.expert_slots),

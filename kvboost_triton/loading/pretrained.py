@@ -24,6 +24,7 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.spec import UnsupportedModel
+from kvboost_triton.layers.decoder import tensors
 from kvboost_triton.loading import (
     checkpoint,
     empty,
@@ -32,7 +33,6 @@ from kvboost_triton.loading import (
     gguf_file,
     identity,
     internlm,
-    memory_plan,
     names,
     placement,
     sharding,
@@ -225,7 +225,7 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
     # deepcopy takes what it finds in its memo as already copied.
-    clone = copy.deepcopy(model, {id(shared): shared for shared in memory_plan.tensors(model)}).eval()
+    clone = copy.deepcopy(model, {id(shared): shared for shared in tensors(model)}).eval()
     for module in clone.modules():  # a compiled forward is bound to the original
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward
@@ -239,5 +239,5 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
         placed = placement.place(clone, options, device, dtype, source)
         if source and source.is_named_unpacked and options.has_storage:
             identity.note_unpacked(clone, source.read)
-    callers = set() if loaded.owned else set(memory_plan.tensors(model))
-    return placed._replace(shared=tuple(callers.intersection(memory_plan.tensors(clone))))
+    callers = set() if loaded.owned else set(tensors(model))
+    return placed._replace(shared=tuple(callers.intersection(tensors(clone))))

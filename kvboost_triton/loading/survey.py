@@ -15,9 +15,9 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, UnsupportedModel
 from kvboost_triton.layers import attention, experts, rope
+from kvboost_triton.layers.decoder import tensors
 from kvboost_triton.layers.packed import PackedEmbedding, PackedLinear
 from kvboost_triton.loading import support
-from kvboost_triton.loading.memory_plan import tensors
 from kvboost_triton.model import forward
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.model.step import Rows

@@ -98,7 +98,9 @@ class Chats:
         return messages
 
     def turn(self, body: schema.Chat, addressed: dict[str, Any], separates: bool = False) -> ChatTurn:
-        options = body.options() | addressed | {"literal_messages": self._service.settings.literal_messages}
+        options: dict[str, Any] = (
+            body.options() | addressed | {"literal_messages": self._service.settings.literal_messages}
+        )
         variables = options["chat_template_kwargs"]
         if self._efforts and variables.get("reasoning_effort") in _EFFORTS:
             variables["reasoning_effort"] = self._nearest(variables["reasoning_effort"])

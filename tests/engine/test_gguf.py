@@ -9,7 +9,8 @@ import transformers
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from kvboost_triton.loading import gguf_file, memory_plan, pretrained
+from kvboost_triton.layers.decoder import tensors
+from kvboost_triton.loading import gguf_file, pretrained
 from kvboost_triton.loading.gguf_blocks import PACKED
 from kvboost_triton.loading.stored import Stored
 from kvboost_triton.options import EngineOptions
@@ -239,7 +240,7 @@ def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architec
         cause = Inside(engine).statuses["quantised weights"].cause
         assert cause == ("1 unpacked, as the kernels do not read Q3_K" if head == "Q3_K" else "")
     with KVBoost.from_pretrained(path, dtype="bfloat16", num_blocks=1) as engine:
-        size = sum(tensor.nbytes for tensor in memory_plan.tensors(Inside(engine).module))
+        size = sum(tensor.nbytes for tensor in tensors(Inside(engine).module))
     assert size < 1.15 * path.stat().st_size or head == "Q3_K"
 
 

@@ -15,7 +15,6 @@ from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
 from kvboost_triton.layers import experts
 from kvboost_triton.layers.packed import PackedWeights
-from kvboost_triton.loading import memory_plan
 from tests import families, tiny
 
 pytest.importorskip("compressed_tensors")
@@ -160,9 +159,7 @@ def test_device_memory_is_near_the_checkpoints_size(form, tmp_path):
     tensors = load_file(tmp_path / "model.safetensors").values()
     stored = sum(tensor.numel() * (2 if tensor.dtype == torch.float32 else tensor.itemsize) for tensor in tensors)
     with KVBoost.from_pretrained(tmp_path, dtype="bfloat16", num_blocks=1) as engine:
-        assert (
-            stored <= 1.01 * sum(tensor.nbytes for tensor in memory_plan.tensors(Inside(engine).module)) < 1.15 * stored
-        )
+        assert stored <= 1.01 * sum(tensor.nbytes for tensor in tensors(Inside(engine).module)) < 1.15 * stored
 
 
 @tiny.needs_kernels

@@ -191,7 +191,7 @@ def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
 
 
 def test_a_step_is_no_larger_than_was_planned(deep, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.loading.memory_plan.PLANNED_ROWS", 50)
+    monkeypatch.setattr("kvboost_triton.loading.footprint.PLANNED_ROWS", 50)
     engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=0)
     with tiny.watching_steps(engine) as steps:
         engine.warm(PROMPT)

@@ -1,0 +1,111 @@
+"""How many bytes each part of a model takes on the device. It needs only shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from kvboost_triton.layers import experts, latent, offload, recurrent
+from kvboost_triton.layers.decoder import layers_of, tensors
+from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.layers.streaming import aligned
+from kvboost_triton.loading import support
+from kvboost_triton.model import graphs
+from kvboost_triton.options import EngineOptions
+
+PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
+WORKSPACE_BYTES = 256 << 20  # for cuBLAS, compiled kernels, and gaps in the allocator's memory
+# For the graphs' stream, which cuBLAS gives a workspace too, and an allowance for the driver's copy of each launch.
+GRAPH_BYTES, GRAPH_LAYER_BYTES = 32 << 20, 2 << 20
+
+
+class HostExperts(NamedTuple):
+    """The sizes of a model's experts, as they would be kept on the host."""
+
+    per_layer: int = 0
+    records: tuple[int, ...] = ()  # the bytes of one expert, for each layer that has any
+    weights: int = 0  # in all of them
+
+    @property
+    def total(self) -> int:
+        return self.per_layer * len(self.records)
+
+    @property
+    def bytes(self) -> int:
+        return self.per_layer * sum(self.records)
+
+
+def module_bytes(module: nn.Module, dtype: torch.dtype, itemsize: int) -> int:
+    """The size of a module's tensors, once those of `dtype` are cast to `itemsize` bytes."""
+    return sum(_size(tensor, dtype, itemsize) for tensor in tensors(module))
+
+
+def _size(tensor: Tensor, dtype: torch.dtype, itemsize: int, parts: int = 1) -> int:
+    return aligned(tensor.numel() // parts * (itemsize if tensor.dtype == dtype else tensor.itemsize))
+
+
+def weight_count(module: nn.Module) -> int:
+    packed = (math.prod(one.weights.shape) for one in module.modules() if isinstance(one, PackedWeights))
+    return sum(packed) + sum(weight.numel() for weight in module.parameters())
+
+
+def host_experts(model: PreTrainedModel, itemsize: int) -> HostExperts:
+    modules = experts.modules_of(model)
+    layers = [] if experts.obstacle(model) else [[part for *_, part in offload.stacked(one)] for one in modules]
+    if len({len(parts[0]) for parts in layers}) != 1:
+        return HostExperts()
+    records = (sum(_size(part, model.dtype, itemsize, len(part)) for part in parts) for parts in layers)
+    return HostExperts(len(layers[0][0]), tuple(records), sum(map(weight_count, modules)))
+
+
+def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
+    """A bound on what a step holds at once for each row: the MLP's three products, and the norms in fp32."""
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    inner = max(inner) if isinstance(inner, list) else inner
+    if chosen := experts.chosen_per_token(config):
+        inner = max(inner, chosen * ((getattr(config, "moe_intermediate_size", None) or inner) + config.hidden_size))
+    if getattr(config, "use_double_wide_mlp", False):
+        inner *= 2
+    inner = max(inner, config.num_attention_heads * (getattr(config, "kv_lora_rank", None) or 0))  # MLA's queries
+    inner += config.num_hidden_layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
+    return 4 * inner * itemsize + 24 * config.hidden_size
+
+
+def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
+    """How many numbers a decoder layer stores for each token."""
+    modules: list[Any] = list(layer.modules())
+    for module in modules:
+        if latent.is_latent(module):
+            return module.kv_b_proj.in_features + module.qk_rope_head_dim
+        if getattr(module, "is_kv_shared_layer", False):
+            return 0
+        if hasattr(getattr(module, "k_proj", None), "out_features"):
+            return 2 * module.k_proj.out_features
+    if not support.ATTENDING.issuperset(getattr(config, "layer_types", None) or ()):
+        return 0  # it is one of those that do not attend
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+
+
+def state_bytes(model: PreTrainedModel) -> int:
+    """The size of one sequence's recurrent state."""
+    return 4 * sum(map(recurrent.state_floats, layers_of(model) or ()))
+
+
+def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+    """A bound on what an eager step and its sampling hold at once."""
+    config = model.config.get_text_config()
+    rows = options.prefill_chunk_size or PLANNED_ROWS
+    return rows * _row_bytes(config, itemsize) + options.max_batch_size * config.vocab_size * 24
+
+
+def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+    """A bound on what the graphs keep for good. Their pool holds twice the largest step, as sizes do not pack well."""
+    config = model.config.get_text_config()
+    logits = graphs.Limits.of(options).padded_logits * config.vocab_size * itemsize
+    pool = 2 * (graphs.MOST_ROWS * _row_bytes(config, itemsize) + logits)
+    return pool + logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
