@@ -52,19 +52,6 @@ def test_only_a_sequence_writes_its_state():
     assert [(path.name, target) for path, target in written if re.search(r"\bsequence\.", target)] == []
 
 
-def test_the_manual_names_files_that_exist():
-    named = re.findall(r"`((?:\w+/)+\w+\.py)`", "".join(path.read_text() for path in (ROOT / "docs").glob("*.md")))
-    assert len(named) > 20
-    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "kvboost_triton" / name).exists())] == []
-
-
-@tiny.needs_kernels
-def test_the_kernels_examples_run_and_cover_every_kernel():
-    program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S))
-    assert [name for name in vars(ops.load("triton")) if name != "name" and f"{name}(" not in program] == []
-    exec(program, {})
-
-
 @tiny.needs_triton
 def test_a_kernel_with_no_card_says_what_to_do():
     program = """

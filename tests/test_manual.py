@@ -1,0 +1,61 @@
+"""The manual's examples, with a tiny model in place of the one that they name."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from kvboost_triton import KVBoost, ops
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+
+
+def examples_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
+
+
+def test_the_manual_names_files_that_exist():
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", "".join(path.read_text() for path in (ROOT / "docs").glob("*.md")))
+    assert len(named) > 20
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "kvboost_triton" / name).exists())] == []
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    pages, links = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], []
+    for page in pages:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            links.append((page.parent / name if name else page, anchor))
+
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    assert len(links) > 50
+    assert [
+        (page, anchor) for page, anchor in links if not page.exists() or (anchor and anchor not in anchors(page))
+    ] == []
+
+
+@tiny.needs_kernels
+def test_the_kernels_examples_run_and_cover_every_kernel():
+    program = examples_of("docs/kernels.md")
+    assert [name for name in vars(ops.load("triton")) if name != "name" and f"{name}(" not in program] == []
+    exec(program, {})
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "memory", "models", "reuse", "speed"))]
+)
+def test_the_engines_examples_run(page, tmp_path, monkeypatch):
+    model = tiny.model("llama", max_position_embeddings=4096)
+    program = re.sub(r'"(HuggingFaceTB|google)/.*?"', f'"{tiny.saved(model, tmp_path / "model")}"', examples_of(page))
+    if "path/to/adapter" in program:
+        peft = pytest.importorskip("peft")
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).save_pretrained(
+            tmp_path / "path/to/adapter"
+        )
+    monkeypatch.chdir(tmp_path)
+    exec(program.replace("~/", ""), names := {})
+    with names["engine"] as engine:
+        assert isinstance(engine, KVBoost) and engine.alive
