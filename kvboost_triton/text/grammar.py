@@ -23,7 +23,7 @@ STACK_BYTES = 1 << 30  # llguidance recurses along $refs, and a usual stack ends
 AFTER_THINKING = r"[ \n]{1,2}"
 _NO_END = "<|no end of text|>"
 _STACK_LOCK = threading.Lock()
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Guide(NamedTuple):
@@ -33,11 +33,22 @@ class Guide(NamedTuple):
     calls: Sequence[tuple[str, str]] = ()  # each applies from where the text matches its pattern, until it is complete
 
 
+def _tagged(schema: dict[str, Any]) -> dict[str, Any]:
+    """A union's discriminator is required, though pydantic leaves it out of `required` where it has a default."""
+    match schema:
+        case {"oneOf": list(options), "discriminator": {"propertyName": str(name)}}:
+            return schema | {"oneOf": [{"allOf": [option, {"required": [name]}]} for option in options]}
+    return schema
+
+
 def json_grammar(schema: Any, before: str = "", more: bool = False, lenient: bool = False) -> str:
-    """Lark for one value, or `more`, each on a line, after an optional pattern. `lenient` skips unknown keywords."""
+    """Lark for one value, or `more`, each on a line, after an optional pattern.
+
+    `lenient` skips unknown keywords, and reads a `oneOf` whose alternatives overlap as `anyOf`.
+    """
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema), object_hook=_tagged)
         text = json.dumps({**schema, "x-guidance": {**_STYLE, "lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"a JSON schema must be an object: a dict, its text, or a pydantic model ({error})") from None
@@ -126,9 +137,10 @@ class Compiler:
 
 
 def _cause(matcher: Any) -> str:
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error().partition("\n")[0])[
-        :300
-    ]
+    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error().partition("\n")[0])
+    if "coerce_one_of" in cause:
+        return "oneOf needs alternatives that exclude each other, by their types or a required constant; else use anyOf"
+    return cause[:300]
 
 
 class _State(NamedTuple):

@@ -3,7 +3,9 @@
 import copy
 import json
 import re
+from typing import Annotated, Literal
 
+import pydantic
 import pytest
 import torch
 
@@ -39,6 +41,21 @@ def test_each_answer_in_a_batch_keeps_to_its_own_grammar(overlap, engine, llama,
     tiny.assert_as_hf(results[3], llama, PROMPT, 5)
 
 
+def test_a_union_gets_its_discriminator_though_that_has_a_default(engine):
+    class Cat(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["dog"] = "dog"
+
+    class Home(pydantic.BaseModel, extra="forbid"):
+        pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+    eager_to_close = {tiny.TOKENIZER.encode("}")[-1]: 100}
+    result = engine.generate(PROMPT, 60, json_schema=Home, logit_bias=eager_to_close)
+    assert Home.model_validate_json(result.output_text).pet.model_fields_set == {"kind"}
+
+
 @pytest.mark.parametrize("draft_model", [False, True])
 def test_drafts_change_no_constrained_answer(draft_model, make_engine, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.runtime.speculation.STREAMED_DISCOUNT", 0.001)
@@ -69,6 +86,7 @@ def test_the_grammar_starts_after_the_thinking(header, thinks, make_engine):
     ("options", "cause"),
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf needs .* use anyOf"),
         ({"json_schema": {"enum": ["x" * 300_000]}}, "over the limit"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": "[1"}, "must be an object"),
