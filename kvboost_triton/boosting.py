@@ -63,36 +63,32 @@ class _Generate:
 
     def __init__(self, model: Any, engine: KVBoost) -> None:
         functools.update_wrapper(self, model.generate, updated=())
-        self._model, self._warned, form, warn = model, set[str](), _form(model), self._warn
+        self._model, self._warned, form = model, set[str](), _form(model)
 
         class Looped(type(model)):  # type: ignore[misc]
             def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
-                self.has_looped = True
                 changed = "modules or hooks that have changed since boost()" if _form(model) != form else None
-                if not (cause := changed or _obstacle(engine, input_ids, self.given, **arguments)):
+                self.obstacle = changed or _obstacle(engine, input_ids, self.given, **arguments)
+                if not self.obstacle:
                     return _loop(engine, input_ids, **arguments)
-                warn(cause)
                 return type(model)._sample(model, input_ids, **arguments)
 
         Looped.__name__, Looped.__module__, self._looped = type(model).__name__, type(model).__module__, Looped
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         stand_in = copy.copy(self._model)  # which shares all that the model has
-        stand_in.__class__, stand_in.given, stand_in.has_looped = self._looped, named, False
+        stand_in.__class__, stand_in.given = self._looped, named
+        stand_in.obstacle = "beam search, an assistant or a custom loop"  # unless it comes to our loop
         del stand_in.generate
         result = stand_in.generate(*args, **named)
-        if not stand_in.has_looped:
-            self._warn("beam search, an assistant or a custom loop")
+        if (cause := stand_in.obstacle) and cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"the engine does not take {cause}, so such calls run on transformers", stacklevel=2)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model is not boosted."""
         return functools.partial, (type(self._model).generate, self._model)
-
-    def _warn(self, cause: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(f"the engine does not take {cause}, so such calls run on transformers", stacklevel=3)
 
 
 def boost(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
@@ -173,7 +169,7 @@ def _running_ahead(
         tokens: list[Any] = []
         for generation, stream, goes in zip(generations, streams, going, strict=True):
             tokens.append(next(stream).token if goes else generation.cancel() or 0)  # type: ignore[func-returns-value]
-        return None if None in tokens else batch.new_tensor(tokens)  # the context's end
+        return None if None in tokens else torch.tensor(tokens, device=batch.device)  # the context's end
 
     try:
         yield choose

@@ -16,41 +16,77 @@ from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.schema import Body, text_of
 
+_BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block. It varies, and would spoil every prefix
+
 
 class TextBlock(schema.TextPart):
-    harmless = "cache_control", "citations", "parsed_output"
+    harmless = "citations", "parsed_output"
+
+
+class Source(Body):
+    harmless = ("media_type",)
+    type: Literal["text"]
+    data: str
+
+
+class Document(Body):
+    harmless = ("citations",)
+    type: Literal["document"]
+    source: Source
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+
+
+class ToolReference(Body):
+    """What a client's search for tools has found. Deferred tools are offered like any other."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can be called."
 
 
 class ThinkingBlock(Body):
-    harmless = "cache_control", "signature", "data"
+    harmless = "signature", "data"
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class ToolUse(Body):
-    harmless = "cache_control", "caller"
+    harmless = ("caller",)
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
+ResultBlock = Annotated[TextBlock | Document | ToolReference | schema.Unread, Field(discriminator="type")]
+
+
 class ToolResult(Body):
-    harmless = "cache_control", "is_error"
+    harmless = "is_error", "status"
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
+    content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] = ""
+
+
+AnyBlock = Annotated[TextBlock | Document | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+
+
+class Effort(Body):
+    effort: schema.Effort | None = None
 
 
 class Said(Body):
     role: Literal["user", "assistant", "system"]
-    content: (
-        str
-        | Annotated[
-            list[Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]],
-            Field(fail_fast=True),
-        ]
-    )
+    content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
+    output_config: Effort = Effort()  # from this message on
 
     def as_chat(self) -> Iterator[dict[str, Any]]:
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
@@ -65,7 +101,7 @@ class Said(Body):
         ]
         thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         if len(results) < len(blocks) or not blocks:
-            text = text_of([block for block in blocks if isinstance(block, TextBlock)])
+            text = text_of([block for block in blocks if isinstance(block, TextBlock | Document)])
             yield {
                 "role": self.role,
                 "content": text,
@@ -75,12 +111,24 @@ class Said(Body):
 
 
 class Offered(Body):
-    harmless = "cache_control", "defer_loading", "eager_input_streaming"
+    harmless = "allowed_callers", "defer_loading", "eager_input_streaming"
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] = Field([], fail_fast=True)
     strict: bool = False
+
+    def as_chat(self) -> dict[str, Any]:
+        examples = (f"For example: {json.dumps(one, ensure_ascii=False)}" for one in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *examples])) or self.description
+        function = {
+            "name": self.name,
+            "description": description,
+            "parameters": self.input_schema,
+            "strict": self.strict,
+        }
+        return {"type": "function", "function": function}
 
 
 class ToolChoice(Body):
@@ -90,49 +138,44 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
-    harmless = "budget_tokens", "display"
-    type: Literal["enabled", "adaptive", "disabled"]
+    harmless = "block_binding", "budget_tokens", "display"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(schema.Schema):
     type: Literal["json_schema"]
 
 
-class OutputConfig(Body):
-    effort: schema.Effort | None = None
+class OutputConfig(Effort):
     format: OutputFormat | None = None
 
 
 class Counted(schema.Addressed):
-    harmless = "metadata", "service_tier", "cache_control", "context_management", "inference_geo"
+    harmless = "metadata", "service_tier", "speed", "context_management", "inference_geo"
     neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
     messages: list[Said] = Field(min_length=1, fail_fast=True)
     system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
-    tools: list[Offered] | None = Field(None, max_length=128, fail_fast=True)
+    tools: list[Offered] | None = Field(None, max_length=schema.MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
 
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
-        system = [{"role": "system", "content": text_of(self.system)}] if self.system else []
-        messages, choice, output = (
-            [*system, *(one for said in self.messages for one in said.as_chat())],
-            self.tool_choice,
-            self.output_config,
-        )
+        blocks = [TextBlock(type="text", text=self.system)] if isinstance(self.system, str) else self.system
+        system = "\n".join(one.text for one in blocks if not one.text.startswith(_BILLING) or "\n" in one.text.strip())
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [one for said in self.messages for one in said.as_chat()]
+        choice, output = self.tool_choice, self.output_config
+        efforts = [*(said.output_config.effort for said in reversed(self.messages)), output.effort]
         named = {"type": "function", "function": {"name": choice.name}}
-        functions = (
-            {**tool.model_dump(exclude={"type", "input_schema"}), "parameters": tool.input_schema}
-            for tool in self.tools or ()
-        )
         return {
             "messages": messages,
             "continue_final_message": bool(messages[-1]["role"] == "assistant" and messages[-1]["content"]),
-            "tools": [{"type": "function", "function": function} for function in functions],
+            "tools": [tool.as_chat() for tool in self.tools or ()],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "reasoning_effort": output.effort,
+            "reasoning_effort": next(filter(None, efforts), None),
             "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
             "response_format": output.format
             and {"type": "json_schema", "json_schema": {"schema": output.format.value}},

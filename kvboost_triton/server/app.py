@@ -118,7 +118,8 @@ def create_app(service: Service) -> FastAPI:
             tokens = await off_the_loop(engine._count, chats.messages(body.messages), options, reply)
         else:
             tokens = await off_the_loop(engine._count_text, body.prompt, body.add_special_tokens is not False)
-        return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens})
+        names = await off_the_loop(engine.tokenizer.convert_ids_to_tokens, tokens) if body.return_token_strs else None
+        return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens, "token_strs": names})
 
     @app.post("/detokenize")
     async def detokenize(body: schema.Detokenize) -> Response:

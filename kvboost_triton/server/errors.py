@@ -43,7 +43,8 @@ class ApiError(Exception):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        is_long = self.body["error"]["code"] == "context_length_exceeded"  # clients shorten a chat on these words
+        return {"type": "error", "error": {"type": kind, "message": "prompt is too long: " * is_long + str(self)}}
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> Json:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body
@@ -68,14 +69,11 @@ def unsupported(param: str, instead: str = "") -> ApiError:
 
 def from_validation(faults: Sequence[Mapping[str, Any]]) -> ApiError:
     """Make a 400 of pydantic's complaints. Of a union's, the one that got furthest says most."""
-    fault = max(
-        (found for found in faults if found["loc"][:2] == faults[0]["loc"][:2]), key=lambda found: len(found["loc"])
-    )
-    path = [
-        str(part)
-        for part in fault["loc"][1:]
-        if isinstance(part, int) or not (part in ("str", "constrained-str") or "[" in part)
-    ]
+    rivals = (found for found in faults if found["loc"][:2] == faults[0]["loc"][:2])
+    fault = max(rivals, key=lambda found: (len(found["loc"]), found["loc"][-1] == "type"))
+    *above, last = fault["loc"]
+    named = [part for part in above if not str(part)[:1].isupper()] + [last]  # without the names of a union's classes
+    path = [str(part) for part in named[1:] if part not in ("str", "constrained-str") and "[" not in str(part)]
     if fault["type"] == "json_invalid" or not path:
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     param = ".".join(path)[:200]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ class TextChoice:
         self._index, self._spelling, self.scored = index, spelling, scored
         self._texts: list[str] = []
         self._logprob_lists: dict[str, list[bytes]] = {name: [] for name in self._logprobs([])}  # items, as JSON
-        self._length, self._reason = 0, ""
+        self._length, self._reason, self._utf8 = 0, "", codecs.getincrementaldecoder("utf-8")("replace")
 
     def echo(self, text: str, progress: Progress) -> Iterator[ChoiceJson]:
         """The prompt, ahead of the answer."""
@@ -39,7 +40,7 @@ class TextChoice:
             yield self._choice(None, [self._placed(*pair) for pair in some], text="")
 
     def _placed(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
-        offset, self._length = self._length, self._length + len(self._spelling.text_of(token))
+        offset, self._length = self._length, self._length + len(self._utf8.decode(self._spelling.bytes_of(token)))
         return token, logprob, offset
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from starlette.types import Send
 
 from kvboost_triton import GenerationResult
@@ -16,6 +18,7 @@ from kvboost_triton.server import errors, schema
 from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.chats import ChatTurn
 from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.response_tools import Offer, Tools, flat_name
 from kvboost_triton.server.schema import Body, text_of
 from kvboost_triton.server.service import Service
 
@@ -30,7 +33,7 @@ Texts = str | Annotated[list[ItemPart], Field(fail_fast=True)]
 
 
 class Item(Body):
-    harmless = "id", "status", "phase", "encrypted_content", "parsed_arguments"
+    harmless = "id", "status", "phase", "caller", "encrypted_content", "parsed_arguments"
 
 
 class MessageItem(Item):
@@ -49,30 +52,50 @@ class CallItem(Item):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
-class OutputItem(Item):
-    type: Literal["function_call_output"]
+class CustomCallItem(Item):
+    type: Literal["custom_tool_call"]
     call_id: str
-    output: Texts
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({"input": self.input})
+
+
+class OutputItem(Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    name: str | None = None
+    namespace: str | None = None
+    output: (
+        str | Annotated[list[Annotated[ItemPart | schema.Unread, Field(discriminator="type")]], Field(fail_fast=True)]
+    )
+
+
+class ToolsItem(Item):
+    type: Literal["additional_tools"]
+    role: Literal["developer"] = "developer"
+    tools: Tools
 
 
 AnyItem = Annotated[
-    Annotated[MessageItem, Tag("message")]
-    | Annotated[ReasoningItem, Tag("reasoning")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[OutputItem, Tag("function_call_output")],
-    Discriminator(lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None),
+    MessageItem | ReasoningItem | CallItem | CustomCallItem | OutputItem | ToolsItem,
+    Field(discriminator="type"),
+    BeforeValidator(
+        lambda item: item | {"type": str(item.get("type") or "message")} if isinstance(item, dict) else item
+    ),
 ]
 
 
-class FlatTool(schema.Function):
-    type: Literal["function"]
-
-
 class FlatChoice(schema.Named):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
+    namespace: str | None = None
 
 
 class TextFormat(schema.Schema):
@@ -85,7 +108,7 @@ class TextConfig(Body):
 
 
 class Reasoning(Body):
-    harmless = "summary", "generate_summary"
+    harmless = "context", "summary", "generate_summary"
     effort: schema.Effort | None = None
 
 
@@ -103,9 +126,9 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
         yield from ({"role": role, "content": text} for text in texts)
     else:
         calls = [
-            {"id": one.call_id, "function": {"name": one.name, "arguments": one.arguments}}
+            {"id": one.call_id, "function": {"name": flat_name(one.namespace, one.name), "arguments": one.arguments}}
             for one in items
-            if isinstance(one, CallItem)
+            if isinstance(one, CallItem | CustomCallItem)
         ]
         thought = "".join(text_of(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
         yield {
@@ -129,7 +152,7 @@ class Responses(schema.Addressed):
     max_output_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: schema.Share | None = None
-    tools: list[FlatTool] = Field([], max_length=128, fail_fast=True)
+    tools: Tools = Field([])
     tool_choice: Literal["auto", "none", "required"] | FlatChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -146,19 +169,25 @@ class Responses(schema.Addressed):
                 raise errors.unsupported(name, "nothing is stored here, so send the whole conversation as input")
         return given
 
+    @functools.cached_property
+    def offer(self) -> Offer:
+        items = [] if isinstance(self.input, str) else self.input
+        return Offer(itertools.chain(self.tools, *(item.tools for item in items if isinstance(item, ToolsItem))))
+
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
         items: list[Any] = [MessageItem(role="system", content=self.instructions)] if self.instructions else []
         items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = [item for item in items if not isinstance(item, ToolsItem)]
         choice, form = self.tool_choice, self.text.format
         shared = {"temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs", "exact_only"}
         return self.model_dump(include=shared) | {
             "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
             "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+            "tools": self.offer.as_chat(),
             "tool_choice": choice
             if isinstance(choice, str)
-            else {"type": "function", "function": {"name": choice.name}},
+            else {"type": "function", "function": {"name": flat_name(choice.namespace, choice.name)}},
             "reasoning_effort": self.reasoning.effort,
             "response_format": {
                 "type": form.type,
@@ -186,7 +215,7 @@ class ResponseReply(BlockReply):
             "tool_choice",
             "parallel_tool_calls",
         }
-        self._echoed = body.model_dump(include=echoed)
+        self._echoed, self._offer = body.model_dump(include=echoed), body.offer
 
     def _item_id(self, block: Block) -> str:
         return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
@@ -194,7 +223,7 @@ class ResponseReply(BlockReply):
     def _item(self, block: Block, is_done: bool = True) -> dict[str, Any]:
         item = {"id": self._item_id(block), "status": "completed" if is_done else "in_progress"}
         if block.kind == "call":
-            return item | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
+            return item | {"call_id": block.id} | self._offer.call(block.name, block.text)
         kind: dict[str, Any] = (
             {"type": "reasoning", "summary": []}
             if block.kind == "thinking"
@@ -227,7 +256,7 @@ class ResponseReply(BlockReply):
 
     def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
         if block:
-            found = self._block_events(step, block)
+            found = self._call_events(step, block) if block.kind == "call" else self._text_events(step, block)
         else:
             whole = self.whole(result)
             found = (
@@ -237,23 +266,30 @@ class ResponseReply(BlockReply):
             {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields} for name, fields in found
         )
 
-    def _block_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
-        is_call, index = block.kind == "call", {"output_index": block.index}
-        name = {"call": "function_call_arguments", "thinking": "reasoning_text", "text": "output_text"}[block.kind]
-        place = {**index, "item_id": self._item_id(block)} | ({} if is_call else {"content_index": 0})
+    def _call_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
+        is_custom, index = self._offer.is_custom(block.name), {"output_index": block.index}
+        name, key = ("custom_tool_call_input", "input") if is_custom else ("function_call_arguments", "arguments")
+        item, place = self._item(block, is_done=step != "start"), {**index, "item_id": self._item_id(block)}
+        if step == "start":
+            yield "output_item.added", {**index, "item": item}
+        elif step == "delta":
+            yield f"{name}.delta", {**place, "delta": item[key]}  # a call comes whole
+        else:
+            yield f"{name}.done", {**place, "name": item["name"], key: item[key]}
+            yield "output_item.done", {**index, "item": item}
+
+    def _text_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
+        name, index = "output_text" if block.kind == "text" else "reasoning_text", {"output_index": block.index}
+        place = {**index, "item_id": self._item_id(block), "content_index": 0}
         more: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
         if step == "start":
             yield "output_item.added", {**index, "item": self._item(block, is_done=False)}
-            yield from [] if is_call else [("content_part.added", {**place, "part": _part(block)})]
+            yield "content_part.added", {**place, "part": _part(block)}
         elif step == "delta":
             yield f"{name}.delta", {**place, "delta": block.texts[-1], **more}
         else:
-            yield (
-                f"{name}.done",
-                {**place, **more}
-                | ({"name": block.name, "arguments": block.text} if is_call else {"text": block.text}),
-            )
-            yield from [] if is_call else [("content_part.done", {**place, "part": _part(block)})]
+            yield f"{name}.done", {**place, "text": block.text, **more}
+            yield "content_part.done", {**place, "part": _part(block)}
             yield "output_item.done", {**index, "item": self._item(block)}
 
     async def _send_error(self, send: Send, error: ApiError) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from kvboost_triton.server import json_limits
 from kvboost_triton.server.errors import ApiError, unsupported
 
-MAX_CHOICES = 128
+MAX_CHOICES = MAX_TOOLS = 128
 MAX_ITEMS = 5000
 MAX_SALT = MAX_BIASES = 4096
 UNLIMITED = 1 << 30
@@ -28,8 +28,11 @@ _HARMLESS = (
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
 )
+# Clients and gateways put these on any part of a request.
+_ANYWHERE = "cache_control", "extra_content", "prompt_cache_breakpoint", "provider_specific_fields"
 
 
 class Body(BaseModel):
@@ -43,7 +46,8 @@ class Body(BaseModel):
     def _drop_what_says_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
+        harmless = {*cls.harmless, *_ANYWHERE}
+        kept = {name: value for name, value in given.items() if value is not None and name not in harmless}
         for name in kept.keys() & cls.neutral.keys():
             if kept.pop(name) not in cls.neutral[name]:
                 raise unsupported(name)
@@ -54,9 +58,18 @@ class Body(BaseModel):
 
 
 class TextPart(Body):
-    harmless: ClassVar[tuple[str, ...]] = ("cache_control",)
     type: Literal["text"]
     text: str
+
+
+class Unread(BaseModel):
+    """An image or a file in a tool's result. An agent would replay it in every turn, so a 400 would end its work."""
+
+    type: Literal["image", "input_image", "input_file"]
+
+    @property
+    def text(self) -> str:
+        return f"[{self.type.removeprefix('input_')} left out: this model reads only text]"
 
 
 def text_of(content: str | list[Any]) -> str:
@@ -71,7 +84,7 @@ class Called(Body):
 
 
 class ToolCall(Body):
-    harmless = "index", "provider_specific_fields"
+    harmless = ("index",)
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
@@ -86,8 +99,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
-    harmless = "refusal", "annotations", "parsed", "provider_specific_fields", "cache_control", "thinking_blocks"
+    neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
+    harmless = "id", "index", "status", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None
@@ -226,7 +239,7 @@ class Chat(Generating):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Depth | None = None
-    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -271,7 +284,7 @@ class Completion(Generating):
 class Warm(Addressed):
     text: str | None = None
     messages: list[Message] | None = Field(None, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -281,9 +294,10 @@ class Tokenize(Addressed):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
-    tools: list[Tool] | None = Field(None, max_length=128, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
+    return_token_strs: bool = False
     continue_final_message: bool = False
 
 

@@ -9,7 +9,7 @@ import json
 import operator
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
@@ -72,9 +72,12 @@ def _typed(text: str, kinds: set[str]) -> Any:
     return text
 
 
-def _bare_call(name: str, pairs: Iterable[tuple[str, str]], tools: Tools) -> list[Call]:
+def _bare_call(name: str, pairs: list[tuple[str, str]], tools: Tools, run_on: str) -> list[Call]:
+    """No call if a value matches `run_on`: the model has then left a tag open, and the value holds what follows it."""
     root = tools.get(name) or {}
     known = root["properties"] if isinstance(root.get("properties"), dict) else {}
+    if any(re.search(run_on, text) for _, text in pairs):
+        return []
     arguments = {key: _typed(text, _kinds(known.get(key), root)) for key, text in pairs}
     return [call] if (call := as_call({"name": name, "arguments": arguments}, tools)) else []
 
@@ -84,12 +87,14 @@ def channel_call(name: str, body: str, tools: Tools) -> Call | None:
     if not (body.lstrip().startswith("<atem:") and body.rstrip().endswith("</atem:function_calls>")):
         return as_call({"name": name, "arguments": body}, tools)
     pairs = re.findall(r'<atem:parameter name="([^"]*)">(.*?)</atem:parameter>', body, re.S)
-    return next(iter(_bare_call(name, pairs, tools)), None)
+    calls = _bare_call(name, pairs, tools, '<atem:parameter name="')
+    return calls[0] if calls and body.count("<atem:invoke ") < 2 else None
 
 
 def partial_mark(text: str, mark: str) -> int:
     """How many of a text's last characters may be the start of a mark."""
-    return next((size for size in range(len(mark) - 1, 0, -1) if text.endswith(mark[:size])), 0)
+    sizes = range(len(mark) - 1, 0, -1) if mark[0] in text[-len(mark) :] else ()
+    return next((size for size in sizes if text.endswith(mark[:size])), 0)
 
 
 class Parser:
@@ -113,10 +118,13 @@ class Hermes(Parser):
     MARKS: tuple[str, ...] = OPEN, CLOSE
     _after_a_call, _said = False, ""
 
+    @functools.cached_property
+    def _opening(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, [self.OPEN, *self.body_starts])))
+
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
         self._held += text
-        marks = [self.OPEN, *self.body_starts]
-        while found := re.search("|".join(map(re.escape, marks)), self._held):
+        while found := self._opening.search(self._held):
             before, body = self._held[: found.start()], self._held[found.start() :].removeprefix(self.OPEN)
             calls, end = self._closed(body, last)
             is_drafted = self._is_drafted(before, body[end:], last) if calls else False
@@ -131,7 +139,7 @@ class Hermes(Parser):
             else:
                 yield self._text(before + found[0])
                 self._held = self._held[found.end() :]
-        mark = max(partial_mark(self._held, one) for one in marks)
+        mark = max(partial_mark(self._held, one) for one in (self.OPEN, *self.body_starts))
         sure = self._held if last else self._held[: len(self._held) - mark].rstrip()
         self._held = self._held[len(sure) :]
         yield self._text(sure)
@@ -139,12 +147,13 @@ class Hermes(Parser):
     def _is_drafted(self, before: str, after: str, last: bool) -> bool | None:
         """Whether a call stands in a <think> block in the middle of an answer. None while that is not yet known."""
         earlier, opened, since = (self._said + before).rpartition(THINK.open)
-        if not opened or THINK.close in since:
+        if not opened or THINK.close in since or earlier.endswith("`") or earlier.count("```") % 2:  # or it is code
             return False
-        if THINK.close in after:
+        prose = re.sub(f"(?s)(?:{self._opening.pattern}).*?(?:{re.escape(self.CLOSE)}|$)", "", after)
+        if THINK.close in prose:
             return True
-        # Never closed, the tag is only spoken of if it stands in a sentence. Else the thinking was cut short.
-        return not earlier.rpartition("\n")[2].strip() if last else None
+        # Never closed, the tag is only spoken of if it stands in a sentence like a word. Else thinking was cut short.
+        return not (earlier.rpartition("\n")[2].strip() and re.match(r"[^\w\n]", since)) if last else None
 
     def _closed(self, rest: str, last: bool) -> tuple[list[Call], int]:
         """The calls that `rest` begins with, and where they end. A model may stop without the closing mark."""
@@ -173,18 +182,24 @@ class Hermes(Parser):
 class Xml(Hermes):
     """<function=name><parameter=key>value</parameter></function> in those tags: Qwen3-Coder, Qwen3.5 and Nemotron 3."""
 
-    body_starts = ("<function=",)
+    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
+    _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?", re.S)
+    _RUN_ON = r"(\n|</parameter>\s*)(<parameter=|</function>|<function=)"
+
+    def __init__(self, tools: Tools | None = None) -> None:
+        super().__init__(tools)
+        self.body_starts = tuple(f"<function={name}>" for name in self._names)
 
     def _own_form(self, body: str) -> list[Call]:
-        if not (found := re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.S)):
+        calls = list(map(self._function, re.split(r"(?<=</function>)\s*(?:<tool_call>\s*)?(?=<function=)", body)))
+        return [call for some in calls for call in some] if all(calls) else []
+
+    def _function(self, text: str) -> list[Call]:
+        if not (found := self._FUNCTION.fullmatch(text)):
             return []
         *pairs, rest = re.split(r"</parameter>(?=\s*(?:<parameter=|$))", found[2])
-        parts = [re.fullmatch(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?", pair, re.S) for pair in pairs]
-        return (
-            []
-            if rest.strip() or not all(parts)
-            else _bare_call(found[1], [(one[1], one[2]) for one in parts if one], self._names)
-        )
+        parts = [(part[1], part[2]) for part in map(self._PARAMETER.fullmatch, pairs) if part]
+        return [] if rest.strip() or len(parts) < len(pairs) else _bare_call(found[1], parts, self._names, self._RUN_ON)
 
 
 class Glm(Hermes):
@@ -194,7 +209,8 @@ class Glm(Hermes):
     _PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|$))", re.S)
 
     def _own_form(self, body: str) -> list[Call]:
-        return _bare_call(self._PAIR.sub("", body).strip(), self._PAIR.findall(body), self._names)
+        name = self._PAIR.sub("", body).strip()
+        return _bare_call(name, self._PAIR.findall(body), self._names, r"</arg_key>\s*<arg_value>")
 
 
 class Gemma(Hermes):

@@ -19,6 +19,7 @@ import tokenizers
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import RequestOptions
+from kvboost_triton.text import thinking
 
 BREAK = "\ufdd0"  # no text has it. Inside a special token's name, it keeps that from being read as the token
 _OFFER = (
@@ -197,28 +198,42 @@ class Template:
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
         if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
-        messages = list(map(self._literal, messages)) if options.literal_messages else messages
-        arguments = {**(options.chat_template_kwargs or {}), "tools": list(options.tools) or None}
+        tools = list(options.tools)
+        if options.literal_messages:
+            messages, tools = self._literal(messages, tools, options.continue_final_message)
+        arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
         chat = Conversation(self._tokenizer, messages, arguments)
         try:
-            if (filled := list(map(_filled, options.tools))) != list(options.tools) and chat.tried() is None:
+            if (filled := list(map(_filled, tools))) != tools and chat.tried() is None:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
             chat = chat.with_calls_shown()
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"a tool or a call must be a dict with a name and arguments ({error!r})") from None
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
 
-    def _literal(self, message: Message) -> Message:
-        """Of the assistant's, only the calls, since a model may quote a document in one."""
+    def _literal(self, messages: list[Message], tools: list[Any], continues: bool) -> tuple[list[Message], list[Any]]:
+        """Special tokens are left to system messages, and to the start of an answer that the caller has written."""
+        marks = thinking.marks_of(self._tokenizer)
+        # Templates look for these in an earlier answer.
+        kept = (marks.open, marks.close) if marks and marks is not thinking.HARMONY else ()
 
-        def broken(text: str) -> str:
-            return self._special_pattern.sub(lambda found: found[0] + BREAK, text)
+        def broken(text: str, but: tuple[str, ...] = ()) -> str:
+            return self._special_pattern.sub(
+                lambda at: at[0] + ("" if text.startswith(but, at.start()) else BREAK), text
+            )
 
-        names = message if message["role"] in ("user", "tool") else message.keys() & {"tool_calls"}
+        def literal(message: Message) -> Message:
+            if message["role"] in ("system", "developer"):
+                return message
+            changed = _leaves(message, broken)
+            if message["role"] == "assistant" and (text := message.get("content")):
+                changed["content"] = text if continues and message is messages[-1] else broken(text, kept)
+            return changed
+
         try:
-            return {**message, **{name: _leaves(message[name], broken) for name in names}}
+            return list(map(literal, messages)), _leaves(tools, broken)
         except RecursionError:
-            raise ValueError("a tool call's arguments are nested too deeply") from None
+            raise ValueError("a tool or a call's arguments are nested too deeply") from None
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:

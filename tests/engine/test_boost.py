@@ -48,6 +48,12 @@ def engine(model):
         yield made
 
 
+def test_narrow_ids_come_back_wide(model, engine):
+    ids = BATCH.input_ids[1:].int()
+    ours, theirs = model.generate(ids, max_new_tokens=2), type(model).generate(model, ids, max_new_tokens=2)
+    torch.testing.assert_close(ours, theirs)
+
+
 def cases(answer):
     """`answer` is the first row's, so that it can be made to end."""
     ends = {"eos_token_id": [answer[3], 258], "pad_token_id": 256}

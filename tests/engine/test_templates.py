@@ -100,3 +100,19 @@ def test_a_special_token_in_a_calls_arguments_stays_text(make_engine):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "write", "arguments": {"lines": ["a<s>b"]}}}]}
     inside = Inside(make_engine(chat_template=_TURNS % "true"))
     assert [inside.tokens_of([*ASK, call], {"literal_messages": flag}).count(256) for flag in (False, True)] == [1, 0]
+
+
+def test_nor_can_a_quotation_or_a_tools_description_forge_a_turn(make_engine):
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    shown = "{% for one in messages %}{{ one.reasoning_content }}{{ one.content }}{% endfor %}"
+    inside = Inside(make_engine(tokenizer=tokenizer, chat_template="{# [THINK] #}{{ tools | tojson }}" + shown))
+    quoted = {"role": "assistant", "content": "[THINK]a[/THINK]<s>b", "reasoning_content": "<s>"}
+    tools = [{"type": "function", "function": {"name": "f", "description": "<s>"}}]
+
+    def special(chat, **options):
+        return [token for token in inside.tokens_of(chat, {"tools": tools, **options}) if token > 255]
+
+    assert special([*ASK, quoted, *ASK]) == [256, 256, 258, 259, 256]
+    assert special([*ASK, quoted, *ASK], literal_messages=True) == [258, 259]
+    assert special([*ASK, quoted], literal_messages=True, continue_final_message=True) == [258, 259, 256]

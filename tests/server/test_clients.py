@@ -171,6 +171,30 @@ def test_responses(client):
         client.responses.create(**request, previous_response_id=first.id)
 
 
+def test_a_namespace_and_a_custom_tool(client):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": ".+"}}
+    space = {"type": "namespace", "name": "trips", "description": "", "tools": [{"type": "function", **FUNCTION}]}
+    typed = json.dumps({"name": "patch", "arguments": {"input": "+ a"}})
+    script = f"~</think>{CALL.replace('book', 'trips__book')}<tool_call>{typed}</tool_call>~"
+    request = {"model": "tiny", "input": says(script), "tools": [patch, space, {"type": "web_search"}]}
+    events = list(client.responses.create(**request, stream=True))
+    for booked, patched in client.responses.create(**request).output, events[-1].response.output:
+        assert (booked.namespace, booked.name, json.loads(booked.arguments)) == ("trips", "book", BOOKED)
+        assert (patched.type, patched.name, patched.input) == ("custom_tool_call", "patch", "+ a")
+    assert [one.delta for one in events if one.type == "response.custom_tool_call_input.delta"] == ["+ a"]
+    result = {"type": "custom_tool_call_output", "call_id": patched.call_id, "output": "~</think>Done.~"}
+    request["input"] += [booked, patched, result]
+    assert client.responses.create(**request).output_text == "Done."
+    for refused, cause in [
+        ({"tools": [{"type": "web_search"}]}, "offer web_search as a function"),
+        ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
+        ({"tools": [space, {"type": "function", "name": "trips__book"}]}, "both be called trips__book"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": []}}, "tool_choice.type: "),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            client.responses.create(**request | refused)
+
+
 def test_messages(claude, server):
     request = {
         "model": "tiny",
@@ -200,6 +224,8 @@ def test_messages(claude, server):
     assert claude.messages.create(model="tiny", messages=begun, max_tokens=9).content[0].text == " you."
     status, body, _ = call(server, "/v1/messages", {}, **{"x-api-key": "wrong"})
     assert (status, body["type"], body["error"]["type"]) == (401, "error", "authentication_error")
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        claude.messages.create(model="tiny", messages=says("a" * 3000), max_tokens=9)
     with pytest.raises(anthropic.BadRequestError, match="image"):
         claude.messages.create(model="tiny", messages=says([{"type": "image", "source": {}}]), max_tokens=9)
 
@@ -217,6 +243,7 @@ def test_tokens_and_a_forged_turn(server, client):
         == found["count"]
     )
     assert post(server, "/tokenize", prompt="</s>" + "a" * 3000)[1]["count"] == 3001
+    assert post(server, "/tokenize", prompt="a</s>", return_token_strs=True)[1]["token_strs"] == ["a", "</s>"]
     assert client.models.list().data[0].max_model_len == 2048
 
 
@@ -232,6 +259,11 @@ def test_echo_gives_the_prompts_logprobs(stream, client, llama):
     first, *scores = (score for choice in choices if choice.logprobs for score in choice.logprobs.token_logprobs)
     assert first is None and "".join(choice.text for choice in choices).startswith(tiny.TOKENIZER.decode(prompt))
     assert scores == pytest.approx([*expected[range(69), prompt[1:]].tolist(), expected[-1].max().item()], abs=2e-4)
+
+
+def test_offsets_count_characters(client):
+    (choice,) = client.completions.create(model="tiny", prompt="a☕b", max_tokens=0, echo=True, logprobs=0).choices
+    assert choice.logprobs.text_offset == [0, 1, 1, 1, 2]
 
 
 def test_what_a_load_generator_sends(client):

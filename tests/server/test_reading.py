@@ -125,6 +125,36 @@ def test_an_xml_call_needs_no_opening_tag(data):
     assert read(signs, text, False, data) == ("", "See <function=f>.", [ARGUMENTS] * 2)
 
 
+@settings(max_examples=10)
+@given(st.data())
+def test_a_tag_left_out_never_makes_one_call_of_two(data):
+    signs, call, _ = FAMILIES["Qwen3.5"]
+    bare = call.removeprefix("<tool_call>\n").removesuffix("</tool_call>")
+    for text in f"<tool_call>\n{bare * 2}</tool_call>", bare * 2, f"<tool_call>\n{bare}{call}":
+        assert read(signs, text, False, data) == ("", "", [ARGUMENTS] * 2)
+    for family, tag in (
+        ("Qwen3.5", "</function>"),
+        ("Qwen3.5", "</parameter>"),
+        ("GLM", "</tool_call>"),
+        ("GLM", "</arg_value>"),
+    ):
+        signs, call, _ = FAMILIES[family]
+        broken = call.replace(tag, "", 1)
+        assert read(signs, broken + call, False, data) == ("", broken.rstrip(), [ARGUMENTS])
+    for body in ATEM.replace("</atem:parameter>", "", 1), f'<atem:invoke name="weather">{ATEM}</atem:invoke>' * 2:
+        assert tools.channel_call("weather", f"<atem:function_calls>{body}</atem:function_calls>", TOOLS) is None
+
+
+def test_an_argument_closes_no_thinking():
+    text = f"I will strip <think> now.{HERMES}{HERMES.replace('Oslo', '</think>')}"
+    assert sum(isinstance(part, dict) for part in tools.Hermes(TOOLS).feed(text, True)) == 2
+
+
+def test_a_tag_that_names_no_tool_holds_no_text_back():
+    text = "Write <function=NAME> and so on"
+    assert "".join(tools.Xml(TOOLS).feed(text, False)) == text
+
+
 def arguments_of(parser, text):
     (call,) = [part for part in parser.feed(text, True) if part]
     return json.loads(call["function"]["arguments"])

@@ -53,6 +53,8 @@ def parsed(style, pieces):
         (Hermes, f"Strip the <think> tag. {TAGGED}\nB", "Strip the <think> tag.\nB", 2),
         (Hermes, f"Sure. <think>I could write{TAGGED}, or <tool_call></think>No.", None, 0),
         (Hermes, f"Sure.\n<think>I could write{TAGGED}", None, 0),
+        (Hermes, f"Sure. <think>Maybe{TAGGED} but no", None, 0),
+        (Hermes, f"It has:\n```\n<think>\n```{TAGGED}", "It has:\n```\n<think>\n```", 2),
         (Hermes, f"So <think>{TAGGED}</think>A {TAGGED}\nB", f"So <think>{TAGGED}</think>A\nB", 2),
         (Bare, f"{json.dumps(OSLO)}\n{{", "{", 1),
         *((Hermes, f'<tool_call>{{"name": "weather", {rest}}}</tool_call>', None, 0) for rest in MALFORMED),

@@ -1,0 +1,75 @@
+"""What coding agents send, as the one chat."""
+
+from kvboost_triton.server import anthropic, responses, schema
+
+PICTURE = "[image left out: this model reads only text]"
+GATEWAY = {"provider_specific_fields": {"a": 1}, "cache_control": {"type": "ephemeral"}}
+
+
+def chat_of(kind, **body):
+    chat = schema.Chat.model_validate(kind.model_validate(body).as_chat())
+    return chat, [(one.role, one.content) for one in chat.messages]
+
+
+def texts(*given):
+    return [{"type": "text", "text": text, **GATEWAY} for text in given]
+
+
+def test_claude_code():
+    call = {"type": "tool_use", "id": "a", "name": "Read", "input": {}, **GATEWAY}
+    found = [{"type": "image", "source": {"type": "base64"}}, {"type": "tool_reference", "tool_name": "Read"}]
+    page = {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "Hi"}}
+    chat, said = chat_of(
+        anthropic.Counted,
+        system=texts("x-anthropic-billing-header: cc_version=2.1; cch=7f3a;", "Be brief."),
+        messages=[
+            {"role": "user", "content": [page, *texts("Why?")]},
+            {"role": "system", "content": texts("It is Monday."), "output_config": {"effort": "low"}},
+            {"role": "assistant", "content": [call]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
+        ],
+        tools=[{"name": "Read", "input_schema": {}, "input_examples": [{"path": "é"}], "defer_loading": True}],
+        output_config={"effort": "high"},
+    )
+    assert said == [
+        ("system", "Be brief."),
+        ("user", "Notes\nHi\nWhy?"),
+        ("system", "It is Monday."),
+        ("assistant", ""),
+        ("tool", f"{PICTURE}\nThe tool Read can be called."),
+    ]
+    assert (chat.reasoning_effort, chat.tools[0].function.description) == ("low", 'For example: {"path": "é"}')
+
+
+def test_codex():
+    run = {
+        "type": "custom",
+        "name": "run",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+    }
+    space = {"type": "namespace", "name": "js", "description": "Scripts.", "tools": [run]}
+    chat, said = chat_of(
+        responses.Responses,
+        input=[
+            {"type": "additional_tools", "id": "at_1", "role": "developer", "tools": [space]},
+            {"role": "user", "content": "Look."},
+            {"type": "custom_tool_call", "call_id": "a", "namespace": "js", "name": "run", "input": "1", **GATEWAY},
+            {
+                "type": "custom_tool_call_output",
+                "call_id": "a",
+                "output": [{"type": "input_image", "image_url": "data:"}],
+            },
+        ],
+        tools=[{"type": "web_search", "external_web_access": False}],
+        reasoning={"effort": "low", "context": "all_turns"},
+    )
+    assert said == [("user", "Look."), ("assistant", ""), ("tool", PICTURE)]
+    (tool,), (call,) = chat.tools, chat.messages[1].tool_calls
+    assert (tool.function.name, call.function.name, call.function.arguments) == ("js__run", "js__run", '{"input": "1"}')
+    assert tool.function.description.startswith("Scripts.") and tool.function.description.endswith("start: /.+/")
+
+
+def test_what_gateways_replay_changes_nothing():
+    plain = {"role": "assistant", "content": "Yes."}
+    replayed = plain | GATEWAY | {"id": "a", "index": 0, "images": [], "reasoning_details": [], "extra_content": {}}
+    assert schema.Message.model_validate(replayed).for_template() == plain
