@@ -120,7 +120,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     )
     add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
     add("--reasoning-parser", nargs="?", const="auto", metavar="NAME", help="always give thinking as reasoning_content")
-    add("--no-literal-messages", action="store_true", help="read special tokens in user and tool messages as such")
+    add("--no-literal-messages", action="store_true", help="read special tokens in messages and tools as such")
     add("--allowed-origins", action="append", metavar="ORIGIN", help="let browsers call from it; may be repeated")
     add("--max-queue-size", type=int, default=256, metavar="X", help="the most choices that wait (%(default)s)")
     add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")

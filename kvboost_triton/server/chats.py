@@ -27,15 +27,39 @@ class ChatTurn(NamedTuple):
     reader: Callable[[Progress], Reader]
 
 
-def _one_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Join the leading system messages, and make each later one a part of the user's turn."""
-    leading = list(itertools.takewhile(lambda one: one["role"] == "system", messages))
-    joined = [{**leading[0], "content": "\n\n".join(one["content"] for one in leading)}] if leading else []
-    for _, group in itertools.groupby(messages[len(leading) :], lambda one: one["role"] in ("user", "system")):
-        run = list(group)
-        has_system = any(one["role"] == "system" for one in run)
-        joined += [{"role": "user", "content": "\n\n".join(one["content"] for one in run)}] if has_system else run
-    return joined
+def _joined(messages: list[dict[str, Any]], role: str) -> dict[str, Any]:
+    return {**messages[0], "role": role, "content": "\n\n".join(one["content"] for one in messages)}
+
+
+class _Manner(NamedTuple):
+    """Which orders of system and user messages a template shows whole."""
+
+    takes_a_system: bool
+    takes_systems: bool  # a second one, before a question and after one
+    takes_two_questions: bool  # in a row
+
+    @classmethod
+    def of(cls, probe: template.Conversation) -> _Manner:
+        def shows(*messages: template.Message) -> bool:
+            text = probe.tried(messages) or ""
+            return all(one["content"] in text for one in messages)
+
+        first, second = ({"role": "system", "content": text} for text in _SIGNS)
+        asked = probe.messages
+        several = shows(first, second, *asked) and shows(first, *asked, second)
+        return cls(shows(first, *asked), several, shows(*map(template.question, _SIGNS)))
+
+    def fit(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Join the leading system messages, and make any that the template would miss a part of the user's turn."""
+        fitted, asking = [], ("user",) if self.takes_systems else ("user", "system")
+        if self.takes_a_system and not self.takes_systems:
+            leading = list(itertools.takewhile(lambda one: one["role"] == "system", messages))
+            fitted, messages = [_joined(leading, "system")] if leading else [], messages[len(leading) :]
+        for asks, group in itertools.groupby(messages, lambda one: one["role"] in asking):
+            run = list(group)
+            joins = asks and (not self.takes_two_questions or any(one["role"] == "system" for one in run))
+            fitted += [_joined(run, "user")] if joins else run
+        return fitted
 
 
 def _text_before_calls(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -51,13 +75,6 @@ def _shorten_ids(message: dict[str, Any]) -> None:
     for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
         if key in holder and not re.fullmatch("[A-Za-z0-9]{9}", holder[key]):
             holder[key] = hashlib.sha256(holder[key].encode(errors="replace")).hexdigest()[:9]
-
-
-def _takes_systems(probe: template.Conversation) -> bool:
-    """Whether a template shows a second system message, before a question and after one."""
-    first, second = ({"role": "system", "content": text} for text in _SIGNS)
-    shown = probe.tried([first, second, *probe.messages]), probe.tried([first, *probe.messages, second])
-    return all(sign in (text or "") for sign in _SIGNS for text in shown)
 
 
 def _drops_text_beside_calls(probe: template.Conversation) -> bool:
@@ -76,22 +93,22 @@ class Chats:
         probe = template.Conversation(tokenizer, [template.question("?")], {})
         is_blind = probe._replace(arguments={"tools": [_TOOL]}).is_blind_to(tools=None)
         self._style = tools.Hermes if is_blind else tools.style_of(self._template)  # the engine then offers them so
-        self._takes_systems = _takes_systems(probe)
+        self._manner = _Manner.of(probe)
         self._splits_calls = self._style is tools.Gemma or _drops_text_beside_calls(probe)
         efforts = (one for one in _EFFORTS if probe.tried(reasoning_effort=one, enable_thinking=one != "none"))
         self._efforts = ["low", "medium", "high"] if self._has_channels else list(efforts)
 
     def messages(self, given: list[schema.Message]) -> list[dict[str, Any]]:
         """With system messages, earlier thinking and calls as this model's template wants them."""
-        messages = schema.for_template(given)
-        messages = messages if self._takes_systems else _one_system(messages)
+        messages = self._manner.fit(schema.for_template(given))
         if self._splits_calls:
             messages = [one for message in messages for one in _text_before_calls(message)]
         for message in messages:
-            if (thought := message.get("reasoning_content")) and self._has_channels:
+            thought = None if "reasoning_content" in self._template else message.get("reasoning_content")
+            if thought and self._has_channels:
                 both = message.get("tool_calls") and message["content"]  # which its template refuses
                 message.update({"thinking": f"{thought}\n{both}", "content": ""} if both else {"thinking": thought})
-            elif thought and "reasoning_content" not in self._template:
+            elif thought:
                 message["reasoning"] = thought
             if self._style is tools.Mistral:
                 _shorten_ids(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import itertools
@@ -247,6 +248,47 @@ class Mistral(Hermes):
         return [call for some in calls for call in some] if all(calls) else []
 
 
+def _python_value(node: ast.expr | None) -> Any:
+    """A literal, in which JSON's words may stand for Python's."""
+    match node:
+        case ast.Name("true" | "false" | "null" as word):
+            return json.loads(word)
+        case ast.List(items) | ast.Tuple(items):
+            return list(map(_python_value, items))
+        case ast.Dict(keys, values):
+            return dict(zip(map(_python_value, keys), map(_python_value, values), strict=True))
+    return ast.literal_eval(node or "")
+
+
+class Pythonic(Hermes):
+    """LFM2.5's <|tool_call_start|>[name(key="text"), ...]<|tool_call_end|>."""
+
+    OPEN, CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
+    MARKS = OPEN, CLOSE
+
+    def _own_form(self, body: str) -> list[Call]:
+        try:
+            lines: list[Any] = ast.parse(body).body
+            calls = [self._call(node) for line in lines for node in getattr(line.value, "elts", [line.value])]
+        except (AttributeError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+            return []
+        return (
+            [call for call in calls if call] if all(calls) and all(isinstance(one, ast.Expr) for one in lines) else []
+        )
+
+    def _call(self, node: ast.Call) -> Call | None:
+        arguments = {one.arg: _python_value(one.value) for one in node.keywords}
+        name = ast.unparse(node.func)
+        return None if node.args or None in arguments else as_call({"name": name, "arguments": arguments}, self._names)
+
+
+class Olmo(Pythonic):
+    """The same, with a call on each line."""
+
+    OPEN, CLOSE = "<function_calls>", "</function_calls>"
+    MARKS = OPEN, CLOSE
+
+
 class Llama3(Parser):
     """Parses a whole answer of {"name": ..., "parameters": ...}."""
 
@@ -281,6 +323,7 @@ class Bare(Llama3):
 def style_of(template: str) -> type[Parser] | None:
     """Pick the parser for the calls that a chat template tells the model to write."""
     signs = {"<function=": Xml, "<arg_key>": Glm, Gemma.OPEN: Gemma, Mistral.OPEN: Mistral, Hermes.OPEN: Hermes}
+    signs |= {Pythonic.OPEN: Pythonic, Olmo.OPEN: Olmo}
     if "<|start_header_id|>" in template and "ipython" in template and Hermes.OPEN not in template:
         return Llama3
     return next((style for sign, style in signs.items() if sign in template), None)

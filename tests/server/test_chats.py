@@ -34,6 +34,22 @@ def test_system_messages_are_joined_only_where_they_would_be_lost():
     ]
 
 
+def test_a_template_with_no_system_role_whose_turns_alternate():
+    template = (
+        "{{ raise_exception('no') if messages[0].role != 'user' or messages[1:] and messages[1].role == 'user' }}"
+    )
+    assert [one["content"] for one in turn(ANY, ["user"] * 2).messages] == list("01")
+    for roles in ("user", "user"), ("system", "user"):
+        assert turn(template + ANY, roles).messages == [{"role": "user", "content": "0\n\n1"}]
+
+
+@pytest.mark.parametrize(("key", "text"), [("thinking", ""), ("reasoning_content", "Wait.")])
+def test_text_beside_a_call_joins_the_thinking_only_where_that_is_shown(key, text):
+    said = {"role": "assistant", "content": "Wait.", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    (message,) = turn(f"{{# <|message|> {key} #}}{ANY}", messages=[said | {"reasoning": "Hm."}]).messages
+    assert (message["content"], (message[key] + text).replace("\n", "")) == (text, "Hm.Wait.")
+
+
 @pytest.mark.parametrize(("asked", "given"), [("none", "none"), ("minimal", "high"), ("high", "high"), ("max", "high")])
 def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
     template = "{{ raise_exception('no') if reasoning_effort | default('none') not in ('none', 'high') }}" + ANY

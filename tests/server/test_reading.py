@@ -26,6 +26,7 @@ XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in AR
 GLM = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in ARGUMENTS.items())
 GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo\nS<|"|>,days:3,zip:<|"|>0150<|"|>}<tool_call|>'
 ATEM = "".join(f'<atem:parameter name="{key}">{value}</atem:parameter>\n' for key, value in ARGUMENTS.items())
+PYTHON = ", ".join(f"{key}={value!r}" for key, value in ARGUMENTS.items())
 NEXT = "<|end|><|start|>assistant<|channel|>"
 SPECIAL = re.compile(r"(<\|[^<>\s]*>|<[a-z_]*\|>|\[/?[A-Z_]+\])")
 # Each with signs from its template, its call, and what stands around its thinking.
@@ -44,6 +45,12 @@ FAMILIES = {
         f'[TOOL_CALLS] [{{"name": "weather", "arguments": {JSON}}}]',
         "[THINK]{}[/THINK]",
     ),
+    "LFM2": (
+        "<think><|tool_call_start|>",
+        f"<|tool_call_start|>[weather({PYTHON})]<|tool_call_end|>",
+        "<think>{}</think>",
+    ),
+    "OLMo 3": ("<think><function_calls>", f"<function_calls>weather({PYTHON})</function_calls>", "{}</think>"),
     "Muse": (
         "<|message|>",
         f"<|eom|><|start|>assistant to=weather<|message|><atem:function_calls>{ATEM}</atem:function_calls>",
@@ -178,3 +185,11 @@ def test_a_bare_value_has_its_schemas_type(schema, text, value):
 def test_gemmas_keys_need_not_be_words():
     text = '<|tool_call>call:f{-i:true,my-key:{a:[1,2],b:<|"|>x,y:z<|"|>}}<tool_call|>'
     assert arguments_of(tools.Gemma({"f": {}}), text) == {"-i": True, "my-key": {"a": [1, 2], "b": "x,y:z"}}
+
+
+def test_a_python_call_holds_only_named_literals():
+    text = '<function_calls>f(a=true, b={"c": [null, -1.5, False]})</function_calls>'
+    assert arguments_of(tools.Olmo({"f": {}}), text) == {"a": True, "b": {"c": [None, -1.5, False]}}
+    assert len([*filter(None, tools.Olmo({"f": {}}).feed("<function_calls>f()\nf(a=1)", True))]) == 2
+    for body in "f(1)", "f(a=b)", "f(a=f())", "f(**{})", "f(a={1})", "f(a={**{}})", "x = f()", "f()\ng()", "f(" * 500:
+        assert "".join(tools.Olmo({"f": {}}).feed(f"<function_calls>{body}", True)) == f"<function_calls>{body}"
