@@ -45,7 +45,7 @@ class MemoryPlan(NamedTuple):
         return sum(self.parts.values())
 
 
-class _Split(NamedTuple):
+class _Division(NamedTuple):
     """One way to divide a model between the device and the host."""
 
     pages: int
@@ -76,44 +76,48 @@ class _Planner:
         self._weights = footprint.weight_count(layers)
         self._experts, self._chosen = footprint.host_experts(model, itemsize), experts.chosen_per_token(config)
 
-    def splits(self) -> Iterator[_Split]:
+    def divisions(self) -> Iterator[_Division]:
         """The best first. They give up in turn the embedding, most of the pool, experts, graphs and layers."""
         asked, options, layers = self._asked, self._options, len(self._layer_bytes)
         usual, few = (
             options.num_blocks or min(self._context_pages, -(-tokens // options.block_size))
             for tokens in (POOL_TOKENS, LEAST_POOL_TOKENS)
         )
-        split = _Split(usual, self._table_bytes)
+        division = _Division(usual, self._table_bytes)
         between = range(asked.keep_first_k or 0, layers - (asked.keep_last_k or 0))
         if between and not self._chooses_layers:
-            yield split._replace(streamed=tuple(between))
+            yield division._replace(streamed=tuple(between))
             return
-        resident = split._replace(graphs=self._graph_bytes > 0)
+        resident = division._replace(graphs=self._graph_bytes > 0)
         yield from (resident._replace(table_bytes=0), resident)
-        for one in dict.fromkeys([resident, split]):
+        for one in dict.fromkeys([resident, division]):
             yield one._replace(pages=few)
             if self._experts.total:
                 yield from (one._replace(pages=pages, expert_slots=self._experts.per_layer) for pages in (usual, few))
         # Evenly spread, so that the link always has a layer to copy while a resident one computes.
         for count in range(1, layers + 1) if self._chooses_layers else ():
-            yield split._replace(streamed=tuple(index * layers // count for index in range(count)))
+            yield division._replace(streamed=tuple(index * layers // count for index in range(count)))
 
     @property
     def _chooses_layers(self) -> bool:
         return self._asked.keep_first_k is None and self._asked.keep_last_k is None
 
-    def plan(self, split: _Split) -> MemoryPlan:
-        away, slots, streamed = self._experts, split.expert_slots, [self._layer_bytes[at] for at in split.streamed]
+    def plan(self, division: _Division) -> MemoryPlan:
+        away, slots, streamed = (
+            self._experts,
+            division.expert_slots,
+            [self._layer_bytes[at] for at in division.streamed],
+        )
         on_host = away.bytes if slots else sum(streamed)
         parts = {
             "resident layers": sum(self._layer_bytes) - on_host,
             "slots for streamed layers": SLOTS * max(streamed, default=0),
             **({"slots for experts": slots * max(away.records)} if slots else {}),
-            "head and other weights": self._other_bytes - split.table_bytes,
-            "KV pool": split.pages * self._page_bytes,
-            **({"recurrent states": slot_count(split.seats) * self._state_bytes} if self._state_bytes else {}),
+            "head and other weights": self._other_bytes - division.table_bytes,
+            "KV pool": division.pages * self._page_bytes,
+            **({"recurrent states": slot_count(division.seats) * self._state_bytes} if self._state_bytes else {}),
             "activations": self._activation_bytes,
-            "CUDA graphs": self._graph_bytes if split.graphs else 0,
+            "CUDA graphs": self._graph_bytes if division.graphs else 0,
             "buffers and workspace": self._scratch_bytes,
         }
         unused = away.weights - away.weights * self._chosen // away.per_layer if slots else 0  # by any one row
@@ -124,42 +128,42 @@ class _Planner:
             bytes_per_pass=self._chosen * sum(away.records) if slots else on_host,
             free_rows=FLOPS_PER_LINK_BYTE * on_host // (2 * (self._weights - unused)),
             host_experts=away,
-            **split._asdict(),
+            **division._asdict(),
         )
 
-    def room(self, split: _Split) -> int:
-        return self.budget - self.plan(split).device_bytes
+    def room(self, division: _Division) -> int:
+        return self.budget - self.plan(division).device_bytes
 
-    def with_seats(self, split: _Split) -> _Split:
+    def with_seats(self, division: _Division) -> _Division:
         """Up to half of what is left goes to more requests at once, but less where it could hold experts."""
         if not self._state_bytes:
-            return split
-        room = self.room(split) // (8 if split.expert_slots else 2)
-        return split._replace(seats=min(self._options.max_batch_size, 1 + room // (2 * self._state_bytes)))
+            return division
+        room = self.room(division) // (8 if division.expert_slots else 2)
+        return division._replace(seats=min(self._options.max_batch_size, 1 + room // (2 * self._state_bytes)))
 
-    def with_slots(self, split: _Split) -> _Split:
+    def with_slots(self, division: _Division) -> _Division:
         """Experts get all that is left but the pool's tenth: a context past the pool would share the link with them."""
-        if not split.expert_slots:
-            return split
+        if not division.expert_slots:
+            return division
         if not self._options.num_blocks:
-            split = split._replace(pages=split.pages + self.room(split) // 10 // self._page_bytes)
-        slots = split.expert_slots + self.room(split) // max(self._experts.records)
-        return split._replace(expert_slots=min(slots, self._experts.total, MOST_SLOTS))
+            division = division._replace(pages=division.pages + self.room(division) // 10 // self._page_bytes)
+        slots = division.expert_slots + self.room(division) // max(self._experts.records)
+        return division._replace(expert_slots=min(slots, self._experts.total, MOST_SLOTS))
 
-    def with_pages(self, split: _Split, is_short: bool) -> _Split:
+    def with_pages(self, division: _Division, is_short: bool) -> _Division:
         """Where memory is short the pool gets all that is left, and otherwise its share."""
         if self._options.num_blocks:
-            return split
-        room = self.room(split)
+            return division
+        room = self.room(division)
         if not is_short and (share := self._options.gpu_memory_utilization):
             room = max(0, room - max(0, self.budget - int(share * self._free)))
         elif not is_short:
             room //= 2
         most = self._options.max_batch_size * self._context_pages
-        return split._replace(pages=min(split.pages + room // self._page_bytes, most))
+        return division._replace(pages=min(division.pages + room // self._page_bytes, most))
 
     def refusal(self) -> ValueError:
-        least = min(self.plan(split).device_bytes for split in self.splits())
+        least = min(self.plan(division).device_bytes for division in self.divisions())
         is_asked = self.budget == self._asked.vram_budget_bytes
         what = f"the budget of {self.budget} bytes" if is_asked else f"the free memory, {self._free} bytes,"
         knobs = "" if self._chooses_layers else "keep_first_k, keep_last_k, "
@@ -170,11 +174,11 @@ class _Planner:
 
 
 def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> MemoryPlan:
-    """Take the best split that fits the budget, and hand out what it leaves over."""
+    """Take the best division that fits the budget, and hand out what it leaves over."""
     planner = _Planner(model, options, itemsize, free)
-    for rank, split in enumerate(planner.splits()):
-        if planner.room(split) >= 0:
-            grown = planner.with_pages(planner.with_slots(planner.with_seats(split)), is_short=rank > 0)
+    for rank, division in enumerate(planner.divisions()):
+        if planner.room(division) >= 0:
+            grown = planner.with_pages(planner.with_slots(planner.with_seats(division)), is_short=rank > 0)
             return planner.plan(grown)._replace(short=rank > 0)
     raise planner.refusal()
 

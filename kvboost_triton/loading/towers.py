@@ -58,6 +58,7 @@ def _without_towers(kind: Any) -> type:
     def __init__(self: PreTrainedModel, *args: Any, **options: Any) -> None:
         kind.__init__(self, *args, **options)
         strip(self)
+        self._keys_to_ignore_on_load_unexpected |= {_TOWER.pattern}  # or transformers would report each as a fault
 
     return type(kind.__name__, (kind,), {"__init__": __init__, "__module__": kind.__module__})
 

@@ -47,7 +47,7 @@ class CustomTool(Body):
         return {"name": self.name, "description": self.description + rules, "parameters": _ONE_TEXT}
 
 
-class Namespace(Body):
+class ToolNamespace(Body):
     type: Literal["namespace"]
     name: str = Field(min_length=1)
     description: str = ""
@@ -60,7 +60,7 @@ class Search(BaseModel, extra="allow"):
     type: Literal["web_search", "web_search_preview", "tool_search"]
 
 
-AnyTool = Annotated[FunctionTool | CustomTool | Namespace | Search, Field(discriminator="type")]
+AnyTool = Annotated[FunctionTool | CustomTool | ToolNamespace | Search, Field(discriminator="type")]
 Tools = Annotated[list[AnyTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
@@ -72,12 +72,12 @@ class Offer:
     """A request's tools, each under the one name by which the model knows it."""
 
     def __init__(self, tools: Iterable[AnyTool]) -> None:
-        self._tools: dict[str, tuple[Namespace | None, FunctionTool | CustomTool]] = {}
+        self._tools: dict[str, tuple[ToolNamespace | None, FunctionTool | CustomTool]] = {}
         searches = []
         for tool in tools:
             if isinstance(tool, Search):
                 searches.append(tool.type)
-            elif isinstance(tool, Namespace):
+            elif isinstance(tool, ToolNamespace):
                 for member in tool.tools:
                     self._add(tool, member)
             else:
@@ -85,7 +85,7 @@ class Offer:
         if searches and not self._tools:
             raise errors.unsupported("tools", f"this server runs no tools, so offer {searches[0]} as a function")
 
-    def _add(self, space: Namespace | None, tool: FunctionTool | CustomTool) -> None:
+    def _add(self, space: ToolNamespace | None, tool: FunctionTool | CustomTool) -> None:
         name = flat_name(space.name if space else None, tool.name)
         if name in self._tools and self._tools[name][1].name != tool.name:
             raise ApiError(400, f"two tools would both be called {name:.200}", "tools")

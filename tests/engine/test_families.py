@@ -1,6 +1,7 @@
 """Today's families, each with every feature that touches its KV."""
 
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -240,6 +241,12 @@ def test_a_checkpoint_without_its_towers_weights_loads(with_storage, tmp_path):
         ) as engine:
             assert_as_hf(result := engine.generate(QUESTION, 2), model, QUESTION)
             assert result.cached_tokens == cached
+
+
+def test_a_tower_that_is_left_unread_is_not_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    KVBoost.from_pretrained(tiny.saved(families.model("gemma4"), tmp_path)).close()
+    assert "vision_tower" not in caplog.text
 
 
 def test_gemma_3n_loads_without_building_its_towers(tmp_path):

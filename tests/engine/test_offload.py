@@ -27,6 +27,13 @@ def budget_for(folder, slots):
     return held - table - plan.host_experts.bytes + slots * max(plan.host_experts.records)
 
 
+def align(module):
+    """A CPU's BLAS rounds by a weight's address, and a mapped checkpoint's weights lie where the file has them."""
+    for weight in module.parameters():
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
+
+
 def watch(engine):
     """Checks before each product that every chosen expert's slot holds its record. Returns the cache."""
     for module in (modules := experts.modules_of(Inside(engine).module)):
@@ -57,6 +64,7 @@ def test_the_output_is_the_resident_models_bit_for_bit(kind, form, tmp_path, mon
         with KVBoost.from_pretrained(
             tmp_path, streaming_config=config, cuda_graphs=config and True, **OPTIONS
         ) as engine:
+            align(Inside(engine).module)
             if config:
                 Inside(engine).runner.graphs = None
                 simulated, slots = streams.simulate(engine), watch(engine)

@@ -14,6 +14,7 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton.cli import main
 from kvboost_triton.layers import experts
+from kvboost_triton.layers.decoder import tensors
 from kvboost_triton.layers.packed import PackedWeights
 from tests import families, tiny
 
@@ -156,8 +157,8 @@ def test_what_cannot_stay_packed_is_unpacked_with_a_note(tmp_path, caplog):
 def test_device_memory_is_near_the_checkpoints_size(form, tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 8}
     quantisers.save(tiny.model("qwen3_moe", **sizes), tmp_path, form)
-    tensors = load_file(tmp_path / "model.safetensors").values()
-    stored = sum(tensor.numel() * (2 if tensor.dtype == torch.float32 else tensor.itemsize) for tensor in tensors)
+    saved = load_file(tmp_path / "model.safetensors").values()
+    stored = sum(tensor.numel() * (2 if tensor.dtype == torch.float32 else tensor.itemsize) for tensor in saved)
     with KVBoost.from_pretrained(tmp_path, dtype="bfloat16", num_blocks=1) as engine:
         assert stored <= 1.01 * sum(tensor.nbytes for tensor in tensors(Inside(engine).module)) < 1.15 * stored
 
