@@ -20,9 +20,7 @@ lint: $(VENV)/.ready
 
 # Register use differs between releases, so each compiles the kernels for sm_86 and sm_90.
 tritons: $(TRITONS:%=$(VENV)/triton-%)
-	for triton in $(abspath $^); do \
-		PYTHONPATH=$$triton $(BIN)/python -m pytest -q -n 2 tests/test_machine_code.py -k "86 or 90" || exit; \
-	done
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py -k "sm_86 or sm_90" $(addprefix --triton=,$(abspath $^))
 
 # With the system's Python and no network, as in `make card PARTS="chat ttft"` or `make card TOY=1`.
 card:

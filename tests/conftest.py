@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,6 +23,7 @@ if ops.interpreting():
 
     interpreter.mend_bfloat16()
     interpreter.hurry()
+    interpreter.remember_types()
     if ops.interpreter_fault():
         interpreter.mend_loop_bounds()
 
@@ -35,6 +38,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="also run SmolLM2 in Triton's interpreter, and compile for every model"
     )
+    parser.addoption(
+        "--triton", action="append", metavar="FOLDER", help="compile with the Triton that is installed there"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "triton_folder" in metafunc.fixturenames:
+        folders = metafunc.config.getoption("triton") or [None]
+        metafunc.parametrize("triton_folder", folders, ids=lambda folder: Path(folder or "installed").name)
 
 
 def pytest_collection_modifyitems(config, items):

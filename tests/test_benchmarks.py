@@ -33,6 +33,7 @@ OTHERS = {
     "reuse": "--model toy --tokens 600 --rounds 1",
 }
 TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command == f"bench {name}"} | OTHERS
+IN_A_PROCESS = "server", "stalls"  # the others are spared the imports
 
 
 def values(rows):
@@ -136,12 +137,17 @@ def check_reuse(rows):
 
 
 @pytest.mark.parametrize("name", TOYS)
-def test_a_benchmark_at_toy_size(name, tmp_path):
+def test_a_benchmark_at_toy_size(name, tmp_path, monkeypatch, caplog):
+    caplog.set_level("WARNING", "kvboost_triton")  # so that a benchmark's own level is undone
     pytest.importorskip(
         {"quality": "matplotlib", "streaming": "triton", "server": "openai", "stalls": "fastapi"}.get(name, "torch")
     )
-    command = [sys.executable, "-m", "bench", name, "--device", "cpu", "--out", tmp_path, *TOYS[name].split()]
-    subprocess.check_call(command)
+    command = ["bench", name, "--device", "cpu", "--out", str(tmp_path), *TOYS[name].split()]
+    if name in IN_A_PROCESS:
+        subprocess.check_call([sys.executable, "-m", *command])
+    else:
+        monkeypatch.setattr(sys, "argv", command)
+        assert bench.main() == 0
     report = json.loads((tmp_path / f"{name}.json").read_text())
     assert report["hardware"].endswith("threads)")
     assert (tmp_path / f"{name}.png").exists() == (name in ("kernels", "ttft", "quality", "workloads"))

@@ -103,12 +103,13 @@ def check_layouts(arch, report):
 
 
 @needs_triton
-@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
-def test_launches_at_real_shapes(arch, request):
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120], ids="sm_{}".format)
+def test_launches_at_real_shapes(arch, triton_folder, request):
     parts = PARTS if request.config.getoption("slow") else EACH_KERNEL
     command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), *parts]
-    output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
-    reports = json.loads(output.splitlines()[-1])
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | ({"PYTHONPATH": triton_folder} if triton_folder else {})
+    reports = json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
+    assert reports.pop("triton").startswith(triton_folder or "")
     assert sum(map(len, reports.values())) == (15 if parts is PARTS else 6)
     for part, report in reports.items():
         check_every_kernel(arch, report)

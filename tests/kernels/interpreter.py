@@ -66,6 +66,32 @@ def hurry():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+def remember_types():
+    """It spends most of its time in working out the same few types and shapes again."""
+    np_dtype, make_block, make_tensor = interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
+    np_dtypes, blocks, tensors = {}, {}, {}
+
+    def known_np_dtype(dtype):
+        if dtype.name not in np_dtypes:
+            np_dtypes[dtype.name] = np_dtype(dtype)
+        return np_dtypes[dtype.name]
+
+    def known_block(self, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def known_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__ = known_np_dtype, known_block, known_tensor
+
+
 @contextlib.contextmanager
 def counting_reads(tensor):
     """Yields, for each element of a contiguous tensor, how often kernels have loaded it."""

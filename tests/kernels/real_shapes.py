@@ -12,6 +12,7 @@ import sys
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from bench.family_kernels import two_layers
@@ -239,7 +240,7 @@ PARTS = {
 if __name__ == "__main__":
     machine_code.use_card(int(sys.argv[1]))
     devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
-    reports = {}
+    reports = {"triton": triton.__file__}
     for part, _, some in (argument.partition(":") for argument in sys.argv[2:]):
         work, names = PARTS[part]
         reports[part] = {name: work(name) for name in (some.split(",") if some else names)}
