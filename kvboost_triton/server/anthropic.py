@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,7 +17,8 @@ from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.schema import Body, text_of
 
-_BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block. It varies, and would spoil every prefix
+# Claude Code's first line. It varies, and would spoil every prefix.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class TextBlock(schema.TextPart):
@@ -26,7 +28,7 @@ class TextBlock(schema.TextPart):
 class Source(Body):
     harmless = ("media_type",)
     type: Literal["text"]
-    data: str
+    text: str = Field(alias="data")
 
 
 class Document(Body):
@@ -38,7 +40,23 @@ class Document(Body):
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+        return "\n".join(filter(None, [self.title, self.context, self.source.text]))
+
+
+class ResultDocument(Document):
+    source: Annotated[Source | schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
+
+
+class SearchResult(Body):
+    harmless = ("citations",)
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: list[TextBlock] = Field(fail_fast=True)
+
+    @property
+    def text(self) -> str:
+        return f"{self.title}\n{self.source}\n{text_of(self.content)}"
 
 
 class ToolReference(Body):
@@ -66,7 +84,9 @@ class ToolUse(Body):
     input: dict[str, Any]
 
 
-ResultBlock = Annotated[TextBlock | Document | ToolReference | schema.Unread, Field(discriminator="type")]
+ResultBlock = Annotated[
+    TextBlock | ResultDocument | SearchResult | ToolReference | schema.Unread, Field(discriminator="type")
+]
 
 
 class ToolResult(Body):
@@ -100,7 +120,7 @@ class Said(Body):
             if isinstance(block, ToolUse)
         ]
         thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-        if len(results) < len(blocks) or not blocks:
+        if len(results) < len(blocks) or not (blocks or self.role == "system"):
             text = text_of([block for block in blocks if isinstance(block, TextBlock | Document)])
             yield {
                 "role": self.role,
@@ -162,8 +182,7 @@ class Counted(schema.Addressed):
 
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
-        blocks = [TextBlock(type="text", text=self.system)] if isinstance(self.system, str) else self.system
-        system = "\n".join(one.text for one in blocks if not one.text.startswith(_BILLING) or "\n" in one.text.strip())
+        system = _BILLING.sub("", text_of(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [one for said in self.messages for one in said.as_chat()]
         choice, output = self.tool_choice, self.output_config

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -35,6 +36,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _as_chat(body: anthropic.Counted | responses.Responses) -> schema.Chat:
     try:
         return schema.Chat.model_validate(body.as_chat())
+    except ValidationError as error:
+        raise errors.from_validation([{**one, "loc": ("body", *one["loc"])} for one in error.errors()]) from None
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the request cannot be made a chat: {error!s:.300}") from None
 

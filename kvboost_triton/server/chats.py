@@ -35,7 +35,7 @@ class _Manner(NamedTuple):
     """Which orders of system and user messages a template shows whole."""
 
     takes_a_system: bool
-    takes_systems: bool  # a second one, before a question and after one
+    takes_systems: bool  # a second one, wherever it stands
     takes_two_questions: bool  # in a row
 
     @classmethod
@@ -46,7 +46,8 @@ class _Manner(NamedTuple):
 
         first, second = ({"role": "system", "content": text} for text in _SIGNS)
         asked = probe.messages
-        several = shows(first, second, *asked) and shows(first, *asked, second)
+        later = [*asked, {"role": "assistant", "content": "!"}, second, *asked]
+        several = shows(first, second, *asked) and shows(first, *asked, second) and shows(first, *later)
         return cls(shows(first, *asked), several, shows(*map(template.question, _SIGNS)))
 
     def fit(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

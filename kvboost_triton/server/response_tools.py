@@ -49,15 +49,19 @@ class CustomTool(Body):
 
 class ToolNamespace(Body):
     type: Literal["namespace"]
-    name: str = Field(min_length=1)
+    name: str = Field(min_length=1, max_length=256)
     description: str = ""
-    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field(fail_fast=True)
+    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field(
+        max_length=MAX_TOOLS, fail_fast=True
+    )
 
 
 class Search(BaseModel, extra="allow"):
     """OpenAI's servers would run it. Codex offers it unasked, so beside other tools it is left out."""
 
-    type: Literal["web_search", "web_search_preview", "tool_search"]
+    type: Literal[
+        "web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11", "tool_search"
+    ]
 
 
 AnyTool = Annotated[FunctionTool | CustomTool | ToolNamespace | Search, Field(discriminator="type")]
@@ -87,7 +91,8 @@ class Offer:
 
     def _add(self, space: ToolNamespace | None, tool: FunctionTool | CustomTool) -> None:
         name = flat_name(space.name if space else None, tool.name)
-        if name in self._tools and self._tools[name][1].name != tool.name:
+        _, earlier = self._tools.get(name, (space, tool))
+        if (earlier.type, earlier.name) != (tool.type, tool.name):
             raise ApiError(400, f"two tools would both be called {name:.200}", "tools")
         self._tools[name] = space, tool
         if len(self._tools) > MAX_TOOLS:

@@ -215,7 +215,8 @@ class ResponseReply(BlockReply):
             "tool_choice",
             "parallel_tool_calls",
         }
-        self._echoed, self._offer = body.model_dump(include=echoed), body.offer
+        self._echoed = json.loads(json.dumps(body.model_dump(include=echoed)), parse_constant=lambda _: None)  # as NaN
+        self._offer = body.offer
 
     def _item_id(self, block: Block) -> str:
         return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"

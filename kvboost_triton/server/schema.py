@@ -65,11 +65,11 @@ class TextPart(Body):
 class Unread(BaseModel):
     """An image or a file in a tool's result. An agent would replay it in every turn, so a 400 would end its work."""
 
-    type: Literal["image", "input_image", "input_file"]
+    type: Literal["image", "input_image", "input_file", "base64", "url", "file"]  # the last are a document's sources
 
     @property
     def text(self) -> str:
-        return f"[{self.type.removeprefix('input_')} left out: this model reads only text]"
+        return f"[{'image' if self.type.endswith('image') else 'file'} left out: this model reads only text]"
 
 
 def text_of(content: str | list[Any]) -> str:

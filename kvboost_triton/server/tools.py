@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import itertools
@@ -15,6 +14,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
 
+from kvboost_triton.server import python_calls
 from kvboost_triton.text.thinking import THINK
 
 Call = dict[str, Any]
@@ -28,7 +28,7 @@ def as_call(value: Any, names: Collection[str]) -> Call | None:
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         function = {"name": value.get("name"), "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
-    except (ValueError, RecursionError):
+    except (TypeError, ValueError, RecursionError):
         return None
     known = isinstance(arguments, dict) and isinstance(function["name"], str) and function["name"] in names
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function} if known else None
@@ -73,7 +73,7 @@ def _typed(text: str, kinds: set[str]) -> Any:
     return text
 
 
-def _bare_call(name: str, pairs: list[tuple[str, str]], tools: Tools, run_on: str) -> list[Call]:
+def _bare_call(name: str, pairs: list[tuple[str, str]], tools: Tools, run_on: str = "(?!)") -> list[Call]:
     """No call if a value matches `run_on`: the model has then left a tag open, and the value holds what follows it."""
     root = tools.get(name) or {}
     known = root["properties"] if isinstance(root.get("properties"), dict) else {}
@@ -117,7 +117,10 @@ class Hermes(Parser):
 
     OPEN, CLOSE = "<tool_call>", "</tool_call>"
     MARKS: tuple[str, ...] = OPEN, CLOSE
+    VALUE: tuple[str, str] | None = None  # what stands around a value that is written bare
     _after_a_call, _said = False, ""
+    _searched = 0  # how much of a held call is known to have no end
+    _open_values: int | None = None  # in the text since a call that did not parse
 
     @functools.cached_property
     def _opening(self) -> re.Pattern[str]:
@@ -127,12 +130,15 @@ class Hermes(Parser):
         self._held += text
         while found := self._opening.search(self._held):
             before, body = self._held[: found.start()], self._held[found.start() :].removeprefix(self.OPEN)
-            calls, end = self._closed(body, last)
+            is_quoted = self._open_values is not None and self._open_values + self._opened(before) > 0
+            calls, end = ([], 0) if is_quoted else self._closed(body, last)
             is_drafted = self._is_drafted(before, body[end:], last) if calls else False
             if not last and (not calls or is_drafted is None):  # the closing mark may have been inside a string
                 yield self._text(before.rstrip())
                 self._held = self._held[len(before.rstrip()) :]
+                self._searched = 0 if calls else max(len(body) - len(self.CLOSE) + 1, 0)
                 return
+            self._searched = 0
             if calls and not is_drafted:
                 yield self._text(before.rstrip())
                 yield from calls
@@ -140,10 +146,14 @@ class Hermes(Parser):
             else:
                 yield self._text(before + found[0])
                 self._held = self._held[found.end() :]
+                self._open_values = max(self._open_values or 0, 0)
         mark = max(partial_mark(self._held, one) for one in (self.OPEN, *self.body_starts))
         sure = self._held if last else self._held[: len(self._held) - mark].rstrip()
         self._held = self._held[len(sure) :]
         yield self._text(sure)
+
+    def _opened(self, text: str) -> int:
+        return text.count(self.VALUE[0]) - text.count(self.VALUE[1]) if self.VALUE else 0
 
     def _is_drafted(self, before: str, after: str, last: bool) -> bool | None:
         """Whether a call stands in a <think> block in the middle of an answer. None while that is not yet known."""
@@ -158,7 +168,7 @@ class Hermes(Parser):
 
     def _closed(self, rest: str, last: bool) -> tuple[list[Call], int]:
         """The calls that `rest` begins with, and where they end. A model may stop without the closing mark."""
-        at = -1
+        at = self._searched - 1
         while (at := rest.find(self.CLOSE, at + 1)) >= 0:
             if calls := self._parse(rest[:at]):
                 return calls, at + len(self.CLOSE)
@@ -177,36 +187,50 @@ class Hermes(Parser):
         text = text.lstrip() if self._after_a_call and not (self._said and text.strip()) else text
         self._after_a_call &= not text
         self._said += text
+        if self._open_values is not None:
+            self._open_values += self._opened(text)
         return text
 
 
 class Xml(Hermes):
     """<function=name><parameter=key>value</parameter></function> in those tags: Qwen3-Coder, Qwen3.5 and Nemotron 3."""
 
-    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
-    _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?", re.S)
-    _RUN_ON = r"(\n|</parameter>\s*)(<parameter=|</function>|<function=)"
+    VALUE = "<parameter=", "</parameter>"
+    _HEAD, _TAIL = re.compile(r"\s*(?:<tool_call>\s*)?<function=([^>\n]+)>"), re.compile(r"\s*</function>")
+    _KEY, _TAG = re.compile(r"\s*<parameter=([^>\n]+)>\n?"), re.compile(r"(?<=[\n>])<parameter=[^>\n]+>|</parameter>")
+    _AFTER_A_VALUE = re.compile(r"\s*(<parameter=|</?function|</?tool_call>)")
 
     def __init__(self, tools: Tools | None = None) -> None:
         super().__init__(tools)
         self.body_starts = tuple(f"<function={name}>" for name in self._names)
 
     def _own_form(self, body: str) -> list[Call]:
-        calls = list(map(self._function, re.split(r"(?<=</function>)\s*(?:<tool_call>\s*)?(?=<function=)", body)))
-        return [call for some in calls for call in some] if all(calls) else []
+        calls, at = list[Call](), 0
+        while head := self._HEAD.match(body, at):
+            pairs, at = [], head.end()
+            while (key := self._KEY.match(body, at)) and (end := self._end_of_value(body, key.end())):
+                pairs.append((key[1], body[key.end() : end.start()].removesuffix("\n")))
+                at = end.end()
+            if not ((tail := self._TAIL.match(body, at)) and (call := _bare_call(head[1], pairs, self._names))):
+                return []
+            calls, at = calls + call, tail.end()
+        return calls if at == len(body) else []
 
-    def _function(self, text: str) -> list[Call]:
-        if not (found := self._FUNCTION.fullmatch(text)):
-            return []
-        *pairs, rest = re.split(r"</parameter>(?=\s*(?:<parameter=|$))", found[2])
-        parts = [(part[1], part[2]) for part in map(self._PARAMETER.fullmatch, pairs) if part]
-        return [] if rest.strip() or len(parts) < len(pairs) else _bare_call(found[1], parts, self._names, self._RUN_ON)
+    def _end_of_value(self, body: str, start: int) -> re.Match[str] | None:
+        """A value may quote whole parameters. One that is left open runs on into the next, and so has no end."""
+        depth = 0
+        for tag in self._TAG.finditer(body, start):
+            if tag[0] == "</parameter>" and not depth and self._AFTER_A_VALUE.match(body, tag.end()):
+                return tag
+            depth = max(depth - 1, 0) if tag[0] == "</parameter>" else depth + 1
+        return None
 
 
 class Glm(Hermes):
     """name<arg_key>key</arg_key><arg_value>value</arg_value> in those tags."""
 
     MARKS = (*Hermes.MARKS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    VALUE = "<arg_value>", "</arg_value>"
     _PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|$))", re.S)
 
     def _own_form(self, body: str) -> list[Call]:
@@ -248,18 +272,6 @@ class Mistral(Hermes):
         return [call for some in calls for call in some] if all(calls) else []
 
 
-def _python_value(node: ast.expr | None) -> Any:
-    """A literal, in which JSON's words may stand for Python's."""
-    match node:
-        case ast.Name("true" | "false" | "null" as word):
-            return json.loads(word)
-        case ast.List(items) | ast.Tuple(items):
-            return list(map(_python_value, items))
-        case ast.Dict(keys, values):
-            return dict(zip(map(_python_value, keys), map(_python_value, values), strict=True))
-    return ast.literal_eval(node or "")
-
-
 class Pythonic(Hermes):
     """LFM2.5's <|tool_call_start|>[name(key="text"), ...]<|tool_call_end|>."""
 
@@ -267,19 +279,8 @@ class Pythonic(Hermes):
     MARKS = OPEN, CLOSE
 
     def _own_form(self, body: str) -> list[Call]:
-        try:
-            lines: list[Any] = ast.parse(body).body
-            calls = [self._call(node) for line in lines for node in getattr(line.value, "elts", [line.value])]
-        except (AttributeError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-            return []
-        return (
-            [call for call in calls if call] if all(calls) and all(isinstance(one, ast.Expr) for one in lines) else []
-        )
-
-    def _call(self, node: ast.Call) -> Call | None:
-        arguments = {one.arg: _python_value(one.value) for one in node.keywords}
-        name = ast.unparse(node.func)
-        return None if node.args or None in arguments else as_call({"name": name, "arguments": arguments}, self._names)
+        calls = [as_call({"name": name, "arguments": given}, self._names) for name, given in python_calls.read(body)]
+        return [call for call in calls if call] if all(calls) else []
 
 
 class Olmo(Pythonic):

@@ -15,6 +15,7 @@ import numpy as np
 from kvboost_triton.batch import Ints
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import GrammarFailed
+from kvboost_triton.text import unions
 from kvboost_triton.text.thinking import HARMONY, Marks
 
 MAX_CHARS = 256 << 10  # in a request's schemas together
@@ -33,14 +34,6 @@ class Guide(NamedTuple):
     calls: Sequence[tuple[str, str]] = ()  # each applies from where the text matches its pattern, until it is complete
 
 
-def _tagged(schema: dict[str, Any]) -> dict[str, Any]:
-    """A union's discriminator is required, though pydantic leaves it out of `required` where it has a default."""
-    match schema:
-        case {"oneOf": list(options), "discriminator": {"propertyName": str(name)}}:
-            return schema | {"oneOf": [{"allOf": [option, {"required": [name]}]} for option in options]}
-    return schema
-
-
 def json_grammar(schema: Any, before: str = "", more: bool = False, lenient: bool = False) -> str:
     """Lark for one value, or `more`, each on a line, after an optional pattern.
 
@@ -48,7 +41,7 @@ def json_grammar(schema: Any, before: str = "", more: bool = False, lenient: boo
     """
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     try:
-        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema), object_hook=_tagged)
+        schema = unions.parse(schema if isinstance(schema, str) else json.dumps(schema))
         text = json.dumps({**schema, "x-guidance": {**_STYLE, "lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"a JSON schema must be an object: a dict, its text, or a pydantic model ({error})") from None

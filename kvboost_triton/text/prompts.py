@@ -147,6 +147,7 @@ class PromptEncoder:
         return other
 
     def tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
+        text = self.template.unescaped(text) if options.literal_messages and not special else text
         # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
         length = 8 * self._limit + 4096
         while True:

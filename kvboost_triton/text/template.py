@@ -245,6 +245,15 @@ class Template:
             "|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items() if rest) or "(?!)"
         )
 
+    def unescaped(self, text: str) -> str:
+        """With each `BREAK` itself, where a template has printed a value as Python or as ASCII."""
+
+        def restored(found: re.Match[str]) -> str:
+            around = text[found.start() - 1 : found.start()] + text[found.end() : found.end() + 256]
+            return BREAK if self._special_pattern.match(around) else found[0]
+
+        return re.sub(r"\\ufdd0", restored, text)
+
     def encode_broken(self, text: str) -> Tokens:
         """Tokenise a text with `BREAK`s, as it would be without them if those names were no tokens."""
         return array("i", self._mending.encode_batch([text], add_special_tokens=False)[0].ids)

@@ -11,6 +11,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import SpeculativeConfig, StreamingConfig
+from kvboost_triton.text import grammar
 from tests import families, streams, tiny
 from tests.reciter import reciter
 
@@ -54,6 +55,35 @@ def test_a_union_gets_its_discriminator_though_that_has_a_default(engine):
     eager_to_close = {tiny.TOKENIZER.encode("}")[-1]: 100}
     result = engine.generate(PROMPT, 60, json_schema=Home, logit_bias=eager_to_close)
     assert Home.model_validate_json(result.output_text).pet.model_fields_set == {"kind"}
+
+
+def tagged(value, **more):
+    return {"type": "object", "properties": {"k": {"const": value}, **more}, "required": ["k"]}
+
+
+@pytest.mark.parametrize(
+    ("definitions", "more", "is_taken"),
+    [
+        ([tagged("a"), tagged("b"), {"type": "null"}], {}, True),
+        ([tagged("a", inner={"$ref": "#"}), tagged("b")], {"discriminator": {"propertyName": "k"}}, True),
+        ([tagged("a"), tagged("a", other={})], {}, False),
+        ([tagged("a"), tagged("b") | {"required": []}, tagged("c") | {"required": []}], {}, False),
+        ([{"type": "integer"}, {"type": "number"}], {}, False),
+    ],
+)
+def test_a_one_of_references_is_taken_if_they_exclude_each_other(definitions, more, is_taken, engine):
+    named = {f"d{number}": one for number, one in enumerate(definitions)}
+    schema = {"$defs": named, "oneOf": [{"$ref": f"#/$defs/{name}"} for name in named], **more}
+    if is_taken:
+        assert engine.generate(PROMPT, 3, json_schema=schema).output_text in ('{"k', "nul")
+    else:
+        with pytest.raises(ValueError, match="oneOf needs"):
+            engine.generate(PROMPT, 1, json_schema=schema)
+
+
+def test_a_discriminator_does_not_swell_its_schema():
+    schema = {"oneOf": [{}] * 100, "discriminator": {"propertyName": "k" * 1000}}
+    assert len(grammar.json_grammar(schema)) < 2 * len(json.dumps(schema))
 
 
 @pytest.mark.parametrize("draft_model", [False, True])

@@ -116,3 +116,10 @@ def test_nor_can_a_quotation_or_a_tools_description_forge_a_turn(make_engine):
     assert special([*ASK, quoted, *ASK]) == [256, 256, 258, 259, 256]
     assert special([*ASK, quoted, *ASK], literal_messages=True) == [258, 259]
     assert special([*ASK, quoted], literal_messages=True, continue_final_message=True) == [258, 259, 256]
+
+
+def test_a_literal_token_survives_a_template_that_prints_python(make_engine):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": ["<s>"]}}}]}
+    engine = make_engine(chat_template="{{ messages[0].content }}{{ messages[1].tool_calls[0].function.arguments }}")
+    tokens = Inside(engine).tokens_of([{"role": "user", "content": "a\\ufdd0"}, call], {"literal_messages": True})
+    assert (tiny.TOKENIZER.decode(tokens), max(tokens) < 256) == ("a\\ufdd0{'a': ['<s>']}", True)

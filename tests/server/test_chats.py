@@ -34,6 +34,14 @@ def test_system_messages_are_joined_only_where_they_would_be_lost():
     ]
 
 
+def test_a_system_message_after_an_answer():
+    check = (
+        "{% for one in messages %}{{ raise_exception('no') if one.role == 'system' and loop.index0 > 2 }}{% endfor %}"
+    )
+    roles = "system", "user", "assistant", "system", "user"
+    assert turn(check + ANY, roles).messages[-1] == {"role": "user", "content": "3\n\n4"}
+
+
 def test_a_template_with_no_system_role_whose_turns_alternate():
     template = (
         "{{ raise_exception('no') if messages[0].role != 'user' or messages[1:] and messages[1].role == 'user' }}"

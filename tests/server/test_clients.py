@@ -189,10 +189,20 @@ def test_a_namespace_and_a_custom_tool(client):
         ({"tools": [{"type": "web_search"}]}, "offer web_search as a function"),
         ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
         ({"tools": [space, {"type": "function", "name": "trips__book"}]}, "both be called trips__book"),
+        ({"tools": [patch, {"type": "function", "name": "patch"}]}, "both be called patch"),
+        ({"tools": [space | {"tools": [patch] * 129}]}, "at most 128"),
+        ({"tools": [space | {"name": "n" * 257}]}, "at most 256"),
+        ({"input": [{"type": "additional_tools", "tools": []}]}, "messages: List should have at least 1"),
         ({"tool_choice": {"type": "allowed_tools", "tools": []}}, "tool_choice.type: "),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             client.responses.create(**request | refused)
+
+
+def test_a_tools_infinity_is_echoed_as_null(server):
+    tool = {"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}
+    status, body = post(server, "/v1/responses", input="a", tools=[tool], max_output_tokens=1)
+    assert (status, body["tools"][0]["parameters"]) == (200, {"maximum": None})
 
 
 def test_messages(claude, server):

@@ -41,6 +41,19 @@ def test_claude_code():
     assert (chat.reasoning_effort, chat.tools[0].function.description) == ("low", 'For example: {"path": "é"}')
 
 
+def test_what_says_nothing_is_dropped_and_a_file_leaves_a_line():
+    found = [
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}},
+        {"type": "search_result", "source": "a.txt", "title": "A", "content": texts("Hi")},
+    ]
+    messages = [
+        {"role": "system", "content": [], "output_config": {"effort": "low"}},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
+    ]
+    _, said = chat_of(anthropic.Counted, system="x-anthropic-billing-header: 1;\nBe kind.", messages=messages)
+    assert said == [("system", "Be kind."), ("tool", f"{PICTURE.replace('image', 'file')}\nA\na.txt\nHi")]
+
+
 def test_codex():
     run = {
         "type": "custom",

@@ -1,0 +1,72 @@
+"""Makes `anyOf` of each `oneOf` that means the same, since llguidance cannot tell that through a `$ref`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+Schema = dict[str, Any]
+Tags = dict[str, frozenset[str]]  # required properties, each with the few values that it may have
+TRIED = 8  # of an object's tags, to tell it from the others
+
+
+def _values(schema: Any) -> frozenset[str]:
+    match schema:
+        case {"const": str(value)}:
+            return frozenset([value])
+        case {"enum": list(values)} if all(isinstance(value, str) for value in values):
+            return frozenset(values)
+    return frozenset()
+
+
+def _tags(schema: Schema, discriminators: set[str]) -> Tags:
+    """This makes a discriminator required, which pydantic does not where it has a default."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return {}
+    constants = {name: values for name, one in properties.items() if (values := _values(one))}
+    needed = set(map(str, required))
+    if added := [name for name in constants if name in discriminators and name not in needed]:
+        schema["required"] = required + added
+    return {name: values for name, values in constants.items() if name in needed or name in discriminators}
+
+
+def _target(option: Any, root: Any) -> Any:
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        if option["$ref"].startswith("#"):
+            return functools.reduce(operator.getitem, option["$ref"].split("/")[1:], root)
+    return option
+
+
+def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
+    """By their types, and the objects among them by a tag."""
+    kinds = [option.get("type") if isinstance(option, dict) else None for option in options]
+    others = ["number" if kind == "integer" else kind for kind in kinds if kind != "object"]
+    if not all(isinstance(kind, str) for kind in others) or len(set(others)) < len(others):
+        return False
+    objects = [tags[id(option)] for option, kind in zip(options, kinds, strict=True) if kind == "object"]
+
+    def tells_apart(name: str) -> bool:
+        values = [one.get(name, frozenset()) for one in objects]
+        return all(0 < len(one) <= TRIED for one in values) and len(set().union(*values)) == sum(map(len, values))
+
+    return len(objects) < 2 or any(map(tells_apart, itertools.islice(objects[0], TRIED)))
+
+
+def parse(text: str) -> Any:
+    """Read a schema, in time that is linear in its length."""
+    parts: list[Schema] = []
+    root = json.loads(text, object_hook=lambda part: parts.append(part) or part)  # type: ignore[func-returns-value]
+    unions = [part for part in parts if isinstance(part.get("oneOf"), list) and "anyOf" not in part]
+    named = (union["discriminator"] for union in unions if isinstance(union.get("discriminator"), dict))
+    discriminators = {str(one.get("propertyName")) for one in named}
+    tags = {id(part): _tags(part, discriminators) for part in parts}
+    for union in unions:
+        if union.pop("discriminator", None) or _are_exclusive([_target(one, root) for one in union["oneOf"]], tags):
+            union["anyOf"] = union.pop("oneOf")
+    return root
