@@ -54,8 +54,9 @@ def _turn(
     high = tl.load(source[:, None] + (channels + HALF) * step, mask=mask, other=0.0).to(tl.float32)
     if weight is not None:  # only where all channels turn
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD + eps)[:, None]
-        low *= scale * (tl.load(weight + channels, mask=channels < HALF, other=0.0).to(tl.float32) + offset)
-        high *= scale * (tl.load(weight + HALF + channels, mask=channels < HALF, other=0.0).to(tl.float32) + offset)
+        weights = tl.broadcast_to(weight + channels, low.shape)  # so that each thread loads its own, in one piece
+        low *= scale * (tl.load(weights, mask=mask, other=0.0).to(tl.float32) + offset)
+        high *= scale * (tl.load(weights + HALF, mask=mask, other=0.0).to(tl.float32) + offset)
     tl.store(target[:, None] + channels, (low * cos - high * sin).to(target.dtype.element_ty), mask=mask)
     tl.store(target[:, None] + channels + HALF, (high * cos + low * sin).to(target.dtype.element_ty), mask=mask)
     if 2 * HALF < HEAD:
