@@ -190,7 +190,7 @@ class Counted(schema.Addressed):
         named = {"type": "function", "function": {"name": choice.name}}
         return {
             "messages": messages,
-            "continue_final_message": bool(messages[-1]["role"] == "assistant" and messages[-1]["content"]),
+            "continue_final_message": any(last["role"] == "assistant" and last["content"] for last in messages[-1:]),
             "tools": [tool.as_chat() for tool in self.tools or ()],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,

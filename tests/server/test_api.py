@@ -209,7 +209,7 @@ def test_no_request_that_the_schema_suggests_gets_a_500(server):
                 case.body.update({limit: 3, "max_completion_tokens": None})
             if plausible:
                 case.body.update(dict.fromkeys(["model", "n", "top_logprobs", "logit_bias", "stop_token_ids"]))
-        response = case.call()
+        response = case.call(timeout=120)  # a long prompt takes seconds, and this is no test of speed
         statuses.add(response.status_code)
         assert response.status_code < 500, response.text
 

@@ -234,6 +234,7 @@ def test_messages(claude, server):
     assert claude.messages.create(model="tiny", messages=begun, max_tokens=9).content[0].text == " you."
     status, body, _ = call(server, "/v1/messages", {}, **{"x-api-key": "wrong"})
     assert (status, body["type"], body["error"]["type"]) == (401, "error", "authentication_error")
+    assert post(server, "/v1/messages/count_tokens", messages=[{"role": "system", "content": []}])[0] == 400
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(model="tiny", messages=says("a" * 3000), max_tokens=9)
     with pytest.raises(anthropic.BadRequestError, match="image"):
