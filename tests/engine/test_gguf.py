@@ -231,6 +231,8 @@ def write_mixed(path, architecture, head="Q6_K"):
     ("architecture", "head"), [("llama", "Q3_K"), ("qwen3moe", "Q6_K"), ("gemma3", None), ("qwen35moe", "Q6_K")]
 )
 def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architecture, head, tmp_path):
+    if "moe" in architecture and transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers 5.17 reads neither a qwen35moe file, nor a Qwen vocabulary without merges")
     path, prompt = write_mixed(tmp_path / "tiny.gguf", architecture, head), tiny.tokens(40)
     unpacked = {"quantization_config": transformers.GgufConfig(dequantize=True), "dtype": torch.float32}
     unpacked |= {"moe_intermediate_size": 512} if "moe" in architecture else {}
