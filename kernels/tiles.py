@@ -174,4 +174,4 @@ def experts_tile(rows: int, inputs: int, dtype: torch.dtype, encoding: Encoding 
         return (_SPLIT_K if rows <= 16 else _TILED)._replace(registers=255)
     if rows <= 16:  # narrow, so that the few experts of one row still fill the card
         return MatmulTile(16, 64, 64 if inputs % 128 else 128, 4, 4)
-    return MatmulTile(64, 128, 64, 8, 3, 128)  # two programs fit a processor; left to itself, ptxas may spill
+    return MatmulTile(64, 128, 64, 8, 3, registers=128)  # so that two blocks fit an SM; with no limit, ptxas may spill

@@ -33,7 +33,7 @@ OTHERS = {
     "reuse": "--model toy --tokens 600 --rounds 1",
 }
 TOYS = {name: part.toy for name, part in card.PARTS.items() if part.command == f"bench {name}"} | OTHERS
-IN_A_PROCESS = "server", "stalls"  # the others are spared the imports
+IN_A_SUBPROCESS = "server", "stalls"  # the others are spared the imports
 
 
 def values(rows):
@@ -143,7 +143,7 @@ def test_a_benchmark_at_toy_size(name, tmp_path, monkeypatch, caplog):
         {"quality": "matplotlib", "streaming": "triton", "server": "openai", "stalls": "fastapi"}.get(name, "torch")
     )
     command = ["bench", name, "--device", "cpu", "--out", str(tmp_path), *TOYS[name].split()]
-    if name in IN_A_PROCESS:
+    if name in IN_A_SUBPROCESS:
         subprocess.check_call([sys.executable, "-m", *command])
     else:
         monkeypatch.setattr(sys, "argv", command)

@@ -99,14 +99,14 @@ class ToolResult(Body):
 AnyBlock = Annotated[TextBlock | Document | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
 
 
-class Effort(Body):
+class EffortConfig(Body):
     effort: schema.Effort | None = None
 
 
 class Said(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
-    output_config: Effort = Effort()  # from this message on
+    output_config: EffortConfig = EffortConfig()  # the latest one counts
 
     def as_chat(self) -> Iterator[dict[str, Any]]:
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
@@ -166,7 +166,7 @@ class OutputFormat(schema.Schema):
     type: Literal["json_schema"]
 
 
-class OutputConfig(Effort):
+class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 

@@ -31,7 +31,7 @@ def _joined(messages: list[dict[str, Any]], role: str) -> dict[str, Any]:
     return {**messages[0], "role": role, "content": "\n\n".join(one["content"] for one in messages)}
 
 
-class _Manner(NamedTuple):
+class _RoleOrder(NamedTuple):
     """Which orders of system and user messages a template shows whole."""
 
     takes_a_system: bool
@@ -39,7 +39,7 @@ class _Manner(NamedTuple):
     takes_two_questions: bool  # in a row
 
     @classmethod
-    def of(cls, probe: template.Conversation) -> _Manner:
+    def of(cls, probe: template.Conversation) -> _RoleOrder:
         def shows(*messages: template.Message) -> bool:
             text = probe.tried(messages) or ""
             return all(one["content"] in text for one in messages)
@@ -94,14 +94,14 @@ class Chats:
         probe = template.Conversation(tokenizer, [template.question("?")], {})
         is_blind = probe._replace(arguments={"tools": [_TOOL]}).is_blind_to(tools=None)
         self._style = tools.Hermes if is_blind else tools.style_of(self._template)  # the engine then offers them so
-        self._manner = _Manner.of(probe)
+        self._role_order = _RoleOrder.of(probe)
         self._splits_calls = self._style is tools.Gemma or _drops_text_beside_calls(probe)
         efforts = (one for one in _EFFORTS if probe.tried(reasoning_effort=one, enable_thinking=one != "none"))
         self._efforts = ["low", "medium", "high"] if self._has_channels else list(efforts)
 
     def messages(self, given: list[schema.Message]) -> list[dict[str, Any]]:
         """With system messages, earlier thinking and calls as this model's template wants them."""
-        messages = self._manner.fit(schema.for_template(given))
+        messages = self._role_order.fit(schema.for_template(given))
         if self._splits_calls:
             messages = [one for message in messages for one in _text_before_calls(message)]
         for message in messages:

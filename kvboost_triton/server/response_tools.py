@@ -108,9 +108,6 @@ class Offer:
             functions.append({"type": "function", "function": function})
         return functions
 
-    def is_custom(self, name: str) -> bool:
-        return isinstance(self._tools[name][1], CustomTool)
-
     def call(self, name: str, arguments: str) -> dict[str, Any]:
         """The fields of the item for a call, whose arguments are empty while it has only begun."""
         space, tool = self._tools[name]

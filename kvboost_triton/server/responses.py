@@ -215,7 +215,8 @@ class ResponseReply(BlockReply):
             "tool_choice",
             "parallel_tool_calls",
         }
-        self._echoed = json.loads(json.dumps(body.model_dump(include=echoed)), parse_constant=lambda _: None)  # as NaN
+        # A tool may hold NaN or Infinity, which JSON lacks. They are echoed as null.
+        self._echoed = json.loads(json.dumps(body.model_dump(include=echoed)), parse_constant=lambda _: None)
         self._offer = body.offer
 
     def _item_id(self, block: Block) -> str:
@@ -268,9 +269,9 @@ class ResponseReply(BlockReply):
         )
 
     def _call_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
-        is_custom, index = self._offer.is_custom(block.name), {"output_index": block.index}
-        name, key = ("custom_tool_call_input", "input") if is_custom else ("function_call_arguments", "arguments")
-        item, place = self._item(block, is_done=step != "start"), {**index, "item_id": self._item_id(block)}
+        item, index = self._item(block, is_done=step != "start"), {"output_index": block.index}
+        name, key = ("custom_tool_call_input", "input") if "input" in item else ("function_call_arguments", "arguments")
+        place = {**index, "item_id": item["id"]}
         if step == "start":
             yield "output_item.added", {**index, "item": item}
         elif step == "delta":

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import json
-import operator
 import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping
@@ -16,6 +15,7 @@ from transformers.utils.chat_parsing.content_parsers import parse_content
 
 from kvboost_triton.server import python_calls
 from kvboost_triton.text.thinking import THINK
+from kvboost_triton.text.unions import referent
 
 Call = dict[str, Any]
 Tools = Mapping[str, Mapping[str, Any]]  # the schemas of their arguments, by name
@@ -59,8 +59,7 @@ def _kinds(schema: Any, root: Mapping[str, Any]) -> set[str]:
         kinds.update(map(str, named if isinstance(named, list) else [named]))
         kinds.update("string" for value in [*values, one.get("const")] if isinstance(value, str))
         left += [option for key in ("anyOf", "oneOf", "allOf") if isinstance(one.get(key), list) for option in one[key]]
-        with contextlib.suppress(LookupError, TypeError, AttributeError):
-            left.append(functools.reduce(operator.getitem, one["$ref"].split("/")[1:], root))
+        left += filter(None, [referent(one, root)])
     return kinds
 
 
@@ -120,7 +119,7 @@ class Hermes(Parser):
     VALUE: tuple[str, str] | None = None  # what stands around a value that is written bare
     _after_a_call, _said = False, ""
     _searched = 0  # how much of a held call is known to have no end
-    _open_values: int | None = None  # in the text since a call that did not parse
+    _open_values: int | None = None  # `VALUE`s left open since a call that did not parse. A call in one is only quoted
 
     @functools.cached_property
     def _opening(self) -> re.Pattern[str]:

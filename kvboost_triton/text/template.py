@@ -212,7 +212,7 @@ class Template:
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
 
     def _literal(self, messages: list[Message], tools: list[Any], continues: bool) -> tuple[list[Message], list[Any]]:
-        """Special tokens are left to system messages, and to the start of an answer that the caller has written."""
+        """Make special tokens text, except in system messages and in an answer that is being continued."""
         marks = thinking.marks_of(self._tokenizer)
         # Templates look for these in an earlier answer.
         kept = (marks.open, marks.close) if marks and marks is not thinking.HARMONY else ()

@@ -12,7 +12,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 Tags = dict[str, frozenset[str]]  # required properties, each with the few values that it may have
-TRIED = 8  # of an object's tags, to tell it from the others
+TRIED = 8  # the most tags, and the most values of one, that are tried in telling objects apart
 
 
 def _values(schema: Any) -> frozenset[str]:
@@ -36,11 +36,11 @@ def _tags(schema: Schema, discriminators: set[str]) -> Tags:
     return {name: values for name, values in constants.items() if name in needed or name in discriminators}
 
 
-def _target(option: Any, root: Any) -> Any:
+def referent(schema: Any, root: Any) -> Any:
+    """What a schema's `$ref` points to; None if it has none, or if that is not there."""
     with contextlib.suppress(LookupError, TypeError, AttributeError):
-        if option["$ref"].startswith("#"):
-            return functools.reduce(operator.getitem, option["$ref"].split("/")[1:], root)
-    return option
+        return functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root)
+    return None
 
 
 def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
@@ -67,6 +67,7 @@ def parse(text: str) -> Any:
     discriminators = {str(one.get("propertyName")) for one in named}
     tags = {id(part): _tags(part, discriminators) for part in parts}
     for union in unions:
-        if union.pop("discriminator", None) or _are_exclusive([_target(one, root) for one in union["oneOf"]], tags):
+        options = [referent(one, root) or one for one in union["oneOf"]]
+        if union.pop("discriminator", None) or _are_exclusive(options, tags):
             union["anyOf"] = union.pop("oneOf")
     return root
