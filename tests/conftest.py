@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvboost_triton import KVBoost, ops, selfcheck
-from kvboost_triton import device as devices
-from tests import tape, tiny
+from tests import tiny
+from tests.simulator import counts
 
 if ops.interpreting():
     from tests.kernels import interpreter
@@ -49,9 +50,32 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("triton_folder", folders, ids=lambda folder: Path(folder or "installed").name)
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("simulator") and not tiny.SIMULATED:
+            item.add_marker(pytest.mark.skip(reason="needs the simulated GPU: run make test-gpu-path"))
+        if item.get_closest_marker("gpu") and (tiny.DEVICE.type != "cuda" or tiny.OLD_CARD):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU of sm_80 or newer: run make test-gpu-path"))
+        if item.get_closest_marker("simulator") or item.get_closest_marker("gpu") or item.path.parent.name == "kernels":
+            item.add_marker(pytest.mark.gpu_path)
+    yield  # to -m and -k
     index, count = map(int, config.getoption("shard").split("/"))
     items[:] = items[index::count]
+
+
+@pytest.fixture(autouse=True)
+def hazards():
+    """On the simulated GPU a test fails for a race, a missing wait or a fault, unless it empties this counter."""
+    yield counts.HAZARDS
+    if tiny.SIMULATED:
+        from tests.simulator.device import streams
+
+        with contextlib.suppress(torch.AcceleratorError):
+            torch.cuda.synchronize()
+        found = [*counts.HAZARDS, *filter(None, [streams.restore_context()])]
+        counts.HAZARDS.clear()
+        assert not found, "\n".join(found)
 
 
 @pytest.fixture(autouse=True)
@@ -75,15 +99,6 @@ def fresh_plans():
     if tiles := sys.modules.get("kvboost_triton.kernels.tiles"):
         tiles.PLANS.clear()
         tiles.TUNED.clear()
-
-
-@pytest.fixture
-def with_graphs(monkeypatch):
-    """Without a card, a tape of its operations stands in for each graph."""
-    if tiny.DEVICE.type != "cuda":
-        monkeypatch.setattr(devices, "has_graphs", lambda device: True)
-        monkeypatch.setattr(devices, "Recorder", tape.Recorder)
-        monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 4096)  # slow in the interpreter
 
 
 @pytest.fixture(scope="session")

@@ -182,8 +182,8 @@ def test_a_kernels_time_leaves_out_python_and_the_flush(monkeypatch):
     assert timing.kernel_ms(lambda: launch(3), CPU) == pytest.approx(0.003)
 
 
-@tiny.needs_kernels
-def test_every_timed_kernel_can_be_captured(with_graphs):
+@pytest.mark.gpu
+def test_every_timed_kernel_can_be_captured():
     cases = list(kernels.Cases(ops.load("triton"), models.config_of("toy"), tiny.DEVICE).all([32]))
     for case in cases:
         devices.Recorder(tiny.DEVICE).capture(case.ours)

@@ -12,19 +12,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.inside import Inside
 from bench.models import byte_tokenizer
+from kvboost_triton import device as devices
 from kvboost_triton.reuse import patience
+from tests.simulator import settings
 
 # A tiny model computes faster than any tier reads, and a busy machine must not turn a hit into a miss.
 patience.PROMPT_SECONDS = patience.LEAST_SECONDS = 60
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+SIMULATED = settings.ACTIVE and DEVICE.type == "cuda"
 TOKENIZER = byte_tokenizer()
 VOCABULARY = 260
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 OLD_CARD = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
 needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_CARD else needs_triton
-needs_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a card")
 
 BASE = {
     "vocab_size": VOCABULARY,
@@ -134,6 +136,11 @@ def saved(model, folder):
     model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return folder
+
+
+def overlap_steps(monkeypatch):
+    """Make each step's result arrive as late as it may: when the host waits for it."""
+    monkeypatch.setattr(devices.Download, "under_way", True)
 
 
 def eager_layers(engine):

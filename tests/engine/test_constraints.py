@@ -12,7 +12,7 @@ import torch
 from bench.inside import Inside
 from kvboost_triton import SpeculativeConfig, StreamingConfig
 from kvboost_triton.text import grammar
-from tests import families, streams, tiny
+from tests import families, tiny
 from tests.reciter import reciter
 
 PROMPT, CHAT = tiny.tokens(40), [{"role": "user", "content": "Where?"}]
@@ -26,7 +26,7 @@ TOWN |= {"required": ["town", "days"], "additionalProperties": False}
 @pytest.mark.parametrize("overlap", [False, True])
 def test_each_answer_in_a_batch_keeps_to_its_own_grammar(overlap, engine, llama, monkeypatch):
     if overlap:
-        streams.overlap_steps(monkeypatch)
+        tiny.overlap_steps(monkeypatch)
     options = {"json_schema": [TOWN, json.dumps(TOWN), None, None], "regex": [None, None, r"\d{3}-[a-c]{2}", None]}
     results = engine.generate_batch(
         [PROMPT] * 4, [60, 60, 60, 5], do_sample=[True] * 3 + [False], seed=[1, 2, 3, 4], **options
@@ -150,7 +150,7 @@ def test_ends_and_biases_are_as_in_transformers(make_engine, llama):
 
 
 def test_a_processor_sees_each_token_once_and_its_error_is_its_own(make_engine, llama, monkeypatch):
-    streams.overlap_steps(monkeypatch)
+    tiny.overlap_steps(monkeypatch)
     lengths = []
 
     def shifting(ids, scores):
@@ -172,7 +172,7 @@ def test_a_processor_sees_each_token_once_and_its_error_is_its_own(make_engine, 
 @pytest.mark.parametrize(("kind", "pages"), [("llama", 256), ("llama", 24), ("qwen3_5_text", 256)])
 @torch.no_grad()
 def test_prompt_logprobs_on_a_cache_hit_in_bounded_steps(kind, pages, make_engine, llama, monkeypatch):
-    streams.overlap_steps(monkeypatch)
+    tiny.overlap_steps(monkeypatch)
     model, prompts = llama if kind == "llama" else families.model(kind), [tiny.tokens(600), tiny.tokens(90, 1), [5]]
     (engine := make_engine(model, num_blocks=pages)).warm(prompts[0])
     with tiny.watching_steps(engine) as steps:

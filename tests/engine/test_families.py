@@ -152,9 +152,9 @@ def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, mon
     assert engine.cache_stats()["accepted_tokens"] > 30
 
 
-@tiny.needs_kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*LAYOUTS, "qwen3_vl"])
-def test_on_the_kernels_with_graphs(kind, make_engine, with_graphs):
+def test_on_the_kernels_with_graphs(kind, make_engine):
     model = families.model(kind)
     engine = make_engine(model, backend="triton", chunk_size=16, num_blocks=24)
     Inside(engine).poison()

@@ -41,7 +41,7 @@ def test_an_error_that_leaves_the_context_fails_only_its_request(engine, llama, 
     tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
 
 
-@tiny.needs_card
+@pytest.mark.gpu
 def test_on_a_card():
     program = """
 import contextlib, os, pytest, torch

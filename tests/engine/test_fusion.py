@@ -13,7 +13,8 @@ from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
-from tests import tape, tiny
+from tests import tiny
+from tests.simulator import counts
 
 PROMPT = tiny.tokens(40)
 
@@ -109,7 +110,7 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     ) == before
 
 
-@tiny.needs_kernels
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     ("kind", "unmerged", "merged"),
     [("llama", 13, 10), ("qwen2", 13, 10), ("qwen3", 13, 10), ("gemma2", 15, 12), ("phi3", 9, 9)],
@@ -128,12 +129,12 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
         runner.pool.groups[0].pages.zero_()
         with torch.inference_mode():
             model.half()(torch.tensor([PROMPT], device=tiny.DEVICE), None, None, cache)
-            with tape.Tape().recording() as recorded:
+            with counts.counting() as counted:
                 model(torch.tensor([[5]], device=tiny.DEVICE), None, None, cache)
-            theirs.append(len(recorded.entries))
-            with tape.Tape().recording() as recorded:
+            theirs.append(counted.total("operator"))
+            with counts.counting() as counted:
                 runner.forward([Rows(one % 9, one, range(64), 1)])
-            ours.append(len(recorded.entries))
+            ours.append(counted.total("operator") + counted.total("launch"))
     assert ours[1] - ours[0] == (merged if cast else unmerged) <= (theirs[1] - theirs[0]) / 2
 
 

@@ -1,4 +1,4 @@
-"""The padded path through static buffers. Without a card, a tape of its operations stands in for each graph."""
+"""Steps as CUDA graphs: the padded path through static buffers."""
 
 import numpy as np
 import pytest
@@ -13,9 +13,10 @@ from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.model import graphs
 from kvboost_triton.model.step import Rows
 from kvboost_triton.options import EngineOptions
-from tests import tape, tiny
+from tests import tiny
+from tests.simulator import counts
 
-pytestmark = [tiny.needs_kernels, pytest.mark.usefixtures("with_graphs")]
+pytestmark = pytest.mark.gpu
 
 
 def step_of(*sequences, long_rope=False):
@@ -61,16 +62,17 @@ def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
             assert runner.graphs.replayed == replayed
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("pair", PAIRS)
-def test_two_steps_of_a_bucket_do_the_same_to_the_same_buffers(pair):
+def test_two_steps_of_a_bucket_make_the_same_launches(pair):
     runner, outlines = prepared("gemma2"), []
     for parts in pair:
         runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
-        with torch.inference_mode(), tape.Tape().recording() as recorded:
+        with torch.inference_mode(), counts.counting() as counted:
             runner.compute(*runner.graphs.views(bucket))
-        outlines.append(recorded.outline())
+        outlines.append([launch[:3] for launch in counted.launches])
     assert outlines[0] == outlines[1]
-    assert sum(title.startswith("_attention") for title, _ in outlines[0]) == (4 if bucket.ragged else 2)
+    assert sum(kernel == "_attention" for kernel, *_ in outlines[0]) == (4 if bucket.ragged else 2)
 
 
 def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, llama):
@@ -93,12 +95,13 @@ def test_few_buckets_cover_every_step_of_up_to_512_rows(batch, drafts, count):
     assert buckets[-1] == graphs.Bucket(512, 512 if drafts else batch, ragged=True)
 
 
+@pytest.mark.simulator
 def test_decodes_and_drafts_keep_the_small_tile_beside_a_prompt():
     runner, parts = prepared("llama"), step_of((9, 1, 1), (20, 6, 6), (3, 14, 1))
     runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
-    with torch.inference_mode(), tape.Tape().recording() as recorded:
+    with torch.inference_mode(), counts.counting() as counted:
         runner.compute(*(views := runner.graphs.views(bucket)))
-    launches = [named for title, _, _, named, _ in recorded.entries if title.startswith("_attention")]
+    launches = [launch.arguments for launch in counted.launches if launch.kernel == "_attention"]
     assert [(named["segment"], named["DECODE"]) for named in launches[:2]] == [(0, True), (1, False)]
     assert views[1].bounds.tolist() == [0, 2, 3]
 
@@ -133,8 +136,7 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engin
     engine = make_engine(backend="triton")
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as caught:
         tiny.assert_as_hf(engine.generate([1, 2, 3], 3), llama, [1, 2, 3], 3)
-    ours = [one for one in caught if one.category is UserWarning]  # the interpreter may warn of rows of padding
-    assert (len(ours), engine.paged_stats()["graph_steps"]) == (1, 0)
+    assert (len(caught), engine.paged_stats()["graph_steps"]) == (1, 0)
 
 
 def test_what_is_never_captured():

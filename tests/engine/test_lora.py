@@ -103,8 +103,8 @@ def test_a_request_under_way_keeps_its_adapter_which_is_then_freed(two, engine):
             call()
 
 
-@tiny.needs_kernels
-def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, with_graphs):
+@pytest.mark.gpu
+def test_a_graph_never_replays_another_adapter(make_engine, tmp_path):
     model = tiny.model("llama", num_hidden_layers=1, max_position_embeddings=64)
     engine = make_engine(model, backend="triton")
     for seed in 1, 2:
@@ -117,8 +117,8 @@ def test_a_graph_never_replays_another_adapter(make_engine, tmp_path, with_graph
     assert engine.paged_stats()["graph_steps"] == 2
 
 
-@tiny.needs_kernels
-def test_one_graph_serves_any_mix_of_adapters(make_engine, tmp_path, with_graphs):
+@pytest.mark.gpu
+def test_one_graph_serves_any_mix_of_adapters(make_engine, tmp_path):
     model = tiny.model("llama", num_hidden_layers=1, max_position_embeddings=64)
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32", backend="triton")  # with merged projections
     models = {

@@ -11,7 +11,7 @@ from kvboost_triton.cli import main
 from kvboost_triton.layers import experts
 from kvboost_triton.loading import memory_plan, pretrained
 from kvboost_triton.options import EngineOptions
-from tests import families, streams, tiny
+from tests import families, tiny
 
 PROMPTS = [tiny.tokens(50), tiny.tokens(3, 1)]
 OPTIONS = {"dtype": "float32", "num_blocks": 16, "max_batch_size": 2, "prefill_chunk_size": 32}
@@ -52,7 +52,7 @@ def watch(engine):
     [("gpt_oss", None), ("gemma4", None), ("llama4_text", None), ("gpt_oss", "MXFP4"), ("glm4_moe", "GPTQ, desc_act")],
 )
 def test_the_output_is_the_resident_models_bit_for_bit(kind, form, tmp_path, monkeypatch):
-    streams.overlap_steps(monkeypatch)
+    tiny.overlap_steps(monkeypatch)
     model = families.model(kind, **({"first_k_dense_replace": 0} if kind == "glm4_moe" else {}))
     if form:
         pytest.importorskip("compressed_tensors")
@@ -67,11 +67,11 @@ def test_the_output_is_the_resident_models_bit_for_bit(kind, form, tmp_path, mon
             align(Inside(engine).module)
             if config:
                 Inside(engine).runner.graphs = None
-                simulated, slots = streams.simulate(engine), watch(engine)
+                slots = watch(engine)
             results = engine.generate_batch(PROMPTS, 12, logprobs=3)
             outcomes.append([(result.first_token_logits.tobytes(), result.logprobs) for result in results])
     assert outcomes[0] == outcomes[1]
-    assert (len(slots.records), simulated.races) == (5, [])
+    assert len(slots.records) == 5
     assert slots.counters[2] > 8  # so some were evicted and fetched again
 
 
@@ -92,8 +92,8 @@ def test_it_happens_by_default_and_a_step_moves_only_what_it_lacks(tmp_path, mon
     assert moved[1] == moved[3] == 0  # and leaves a decode's in place
 
 
-@tiny.needs_kernels
-def test_in_a_graph_with_nothing_read_back(tmp_path, with_graphs):
+@pytest.mark.gpu
+def test_in_a_graph_with_nothing_read_back(tmp_path):
     tiny.saved(model := tiny.model("qwen3_moe"), tmp_path)
     config = StreamingConfig(budget_for(tmp_path, 4))
     with KVBoost.from_pretrained(tmp_path, backend="triton", streaming_config=config, **OPTIONS) as engine:

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
-from tests import streams, tiny
+from tests import tiny
 
 PROMPT = tiny.tokens(30)
 
 
 @pytest.fixture(autouse=True)
 def late_results(monkeypatch):
-    streams.overlap_steps(monkeypatch)
+    tiny.overlap_steps(monkeypatch)
 
 
 @pytest.fixture
@@ -35,10 +35,9 @@ def watch(engine, events):
 
 def test_the_device_always_has_the_next_forward_pass_queued(make_engine, llama, events):
     watch(engine := make_engine(prefill_chunk_size=16), events)
-    simulated = streams.simulate(engine)
     tiny.assert_as_hf(engine.generate(PROMPT, 3), llama, PROMPT, 3)
     assert "".join(events) == "fs" + 3 * "fws" + "w"
-    assert (engine.cache_stats()["computed_tokens"], simulated.races) == (32, [])
+    assert engine.cache_stats()["computed_tokens"] == 32
 
 
 def test_a_step_that_may_have_drafts_waits_for_its_tokens(make_engine, events):
@@ -119,8 +118,8 @@ def test_a_failure_falls_on_its_own_step(where, error, engine, llama, monkeypatc
         tiny.assert_as_hf(long.result(), llama, PROMPT[:9], 9)
 
 
-@tiny.needs_kernels
-def test_a_graph_is_fed_too(make_engine, with_graphs, events):
+@pytest.mark.gpu
+def test_a_graph_is_fed_too(make_engine, events):
     engine = make_engine(model := tiny.model("llama", num_hidden_layers=1), backend="triton")
     watch(engine, events)
     tiny.assert_as_hf(engine.generate([7], 3), model, [7], 3)

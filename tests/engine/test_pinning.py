@@ -1,71 +1,41 @@
 """Pinned host memory: which bytes the driver is given, and for how long they stay mapped."""
 
-import contextlib
-import ctypes
 import mmap
-import types
-import weakref
 
 import pytest
 import torch
 
 from kvboost_triton import device as devices
 from tests import tiny
+from tests.simulator.settings import SETTINGS
 
-CARD = torch.device("cuda:0")
-
-
-class Driver:
-    """Keeps the registered ranges, and reads each one's real memory when it is let go."""
-
-    def __init__(self, refuses=False):
-        self.refuses, self.ranges, self.log = refuses, {}, []
-
-    def cudaHostRegister(self, address, size, flags):
-        if self.refuses:
-            return 2
-        self.ranges[address] = size
-        return 0
-
-    def cudaHostUnregister(self, address):
-        self.log.append(ctypes.string_at(address, self.ranges.pop(address)))
+pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    driver = Driver()
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: driver.log.append("copies done"))
-    return driver
+@pytest.mark.simulator
+def test_exactly_the_buffer_is_pinned_until_its_last_copy_is_done():
+    from tests.simulator.device import memory
 
-
-def test_exactly_the_buffer_is_pinned_and_it_stays_mapped_until_it_is_unpinned(driver, monkeypatch):
-    mappings = []
-
-    def noted(*args, **options):
-        mappings.append(weakref.ref(memory := mmap.mmap(*args, **options)))
-        return memory
-
-    monkeypatch.setattr(devices, "mmap", types.SimpleNamespace(mmap=noted, ACCESS_COPY=mmap.ACCESS_COPY))
-    view = devices.pinned(5000, CARD)[1:].fill_(7)
+    view = devices.pinned(5000, tiny.DEVICE)[1:].fill_(7)
     start = view.data_ptr() - 1
-    assert (driver.ranges, start % mmap.PAGESIZE, driver.log) == ({start: 5000}, 0, [])
+    assert (memory.find(start).start, memory.find(start).size, start % mmap.PAGESIZE) == (start, 5000, 0)
+    copied = view.to(tiny.DEVICE, non_blocking=True)
     del view
-    assert (driver.ranges, driver.log) == ({}, ["copies done", bytes([0] + [7] * 4999)])
-    assert [mapping() for mapping in mappings] == [None]
+    assert not memory.is_pinned(start)
+    assert copied.tolist() == [7] * 4999
 
 
-def test_where_pinning_is_refused_it_warns_and_gives_ordinary_memory(driver, monkeypatch):
-    driver.refuses = True
-    monkeypatch.setattr(torch, "ones", lambda *args, **options: driver.log.append("the refusal is cleared"))
+@pytest.mark.simulator
+def test_where_pinning_is_refused_the_engine_warns_and_still_answers(make_engine, llama, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "pinning", False)
+    engine, texts = make_engine(num_blocks=8), [tiny.tokens(100, 1), tiny.tokens(100, 2)]
     with pytest.warns(UserWarning, match="refused to pin"):
-        assert devices.pinned(5000, CARD).fill_(1).sum() == 5000
-    assert (driver.ranges, driver.log) == ({}, ["the refusal is cleared"])
+        for text in 2 * texts:
+            tiny.assert_as_hf(engine.generate(text, 2), llama, text, 2)
+    assert engine.cache_stats()["host_hits"] > 0
 
 
-@tiny.needs_card
-def test_on_a_card():
+def test_a_copy_to_pinned_memory():
     host, streams = devices.pinned(5000, tiny.DEVICE), devices.Streams(tiny.DEVICE)
     assert host.is_pinned()
     source = torch.full((5000,), 7, dtype=torch.uint8, device=tiny.DEVICE)

@@ -17,7 +17,7 @@ from kvboost_triton.loading import memory_plan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse import seats
-from tests import families, streams, tiny
+from tests import families, tiny
 from tests.engine import test_remote
 from tests.families import MIXERS, assert_as_hf
 
@@ -213,7 +213,7 @@ def test_moved_text_is_off_and_that_is_said_once(make_engine, hybrid, caplog):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_preemption_and_cancellation(kind, overlap, make_engine, monkeypatch):
     if overlap:
-        streams.overlap_steps(monkeypatch)
+        tiny.overlap_steps(monkeypatch)
     model, prompts = families.model(kind), [tiny.tokens(40, seed) for seed in range(4)]
     engine = make_engine(model, num_blocks=14, prefill_chunk_size=25)
     Inside(engine).poison()
@@ -231,7 +231,7 @@ def test_preemption_and_cancellation(kind, overlap, make_engine, monkeypatch):
 @pytest.mark.parametrize("at", [0, 1, 3, 5])
 def test_a_step_that_fails_halfway_spoils_no_state(at, overlap, make_engine, hybrid, monkeypatch):
     if overlap:
-        streams.overlap_steps(monkeypatch)
+        tiny.overlap_steps(monkeypatch)
     engine, steps = make_engine(hybrid, prefill_chunk_size=64), []
 
     def fail(*args):
@@ -292,9 +292,9 @@ def test_an_adapter_has_its_own_states(kind, make_engine, tmp_path):
                 assert result.cached_tokens == cached
 
 
-@tiny.needs_kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", MIXERS)
-def test_on_the_kernels_with_graphs(kind, make_engine, with_graphs):
+def test_on_the_kernels_with_graphs(kind, make_engine):
     model = families.model(kind)
     engine = make_engine(model, backend="triton", chunk_size=16, num_blocks=24, max_batch_size=4)
     Inside(engine).poison()

@@ -31,10 +31,8 @@ def test_a_chat_reuses_its_history(smol, make_engine):
     chat(make_engine(*smol), smol[0], [], ["What is the capital of France?", "And of Italy?", "Which is older?"], 12)
 
 
-@tiny.needs_kernels
-def test_the_main_job_on_the_tuned_path(smol, with_graphs, pytestconfig):
-    if tiny.DEVICE.type != "cuda" and not pytestconfig.getoption("slow"):
-        pytest.skip("it takes many minutes in the interpreter: pass --slow")
+@pytest.mark.gpu
+def test_the_main_job_on_the_tuned_path(smol):
     assert_main_job(tiny.SMOL, smol[0], NOTES[0])
 
 

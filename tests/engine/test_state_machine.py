@@ -14,7 +14,6 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.kv import staging
 from tests import families, tiny
-from tests.streams import simulate
 
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
 prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
@@ -50,7 +49,6 @@ class Engine(RuleBasedStateMachine):
             mock.patch.object(staging, "BUFFER_BYTES", 10_000),
         ):
             self.engine = KVBoost(self.model, tiny.TOKENIZER, **self.options)
-        self.streams = simulate(self.engine)
         Inside(self.engine).poison()
 
     @rule(prompt=prompts)
@@ -103,7 +101,6 @@ class Engine(RuleBasedStateMachine):
         stats = self.engine.cache_stats()
         used = stats["host_bytes"] if self.own_memory else round(stats["hot_memory_mb"] * 1e6)
         assert used <= self.options["max_cache_bytes"]
-        assert not self.streams.races
 
     def close(self):
         if self.engine:

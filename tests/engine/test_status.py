@@ -40,14 +40,14 @@ def started(caplog, tmp_path):
     return start
 
 
-@tiny.needs_kernels
-def test_with_everything_on(llama, started, with_graphs):
+@pytest.mark.gpu
+def test_with_everything_on(llama, started):
     level, found = started(llama, backend="triton")
     assert found.pop("kernels").startswith("Triton")
     assert (level, *found.values()) == ("INFO", "on", "5 norms, 2 activations, 2 RoPEs, 4 sums", "4 of 4", "2 of 2")
 
 
-@tiny.needs_kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "options", "level", "feature", "said"),
     [
@@ -64,14 +64,14 @@ def test_with_everything_on(llama, started, with_graphs):
         ),
     ],
 )
-def test_what_is_off_has_its_cause(kind, options, level, feature, said, started, with_graphs):
+def test_what_is_off_has_its_cause(kind, options, level, feature, said, started):
     logged, found = started(tiny.model(kind), **{"backend": "triton", **options})
     assert logged == level
     assert re.match(said, found[feature])
 
 
-@tiny.needs_kernels
-def test_experts_that_the_kernel_cannot_compute_stay_transformers_own(started, with_graphs):
+@pytest.mark.gpu
+def test_experts_that_the_kernel_cannot_compute_stay_transformers_own(started):
     level, found = started(tiny.model("mixtral", hidden_act="tanh"), backend="triton")
     assert (level, found["experts"]) == (
         "WARNING",

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from kvboost_triton.cli import main
 from kvboost_triton.loading import empty, memory_plan
 from kvboost_triton.options import EngineOptions
 from tests import tiny
-from tests.streams import simulate
 
 PROMPT = tiny.tokens(70)
 ALL = StreamingConfig(keep_first_k=0)
@@ -42,33 +42,31 @@ def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_eng
         weight.data = weight.data.to(getattr(torch, dtype))
     before = {name: weight.data_ptr() for name, weight in model.named_parameters()}
     streamed = make_engine(model, streaming_config=StreamingConfig(None, first, last))
-    streams, resident = simulate(streamed), make_engine(model, cuda_graphs=False)
+    resident = make_engine(model, cuda_graphs=False)
     for prompts in [PROMPT], [[*PROMPT, 5], [1, 2, 3]]:
         for pair in zip(
             *(engine.generate_batch(prompts, 5, logprobs=2) for engine in (streamed, resident)), strict=True
         ):
             assert_same_bits(*pair)
     assert streamed.cache_stats()["cached_tokens"] == len(PROMPT)
-    assert not streams.races
     assert before == {name: weight.data_ptr() for name, weight in model.named_parameters()}
 
 
 def test_one_copy_a_layer_for_a_whole_batch_and_prefetch_runs_on(deep, make_engine):
     engine = make_engine(deep, streaming_config=StreamingConfig(keep_first_k=1, keep_last_k=1))
     engine.generate([1], 1)
-    streams, inside = simulate(engine), Inside(engine)
-    engine.generate_batch([tiny.tokens(9, seed) for seed in range(4)], 3)
-    assert streams.copies == 3 * 5
-    assert [source.data_ptr() for _, _, source in streams.queued] == [
-        layer.host.data_ptr() for layer in inside.streamer._layers[:2]
-    ]
+    inside = Inside(engine)
+    with mock.patch.object(inside.streamer.streams, "copy", wraps=inside.streamer.streams.copy) as copy:
+        engine.generate_batch([tiny.tokens(9, seed) for seed in range(4)], 3)
+    layers = [layer.host.data_ptr() for layer in inside.streamer._layers]
+    assert [call.args[1].data_ptr() for call in copy.call_args_list] == 3 * (layers[2:] + layers[:2])
     assert inside.module.model.embed_tokens.weight.is_cpu
 
 
+@pytest.mark.gpu_path
 @pytest.mark.parametrize("layer", [0, 3, 6])
 def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engine):
     engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=20)
-    streams = simulate(engine)
     mlp = Inside(engine).module.model.layers[layer].mlp
     with mlp.register_forward_hook(lambda *args: 1 / 0), pytest.raises(ZeroDivisionError):
         engine.generate(PROMPT, 2)
@@ -78,19 +76,16 @@ def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engi
         generation.cancel()
     assert generation.result().finish_reason == "cancelled"
     tiny.assert_as_hf(engine.generate(PROMPT, 4), deep, PROMPT, 4)
-    assert not streams.races
 
 
 @pytest.mark.parametrize(("free_rows", "moves"), [(50, True), (400, False)])
 def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, deep, make_engine, monkeypatch):
     monkeypatch.setattr("kvboost_triton.loading.memory_plan.FLOPS_PER_LINK_BYTE", free_rows // 2)
     engine, document = make_engine(deep, streaming_config=ALL), tiny.tokens(500, 1)
-    streams = simulate(engine)
     engine.warm(document)
     result = engine.generate([9, *document, *PROMPT[:20]], 1)
     assert (result.cached_tokens > 350, engine.cache_stats()["probed_tokens"] > 0) == (moves, moves)
     assert result.exact != moves
-    assert not streams.races
 
 
 def test_the_plan_keeps_as_many_layers_as_fit_and_spreads_them(deep):

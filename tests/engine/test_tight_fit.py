@@ -61,9 +61,9 @@ def test_the_plan_covers_merging_and_the_graphs(tmp_path):
     assert 0.85 * run.plan.budget < run.peak <= run.plan.device_bytes - run.plan.parts["CUDA graphs"]
 
 
-@tiny.needs_kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
-def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, with_graphs, tmp_path):
+def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, tmp_path):
     model, options = tiny.model(kind), EngineOptions(num_blocks=8, backend="triton")
     free = memory_plan.make_plan(model, options, 4, 1 << 40).device_bytes
     tiny.saved(model, tmp_path)
@@ -138,8 +138,8 @@ def test_a_pool_that_was_cut_to_fit_is_a_warning():
     assert f"a context past {plan.pages * 16} tokens runs from the host" in said.cause
 
 
-@tiny.needs_kernels
-def test_4_bit_layers_with_merged_projections_and_graphs(with_graphs, tmp_path):
+@pytest.mark.gpu
+def test_4_bit_layers_with_merged_projections_and_graphs(tmp_path):
     """The checkpoint is packed here, so that this runs where autoawq is not installed."""
     model = tiny.model("llama", num_hidden_layers=1, num_key_value_heads=1).cpu().requires_grad_(False)
     tensors = dict(model.state_dict())

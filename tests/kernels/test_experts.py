@@ -9,8 +9,8 @@ from kvboost_triton.kernels import experts as kernels
 from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
 from kvboost_triton.reference import experts as reference
 from kvboost_triton.selfcheck import TOLERANCE
-from tests import tape
 from tests.kernels import cases, interpreter
+from tests.simulator import counts
 
 activations = st.tuples(st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None])).map(
     lambda pair: Activation(*pair)
@@ -94,15 +94,17 @@ def test_a_decode_step_reads_each_chosen_experts_weights_once_and_no_others(rows
     assert [np.unique(one).tolist() for one in reads] == [[int(expert in chosen)] for expert in range(count)]
 
 
+@pytest.mark.simulator
 def test_four_launches_whose_grids_do_not_depend_on_the_routing():
-    outlines = []
+    grids = []
     for seed in range(2):
         arguments = problem(3, 8, 2, (64, 32), torch.float16, seed=seed)
         live = cases.on_device([0] * 3)
-        with tape.Tape().recording() as recorded:
+        with counts.counting() as counted:
             kernels.mix_experts(*arguments, live)
-        outlines.append([title for title, *_ in recorded.entries if "fill_" not in title])  # but the tests' poison
-    assert (outlines[0], len(outlines[0])) == (outlines[1], 4)
+        grids.append([launch.grid for launch in counted.launches])
+        assert counted.of("operator").keys() == {"fill_"}  # which is the tests' poison
+    assert (grids[0], len(grids[0])) == (grids[1], 4)
 
 
 @pytest.mark.parametrize("side", [kernels, reference])

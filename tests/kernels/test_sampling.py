@@ -9,7 +9,8 @@ from kvboost_triton import device as devices
 from kvboost_triton.draws import Draws, Edits, Rule
 from kvboost_triton.kernels.sampling import sample
 from kvboost_triton.reference import sampling as twin
-from tests import tape, tiny
+from tests import tiny
+from tests.simulator import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:divide by zero", "ignore:invalid value")
 filters = {
@@ -129,6 +130,7 @@ def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
     assert drawn(side, logits, batch) == [-1, -1, -1, -1, 7]
 
 
+@pytest.mark.simulator
 def test_two_launches_whatever_the_rows_ask_for():
     edits = Edits(np.int32([1]), np.int32([2]), np.float32([1]))
     batch = [Rule(), Rule(1, 1.0, 5, 0.9, 0.1, (1.2, 1, 1), edits, mask_of(np.ones(64, bool))), Rule(2, 0.5, top_p=0.5)]
@@ -136,12 +138,10 @@ def test_two_launches_whatever_the_rows_ask_for():
         torch.randn(3, 64, device=tiny.DEVICE),
         Draws.build(batch, 64, lambda array: devices.upload(array, tiny.DEVICE)),
     )
-    with tape.Tape().recording() as recorded:
+    with counts.counting() as counted:
         sample(logits, draws)
-    assert [title for title, *_ in recorded.entries if "fill_" not in title] == [
-        "_sample_scores(3, 1)",
-        "_sample_draw(3,)",
-    ]
+    assert [launch[:2] for launch in counted.launches] == [("_sample_scores", (3, 1, 1)), ("_sample_draw", (3, 1, 1))]
+    assert counted.of("operator").keys() <= {"fill_"}  # which is the tests' poison
 
 
 def test_what_does_not_fit_is_refused():

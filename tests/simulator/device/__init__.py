@@ -1,0 +1,1 @@
+"""Gives a CPU build of PyTorch real `cuda` tensors, streams, graphs and a memory limit."""

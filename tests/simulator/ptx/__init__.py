@@ -1,0 +1,1 @@
+"""Executes the PTX that Triton emits, with checks for races and for accesses out of bounds."""
