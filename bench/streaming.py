@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     figures = {
         "checkpoint GB": size / 1e9,
         f"layers resident, of {plan.layers}": plan.layers - len(plan.streamed),
-        **({f"slots, for {plan.host_experts.count} experts": plan.expert_slots} if plan.expert_slots else {}),
+        **({f"slots, for {plan.host_experts.total} experts": plan.expert_slots} if plan.expert_slots else {}),
         "GB moved a token, at most": plan.bytes_per_pass / 1e9,
         "device GiB, planned": plan.device_bytes / 2**30,
         "device GiB, peak": peak / 2**30,

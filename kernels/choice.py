@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.budget import PASSAGE, PHRASE, Budget
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 
 TOKENS = 128  # of one program
 SEARCH_TOKENS = 4096  # that the one choosing program holds at a time
@@ -150,9 +150,15 @@ def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, b
     scores, (attention, relative) = mass.new_empty((2, tokens)), mass.new_empty((2, tokens))
     grid, limits = (-(-tokens // TOKENS),), (float(budget.fresh), float(budget.stale))
     inputs = mass, drift, sampled, spans
-    _repair_inputs[grid](*inputs, attention, scores, tokens, heads, rows, layers, *limits, BLOCK=TOKENS, ROWS=32)
-    _repair_smooth[grid](attention, spans, scores, relative, tokens, RELATIVE=True, WIDTH=PASSAGE, BLOCK=TOKENS)
-    _repair_smooth[grid](relative, spans, scores, scores[1], tokens, RELATIVE=False, WIDTH=PHRASE, BLOCK=TOKENS)
+    on_grid(_repair_inputs, *grid)(
+        *inputs, attention, scores, tokens, heads, rows, layers, *limits, BLOCK=TOKENS, ROWS=32
+    )
+    on_grid(_repair_smooth, *grid)(
+        attention, spans, scores, relative, tokens, RELATIVE=True, WIDTH=PASSAGE, BLOCK=TOKENS
+    )
+    on_grid(_repair_smooth, *grid)(
+        relative, spans, scores, scores[1], tokens, RELATIVE=False, WIDTH=PHRASE, BLOCK=TOKENS
+    )
     return scores
 
 
@@ -164,5 +170,5 @@ def choose_repair(scores: Tensor, budget: Budget) -> Tensor:
     chosen = scores.new_empty(scores.shape[1], dtype=torch.int8)
     shares = float(budget.share), float(budget.extra), float(budget.most)
     # Left to itself, the assembler may spill to keep room for other programs, and there are none.
-    _repair_choose[(1,)](scores, chosen, len(chosen), *shares, BLOCK=SEARCH_TOKENS, num_warps=8, maxnreg=255)
+    on_grid(_repair_choose, 1)(scores, chosen, len(chosen), *shares, BLOCK=SEARCH_TOKENS, num_warps=8, maxnreg=255)
     return chosen

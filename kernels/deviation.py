@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 
@@ -63,7 +63,7 @@ def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = Fal
         raise ValueError(f"{list(fresh.shape)} rows need as many slots, and contiguous pages with the same heads")
     out, width = fresh.new_empty(rows, dtype=torch.float32), padded(head_size)
     tile = max(1, TILE_ELEMENTS // width)
-    _deviation[(-(-rows // tile),)](
+    on_grid(_deviation, -(-rows // tile))(
         fresh,
         pages,
         slots,
@@ -75,6 +75,5 @@ def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = Fal
         HEAD=head_size,
         WIDTH=width,
         ROWS=tile,
-        enable_fp_fusion=True,
     )
     return out

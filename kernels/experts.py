@@ -23,7 +23,7 @@ from torch import Tensor
 
 from kvboost_triton.kernels import decoding
 from kvboost_triton.kernels.decoding import load_weights
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import experts_name, experts_tile, tuned
 from kvboost_triton.moe import Activation, Experts, Stack
 
@@ -208,7 +208,8 @@ def _experts_sum(
     for rank in tl.static_range(K):
         pair = row * K + rank
         was_computed = expert_of(chosen, live, pair, pair + 1, K, EXPERTS) < EXPERTS
-        total += tl.load(results + pair * HIDDEN + channels, mask=was_computed & (channels < HIDDEN), other=0.0)
+        mask = tl.where(was_computed, channels < HIDDEN, False)
+        total += tl.load(results + pair * HIDDEN + channels, mask=mask, other=0.0)
     tl.store(out + row * HIDDEN + channels, total.to(out.dtype.element_ty), mask=channels < HIDDEN)
 
 
@@ -224,7 +225,7 @@ def mix_experts(
         return out.zero_()
     live = x.new_zeros(rows, dtype=torch.int32) if live is None else live.contiguous()
     ends, order = x.new_empty(count + pairs, dtype=torch.int32).split([count, pairs])
-    _experts_sort[(count,)](chosen, live, order, ends, pairs, K=k, EXPERTS=count, BLOCK=SORT_BLOCK)
+    on_grid(_experts_sort, count)(chosen, live, order, ends, pairs, K=k, EXPERTS=count, BLOCK=SORT_BLOCK)
 
     def product(
         source: Tensor, stack: Stack, bias: Tensor | None, turn: Tensor | None, how: Activation | None
@@ -250,7 +251,7 @@ def mix_experts(
             parts, form = stack.tensors, decoding.arguments(stack, tile.inputs)  # type: ignore[assignment]
             strides = tuple(0 if part is None else part.stride(0) for part in parts)
         tiles = min(pairs, count + (pairs - min(pairs, count)) // tile.rows)  # each expert's first may have one pair
-        _experts_product[-(-stack.shape[1] // tile.outputs), tiles](
+        on_grid(_experts_product, -(-stack.shape[1] // tile.outputs), tiles)(
             source,
             *parts,
             experts.places,
@@ -270,13 +271,12 @@ def mix_experts(
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,
-            enable_fp_fusion=True,
         )
         return result
 
     activated = product(x, experts.up, experts.up_bias, experts.up_order, experts.activation)
     results = product(activated, experts.down, experts.down_bias, experts.down_order, None)
-    _experts_sum[rows, -(-hidden // SUM_BLOCK)](
+    on_grid(_experts_sum, rows, -(-hidden // SUM_BLOCK))(
         results, chosen, live, out, K=k, EXPERTS=count, HIDDEN=hidden, BLOCK=SUM_BLOCK
     )
     return out

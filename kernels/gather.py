@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -124,7 +124,7 @@ def paged_gather(
     if rotation:
         rotation.check(tokens, layers, head_size)
     pairs = max(1, TILE_ELEMENTS // width)
-    _paged_gather[(-(-tokens * kv_heads // pairs) * layers,)](
+    on_grid(_paged_gather, -(-tokens * kv_heads // pairs) * layers)(
         source,
         target,
         source_slots,
@@ -141,5 +141,4 @@ def paged_gather(
         HALF=rotation.turns.shape[3] if rotation else 0,
         INTERLEAVED=rotation is not None and rotation.interleaved,
         PAIRS=pairs,
-        enable_fp_fusion=True,
     )

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvboost_triton import packing
 from kvboost_triton.kernels.gather import rotate
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -135,7 +135,7 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
     layers, _, pages, page_size, kv_heads, head_size = pool.shape
     record, width = packing.check_blocks(packed, pool, slots, bits), padded(head_size)
     rotation.check(len(slots), layers, head_size)
-    _kivi[(packed.shape[:3].numel(),)](
+    on_grid(_kivi, packed.shape[:3].numel())(
         pool,
         slots,
         packed,
@@ -157,7 +157,6 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
         VALUE_SCALES=record.value_scales,
         RECORD=record.size,
         num_warps=max(1, width // 32),  # so that a thread takes 16 bytes of int4 codes
-        enable_fp_fusion=True,
     )
 
 

@@ -17,6 +17,11 @@ T = TypeVar("T")
 MOST_PLANS = 8192  # all are forgotten at this many
 
 
+def on_grid(kernel: Any, *grid: int) -> Callable[..., Any]:
+    """Return `kernel[grid]` with FMA fusion on. Triton 3.9 warns unless a launch asks, and 3.10 turns it off."""
+    return functools.partial(kernel[grid], enable_fp_fusion=True)
+
+
 class Launch:
     """A kernel with its grid and all its arguments but the tensors, which come first.
 
@@ -44,7 +49,7 @@ class Launch:
             self._binary = binary
 
     def through_triton(self, *tensors: Tensor | None) -> Any:
-        return self._kernel[self._grid](*tensors, **self._named, enable_fp_fusion=True)
+        return on_grid(self._kernel, *self._grid)(*tensors, **self._named)
 
 
 def planned(plan: Callable[..., T]) -> Callable[..., T]:

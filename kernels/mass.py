@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, oldest_key
 from kvboost_triton.kernels.attention import NO_WINDOW
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import padded
 
@@ -107,7 +107,7 @@ def attention_mass(
     extent, width, window = batch.extents[0], padded(head_size), min(window or chunk or NO_WINDOW, NO_WINDOW)
     out = q.new_empty((kv_heads, extent.highest + 1), dtype=torch.float32)
     keys = 16 if q.dtype == torch.float32 or width > 256 else 64 if width <= 128 else 32
-    _attention_mass[-(-out.shape[1] // keys), kv_heads](
+    on_grid(_attention_mass, -(-out.shape[1] // keys), kv_heads)(
         q,
         k,
         v if latent else None,
@@ -134,6 +134,5 @@ def attention_mass(
         KEYS=keys,
         num_warps=8 if q.dtype == torch.float32 else 4,
         num_stages=2,
-        enable_fp_fusion=True,
     )
     return out

@@ -29,7 +29,8 @@ INF, MOST = tl.constexpr(float("inf")), tl.constexpr(torch.finfo(torch.float32).
 
 @triton.jit
 def _is_allowed(masks: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    words = tl.load(masks + mask.to(tl.int64) * tl.cdiv(SIZE, 32) + token // 32, mask=live & (mask >= 0), other=-1)
+    is_masked = tl.where(mask >= 0, live, False)
+    words = tl.load(masks + mask.to(tl.int64) * tl.cdiv(SIZE, 32) + token // 32, mask=is_masked, other=-1)
     return (words >> token % 32 & 1) != 0
 
 

@@ -95,7 +95,7 @@ def _scan_step(
     key, value = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     states += (head * KEY + key[:, None]) * VALUE + value[None, :]
     inside, source = (key < KEY)[:, None] & (value < VALUE)[None, :], tl.load(sources + first).to(tl.int64)
-    state = tl.load(states + source * strides[3], mask=inside & (source >= 0), other=0.0)
+    state = tl.load(states + source * strides[3], mask=tl.where(source >= 0, inside, False), other=0.0)
     for index in range(first, stop):
         row, at = tl.cast(index, tl.int64), head // GROUP * KEY + key
         query = tl.load(q + row * strides[0] + at, mask=key < KEY, other=0.0).to(tl.float32)
@@ -113,7 +113,7 @@ def _scan_step(
             result += given * tl.load(D + head).to(tl.float32)
         tl.store(out + (row * HEADS + head) * VALUE + value, result.to(out.dtype.element_ty), mask=value < VALUE)
         save = tl.load(saves + row).to(tl.int64)
-        tl.store(states + save * strides[3], state, mask=inside & (save >= 0))
+        tl.store(states + save * strides[3], state, mask=tl.where(save >= 0, inside, False))
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["beta"])
@@ -188,7 +188,7 @@ def _scan_chunks(
     key, value, index = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.arange(0, CHUNK)
     cell, inside = key[:, None] * VALUE + value[None, :], (key < KEY)[:, None] & (value < VALUE)[None, :]
     states, source = states + head * KEY * VALUE, tl.load(sources + first).to(tl.int64)
-    state = tl.load(states + source * strides[3] + cell, mask=inside & (source >= 0), other=0.0)
+    state = tl.load(states + source * strides[3] + cell, mask=tl.where(source >= 0, inside, False), other=0.0)
     while first < stop:
         # Offsets within a chunk are int32, and are added to 64-bit scalars. Tensors of those would spill.
         start, low = (first // CHUNK * CHUNK).to(tl.int64), first % CHUNK

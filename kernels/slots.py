@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.experts import expert_of
-from kvboost_triton.kernels.launch import needs_card
+from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.moe import LONG_AGO, Slots
 
 PAIRS, WORDS, OLD = tl.constexpr(32), tl.constexpr(4096), tl.constexpr(LONG_AGO)
@@ -54,6 +54,7 @@ def _slots_assign(
     tl.store(used + place, now, mask=is_held)
     tl.debug_barrier()  # other threads read those stamps
     ages = tl.where(slot < count, now - tl.load(used + slot, mask=slot < count, other=0), 0).to(tl.uint32, bitcast=True)
+    tl.debug_barrier()  # every warp has read the stamps and the counters before any are written again
     missing = tl.where((choices > 0) & ~is_held, expert, EXPERTS)
     stamp, total = tl.where(tl.sum(choices) > EXPERTS, now - OLD, now), tl.sum((missing < EXPERTS).to(tl.int32))
     for index in range(total):
@@ -91,8 +92,8 @@ def fetch_experts(chosen: Tensor, live: Tensor, host: Tensor, slots: Slots, laye
     (count, slot_bytes), (experts, size), pairs = slots.records.shape, host.shape, chosen.numel()
     width = 1 << (count - 1).bit_length()
     sizes = {"K": chosen.shape[1], "EXPERTS": experts, "SLOTS": width, "num_warps": 16 if width > 4096 else 8}
-    _slots_assign[(1,)](chosen.contiguous(), live.contiguous(), *slots[1:], pairs, layer, count, **sizes)
-    _slots_fetch[-(-size // 4 // WORDS.value), min(pairs, experts)](
+    on_grid(_slots_assign, 1)(chosen.contiguous(), live.contiguous(), *slots[1:], pairs, layer, count, **sizes)
+    on_grid(_slots_fetch, -(-size // 4 // WORDS.value), min(pairs, experts))(
         host.view(torch.int32),
         slots.records.view(torch.int32),
         slots.places[layer],

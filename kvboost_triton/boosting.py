@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import time
 import warnings
 from array import array
@@ -19,6 +20,7 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from kvboost_triton import device as devices
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.options import GenerationMode
@@ -68,6 +70,8 @@ class _Generate:
         class Looped(type(model)):  # type: ignore[misc]
             def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
                 changed = "modules or hooks that have changed since boost()" if _form(model) != form else None
+                if not changed:
+                    engine._follow_model()
                 self.obstacle = changed or _obstacle(engine, input_ids, self.given, **arguments)
                 if not self.obstacle:
                     return _loop(engine, input_ids, **arguments)
@@ -216,7 +220,7 @@ def _loop(
         name: [] for name in ("scores", "logits") if wanted and getattr(config, f"output_{name}")
     }
     going, options = [True] * len(rows), None if kept else _kernel_options(logits_processor, config, start, ends)
-    with contextlib.ExitStack() as stack:
+    with devices.on_side_stream(batch.device) as results, contextlib.ExitStack() as stack:
         if options:
             stops = {"ignore_eos": True, "stop_token_ids": [token for token in ends if 0 <= token < engine._vocab_size]}
             choose = stack.enter_context(
@@ -233,6 +237,7 @@ def _loop(
                 streamer.put(tokens.cpu())
             stopped = stopping_criteria(batch, tuple(kept["scores"]) if "scores" in kept else None).tolist()
             going = [goes and not stops_now for goes, stops_now in zip(going, stopped, strict=True)]
+        results += [batch, *itertools.chain(*kept.values())]
     if any(going):
         warnings.warn(f"the answer has been cut at the engine's context length, {engine._limit}", stacklevel=2)
     if streamer is not None:

@@ -75,6 +75,10 @@ def choice(*choices: Any) -> Check:
     return parse
 
 
+def auto_or(check: Check) -> Check:
+    return lambda value: value if value == "auto" else check(value)
+
+
 def dtype(value: Any) -> str | None:
     name = str(value).strip().lower().removeprefix("torch.")
     name = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}.get(

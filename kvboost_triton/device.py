@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
 def resolve(name: str | torch.device | None) -> torch.device:
@@ -44,6 +45,32 @@ def resolve(name: str | torch.device | None) -> torch.device:
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Make a card current in this thread. Triton launches on the current card, wherever its tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # which also keeps it apart from those for captures and copies
+
+
+@contextlib.contextmanager
+def on_side_stream(device: torch.device) -> Iterator[list[Tensor]]:
+    """Run a block on a stream of its own, so that its waits are not for the engine's queued steps.
+
+    Yields a list for the tensors that the block makes and the caller's own stream uses afterwards.
+    """
+    results: list[Tensor] = []
+    if device.type != "cuda":
+        yield results
+        return
+    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(usual)
+    try:
+        with torch.cuda.stream(side):
+            yield results
+    finally:
+        usual.wait_stream(side)
+        for tensor in results:
+            tensor.record_stream(usual)
 
 
 def synchronize(device: torch.device) -> None:
@@ -175,10 +202,23 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -
         raise
 
 
+class _ScalarsAsFills(TorchFunctionMode):
+    """Turns the upload of a number, which a capture forbids, into a fill. Gemma 3n has some in transformers 5.17."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.tensor and isinstance(args[0], int | float):
+            return torch.full((), args[0], **kwargs)
+        if function is Tensor.to and args[0].is_cpu and args[0].ndim == 0 and isinstance(args[-1], torch.device):
+            return torch.full((), args[0].item(), dtype=args[0].dtype, device=args[-1])
+        return function(*args, **kwargs)
+
+
 def _record(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, work: Callable[[], None]) -> None:
     _begin_capture(graph, pool)
     try:
-        work()
+        with _ScalarsAsFills():
+            work()
     except BaseException:
         with contextlib.suppress(RuntimeError):  # it would only hide the cause
             _end_capture(graph, pool, device)
@@ -190,7 +230,13 @@ class Recorder:
     """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self.renew_pool()
+
+    def renew_pool(self) -> None:
+        """Use a new pool from now on. The old one cannot be captured into once its last graph has gone."""
+        self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Runs `work` once. Returns what replays its launches, on the current stream."""
@@ -272,8 +318,8 @@ def release_cached(device: torch.device) -> None:
 def free_bytes(device: torch.device) -> int:
     """The memory that new tensors can still take; on the host, all of the machine's or the container's."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        release_cached(device)  # what the allocator still holds then are holes, which no large tensor fits
+        return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30

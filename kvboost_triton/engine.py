@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import os
+import threading
 import time
 import uuid
 import weakref
@@ -23,6 +24,7 @@ from kvboost_triton.loading import adapters, generation_defaults, pretrained, sh
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
+from kvboost_triton.loading.watch import ModelWatch
 from kvboost_triton.model.expanded import Expanded
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.model.runner import Runner
@@ -46,6 +48,7 @@ from kvboost_triton.text.lexicon import Lexicon
 from kvboost_triton.text.prompts import Prompt, PromptEncoder, split_batch
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
@@ -57,16 +60,25 @@ class KVBoost:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
         loaded = options.pop("_loaded", None) or pretrained.Loaded(model)
-        parsed = self._parse(options)
+        self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
         pretrained.check_kind(model)
+        self._given_options = options
+        self._hub = loaded.hub
+        self._adapter_files: dict[str, adapters.AdapterFiles] = {}  # kept only where the model may change
+        self._rebuilding = threading.RLock()
+        self._build(loaded._replace(model=model, tokenizer=tokenizer))
+
+    def _build(self, loaded: pretrained.Loaded) -> None:
+        """Make all parts that depend on the model, and start the scheduler's thread."""
+        model, tokenizer, options = loaded.model, loaded.tokenizer, self._given_options
+        parsed = self._parse(options)
         draft, config = None, parsed.speculative_config
         # A draft model is loaded first, so that a model which has to be streamed is fitted to what it leaves.
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
             draft = load_draft(os.fspath(config.draft_model_id), parsed, device, tokenizer, loaded.hub)
-        loaded = loaded._replace(model=model)
         if options.get("max_batch_size") is None:
             batch = sizing.matching_batch(loaded, parsed, devices.resolve(parsed.device or model.device))
             parsed = dataclasses.replace(parsed, max_batch_size=batch)
@@ -98,13 +110,22 @@ class KVBoost:
             finds_landmarks=bool(spec.states),
         )
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
-        self._read_adapter = functools.partial(
-            adapters.load, shapes=adapters.linear_shapes(module), dtype=spec.dtype, hub=loaded.hub
-        )
+        self._fit_adapter = functools.partial(adapters.fit, shapes=adapters.linear_shapes(module), dtype=spec.dtype)
         self._options = parsed
         self._worker = Worker(scheduler, inbox)
         weakref.finalize(self, self._worker.close)  # which also runs at exit
+        self._watch = None if loaded.owned else ModelWatch(model)
         devices.hand_over_cores(self.device)
+
+    def _follow_model(self) -> None:
+        """Build the engine again if the caller has moved or cast the model. The cache starts empty."""
+        with self._rebuilding:
+            if not self._watch or (model := self._watch.changed_model()) is None:
+                return
+            self._worker.close()
+            self._build(pretrained.Loaded(model, self.tokenizer))
+            for name, stored in list(self._adapter_files.items()):
+                self._add_adapter(name, stored)
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
@@ -129,7 +150,7 @@ class KVBoost:
     ) -> GenerationResult:
         """Answer one prompt. `on_token` is called in this thread."""
         options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
-        return self._start([self._request(prompt, options, time.perf_counter())], background=False)[0].result()
+        return self._start([self._single_request(prompt, options)], background=False)[0].result()
 
     def submit(
         self,
@@ -142,7 +163,7 @@ class KVBoost:
     ) -> Generation:
         """Like `generate`, but returns at once. `on_token` is called in a thread of its own."""
         options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
-        return self._start([self._request(prompt, options, time.perf_counter())])[0]
+        return self._start([self._single_request(prompt, options)])[0]
 
     def generate_batch(
         self,
@@ -154,6 +175,7 @@ class KVBoost:
     ) -> list[GenerationResult]:
         """Answer several prompts together. Any option may be a list, with one value for each prompt."""
         started = time.perf_counter()
+        self._follow_model()
         options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
         requests, prompts = [], _listed(prompts)
         for index, settings in enumerate(RequestOptions.spread(options, len(prompts))):
@@ -186,7 +208,7 @@ class KVBoost:
             "cache_salt": cache_salt,
             "adapter": adapter,
         }
-        request = self._request(prompt if text is None else text, options, time.perf_counter(), reply=False)
+        request = self._single_request(prompt if text is None else text, options, reply=False)
         result = self._start([request])[0].result()
         return WarmResult(chunks_stored=request.chunks_stored, token_count=result.prompt_tokens)
 
@@ -215,17 +237,13 @@ class KVBoost:
             raise ValueError("load_adapter() takes a name for the adapter, and its folder or its name on the Hub")
         if self._options.tensor_parallel:
             raise ValueError("tensor_parallel does not work with adapters: merge the adapter into the model first")
-        adapter = self._read_adapter(
-            os.fspath(path),
-            is_head=lambda weight: self._worker.call(
-                lambda scheduler: adapters.is_head(scheduler.runner.model.module, weight)
-            ),
-        )
-        self._worker.call(lambda scheduler: scheduler.name_adapter(name, adapter))
+        self._follow_model()
+        self._add_adapter(name, adapters.read(os.fspath(path), self._hub))
 
     def unload_adapter(self, name: str) -> None:
         """Free an adapter. Requests under way finish with it."""
         self._adapter(name)
+        self._adapter_files.pop(name, None)
         self._worker.call(lambda scheduler: scheduler.name_adapter(name, None))
 
     @property
@@ -257,6 +275,8 @@ class KVBoost:
 
     def close(self) -> None:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
+        with self._rebuilding:
+            self._watch = None
         self._worker.close()
 
     def __enter__(self) -> Self:
@@ -295,6 +315,11 @@ class KVBoost:
     def _count_text(self, text: str, special: bool) -> list[int]:
         return self._prompts.unlimited().tokenize(text, RequestOptions(mode=GenerationMode.BASELINE), special).tolist()
 
+    def _single_request(self, prompt: Prompt, options: Mapping[str, Any], reply: bool = True) -> Request:
+        started = time.perf_counter()
+        self._follow_model()
+        return self._request(prompt, options, started, reply)
+
     def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
         parsed = self._parse_request(options)
         tokens, ending, _ = encoded = self._prompts.encode(prompt, parsed, reply=reply)
@@ -307,6 +332,15 @@ class KVBoost:
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, eos, ending, is_open)
         return Request(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
+
+    def _add_adapter(self, name: str, stored: adapters.AdapterFiles) -> None:
+        def is_head(weight: Tensor) -> bool:
+            return self._worker.call(lambda scheduler: adapters.is_head(scheduler.runner.model.module, weight))
+
+        adapter = self._fit_adapter(stored, is_head=is_head)
+        self._worker.call(lambda scheduler: scheduler.name_adapter(name, adapter))
+        if self._watch:
+            self._adapter_files[name] = stored
 
     def _adapter(self, name: str) -> lora.Adapter:
         if not isinstance(name, str) or (adapter := self._adapters.get(name)) is None:

@@ -12,6 +12,7 @@ from kvboost_triton import checks
 from kvboost_triton.checks import Validated, checked, option
 
 DEFAULT_CACHE_BYTES, DEFAULT_RATIO = 2 << 30, 0.2
+AUTO_MEMORY_SHARE, AUTO_POOL_TOKENS = 0.9, 32_768  # of gpu_memory_utilization="auto"
 
 
 class GenerationMode(StrEnum):
@@ -73,10 +74,11 @@ class EngineOptions(Validated):
     chunk_size: int = option(128, checks.integer(1), "tokens in a chunk, the unit of hashing and eviction")
     block_size: int = option(16, checks.choice(*(1 << power for power in range(9))), "tokens in a page")
     num_blocks: int | None = option(None, checks.integer(1), "pages in the pool (default: by free memory)")
-    gpu_memory_utilization: float | None = option(
+    gpu_memory_utilization: float | str | None = option(
         None,
-        checks.number(0, 1, above=True),
-        "the share of the card's free memory to take, with a batch to match (default: 0.9 for the server)",
+        checks.auto_or(checks.number(0, 1, above=True)),
+        "the share of the GPU's free memory to take, with a batch to match. The server's default is auto: 0.9, "
+        "or more while the KV pool holds under 32,768 tokens",
     )
     prefill_chunk_size: int = option(2048, checks.integer(0), "the most prompt tokens in one step; 0 for no limit")
     max_batch_size: int = option(32, checks.integer(1), "the most requests that run at once")
@@ -145,6 +147,11 @@ class EngineOptions(Validated):
     @property
     def has_storage(self) -> bool:
         return bool(self.disk_cache_dir or self.remote_cache_url)
+
+    @property
+    def memory_share(self) -> float | None:
+        share = self.gpu_memory_utilization
+        return AUTO_MEMORY_SHARE if isinstance(share, str) else share
 
     @property
     def measures_drift(self) -> bool:

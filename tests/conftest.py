@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvboost_triton import KVBoost, ops, selfcheck
-from tests import tiny
+from tests import examples, tiny  # noqa: F401 (examples registers the profiles)
 from tests.simulator import counts
 
 if ops.interpreting():
@@ -28,10 +28,7 @@ if ops.interpreting():
     if ops.interpreter_fault():
         interpreter.mend_loop_bounds()
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+settings.load_profile("full")
 
 
 def pytest_addoption(parser):

@@ -20,7 +20,6 @@ from kvboost_triton.checks import parse_size
 from kvboost_triton.cli import engine_options
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
-CARD_SHARE = 0.9
 
 
 def _note(text: str) -> None:
@@ -92,7 +91,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    options, keys = {"gpu_memory_utilization": CARD_SHARE} | engine_options(arguments), _keys(arguments)
+    options, keys = {"gpu_memory_utilization": "auto"} | engine_options(arguments), _keys(arguments)
     if options.get("tensor_parallel") and os.environ.get("RANK", "0") != "0":
         from kvboost_triton.engine import KVBoost
 

@@ -87,8 +87,10 @@ def _turn(module: Any, form: Form, forward_pass: ForwardPass) -> Turn:
     angles, forward_pass.angles = forward_pass.angles, ()
     if id(angles[0]) not in forward_pass.turns:
         width = angles[0].shape[2]
-        tables = (table[0, :, : width // 2 if width // 2 in form.halves else width] for table in angles)
-        forward_pass.turns[id(angles[0])] = angles[0], *tables
+        half = width // 2 if width // 2 in form.halves else width
+        # The kernel needs contiguous rows, and some releases of transformers hand over transposed tables.
+        tables = (table if table.stride(2) == 1 else table.contiguous() for table in angles)
+        forward_pass.turns[id(angles[0])] = angles[0], *(table[0, :, :half] for table in tables)
     _, cos, sin = forward_pass.turns[id(angles[0])]
     return Turn(cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms))
 

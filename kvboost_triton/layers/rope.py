@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.layers.attention import current_pass
 from kvboost_triton.layers.decoder import decoder_of
+from kvboost_triton.layers.fused import change_forward
 
 
 def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
@@ -48,7 +49,25 @@ def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module
         elif kinds != "default":
             frozen(x, positions)
     frozen.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+    if type(rotary).__name__ == "PhimoeRotaryEmbedding":
+        _freeze_phimoe(frozen, position, device)
     return frozen
+
+
+def _freeze_phimoe(rotary: Any, position: int, device: torch.device) -> None:
+    """Its forward reads the largest position back to pick a scale, and makes its frequencies anew on the host."""
+    frequencies, scale = rotary.rope_init_fn(rotary.config)
+    settings = rotary.config.rope_parameters
+    if settings["rope_type"] != "default":
+        scale = settings["long_mscale" if position >= settings["original_max_position_embeddings"] else "short_mscale"]
+    rotary.fixed = frequencies.to(device, torch.float32), scale
+    change_forward(rotary, _fixed_angles)
+
+
+def _fixed_angles(rotary: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    frequencies, scale = rotary.fixed
+    angles = (position_ids[..., None].float() * frequencies).repeat(1, 1, 2)
+    return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
 
 
 class PackedRotary(nn.Module):
@@ -73,7 +92,9 @@ def install(model: PreTrainedModel, device: torch.device) -> int | None:
     """Swap the model's rotary modules. Returns the length above which a request uses longrope's long factors."""
     config = model.config.get_text_config()
     limits = {
-        rope["original_max_position_embeddings"] for rope in _parameter_sets(config) if rope["rope_type"] == "longrope"
+        rope["original_max_position_embeddings"]
+        for rope in _parameter_sets(config)
+        if rope["rope_type"] == "longrope" or (rope["rope_type"] != "default" and "long_mscale" in rope)
     }
     if len(limits) > 1:
         raise UnsupportedModel(model.config, "its layers change RoPE frequencies at different lengths")

@@ -7,7 +7,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -32,7 +32,16 @@ _OF_TRAINING = {
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the model's own weights
 
 
-def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+class AdapterFiles(NamedTuple):
+    """An adapter as PEFT has stored it."""
+
+    path: str
+    config: Any
+    weights: dict[str, Tensor]
+
+
+def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
+    path = files.locate(path)
     try:
         import peft
     except ImportError:
@@ -57,7 +66,7 @@ def _read(path: str, hub: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     if changed:
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
     try:
-        return config, peft.load_peft_weights(path, device="cpu", **hub)
+        return AdapterFiles(path, config, peft.load_peft_weights(path, device="cpu", **hub))
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise ValueError(f"the weights of {path} are damaged: {error}") from error
 
@@ -82,14 +91,11 @@ def is_head(model: Any, weight: Tensor) -> bool:
     return all(torch.allclose(ours.float().cpu(), theirs.float(), rtol=2**-7, atol=1e-7) for ours, theirs in pieces)
 
 
-def load(
-    path: str,
-    shapes: dict[str, tuple[int, int]],
-    is_head: Callable[[Tensor], bool],
-    dtype: torch.dtype,
-    hub: Mapping[str, Any],
+def fit(
+    stored: AdapterFiles, shapes: dict[str, tuple[int, int]], is_head: Callable[[Tensor], bool], dtype: torch.dtype
 ) -> Adapter:
-    config, weights = _read(path := files.locate(path), hub)
+    """Check an adapter against a model's linear layers, and scale and cast its factors."""
+    path, config, weights = stored
     from peft.utils.other import get_pattern_key
 
     pairs: dict[str, dict[str, Tensor]] = {}

@@ -21,11 +21,11 @@ from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.ops import Ops
 from kvboost_triton.reference.activation import KINDS
-from kvboost_triton.reference.rope import turned_pair
 
 # The largest error allowed, as a share of each row's norm: a few roundings in that type.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SIZES = 1e-3, 1.0, 4.0  # of the trial's rows: where a norm's epsilon counts, where most are, and where a clamp would
+_MOST_HALVINGS = 4
 _GATED = fused.norm_then_gate, fused.gate_then_norm
 
 
@@ -55,6 +55,20 @@ def _agree(ours: Tensor, theirs: Any) -> bool:
     return bool((error <= _TOLERANCE[ours.dtype] * size + underflow).all())
 
 
+def _within_range(module: nn.Module, inputs: Tensor) -> tuple[Tensor, Any]:
+    """Return a trial's inputs and the module's own output, after halving any inputs that make it overflow.
+
+    Some real MLPs answer large random rows with more than fp16 can hold, and infinities prove nothing.
+    """
+    theirs = module.forward(*inputs)
+    for _ in range(_MOST_HALVINGS):
+        if not isinstance(theirs, Tensor) or theirs.is_meta or theirs.isfinite().all():
+            break
+        inputs = inputs / 2
+        theirs = module.forward(*inputs)
+    return inputs, theirs
+
+
 def _role(module: nn.Module) -> str | None:
     """Whether a module is a norm or a gated MLP, by other signs than `_candidates` reads, so that a miss shows."""
     name = type(module).__name__
@@ -80,8 +94,7 @@ def _fuse_modules(model: PackedModel, spec: ModelSpec, ops: Ops) -> tuple[Counte
             refused.add(module)
             return
         rows = rng.standard_normal((count, 1, len(_SIZES), args[0].shape[-1])) * np.array(_SIZES)[:, None]
-        inputs = devices.upload(rows.astype(np.float32), spec.device).to(spec.dtype).unbind()
-        theirs = module.forward(*inputs)
+        inputs, theirs = _within_range(module, devices.upload(rows.astype(np.float32), spec.device).to(spec.dtype))
         for forward, kernel in _candidates(module, ops):
             module.fused = kernel
             if _agree(forward(module, *inputs), theirs):
@@ -120,7 +133,7 @@ def _head_norms(module: Any, spec: ModelSpec) -> tuple[float, float] | None:
     return (first["eps"], first["offset"]) if fits else None
 
 
-def _fuse_rope(model: PackedModel, spec: ModelSpec, with_norms: bool) -> int:
+def _fuse_rope(model: PackedModel, spec: ModelSpec, ops: Ops, with_norms: bool) -> int:
     """Move RoPE into the KV write, if every layer's q, k and v come out as before. Returns in how many layers."""
     if any(layer.latent for layer in spec.layers):
         return 0
@@ -128,6 +141,7 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, with_norms: bool) -> int:
     classes = {module: type(module) for module in model.module.modules()}
     tokens = np.arange(1, 4, dtype=np.int32) * (spec.vocab_size // 4)
     positions = np.minimum([1, 37, 1000], spec.context_length - 1).astype(np.int32)
+    slots = torch.arange(len(tokens), dtype=torch.int32, device=spec.device)
     before: list[Tensor] = []
     deferred: list[bool] = []
 
@@ -138,7 +152,9 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, with_norms: bool) -> int:
     def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
         if turn:
             deferred.append(True)
-            q, k = turned_pair(q, k, *turn)
+            k_pages, v_pages = k.new_empty((2, 1, *k.shape))  # one page, which holds just these tokens
+            q = ops.rope_write(q, k, v, turn.cos, turn.sin, k_pages, v_pages, slots, turn.norms)
+            k, v = k_pages[0], v_pages[0]
         if not _agree(torch.cat([q, k, v], dim=1), before[layer.number]):
             raise NotImplementedError
         return torch.zeros_like(q)
@@ -180,7 +196,7 @@ def _shorten_calls(model: nn.Module) -> None:
 def install(model: PackedModel, spec: ModelSpec, ops: Ops, streams: bool = False) -> Status:
     """Fuse the norms, activations, RoPEs and residual sums that pass their trials."""
     counts, causes = _fuse_modules(model, spec, ops)
-    ropes = _fuse_rope(model, spec, with_norms=True) or _fuse_rope(model, spec, with_norms=False)
+    ropes = _fuse_rope(model, spec, ops, with_norms=True) or _fuse_rope(model, spec, ops, with_norms=False)
     if not ropes and rope.has_rope(model.module):
         causes.append(f"RoPE is not applied by an {ROPE_FUNCTION} that the kernel matches")
     sums = 0 if streams else residuals.fuse(model, ops)  # the next layer's norm would not be on the device yet

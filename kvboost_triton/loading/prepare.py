@@ -16,6 +16,7 @@ from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers import experts, packed
 from kvboost_triton.loading import (
+    compaction,
     footprint,
     fusion,
     memory_plan,
@@ -26,6 +27,7 @@ from kvboost_triton.loading import (
     status,
     support,
     survey,
+    warmup,
 )
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.loading.placement import Placed
@@ -58,6 +60,8 @@ def prepare(
         shapes = survey.kernel_shapes(module, spec, options)
         ops = selfcheck.choose(options.backend, device, shapes)
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
+        if devices.has_own_memory(device):
+            compaction.compact(module, device, shared)
         if not support.is_tested(module.config):
             original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else loaded.model
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
@@ -91,6 +95,8 @@ def prepare(
             ranks.follow(runner)
             sys.exit(0)
         runner.resize(pages)
+        if device.type == "cuda":
+            why_no_graphs = warmup.warm_up(runner) or why_no_graphs
     statuses = [status.of_kernels(options, device, shapes), status.of_graphs(options, device, why_no_graphs)]
     statuses += [
         fused,

@@ -23,7 +23,7 @@ TOKENS_PER_REQUEST, LARGEST_BATCH = 1024, 256  # of a batch that is made to matc
 
 
 def card_share(options: EngineOptions, device: torch.device) -> float | None:
-    return options.gpu_memory_utilization if devices.has_own_memory(device) else None
+    return options.memory_share if devices.has_own_memory(device) else None
 
 
 def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device) -> int:

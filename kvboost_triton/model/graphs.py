@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,7 +26,9 @@ DECODE_ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 RAGGED_ROWS = 16, 32, 64, 128, 192, 256, 384, 512  # past these, a step's arithmetic hides its launches
 MOST_ROWS = RAGGED_ROWS[-1]
 FEW_LOGITS = 32  # up to so many rows, the head's time is that of reading its weights
-TRIES = 3  # a capture can fail by chance: for want of memory, or because another thread waits for the device
+# A capture can fail by chance: for want of memory, or because another thread waits for the device. Its bucket then
+# runs eagerly for a number of steps, which doubles with each failure in a row.
+FIRST_PAUSE, LONGEST_PAUSE = 4, 1024
 
 Compute = Callable[[Inputs, PagedBatch], StepOutput]
 Embed = Callable[[Ints], Tensor]  # looks tokens up on the host, and sends their rows to the device
@@ -93,14 +97,19 @@ class Graphs:
             self._states = self._flat.new_zeros(7 * MOST_ROWS) if spec.states else None
             self._embedded = embed(np.zeros(MOST_ROWS, dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
-        self._failures, self._complain = 0, Complaints()
+        self._recorder: devices.Recorder | None = None
+        self._pauses: dict[Bucket, int] = {}  # the latest of each bucket whose capture has failed
+        self._eager_steps: Counter[Bucket] = Counter()  # what is left of them
+        self._complain = Complaints()
         self._views = {bucket: self._view(bucket) for buckets in self.buckets.values() for bucket in buckets}
         self.clear()
 
     def clear(self) -> None:
         """Drop every graph, as is needed before anything that they point to goes."""
         self._graphs: dict[Bucket, Callable[[], None]] = {}
-        self._recorder: devices.Recorder | None = None
+        self._out = None
+        if self._recorder:
+            self._recorder.renew_pool()
 
     def drop_adapted(self) -> None:
         self._graphs = {bucket: replay for bucket, replay in self._graphs.items() if not bucket.adapted}
@@ -122,7 +131,10 @@ class Graphs:
         """Replay or capture the step's graph, whose output lasts until the next. None if it has to run eagerly."""
         bucket = bucket or self.bucket_of(parts)
         self.replayed = bucket in self._graphs
-        if bucket is None or self._failures >= TRIES:
+        if bucket is None:
+            return None
+        if self._eager_steps[bucket]:
+            self._eager_steps[bucket] -= 1
             return None
         self.load(parts, bucket)
         self._views[bucket][0].feed(parts, drawn)
@@ -132,14 +144,32 @@ class Graphs:
         logits, norms = compute(*self.views(bucket))  # which also compiles and allocates what a capture may not
         eager = StepOutput(logits[:keep], norms[:rows])
         try:
-            self._capture(bucket, compute, logits)
-            for replayed, expected in zip(self._run(bucket, rows, keep), eager, strict=True):
-                if not torch.allclose(replayed, expected, rtol=1e-2, atol=1e-2, equal_nan=True):
-                    raise RuntimeError("a replay differs from the step that was captured")
+            self._capture(bucket, compute, eager)
         except Exception as error:  # the model's own code may do anything that a capture forbids
-            self._note_failure(error)
+            self._pause(bucket, error)
             return None  # a wrong replay may have written wrong KV, which the eager step now replaces
+        self._pauses.pop(bucket, None)
         return eager
+
+    def try_capture(self, parts: Sequence[Rows], compute: Compute) -> str | None:
+        """Capture a step and drop its graph again. Returns why the model cannot be captured, if it cannot."""
+        bucket = self.bucket_of(parts)
+        assert bucket
+        self.load(parts, bucket)
+        logits, norms = compute(*self.views(bucket))
+        eager = StepOutput(logits[:1], norms[: len(parts[0].tokens)])
+        cause = None
+        for _ in range(2):  # so that another thread's wait for the device is not held against the model
+            try:
+                self._capture(bucket, compute, eager)
+                return None
+            except torch.OutOfMemoryError:
+                return None
+            except Exception as error:
+                cause = f"a trial capture failed with {_describe(error)}"
+            finally:
+                self.clear()
+        return cause
 
     def load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
         """Fill the graphs' inputs. Padding rows belong to no sequence, so they read and write no page."""
@@ -207,10 +237,11 @@ class Graphs:
         ]
         return inputs, batches, frame_slots
 
-    def _capture(self, bucket: Bucket, compute: Compute, logits: Tensor) -> None:
+    def _capture(self, bucket: Bucket, compute: Compute, eager: StepOutput) -> None:
+        """Capture the loaded step, and raise unless a replay gives what it gave eagerly."""
         if self._out is None:
-            size = self._limits.padded_logits, logits.shape[1]
-            self._out = StepOutput(logits.new_empty(size), logits.new_empty(MOST_ROWS, dtype=torch.float32))
+            logits = eager.logits.new_empty((self._limits.padded_logits, eager.logits.shape[1]))
+            self._out = StepOutput(logits, eager.norms.new_empty(MOST_ROWS))
         self._recorder = self._recorder or devices.Recorder(self._device)
         out, views = self._out, self.views(bucket)
 
@@ -221,14 +252,25 @@ class Graphs:
         self._graphs[bucket] = self._recorder.capture(work)
         for buffer in out:
             buffer.fill_(torch.nan)
+        for replayed, expected in zip(self._run(bucket, len(eager.norms), len(eager.logits)), eager, strict=True):
+            if not torch.allclose(replayed, expected, rtol=1e-2, atol=1e-2, equal_nan=True):
+                raise RuntimeError("a replay differs from the step that was captured")
 
     def _run(self, bucket: Bucket, rows: int, keep: int) -> StepOutput:
         assert self._out
         self._graphs[bucket]()
         return StepOutput(self._out.logits[:keep], self._out.norms[:rows])
 
-    def _note_failure(self, error: Exception) -> None:
-        self._failures, self._out = self._failures + 1, None
+    def _pause(self, bucket: Bucket, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold the graph, and so its memory
         self.clear()
-        cause = f"{type(error).__name__}: {error}"
-        self._complain("graphs", f"a capture failed, and after {TRIES} the engine runs without CUDA graphs: {cause}")
+        self._pauses[bucket] = min(2 * self._pauses.get(bucket, FIRST_PAUSE // 2), LONGEST_PAUSE)
+        self._eager_steps[bucket] = self._pauses[bucket]
+        self._complain(
+            "graphs",
+            f"a capture failed, so some steps run without CUDA graphs until it is tried again: {_describe(error)}",
+        )
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

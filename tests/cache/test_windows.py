@@ -4,13 +4,14 @@ from array import array
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.eviction import pool_only_store
 from kvboost_triton.cache import windows
 from kvboost_triton.cache.chunk import root_hash
 from kvboost_triton.cache.store import PublishCursor
+from tests.examples import examples
 from tests.tiny import tokens
 
 ROOT = root_hash("test")
@@ -63,7 +64,7 @@ def test_a_document_is_found_wherever_it_stands(prompt, expected):
     assert found(store_of([A, B, C, FILE]), prompt) == expected
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.integers(0, 250), st.integers(48, 300), st.integers(0, 40), st.sampled_from([4, 20, 32, 128]))
 def test_every_excerpt_of_the_least_length_is_found_whole(first, length, shift, chunk_size):
     excerpt = A[first : first + length]

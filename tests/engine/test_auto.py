@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench import cases, edits, quality
@@ -15,6 +15,7 @@ from kvboost_triton.results import Origin
 from kvboost_triton.reuse import trial
 from tests import tiny
 from tests.engine.test_moved import assert_close_to_hf, blended_logits, repaired, warmed
+from tests.examples import examples
 
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
 HEADER, QUESTION = list(range(40, 50)), tiny.tokens(15, 5)
@@ -215,7 +216,7 @@ def test_a_probe_that_runs_out_of_memory_starts_again_from_the_stored_values(dri
     assert (failures, repaired(retried)) == ([], repaired(plain))
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     st.lists(
         st.lists(st.sampled_from([A, B, A[50:], HEADER, QUESTION, [257]]), min_size=1, max_size=5),

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench import cases
@@ -15,6 +15,7 @@ from kvboost_triton import KVBoost, RecomputeStrategy
 from kvboost_triton.model import probes
 from kvboost_triton.results import Origin
 from tests import tiny
+from tests.examples import examples
 
 A, B, C = tiny.tokens(100, 1), tiny.tokens(70, 2), tiny.tokens(90, 3)
 SYSTEM, QUESTION = tiny.tokens(20, 4), tiny.tokens(15, 5)
@@ -282,7 +283,7 @@ _parts = st.sampled_from([A, B, C, A[:60], B[10:], SYSTEM, QUESTION, [257]])
 _prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     batches=st.lists(st.lists(_prompts, min_size=1, max_size=4), min_size=1, max_size=3),
     strategy=st.sampled_from(RecomputeStrategy),

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
 from tests import tiny
+from tests.examples import examples
 
 PROMPT = tiny.tokens(30)
 
@@ -69,7 +70,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(
     st.lists(st.tuples(st.integers(1, 70), requests), min_size=1, max_size=4),
     st.sampled_from([5, 9, 64]),

@@ -1,12 +1,13 @@
 """Exact prefixes: found to the token, computed once, and never disturbed."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.inside import Inside
 from kvboost_triton import GenerationMode, KVBoost
 from tests import tiny
+from tests.examples import examples
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 32, 33, 64, 70])
@@ -153,7 +154,7 @@ _texts = st.tuples(st.integers(0, 2), st.integers(1, 70), st.integers(0, 20)).ma
 )
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     batches=st.lists(st.lists(st.tuples(_texts, st.integers(1, 20)), min_size=1, max_size=5), min_size=1, max_size=3),
     pages=st.sampled_from([(16, 7), (16, 12), (4, 30), (1, 150)]),

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -12,6 +12,7 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
 from kvboost_triton.runtime.speculation import Lookup
 from tests import tiny
+from tests.examples import examples
 
 PROMPTS = [tiny.tokens(length, length) for length in (5, 45, 30, 70)]
 
@@ -78,7 +79,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(llama, make_engine, tmp_
     assert accepted == drafted > 35
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(wrong=st.sets(st.integers(0, 49)), length=st.integers(1, 40))
 def test_rejected_drafts_never_reach_the_cache(wrong, length, llama):
     prompt = tiny.tokens(length)

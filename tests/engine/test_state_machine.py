@@ -6,7 +6,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -14,6 +13,7 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.kv import staging
 from tests import families, tiny
+from tests.examples import examples
 
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
 prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
@@ -135,5 +135,5 @@ class Hybrid(Engine):
 
 
 TestEngine, TestWithFrames, TestHybrid = Engine.TestCase, WithFrames.TestCase, Hybrid.TestCase
-TestHybrid.settings = settings(max_examples=25, stateful_step_count=14)
-TestEngine.settings = TestWithFrames.settings = settings(max_examples=60, stateful_step_count=14)
+TestHybrid.settings = examples(25, stateful_step_count=14)
+TestEngine.settings = TestWithFrames.settings = examples(60, stateful_step_count=14)

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
@@ -13,6 +13,7 @@ from kvboost_triton.kernels import attention as kernels
 from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import sdpa
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases
 from tests.kernels.cases import Paged
 from tests.tiny import DEVICE
@@ -38,7 +39,7 @@ def check(problem, softcap=None, layout="packed"):
     torch.testing.assert_close(lse.cpu().double(), expected_lse, atol=2e-5, rtol=1e-6)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(problems, softcaps, st.sampled_from(cases.LAYOUTS))
 def test_matches_the_reference(problem, softcap, layout):
     check(problem, softcap, layout)
@@ -165,7 +166,7 @@ def test_arguments_that_do_not_fit_are_refused(attention):
         attention(problem.q, *problem.pool, PagedBatch.build([[3, 16]], [[0]]), scale=1.0)
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.integers(1, 600), st.integers(0, 40), st.integers(1, 20), st.sampled_from([None, 60, 300]), cases.dtypes)
 def test_queries_past_the_last_key(length, gap, rows, window, dtype):
     problem = Paged([list(range(length))], dtype=dtype)  # the slots after its last position hold NaN

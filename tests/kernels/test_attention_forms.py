@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
@@ -13,6 +13,7 @@ from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import mass as reference_mass
 from kvboost_triton.reference import sdpa
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases, interpreter
 
 forms = st.fixed_dictionaries(
@@ -41,7 +42,7 @@ def precise(tensor):
     return tensor if tensor is None else tensor.cpu().double()
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(forms)
 @example({**SPLIT, "reach": {}, "with_sinks": True})
 @example({**SPLIT, "reach": {"chunk": 650}, "with_sinks": True})
@@ -54,7 +55,7 @@ def test_the_kernel_and_the_fast_forms_match_the_reference(form):
     torch.testing.assert_close(sdpa.paged_attention(*case.exact(), sinks=precise(sinks), **options)[0], expected[0])
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(forms)
 def test_the_reference_matches_the_definition(form):
     case, sinks, options = problem(**form)
@@ -72,7 +73,7 @@ def test_the_reference_matches_the_definition(form):
         torch.testing.assert_close(out[row], (weights[..., None] * values).sum(0))
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(forms)
 def test_the_mass_matches_the_reference(form):
     case, _, options = problem(**form | {"positions": [form["positions"][0][-6:]]})

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops, w4
@@ -9,6 +9,7 @@ from kvboost_triton.kernels import awq as kernels
 from kvboost_triton.kernels import matmul, tiles
 from kvboost_triton.reference import awq as reference
 from kvboost_triton.reference import matmul as plain_matmul
+from tests.examples import examples
 from tests.kernels import cases
 
 shapes = st.sampled_from([(32, 32), (96, 32), (576, 64), (256, 128), (1024, 128), (1536, 32), (192, 192), (1024, 1024)])
@@ -43,7 +44,7 @@ def test_the_order_of_the_nibbles():
     )
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(shapes, st.integers(1, 70), cases.dtypes, cases.seeds)
 def test_dequantising_is_exact(shape, outputs, dtype, seed):
     weights, plain = weights_of(*shape, outputs, dtype, seed)
@@ -51,7 +52,7 @@ def test_dequantising_is_exact(shape, outputs, dtype, seed):
     assert reference.awq_dequantise(weights).cpu().equal(plain)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(shapes, st.sampled_from([8, 64, 72]), st.sampled_from([1, 2, 16, 17, 70, 257]), cases.dtypes, st.booleans())
 def test_every_form_matches_float64(card, shape, outputs, rows, dtype, biased):
     weights, plain = weights_of(*shape, outputs, dtype)

@@ -1,19 +1,20 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.budget import Budget
 from kvboost_triton.kernels import choice as kernels
 from kvboost_triton.reference import choice as reference
+from tests.examples import examples
 from tests.kernels import cases
 
 BUDGET = Budget(fresh=0.1, stale=0.3, share=0.125, extra=8, most=0.5)
 both = pytest.mark.parametrize("side", [kernels, reference])
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(st.integers(1, 400), st.integers(1, 70), st.integers(1, 5), st.integers(1, 4), cases.seeds)
 def test_scores_match_the_reference(tokens, rows, heads, layers, seed):
     rng = np.random.default_rng(seed)
@@ -26,7 +27,7 @@ def test_scores_match_the_reference(tokens, rows, heads, layers, seed):
     torch.testing.assert_close(got.cpu().double(), reference.repair_scores(*exact, BUDGET), atol=1e-6, rtol=1e-4)
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(st.sampled_from([1, 2, 33, 500, 4096, 4097, 9000]), st.sampled_from([1, 3, 1 << 20]), st.booleans(), cases.seeds)
 def test_the_choice_matches_the_reference(tokens, distinct_worths, generous, seed):
     rng = np.random.default_rng(seed)

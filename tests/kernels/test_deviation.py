@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.kernels import deviation as kernels
 from kvboost_triton.reference import deviation as reference
+from tests.examples import examples
 from tests.kernels import cases
 
 layouts = st.sampled_from([*cases.LAYOUTS, "every other"])
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(st.integers(1, 40), st.integers(1, 4), cases.head_sizes, cases.dtypes, layouts, st.booleans(), cases.seeds)
 def test_matches_the_reference(rows, kv_heads, head_size, dtype, layout, cosine, seed):
     fresh = cases.random((rows, kv_heads, head_size), dtype, seed)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
@@ -9,6 +9,7 @@ from kvboost_triton.kernels import experts as kernels
 from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
 from kvboost_triton.reference import experts as reference
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases, interpreter
 from tests.simulator import counts
 
@@ -41,7 +42,7 @@ def exact(x, chosen, shares, experts, live=None):
     return reference.mix_experts(x.cpu().double(), chosen.cpu(), shares.cpu().double(), weights, live)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     rows=st.sampled_from([1, 2, 16, 17, 70]),
     routing=st.sampled_from([(1, 1), (4, 2), (5, 3), (9, 1)]),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -12,6 +12,7 @@ from kvboost_triton.kernels import tiles
 from kvboost_triton.reference.rope import turned
 from kvboost_triton.rotation import HeadNorms
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases
 
 KERNELS, TWINS = ops.load("triton"), ops.load("torch")
@@ -22,7 +23,7 @@ def assert_near(got, expected, dtype):
     torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 2)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     rows=st.integers(1, 9),
     heads=st.integers(1, 5),
@@ -39,7 +40,7 @@ def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
         assert_near(side.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     rows=st.integers(1, 5),
     size=st.sampled_from([1, 96, 1024, 2500]),
@@ -55,7 +56,7 @@ def test_gated_activation(rows, size, scale, kind, dtype):
         assert_near(side.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     padding=st.lists(st.booleans(), min_size=1, max_size=7),
     heads=cases.head_counts | st.just((40, 10)),
@@ -87,7 +88,7 @@ def test_rope_write(padding, heads, head_size, share, layouts, dtype):
         assert (~pool.isnan()).sum() == 2 * len(live) * heads[1] * head_size
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(rows=st.integers(1, 5), size=st.sampled_from([8, 576, 3584]), dtype=cases.dtypes)
 def test_add_rms_norm(rows, size, dtype):
     (x, residual), weight = cases.random((2, 1, rows, size), dtype, 0), cases.random((size,), dtype, 1)

@@ -1,16 +1,17 @@
 import numpy as np
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.kernels import gather as kernels
 from kvboost_triton.reference import gather as reference
 from kvboost_triton.rotation import Frequencies
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(st.integers(1, 24), st.integers(1, 3), cases.head_sizes, cases.dtypes, st.booleans(), cases.seeds)
 def test_copies_the_named_slots_and_no_others(tokens, kv_heads, head_size, dtype, in_place, seed):
     source = cases.random((2, 2, 3, 16, kv_heads, head_size), dtype, seed)
@@ -32,7 +33,7 @@ def test_offsets_past_2_to_the_31():
     assert torch.equal(pool[:, :, -1, 9], token)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     st.integers(1, 24),
     st.sampled_from([*cases.HEAD_SIZES, 288, 512]),

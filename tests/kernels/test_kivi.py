@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
@@ -10,6 +10,7 @@ from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference import kivi as reference
 from kvboost_triton.reference.gather import paged_gather
 from kvboost_triton.rotation import Frequencies
+from tests.examples import examples
 from tests.kernels import cases
 
 BOTH = kernels, reference
@@ -37,7 +38,7 @@ def spans(x, dim):
     return torch.cat([(group.amax(dim, True) - group.amin(dim, True)).expand_as(group) for group in groups], dim)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     tokens=st.integers(1, 64),
     head_size=st.sampled_from([16, *cases.HEAD_SIZES, 288, 512]),
@@ -62,7 +63,7 @@ def test_each_value_is_within_half_a_step_of_its_own_group(tokens, head_size, dt
     assert ((got - kv).abs() <= half_steps + (kv.abs() + half_steps) * torch.finfo(dtype).eps).all()
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(cases.head_sizes, st.sampled_from([2, 4, 8]), st.sampled_from([4, 8]), st.sampled_from([0, -5, 100_000]))
 def test_turning_is_fused_as_the_gather_does_it(head_size, fraction, bits, shift):
     pool, turns = cases.random((1, 2, 3, 16, 1, head_size), torch.float32, 0), frequencies(head_size // fraction)

@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.kernels import kv_write as kernels
 from kvboost_triton.reference import kv_write as reference
+from tests.examples import examples
 from tests.kernels import cases
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     padding=st.lists(st.booleans(), min_size=1, max_size=50),
     kv_heads=st.integers(1, 4),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bench import awq
@@ -12,6 +12,7 @@ from kvboost_triton import ops
 from kvboost_triton.moe import Activation, Experts, Slots
 from kvboost_triton.quantised import BITS, Encoding, Quantised, decode
 from kvboost_triton.selfcheck import TOLERANCE
+from tests.examples import examples
 from tests.kernels import cases, interpreter
 from tests.kernels.real_shapes import ENCODINGS
 
@@ -34,7 +35,7 @@ def test_packing_keeps_every_code(layout):
 
 
 @each_encoding
-@settings(max_examples=6)
+@examples(6)
 @given(
     st.sampled_from([128, 384, 1152]), st.sampled_from([8, 72]), st.sampled_from([1, 2, 17]), cases.dtypes, cases.seeds
 )
@@ -52,7 +53,7 @@ def test_unpacking_is_exact_and_the_product_matches_float64(encoding, inputs, ou
 
 
 @each_encoding
-@settings(max_examples=3)
+@examples(3)
 @given(st.sampled_from([1, 17]), st.sampled_from(["first", "even", None]), st.booleans(), cases.dtypes, cases.seeds)
 def test_packed_experts_in_any_slots_and_order(encoding, rows, gate, shuffled, dtype, seed):
     rng, sizes = (
@@ -88,7 +89,7 @@ def test_each_weight_byte_is_read_once_up_to_16_rows(encoding):
 steps = st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 20]), cases.seeds)
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(st.sampled_from([(5, 5), (8, 13)]), st.lists(steps, max_size=8), st.sampled_from([0, 2**31 - 3]))
 def test_the_cache_matches_its_twin_and_holds_what_was_chosen(sizes, steps, clock):
     (count, room), hosts = sizes, []

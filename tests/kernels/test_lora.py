@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
@@ -9,6 +9,7 @@ from kvboost_triton.lowrank import Factors
 from kvboost_triton.reference import lora as twin
 from kvboost_triton.selfcheck import TOLERANCE
 from tests import tiny
+from tests.examples import examples
 
 
 def stacked(ranks, inputs, widths, dtype):
@@ -25,7 +26,7 @@ def stacked(ranks, inputs, widths, dtype):
     return pairs, Factors.stack(pairs, widths, lambda tensor: tensor.to(tiny.DEVICE))
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     st.lists(st.tuples(*[st.sampled_from([0, 1, 16, 19])] * 3), max_size=4),
     st.sampled_from([24, 128, 520]),

@@ -1,14 +1,15 @@
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvboost_triton.kernels import mass as kernels
 from kvboost_triton.reference import mass as reference
 from kvboost_triton.reference.attention import paged_attention
+from tests.examples import examples
 from tests.kernels import cases
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     positions=cases.query_positions(200),
     heads=cases.head_counts,

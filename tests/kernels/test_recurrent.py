@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvboost_triton import ops
 from kvboost_triton.recurrence import ConvShape, ScanShape, StateBatch, StateUse
 from kvboost_triton.selfcheck import TOLERANCE, random_layer
+from tests.examples import examples
 from tests.kernels import cases, interpreter
 
 lengths = st.lists(st.sampled_from([1, 2, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 129]), min_size=1, max_size=3)
@@ -47,7 +48,7 @@ def assert_right(*arguments, **options):
         )
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(convs | scans | scans, lengths, cases.dtypes, cases.seeds)
 @example(ScanShape(True, 2, 1, 128, 64), [3, 130, 1], torch.bfloat16, 1)
 def test_matches_the_recurrence(shape, counts, dtype, seed):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import device as devices
@@ -10,6 +10,7 @@ from kvboost_triton.draws import Draws, Edits, Rule
 from kvboost_triton.kernels.sampling import sample
 from kvboost_triton.reference import sampling as twin
 from tests import tiny
+from tests.examples import examples
 from tests.simulator import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:divide by zero", "ignore:invalid value")
@@ -42,7 +43,7 @@ def mask_of(allowed):
     return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     st.lists(rules, min_size=1, max_size=3),
     st.sampled_from([7, 260, 2049]),

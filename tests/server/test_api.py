@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvboost_triton.server.schema import Chat
 from tests import tiny
+from tests.examples import examples
 from tests.server.clients import call, client_of
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -189,7 +190,7 @@ LIMITS["/v1/responses"] = "max_output_tokens"
 
 def test_no_request_that_the_schema_suggests_gets_a_500(server):
     schemathesis = pytest.importorskip("schemathesis")
-    from hypothesis import given, settings
+    from hypothesis import given
     from hypothesis import strategies as st
 
     schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
@@ -198,7 +199,7 @@ def test_no_request_that_the_schema_suggests_gets_a_500(server):
     posts = [schema[path]["POST"] for path in paths]
     operations = [*posts, schema["/v1/models/{name}"]["GET"]]
 
-    @settings(max_examples=400)
+    @examples(400)
     @given(
         st.one_of([operation.as_strategy(mode) for operation in operations for mode in schemathesis.GenerationMode]),
         st.booleans(),

@@ -6,13 +6,14 @@ import re
 import types
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import Piece
 from kvboost_triton.server import tools
 from kvboost_triton.server.reading import ChannelReader, Reader, Thought
 from kvboost_triton.text import thinking
+from tests.examples import examples
 
 TOOLS = {
     "weather": {
@@ -88,7 +89,7 @@ def read(signs, text, is_open, data, separates=True):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=25)
+@examples(25)
 @given(st.data())
 def test_thinking_then_text_then_two_calls(family, data):
     (signs, call, block), thought = FAMILIES[family], f"I might write\n{HERMES}\nbut no."
@@ -97,7 +98,7 @@ def test_thinking_then_text_then_two_calls(family, data):
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5"])
-@settings(max_examples=25)
+@examples(25)
 @given(st.data())
 def test_unless_it_is_set_apart_thinking_is_text_with_no_calls_in_it(family, data):
     signs, call, block = FAMILIES[family]
@@ -106,7 +107,7 @@ def test_unless_it_is_set_apart_thinking_is_text_with_no_calls_in_it(family, dat
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5", "GLM"])
-@settings(max_examples=10)
+@examples(10)
 @given(st.data())
 def test_what_is_no_call_stays_text(family, data):
     signs, call, _ = FAMILIES[family]
@@ -115,7 +116,7 @@ def test_what_is_no_call_stays_text(family, data):
 
 
 @pytest.mark.parametrize("family", ["Gemma 4", "Mistral"])
-@settings(max_examples=25)
+@examples(25)
 @given(st.data())
 def test_a_special_token_opens_thinking_anywhere(family, data):
     signs, call, block = FAMILIES[family]
@@ -124,7 +125,7 @@ def test_a_special_token_opens_thinking_anywhere(family, data):
     assert read(signs, call + block.partition("{}")[0] + "Cut", False, data) == ("Cut", "", [ARGUMENTS])
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.data())
 def test_an_xml_call_needs_no_opening_tag(data):
     signs, call, _ = FAMILIES["Qwen3.5"]
@@ -132,7 +133,7 @@ def test_an_xml_call_needs_no_opening_tag(data):
     assert read(signs, text, False, data) == ("", "See <function=f>.", [ARGUMENTS] * 2)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(st.data())
 def test_a_tag_left_out_never_makes_one_call_of_two(data):
     signs, call, _ = FAMILIES["Qwen3.5"]
@@ -151,7 +152,7 @@ def test_a_tag_left_out_never_makes_one_call_of_two(data):
         assert tools.channel_call("weather", f"<atem:function_calls>{body}</atem:function_calls>", TOOLS) is None
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(st.data())
 def test_a_call_that_is_quoted_in_an_argument_is_not_made(data):
     signs, call, _ = FAMILIES["Qwen3.5"]

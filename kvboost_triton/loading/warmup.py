@@ -1,0 +1,33 @@
+"""Runs an engine's first steps at load, through the kernels and graphs that requests will use."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from kvboost_triton import device as devices
+from kvboost_triton.batch import SHORT_ROWS
+from kvboost_triton.model.runner import Runner
+from kvboost_triton.model.step import Rows
+
+
+def _step(num_tokens: int, page_size: int) -> list[Rows]:
+    """One sequence of zeros, all in page 0. Nothing is cached yet, and nobody reads the result."""
+    positions = np.arange(num_tokens, dtype=np.int32)
+    return [Rows(np.zeros_like(positions), positions, [0] * -(-num_tokens // page_size), wants_logits=1)]
+
+
+@torch.inference_mode()
+def warm_up(runner: Runner) -> str | None:
+    """Compile the launches of a decode step and a prefill. Returns why the graphs cannot be used, if they cannot."""
+    cause = None
+    steps = [_step(num_tokens, runner.pool.page_size) for num_tokens in (1, SHORT_ROWS + 1)]
+    graphs, runner.graphs = runner.graphs, None
+    for parts in steps:
+        runner.forward(parts)
+        if graphs and not cause:
+            cause = graphs.try_capture(parts, runner.compute)
+    if not cause:
+        runner.graphs = graphs
+    devices.release_cached(runner.spec.device)
+    return cause
