@@ -110,7 +110,7 @@ def test_an_engine_launches_the_stored_tiles(path, make_engine, monkeypatch):
     engine = make_engine(backend="triton", dtype="float16", cuda_graphs=False)
     selfcheck._fault.cache_clear()
     engine.generate(tiny.tokens(20), 1)
-    assert (launched[0]["ROWS"], launched[0]["KEYS"]) == (32, 16)
+    assert {(named["ROWS"], named["KEYS"]) for named in launched if named.get("DECODE") is False} == {(32, 16)}
     assert str(path) in Inside(engine).statuses["kernels"].state
 
 

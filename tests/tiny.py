@@ -138,9 +138,9 @@ def saved(model, folder):
     return folder
 
 
-def overlap_steps(monkeypatch):
-    """Make each step's result arrive as late as it may: when the host waits for it."""
-    monkeypatch.setattr(devices.Download, "under_way", True)
+def overlap_steps(monkeypatch, overlap=True):
+    """Have each step launched before the last one's result is read, or never, whatever the device and its speed."""
+    monkeypatch.setattr(devices.Download, "under_way", overlap)
 
 
 def eager_layers(engine):

@@ -30,7 +30,7 @@ def compact(model: PreTrainedModel, device: torch.device, shared: Collection[Ten
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
     merged = {vars(module)["merged"][0] for module in layer.modules() if hasattr(module, "merged")}
-    return [tensor for module in (layer, *merged) for tensor in tensors(module)]
+    return list(dict.fromkeys(tensor for module in (layer, *merged) for tensor in tensors(module)))
 
 
 def _move_together(weights: list[Tensor], device: torch.device) -> None:

@@ -7,21 +7,23 @@ import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import SHORT_ROWS
+from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import Rows
 
 
-def _step(num_tokens: int, page_size: int) -> list[Rows]:
-    """One sequence of zeros, all in page 0. Nothing is cached yet, and nobody reads the result."""
+def _step(num_tokens: int, pool: KVPool) -> list[Rows]:
+    """One sequence of zeros in the first pages. Nothing is cached yet, and nobody reads the result."""
+    num_tokens = min(num_tokens, pool.size * pool.page_size, pool.spec.context_length)
     positions = np.arange(num_tokens, dtype=np.int32)
-    return [Rows(np.zeros_like(positions), positions, [0] * -(-num_tokens // page_size), wants_logits=1)]
+    return [Rows(np.zeros_like(positions), positions, range(-(-num_tokens // pool.page_size)), wants_logits=1)]
 
 
 @torch.inference_mode()
 def warm_up(runner: Runner) -> str | None:
     """Compile the launches of a decode step and a prefill. Returns why the graphs cannot be used, if they cannot."""
     cause = None
-    steps = [_step(num_tokens, runner.pool.page_size) for num_tokens in (1, SHORT_ROWS + 1)]
+    steps = [_step(num_tokens, runner.pool) for num_tokens in (1, SHORT_ROWS + 1)]
     graphs, runner.graphs = runner.graphs, None
     for parts in steps:
         runner.forward(parts)

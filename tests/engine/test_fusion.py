@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -71,6 +72,19 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
     assert state == "4 norms, 0 activations, 2 RoPEs, 4 sums"
     assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
     tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
+
+
+def test_an_mlp_that_overflows_on_the_trials_large_rows_is_still_fused():
+    model = varied("llama")
+    model.model.layers[0].mlp.down_proj.weight.data *= 300
+    assert fuse(unfused(model, dtype="float16"))[1:3] == ("5 norms, 2 activations, 2 RoPEs, 4 sums", "")
+
+
+def test_ropes_trial_goes_through_the_operation_that_will_run():
+    runner = unfused(varied("llama"))
+    rope_write = runner.pool.ops.rope_write
+    wrong = dataclasses.replace(runner.pool.ops, rope_write=lambda *args: -rope_write(*args))
+    assert " 0 RoPEs" in fusion.install(runner.model, runner.spec, wrong).state
 
 
 def test_a_blocks_output_that_is_used_twice_is_summed_as_before(make_engine):

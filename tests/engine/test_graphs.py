@@ -1,5 +1,7 @@
 """Steps as CUDA graphs: the padded path through static buffers."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -130,13 +132,43 @@ def refuse(recorder, work):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize(("capture", "cause"), [(refuse, "not permitted"), (lambda *_: lambda: None, "replay differs")])
-def test_a_failed_capture_warns_once_and_runs_eagerly(capture, cause, make_engine, llama, monkeypatch):
+failing_captures = pytest.mark.parametrize(
+    ("capture", "cause"), [(refuse, "not permitted"), (lambda *_: lambda: None, "replay differs")]
+)
+
+
+@failing_captures
+def test_a_model_that_cannot_be_captured_says_so_at_load(capture, cause, make_engine, llama, monkeypatch):
     monkeypatch.setattr(devices.Recorder, "capture", capture)
-    engine = make_engine(backend="triton")
-    with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as caught:
-        tiny.assert_as_hf(engine.generate([1, 2, 3], 3), llama, [1, 2, 3], 3)
-    assert (len(caught), engine.paged_stats()["graph_steps"]) == (1, 0)
+    engine = make_engine()
+    status = Inside(engine).statuses["CUDA graphs"]
+    assert (status.state, cause in status.cause, status.expected) == ("off", True, False)
+    tiny.assert_as_hf(engine.generate([1, 2, 3], 3), llama, [1, 2, 3], 3)
+    assert engine.paged_stats()["graph_steps"] == 0
+
+
+@failing_captures
+def test_a_capture_that_fails_later_is_tried_ever_more_rarely(capture, cause, engine, llama, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as caught:
+        patch.setattr(devices.Recorder, "capture", tries := mock.Mock(side_effect=lambda work: capture(None, work)))
+        tiny.assert_as_hf(engine.generate([1], 15), llama, [1], 15)  # it tries at steps 1, 6 and 15
+    assert (len(caught), tries.call_count, engine.paged_stats()["graph_steps"]) == (1, 3, 0)
+    tiny.assert_as_hf(engine.generate([1], 20), llama, [1], 20)
+    assert engine.paged_stats()["graph_steps"] == 20 - 16 - 1
+
+
+@pytest.mark.simulator
+def test_graphs_come_back_after_a_shortage_of_memory(engine, llama):
+    prompt = tiny.tokens(10)
+    engine.generate(tiny.tokens(520), 1)  # which is too long for a graph, and leaves the allocator some blocks
+    torch.cuda.empty_cache()
+    hog = torch.empty(torch.cuda.mem_get_info()[0], dtype=torch.uint8, device=tiny.DEVICE)
+    with pytest.warns(UserWarning, match="a capture failed.*out of memory"):
+        tiny.assert_as_hf(engine.generate(prompt, 8), llama, prompt, 8)
+    assert engine.paged_stats()["graph_steps"] == 0
+    del hog
+    tiny.assert_as_hf(engine.generate(prompt, 20), llama, prompt, 20)
+    assert engine.paged_stats()["graph_steps"] > 8
 
 
 def test_what_is_never_captured():
@@ -151,15 +183,6 @@ def test_a_weight_that_is_given_new_memory_is_not_replayed_from_the_old(make_eng
     model.lm_head.weight.data = -model.lm_head.weight.data
     engine.reset_cache()
     tiny.assert_as_hf(engine.generate([1], 2), model, [1], 2)
-    assert engine.paged_stats()["graph_steps"] == 1
-
-
-def test_a_capture_that_fails_once_is_tried_again(make_engine, monkeypatch):
-    captures = [devices.Recorder.capture, refuse]
-    monkeypatch.setattr(devices.Recorder, "capture", lambda *args: captures.pop()(*args))
-    engine = make_engine(backend="triton")
-    with pytest.warns(UserWarning, match="a capture failed"):
-        engine.generate([1], 3)
     assert engine.paged_stats()["graph_steps"] == 1
 
 

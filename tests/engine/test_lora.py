@@ -103,6 +103,15 @@ def test_a_request_under_way_keeps_its_adapter_which_is_then_freed(two, engine):
             call()
 
 
+def test_an_adapter_outlasts_a_cast_of_the_callers_model(make_engine, tmp_path):
+    model = tiny.model("llama").bfloat16()
+    merged = adapt(copy.deepcopy(model).float(), tmp_path)
+    (engine := make_engine(model)).load_adapter("name", tmp_path)
+    shutil.rmtree(tmp_path)
+    model.float()
+    tiny.assert_as_hf(engine.generate(PROMPT, 3, adapter="name"), merged, PROMPT, 3)
+
+
 @pytest.mark.gpu
 def test_a_graph_never_replays_another_adapter(make_engine, tmp_path):
     model = tiny.model("llama", num_hidden_layers=1, max_position_embeddings=64)

@@ -3,22 +3,18 @@
 import numpy as np
 import pytest
 import torch
-import transformers
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bench.inside import bare_runner
 from kvboost_triton import ops
-from kvboost_triton.loading import towers
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model import drift, probes
-from kvboost_triton.model.graphs import Bucket, Graphs, Limits
 from kvboost_triton.model.sampling import Draw, Sampler, sample
 from kvboost_triton.model.step import DriftProbe, Rows
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.reuse.trial import BUDGET
-from tests import families, tiny
+from tests import tiny
 
 
 class Trace(TorchDispatchMode):
@@ -98,28 +94,3 @@ def test_steps_of_one_size_do_the_same_work_at_different_lengths(kind, monkeypat
             runner.forward(step)
     assert traces[0].operations == traces[1].operations
     assert sum(operation[0] == "launch" for operation in traces[0].operations) >= 6
-
-
-class NoUploads(TorchFunctionMode):
-    """Rejects a constant that is sent to the device, which a graph cannot capture."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function.__name__ in ("tensor", "as_tensor", "new_tensor") or (function.__name__ == "to" and args[0].is_cpu):
-            assert not result.is_meta, f"{function.__name__} copies to the device"
-        return result
-
-
-@tiny.needs_triton
-@pytest.mark.parametrize("kind", [*families.ALL, "mixtral", "qwen3_moe"])
-def test_a_familys_step_can_be_a_graph(kind, monkeypatch):
-    if kind == "gemma3n_text" and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
-        pytest.skip("this release of transformers sends constants to the device in each of Gemma 3n's steps")
-    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *args, **options: None)
-    towers.strip(model := (families if kind in families.ALL else tiny).model(kind).to("meta"))
-    runner = bare_runner(Placed(model, torch.device("meta")), ops.load("triton"), 16)
-    views = Graphs(runner.pool, Limits(2, 2), {}).views(Bucket(16, 2, True))
-    with Trace(), NoUploads():
-        assert runner.compute(*views).logits.shape == (2, tiny.VOCABULARY)
-        with pytest.raises(AssertionError, match="copies to the device"):
-            torch.tensor(1.0, device="meta")

@@ -63,7 +63,8 @@ def test_16_bits_are_as_close_to_fp32_as_transformers_own(dtype, llama, make_eng
     assert llama.dtype == torch.float32
 
 
-@pytest.mark.parametrize("kind", ["longrope", "phi3"])
+@pytest.mark.filterwarnings("ignore:this model's keys cannot be re-rotated")  # phimoe's
+@pytest.mark.parametrize("kind", ["longrope", "phi3", "phimoe"])
 def test_longrope_regimes_do_not_mix(kind, make_engine):
     rope = {
         "rope_type": "longrope",
@@ -72,6 +73,8 @@ def test_longrope_regimes_do_not_mix(kind, make_engine):
         "original_max_position_embeddings": 48,
     }
     phi3 = {"original_max_position_embeddings": 48, "partial_rotary_factor": 1.0} if kind == "phi3" else {}
+    if kind == "phimoe":
+        rope |= {"short_mscale": 1.1, "long_mscale": 1.3}
     model = tiny.model(kind, rope_parameters=rope, **phi3)
     engine, text = make_engine(model), tiny.tokens(60)
     prompts = [text[:20], text[:44], text]  # short, crossing the limit as it decodes, and long

@@ -61,12 +61,10 @@ def test_the_output_is_the_resident_models_bit_for_bit(kind, form, tmp_path, mon
         tiny.saved(model, tmp_path)
     outcomes = []
     for config in None, StreamingConfig(budget_for(tmp_path, 5)):
-        with KVBoost.from_pretrained(
-            tmp_path, streaming_config=config, cuda_graphs=config and True, **OPTIONS
-        ) as engine:
+        with KVBoost.from_pretrained(tmp_path, streaming_config=config, **OPTIONS) as engine:
             align(Inside(engine).module)
+            Inside(engine).runner.graphs = None  # whose padding would change the roundings
             if config:
-                Inside(engine).runner.graphs = None
                 slots = watch(engine)
             results = engine.generate_batch(PROMPTS, 12, logprobs=3)
             outcomes.append([(result.first_token_logits.tobytes(), result.logprobs) for result in results])
@@ -83,6 +81,7 @@ def test_it_happens_by_default_and_a_step_moves_only_what_it_lacks(tmp_path, mon
     monkeypatch.setattr("kvboost_triton.loading.placement._is_there", lambda model, device: False)
     with KVBoost.from_pretrained(tmp_path, **OPTIONS) as engine:
         assert "with slots for 20 of 32" in caplog.text and "the experts are on the host" in caplog.text
+        Inside(engine).runner.graphs = None  # a capture runs its step three times
         counters, moved = experts.modules_of(Inside(engine).module)[0].offloaded.slots.counters, []
         for prompt in [5], [5], tiny.tokens(32), [5]:
             before = int(counters[2])

@@ -28,7 +28,8 @@ def test_a_long_prompt_is_read_in_steps_beside_a_running_decode(make_engine, lla
     tiny.assert_as_hf(long, llama, tiny.tokens(100, seed=1), 2)
 
 
-def test_a_request_joins_as_soon_as_another_leaves(make_engine):
+def test_a_request_joins_as_soon_as_another_leaves(make_engine, monkeypatch):
+    tiny.overlap_steps(monkeypatch, False)
     engine = make_engine(max_batch_size=2)
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([tiny.tokens(5, seed) for seed in range(3)], [5, 2, 2])
@@ -243,7 +244,8 @@ def test_a_preempted_prompt_does_not_count_its_own_work_as_reuse(make_engine):
     assert [result.cached_tokens for result in results] == [0, 0]
 
 
-def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(make_engine):
+def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(make_engine, monkeypatch):
+    tiny.overlap_steps(monkeypatch, False)
     engine = make_engine(prefill_chunk_size=600)
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([tiny.tokens(2000), tiny.tokens(20, 1)], [1, 3])

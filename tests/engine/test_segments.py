@@ -5,7 +5,7 @@ import string
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerFast
 from kvboost_triton.text import segments
 from kvboost_triton.text.segments import Segments, safe_cuts
 from tests import tiny
-from tests.examples import examples
 
 PIECES = [
     *"ab T\n\r\t,.'1é語。\u0301\u2581🦜",
@@ -78,7 +77,7 @@ UNSAFE = {
 def assert_own_ids(tokenizer):
     encoder = Segments(tokenizer)
 
-    @examples(300)
+    @settings(max_examples=300)
     @given(TEXTS, TEXTS, st.integers(1, 9), st.booleans())
     def check(known, rest, size, special):
         with mock.patch.object(segments, "SEGMENT_CHARS", size):

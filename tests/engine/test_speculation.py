@@ -132,7 +132,8 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
 def test_it_backs_off_and_comes_back(make_engine, llama):
     answer = tiny.hf_generate(llama, PROMPTS[0], 400)
     engine = drafting(make_engine(speculative_config=SpeculativeConfig()), answer, wrong=range(200))
-    Inside(engine).scheduler.speculator.source.cost = 0.3
+    speculator = Inside(engine).scheduler.speculator
+    speculator.source.cost, speculator.row_cost = 0.3, 0.1
     engine.generate(PROMPTS[0], 200)
     assert 0 < counts(engine)[0] < 25
     assert engine.generate(PROMPTS[0], 400).output_token_ids == answer

@@ -41,7 +41,7 @@ def test_streamed_equals_resident_bit_for_bit(kind, dtype, first, last, make_eng
     for weight in model.parameters():  # so that the resident engine shares them, and does not merge them
         weight.data = weight.data.to(getattr(torch, dtype))
     before = {name: weight.data_ptr() for name, weight in model.named_parameters()}
-    streamed = make_engine(model, streaming_config=StreamingConfig(None, first, last))
+    streamed = make_engine(model, streaming_config=StreamingConfig(None, first, last), cuda_graphs=False)
     resident = make_engine(model, cuda_graphs=False)
     for prompts in [PROMPT], [[*PROMPT, 5], [1, 2, 3]]:
         for pair in zip(

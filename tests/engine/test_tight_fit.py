@@ -101,7 +101,7 @@ def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tm
         most.append(sum(cached))
         cached.clear()
 
-    loaded = pretrained.Loaded(tiny.model("llama"), owned=True)
+    loaded = pretrained.Loaded(tiny.model("llama").cpu(), owned=True)  # on a GPU, other parts release memory too
     monkeypatch.setattr(merging, "merge", watched)
     monkeypatch.setattr(devices, "release_cached", release)
     with KVBoost(loaded.model, tiny.TOKENIZER, _loaded=loaded) as engine:
