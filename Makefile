@@ -5,7 +5,12 @@ OUT ?= bench/out
 # Those that torch 2.11 and later pin.
 TRITONS ?= 3.6.0 3.7.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: demo test lint tritons card
+# The simulated GPU needs a CPU build of torch. Its environments have the oldest and the newest supported releases.
+CPU_TORCH ?= torch==2.13.0+cpu
+RELEASES_oldest = transformers==5.17.0 triton==3.6.0
+RELEASES_newest = transformers triton
+
+.PHONY: demo test test-gpu-path lint tritons card
 
 demo: $(VENV)/.installed
 	$(BIN)/kvboost-triton demo
@@ -13,14 +18,24 @@ demo: $(VENV)/.installed
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
+# The GPU path without a GPU. `make test-gpu-path EXAMPLES=full` gives each property all its examples.
+EXAMPLES ?= quick
+test-gpu-path: $(VENV)/gpu-path-oldest/.ready $(VENV)/gpu-path-newest/.ready
+	$(MAKE) --jobs 2 --keep-going --output-sync test-gpu-path-oldest test-gpu-path-newest
+
+test-gpu-path-%: $(VENV)/gpu-path-%/.ready
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m tests.simulator -m pytest -q -m gpu_path -p no:cacheprovider --hypothesis-profile=$(EXAMPLES)
+
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Register use differs between releases, so each compiles the kernels for sm_86 and sm_90.
+# The interpreter differs too, so each also runs `doctor`.
 tritons: $(TRITONS:%=$(VENV)/triton-%)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py -k "sm_86 or sm_90" $(addprefix --triton=,$(abspath $^))
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py tests/test_commands.py \
+		-k "sm_86 or sm_90 or test_doctor" $(addprefix --triton=,$(abspath $^))
 
 # With the system's Python and no network, as in `make card PARTS="chat ttft"` or `make card TOY=1`.
 card:
@@ -28,6 +43,12 @@ card:
 
 $(VENV)/triton-%: | $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
+
+$(VENV)/gpu-path-%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(CPU_TORCH) || { echo "See docs/simulator.md for where to get $(CPU_TORCH)"; false; }
+	$(@D)/bin/python -m pip install --quiet $(CPU_TORCH) $(RELEASES_$*) --editable ".[gpu-path]"
+	touch $@
 
 # TORCH picks a release, as in `make test TORCH=torch==2.11.0`.
 $(VENV)/.installed: pyproject.toml

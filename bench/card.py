@@ -10,6 +10,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,7 +49,7 @@ PARTS = {
     "step-tests": _engine_tests(
         "backend graphs capture status fusion models flash awq quantised offload gguf sampling speculation overlap lora"
     ),
-    "client-tests": _engine_tests("boost constraints"),
+    "client-tests": Part(f"{_engine_tests('boost constraints').command} tests/gpu"),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
         "reuse moved tiers disk released overflow streams pinning streaming tight_fit scheduling stalls faults"
@@ -105,13 +106,23 @@ def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int],
 
 def _test_results(folder: Path) -> dict[str, Any]:
     counts, failures = Counter[str](), list[str]()
+    skips: dict[str, set[str]] = {}  # the tests or whole files, by the reason
     for case in (case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
         if not case.get("name"):  # it was interrupted
             continue
         faults = [*case.iter("failure"), *case.iter("error")]
         counts["failed" if faults else "passed" if case.find("skipped") is None else "skipped"] += 1
         failures += [f"{case.get('classname')}::{case.get('name')}: {fault.get('message'):.600}" for fault in faults]
-    return {"tests": dict(counts), "failures": failures}
+        for skip in case.iter("skipped"):
+            name = f"{case.get('classname')}.{case.get('name')}".lstrip(".").partition("[")[0]
+            skips.setdefault(_reason(skip), set()).add(name)
+    return {"tests": dict(counts), "failures": failures, "skips": {why: sorted(names) for why, names in skips.items()}}
+
+
+def _reason(skip: ElementTree.Element) -> str:
+    """For a whole file, pytest gives the reason only in the element's text."""
+    found = re.search(r"Skipped: (.*)['\"]\)$", skip.text or "")
+    return found[1] if found else skip.get("message", "")
 
 
 def _test_processes(device: torch.device) -> int:

@@ -62,6 +62,9 @@ def _blocks(setup: dict[str, str], parts: dict[str, dict[str, Any]]) -> Iterator
         yield f"`python -m {part['command']}`"
         if part.get("rows"):
             yield from (part["title"], _table(part["rows"]))
+        if skips := part.get("skips"):
+            yield "Skipped:"
+            yield "\n".join(f"- {why}: {', '.join(f'`{name}`' for name in names)}" for why, names in skips.items())
         for text in filter(None, ["\n".join(part.get("failures", ())), part.get("output")]):
             yield f"````text\n{text.strip()}\n````"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -16,7 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvboost_triton import KVBoost, ops, selfcheck
-from tests import examples, tiny  # noqa: F401 (examples registers the profiles)
+from tests import examples, shared_cache, tiny  # noqa: F401 (examples registers the profiles)
 from tests.simulator import counts
 
 if ops.interpreting():
@@ -124,15 +125,31 @@ def engine(make_engine):
 
 
 @pytest.fixture(scope="session")
-def smol():
-    """SmolLM2-135M-Instruct in fp32, and its tokenizer. Outside CI, skipped where it cannot be downloaded."""
+def smol_is_available():
+    """Outside CI, skips a test where SmolLM2-135M-Instruct cannot be downloaded."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
-        return AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32).to(tiny.DEVICE), tokenizer
+        hf_hub_download(tiny.SMOL, "model.safetensors")
     except OSError as error:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"{tiny.SMOL} is not available: {error}")
+        pytest.skip(f"{tiny.SMOL} cannot be downloaded ({type(error).__name__})")
+
+
+@pytest.fixture(scope="session")
+def smol(smol_is_available):
+    """SmolLM2-135M-Instruct in fp32, and its tokenizer."""
+    if tiny.SIMULATED:
+        pytest.skip("not on the simulated GPU: SmolLM2 runs there only in the README's example")
+    model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
+    return model.to(tiny.DEVICE), AutoTokenizer.from_pretrained(tiny.SMOL)
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    monkeypatch.setattr("kvboost_triton.storage.remote_link.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("kvboost_triton.storage.remote_reader.WAIT_SECONDS", 20)  # or a busy machine is a slow server
+    with shared_cache.running() as server:
+        yield server
 
 
 @pytest.fixture

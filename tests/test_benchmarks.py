@@ -229,10 +229,12 @@ def test_on_a_t4_what_needs_the_kernels_is_skipped(name, monkeypatch, tmp_path):
 
 def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_path, capsys):
     (tests := tmp_path / "test_some.py").write_text(
-        "import pytest\ndef test_good(): pass\ndef test_bad(): assert 1 == 2, 'unequal'\ndef test_off(): pytest.skip()"
+        "import pytest\ndef test_good(): pass\ndef test_bad(): assert 1 == 2, 'unequal'\n"
+        "def test_off(): pytest.skip('no moon')"
     )
+    (tmp_path / "test_other.py").write_text("import pytest\npytest.importorskip('absent_package')")
     parts = {
-        "tests": card.Part(f"pytest -p tests.conftest {tests}"),
+        "tests": card.Part(f"pytest -p tests.conftest {tests} {tmp_path}/test_other.py"),
         "broken": card.Part("bench host --no-such-flag"),
         "sound": card.Part("bench eviction --requests 50"),
     }
@@ -242,12 +244,14 @@ def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_pa
     assert card.run(["sound"], CPU, tmp_path, False, None) == 0
     report, text = json.loads((tmp_path / "card.json").read_text()), (tmp_path / "card.md").read_text()
     assert [part["outcome"] for part in report["parts"].values()] == ["failed", "failed", "passed"]
-    assert report["parts"]["tests"]["tests"] == {"passed": 1, "failed": 1, "skipped": 1}
+    assert report["parts"]["tests"]["tests"] == {"passed": 1, "failed": 1, "skipped": 2}
     facts = (
         devices.describe(CPU),
         f"torch: {torch.__version__[:4]}",
         "test_bad: AssertionError: unequal",
         "--no-such-flag",
+        "- no moon: `test_some.test_off`",
+        "absent_package': `test_other`",
     )
     assert [fact for fact in (*facts, report["parts"]["sound"]["title"]) if fact not in text] == []
 

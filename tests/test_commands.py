@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from kvboost_triton import ops
 from kvboost_triton.cli import main
 from kvboost_triton.cli.scenarios import SCENARIOS
 from tests import tiny
@@ -70,10 +69,14 @@ def test_a_demo_by_name(name, folder, capsys):
 
 
 @tiny.needs_triton
-def test_doctor():
-    if ops.interpreting() and ops.interpreter_fault():
-        pytest.skip(ops.interpreter_fault())
-    output = subprocess.check_output([sys.executable, "-m", "kvboost_triton", "doctor"], text=True)
+def test_doctor(triton_folder):
+    environment = os.environ | ({"PYTHONPATH": triton_folder} if triton_folder else {})
+    command = [sys.executable, "-m", "kvboost_triton", "doctor"]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    output = ended.stdout
+    if "Triton 3.6's interpreter needs" in output:
+        pytest.skip("Triton 3.6's interpreter needs a NumPy older than 2.4")
+    assert (ended.returncode, ended.stderr) == (0, ""), output
     assert all(
         word in output
         for word in ("device", "transformers", "build tools", "backend", "decode attention", "paged gather")

@@ -28,6 +28,15 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 OLD_CARD = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
 needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_CARD else needs_triton
 
+
+def needs(package):
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
+
+
+def not_simulated(reason):
+    return pytest.mark.skipif(SIMULATED, reason=f"not on the simulated GPU: {reason}")
+
+
 BASE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -5,7 +5,6 @@ import json
 import re
 from typing import Annotated, Literal
 
-import pydantic
 import pytest
 import torch
 
@@ -23,6 +22,7 @@ TOWN = {
 TOWN |= {"required": ["town", "days"], "additionalProperties": False}
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize("overlap", [False, True])
 def test_each_answer_in_a_batch_keeps_to_its_own_grammar(overlap, engine, llama, monkeypatch):
     if overlap:
@@ -42,7 +42,10 @@ def test_each_answer_in_a_batch_keeps_to_its_own_grammar(overlap, engine, llama,
     tiny.assert_as_hf(results[3], llama, PROMPT, 5)
 
 
+@tiny.needs("llguidance")
 def test_a_union_gets_its_discriminator_though_that_has_a_default(engine):
+    pydantic = pytest.importorskip("pydantic")
+
     class Cat(pydantic.BaseModel, extra="forbid"):
         kind: Literal["cat"] = "cat"
 
@@ -61,6 +64,7 @@ def tagged(value, **more):
     return {"type": "object", "properties": {"k": {"const": value}, **more}, "required": ["k"]}
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize(
     ("definitions", "more", "is_taken"),
     [
@@ -86,6 +90,7 @@ def test_a_discriminator_does_not_swell_its_schema():
     assert len(grammar.json_grammar(schema)) < 2 * len(json.dumps(schema))
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize("draft_model", [False, True])
 def test_drafts_change_no_constrained_answer(draft_model, make_engine, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.runtime.speculation.STREAMED_DISCOUNT", 0.001)
@@ -102,6 +107,7 @@ def test_drafts_change_no_constrained_answer(draft_model, make_engine, llama, tm
     assert drafting.cache_stats()["accepted_tokens"] > 5
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize(("header", "thinks"), [("", True), ("<think>\n", True), ("<think></think>", False)])
 def test_the_grammar_starts_after_the_thinking(header, thinks, make_engine):
     tokenizer = copy.deepcopy(tiny.TOKENIZER)
@@ -112,6 +118,7 @@ def test_the_grammar_starts_after_the_thinking(header, thinks, make_engine):
     assert result.output_text == (tokenizer.decode(says) if thinks else "") + "yes"
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -191,6 +198,7 @@ def test_prompt_logprobs_on_a_cache_hit_in_bounded_steps(kind, pages, make_engin
     assert engine.generate(prompts[1], 1).cached_tokens > 60 or pages == 24
 
 
+@tiny.needs("llguidance")
 @pytest.mark.parametrize(("links", "depth"), [(3500, 1), (40, 100)])
 def test_a_long_chain_of_references(links, depth, engine):
     def link(number):
@@ -200,6 +208,7 @@ def test_a_long_chain_of_references(links, depth, engine):
     assert engine.generate(PROMPT, 1, json_schema=schema).output_text == "["
 
 
+@tiny.needs("llguidance")
 def test_a_grammar_that_cannot_begin_or_go_on(engine):
     with pytest.raises(ValueError, match="stop_token_ids"):
         engine.generate(PROMPT, json_schema=TOWN, stop_token_ids=tiny.TOKENIZER.encode("{", add_special_tokens=False))

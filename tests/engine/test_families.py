@@ -152,19 +152,6 @@ def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, mon
     assert engine.cache_stats()["accepted_tokens"] > 30
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", [*LAYOUTS, "qwen3_vl"])
-def test_on_the_kernels_with_graphs(kind, make_engine):
-    model = families.model(kind)
-    engine = make_engine(model, backend="triton", chunk_size=16, num_blocks=24)
-    Inside(engine).poison()
-    prompts = [TEXT[:27], OTHER[:2], OTHER[5:7]]
-    for prompt, result in zip(prompts, engine.generate_batch(prompts, 3), strict=True):
-        assert_as_hf(result, model, prompt)
-    assert engine.paged_stats()["graph_steps"] == 1
-    assert (Inside(engine).pool.split is None) == (kind in ("deepseek_v2", "qwen3_vl"))
-
-
 def test_a_layer_that_shares_kv_stores_none(make_engine):
     inside = Inside(make_engine(families.model("gemma4_text")))
     assert [layer.source for layer in inside.runner.spec.layers] == [None, None, 0, 1]

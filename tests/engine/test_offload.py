@@ -100,6 +100,7 @@ def test_in_a_graph_with_nothing_read_back(tmp_path):
         assert (engine.paged_stats()["graph_steps"], Inside(engine).plan.expert_slots) == (3, 4)
 
 
+@tiny.needs("humanfriendly")
 @pytest.mark.parametrize(("shape", "least", "most_gb"), [("Qwen3.6-35B-A3B", 1500, 0.7), ("gpt-oss-20b", 200, 1.4)])
 def test_doctor_fits_it_in_8_gib(shape, least, most_gb, tmp_path, capsys):
     dry_run.write_config(tmp_path, models.config_of(shape))

@@ -18,10 +18,8 @@ from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse import seats
 from tests import families, tiny
-from tests.engine import test_remote
 from tests.families import MIXERS, assert_as_hf
 
-shared = test_remote.shared
 TEXT, OTHER, QUESTION = tiny.tokens(150, 1), tiny.tokens(100, 2), tiny.tokens(15, 3)
 THINKING = copy.deepcopy(tiny.TOKENIZER)
 THINKING.chat_template = (
@@ -41,8 +39,6 @@ def asked(request, hybrid, tmp_path):
     """Answers a prompt exactly, with all earlier snapshots in one tier. With storage, it restarts each time."""
     tier, options = request.param, {"chunk_size": 32, "num_blocks": 256}
     if tier == "remote":
-        if not test_remote.PROGRAM:
-            pytest.skip("needs valkey-server or redis-server")
         options["remote_cache_url"] = request.getfixturevalue("shared").url
     elif "disk" in tier:
         options |= {"disk_cache_dir": tmp_path, "num_blocks": 256 if tier == "disk" else 60}
@@ -328,6 +324,7 @@ def test_the_pool_and_the_plan_agree_on_the_bytes(shape, kib, mib):
     assert (plan.parts["recurrent states"], round(pool.spec.state_bytes / 2**20)) == (8 * pool.spec.state_bytes, mib)
 
 
+@tiny.needs("humanfriendly")
 @pytest.mark.parametrize("kind", families.RECURRENT)
 def test_doctor_counts_the_states(kind, tmp_path, capsys):
     families.config(kind).save_pretrained(tmp_path)

@@ -1,7 +1,6 @@
 """The shared tier, on a real server."""
 
 import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -13,33 +12,14 @@ import pytest
 import safetensors.numpy
 
 from bench.inside import Inside
-from bench.remote import PROGRAM, cache_server
+from bench.remote import cache_server
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.storage import remote_link as link
 from kvboost_triton.storage import remote_reader
 from tests import samples, tiny
+from tests.shared_cache import PASSWORD
 
 redis = pytest.importorskip("redis")
-pytestmark = pytest.mark.skipif(not PROGRAM and not os.environ.get("CI"), reason="needs valkey-server or redis-server")
-PASSWORD = "open sesame"
 TEXT, DOCUMENT = tiny.tokens(200, 1), tiny.tokens(150, 2)
-
-
-class Shared:
-    def __init__(self, process, port):
-        self.process, self.port, self.url = process, port, f"redis://:open%20sesame@127.0.0.1:{port}"
-        self.client = redis.Redis.from_url(self.url)
-
-    def round_trips(self):
-        return self.client.info("commandstats").get("cmdstat_mget", {"calls": 0})["calls"]
-
-
-@pytest.fixture
-def shared(monkeypatch):
-    monkeypatch.setattr(link, "RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(remote_reader, "WAIT_SECONDS", 20)  # so that a busy machine is not taken for a slow server
-    with cache_server("--requirepass", PASSWORD) as started, (server := Shared(*started)).client:
-        yield server
 
 
 @pytest.fixture

@@ -137,6 +137,7 @@ def test_doctor_says_from_the_config_what_the_engine_says(kind, started, tmp_pat
     assert foretold == found
 
 
+@tiny.needs("humanfriendly")
 @pytest.mark.parametrize(
     ("memory", "graphs", "merged", "layers"),
     [

@@ -117,12 +117,14 @@ def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypat
         tiny.assert_as_hf(engine.generate(PROMPT, 3), deep, PROMPT, 3)
 
 
+@tiny.needs("humanfriendly")
 @pytest.mark.parametrize("value", [{"keep_first_k": -1}, {"vram_budget_bytes": "plenty"}, {"vram_budget_bytes": 0}])
 def test_a_bad_config_is_named(value):
     with pytest.raises(ValueError, match=next(iter(value))):
         StreamingConfig(**value)
 
 
+@tiny.needs("humanfriendly")
 def test_doctor_plans_from_the_config_alone(tmp_path, capsys):
     dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
     assert main(["doctor", "--model", str(tmp_path), "--vram", str(8 << 30), "--num-blocks", "128"]) == 0

@@ -1,12 +1,9 @@
 """What a request may cost on a GPU: one synchronisation for a decode step, and no compilation after load."""
 
-import sys
-
 import pytest
-import torch
 
 from bench.inside import Inside
-from kvboost_triton import KVBoost, SpeculativeConfig
+from kvboost_triton import KVBoost, SpeculativeConfig, selfcheck
 from tests import families, tiny
 from tests.simulator import counts
 
@@ -23,19 +20,6 @@ def model_of(kind):
     return families.model(kind) if kind in (*families.TEXT, *families.WRAPPERS) else tiny.model(kind)
 
 
-def forget_binaries():
-    """Make the process as it is at its start, or an earlier test would have compiled for this one."""
-    from triton.runtime.jit import JITFunction
-
-    from kvboost_triton import selfcheck
-
-    selfcheck._fault.cache_clear()
-    for name, module in list(sys.modules.items()):
-        for kernel in vars(module).values() if name.startswith("kvboost_triton.kernels.") else ():
-            if isinstance(kernel, JITFunction):
-                kernel.device_caches.clear()
-
-
 def syncs_of(engine, count, **options):
     with counts.counting() as counted:
         engine.generate_batch([QUESTION, OTHER[:3]], count, mode="baseline", ignore_eos=True, **options)
@@ -44,11 +28,10 @@ def syncs_of(engine, count, **options):
 
 @pytest.mark.filterwarnings("ignore:this model's keys cannot be re-rotated")  # phimoe's
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_family_has_graphs_one_sync_a_step_and_no_late_compilation(kind, tmp_path):
+def test_a_family_has_graphs_one_sync_a_step_and_no_late_compilation(kind, late_compilations, tmp_path):
     model = model_of(kind)
-    forget_binaries()
     options = {"dtype": "float32", "chunk_size": 32, "num_blocks": 32, "max_batch_size": 4}
-    with KVBoost.from_pretrained(tiny.saved(model, tmp_path), **options) as engine, counts.counting() as counted:
+    with KVBoost.from_pretrained(tiny.saved(model, tmp_path), **options) as engine:
         assert [Inside(engine).statuses[name].state for name in ("kernels", "CUDA graphs")] == ["Triton", "on"]
         prompts = [TEXT, TEXT + QUESTION, QUESTION[:2]]
         results = [engine.generate(TEXT, 3), *engine.generate_batch(prompts[1:], 3)]
@@ -60,7 +43,7 @@ def test_a_family_has_graphs_one_sync_a_step_and_no_late_compilation(kind, tmp_p
         before = engine.paged_stats()["graph_steps"]
         assert syncs_of(engine, 4) - syncs_of(engine, 2) == 2
         assert engine.paged_stats()["graph_steps"] == before + 6
-    assert not counted.of("compile")
+    assert late_compilations == []
     for prompt, result in zip(prompts, results, strict=True):
         families.assert_as_hf(result, model, prompt)
 
@@ -80,10 +63,8 @@ def test_one_sync_a_step_with(engine_options, options, make_engine):
     assert syncs_of(engine, 6, **options, seed=1) - syncs_of(engine, 2, **options, seed=1) == 4
 
 
-def test_a_late_compilation_would_be_counted():
-    from kvboost_triton.kernels.norm import rms_norm
-
-    forget_binaries()
-    with counts.counting() as counted:
-        rms_norm(torch.ones(1, 64, device=tiny.DEVICE), torch.ones(64, device=tiny.DEVICE), 0.1)
-    assert counted.of("compile") == {"_rms_norm": 1}
+def test_a_late_compilation_would_be_seen(late_compilations, make_engine, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_difference", lambda device, shape: None)  # which then compiles nothing at load
+    make_engine().generate(QUESTION, 1)
+    assert "_sample_draw" in late_compilations
+    late_compilations.clear()

@@ -40,6 +40,7 @@ def compiling():
     binaries, run = {}, JITFunction.run
 
     def compile_only(kernel, *args, grid, warmup, **kwargs):
+        assert kwargs["enable_fp_fusion"]  # or Triton 3.9 warns, and 3.10 does not fuse
         binary = run(kernel, *args, grid=grid, warmup=True, **kwargs)
         binaries[binary.hash] = (binary, kwargs)
 

@@ -21,7 +21,7 @@ from triton.language.extra import libdevice
 from tests.simulator.device import streams
 
 ARCH = SETTINGS.arch
-pytestmark = pytest.mark.simulator
+pytestmark = [pytest.mark.simulator, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,28 @@
+"""A real Valkey or Redis server on loopback, for the shared tier."""
+
+import contextlib
+import os
+
+import pytest
+
+from bench.remote import PROGRAM, cache_server
+
+PASSWORD = "open sesame"
+
+
+class Shared:
+    def __init__(self, process, port):
+        self.process, self.port, self.url = process, port, f"redis://:open%20sesame@127.0.0.1:{port}"
+        self.client = pytest.importorskip("redis").Redis.from_url(self.url)
+
+    def round_trips(self):
+        return self.client.info("commandstats").get("cmdstat_mget", {"calls": 0})["calls"]
+
+
+@contextlib.contextmanager
+def running():
+    pytest.importorskip("redis")
+    if not PROGRAM and not os.environ.get("CI"):
+        pytest.skip("needs valkey-server or redis-server")
+    with cache_server("--requirepass", PASSWORD) as started, (server := Shared(*started)).client:
+        yield server
