@@ -9,6 +9,8 @@ TRITONS ?= 3.6.0 3.7.0 3.7.1 3.8.0 3.9.0
 CPU_TORCH ?= torch==2.13.0+cpu
 RELEASES_oldest = transformers==5.17.0 triton==3.6.0
 RELEASES_newest = transformers triton
+# Real weights take two minutes, so only one of the two runs them.
+LEFT_OUT_newest = --ignore tests/gpu/test_readme.py
 
 .PHONY: demo test test-gpu-path lint tritons card
 
@@ -24,7 +26,8 @@ test-gpu-path: $(VENV)/gpu-path-oldest/.ready $(VENV)/gpu-path-newest/.ready
 	$(MAKE) --jobs 2 --keep-going --output-sync test-gpu-path-oldest test-gpu-path-newest
 
 test-gpu-path-%: $(VENV)/gpu-path-%/.ready
-	OMP_NUM_THREADS=1 $(<D)/bin/python -m tests.simulator -m pytest -q -m gpu_path -p no:cacheprovider --hypothesis-profile=$(EXAMPLES)
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m tests.simulator -m pytest -q -m gpu_path -p no:cacheprovider \
+		--hypothesis-profile=$(EXAMPLES) $(LEFT_OUT_$*)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

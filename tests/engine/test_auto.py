@@ -19,7 +19,7 @@ from tests.examples import examples
 
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
 HEADER, QUESTION = list(range(40, 50)), tiny.tokens(15, 5)
-backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=tiny.needs_kernels)])
+backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_a_second_pass_repairs_the_budget_and_gives_the_answer(drifting, make_en
     assert errors[1] < 0.8 * errors[0]
 
 
-@tiny.needs_kernels
+@pytest.mark.gpu
 def test_kernels_and_twins_choose_alike(drifting, make_engine):
     backends = "torch", "triton"
     results = [warmed(make_engine(drifting, backend=name), A).generate(HEADER + A + QUESTION, 2) for name in backends]

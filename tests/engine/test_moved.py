@@ -123,7 +123,7 @@ def blended_logits(model, prompt, sources, fresh):
     return logits
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=tiny.needs_kernels)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("strategy", ["query", "cacheblend", "selective", "none"])
 def test_the_answer_is_transformers_own_on_the_same_blend(strategy, backend, make_engine):
     model = tiny.model("llama", num_hidden_layers=3)

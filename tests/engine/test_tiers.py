@@ -12,7 +12,7 @@ from tests import tiny
 
 A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
 ROW = 512  # a token's bytes in the tiny Llama
-BACKENDS = ["torch", pytest.param("triton", marks=tiny.needs_kernels)]
+BACKENDS = ["torch", pytest.param("triton", marks=pytest.mark.gpu)]
 
 
 def demote(engine):

@@ -6,11 +6,15 @@ from pathlib import Path
 import pytest
 
 from bench.inside import Inside
+from tests.simulator.ptx.kernel import options
 
 pytestmark = pytest.mark.gpu
 
 
-def test_it_runs_on_kernels_and_graphs_and_answers_as_transformers_does(smol_is_available, late_compilations):
+def test_it_runs_on_kernels_and_graphs_and_answers_as_transformers_does(
+    smol_is_available, late_compilations, monkeypatch
+):
+    monkeypatch.setattr(options, "races", 0)  # which other tests look for, at half the speed
     program = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)[1]
     loading, chatting = program.replace("max_new_tokens=", "do_sample=False, max_new_tokens=").split("chat = []")
     exec(loading, names := {})
