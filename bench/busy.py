@@ -10,7 +10,7 @@ import functools
 import time
 
 import torch
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile, supported_activities
 
 from bench import models
 from bench.inside import Inside
@@ -64,9 +64,11 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         _add_adapters(engine)
         counts = {"no adapter": 0, "one adapter": 1, f"{ADAPTERS} adapters": ADAPTERS}
         rates = interleaved({key: functools.partial(rate, count) for key, count in counts.items()}, arguments.rounds)
-        found = {f"tokens/s, {key}": value for key, value in rates.items()}
+        found: Row = {f"tokens/s, {key}": value for key, value in rates.items()}
         found[f"{ADAPTERS} adapters over one"] = rates[f"{ADAPTERS} adapters"] / rates["one adapter"]
-        if device.type == "cuda":
+        if device.type == "cuda" and ProfilerActivity.CUDA not in supported_activities():
+            found["share idle"] = "skipped: this build of PyTorch cannot profile a GPU"
+        elif device.type == "cuda":
             with profile(activities=[ProfilerActivity.CUDA]) as recorded:
                 rate(0)
             events = (event for event in recorded.events() if event.device_type == DeviceType.CUDA)

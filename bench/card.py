@@ -55,8 +55,14 @@ PARTS = {
         "reuse moved tiers disk released overflow streams pinning streaming tight_fit scheduling stalls faults"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
-    "kernels": Part("bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex"),
-    "families": Part("bench kernels --rounds 1", f"--shapes {' '.join(FAMILIES)}", "--shapes Gemma-4-31B --keys 64"),
+    "kernels": Part(
+        "bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex --ceiling-size 256"
+    ),
+    "families": Part(
+        "bench kernels --rounds 1",
+        f"--shapes {' '.join(FAMILIES)}",
+        "--shapes Gemma-4-31B --keys 64 --ceiling-size 256",
+    ),
     "awq": Part("bench awq", "--shapes Llama-3-8B --rounds 1", "--shapes toy --rounds 1 --rows 1 300"),
     "layouts": Part(
         "bench awq --rounds 1 --rows 1 16",

@@ -47,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--flex", action=argparse.BooleanOptionalAction, help="compile FlexAttention (default: on a card)"
     )
+    parser.add_argument(
+        "--ceiling-size", type=int, help="of the square product that sets the ceiling (default: by device)"
+    )
     parser.add_argument("--rounds", type=int, default=3)
 
 
@@ -177,8 +180,7 @@ class Cases:
         ours = functools.partial(self.ops.add_lora, out, x, slots, factors)
         return KernelCase(f"{adapters} adapters, {rows} rows", ours, peers, 2 * down.nbytes / 1e9, "GB/s")
 
-    def ceilings(self) -> dict[str, float]:
-        size = 8192 if self.device.type == "cuda" else 1024
+    def ceilings(self, size: int) -> dict[str, float]:
         square = torch.randn(size, size, dtype=self.dtype, device=self.device)
         first, second = torch.zeros((2, size << 16), dtype=torch.uint8, device=self.device)
         works = {"TFLOP/s": functools.partial(torch.mm, square, square), "GB/s": functools.partial(second.copy_, first)}
@@ -260,7 +262,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
         else Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex)
         for shape in shapes
     }
-    ceilings, lengths = Cases(chosen, None, device).ceilings(), arguments.keys or ([2048, 16384] if on_card else [1024])
+    ceilings = Cases(chosen, None, device).ceilings(arguments.ceiling_size or (8192 if on_card else 1024))
+    lengths = arguments.keys or ([2048, 16384] if on_card else [1024])
     rows = (
         {**row, "case": f"{shape}, {row['case']}"}
         for shape, cases in makers.items()

@@ -71,8 +71,9 @@ def test_every_tested_type_is_tested():
 
 @pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "qwen3_vl"])
 @pytest.mark.parametrize("bits", [None, 16, 8])
-def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine):
+def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, monkeypatch):
     """The first layer's KV depends on no other token, so there it can be compared with a full prefill's."""
+    tiny.overlap_steps(monkeypatch, False)
     model, prompt, found = families.model(kind), OTHER[:37] + TEXT + QUESTION, []
     for warmed in TEXT, [1]:
         engine = make_engine(model, kv_cache_bits=bits or 16, **UNREPAIRED)

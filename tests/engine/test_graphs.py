@@ -111,7 +111,7 @@ def test_decodes_and_drafts_keep_the_small_tile_beside_a_prompt():
 def test_a_server_captures_before_any_request(make_engine, monkeypatch):
     monkeypatch.setattr(graphs, "RAGGED_ROWS", (16, 32))
     engine = make_engine(model := tiny.model("llama", num_hidden_layers=1), backend="triton", max_batch_size=2)
-    assert engine._get_ready_to_serve() == 2
+    (inside := Inside(engine)).call(inside.scheduler.capture_graphs)
     monkeypatch.setattr(devices.Recorder, "capture", refuse)
     prompts = [tiny.tokens(20), tiny.tokens(3)]
     with tiny.watching_steps(engine) as steps:
