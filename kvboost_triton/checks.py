@@ -76,7 +76,13 @@ def choice(*choices: Any) -> Check:
 
 
 def auto_or(check: Check) -> Check:
-    return lambda value: value if value == "auto" else check(value)
+    def parse(value: Any) -> Any:
+        try:
+            return "auto" if str(value).strip().lower() == "auto" else check(value)
+        except _Expected as expected:
+            raise _Expected(f"auto, or {expected}") from None
+
+    return parse
 
 
 def dtype(value: Any) -> str | None:

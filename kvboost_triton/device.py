@@ -47,9 +47,14 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether PyTorch's allocator, the driver or cuBLAS has found no memory. Only the first has an error of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # which also keeps it apart from those for captures and copies
+    return torch.cuda.Stream(device, priority=-2)  # which also keeps it apart from those for captures and copies
 
 
 @contextlib.contextmanager
@@ -207,10 +212,10 @@ class _ScalarsAsFills(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is torch.tensor and isinstance(args[0], int | float):
+        if function is torch.tensor and args and isinstance(args[0], int | float):
             return torch.full((), args[0], **kwargs)
         if function is Tensor.to and args[0].is_cpu and args[0].ndim == 0 and isinstance(args[-1], torch.device):
-            return torch.full((), args[0].item(), dtype=args[0].dtype, device=args[-1])
+            return torch.full((), args[0].item(), dtype=kwargs.get("dtype") or args[0].dtype, device=args[-1])
         return function(*args, **kwargs)
 
 
@@ -226,12 +231,18 @@ def _record(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, work: 
     _end_capture(graph, pool, device)
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all engines, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device, priority=-1)  # or PyTorch, which has 32 a priority, would hand it out again
+
+
 class Recorder:
     """Captures CUDA graphs that share one pool of memory, and so must not run at the same time."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _capture_stream(device)
         self.renew_pool()
 
     def renew_pool(self) -> None:
@@ -241,15 +252,16 @@ class Recorder:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Runs `work` once. Returns what replays its launches, on the current stream."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(current)
-        try:
-            with torch.cuda.stream(self._stream):
-                work()  # cuBLAS takes a workspace for each stream, which must not come from the graphs' pool
-                self._stream.synchronize()
-                with _CAPTURING, _without_collections():
-                    _record(graph, self._pool, self._device, work)
-        finally:
-            current.wait_stream(self._stream)
+        with _CAPTURING:  # which also keeps other engines off the stream
+            self._stream.wait_stream(current)
+            try:
+                with torch.cuda.stream(self._stream):
+                    work()  # cuBLAS takes a workspace for each stream, which must not come from the graphs' pool
+                    self._stream.synchronize()
+                    with _without_collections():
+                        _record(graph, self._pool, self._device, work)
+            finally:
+                current.wait_stream(self._stream)
         return graph.replay
 
 

@@ -153,6 +153,12 @@ class EngineOptions(Validated):
         share = self.gpu_memory_utilization
         return AUTO_MEMORY_SHARE if isinstance(share, str) else share
 
+    def spare_bytes(self, by_share: int, usable: int, page_bytes: int) -> int:
+        """Return how much of the memory that the pool could use stays free. Under "auto", a small pool comes first."""
+        if self.gpu_memory_utilization == "auto":
+            by_share = min(by_share, usable - AUTO_POOL_TOKENS // self.block_size * page_bytes)
+        return max(0, by_share)
+
     @property
     def measures_drift(self) -> bool:
         return self.recompute_strategy == RecomputeStrategy.AUTO and self.recompute_ratio is None

@@ -95,6 +95,17 @@ def _as_gptq(bits, less):
     return change
 
 
+def _as_awq(stored):
+    def words(values):  # along the outputs, the even ones in the low half
+        parts = (values.numpy().astype(np.int64) + 8).reshape(len(values), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
+        return torch.from_numpy((parts << 4 * np.arange(8)).sum(-1).astype(np.int32))
+
+    (outputs, inputs), groups = stored["weight_shape"].tolist(), stored["weight_scale"].shape[1]
+    codes = unpack_from_int32(stored["weight_packed"], 4, (outputs, inputs))
+    zeros = unpack_from_int32(stored["weight_zero_point"], 4, (outputs, groups), packed_dim=0)
+    return {"qweight": words(codes.T), "qzeros": words(zeros.T), "scales": stored["weight_scale"].T}
+
+
 def _as_modelopt(stored):
     inverse = 1 / stored["weight_global_scale"][0]
     return {
@@ -141,6 +152,7 @@ FORMATS = {
     "transformers' FP8 by tensor": (Respelt(_FP8, {"quant_method": "fp8"}, _as_fp8), "fp8"),
     "ModelOpt FP8": (Respelt(_FP8, {"quant_method": "modelopt", "quant_algo": "FP8"}, dict), "fp8"),
     "ModelOpt NVFP4": (Respelt(_NVFP4, {"quant_algo": "NVFP4"}, _as_modelopt), "fp4"),
+    "AWQ": (Respelt(_INT4, _GPTQ | {"quant_method": "awq", "version": "gemm", "zero_point": True}, _as_awq), "int4"),
     "GPTQ": (Respelt(_INT4, _GPTQ, _as_gptq(4, 1)), "int4"),
     "GPTQ v2": (Respelt(_INT4, _GPTQ | {"checkpoint_format": "gptq_v2"}, _as_gptq(4, 0)), "int4"),
     "GPTQ, desc_act": (Respelt(Ordered(_INT4), _GPTQ | {"desc_act": True}, _as_gptq(4, 1)), "int4"),

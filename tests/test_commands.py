@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,13 @@ def folder(llama, tmp_path_factory):
     tiny.model("llama", max_position_embeddings=4096).save_pretrained(path)
     tiny.TOKENIZER.save_pretrained(path)
     return str(path)
+
+
+@pytest.mark.parametrize(("flags", "share"), [([], "auto"), (["--gpu-memory-utilization", "0.5"], 0.5)])
+def test_a_server_fills_the_gpu_unless_it_is_told_a_share(flags, share, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.cli.serve._serve", serve := mock.Mock())
+    assert main(["serve", "--model", "any", "--port", "0", *flags]) == 0
+    assert serve.call_args.args[1]["gpu_memory_utilization"] == share
 
 
 @pytest.mark.parametrize("flags", [["--max-cache-bytes", "4e6"], ["--speculate", "--draft-k", "2", "--no-cuda-graphs"]])

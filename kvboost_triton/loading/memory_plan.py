@@ -17,7 +17,7 @@ from kvboost_triton.loading import footprint
 from kvboost_triton.loading.footprint import HostExperts
 from kvboost_triton.model import graphs
 from kvboost_triton.moe import MOST_SLOTS
-from kvboost_triton.options import AUTO_POOL_TOKENS, EngineOptions, StreamingConfig
+from kvboost_triton.options import EngineOptions, StreamingConfig
 
 POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
 LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
@@ -156,10 +156,8 @@ class _Planner:
             return division
         options, room = self._options, self.room(division)
         if not is_short and (share := options.memory_share):
-            spare = max(0, self.budget - int(share * self._free))
-            if options.gpu_memory_utilization == "auto":
-                wanted = (AUTO_POOL_TOKENS // options.block_size - division.pages) * self._page_bytes
-                spare = max(0, min(spare, room - wanted))
+            usable = room + division.pages * self._page_bytes
+            spare = options.spare_bytes(self.budget - int(share * self._free), usable, self._page_bytes)
             room = max(0, room - spare)
         elif not is_short:
             room //= 2

@@ -79,9 +79,10 @@ def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
     if (share := card_share(options, placed.device)) and room:
         spec = pool.spec
         graphs = graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
-        spare = int((1 - share) * (free + spec.weight_bytes)) + activations + graphs + WORKSPACE_BYTES
+        usable = free - activations - graphs - WORKSPACE_BYTES
+        spare = options.spare_bytes(int((1 - share) * (free + spec.weight_bytes)), usable, pool.page_bytes)
         least = -(-min(LEAST_POOL_TOKENS, spec.context_length) // pool.page_size)
-        return min(most, max((free - spare) // pool.page_bytes, min(room, least)))
+        return min(most, max((usable - spare) // pool.page_bytes, min(room, least)))
     if room < 1:
         raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
     cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // pool.page_bytes

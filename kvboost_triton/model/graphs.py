@@ -112,7 +112,11 @@ class Graphs:
             self._recorder.renew_pool()
 
     def drop_adapted(self) -> None:
-        self._graphs = {bucket: replay for bucket, replay in self._graphs.items() if not bucket.adapted}
+        self._drop([bucket for bucket in self._graphs if bucket.adapted])
+
+    def _drop(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            self._graphs.pop(bucket, None)
         if not self._graphs:  # a pool does not outlive its last graph
             self.clear()
 
@@ -163,9 +167,9 @@ class Graphs:
             try:
                 self._capture(bucket, compute, eager)
                 return None
-            except torch.OutOfMemoryError:
-                return None
             except Exception as error:
+                if devices.is_out_of_memory(error):  # which may pass, so each step gets its own try
+                    return None
                 cause = f"a trial capture failed with {_describe(error)}"
             finally:
                 self.clear()
@@ -263,7 +267,7 @@ class Graphs:
 
     def _pause(self, bucket: Bucket, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # they hold the graph, and so its memory
-        self.clear()
+        self._drop([bucket])
         self._pauses[bucket] = min(2 * self._pauses.get(bucket, FIRST_PAUSE // 2), LONGEST_PAUSE)
         self._eager_steps[bucket] = self._pauses[bucket]
         self._complain(

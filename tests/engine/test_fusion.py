@@ -76,7 +76,7 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
 
 def test_an_mlp_that_overflows_on_the_trials_large_rows_is_still_fused():
     model = varied("llama")
-    model.model.layers[0].mlp.down_proj.weight.data *= 300
+    model.model.layers[0].mlp.down_proj.weight.data *= 3000
     assert fuse(unfused(model, dtype="float16"))[1:3] == ("5 norms, 2 activations, 2 RoPEs, 4 sums", "")
 
 

@@ -228,7 +228,13 @@ def write_mixed(path, architecture, head="Q6_K"):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "head"), [("llama", "Q3_K"), ("qwen3moe", "Q6_K"), ("gemma3", None), ("qwen35moe", "Q6_K")]
+    ("architecture", "head"),
+    [
+        ("llama", "Q3_K"),
+        ("qwen3moe", "Q6_K"),
+        pytest.param("gemma3", None, marks=pytest.mark.gpu_path),
+        ("qwen35moe", "Q6_K"),
+    ],
 )
 def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architecture, head, tmp_path):
     if "moe" in architecture and transformers.__version__.startswith("5.17."):

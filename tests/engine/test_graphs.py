@@ -157,6 +157,33 @@ def test_a_capture_that_fails_later_is_tried_ever_more_rarely(capture, cause, en
     assert engine.paged_stats()["graph_steps"] == 20 - 16 - 1
 
 
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory"), RuntimeError("STATUS_ALLOC_FAILED")]
+)
+def test_a_shortage_of_memory_at_load_leaves_graphs_on(error, make_engine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(devices.Recorder, "capture", mock.Mock(side_effect=error))
+        engine = make_engine()
+    engine.generate([1], 3)
+    assert engine.paged_stats()["graph_steps"] == 2
+
+
+def test_a_size_that_cannot_be_captured_leaves_the_others_alone(engine, llama, monkeypatch):
+    engine.generate([1], 2)
+    monkeypatch.setattr(devices.Recorder, "capture", refuse)
+    with pytest.warns(UserWarning, match="a capture failed"):
+        tiny.assert_as_hf(engine.generate(tiny.tokens(20), 4), llama, tiny.tokens(20), 4)
+    assert engine.paged_stats()["graph_steps"] == 1 + 3
+
+
+@pytest.mark.simulator
+def test_engines_share_the_stream_that_captures(llama):
+    KVBoost(llama, tiny.TOKENIZER, num_blocks=8).close()
+    before = torch.cuda.memory_allocated()
+    KVBoost(llama, tiny.TOKENIZER, num_blocks=8).close()
+    assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
 @pytest.mark.simulator
 def test_graphs_come_back_after_a_shortage_of_memory(engine, llama):
     prompt = tiny.tokens(10)

@@ -164,7 +164,7 @@ def test_device_memory_is_near_the_checkpoints_size(form, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["NVFP4", "GPTQ, desc_act"])
+@pytest.mark.parametrize("form", ["NVFP4", "GPTQ, desc_act", "AWQ"])
 def test_on_the_kernels_with_graphs(form, tmp_path):
     theirs = quantisers.save(families.model("glm4_moe", first_k_dense_replace=0, num_hidden_layers=1), tmp_path, form)
     with KVBoost.from_pretrained(tmp_path, dtype="float32", backend="triton", num_blocks=8) as engine:

@@ -31,7 +31,7 @@ def test_a_chat_reuses_its_history(smol, make_engine):
     chat(make_engine(*smol), smol[0], [], ["What is the capital of France?", "And of Italy?", "Which is older?"], 12)
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="it needs a GPU")
 def test_the_main_job_on_the_tuned_path(smol):
     assert_main_job(tiny.SMOL, smol[0], NOTES[0])
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from kvboost_triton import KVBoost, boost
+from kvboost_triton import device as devices
 from tests import tiny
 from tests.simulator import counts
 
@@ -41,6 +42,16 @@ def test_the_loop_never_waits_behind_the_engines_queued_steps(llama):
             model.generate(ids, max_new_tokens=3)
         assert waits(2) == waits(12)
         assert engine.paged_stats()["graph_steps"] > 14
+
+
+@pytest.mark.simulator
+def test_a_side_stream_comes_after_the_callers_work_and_before_its_next():
+    given = torch.full((4,), 2.0, device=tiny.DEVICE)
+    with devices.on_side_stream(tiny.DEVICE) as results:
+        results.append(given * 3)
+    later = results.pop() + 1  # and the side stream's tensor is freed while this is still queued
+    torch.cuda.empty_cache()
+    assert later.tolist() == [7] * 4
 
 
 def test_a_pipeline_moves_a_boosted_model_and_the_engine_follows(llama):

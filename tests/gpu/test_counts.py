@@ -33,6 +33,7 @@ def test_a_family_has_graphs_one_sync_a_step_and_no_late_compilation(kind, late_
     options = {"dtype": "float32", "chunk_size": 32, "num_blocks": 32, "max_batch_size": 4}
     with KVBoost.from_pretrained(tiny.saved(model, tmp_path), **options) as engine:
         assert [Inside(engine).statuses[name].state for name in ("kernels", "CUDA graphs")] == ["Triton", "on"]
+        assert kind != "gpt_oss" or " 0 RoPEs" not in Inside(engine).statuses["fused modules"].state
         prompts = [TEXT, TEXT + QUESTION, QUESTION[:2]]
         results = [engine.generate(TEXT, 3), *engine.generate_batch(prompts[1:], 3)]
         assert results[1].cached_tokens >= 60

@@ -40,6 +40,12 @@ def test_loading_leaves_no_more_holes_than_the_plan_allows(gpu_of):
         assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() - before < WORKSPACE_BYTES / 4
 
 
+def test_auto_also_fills_a_gpu_that_holds_the_model_already(gpu_of):
+    gpu_of(8)
+    with models.engine(*models.load("Qwen2.5-3B", tiny.DEVICE), gpu_memory_utilization="auto") as engine:
+        assert (Inside(engine).plan, 16 * Inside(engine).pool.size > 14_000) == (None, True)
+
+
 def plan_for(shape, folder, **options):
     dry_run.write_config(folder, models.config_of(shape))
     options = EngineOptions.parse(options)
