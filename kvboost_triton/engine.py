@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import numbers
 import os
 import threading
 import time
@@ -144,7 +145,7 @@ class KVBoost:
         prompt: Prompt,
         max_new_tokens: int = 64,
         mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         do_sample: bool = False,
         **options: Any,
     ) -> GenerationResult:
@@ -157,7 +158,7 @@ class KVBoost:
         prompt: Prompt,
         max_new_tokens: int = 64,
         mode: GenerationMode | str = GenerationMode.CHUNK_KV_REUSE,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         do_sample: bool = False,
         **options: Any,
     ) -> Generation:
@@ -169,7 +170,7 @@ class KVBoost:
         self,
         prompts: Sequence[Prompt],
         max_new_tokens: int | Sequence[int] = 64,
-        temperature: float | Sequence[float] = 1.0,
+        temperature: float | Sequence[float] | None = None,
         do_sample: bool | Sequence[bool] = False,
         **options: Any,
     ) -> list[GenerationResult]:
@@ -198,14 +199,21 @@ class KVBoost:
         position_offset: int = 0,
         *,
         cache_salt: str | None = None,
+        user: str | None = None,
         adapter: str | None = None,
         text: str | None = None,
     ) -> WarmResult:
         """Read a text into the cache. `position_offset` has no effect, and `text` is another name for `prompt`."""
+        if isinstance(position_offset, bool) or not isinstance(position_offset, numbers.Integral):
+            raise ValueError(
+                f"the second argument of warm() is position_offset, a whole number, not {position_offset!r}; "
+                "name a salt as cache_salt=..."
+            )
         options = {
             "max_new_tokens": 0,
             "mode": GenerationMode.PREFIX_CACHE,
             "cache_salt": cache_salt,
+            "user": user,
             "adapter": adapter,
         }
         request = self._single_request(prompt if text is None else text, options, reply=False)
@@ -298,7 +306,11 @@ class KVBoost:
         return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
     def _parse_request(self, options: Mapping[str, Any]) -> RequestOptions:
-        usual = {**self._defaults.options, "exact_only": self._options.exact_only}
+        usual = {
+            **self._defaults.options,
+            "exact_only": self._options.exact_only,
+            "approximate_reuse": self._options.approximate_reuse,
+        }
         defaults = {name: value for name, value in usual.items() if options.get(name) is None}
         parsed = RequestOptions.parse({**options, **defaults})
         for name, tokens in ("logit_bias", parsed.logit_bias), ("stop_token_ids", parsed.stop_token_ids):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from kvboost_triton import checks
 from kvboost_triton.checks import Validated, checked, option
@@ -100,6 +100,12 @@ class EngineOptions(Validated):
     )
     max_chunks: int | None = option(None, checks.integer(0), "the most chunks kept in memory (default: no limit)")
     recency_window_chunks: int = option(8, checks.integer(0), "how many of the latest chunks are evicted last")
+    approximate_reuse: bool = option(
+        False,
+        checks.flag,
+        "also reuse cached text away from the prefix, which can change an answer. "
+        "Naming a recompute strategy or ratio turns this on",
+    )
     recompute_strategy: RecomputeStrategy = option(
         RecomputeStrategy.AUTO,
         checks.choice(*RecomputeStrategy),
@@ -118,6 +124,13 @@ class EngineOptions(Validated):
     cuda_graphs: bool = option(True, checks.flag, "replay short steps as CUDA graphs")
     chat_template: str | None = option(None, checks.template, "a Jinja template or its file, in place of the model's")
     tensor_parallel: bool = option(False, checks.flag, "split the model among the processes that torchrun has started")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        names_repair = any(given.get(name) is not None for name in ("recompute_strategy", "recompute_ratio"))
+        if names_repair and given.get("approximate_reuse") is None:
+            given = {**given, "approximate_reuse": True}
+        return super().parse(given)
 
     @staticmethod
     def respell(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,12 +206,14 @@ class RequestOptions(Validated):
     logprobs: int | None = option(None, checks.integer(0, 100))
     on_token: Callable[[int], object] | None = option(None, checks.function)
     cache_salt: str | None = option(None, checks.text)
+    user: str | None = option(None, checks.text)
     adapter: str | None = option(None, checks.text)
+    approximate_reuse: bool = option(False, checks.flag)
     exact_only: bool = option(False, checks.flag)
     tools: tuple[Mapping[str, Any], ...] = option((), checks.tools)
     chat_template_kwargs: Mapping[str, Any] | None = option(None, checks.named)
     continue_final_message: bool = option(False, checks.flag)
-    literal_messages: bool = option(False, checks.flag)
+    literal_messages: bool = option(True, checks.flag)
     json_schema: Any = option(None, lambda value: value)  # which its compiler checks
     regex: str | None = option(None, checks.text, "a regular expression that the answer has to match")
     stop_token_ids: tuple[int, ...] = option((), checks.ids)

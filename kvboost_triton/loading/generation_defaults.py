@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from kvboost_triton.loading import files
 from kvboost_triton.options import RequestOptions
 
-_APPLIED = "repetition_penalty", "top_k", "top_p", "min_p"
+_APPLIED = "temperature", "repetition_penalty", "top_k", "top_p", "min_p"
 # Settings that change what transformers generates and that the engine does not apply, with their neutral values.
 _NOT_APPLIED: dict[str, Any] = {
     "num_beams": 1,

@@ -38,6 +38,7 @@ class ReusePolicy(NamedTuple):
     exact_only: bool = False
     generates: bool = True  # whether the last token's logits are wanted
     score_depth: int | None = None  # set where the prompt's log-probabilities are wanted
+    approximate_reuse: bool = False
 
 
 class Moves(NamedTuple):
@@ -102,6 +103,11 @@ class SequenceState:
         self._norms = array("f")  # of the keys that it has computed, by position
 
     @property
+    def keys(self) -> Tokens:
+        """What the cache hashes and compares for each token."""
+        return self.tokens
+
+    @property
     def uses_cache(self) -> bool:
         return self.policy.mode != GenerationMode.BASELINE
 
@@ -122,7 +128,7 @@ class SequenceState:
     @property
     def takes_moved(self) -> bool:
         wanted = self.policy.mode == GenerationMode.CHUNK_KV_REUSE and self.policy.generates
-        return wanted and not (self.stays_exact or self.is_scoring)
+        return wanted and self.policy.approximate_reuse and not (self.stays_exact or self.is_scoring)
 
     @property
     def cached_tokens(self) -> int:

@@ -36,7 +36,13 @@ class Request:
         prompt, _, landmarks = encoded
         digest, generates = adapter.digest if adapter else None, options.max_new_tokens > 0
         policy = ReusePolicy(
-            options.mode, options.cache_salt, digest, options.exact_only, generates, options.prompt_logprobs
+            mode=options.mode,
+            salt=options.cache_salt,
+            adapter=digest,
+            exact_only=options.exact_only,
+            generates=generates,
+            score_depth=options.prompt_logprobs,
+            approximate_reuse=options.approximate_reuse,
         )
         self.sequence = SequenceState(prompt, policy, landmarks)
         self.options, self.adapter = options, adapter

@@ -283,7 +283,7 @@ class Scheduler:
         self._leave(request, publish=error is None)
         if was_running and not sequence.policy.generates:
             self.cache.store.trim()
-            request.chunks_stored = len(self.cache.store.match(root, sequence.tokens).chunks)
+            request.chunks_stored = len(self.cache.store.match(root, sequence.keys).chunks)
         request.finish(error)
 
     def _adapters_in_use(self) -> set[Adapter]:
