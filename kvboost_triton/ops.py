@@ -46,8 +46,14 @@ _HOMES = {
     "causal_conv": "conv",
     "gated_delta": "scan",
     "mamba2_scan": "scan",
+    "checksum": "checksum",
 }
-_FASTER = {"paged_attention": "sdpa", "gated_delta": "chunked", "mamba2_scan": "chunked"}
+_FASTER = {
+    "paged_attention": "sdpa",
+    "gated_delta": "chunked",
+    "mamba2_scan": "chunked",
+    "checksum": "threaded_checksum",
+}
 
 
 class LinearShape(NamedTuple):
@@ -120,6 +126,7 @@ class Ops:
     causal_conv: Callable[..., Tensor]
     gated_delta: Callable[..., Tensor]
     mamba2_scan: Callable[..., Tensor]
+    checksum: Callable[..., Tensor]
 
 
 @functools.cache

@@ -19,6 +19,7 @@ KERNELS = {
     "_gated_activation",
     "_paged_gather",
     "_deviation",
+    "_checksum",
     "_attention_mass",
     "_kivi",
     "_sample_scores",
