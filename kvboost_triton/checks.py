@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import difflib
 import inspect
+import json
 import math
 import numbers
 import os
@@ -171,6 +172,13 @@ def named(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise _Expected("a dict, with strings for keys")
     return dict(value)
+
+
+def json_object(value: Any) -> dict[str, Any]:
+    try:
+        return named(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, _Expected):
+        raise _Expected("a dict, or the text of a JSON object") from None
 
 
 def template(value: Any) -> str:

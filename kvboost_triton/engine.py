@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import logging
 import numbers
 import os
 import threading
@@ -13,28 +14,31 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Lost, StorageTier
+from kvboost_triton.complaints import Complaints
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import adapters, generation_defaults, pretrained, sharding, sizing, towers
+from kvboost_triton.loading import adapters, generation_defaults, hooks, identity, pretrained, sharding, sizing, towers
 from kvboost_triton.loading.draft import load as load_draft
-from kvboost_triton.loading.identity import identify
+from kvboost_triton.loading.generation_defaults import GenerationDefaults
 from kvboost_triton.loading.prepare import prepare
-from kvboost_triton.loading.watch import ModelWatch
+from kvboost_triton.loading.watch import Change, ModelWatch
 from kvboost_triton.model.expanded import Expanded
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.model.runner import Runner
+from kvboost_triton.model.shared_weights import IdentityGuard
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sliding import frames_of
 from kvboost_triton.runtime import stats, verify
 from kvboost_triton.runtime.draft_model import DraftModel
+from kvboost_triton.runtime.fallback import TransformersWorker
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
@@ -52,6 +56,21 @@ if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+T = TypeVar("T")
+
+
+class _Storage(NamedTuple):
+    """What the tiers on disk and on a server need."""
+
+    identity: bytes
+    guard: IdentityGuard
+    wake: Wake
+
+
+class _Hooked(NamedTuple):
+    model: PreTrainedModel
+    hook: str
+
 
 class KVBoost:
     """Generates with a Hugging Face model, and does not compute again what it has already read.
@@ -68,7 +87,10 @@ class KVBoost:
         self._given_options = options
         self._hub = loaded.hub
         self._adapter_files: dict[str, adapters.AdapterFiles] = {}  # kept only where the model may change
-        self._rebuilding = threading.RLock()
+        self._complain = Complaints()
+        self._following = threading.RLock()  # held while the model is checked, and while the engine is built again
+        self._checked_at = 0.0
+        self._failure: Exception | None = None  # of the latest attempt to build it again
         self._build(loaded._replace(model=model, tokenizer=tokenizer))
 
     def _build(self, loaded: pretrained.Loaded) -> None:
@@ -86,13 +108,7 @@ class KVBoost:
         self._prepared = prepare(loaded, parsed)
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
-        with devices.using(spec.device):
-            inbox = Inbox()
-            self._identity = identify(runner, parsed.chunk_size)() if parsed.has_storage else None
-            cache = _make_cache(runner, parsed, tokenizer, self._identity, functools.partial(wake, inbox))
-            draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
-            scheduler = Scheduler(runner, cache, parsed, draft_model)
-
+        watch = None if loaded.owned else ModelWatch(model, runner, follows_device=parsed.device in (None, "auto"))
         if parsed.chat_template:
             (tokenizer := copy.copy(tokenizer)).chat_template = parsed.chat_template
         self.tokenizer, self._marks, self._vocab_size = tokenizer, thinking.marks_of(tokenizer), spec.vocab_size
@@ -100,7 +116,16 @@ class KVBoost:
         self.backend: str = runner.pool.ops.name
         self.device = spec.device
         self._decoder = Decoder(tokenizer)
-        self._defaults = generation_defaults.read(module, tokenizer, self._decoder.special, loaded.turn_ends)
+        self._read_defaults = functools.partial(
+            generation_defaults.read,
+            tokenizer=tokenizer,
+            special=self._decoder.special,
+            declared=loaded.turn_ends,
+            overrides=parsed.override_generation_config,
+        )
+        self._defaults = self._read_defaults(model)
+        if loaded.owned:
+            self._defaults.check(samples=False)
         self._limit, limit_name = sizing.length_limit(runner.pool, parsed)
         self._prompts = PromptEncoder(
             tokenizer,
@@ -110,23 +135,90 @@ class KVBoost:
             loaded.placeholders or towers.placeholders(module.config),
             finds_landmarks=bool(spec.states),
         )
+
+        with devices.using(spec.device):
+            inbox = Inbox()
+            storage = self._storage_for(runner, parsed, functools.partial(wake, inbox))
+            cache = _make_cache(runner, parsed, tokenizer, storage)
+            draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
+            scheduler = Scheduler(runner, cache, parsed, draft_model)
+        self._guard = storage.guard if storage else None
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
         self._fit_adapter = functools.partial(adapters.fit, shapes=adapters.linear_shapes(module), dtype=spec.dtype)
         self._options = parsed
         self._worker = Worker(scheduler, inbox)
-        weakref.finalize(self, self._worker.close)  # which also runs at exit
-        self._watch = None if loaded.owned else ModelWatch(model)
+        self._close_worker = weakref.finalize(self, self._worker.close)  # which also runs at exit
+        self._watch = watch
         devices.hand_over_cores(self.device)
 
-    def _follow_model(self) -> None:
-        """Build the engine again if the caller has moved or cast the model. The cache starts empty."""
-        with self._rebuilding:
-            if not self._watch or (model := self._watch.changed_model()) is None:
-                return
-            self._worker.close()
+    def _storage_for(self, runner: Runner, options: EngineOptions, wake: Wake) -> _Storage | None:
+        if not options.has_storage:
+            return None
+        if cause := identity.obstacle(runner.model.module):
+            self._complain("identity", f"this model's cache is not kept on disk or on a server, since {cause}")
+            return None
+        guard = IdentityGuard(runner.shared.tensors, runner.pool.ops)
+        return _Storage(identity.identify(runner, options.chunk_size), guard, wake)
+
+    def _follow_model(self) -> _Hooked | None:
+        """Bring the engine up to date with the caller's model. Returns the model if it has foreign hooks."""
+        called_at = time.monotonic()
+        with self._following:
+            watch = self._watch
+            if watch is None or (model := watch.model) is None:
+                return None
+            if (
+                generation_defaults.settings_of(model, self._options.override_generation_config)
+                != self._defaults.settings
+            ):
+                self._defaults = self._read_defaults(model)
+            if hook := hooks.foreign_hook(model):
+                return _Hooked(model, hook)
+            if self._checked_at <= called_at:  # or another call has made a check that began after this one
+                started_at = time.monotonic()
+                self._follow_change(model, watch)
+                self._checked_at = started_at
+            return None
+
+    def _follow_change(self, model: PreTrainedModel, watch: ModelWatch) -> None:
+        is_unsound = self._failure or (self._guard and self._guard.has_failed)
+        change = Change.MODEL if is_unsound else watch.check(model)
+        if change is Change.NONE:
+            return
+        if self._options.tensor_parallel:
+            self._failure = RuntimeError("the model has changed, and a tensor_parallel engine cannot follow it")
+            raise self._failure
+        logging.getLogger("kvboost_triton").info("kvboost-triton: the model has changed, so the cache starts empty")
+        if change is Change.VALUES and not self._guard:  # stored KV would need the new weights' identity
+            self._worker.call(Scheduler.invalidate_cache)
+            return
+        self._worker.drain()
+        self._stop()
+        try:
             self._build(pretrained.Loaded(model, self.tokenizer))
             for name, stored in list(self._adapter_files.items()):
                 self._add_adapter(name, stored)
+        except BaseException as error:  # the next call tries again
+            self._failure = RuntimeError(f"the engine could not be built for the changed model: {error}")
+            raise
+        self._failure = None
+
+    def _stop(self) -> None:
+        self._close_worker.detach()
+        self._worker.close()
+        if self._guard:
+            self._guard.close()
+
+    def _call(self, job: Callable[[Scheduler], T]) -> T:
+        """Run a job in the scheduler's thread. If the engine is being built again, wait for the new one."""
+        with self._following:
+            return self._current_worker().call(job)
+
+    def _current_worker(self) -> Worker:
+        with self._following:
+            if self._failure and not self._worker.alive:
+                raise self._failure
+            return self._worker
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
@@ -151,7 +243,7 @@ class KVBoost:
     ) -> GenerationResult:
         """Answer one prompt. `on_token` is called in this thread."""
         options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
-        return self._start([self._single_request(prompt, options)], background=False)[0].result()
+        return self._submit(prompt, options, background=False).result()
 
     def submit(
         self,
@@ -164,7 +256,7 @@ class KVBoost:
     ) -> Generation:
         """Like `generate`, but returns at once. `on_token` is called in a thread of its own."""
         options.update(max_new_tokens=max_new_tokens, mode=mode, temperature=temperature, do_sample=do_sample)
-        return self._start([self._single_request(prompt, options)])[0]
+        return self._submit(prompt, options)
 
     def generate_batch(
         self,
@@ -176,7 +268,7 @@ class KVBoost:
     ) -> list[GenerationResult]:
         """Answer several prompts together. Any option may be a list, with one value for each prompt."""
         started = time.perf_counter()
-        self._follow_model()
+        hooked = self._follow_model()
         options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
         requests, prompts = [], _listed(prompts)
         for index, settings in enumerate(RequestOptions.spread(options, len(prompts))):
@@ -185,7 +277,7 @@ class KVBoost:
             except ValueError as error:
                 kind = PromptTooLong if isinstance(error, PromptTooLong) else ValueError
                 raise kind(f"prompt {index}: {error}") from error.__cause__
-        generations = self._start(requests)
+        generations = self._start(requests, hooked)
         try:
             return [generation.result() for generation in generations]
         except BaseException:
@@ -216,8 +308,10 @@ class KVBoost:
             "user": user,
             "adapter": adapter,
         }
-        request = self._single_request(prompt if text is None else text, options, reply=False)
-        result = self._start([request])[0].result()
+        started = time.perf_counter()
+        hooked = self._follow_model()
+        request = self._request(prompt if text is None else text, options, started, reply=False)
+        result = self._start([request], hooked)[0].result()
         return WarmResult(chunks_stored=request.chunks_stored, token_count=result.prompt_tokens)
 
     def verify_correctness(
@@ -233,10 +327,10 @@ class KVBoost:
                 plain = self.generate(tokens, max_new_tokens, GenerationMode.BASELINE)
                 self.warm(tokens, cache_salt=salt)
                 if not self._options.exact_only:
-                    self._worker.call(lambda scheduler: scheduler.cache.quantise(salt))
+                    self._call(lambda scheduler: scheduler.cache.quantise(salt))
                 checks.append(verify.compare(plain, self.generate(tokens, max_new_tokens, cache_salt=salt)))
         finally:
-            self._worker.call(lambda scheduler: scheduler.cache.forget(salt))
+            self._call(lambda scheduler: scheduler.cache.forget(salt))
         return CorrectnessReport(checks)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -252,40 +346,42 @@ class KVBoost:
         """Free an adapter. Requests under way finish with it."""
         self._adapter(name)
         self._adapter_files.pop(name, None)
-        self._worker.call(lambda scheduler: scheduler.name_adapter(name, None))
+        self._call(lambda scheduler: scheduler.name_adapter(name, None))
 
     @property
     def alive(self) -> bool:
         """False once the engine is closed or has stopped on an error. It does not wait for a step."""
-        return self._worker.alive
+        if not self._following.acquire(blocking=False):
+            return self._watch is not None or self._worker.alive  # it may be between two builds
+        try:
+            return self._worker.alive or self._failure is not None
+        finally:
+            self._following.release()
 
     def cache_stats(self) -> dict[str, float]:
-        found, tiers = self._worker.call(
+        found, tiers = self._call(
             lambda scheduler: (stats.cache_stats(scheduler.cache), scheduler.cache.store.storage_tiers)
         )
         return found | {name: value for tier in tiers for name, value in tier.stats().items()}
 
     def paged_stats(self) -> dict[str, float]:
-        return self._worker.call(lambda scheduler: stats.paged_stats(scheduler.cache))
+        return self._call(lambda scheduler: stats.paged_stats(scheduler.cache))
 
     def reset_cache(self) -> None:
         """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
         self._prompts.segments.clear()
-        if self._identity:  # a write through a weight's `.data` shows in no other way
-            hash_model = self._worker.call(lambda scheduler: identify(scheduler.runner, self._options.chunk_size))
-            if hash_model() != self._identity:
-                self._worker.call(lambda scheduler: scheduler.cache.start_afresh())
-        self._worker.wait_for(Scheduler.reset)
+        self._follow_model()
+        self._current_worker().wait_for(Scheduler.reset)
 
     def flush(self) -> None:
         """Wait until all cached text is on disk, and for up to 10 seconds for a shared server."""
-        self._worker.wait_for(Scheduler.flush)
+        self._current_worker().wait_for(Scheduler.flush)
 
     def close(self) -> None:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
-        with self._rebuilding:
-            self._watch = None
-        self._worker.close()
+        with self._following:
+            self._watch = self._failure = None
+        self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -297,7 +393,7 @@ class KVBoost:
         """Capture the graphs and index the vocabulary, so that no request waits. Returns how many run at once."""
         with contextlib.suppress(ValueError):  # a request that needs it will say what is wrong with the tokenizer
             self._grammars.prepare()
-        self._worker.call(Scheduler.capture_graphs)
+        self._call(Scheduler.capture_graphs)
         return self._options.max_batch_size
 
     @classmethod
@@ -305,9 +401,9 @@ class KVBoost:
         parsed = EngineOptions.parse(EngineOptions.respell(options))
         return sharding.on_own_device(parsed) if parsed.tensor_parallel else parsed
 
-    def _parse_request(self, options: Mapping[str, Any]) -> RequestOptions:
+    def _parse_request(self, options: Mapping[str, Any], of_model: GenerationDefaults | None = None) -> RequestOptions:
         usual = {
-            **self._defaults.options,
+            **(of_model or self._defaults).options,
             "exact_only": self._options.exact_only,
             "approximate_reuse": self._options.approximate_reuse,
         }
@@ -318,6 +414,9 @@ class KVBoost:
                 raise ValueError(
                     f"{name} has the token id {max(tokens)}, and the model's are 0 to {self._vocab_size - 1}"
                 )
+        if parsed.suppress_tokens:  # of which transformers passes over those that the model lacks
+            known = tuple(token for token in parsed.suppress_tokens if token < self._vocab_size)
+            parsed = dataclasses.replace(parsed, suppress_tokens=known)
         return parsed
 
     def _count(self, prompt: Prompt, options: Mapping[str, Any], reply: bool = True) -> list[int]:
@@ -327,30 +426,42 @@ class KVBoost:
     def _count_text(self, text: str, special: bool) -> list[int]:
         return self._prompts.unlimited().tokenize(text, RequestOptions(mode=GenerationMode.BASELINE), special).tolist()
 
-    def _single_request(self, prompt: Prompt, options: Mapping[str, Any], reply: bool = True) -> Request:
+    def _submit(self, prompt: Prompt, options: Mapping[str, Any], background: bool = True) -> Generation:
         started = time.perf_counter()
-        self._follow_model()
-        return self._request(prompt, options, started, reply)
+        hooked = self._follow_model()
+        return self._start([self._request(prompt, options, started)], hooked, background)[0]
 
-    def _request(self, prompt: Prompt, options: Mapping[str, Any], started: float, reply: bool = True) -> Request:
-        parsed = self._parse_request(options)
-        tokens, ending, _ = encoded = self._prompts.encode(prompt, parsed, reply=reply)
+    def _request(
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        started: float,
+        reply: bool = True,
+        defaults: GenerationDefaults | None = None,
+        kind: Callable[..., Any] = Request,
+    ) -> Any:
+        """Make a request of some kind. `defaults` take the place of the model's."""
+        defaults = defaults or self._defaults
+        parsed = self._parse_request(options, defaults)
+        encoded = self._prompts.encode(prompt, parsed, reply=reply)
+        tokens, ending = encoded.tokens, encoded.ending
+        parsed = defaults.completed(parsed, len(tokens), self.device)
         adapter, chat = None if parsed.adapter is None else self._adapter(parsed.adapter), ending is not None
         continues = (not chat or parsed.continue_final_message) and tokens[-1] not in self._decoder.special
         text = Detokenizer(self._decoder, parsed.stop, continues)
-        eos = frozenset[int]() if parsed.ignore_eos else self._defaults.chat_eos if chat else self._defaults.eos
+        eos = frozenset[int]() if parsed.ignore_eos else defaults.chat_eos if chat else defaults.eos
         eos, constraint = eos.union(parsed.stop_token_ids), None
         is_open = bool(self._marks and ending is not None and thinking.is_open(self._marks, ending))
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, eos, ending, is_open)
-        return Request(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
+        return kind(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
 
     def _add_adapter(self, name: str, stored: adapters.AdapterFiles) -> None:
         def is_head(weight: Tensor) -> bool:
-            return self._worker.call(lambda scheduler: adapters.is_head(scheduler.runner.model.module, weight))
+            return self._call(lambda scheduler: adapters.is_head(scheduler.runner.model.module, weight))
 
         adapter = self._fit_adapter(stored, is_head=is_head)
-        self._worker.call(lambda scheduler: scheduler.name_adapter(name, adapter))
+        self._call(lambda scheduler: scheduler.name_adapter(name, adapter))
         if self._watch:
             self._adapter_files[name] = stored
 
@@ -359,11 +470,14 @@ class KVBoost:
             raise ValueError(f"there is no adapter {name!r}; those loaded are {sorted(dict(self._adapters))}")
         return adapter
 
-    def _start(self, requests: list[Request], background: bool = True) -> list[Generation]:
-        generations = [Generation(request.channel, self._canceller(request)) for request in requests]
+    def _start(self, requests: list[Any], hooked: _Hooked | None = None, background: bool = True) -> list[Generation]:
         devices.hand_over_cores(self.device)
+        generations: list[Generation] = []
         try:
-            self._worker.submit(requests)
+            with self._following:
+                worker = self._fallback_for(hooked) if hooked else self._current_worker()
+                generations += [Generation(request.channel, self._canceller(worker, request)) for request in requests]
+                worker.submit(requests)
             for request, generation in zip(requests, generations, strict=True):
                 if request.options.on_token:
                     generation._deliver(request.options.on_token, background=background)
@@ -373,9 +487,15 @@ class KVBoost:
             raise
         return generations
 
-    def _canceller(self, request: Request) -> Callable[[], None]:
-        # It refers to self, so that a Generation keeps its engine alive.
-        return lambda: self._worker.cancel(request)
+    def _fallback_for(self, hooked: _Hooked) -> TransformersWorker:
+        self._complain("hooks", f"the model has {hooked.hook}, so it runs on transformers, without the cache")
+        return TransformersWorker(hooked.model)
+
+    def _canceller(self, worker: Worker | TransformersWorker, request: Request) -> Callable[[], None]:
+        def cancel(engine: KVBoost = self) -> None:  # so that a Generation keeps its engine alive
+            worker.cancel(request)
+
+        return cancel
 
 
 class CPUPagedEngine(KVBoost):
@@ -390,18 +510,21 @@ class CPUPagedEngine(KVBoost):
 
 
 def _make_cache(
-    runner: Runner, options: EngineOptions, tokenizer: Any, identity: bytes | None = None, wake: Wake = lambda: None
+    runner: Runner, options: EngineOptions, tokenizer: Any, storage: _Storage | None = None
 ) -> CacheManager:
-    carrier = Transfer(runner.pool, Expanded(runner.model.module, runner.pool) if identity else None)
+    carrier = Transfer(runner.pool)
+    if storage:
+        carrier = Transfer(runner.pool, Expanded(runner.model.module, runner.pool), storage.guard.held_until)
 
     def open_tiers(index: ChunkIndex, lost: Lost) -> list[StorageTier]:
         # The disk is read first, but opened last: a bad URL must not leave its thread behind.
-        assert identity
-        remote = RemoteTier(identity, options, carrier, index, lost, wake) if options.remote_cache_url else None
-        disk = DiskTier(identity, options, carrier, index, lost, wake) if options.disk_cache_dir else None
+        assert storage
+        arguments = storage.identity, options, carrier, index, lost, storage.wake
+        remote = RemoteTier(*arguments) if options.remote_cache_url else None
+        disk = DiskTier(*arguments) if options.disk_cache_dir else None
         return [tier for tier in (disk, remote) if tier]
 
-    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if identity else None, frames_of(runner.pool))
+    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if storage else None, frames_of(runner.pool))
     return CacheManager(runner, store, options, Lexicon(tokenizer))
 
 

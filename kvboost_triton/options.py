@@ -13,6 +13,15 @@ from kvboost_triton.checks import Validated, checked, option
 
 DEFAULT_CACHE_BYTES, DEFAULT_RATIO = 2 << 30, 0.2
 AUTO_MEMORY_SHARE, AUTO_POOL_TOKENS = 0.9, 32_768  # of gpu_memory_utilization="auto"
+# The request options that are lists, with the types of their items.
+_ITEMS: dict[str, Any] = {
+    "stop": str,
+    "tools": Mapping,
+    "stop_token_ids": int,
+    "suppress_tokens": int,
+    "begin_suppress_tokens": int,
+    "logits_processor": Callable,
+}
 
 
 class GenerationMode(StrEnum):
@@ -123,6 +132,9 @@ class EngineOptions(Validated):
     speculative_config: SpeculativeConfig | None = option(None, checks.instance(SpeculativeConfig))
     cuda_graphs: bool = option(True, checks.flag, "replay short steps as CUDA graphs")
     chat_template: str | None = option(None, checks.template, "a Jinja template or its file, in place of the model's")
+    override_generation_config: Mapping[str, Any] | None = option(
+        None, checks.json_object, "settings in place of those of the model's generation config, as JSON"
+    )
     tensor_parallel: bool = option(False, checks.flag, "split the model among the processes that torchrun has started")
 
     @classmethod
@@ -193,7 +205,7 @@ class RequestOptions(Validated):
     mode: GenerationMode = option(
         GenerationMode.CHUNK_KV_REUSE, checks.choice(*GenerationMode), "baseline, prefix_cache or chunk_kv_reuse"
     )
-    temperature: float = option(1.0, checks.number(0), "used when sampling; 0 is greedy")
+    temperature: float = option(1.0, checks.number(0), "used when sampling; 0 is greedy. The model's own comes first")
     do_sample: bool = option(False, checks.flag, "sample, instead of taking the likeliest token")
     top_p: float = option(1.0, checks.number(0, 1), "sample from the likeliest tokens that add up to this probability")
     top_k: int = option(0, checks.integer(0), "sample from this many of the likeliest tokens; 0 for all")
@@ -219,6 +231,8 @@ class RequestOptions(Validated):
     stop_token_ids: tuple[int, ...] = option((), checks.ids)
     ignore_eos: bool = option(False, checks.flag, "go on past the model's end of text")
     min_new_tokens: int = option(0, checks.integer(0), "the fewest tokens before the model may end its answer")
+    suppress_tokens: tuple[int, ...] = option((), checks.ids)
+    begin_suppress_tokens: tuple[int, ...] = option((), checks.ids)
     logit_bias: Mapping[int, float] | None = option(None, checks.biases)
     logits_processor: tuple[Callable[[Any, Any], Any], ...] = option((), checks.functions)
     prompt_logprobs: int | None = option(None, checks.integer(0, 100))
@@ -232,7 +246,7 @@ class RequestOptions(Validated):
         """The options of each prompt in a batch. A list holds a value for each, unless the option is one."""
         spread: list[dict[str, Any]] = [{} for _ in range(count)]
         for name, value in given.items():
-            item: Any = {"stop": str, "tools": Mapping, "stop_token_ids": int, "logits_processor": Callable}.get(name)
+            item = _ITEMS.get(name)
             listed = isinstance(value, list | tuple) and not (item and all(isinstance(entry, item) for entry in value))
             if listed and len(value) != count:
                 raise ValueError(f"{name} has {len(value)} values for {count} prompts")

@@ -212,8 +212,8 @@ def _pairs(
     reference.add_lora(theirs, x, adapters, factors)
     yield "LoRA", 2 * tolerance, ours, theirs
 
-    weights = [pool.flatten()[:9000], weight[1:]]  # whole tiles and a part of one, and an odd address
-    yield "checksum", 0, kernels.checksum(weights).view(torch.int32), reference.checksum(weights).view(torch.int32)
+    parts = [pool.flatten()[:9000], weight[1:]]  # whole tiles and a part of one, and an odd address
+    yield "checksum", 0, kernels.checksum(parts).view(torch.int32), reference.checksum(parts).view(torch.int32)
 
     def distances(side: Ops) -> Tensor:
         squared = side.deviation(v, pool[0, 1], slots) / v[0].numel()

@@ -31,6 +31,7 @@ class Carrier(Protocol):
 
     layout: Layout
     device: torch.device
+    identity_held_until: Callable[[float], bool]  # whether KV from before this time may be stored. It may wait
 
     def save(self, parcels: Sequence[Parcel]) -> Event: ...
     def wait(self, event: Event) -> None: ...

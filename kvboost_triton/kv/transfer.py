@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -47,7 +47,13 @@ class Upgrade(Protocol):
 class Transfer:
     """The tiers' `Carrier`."""
 
-    def __init__(self, pool: KVPool, upgrade: Upgrade | None = None) -> None:
+    def __init__(
+        self,
+        pool: KVPool,
+        upgrade: Upgrade | None = None,
+        identity_held_until: Callable[[float], bool] = lambda _: True,
+    ) -> None:
+        self.identity_held_until = identity_held_until
         self._pool, self._upgrade, self.device = pool, upgrade, pool.spec.device
         self.layout = pool.layout._replace(expanded=upgrade.layout if upgrade else None)
         self._undoes_rope = pool.spec.undoes_rope

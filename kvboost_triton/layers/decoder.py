@@ -27,3 +27,10 @@ def is_tied(model: PreTrainedModel) -> bool:
 
 def tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+def plain_tensors(tensor: Any) -> list[Tensor]:
+    """Return a tensor itself or, for a subclass that wraps others, the tensors that hold its bytes."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return [tensor]
+    return [plain for name in tensor.__tensor_flatten__()[0] for plain in plain_tensors(getattr(tensor, name))]

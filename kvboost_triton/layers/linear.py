@@ -40,7 +40,7 @@ def _onednn(first: Tensor, second: Tensor) -> Tensor:
 
 def share_of_merged(module: Any, x: Tensor) -> Tensor:
     """Take this layer's part of a merged product. The first sibling to see an input multiplies for all."""
-    whole, sizes, index = module.merged
+    whole, sizes, index = module.merged_into
     products = current_pass().products
     seen, parts = products.get(whole, (None, {}))
     if seen is not x or index not in parts:

@@ -46,7 +46,7 @@ class Stacks:
                 linear, parent = self._model.get_submodule(name), self._model.get_submodule(name.rpartition(".")[0])
                 if name.endswith("kv_b_proj") and latent.is_latent(parent):
                     linear = parent
-                site, widths[site], part = getattr(linear, "merged", (linear, [pair[1].shape[1]], 0))
+                site, widths[site], part = getattr(linear, "merged_into", (linear, [pair[1].shape[1]], 0))
                 if site not in sites:
                     sites[site] = [[None] * len(widths[site]) for _ in distinct]
                 sites[site][slot][part] = pair

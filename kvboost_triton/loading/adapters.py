@@ -66,9 +66,12 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     if changed:
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
     try:
-        return AdapterFiles(path, config, peft.load_peft_weights(path, device="cpu", **hub))
+        weights = peft.load_peft_weights(path, device="cpu", **hub)
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise ValueError(f"the weights of {path} are damaged: {error}") from error
+    for weight in weights.values():
+        files.unmap(weight)
+    return AdapterFiles(path, config, weights)
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:

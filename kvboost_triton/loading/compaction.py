@@ -29,7 +29,7 @@ def compact(model: PreTrainedModel, device: torch.device, shared: Collection[Ten
 
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
-    merged = {vars(module)["merged"][0] for module in layer.modules() if hasattr(module, "merged")}
+    merged = {vars(module)["merged_into"][0] for module in layer.modules() if hasattr(module, "merged_into")}
     return list(dict.fromkeys(tensor for module in (layer, *merged) for tensor in tensors(module)))
 
 

@@ -24,6 +24,12 @@ def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         return build(config, dtype)
 
 
+def of_class(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """A model of a class, with all its tensors on the meta device."""
+    with torch.device("meta"):
+        return kind(config)
+
+
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """A model for text, with random weights."""
     if not towers.is_wrapper(config):

@@ -118,3 +118,12 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use; {hint}")
     if unused:  # another head, say, or more layers than the config asks for
         warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)
+
+
+def unmap(tensor: torch.Tensor) -> None:
+    """Give memory of its own to a host tensor that may be a mapping of a file, which anyone could overwrite."""
+    if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        storage = tensor.untyped_storage()
+        if not (storage.resizable() or storage.is_shared()):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.detach().clone()

@@ -183,13 +183,13 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, ops: Ops, with_norms: bool) 
 def _shorten_calls(model: nn.Module) -> None:
     """Take PyTorch's dispatch out of the calls that an eager step makes in every layer."""
     modules: list[Any] = list(model.modules())
-    for module in [*modules, *{module.merged[0] for module in modules if hasattr(module, "merged")}]:
+    for module in [*modules, *{module.merged_into[0] for module in modules if hasattr(module, "merged_into")}]:
         vars(module).update(module._modules)  # or each would be found only after a failed lookup
         if hasattr(module, "next_norm") or "forward" in vars(module):
             continue
         if type(module) is nn.Linear:
             change_forward(module, fused.call_linear, "__call__")
-        elif hasattr(module, "merged") or type(module).forward.__module__ == fused.__name__:
+        elif hasattr(module, "merged_into") or type(module).forward.__module__ == fused.__name__:
             fused.call_directly(module)
 
 

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from kvboost_triton.layers import rope
 from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.loading import tree
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.quantised import OUTPUT_AXES
 
 _PIECE_BYTES = 64 << 20
 _NOTED = "noted_digests"
+_DEPARTURES = "noted_departures"
 _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
@@ -39,6 +41,20 @@ def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype
             digests[key] = _digest(weight.to(dtype) if is_cast else weight)
 
 
+def note_departures(model: Any) -> None:
+    """Let what a caller has changed in a model's modules count in its identity, or leave the model without one."""
+    try:
+        vars(model)[_DEPARTURES] = tree.departures(model)
+    except tree.Unnameable as cause:
+        vars(model)[_DEPARTURES] = cause.args[0]
+
+
+def obstacle(model: Any) -> str | None:
+    """Why a model has no identity; None if it has one."""
+    noted = vars(model).get(_DEPARTURES)
+    return noted if isinstance(noted, str) else None
+
+
 def note_unpacked(model: Any, read: Callable[[str], Tensor]) -> None:
     """Let a model's packed weights count in its identity as they would unpacked, which is how GGUF files are named."""
     digests = vars(model).setdefault(_NOTED, {})
@@ -48,11 +64,8 @@ def note_unpacked(model: Any, read: Callable[[str], Tensor]) -> None:
             digests |= {key: _digest(read(key))} | dict.fromkeys(f"{name}.{field}" for field in (*OUTPUT_AXES, "order"))
 
 
-def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
-    """Returns what hashes the config, every weight, the dtype, the bit width and the chunk size.
-
-    Call this between steps. The hashing takes long, and may go on in another thread beside them.
-    """
+def identify(runner: Runner, chunk_size: int) -> bytes:
+    """Hash the config, every weight, the dtype, the bit width and the chunk size."""
     module, spec = runner.model.module, runner.spec
     settings = module.config.get_text_config()
     # Only what differs from the class's defaults, so that a setting which transformers adds later changes nothing.
@@ -69,11 +82,10 @@ def identify(runner: Runner, chunk_size: int) -> Callable[[], bytes]:
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
     layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
     rest = [layers, frequencies, spec.undoes_rope, str(spec.dtype), runner.pool.layout.bits, chunk_size]
+    if departures := vars(module).get(_DEPARTURES):
+        rest.append(departures)
 
-    def hash_all() -> bytes:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
-        facts = [settings.model_type, config, digests | {key: digest for key, digest in noted.items() if digest}, *rest]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
-
-    return hash_all
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
+    facts = [settings.model_type, config, digests | {key: digest for key, digest in noted.items() if digest}, *rest]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

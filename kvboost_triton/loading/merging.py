@@ -61,7 +61,7 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
         for parts, view in zip(tensors, tensor.split(sizes, _OUTPUT_AXES[name]), strict=True):
             parts[name].data = view  # in place, so that the model that was loaded lets go of the old memory too
     for index, sibling in enumerate(siblings):
-        sibling.merged = whole, sizes, index
+        sibling.merged_into = whole, sizes, index
         change_forward(sibling, share_of_merged)
     return None
 
@@ -89,7 +89,7 @@ def merge(model: nn.Module, device: torch.device, shared: Collection[Tensor], st
 
 def suit_to_cpu(model: nn.Module) -> None:
     """Give fp32 linear layers the form that is faster on a CPU."""
-    wholes = {module.merged[0] for module in model.modules() if hasattr(module, "merged")}  # type: ignore[index]
+    wholes = {module.merged_into[0] for module in model.modules() if hasattr(module, "merged_into")}  # type: ignore[index]
     for module in [*model.modules(), *wholes]:
         if type(module) is nn.Linear and module.weight.is_contiguous():
             change_forward(module, on_cpu)

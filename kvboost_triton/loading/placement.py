@@ -13,7 +13,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.layers import experts, offload
 from kvboost_triton.layers.decoder import layers_of
 from kvboost_triton.layers.streaming import SLOTS, Streamer
-from kvboost_triton.loading import memory_plan
+from kvboost_triton.loading import files, memory_plan
 from kvboost_triton.loading.checkpoint import HOST, Checkpoint
 from kvboost_triton.loading.memory_plan import MemoryPlan
 from kvboost_triton.options import EngineOptions
@@ -70,6 +70,9 @@ def place(
                 module._parameters[name] = weight if moved is weight else nn.Parameter(moved.detach(), False)
         for name, buffer in module._buffers.items():
             module._buffers[name] = buffer if buffer is None or target is None else buffer.to(target)
+        for tensor in (*module._parameters.values(), *module._buffers.values()) if target else ():
+            if tensor is not None:
+                files.unmap(tensor)
 
     layers = list(layers_of(model) or ())
     inside = {module for layer in layers for module in layer.modules()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -38,6 +37,7 @@ from kvboost_triton.loading import (
     sharding,
     support,
     towers,
+    tree,
 )
 from kvboost_triton.loading.checkpoint import Checkpoint
 from kvboost_triton.loading.schemes import Scheme, scheme_of
@@ -224,11 +224,9 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
-    # deepcopy takes what it finds in its memo as already copied.
-    clone = copy.deepcopy(model, {id(shared): shared for shared in tensors(model)}).eval()
-    for module in clone.modules():  # a compiled forward is bound to the original
-        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
-            del module.forward
+    clone = tree.clone(model).eval()
+    if options.has_storage and not loaded.owned:
+        identity.note_departures(clone)
     dropped = towers.strip(clone)
     if options.has_storage:
         identity.note_dropped(clone, dropped, dtype)

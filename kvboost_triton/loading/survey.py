@@ -192,7 +192,7 @@ def _fit_frequencies(
 
 @torch.inference_mode()
 def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, strict: bool) -> None:
-    """Refuse an untested architecture unless two packed steps of two sequences match its own forward pass."""
+    """Refuse untested code unless two packed steps of two sequences match its own forward pass."""
     tokens = np.random.default_rng(0).integers(pool.spec.vocab_size, size=(2, _TRIAL_LENGTH), dtype=np.int32)
     pages = np.arange(2 * -(-_TRIAL_LENGTH // pool.page_size)).reshape(2, -1)
     pool.resize(pages.size)
@@ -203,11 +203,8 @@ def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, 
         parts = [rows._replace(state=use) for rows, use in zip(parts, uses, strict=True)]
         ours = forward.compute(model, pool, *forward.pack(model, pool, parts)).logits.float().cpu()
 
-    was_training = original.training
-    try:
+    with torch.no_grad():
         theirs = original.eval()(torch.from_numpy(tokens).long().to(original.device), use_cache=False).logits
-    finally:
-        original.train(was_training)
     theirs = theirs[:, -1].float().cpu()
     tolerance = max(_LOGIT_TOLERANCE[pool.spec.dtype], _LOGIT_TOLERANCE.get(original.dtype, 0))
     if not (ours - theirs).std() <= tolerance * theirs.std():

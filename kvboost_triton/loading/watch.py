@@ -1,25 +1,94 @@
-"""Notices when the caller moves or casts the model that an engine was made from."""
+"""Notices what the caller does to the model that an engine was made from.
+
+Version counters prove nothing: fused optimisers and writes through `.data` pass them by. So each check compares the
+whole tree of modules, and a checksum of every tensor.
+"""
 
 from __future__ import annotations
 
+import enum
 import weakref
+from typing import Any, NamedTuple
 
-import torch
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from kvboost_triton.layers.decoder import plain_tensors
+from kvboost_triton.loading import tree
+from kvboost_triton.model.checksums import RepeatedChecksums
+from kvboost_triton.model.runner import Runner
 
 
-def _placement(model: PreTrainedModel) -> list[tuple[torch.device, torch.dtype]]:
-    return [(weight.device, weight.dtype) for weight in model.parameters()]
+class Change(enum.Enum):
+    NONE = enum.auto()
+    VALUES = enum.auto()  # only of parameters that the engine shares, so it computes with the new ones already
+    MODEL = enum.auto()  # of anything else, so the engine has to be built again
+
+
+class Outline(NamedTuple):
+    """A model at one moment, but for the values in its tensors."""
+
+    description: list[Any]  # which refers to no part of the model
+    tensors: list[Tensor]
+
+
+def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices: bool = True) -> Outline:
+    """Describe a model. Tensors whose `id` is in `shared` are described by their addresses too."""
+    tensors: dict[int, Tensor] = {}
+    configs: dict[int, Any] = {}
+
+    def of_object(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors.update((id(plain), plain) for plain in plain_tensors(value))
+            place = (id(value), value.data_ptr()) if id(value) in shared else with_devices and value.device
+            return value.dtype, value.shape, value.stride(), place
+        if isinstance(value, PreTrainedConfig):
+            if id(value) not in configs:
+                configs[id(value)] = tree.frozen(tree.config_settings(value), of_object)
+            return configs[id(value)]
+        return type(value), id(getattr(value, "__func__", value))
+
+    description = [
+        (
+            name,
+            type(module),
+            type(module).forward,
+            tree.frozen(tree.attributes(module) | module._parameters | module._buffers, of_object),
+        )
+        for name, module in model.named_modules(remove_duplicate=False)
+    ]
+    return Outline(description, list(tensors.values()))
 
 
 class ModelWatch:
-    """Remembers where a model's weights are. It does not keep the model alive."""
+    """Compares a model with what it was when a runner was made from it."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = weakref.ref(model)
-        self._placement = _placement(model)
+    def __init__(self, model: PreTrainedModel, runner: Runner, follows_device: bool) -> None:
+        self._shared = frozenset(map(id, runner.shared.tensors))
+        self._follows_device = follows_device
+        shares_all = all(id(weight) in self._shared for weight in model.parameters())
+        # Where the engine has copies, the caller can free the original by dropping it.
+        self._model = (lambda: model) if shares_all else weakref.ref(model)
+        self._description, tensors = outline(model, self._shared, follows_device)
+        self._checksums = RepeatedChecksums(tensors, runner.pool.ops, runner.spec.device if runner.graphs else None)
+        self._sums = self._checksums(tensors)
 
-    def changed_model(self) -> PreTrainedModel | None:
-        """Return the model if it has been moved or cast since this watch was made."""
+    @property
+    def model(self) -> PreTrainedModel | None:
+        """The model, unless the caller has freed it, by dropping it or by moving it to the meta device."""
         model = self._model()
-        return model if model is not None and _placement(model) != self._placement else None
+        return None if model is None or all(weight.is_meta for weight in model.parameters()) else model
+
+    def check(self, model: PreTrainedModel) -> Change:
+        """Say what has changed. New values of shared parameters are reported once."""
+        description, tensors = outline(model, self._shared, self._follows_device)
+        if description != self._description or any(tensor.is_meta for tensor in tensors):
+            return Change.MODEL
+        sums = self._checksums(tensors)
+        if sums == self._sums:
+            return Change.NONE
+        changed = [tensor for tensor, new, old in zip(tensors, sums, self._sums, strict=True) if new != old]
+        if not all(isinstance(tensor, nn.Parameter) and id(tensor) in self._shared for tensor in changed):
+            return Change.MODEL
+        self._sums = sums
+        return Change.VALUES

@@ -31,6 +31,7 @@ class Sampler:
     ) -> None:
         self.options, self.constraint, self._ends, self._generated = options, constraint, ends, 0
         self.failure: Exception | None = None  # of its own code or grammar, which ends no other request
+        self.reports_logits = False  # of every token, and not only of the first
         self.has_ended, self._text = False, prompt[:] if options.logits_processor else None
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         filters = (options.temperature, options.top_k, options.top_p, options.min_p) if options.samples else ()
@@ -38,7 +39,9 @@ class Sampler:
         # Without a seed it takes one from PyTorch's generator, so that torch.manual_seed() has its usual effect.
         needs_seed = options.samples and options.seed is None
         self._seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else options.seed or 0
-        seen, biases = np.unique(prompt if options.repetition_penalty != 1 else []), options.logit_bias or {}
+        seen, biases = np.unique(prompt if options.repetition_penalty != 1 else []), dict(options.logit_bias or {})
+        biases |= dict.fromkeys(options.suppress_tokens, -np.inf)
+        self._has_biases = bool(biases)
         tokens = np.union1d(seen, list(biases)).astype(np.int32)
         self._edits = Edits(tokens, np.where(np.isin(tokens, seen), 0, -1).astype(np.int32), np.zeros(len(tokens), "f"))
         self._edits.biases[tokens.searchsorted(list(biases))] = list(biases.values())
@@ -46,14 +49,16 @@ class Sampler:
     def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
         """How to draw the token after these. Its noise depends on the seed and its place in the answer alone."""
         rule, place = self._rule, self._generated + len(drafted)
-        if self._counts or self.options.logit_bias:
+        if self._counts or self._has_biases:
             rule = rule._replace(edits=functools.reduce(_counted, drafted if self._counts else (), self._edits))
         if rule.temperature:
             digest = hashlib.blake2b(b"%d %d" % (self._seed, place), digest_size=8).digest()
             rule = rule._replace(key=int.from_bytes(digest))
         allowed = self._mask(drafted, vocabulary) if self.constraint and not self.has_ended else None
-        if allowed is None and place < self.options.min_new_tokens:
-            allowed = ~bits(self._ends, vocabulary)
+        if place == 0 and self.options.begin_suppress_tokens:
+            allowed = _without(allowed, self.options.begin_suppress_tokens, vocabulary)
+        if place < self.options.min_new_tokens:
+            allowed = _without(allowed, self._ends, vocabulary)
         return rule if allowed is None else rule._replace(allowed=allowed)
 
     def _mask(self, drafted: Sequence[int], vocabulary: int) -> Ints | None:
@@ -87,6 +92,14 @@ class Sampler:
             self.constraint.advance(token)
 
 
+def _without(allowed: Ints | None, tokens: Collection[int], vocabulary: int) -> Ints:
+    """Take tokens out of a mask, unless its grammar allows no others."""
+    others = ~bits(tokens, vocabulary)
+    if allowed is None:
+        return others
+    return allowed & others if (allowed & others).any() else allowed
+
+
 def _counted(edits: Edits, token: int) -> Edits:
     """The same with a token generated once more. The tokens stay in order."""
     at = int(edits.tokens.searchsorted(token))
@@ -102,7 +115,11 @@ class Draw(NamedTuple):
 
     sampler: Sampler
     drafted: Sequence[int] = ()  # the tokens that are taken to come before it
-    first: bool = False  # of an answer, whose logits are reported
+    first: bool = False  # of an answer
+
+    @property
+    def reports_logits(self) -> bool:
+        return self.first or self.sampler.reports_logits
 
 
 class Choice(NamedTuple):
@@ -132,7 +149,7 @@ def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 def report(tokens: Tensor, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
     """The tensors that `read_choices` needs on the host."""
-    _, firsts = _rows((draw.first for draw in draws), logits.device)
+    _, firsts = _rows((draw.reports_logits for draw in draws), logits.device)
     wanted = [tokens, logits[firsts]]
     depths = [draw.sampler.options.logprobs for draw in draws]
     scored, index = _rows((depth is not None for depth in depths), logits.device)
@@ -163,5 +180,5 @@ def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[Draw]) -
     for draw, token in zip(draws, tokens.astype(int).tolist(), strict=True):
         depth = draw.sampler.options.logprobs
         logprob = None if depth is None else read_score(token, depth, *next(scores))
-        choices.append(Choice(token, logprob, next(first_logits).copy() if draw.first else None))
+        choices.append(Choice(token, logprob, next(first_logits).copy() if draw.reports_logits else None))
     return choices

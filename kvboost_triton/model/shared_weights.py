@@ -1,18 +1,27 @@
-"""Notices what a caller does to the weights that it shares with an engine."""
+"""Notices, while an engine works, what its caller does to the weights that the two share."""
 
 from __future__ import annotations
 
 import operator
+import threading
+import time
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from kvboost_triton.layers.decoder import plain_tensors
+from kvboost_triton.model.checksums import checksums
+from kvboost_triton.ops import Ops
+
 _version = operator.attrgetter("_version")
+CHECKS_APART = 10  # for storage, in lengths of one check, so that they take a tenth of the device's time at most
 
 
 class SharedWeights:
+    """Checks that are cheap enough for every step. They do not see a fused optimiser or a write through `.data`."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
         self._counted = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and not tensor.is_inference()]
         self._writes, self._addresses = sum(map(_version, self._counted)), list(map(Tensor.data_ptr, tensors))
 
@@ -23,5 +32,41 @@ class SharedWeights:
 
     def were_moved(self) -> bool:
         """Whether one has been given other memory, through its `.data`, since the last time that this was asked."""
-        before, self._addresses = self._addresses, list(map(Tensor.data_ptr, self._tensors))
+        before, self._addresses = self._addresses, list(map(Tensor.data_ptr, self.tensors))
         return before != self._addresses
+
+
+class IdentityGuard:
+    """Tells the storage tiers whether the shared weights are still those that the model's identity was made from.
+
+    A request can outlast the check at its start, so KV is stored only after a check that began once it was computed.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], ops: Ops) -> None:
+        self._tensors = tensors
+        self._ops = ops
+        self._expected = self._checksums()
+        self._lock = threading.Lock()
+        self._last_start = 0.0
+        self._next_start = 0.0
+        self.has_failed = False
+
+    def held_until(self, moment: float) -> bool:
+        """Whether the weights were unchanged at a check after this `time.monotonic()`. It may wait for that check."""
+        with self._lock:
+            if self._tensors and not self.has_failed and self._last_start <= moment:
+                time.sleep(max(0, self._next_start - time.monotonic()))
+                started = time.monotonic()
+                self.has_failed = self._checksums() != self._expected
+                self._last_start = started
+                self._next_start = started + CHECKS_APART * (time.monotonic() - started)
+            return not self.has_failed
+
+    def close(self) -> None:
+        """Let go of the weights. Nothing is vouched for from now on."""
+        self.has_failed = True
+        self._tensors = ()
+
+    def _checksums(self) -> list[int]:
+        # A detached tensor keeps its memory, even if the caller moves the model meanwhile.
+        return checksums([plain.detach() for tensor in self._tensors for plain in plain_tensors(tensor)], self._ops)

@@ -10,7 +10,7 @@ import itertools
 import time
 import traceback
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 
 import torch
@@ -24,12 +24,13 @@ from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.manager import CacheManager
-from kvboost_triton.runtime.batching import Batcher, Plan
+from kvboost_triton.runtime.batching import Batcher, Plan, Queue
 from kvboost_triton.runtime.commit import Committer
 from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.pressure import Pressure
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.speculation import DraftSource, Speculator
+from kvboost_triton.runtime.stepwise import StepwiseRequest
 
 
 class Scheduler:
@@ -44,11 +45,13 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.fetching: dict[Request, None] = {}  # they hold pages, which a storage tier has yet to fill
         self.running: dict[Request, None] = {}
+        self._stepwise: set[StepwiseRequest] = set()  # those of all three that pause for their caller
         self.adapters: dict[str, Adapter] = {}
         self._held: set[Adapter] = set()  # those that have slots in the runner
         self._flights: deque[Flight] = deque()  # at most one between two calls of `step`
         self._committer, self._committed_at = Committer(runner.spec, cache, self.speculator), 0.0
         self.batcher, self._pressure = Batcher(runner.spec, options, cache), Pressure(runner.pool.size)
+        self._max_batch_size = options.max_batch_size
         self._complain = Complaints()
 
     @property
@@ -61,7 +64,9 @@ class Scheduler:
         if not self._can_overlap():
             self.land()
         flight = self._flights[0] if self._flights else None
-        plan = self.batcher.next_step(self.running, self.fetching, self.waiting, self._pressure.rows, flight)
+        plan = self.batcher.next_step(*self._queues(), self._pressure.rows, flight)
+        if self._stepwise and self._make_room_from_paused(plan):
+            return True
         if flight and plan.preempted:  # the step under way may yet free some pages
             self.land()
             return True
@@ -91,7 +96,27 @@ class Scheduler:
             self.speculator.source.capture_graphs()
 
     def submit(self, requests: Iterable[Request]) -> None:
-        self.waiting.update(dict.fromkeys(requests))
+        for request in requests:
+            self.waiting[request] = None
+            if isinstance(request, StepwiseRequest):
+                self._stepwise.add(request)
+
+    def resume(self, tokens: Mapping[StepwiseRequest, int]) -> None:
+        """Give paused requests the tokens that their caller has chosen."""
+        for request, token in tokens.items():
+            if request in self._stepwise:
+                request.resume(token)
+                if request.finish_reason:
+                    self._finish(request)
+        self._preempt_across_rope_regimes()
+
+    def invalidate_cache(self) -> None:
+        """Use no KV that has been computed so far. Call it when the shared weights have changed."""
+        self.land()
+        self.runner.shared.were_written()
+        self.cache.start_afresh()
+        for request in reversed([*self.running, *self.fetching]):
+            self._preempt(request)
 
     def cancel(self, request: Request) -> None:
         if request in self.running:
@@ -132,15 +157,34 @@ class Scheduler:
             self.speculator.source.close()
 
     def _check_weights(self) -> None:
+        """Follow a change of the weights that comes in the middle of a request."""
         if not self.runner.shared.were_written():
             return
-        self.land()
-        if self.runner.spec.copies_weights:
-            raise RuntimeError("the model's weights have changed, and some of the engine's are copies: make a new one")
-        self._complain("weights", "the model's weights have changed, so what was cached before is no longer used")
-        self.cache.start_afresh()
-        for request in reversed([*self.running, *self.fetching]):
-            self._preempt(request)
+        self.invalidate_cache()
+        if self.runner.spec.copies_weights:  # which only the next call brings up to date
+            for request in list(self.waiting):
+                self._finish(request, RuntimeError("the model's weights have changed in the middle of this request"))
+
+    def _queues(self) -> tuple[Queue, Queue, Queue]:
+        """Return the running, fetching and waiting requests, without those that are paused."""
+        paused = {request for request in self._stepwise if request.is_paused}
+        if not paused:
+            return self.running, self.fetching, self.waiting
+        running = [request for request in self.running if request not in paused]
+        waiting = [request for request in self.waiting if request not in paused]
+        # The batcher does not know that the paused ones keep their places in the batch.
+        places = self._max_batch_size - len(self.running) - len(self.fetching)
+        return running, self.fetching, waiting[: max(0, places)]
+
+    def _make_room_from_paused(self, plan: Plan) -> bool:
+        """Preempt a paused request in place of another, or if another, for which its caller may wait, cannot start."""
+        paused = {request for request in self._stepwise if request.is_paused}
+        is_stuck = plan.is_empty and not self.fetching and any(request not in paused for request in self.waiting)
+        victims = [request for request in self.running if request in paused] if is_stuck or plan.preempted else []
+        if victims:
+            self._preempt(victims[-1])
+            self.cache.counts["preemptions"] += 1
+        return bool(victims)
 
     def _update_queues(self, plan: Plan) -> None:
         for request in plan.admitted:
@@ -175,7 +219,8 @@ class Scheduler:
         with self._failing(plan.rows, lambda: plan.row_count):
             self._hold_adapters(plan.rows)
             if self.speculator:
-                plan.rows |= self.speculator.draft(plan.rows, self._draft_room(plan.row_count))
+                drafting = {request: rows for request, rows in plan.rows.items() if request not in self._stepwise}
+                plan.rows |= self.speculator.draft(drafting, self._draft_room(plan.row_count))
             flight = Flight(plan.rows, plan.drift)
             launched = self.runner.launch(flight.step)
             self._flights.append(flight)
@@ -193,7 +238,7 @@ class Scheduler:
 
     def _can_overlap(self) -> bool:
         """Whether a step is under way that the next can be launched behind. A draft would need its tokens."""
-        if not self._flights or self.speculator or not self.runner.can_feed:
+        if not self._flights or self.speculator or self._stepwise or not self.runner.can_feed:
             return False
         (flight,) = self._flights
         return bool(flight.pending and flight.pending.download.under_way and flight.is_predictable)
@@ -209,6 +254,9 @@ class Scheduler:
                 for seat in filter(None, (request.sequence.seat for request in flight.parts)):
                     seat.spoil()
                 raise
+        self._preempt_across_rope_regimes()
+
+    def _preempt_across_rope_regimes(self) -> None:
         for request in list(self.running) if self.runner.spec.long_above is not None else ():
             if self.runner.spec.uses_long_rope(len(request.sequence.tokens)) != request.sequence.namespace.long_rope:
                 self._preempt(request)  # its KV belongs to the other regime
@@ -281,6 +329,7 @@ class Scheduler:
             return
         sequence, root, was_running = request.sequence, request.sequence.namespace.root, request in self.running
         self._leave(request, publish=error is None)
+        self._stepwise.discard(request)
         if was_running and not sequence.policy.generates:
             self.cache.store.trim()
             request.chunks_stored = len(self.cache.store.match(root, sequence.keys).chunks)

@@ -37,7 +37,7 @@ class Worker:
     def __init__(self, scheduler: Scheduler, inbox: Inbox) -> None:
         self._inbox = inbox
         self._ended: Future[None] = Future()
-        self._pending: set[Callable[[Exception], None]] = set()  # how to tell each waiting caller of the end
+        self._pending: dict[Future[Any], Callable[[Exception], None]] = {}  # how to tell each caller of the end
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, args=(scheduler,), name="kvboost-scheduler", daemon=True)
@@ -75,6 +75,14 @@ class Worker:
             if not outcome.done():
                 raise self._why_ended()
 
+    def drain(self) -> None:
+        """Wait for the requests and the jobs that are under way."""
+        concurrent.futures.wait(self._pending.copy())
+
+    def post(self, job: Job) -> None:
+        """Run a job between two steps, without waiting for it."""
+        self._inbox.put(job)
+
     def close(self) -> None:
         """Cancel what is under way, and wait for the thread."""
         self._inbox.put(None)
@@ -87,8 +95,8 @@ class Worker:
         with self._lock:
             if self._ended.done():
                 raise self._why_ended()
-            self._pending.add(fail)
-        future.add_done_callback(lambda _: self._pending.discard(fail))
+            self._pending[future] = fail
+        future.add_done_callback(self._pending.pop)
 
     def _why_ended(self) -> RuntimeError:
         cause = self._ended.exception()
@@ -122,7 +130,7 @@ class Worker:
             self._ended.set_exception(failure) if failure else self._ended.set_result(None)
         if failure:
             logging.getLogger("kvboost_triton").error(self._why_ended(), exc_info=failure)
-        for fail in self._pending.copy():
+        for fail in self._pending.copy().values():
             fail(self._why_ended())
 
     def _read_inbox(self, scheduler: Scheduler, working: bool) -> bool:

@@ -90,7 +90,8 @@ class WriteBehind:
             saved.set_exception(error)
         for chunk, header, parcel in staged:
             (kv,) = parcel.packed.views
-            self.submit(chunk, functools.partial(self._write_once_saved, chunk, header, kv.numpy(), saved), len(kv))
+            write = functools.partial(self._write_once_saved, chunk, header, kv.numpy(), saved, time.monotonic())
+            self.submit(chunk, write, len(kv))
         return [chunk for chunk, *_ in staged]
 
     def submit(self, chunk: Chunk, job: Callable[[], bool], size: int = 0) -> None:
@@ -130,6 +131,8 @@ class WriteBehind:
             flush.barrier = self.thread.submit(lambda: None)
         return False
 
-    def _write_once_saved(self, chunk: Chunk, header: Header, kv: NDArray[np.uint8], saved: Future[Any]) -> bool:
+    def _write_once_saved(
+        self, chunk: Chunk, header: Header, kv: NDArray[np.uint8], saved: Future[Any], staged_at: float
+    ) -> bool:
         self._carrier.wait(saved.result())
-        return self._write(chunk, header, kv)
+        return self._carrier.identity_held_until(staged_at) and self._write(chunk, header, kv)

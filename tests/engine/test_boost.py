@@ -1,12 +1,14 @@
 """A model's own generate() and pipelines, on the engine."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 import transformers
 
-from kvboost_triton import boost
+from bench.inside import Inside
+from kvboost_triton import SpeculativeConfig, boost
 from tests import families, tiny
 
 TOKENIZER = copy.deepcopy(tiny.TOKENIZER)
@@ -76,6 +78,7 @@ def cases(answer):
             "tokenizer": TOKENIZER,
         },
         "processor": {"logits_processor": transformers.LogitsProcessorList([EachRowItsOwn()]), **ends},
+        "suppressed": {"suppress_tokens": [answer[1], 999], "begin_suppress_tokens": [answer[0]]},
         "n-grams": {"no_repeat_ngram_size": 1},
         "several": {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
         "typical": {"do_sample": True, "typical_p": 0.8, "num_return_sequences": 2},
@@ -92,6 +95,7 @@ def test_it_returns_and_streams_what_transformers_does(name, model, engine, llam
         )
     assert outcomes[0] == outcomes[1]
     assert engine.cache_stats()["computed_tokens"] >= 49
+    assert engine.cache_stats()["prompt_tokens"] == 49 * options.get("num_return_sequences", 1)  # a request a row
     tiny.assert_idle(engine)
 
 
@@ -146,8 +150,6 @@ def test_an_image_goes_to_transformers_and_text_to_the_engine():
 
 
 def test_closing_restores_the_model(model, engine):
-    with pytest.raises(ValueError, match="boosted already"):
-        boost(model, TOKENIZER)
     boosted = model.generate(**BATCH, max_new_tokens=3)
     engine.close()
     assert "generate" not in vars(model) and type(model) is transformers.LlamaForCausalLM
@@ -158,7 +160,7 @@ def test_a_hook_that_comes_later_is_obeyed(model, engine):
     model.lm_head.register_forward_hook(
         lambda module, args, out: out.index_fill(-1, BATCH.input_ids.new_tensor([7]), 99)
     )
-    with pytest.warns(UserWarning, match="changed since boost"):
+    with pytest.warns(UserWarning, match="a forward hook on lm_head"):
         assert model.generate(**BATCH, max_new_tokens=2)[:, -2:].tolist() == [[7, 7]] * 2
 
 
@@ -172,3 +174,176 @@ def test_a_copy_runs_its_own_weights(model, engine):
 def test_a_cut_at_the_context_length_is_a_warning(model):
     with boost(model, TOKENIZER, context_length=48, num_blocks=16), pytest.warns(UserWarning, match="cut at.* 48"):
         model.generate(**BATCH, max_new_tokens=30)
+
+
+SCORED = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_scores": True, "no_repeat_ngram_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        pytest.param("llama", {}, marks=pytest.mark.gpu_path),
+        ("llama", {"max_batch_size": 1}),
+        ("llama", {"num_blocks": 3}),
+        ("llama", {"speculative_config": SpeculativeConfig()}),
+        ("gemma3_text", {}),
+        ("qwen3_5", {}),
+        ("qwen3_5", {"max_batch_size": 1}),
+    ],
+)
+def test_rows_that_pause_for_the_processors_never_block_each_other(kind, options):
+    model = families.model(kind) if kind == "qwen3_5" else tiny.model(kind)
+    theirs = model.generate(**BATCH, **SCORED)
+    with boost(model, TOKENIZER, **{"chunk_size": 16, "num_blocks": 64, **options}) as engine:
+        ours = model.generate(**BATCH, **SCORED)
+        assert engine.cache_stats()["prompt_tokens"] == 49
+        assert (engine.paged_stats()["preemptions"] > 0) == bool(options.keys() & {"max_batch_size", "num_blocks"})
+        tiny.assert_idle(engine)
+    torch.testing.assert_close((ours.sequences, ours.scores), (theirs.sequences, theirs.scores), atol=2e-4, rtol=0)
+
+
+def test_a_processor_may_use_the_engine_and_may_fail(model, llama):
+    def asking(ids, scores):
+        tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
+        return scores if ids.shape[1] < BATCH.input_ids.shape[1] + 2 else 1 / 0
+
+    with boost(model, TOKENIZER, num_blocks=16, max_batch_size=2) as engine:
+        with pytest.raises(ZeroDivisionError):
+            model.generate(**BATCH, max_new_tokens=5, logits_processor=[asking])
+        tiny.assert_idle(engine)
+
+
+def test_scores_end_at_the_context_length(model):
+    with boost(model, TOKENIZER, context_length=40, num_blocks=16), pytest.warns(UserWarning, match="cut at.* 40"):
+        assert model.generate(**BATCH, **SCORED).sequences.shape[1] == 41
+
+
+def test_suppressed_tokens_run_on_the_sampling_kernel(model, engine):
+    model.generation_config.suppress_tokens = tiny.hf_generate(model, [1, 2], 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(type(Inside(engine).scheduler), "resume")
+        assert tiny.hf_generate(model, [1, 2], 3)[0] not in model.generation_config.suppress_tokens
+
+
+def plain(model, **options):
+    """What transformers alone generates."""
+    return type(model).generate(model, **BATCH, max_new_tokens=4, **options).tolist()
+
+
+def on_engine(caller, engine, **options):
+    answer = caller.generate(**BATCH, max_new_tokens=4, **options).tolist()
+    assert engine.cache_stats()["prompt_tokens"] >= 49
+    return answer
+
+
+def lora(**settings):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **settings)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.gpu_path), "deepseek_v2", "qwen3_5"])
+def test_a_model_with_an_adapter(kind):
+    model, peft = tiny.model(kind) if kind == "llama" else families.model(kind), pytest.importorskip("peft")
+    without = plain(model)
+    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and "layers" in name]
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=names, init_lora_weights=False))
+    with boost(model, TOKENIZER, num_blocks=16) as engine:
+        assert on_engine(model, engine) == plain(model) != without
+        model.disable_adapters()
+        assert on_engine(model, engine) == without
+
+
+@pytest.mark.parametrize("boosts_first", [False, True])
+def test_a_peft_model(boosts_first, model):
+    without, config = plain(model), lora()
+    engine = boost(model, TOKENIZER, num_blocks=16) if boosts_first else None
+    adapted = pytest.importorskip("peft").get_peft_model(model, config).eval()
+    with engine or boost(adapted, TOKENIZER, num_blocks=16) as engine:
+        assert on_engine(adapted, engine) == plain(model) != without
+        with adapted.disable_adapter():
+            assert on_engine(adapted, engine) == without
+        with pytest.warns(UserWarning, match="forward hook"):
+            mixed = adapted.generate(**BATCH, max_new_tokens=4, adapter_names=["__base__", "default"]).tolist()
+        assert mixed == [without[0], plain(model)[1]]
+
+
+def test_virtual_tokens_run_on_transformers(model):
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+    with warnings.catch_warnings(action="ignore"):
+        expected = tuned.generate(**BATCH, max_new_tokens=4).tolist()
+    with boost(tuned, TOKENIZER, num_blocks=16), pytest.warns(UserWarning) as warned:
+        assert tuned.generate(**BATCH, max_new_tokens=4).tolist() == expected != plain(model)
+    assert any("replaced prepare_inputs_for_generation" in str(one.message) for one in warned)
+
+
+@pytest.mark.parametrize("part", ["model", "in place", "forward", "layer"])
+def test_a_compiled_model(part, model, llama):
+    caller = torch.compile(model) if part == "model" else model
+    if part == "in place":
+        model.compile()
+    elif part == "forward":
+        model.forward = torch.compile(model.forward)
+    elif part == "layer":
+        model.model.layers[0] = torch.compile(model.model.layers[0])
+    with boost(caller, TOKENIZER, num_blocks=16) as engine:
+        assert on_engine(caller, engine) == plain(llama)
+
+
+def test_a_pipeline_as_the_argument(model, llama):
+    theirs, ours = (transformers.pipeline("text-generation", one, tokenizer=TOKENIZER) for one in (llama, model))
+    with boost(ours, num_blocks=16) as engine:
+        assert ours("Hello", max_new_tokens=3, do_sample=False) == theirs("Hello", max_new_tokens=3, do_sample=False)
+        assert engine.cache_stats()["prompt_tokens"] == engine.generate("Hello", 1).prompt_tokens == 5
+
+
+def test_a_processor_as_the_tokenizer(model, llama):
+    class Processor(transformers.ProcessorMixin):
+        def __init__(self, tokenizer, chat_template=None):
+            super().__init__(tokenizer, chat_template=chat_template)
+
+    (tokenizer := copy.deepcopy(TOKENIZER)).chat_template = None
+    with boost(model, Processor(tokenizer, "{{ messages[0].content }}!"), num_blocks=16) as engine:
+        assert on_engine(model, engine) == plain(llama)
+        assert engine.generate([{"role": "user", "content": "Hi"}], 1).prompt_tokens == 3
+    assert tokenizer.chat_template is None
+
+
+@pytest.mark.parametrize("saved", ["both", "model", "nothing"])
+def test_no_tokenizer(saved, model, llama, tmp_path):
+    if saved != "nothing":
+        tiny.saved(model, tmp_path) if saved == "both" else model.save_pretrained(tmp_path)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(tiny.DEVICE)
+    with boost(model, num_blocks=16) as engine:
+        assert on_engine(model, engine) == plain(llama)
+        if saved == "both":
+            assert engine.generate("Hello", 1).prompt_tokens == 5
+            return
+        for prompt in "Hello", [{"role": "user", "content": "Hello"}]:
+            with pytest.raises(ValueError, match="tokenizer"):
+                engine.generate(prompt, 1)
+
+
+def test_boosting_twice_replaces_the_engine(model, engine, llama):
+    with pytest.raises(ValueError, match="num_blocks"):
+        boost(model, TOKENIZER, num_blocks=0)
+    assert engine.alive
+    with boost(model, TOKENIZER, num_blocks=16) as second:
+        assert not engine.alive
+        engine.close()
+        assert on_engine(model, second) == plain(llama)
+    assert "generate" not in vars(model)
+
+
+def test_a_generate_that_had_been_replaced_is_kept(model):
+    model.generate = replaced = lambda **_: "its own"
+    with boost(model, TOKENIZER, num_blocks=16), pytest.warns(UserWarning, match="generate had been replaced"):
+        assert model.generate(**BATCH) == "its own"
+    assert model.generate is replaced
+
+
+def test_a_model_that_the_engine_cannot_run_for_a_while(model, engine, llama):
+    with pytest.warns(UserWarning, match="dtype must be"):
+        assert model.double().generate(**BATCH, max_new_tokens=4).tolist() == plain(model)
+    assert on_engine(model.float(), engine) == plain(llama)

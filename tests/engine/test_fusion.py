@@ -51,7 +51,7 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
             "",
         )
     engine = make_engine(copy.deepcopy(model).double(), dtype="float32")  # its weights are its own, and so are merged
-    assert any(hasattr(module, "merged") for module in Inside(engine).module.modules()) == (kind != "phi3")
+    assert any(hasattr(module, "merged_into") for module in Inside(engine).module.modules()) == (kind != "phi3")
     tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
 
 
@@ -114,10 +114,10 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
     before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
     assert prepare(pretrained.Loaded(model), EngineOptions(num_blocks=1)).statuses[3].state == "0 of 4"
     runner = unfused(model, dtype="bfloat16")
-    identity = identify(runner, 128)()
+    identity = identify(runner, 128)
     assert merging.merge(runner.model.module, tiny.DEVICE, (), streams=False).state == "4 of 4"
     assert fuse(runner).state == "5 norms, 2 activations, 2 RoPEs, 4 sums"
-    assert identify(runner, 128)() == identity
+    assert identify(runner, 128) == identity
     assert (
         [type(module) for module in model.modules()],
         [weight.data_ptr() for weight in model.parameters()],

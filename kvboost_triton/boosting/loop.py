@@ -1,0 +1,145 @@
+"""The decoding loop that takes the place of transformers' own."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+import warnings
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from kvboost_triton import device as devices
+from kvboost_triton.boosting.processors import kernel_options, penalised
+from kvboost_triton.engine import KVBoost
+from kvboost_triton.loading.generation_defaults import GenerationDefaults
+from kvboost_triton.model.sampling import Sampler
+from kvboost_triton.runtime.generation import Generation
+from kvboost_triton.runtime.request import Request
+from kvboost_triton.runtime.stepwise import StepwiseRequest
+
+Next = Callable[[Tensor, list[bool]], Tensor | None]  # from the batch so far and which rows go on, to their next tokens
+
+
+def _requests(engine: KVBoost, prompts: list[list[int]], options: dict[str, Any], kind: type[Request]) -> list[Any]:
+    """Make requests without the model's defaults, which transformers has put into its processors already."""
+    started = time.perf_counter()
+    return [engine._request(prompt, options, started, defaults=GenerationDefaults(), kind=kind) for prompt in prompts]
+
+
+@contextlib.contextmanager
+def _running(engine: KVBoost, requests: list[Any]) -> Iterator[list[Generation]]:
+    """Run requests until the block ends. No step of theirs outlasts it, since the caller may then change the model."""
+    generations = engine._start(requests)
+    try:
+        yield generations
+    finally:
+        for generation in generations:
+            generation.cancel()
+        for request in requests:
+            request.channel.outcome.exception()
+
+
+@contextlib.contextmanager
+def _running_ahead(
+    engine: KVBoost, rows: list[list[int]], prompts: list[list[int]], options: dict[str, Any]
+) -> Iterator[Next]:
+    """The engine chooses the tokens, and does not wait for the loop."""
+    requests = _requests(engine, prompts, options, Request)
+    for request, row in zip(requests, rows, strict=True):  # the penalty covers the tokens that transformers' does
+        request.sampler = Sampler(request.options, array("i", row), options["stop_token_ids"])
+
+    def choose(batch: Tensor, going: list[bool]) -> Tensor | None:
+        tokens: list[Any] = []
+        for generation, stream, goes in zip(generations, streams, going, strict=True):
+            tokens.append(next(stream).token if goes else generation.cancel() or 0)  # type: ignore[func-returns-value]
+        return None if None in tokens else torch.tensor(tokens, device=batch.device)  # the context's end
+
+    with _running(engine, requests) as generations:
+        streams = [generation._pieces() for generation in generations]
+        yield choose
+
+
+@contextlib.contextmanager
+def _in_step(
+    engine: KVBoost, prompts: list[list[int]], processors: Any, config: Any, kept: dict[str, list[Tensor]]
+) -> Iterator[Next]:
+    """The engine gives the logits and waits, while transformers' own processors see the whole batch."""
+    requests = _requests(engine, prompts, {"max_new_tokens": engine._limit + 1}, StepwiseRequest)
+    steps = itertools.count()
+
+    def choose(batch: Tensor, going: list[bool]) -> Tensor | None:
+        if next(steps):
+            tokens = dict(zip(requests, batch[:, -1].tolist(), strict=True))
+            if max(tokens.values()) >= engine._vocab_size:
+                raise ValueError(f"the pad token {max(tokens.values())} is not in the model's vocabulary")
+            worker.post(lambda scheduler: scheduler.resume(tokens))
+        rows = [request.next_logits() for request in requests]
+        if any(row is None for row in rows):  # the context's end
+            return None
+        logits = devices.upload(np.stack(rows), batch.device)
+        if "logits" in kept:
+            kept["logits"].append(logits)
+        scores = processors(batch, logits)
+        if "scores" in kept:
+            kept["scores"].append(scores)
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+
+    with _running(engine, requests):
+        worker = engine._worker  # which stays until these requests have ended
+        yield choose
+
+
+def decode(
+    engine: KVBoost,
+    batch: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    streamer: Any = None,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Any:
+    """Take the arguments of transformers' `_sample`, and return what it would."""
+    config, rows, start = generation_config, batch.tolist(), batch.shape[1]
+    lengths = [start] * len(rows) if attention_mask is None else attention_mask.sum(1).long().tolist()
+    prompts = [row[-length:] for row, length in zip(rows, lengths, strict=True)]
+    ends = [token for one in stopping_criteria if hasattr(one, "eos_token_id") for token in one.eos_token_id.tolist()]
+    wanted = config.return_dict_in_generate
+    kept: dict[str, list[Tensor]] = {
+        name: [] for name in ("scores", "logits") if wanted and getattr(config, f"output_{name}")
+    }
+    going, options = [True] * len(rows), None if kept else kernel_options(logits_processor, config, start, ends)
+    with devices.on_side_stream(batch.device) as results, contextlib.ExitStack() as stack:
+        if options:
+            stops = {"ignore_eos": True, "stop_token_ids": [token for token in ends if 0 <= token < engine._vocab_size]}
+            choose = stack.enter_context(
+                _running_ahead(engine, penalised(rows, logits_processor), prompts, options | stops)
+            )
+        else:
+            choose = stack.enter_context(_in_step(engine, prompts, logits_processor, config, kept))
+        # With no end of text there is no padding, and a row that has stopped goes on for as long as any other does.
+        while any(going) and (tokens := choose(batch, going if ends else [True] * len(rows))) is not None:
+            if ends:
+                tokens = tokens.where(batch.new_tensor(going).bool(), config._pad_token_tensor.to(batch.device))
+            batch = torch.cat([batch, tokens[:, None]], 1)
+            if streamer is not None:
+                streamer.put(tokens.cpu())
+            stopped = stopping_criteria(batch, tuple(kept["scores"]) if "scores" in kept else None).tolist()
+            going = [goes and not stops_now for goes, stops_now in zip(going, stopped, strict=True)]
+        results += [batch, *itertools.chain(*kept.values())]
+    if any(going):
+        warnings.warn(f"the answer has been cut at the engine's context length, {engine._limit}", stacklevel=2)
+    if streamer is not None:
+        streamer.end()
+    return (
+        GenerateDecoderOnlyOutput(sequences=batch, **{name: tuple(one) for name, one in kept.items()})
+        if wanted
+        else batch
+    )

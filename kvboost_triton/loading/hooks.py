@@ -1,0 +1,73 @@
+"""What other libraries attach to a transformers model: wrappers, hooks and replaced methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+_TABLES = "_forward_pre_hooks", "_forward_hooks"
+_METHODS = "forward", "prepare_inputs_for_generation"
+_OF_ACCELERATE = "_hf_hook", "_old_forward"  # which only moves tensors between devices
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the transformers model inside a compiled model or a PeftModel. Anything else is returned as it is."""
+    while isinstance(model, nn.Module):
+        if "_orig_mod" in model._modules:
+            model = model._orig_mod
+        elif hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()  # type: ignore[operator]
+        else:
+            break
+    return model
+
+
+def is_of_transformers(code: Any) -> bool:
+    """Whether a class or a function is transformers' own, or a checkpoint's that transformers has loaded."""
+    return (getattr(code, "__module__", None) or "").startswith(("transformers.", "transformers_modules."))
+
+
+def foreign_hook(model: nn.Module) -> str | None:
+    """Describe a hook or a replaced method that is not transformers' own, if the model has one.
+
+    The engine cannot run these. They expect a padded batch and every token, and may do something else each time.
+    """
+    if torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks:
+        return "a forward hook for all modules"
+    for name, module in model.named_modules():
+        if (module._forward_pre_hooks or module._forward_hooks) and any(_foreign_hooks(module)):
+            return f"a forward hook on {name or 'the model'}"
+        for method in _METHODS:
+            if method in vars(module) and _is_replaced(module, method):
+                return f"a replaced {method} on {name or 'the model'}"
+    return None
+
+
+def bare_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's attributes as the engine's copy gets them: without hooks, and bound to no other module."""
+    left_out = {*_METHODS, *_OF_ACCELERATE, "generate", "_compiled_call_impl"}
+    state = {name: value for name, value in vars(module).items() if name not in left_out}
+    for table in _TABLES:
+        state[table] = type(state[table])(item for item in state[table].items() if is_of_transformers(item[1]))
+    return state
+
+
+def _foreign_hooks(module: nn.Module) -> Iterator[bool]:
+    return (not is_of_transformers(hook) for table in _TABLES for hook in getattr(module, table).values())
+
+
+def _is_replaced(module: nn.Module, name: str) -> bool:
+    """Whether an attribute hides a method, with anything but that method itself, compiled or not."""
+    if "_orig_mod" in module._modules:
+        return False
+    method = vars(module)[name]
+    if name == "forward" and "_hf_hook" in vars(module):
+        if not type(module._hf_hook).__module__.startswith("accelerate."):
+            return True
+        method = module._old_forward
+    while hasattr(method, "_torchdynamo_orig_callable"):
+        method = method._torchdynamo_orig_callable
+    return getattr(method, "__self__", None) is not module or method.__func__ is not getattr(type(module), name, None)

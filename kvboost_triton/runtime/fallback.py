@@ -1,0 +1,89 @@
+"""Runs requests on transformers' own forward pass, for a model that the engine cannot run. Nothing is cached."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from kvboost_triton import ops
+from kvboost_triton.model import sampling
+from kvboost_triton.model.sampling import Draw
+from kvboost_triton.runtime.request import Request
+
+
+class TransformersWorker:
+    """Answers some requests in a thread of its own. A hook may keep state, so all such threads take turns."""
+
+    _turn = threading.RLock()
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._cancelled: set[Request] = set()
+
+    def submit(self, requests: list[Request]) -> None:
+        if any(request.adapter for request in requests):
+            raise ValueError("the engine's adapters do not work while the model has hooks: remove the hooks first")
+        threading.Thread(target=self._serve, args=(requests,), name="kvboost-transformers").start()
+
+    def cancel(self, request: Request) -> None:
+        self._cancelled.add(request)
+
+    def _serve(self, requests: list[Request]) -> None:
+        for request in requests:
+            try:
+                with self._turn, torch.no_grad():
+                    self._answer(request)
+            except Exception as error:
+                request.finish(error)
+            else:
+                request.finish()
+
+    def _answer(self, request: Request) -> None:
+        """Let transformers' loop keep its own kind of cache, while the request's sampler chooses each token."""
+        if request.options.prompt_logprobs is not None:
+            self._score_prompt(request, request.options.prompt_logprobs)
+        if not request.options.max_new_tokens:
+            request.finish_reason = "length"
+        if request.finish_reason or request in self._cancelled:
+            return
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            self._draw(request, logits)
+            forced = torch.full_like(logits, -torch.inf)
+            forced[:, request.sequence.tokens[-1]] = 0
+            return forced
+
+        def has_ended(ids: Tensor, scores: Any, **_: Any) -> Tensor:
+            return ids.new_full([1], bool(request.finish_reason or request in self._cancelled), dtype=torch.bool)
+
+        stand_in = copy.copy(self._model)  # which shares all that the model has, but its defaults
+        stand_in.generation_config = GenerationConfig(max_new_tokens=request.remaining, use_cache=True)
+        ids = torch.tensor([request.sequence.tokens.tolist()], device=stand_in.device)
+        type(stand_in).generate(
+            stand_in, ids, attention_mask=torch.ones_like(ids), logits_processor=[choose], stopping_criteria=[has_ended]
+        )
+
+    def _draw(self, request: Request, logits: Tensor) -> None:
+        draws = [Draw(request.sampler, first=not request.sequence.answering)]
+        report = sampling.report(sampling.sample(ops.load("torch"), logits, draws), logits, draws)
+        (choice,) = sampling.read_choices(_on_host(report), draws)
+        if choice.token < 0:
+            raise request.sampler.failure or FloatingPointError("no token may be drawn: no logit is finite")
+        request.accept(choice)
+
+    def _score_prompt(self, request: Request, depth: int) -> None:
+        tokens = request.sequence.tokens.tolist()
+        ids = torch.tensor(tokens, device=self._model.device)
+        logits = self._model(ids[None], use_cache=False).logits[0, :-1]
+        rows = zip(tokens[1:], *_on_host(sampling.score(logits, ids[1:], depth)), strict=True)
+        request.note_scores(0, [sampling.read_score(token, depth, *row) for token, *row in rows])
+
+
+def _on_host(tensors: list[Tensor]) -> list[np.ndarray]:
+    return [tensor.float().cpu().numpy() for tensor in tensors]

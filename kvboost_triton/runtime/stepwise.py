@@ -1,0 +1,39 @@
+"""A request whose caller chooses each token from the logits, as transformers' loop does with its own processors."""
+
+from __future__ import annotations
+
+import queue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvboost_triton.model.sampling import Choice
+from kvboost_triton.runtime.request import Request
+
+
+class StepwiseRequest(Request):
+    """Pauses at each row of logits, with its pages, until `Scheduler.resume` brings the token."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sampler.reports_logits = True
+        self.is_paused = False
+        logits = self._logits = queue.SimpleQueue[NDArray[np.float32] | None]()
+        self.channel.outcome.add_done_callback(lambda _: logits.put(None))
+
+    def accept(self, choice: Choice) -> None:
+        """Hand the logits to the caller. The engine's own choice is dropped."""
+        self.is_paused = True
+        self._logits.put(choice.logits)
+
+    def resume(self, token: int) -> None:
+        self.is_paused = False
+        super().accept(Choice(token, None, None))
+
+    def next_logits(self) -> NDArray[np.float32] | None:
+        """Wait for the logits of the next token, in the caller's thread. None if the request has ended."""
+        logits = self._logits.get()
+        if logits is None:
+            self.channel.outcome.result()  # which raises the request's error
+        return logits
