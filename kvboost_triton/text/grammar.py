@@ -24,6 +24,7 @@ STACK_BYTES = 1 << 30  # llguidance recurses along $refs, and a usual stack ends
 AFTER_THINKING = r"[ \n]{1,2}"
 _NO_END = "<|no end of text|>"
 _STACK_LOCK = threading.Lock()
+_SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
@@ -34,14 +35,38 @@ class Guide(NamedTuple):
     calls: Sequence[tuple[str, str]] = ()  # each applies from where the text matches its pattern, until it is complete
 
 
+def _unwrapped(given: Any) -> Any:
+    """Return the schema that a text, a pydantic model or one of OpenAI's response formats stands for.
+
+    JSON Schema ignores keywords that it does not know, so a wrapper that was taken for a schema would allow anything.
+    """
+    if hasattr(given, "model_json_schema"):
+        return given.model_json_schema()
+    match json.loads(given) if isinstance(given, str) else given:
+        case {"type": "json_object", **others}:
+            return _unwrapped(others.get("schema", {"type": "object"}))
+        case {"json_schema": inner} | {"schema": inner} as outer if _is_wrapper(outer):
+            return _unwrapped(inner)
+        case {"type": "json_schema"}:
+            raise ValueError("this response format holds no schema")
+        case {"name": str()} as outer if outer.keys() <= {"name", "description", "strict"}:
+            raise ValueError("this response format has a name and no schema")
+        case schema:
+            return schema
+
+
+def _is_wrapper(outer: Mapping[str, Any]) -> bool:
+    return outer.get("type", "json_schema") == "json_schema" and _SCHEMA_KEYWORDS.isdisjoint(outer)
+
+
 def json_grammar(schema: Any, before: str = "", more: bool = False, lenient: bool = False) -> str:
     """Lark for one value, or `more`, each on a line, after an optional pattern.
 
     `lenient` skips unknown keywords, and reads a `oneOf` whose alternatives overlap as `anyOf`.
     """
-    schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     try:
-        schema = unions.parse(schema if isinstance(schema, str) else json.dumps(schema))
+        schema = json.loads(json.dumps(_unwrapped(schema)))  # a copy, since the caller's must not change
+        unions.rewrite(schema)
         text = json.dumps({**schema, "x-guidance": {**_STYLE, "lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"a JSON schema must be an object: a dict, its text, or a pydantic model ({error})") from None

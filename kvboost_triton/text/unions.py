@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,13 @@ from typing import Any
 Schema = dict[str, Any]
 Tags = dict[str, frozenset[str]]  # required properties, each with the few values that it may have
 TRIED = 8  # the most tags, and the most values of one, that are tried in telling objects apart
+# The keywords that hold a schema or a list of them, and those that hold schemas by name. All others hold data.
+_HOLD_SCHEMAS = frozenset(
+    ["allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"]
+) | {"unevaluatedItems", "additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"}
+_HOLD_NAMED_SCHEMAS = frozenset(
+    ["properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"]
+)
 
 
 def _values(schema: Any) -> frozenset[str]:
@@ -58,10 +64,27 @@ def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
     return len(objects) < 2 or any(map(tells_apart, itertools.islice(objects[0], TRIED)))
 
 
-def parse(text: str) -> Any:
-    """Read a schema, in time that is linear in its length."""
-    parts: list[Schema] = []
-    root = json.loads(text, object_hook=lambda part: parts.append(part) or part)  # type: ignore[func-returns-value]
+def subschemas(root: Any) -> list[Schema]:
+    """Return a schema and each schema in it, once. A `const`, a `default` and a table of properties are not schemas."""
+    found: dict[int, Schema] = {}
+    pending = [root]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, dict) or id(part) in found:
+            continue
+        found[id(part)] = part
+        pending.append(referent(part, root))  # which may lie under any key, as OpenAPI's `components` do
+        for keyword, value in part.items():
+            if keyword in _HOLD_SCHEMAS:
+                pending += value if isinstance(value, list) else [value]
+            elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+                pending += value.values()
+    return list(found.values())
+
+
+def rewrite(root: Any) -> None:
+    """Rewrite a schema's unions in place, in time that is linear in its length."""
+    parts = subschemas(root)
     unions = [part for part in parts if isinstance(part.get("oneOf"), list) and "anyOf" not in part]
     named = (union["discriminator"] for union in unions if isinstance(union.get("discriminator"), dict))
     discriminators = {str(one.get("propertyName")) for one in named}
@@ -70,4 +93,3 @@ def parse(text: str) -> Any:
         options = [referent(one, root) or one for one in union["oneOf"]]
         if union.pop("discriminator", None) or _are_exclusive(options, tags):
             union["anyOf"] = union.pop("oneOf")
-    return root
