@@ -38,10 +38,14 @@ def _across(words: Tensor, rows: slice, bits: int, places: tuple[int, ...] = w4.
     return codes[:, rows.start % each :][:, : rows.stop - rows.start].T
 
 
-def _span(size: int, count: int, configured: int | None) -> int:
-    """How many of `size` items share each of `count` scales; 0 if that cannot be told."""
-    if configured and count > 1 and -(-size // configured) == count:
-        return configured
+def _span(size: int, count: int, *configured: int | None) -> int:
+    """How many of `size` items share each of `count` scales; 0 if that cannot be told.
+
+    The sizes that the config names come first, since the tensors do not show that a last group is shorter.
+    """
+    for span in configured:
+        if span and count > 1 and -(-size // span) == count:
+            return span
     return size // count if count and size % count == 0 else 0
 
 
@@ -78,7 +82,8 @@ def _gemm(fields: Fields, scheme: Scheme, inputs: int) -> Stored:
         codes, zeros = (_across(fields.read(name), rows, 4, w4.INTERLEAVED, device) for name in ("qweight", "qzeros"))
         return Codes(codes, fields.read("scales")[:, rows].T.to(device), zeros)
 
-    return Stored(fields.name, (outputs, inputs), read, "int4", _span(inputs, groups, scheme.encoding.group), "points")
+    group = _span(inputs, groups, scheme.encoding.group, *scheme.groups)
+    return Stored(fields.name, (outputs, inputs), read, "int4", group, "points")
 
 
 def _gemv(fields: Fields, scheme: Scheme, inputs: int) -> Stored:
@@ -109,7 +114,7 @@ def _gptq(fields: Fields, scheme: Scheme, inputs: int) -> Stored:
         codes, scales = (fields.read(name)[:, rows].to(device).T for name in ("qweight", "scales"))
         return Codes(_codes(codes, bits), scales, _across(fields.read("qzeros") + ones, rows, bits, device=device))
 
-    group = _span(inputs, groups, scheme.encoding.group)
+    group = _span(inputs, groups, scheme.encoding.group, *scheme.groups)
     return _ordered(Stored(fields.name, (outputs, inputs), read, f"int{bits}", group, "points"), fields, "g_idx")
 
 
@@ -119,7 +124,8 @@ def _grid(fields: Fields, field: str, shape: Sequence[int], scheme: Scheme) -> t
     fields.expect(field, found, _SCALES)
     down, across = (found[0], math.prod(found[1:])) if found else (1, 1)
     height = _span(shape[0], down, scheme.block[0])
-    group = _span(shape[1], across, scheme.block[1] if height > 1 else scheme.encoding.group)
+    widths = scheme.block[1:] if height > 1 else (scheme.encoding.group, *scheme.groups)
+    group = _span(shape[1], across, *widths)
     if not height:
         raise ValueError(f"{fields.key(field)} is {list(found)}, which does not divide a matrix of {list(shape)}")
 
@@ -160,6 +166,8 @@ def _bytes(fields: Fields, scheme: Scheme, inputs: int) -> Stored:
     group, scales_of = _grid(
         fields, "weight_scale_inv" if fields.has("weight_scale_inv") else "weight_scale", shape, scheme
     )
+    if layout == "int8" and not scheme.symmetric:
+        fields.shape("weight_zero_point")  # names it if it is missing
     has_zeros = fields.has("weight_zero_point") and bool(fields.read("weight_zero_point").float().any())
     if has_zeros:
         fields.expect("weight_zero_point", (shape[0], shape[1] // (group or 1)), ("I8",))

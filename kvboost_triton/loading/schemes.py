@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kvboost_triton.quantised import Encoding
@@ -14,6 +14,27 @@ TAKEN = (
 )
 _NVFP4, _MXFP4 = Encoding("fp4", 16), Encoding("fp4", 32)
 _MODELOPT = {"NVFP4": _NVFP4, "FP8": Encoding("fp8", None), "W8A8": Encoding("int8", None), "MIXED_PRECISION": _NVFP4}
+_MODELOPT_RESCALED = "AWQ", "SQ_PER_CHANNEL", "SVD", "SVDQUANT"  # these multiply the inputs by scales of their own
+# Settings that change the output and that the tensors need not show, with what each asks for. A library writes its
+# own into whichever format it exports, and some by layer, so they are looked for everywhere.
+_NOT_APPLIED = {
+    "rotation": "rotated weights",
+    "rotation_config": "rotated weights",
+    "rotation_configs": "rotated weights",
+    "hadamard_config": "rotated weights",
+    "spinquant_config": "rotated weights",
+    "transform_config": "rotated or transformed weights",
+    "adapter": "an adapter that corrects the quantisation",
+    "moe_sparsity_config": "experts that are pruned by layer",
+    "super_bits": "scales that are themselves quantised",
+}
+# Settings of which the engine reads only these values.
+_READ_VALUES = {
+    "pack_dtype": ("int32", "torch.int32"),
+    "weight_scale_semantics": ("multiplier",),  # GPTQModel's "inverse" FP8 divides by a tensor of the usual name
+    "expert_dtype": ("fp8",),
+}
+_BY_LAYER = "extra_config", "dynamic", "quantized_layers", "config_groups"
 
 
 class Scheme(NamedTuple):
@@ -25,6 +46,7 @@ class Scheme(NamedTuple):
     block: tuple[int, int] = 128, 128
     symmetric: bool = True  # whether compressed-tensors may have left zeros out
     ordered: bool = False
+    groups: tuple[int, ...] = ()  # every group size that the config names, for any layer
 
     def skips(self, name: str) -> bool:
         """A checkpoint may have the text model under another prefix."""
@@ -51,6 +73,26 @@ def _patterns(names: Iterable[str] | None) -> tuple[str, ...]:
     )
 
 
+def _sections(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yield a config, and each part of it that has settings for some or all of the layers."""
+    yield settings
+    parts = [settings.get(name) for name in ("quantization", "meta", "weights")]
+    for name in _BY_LAYER:
+        parts += table.values() if isinstance(table := settings.get(name), Mapping) else ()
+    for part in parts:
+        if isinstance(part, Mapping):
+            yield from _sections(part)
+
+
+def _check_applied(section: Mapping[str, Any]) -> None:
+    for name, what in _NOT_APPLIED.items():
+        if section.get(name):
+            raise refusal(f"{what} ({name})")
+    for name, values in _READ_VALUES.items():
+        if section.get(name) not in (None, *values):
+            raise refusal(f"the {name} {section[name]!r}")
+
+
 def _integers(bits: Any, group: Any, allowed: tuple[int, ...] = (4, 8)) -> Encoding:
     if bits not in allowed:
         raise refusal(f"{bits}-bit weights")
@@ -58,7 +100,8 @@ def _integers(bits: Any, group: Any, allowed: tuple[int, ...] = (4, 8)) -> Encod
 
 
 def _awq(settings: Mapping[str, Any]) -> Scheme:
-    packing = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    version = settings.get("version") or settings.get("format") or settings.get("checkpoint_format")
+    packing = str(version or "gemm").lower()
     if packing not in ("gemm", "gemv") or settings.get("backend") == "llm-awq":
         raise refusal(f"the AWQ version {settings.get('backend') if packing in ('gemm', 'gemv') else packing!r}")
     bits, group = (
@@ -72,8 +115,6 @@ def _gptq(settings: Mapping[str, Any], packing: str | None = None) -> Scheme:
     packing = packing or str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if packing not in ("gptq", "gptq_v2", "gemm") or settings.get("is_marlin_format"):
         raise refusal(f"the GPTQ format {'marlin' if settings.get('is_marlin_format') else packing!r}")
-    if settings.get("rotation") or (settings.get("meta") or {}).get("rotation"):
-        raise refusal("rotated weights")
     skipped = [name for name in settings.get("dynamic") or () if name.startswith("-:")]
     skipped += [name for name, layer in (settings.get("extra_config") or {}).items() if layer.get("bits", 4) >= 16]
     skipped += settings.get("modules_to_not_convert") or ()
@@ -85,21 +126,26 @@ def _auto_round(settings: Mapping[str, Any]) -> Scheme:
     packing = str(settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq")
     if not str(settings.get("data_type", "int")).startswith("int") or not re.search("gptq|awq|^auto_round$", packing):
         raise refusal(f"AutoRound's {settings.get('data_type', 'int')} weights, packed as {packing!r}")
+    for name, layer in (settings.get("extra_config") or {}).items():
+        if layer.get("bits", 4) < 16 and not str(layer.get("data_type") or "int").startswith("int"):
+            raise refusal(f"AutoRound's {layer['data_type']} weights, as in {name},")
     return _gptq(settings, "gemm" if "awq" in packing else "gptq" if re.search("gptq(?!model)", packing) else "gptq_v2")
 
 
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     groups = list((settings.get("config_groups") or {}).values())
+    if not all(isinstance(section, Mapping) for section in groups):
+        raise refusal("config_groups that only name a preset")
     formats = {section.get("format") or settings.get("format") for section in groups or [settings]}
     known = {f"{kind}-quantized" for kind in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")}
     if (unknown := formats - known) or not groups:
         lacking = "" if groups else " and no config_groups"
         raise refusal(f"the compressed-tensors format {min(map(str, unknown or formats))!r}{lacking}")
-    if settings.get("transform_config"):
-        raise refusal("a transform_config")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise refusal(f"the sparse format {sparsity!r}")
     specs = [section["weights"] for section in groups if section.get("weights")] or [{"num_bits": 8}]
+    if types := {spec.get("type", "int") for spec in specs} - {"int", "float"}:
+        raise refusal(f"weights of the type {min(map(str, types))!r}")
     block = next((tuple(spec["block_structure"]) for spec in specs if spec.get("block_structure")), None)
     encodings = [_integers(spec.get("num_bits"), spec.get("group_size") or (block and block[1])) for spec in specs]
     first = encodings[0]
@@ -119,13 +165,25 @@ def _modelopt(settings: Mapping[str, Any]) -> Scheme:
     encoding = next(
         (found for name, found in _MODELOPT.items() if algorithm.removeprefix("W4A16_").startswith(name)), None
     )
-    if not encoding or algorithm.endswith(("AWQ", "SQ_PER_CHANNEL", "SVDQUANT")):
+    if not encoding:
         raise refusal(f"ModelOpt's {algorithm}")
+    for section in _sections(settings):  # with MIXED_PRECISION, each layer names its own
+        named = str(section.get("quant_algo")).upper()
+        if named.endswith(_MODELOPT_RESCALED) or section.get("packing") == "ggml":
+            raise refusal(f"ModelOpt's {named}")
     return Scheme("", encoding, _patterns(settings.get("exclude_modules") or settings.get("ignore")))
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     """Read a `quantization_config`, or refuse it by name."""
+    scheme = _read(settings)
+    for section in _sections(settings):
+        _check_applied(section)
+    sizes = (section.get("group_size") for section in _sections(settings))
+    return scheme._replace(groups=tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0})))
+
+
+def _read(settings: Mapping[str, Any]) -> Scheme:
     is_modelopt = "quant_algo" in (settings.get("quantization") or settings)
     method = "modelopt" if is_modelopt else str(settings.get("quant_method")).lower().removeprefix("intel/")
     skipped = _patterns(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))

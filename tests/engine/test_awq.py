@@ -162,6 +162,7 @@ def test_compressed_tensors(symmetric, group, tmp_path):
 
 
 _PACKED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+_ROTATION = {"algorithm": "hadamard", "block_size": 32}
 
 
 @pytest.mark.parametrize(
@@ -178,6 +179,25 @@ _PACKED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
         ("llama", {**_PACKED, "format": "marlin-24"}, "marlin-24"),
         ("llama", {**_PACKED, "config_groups": {"a": {"weights": {"num_bits": 2}}}}, "2-bit weights"),
         ("llama", {**_PACKED, "config_groups": {"a": {}}, "transform_config": {"a": 1}}, "transform_config"),
+        ("llama", {"quant_method": "auto-round", "rotation_config": _ROTATION}, r"rotated weights \(rotation_config"),
+        ("llama", {"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "rotated .*spinquant_config"),
+        ("llama", {"quant_method": "auto-round", "extra_config": {"a": {"rotation_config": _ROTATION}}}, "rotated"),
+        ("llama", {"quant_method": "auto-round", "extra_config": {"a": {"data_type": "mx_int"}}}, "mx_int .* in a"),
+        ("llama", {"quant_method": "awq", "rotation_config": _ROTATION}, "rotated"),
+        ("llama", {"quant_method": "awq", "checkpoint_format": "gemv_fast"}, "gemv_fast"),
+        ("llama", {"quant_method": "gptq", "meta": {"rotation": "hadamard"}}, "rotated"),
+        ("llama", {"quant_method": "gptq", "adapter": {"name": "lora", "rank": 32}}, "adapter"),
+        ("llama", {"quant_method": "gptq", "pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        ("llama", {"quant_method": "fp8", "rotation_config": _ROTATION}, "rotated"),
+        ("llama", {"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics 'inverse'"),
+        ("llama", {"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
+        ("llama", {"quant_method": "mxfp4", "rotation_config": _ROTATION}, "rotated"),
+        ("llama", {"quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
+        ("llama", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_AWQ"}}}, "_AWQ"),
+        ("llama", {**_PACKED, "config_groups": {"a": {}}, "rotation_config": _ROTATION}, "rotated"),
+        ("llama", {**_PACKED, "config_groups": {"a": {}}, "moe_sparsity_config": {"method": "prune"}}, "pruned"),
+        ("llama", {**_PACKED, "config_groups": {"a": {"weights": {"num_bits": 4, "type": "codebook"}}}}, "codebook"),
+        ("llama", {**_PACKED, "config_groups": {"W4A16": ["Linear"]}}, "preset"),
     ],
 )
 def test_anything_else_is_refused_by_name_from_the_config(kind, settings, cause, tmp_path):

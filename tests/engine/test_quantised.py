@@ -192,6 +192,7 @@ def test_streamed_with_an_adapter(tmp_path):
         ("GPTQ", "qweight", lambda tensor: tensor[:6], "3-bit weights"),
         ("GPTQ", "qzeros", None, "lacks the tensor .*qzeros"),
         ("GPTQ", "scales", lambda tensor: tensor + 1e6, "not finite in torch.float16"),
+        ("W8A8, asymmetric", "weight_zero_point", None, "lacks the tensor .*weight_zero_point"),
         ("NVFP4", "weight_global_scale", None, "lacks the tensor .*weight_global_scale"),
         ("NVFP4", "weight_packed", lambda tensor: tensor[:, :16], "where the model has"),
         ("FP8 by channel", "weight", lambda tensor: tensor.float().to(torch.float8_e5m2), "F8_E5M2 weights"),
@@ -218,3 +219,23 @@ def test_doctor_plans_the_same_from_the_config_as_from_the_weights(form, tmp_pat
     first, second = capsys.readouterr().out.split(str(tmp_path))[1:]
     assert first == second
     assert f"packed as {FORMATS[form][1]}" in first
+
+
+def test_a_layers_own_group_size_counts_where_its_last_group_is_short(tmp_path):
+    """Two scales for 96 inputs stand for groups of 64 and 32 here, and not for two of 48."""
+    quantisers.save(tiny.model("llama", num_hidden_layers=1), tmp_path, "AutoRound")
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    name = "model.layers.0.mlp.down_proj"
+    for field in "scales", "qzeros":  # the second of the three groups gets the first one's
+        tensors[f"{name}.{field}"][1] = tensors[f"{name}.{field}"][0]
+    with KVBoost.from_pretrained(quantisers.write(tmp_path, tensors, None), dtype="float32", num_blocks=8) as engine:
+        wanted = engine.generate(PROMPT, 1).first_token_logits
+
+    del tensors[f"{name}.g_idx"]
+    tensors |= {f"{name}.{field}": tensors[f"{name}.{field}"][::2] for field in ("scales", "qzeros")}
+    unset = {"rotation_config": None, "transform_config": {}, "pack_dtype": "int32"}
+    settings = FORMATS["AutoRound"][0].settings | unset | {"extra_config": {name: {"group_size": 64}}}
+    with KVBoost.from_pretrained(
+        quantisers.write(tmp_path, tensors, settings), dtype="float32", num_blocks=8
+    ) as engine:
+        torch.testing.assert_close(engine.generate(PROMPT, 1).first_token_logits, wanted, atol=2e-4, rtol=0)
