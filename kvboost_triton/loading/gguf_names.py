@@ -22,6 +22,8 @@ from kvboost_triton.loading.names import renamer
 from kvboost_triton.loading.stored import Stored
 
 _OF_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
+_OF_KV = re.compile(r"blk\.(\d+)\.attn_(k|v|k_norm)\.weight")
+_OF_TEXT_MODEL = "blk.", "output", "token_embd", "per_layer_"
 
 
 class Mapped(NamedTuple):
@@ -32,7 +34,7 @@ class Mapped(NamedTuple):
 
 def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
     processor = older.TENSOR_PROCESSORS.get(architecture, older.TensorProcessor)(config=model.config.to_dict())
-    keys = older.get_gguf_hf_weights_map(model, processor)
+    keys = older.get_gguf_hf_weights_map(model, processor, architecture)
 
     def change(name: str, tensor: Tensor) -> Tensor:
         return torch.from_numpy(np.array(processor.process(weights=tensor.numpy(), name=name).weights))
@@ -83,13 +85,17 @@ def _stored(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> Store
 
 
 def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
-    """Raises ValueError for a tensor in a layer that has no place."""
+    """Raises ValueError for a tensor of the text model that has no place."""
     import gguf
 
     architecture, shapes = reader.get_field("general.architecture").contents(), model.state_dict()
     mapped = (_newer_rules if newer.is_gguf_arch_supported(architecture) else _older_rules)(architecture, model)
     names, grouped = {module: name for name, module in model.named_modules()}, experts.by_layer(model)
+    layers_with_kv = model.config.num_hidden_layers - getattr(model.config, "num_kv_shared_layers", 0)
+    sharing = range(layers_with_kv, model.config.num_hidden_layers)
     for tensor in reader.tensors:
+        if (found := _OF_KV.fullmatch(tensor.name)) and int(found[1]) in sharing:
+            continue  # Gemma 4's files keep these in the layers that use another layer's KV
         if (found := _OF_EXPERTS.fullmatch(tensor.name)) and (module := grouped.get(int(found[1]))):
             (up, down), count = experts.stack_names(module), tensor.data.shape[1]
             rows = {"gate": slice(count), "up": slice(-count, None)}.get(found[2], slice(None))
@@ -101,7 +107,7 @@ def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]
             continue
         key, change, order = mapped(tensor.name)
         if key is None or key not in shapes:
-            if tensor.name.startswith("blk.") and not (key or "").startswith("mtp."):
+            if tensor.name.startswith(_OF_TEXT_MODEL) and not (key or "").startswith("mtp."):
                 raise ValueError(f"it holds {tensor.name}, for which a {model.config.model_type} model has no use")
         elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
             sources = change(index := torch.arange(len(tensor.data))[:, None])

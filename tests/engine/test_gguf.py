@@ -59,6 +59,8 @@ def write(model, path, kind, skip=None, extra=lambda writer: None):
     elif scaling != "default":
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling))
         writer.add_rope_scaling_factor(config.rope_parameters["factor"])
+        if scaling == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(config.rope_parameters["original_max_position_embeddings"])
     add_vocabulary(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weight in model.state_dict().items():
@@ -100,13 +102,9 @@ def test_from_the_command_line_and_what_is_wrong_with_a_file(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", ["llama3", "linear", "yarn"])
-def test_rope_scaling_is_applied_or_refused(kind, tmp_path):
+def test_rope_scaling_is_applied(kind, tmp_path):
     model, prompt = tiny.model(kind, eos_token_id=2), tiny.tokens(300)
     write(model, tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32)
-    if kind == "yarn":
-        with pytest.raises(ValueError, match="yarn RoPE scaling"):
-            KVBoost.from_pretrained(tmp_path / "tiny.gguf")
-        return
     with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=32) as engine:
         tiny.assert_as_hf(engine.generate(prompt, 4), model, prompt, 4)
 
@@ -194,13 +192,16 @@ _SIZES |= {
 _SIZES |= {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 512, "full_attention_interval": 2}
 _SIZES |= {"expert_shared_feed_forward_length": 512, "ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2}
 _SIZES |= {"ssm.time_step_rank": 4, "ssm.inner_size": 256, "attention.sliding_window": 16}
+_ONLY_IN = {"expert_": ["qwen3moe", "qwen35moe"], "attention.sliding_window": ["gemma3"]}
+_ONLY_IN |= {"ssm.": ["qwen35moe"], "full_attention_interval": ["qwen35moe"]}
 
 
 def write_mixed(path, architecture, head="Q6_K"):
     """A file of random blocks, in the types that a Q4_K_M or Q5_K_M mixes."""
     writer, kinds = gguf.GGUFWriter(path, architecture), itertools.cycle(["Q4_K", "Q6_K", "Q5_K", "Q4_0", "Q8_0"])
     for name, size in _SIZES.items():
-        writer.add_uint32(f"{architecture}.{name}", size)
+        if architecture in next((some for start, some in _ONLY_IN.items() if name.startswith(start)), LAYERS):
+            writer.add_uint32(f"{architecture}.{name}", size)
     writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_freq_base(1e4), writer.add_rope_dimension_sections([16, 8, 8])
     add_vocabulary(writer)
     shapes = {
