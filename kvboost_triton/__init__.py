@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvboost_triton.results import CorrectnessReport, GenerationResult, Piece, WarmResult
     from kvboost_triton.runtime.generation import Generation
 
+__version__ = "0.2.0"
 __all__ = [
     "CPUPagedEngine",
     "CorrectnessReport",

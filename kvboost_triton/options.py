@@ -78,7 +78,7 @@ class EngineOptions(Validated):
         None, checks.dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)"
     )
     backend: str = option("auto", checks.choice("auto", "triton", "torch"), "auto, triton or torch")
-    strict: bool = option(True, checks.flag, "refuse architectures that are not on the tested list")
+    strict: bool = option(True, checks.flag, "refuse untested architectures, and unknown keys in a GGUF file")
     context_length: int | None = option(None, checks.integer(1), "the most tokens in a request (default: the model's)")
     chunk_size: int = option(128, checks.integer(1), "tokens in a chunk, the unit of hashing and eviction")
     block_size: int = option(16, checks.choice(*(1 << power for power in range(9))), "tokens in a page")

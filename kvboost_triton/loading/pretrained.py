@@ -138,6 +138,7 @@ def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
         loaded = Loaded(model, tokenizer, source, turn_ends=turn_ends)
         if options.tensor_parallel:  # which cuts plain tensors
             loaded = Loaded(source.unpacked_model(lazily=False), tokenizer, turn_ends=turn_ends)
+            loaded.model.generation_config = model.generation_config
     else:
         loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
     return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
