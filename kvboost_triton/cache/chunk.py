@@ -62,7 +62,7 @@ class Chunk:
     """A run of tokens whose KV is cached. A tree's root is a chunk with no tokens and no parent."""
 
     prefix_hash: bytes
-    tokens: Tokens = field(default_factory=lambda: array("i"))
+    tokens: Tokens = field(default_factory=lambda: array("i"))  # as their cache keys
     start: int = 0  # the position at which its first token was computed
     pages: Tokens = field(default_factory=lambda: array("i"))  # empty while it is not in the pool
     parent: Chunk | None = field(default=None, repr=False)
@@ -91,6 +91,15 @@ class Chunk:
     def resident(self) -> bool:
         """Whether the pool has all of its KV."""
         return (bool(self.pages) and not self.hollow) or self.state_slot is not None
+
+    def keys_until(self, end: int) -> list[Tokens]:
+        """Return the keys of each chunk from the tree's root down to this one, and of this one its first `end`."""
+        pieces = [self.tokens[:end]]
+        ancestor = self.parent
+        while ancestor:
+            pieces.append(ancestor.tokens)
+            ancestor = ancestor.parent
+        return pieces[::-1]
 
     def adopt(self, child: Chunk) -> None:
         bisect.insort(self.children, child, key=_tokens_of)

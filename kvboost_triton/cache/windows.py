@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, common_length
+from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
 
 WINDOW, STRIDE = 32, 16
 MIN_SPAN = WINDOW + STRIDE  # so long a match always holds an indexed window
@@ -81,8 +82,13 @@ class WindowIndex:
             if not table:
                 del self._tables[chunk.root]
 
-    def find(self, root: bytes, tokens: Tokens, start: int) -> list[Span]:
+    def find(self, root: bytes, tokens: Tokens, start: int, scope: KeyScope = NO_SCOPE) -> list[Span]:
         """The spans of `tokens[start:]` that are cached under a root, in order and without overlap."""
+
+        def is_visible(place: tuple[Chunk, int]) -> bool:
+            chunk, end = place
+            return chunk.tokens[end - 1] >= 0 or scope.has_signed(chunk.keys_until(end))
+
         table = self._tables.get(root)
         if not table or len(tokens) - start < MIN_SPAN:
             return []
@@ -92,11 +98,15 @@ class WindowIndex:
             if at < reached or key not in table:
                 continue
             floor, places = spans[-1].stop if spans else start, table[key].items()
-            tried = dict(itertools.chain(itertools.islice(places, 2), itertools.islice(reversed(places), 2)))
+            oldest = itertools.islice(filter(is_visible, places), 2)
+            newest = itertools.islice(filter(is_visible, reversed(places)), 2)
+            if not (tried := dict(itertools.chain(oldest, newest))):
+                continue
             found = [_extend(chunk, end, tokens, at + WINDOW, floor, self._chunk_size) for chunk, end in tried.items()]
             best = max(found, key=lambda span: (span.stop - span.start, -span.chunks[0][0].provenance))
             if best.start <= at:
                 reached = best.stop
+                best = best._replace(stop=scope.confirmed(best.stop))
                 if best.stop - best.start >= MIN_SPAN:
                     spans.append(best)
         return spans

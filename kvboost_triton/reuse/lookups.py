@@ -43,9 +43,9 @@ class Lookups:
                 job.cancel()
 
     def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Asked:
-        known = self._store.index.known_length(root, sequence.tokens, self._store.carrier.layout.state_rows > 0)[1]
+        known = self._store.index.known_length(root, sequence.keys, self._store.carrier.layout.state_rows > 0)[1]
         unknown, jobs = len(sequence.tokens) - known, {}
         for tier in self._store.storage_tiers:
             if unknown >= FEWEST_TOKENS and self._patience.is_worth_looking_in(tier.name, unknown):
-                jobs[tier.name] = tier.discover(root, sequence.tokens, moved)
+                jobs[tier.name] = tier.discover(root, sequence.keys, moved)
         return _Asked(jobs, unknown)

@@ -87,6 +87,8 @@ class CacheManager:
         if not sequence.uses_cache:
             return Match(namespace, Prefix(0, [], array("i")))
         prefix = store.match(namespace.root, sequence.reusable)
+        if (confirmed := sequence.policy.scope.confirmed(prefix.length)) < prefix.length:
+            prefix = store.match(namespace.root, sequence.keys[:confirmed])
 
         def is_usable(chunk: Chunk, quantised_tokens: int) -> bool:
             return not (sequence.stays_exact and (chunk.provenance or quantised_tokens))
@@ -216,7 +218,7 @@ class CacheManager:
         """Offer all that a sequence has computed in its pages to other sequences."""
         if sequence.uses_cache:
             for cursor in sequence.cursors:
-                self.store.publish(cursor, sequence.tokens, sequence.pages, sequence.computed)
+                self.store.publish(cursor, sequence.keys_for(cursor), sequence.pages, sequence.computed)
 
     def keep_state(self, sequence: SequenceState, rows: Rows) -> None:
         """Move a recurrent sequence on to the state that these rows have left, and cache their snapshots."""
@@ -241,10 +243,12 @@ class CacheManager:
 
     def note_visit(self, sequence: SequenceState) -> None:
         """Remember a sequence that has finished, since what later ones take from other positions depends on that."""
+        root = sequence.namespace.root
+        scope = sequence.policy.scope
         if (sequence.origins == Origin.MOVED.value).any():
-            self._spans.revisits.record(sequence.namespace.root, sequence.tokens, sequence.history, sequence.was_fresh)
+            self._spans.revisits.record(root, sequence.tokens, scope, sequence.history, sequence.was_fresh)
         if sequence.policy.mode == GenerationMode.CHUNK_KV_REUSE and sequence.policy.generates:
-            self._spans.seen.record(sequence.namespace.root, sequence.tokens[: sequence.prompt_length])
+            self._spans.seen.record(root + scope.digest, sequence.tokens[: sequence.prompt_length])
 
     def poll(self) -> None:
         """Evict down to the budgets, and take in what the storage threads have finished."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvboost_triton.batch import Ints, Tokens
+from kvboost_triton.cache.keys import tokens_of
 from kvboost_triton.cache.windows import Span
 from kvboost_triton.reuse.seen import ENDING
 from kvboost_triton.text.lexicon import COMMON_TOKENS, Lexicon
@@ -59,7 +60,7 @@ def _text_above(span: Span) -> Tokens:
     while len(above) < 2 * NEAR and chunk.parent:
         chunk = chunk.parent
         above = chunk.tokens + above
-    return above[-2 * NEAR :]
+    return tokens_of(above[-2 * NEAR :])
 
 
 def _asks_last(ending: Tokens, gaps: Sequence[Tokens], moved: Ints, is_template: bool, lexicon: Lexicon) -> bool:

@@ -31,7 +31,7 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
     """Cache a sequence's overflow, for as long as the tiers have room to keep the chain unbroken."""
     overflow, computed, size, count = sequence.overflow, sequence.computed, store.chunk_size, borrowed_pages(store)
     assert overflow
-    chunks, cached = store.index.match(sequence.namespace.root, sequence.tokens[:computed])
+    chunks, cached = store.index.match(sequence.namespace.root, sequence.keys[:computed])
     if cached == computed or cached < overflow.start or not 0 < count <= store.pages.available:
         return
     if store.frames and store.frames.available < count:
@@ -47,7 +47,7 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
                 return
             slots = slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
             overflow.copy(start, slots, to_pool=True)
-            store.publish(cursor, sequence.tokens, pages, stop, first_page=start // store.page_size)
+            store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
         finally:
             for page in pages if store.frames else ():
                 store.release_frame(page, keep=True)

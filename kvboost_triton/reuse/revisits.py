@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.keys import KeyScope
 
 BLOCK = 32
 MAX_BLOCKS = 1 << 16
@@ -15,11 +16,12 @@ VISITS = 3  # how many later requests share the work of making a text exact
 CHEAP_VISIT = 1 / 8  # what one counts for that has needed next to no repair: there is then no hurry
 
 
-def _keys(root: bytes, tokens: Tokens) -> Iterator[int]:
+def _keys(root: bytes, tokens: Tokens, scope: KeyScope) -> Iterator[int]:
     """A name for the text up to the end of each block. A collision costs only some work."""
     key = hash(root)
     for start in range(0, len(tokens) - BLOCK + 1, BLOCK):
-        yield (key := hash((key, tokens[start : start + BLOCK].tobytes())))
+        owner = scope.digest if start + BLOCK > scope.start else b""
+        yield (key := hash((key, owner, tokens[start : start + BLOCK].tobytes())))
 
 
 class History(NamedTuple):
@@ -41,14 +43,15 @@ class Revisits:
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, tuple[float, int]] = OrderedDict()  # visits, and the turns that ended there
 
-    def history(self, root: bytes, tokens: Tokens, cached: int) -> History:
-        known = [self._blocks[key] for key in itertools.takewhile(self._blocks.__contains__, _keys(root, tokens))]
+    def history(self, root: bytes, tokens: Tokens, scope: KeyScope, cached: int) -> History:
+        keys = itertools.takewhile(self._blocks.__contains__, _keys(root, tokens, scope))
+        known = [self._blocks[key] for key in keys]
         turns = max((turns for _, turns in known[cached // BLOCK :]), default=0)
         return History(tuple(visits for visits, _ in known), turns)
 
-    def record(self, root: bytes, tokens: Tokens, history: History, cheap: bool) -> None:
+    def record(self, root: bytes, tokens: Tokens, scope: KeyScope, history: History, cheap: bool) -> None:
         """Count a visit to a text. Requests that ran side by side are one, since none did a share for the others."""
-        keys = list(_keys(root, tokens))
+        keys = list(_keys(root, tokens, scope))
         for index in reversed(range(len(keys))):  # so that a text is forgotten from its end
             visits, turns = self._blocks.pop(keys[index], (0, 0))
             before = history.visits[index] if index < len(history.visits) else 0

@@ -21,7 +21,7 @@ def spacing(state_rows: int, chunk_size: int) -> int:
 def choose_marks(resumed: int, length: int, landmarks: Landmarks, branches: Iterable[int], every: int) -> list[int]:
     """Where to take snapshots of a prompt past `resumed`. Of two that are near, the first serves for both."""
     end, marks = length - MARGIN if landmarks.header_start is None else landmarks.header_start, [resumed]
-    wanted = {*range(every, end, every), landmarks.system_end or 0, *branches, end}
+    wanted = {*range(every, end, every), landmarks.system_end, *branches, end}
     for mark in sorted(mark for mark in wanted if resumed < mark <= end):
         if mark >= (marks[-1] + NEAR if marks[-1] else FIRST) or mark == landmarks.header_start:
             marks.append(mark)

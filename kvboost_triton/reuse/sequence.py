@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost_triton.batch import Ints, Tokens
-from kvboost_triton.cache.chunk import Provenance
+from kvboost_triton.cache.chunk import Provenance, common_length
+from kvboost_triton.cache.keys import NO_SCOPE, SIGNATURE_KEYS, KeyScope
 from kvboost_triton.cache.store import NO_LIMIT, PublishCursor
 from kvboost_triton.cache.windows import MIN_SPAN, Span
 from kvboost_triton.kv.overflow import Overflow
@@ -39,6 +40,7 @@ class ReusePolicy(NamedTuple):
     generates: bool = True  # whether the last token's logits are wanted
     score_depth: int | None = None  # set where the prompt's log-probabilities are wanted
     approximate_reuse: bool = False
+    scope: KeyScope = NO_SCOPE  # the part that is an end user's own
 
 
 class Moves(NamedTuple):
@@ -79,6 +81,7 @@ class SequenceState:
 
     def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: Landmarks | None = None) -> None:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
+        self.keys = policy.scope.keys(self.tokens)  # for the cache. With no scope, it is the same array
         self.exact, self.landmarks = True, landmarks or Landmarks()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
         self._scored = 0  # of the prompt's positions
@@ -101,11 +104,6 @@ class SequenceState:
         self.seat: Seat | None = None  # set where the model has recurrent state
         self._todo: Ints | None = None  # the positions left to compute, where some are skipped
         self._norms = array("f")  # of the keys that it has computed, by position
-
-    @property
-    def keys(self) -> Tokens:
-        """What the cache hashes and compares for each token."""
-        return self.tokens
 
     @property
     def uses_cache(self) -> bool:
@@ -140,10 +138,23 @@ class SequenceState:
 
     @property
     def reusable(self) -> Tokens:
-        """The tokens that may come from the cache. The last one has to be computed if its logits are wanted."""
+        """The keys of the tokens that may come from the cache. The last is computed if its logits are wanted."""
         if self.is_scoring:
-            return self.tokens[: self._scored]
-        return self.tokens[:-1] if self.policy.generates else self.tokens[:]
+            return self.keys[: self._scored]
+        return self.keys[:-1] if self.policy.generates else self.keys[:]
+
+    def keys_for(self, cursor: PublishCursor) -> Tokens:
+        """Return the keys under which a cursor publishes."""
+        return self.policy.scope.keys(self.tokens, cursor.start) if cursor.start else self.keys
+
+    def shared_length(self, other: SequenceState) -> int:
+        """Return the length of the prefix that it can share with another sequence of its namespace."""
+        return self.policy.scope.confirmed(common_length(self.keys, other.keys))
+
+    def can_take(self, length: int, other: SequenceState) -> bool:
+        """Return whether it could take its first `length` tokens from another sequence of its namespace."""
+        shared = common_length(self.reusable[: length + SIGNATURE_KEYS], other.keys)
+        return self.policy.scope.confirmed(shared) >= length
 
     def pending(self) -> Ints:
         """The positions that can be computed now."""
@@ -195,6 +206,8 @@ class SequenceState:
         return Rows(tokens, positions, self.pages, wanted, self.namespace.long_rope, overflow, self.policy.adapter, fed)
 
     def append(self, token: int) -> None:
+        if self.keys is not self.tokens:
+            self.keys.append(self.policy.scope.key(len(self.tokens), token))
         self.tokens.append(token)
 
     def note_lookup(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kvboost_triton.cache.chunk import Chunk, common_length
+from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore, Prefix
 from kvboost_triton.kv.states import StatePool
 from kvboost_triton.reuse import overflow as overflows
@@ -29,7 +29,8 @@ class Snapshots:
     def resumable(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
         """Cut a match back to its last snapshot."""
         (namespace, prefix, *_), store = match, self._store
-        found = store.index.snapshots(namespace.root, prefix.chunks, sequence.tokens[: prefix.length])
+        found = store.index.snapshots(namespace.root, prefix.chunks, sequence.keys[: prefix.length])
+        found = (one for one in found if sequence.policy.scope.confirmed(one.stop) == one.stop)
         if (snapshot := next(filter(is_usable, found), None)) is None:
             return Match(namespace, Prefix(0, [], array("i")), prefix.length)
         chunks, pages = (-(-snapshot.stop // size) for size in (store.chunk_size, store.page_size))
@@ -43,7 +44,7 @@ class Snapshots:
         if sequence.uses_cache:
             kind = sequence.policy.salt, sequence.policy.adapter
             alike = (one for one in waiting if one.uses_cache and (one.policy.salt, one.policy.adapter) == kind)
-            branches = [match.known, *(common_length(sequence.tokens, other.tokens) for other in alike)]
+            branches = [match.known, *map(sequence.shared_length, alike)]
             marks = seats.choose_marks(
                 match.prefix.length, sequence.prompt_length, sequence.landmarks, branches, self._every
             )
@@ -52,13 +53,13 @@ class Snapshots:
     def take(self, sequence: SequenceState, position: int, slot: int) -> None:
         """Cache the state in a slot, which is that after `position` published tokens."""
         source, (system_end, header_start, _) = sequence.seat and sequence.seat.source, sequence.landmarks
-        is_last_turns = source and position == header_start and (system_end or 0) < source.stop < position
+        is_last_turns = source and position == header_start and system_end < source.stop < position
         if is_last_turns and source and source.uses <= 2 and source in self._store.index:  # no other has used it
             self._store.touch([source], superseded=True)
         with contextlib.suppress(torch.OutOfMemoryError):  # what is not cached is only a miss
             if sequence.overflow and position > sequence.overflow.start:
                 overflows.publish(sequence, self._store)
-            self._store.publish_snapshot(sequence.cursors[0], sequence.tokens[:position], slot)
+            self._store.publish_snapshot(sequence.cursors[0], sequence.keys[:position], slot)
 
     def take_last(self, sequence: SequenceState, finished: bool) -> None:
         """Cache the state of a sequence that leaves, if it has answered or come some way since its last snapshot."""

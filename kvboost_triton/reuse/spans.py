@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.cache.windows import MIN_SPAN, Span, WindowIndex
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.reuse import news
@@ -47,29 +46,32 @@ class SpanFinder:
         """The spans to move after a prefix of `cached` tokens."""
         if not sequence.takes_moved or len(sequence.tokens) - cached <= MIN_SPAN:
             return Moves()
-        tokens, kind = sequence.reusable, (sequence.policy.salt, sequence.policy.adapter)
+        keys = sequence.reusable
+        tokens = sequence.tokens[: len(keys)]
+        scope = sequence.policy.scope
+        kind = sequence.policy.salt, sequence.policy.adapter
         alike = [other for other in waiting if other.uses_cache and (other.policy.salt, other.policy.adapter) == kind]
-        shared = sorted((common_length(tokens, other.tokens) for other in alike), reverse=True)
-        history = self.revisits.history(root, tokens, cached)
+        shared = sorted(map(sequence.shared_length, alike), reverse=True)
+        history = self.revisits.history(root, tokens, scope, cached)
         start = max(history.exact_until(cached), self._options.sink_tokens, *shared[CROWD - 1 : CROWD])
-        spans = [self._retreat(span, tokens) for span in self._windows.find(root, tokens, start)]
+        spans = [self._retreat(span, tokens) for span in self._windows.find(root, keys, start, scope)]
         moves = Moves([span for span in spans if span.stop - span.start >= MIN_SPAN and can_come(span)], history)
         if moves.spans and self._options.recompute_strategy == RecomputeStrategy.AUTO:
-            moves = self._worth_moving(moves, sequence.tokens, root, cached)
+            moves = self._worth_moving(moves, sequence.tokens, root + scope.digest, cached)
         if moves.spans and self._free_rows and not self._pays(moves.spans, cached, len(sequence.tokens)):
             return moves._replace(spans=())
         return moves
 
-    def _worth_moving(self, moves: Moves, tokens: Tokens, root: bytes, cached: int) -> Moves:
+    def _worth_moving(self, moves: Moves, tokens: Tokens, owner: bytes, cached: int) -> Moves:
         """Leave out the spans that would save little, and all of them where repair could not make the answer right.
 
         All that follows a span is inexact, and a chat computes it again at its next turn. So one that has begun to
         grow takes none, and in any prompt the spans have to be most of what follows the first.
         """
         spans, no_moves = _mostly_moved(moves.spans, len(tokens)), moves._replace(spans=())
-        if not spans or self.seen.is_next_turn(root, tokens):
+        if not spans or self.seen.is_next_turn(owner, tokens):
             return no_moves
-        found = news.read(tokens, cached, spans, self.seen.known_ending(root, tokens), self._lexicon)
+        found = news.read(tokens, cached, spans, self.seen.known_ending(owner, tokens), self._lexicon)
         if not found.asks_last:
             moved = sum(span.stop - span.start for span in spans)
             at_risk = len(tokens) - spans[0].start - moved + len(found.echoes)

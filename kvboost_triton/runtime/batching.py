@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from kvboost_triton.cache.chunk import common_length
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
@@ -216,7 +215,7 @@ class Batcher:
                 continue
             if other.seat:  # only a snapshot is worth a wait
                 mark = next((mark for mark in other.seat.marks if mark >= cached + size), None)
-                if mark and common_length(sequence.reusable[:mark], other.tokens) == mark:
+                if mark and sequence.can_take(mark, other):
                     return True
                 continue
             if other.computed >= cached + size:
@@ -224,6 +223,6 @@ class Batcher:
             # A wait is worth a page, or the rest of a prefix that the other is in the middle of.
             wanted = cached + (1 if other.cached_tokens < cached else size)
             coming = other.computed < wanted <= other.cursors[0].limit
-            if coming and common_length(sequence.reusable[:wanted], other.tokens) == wanted:
+            if coming and sequence.can_take(wanted, other):
                 return True
         return False

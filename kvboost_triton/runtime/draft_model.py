@@ -88,7 +88,8 @@ class DraftModel:
         new = np.minimum(followed.tokens[len(sequence.tokens) if sequence else 0 :], spec.vocab_size - 1).tolist()
         if sequence is None:
             mode = GenerationMode.PREFIX_CACHE if followed.uses_cache else GenerationMode.BASELINE
-            sequence = SequenceState(array("i", new), ReusePolicy(mode, followed.policy.salt), followed.landmarks)
+            policy = ReusePolicy(mode, followed.policy.salt, scope=followed.policy.scope)
+            sequence = SequenceState(array("i", new), policy, followed.landmarks)
             if not self.cache.admit(sequence, self.cache.look_up(sequence), spare=0):
                 return None
             self._sequences[request] = sequence

@@ -7,6 +7,7 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
+from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.sampling import Choice, Sampler
 from kvboost_triton.options import RequestOptions
@@ -35,6 +36,7 @@ class Request:
     ) -> None:
         prompt, _, landmarks = encoded
         digest, generates = adapter.digest if adapter else None, options.max_new_tokens > 0
+        shared_length = landmarks.system_end if landmarks else 0
         policy = ReusePolicy(
             mode=options.mode,
             salt=options.cache_salt,
@@ -43,6 +45,7 @@ class Request:
             generates=generates,
             score_depth=options.prompt_logprobs,
             approximate_reuse=options.approximate_reuse,
+            scope=NO_SCOPE if options.user is None else KeyScope(options.user, shared_length),
         )
         self.sequence = SequenceState(prompt, policy, landmarks)
         self.options, self.adapter = options, adapter

@@ -18,19 +18,20 @@ from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
 from kvboost_triton.text import thinking
-from kvboost_triton.text.segments import Segments
+from kvboost_triton.text.segments import Audience, Segments
 from kvboost_triton.text.template import BREAK, Conversation, Template, question
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
 MOST_COUNTED = 1 << 20
 _DEFAULTS = RequestOptions()
+_SIGN = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
 
 
 class Landmarks(NamedTuple):
     """Positions in a chat's prompt at which a later one is likely to part from it."""
 
-    system_end: int | None = None
+    system_end: int = 0  # the tokens before it come from the template, the leading system messages and the tools
     header_start: int | None = None  # of the answer
     drops_header: bool = False  # the next turn's prompt will not have it, and so cannot go on from the answer
 
@@ -59,6 +60,33 @@ def split_batch(batch: Any) -> list[list[int]]:
     if list(map(len, ids)) != list(map(len, masks := rows(masks))):
         raise ValueError("the prompt's attention_mask has another shape than its input_ids")
     return [list(itertools.compress(row, mask)) for row, mask in zip(ids, masks, strict=True)]
+
+
+def _system_part(chat: Conversation, text: str) -> str:
+    """Return the start of a chat's text that only its leading system messages and its tools go into.
+
+    The same text has to come out with all other messages left out, so no layout of a template can make it too long.
+    It is empty if the template refuses that chat.
+    """
+    system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages)
+    before_question = (chat.tried([*system, question(_SIGN)]) or "").rpartition(_SIGN)[0]
+    if text.startswith(before_question):  # as it usually does, and commonprefix is slow
+        return before_question
+    return os.path.commonprefix([text, before_question])  # noqa: RUF071
+
+
+def _drops_header(chat: Conversation, text: str, options: RequestOptions) -> bool:
+    """Return whether the next turn's prompt will lack the header of the answer that this one ends in."""
+    if options.tools:  # a result may follow instead of a question, and before that templates keep the thinking
+        return False
+    later = chat.tried([*chat.messages, {"role": "assistant", "content": "An answer."}, question("?")])
+    return later is not None and not later.startswith(text)
+
+
+def _common_tokens(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(np.array(first[:length]) != np.array(second[:length]))
+    return int(differing[0]) if len(differing) else length
 
 
 class PromptEncoder:
@@ -111,34 +139,21 @@ class PromptEncoder:
     def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
         chat, continues = self.template.chat(messages, options), options.continue_final_message
         text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
-        tokens = self._checked(self.tokenize(text, options, special=False))
+        needs_system_end = self._finds_landmarks or options.user is not None
+        system = _system_part(chat, text) if needs_system_end else ""
+
+        def tokenize(part: str) -> Tokens:
+            return self.tokenize(part, options, special=False, has_breaks=chat.has_breaks, shared=system)
+
+        tokens = self._checked(tokenize(text))
         ending = chat.ending(text, continues) if reply and self._thinks else ""
-        landmarks = self._landmarks(chat, text, tokens, options, reply) if self._finds_landmarks else None
+        landmarks = Landmarks(_common_tokens(tokenize(system), tokens) if system else 0)
+        if self._finds_landmarks and reply and not continues:
+            landmarks = landmarks._replace(drops_header=_drops_header(chat, text, options))
+            if (history := chat.tried()) is not None:
+                before_header = tokenize(os.path.commonprefix([text, history]))  # noqa: RUF071
+                landmarks = landmarks._replace(header_start=min(_common_tokens(before_header, tokens), len(tokens) - 1))
         return Encoded(tokens, ending, landmarks)
-
-    def _landmarks(
-        self, chat: Conversation, text: str, tokens: Tokens, options: RequestOptions, reply: bool
-    ) -> Landmarks:
-        """Find them by rendering the chat with another question, without the answer's header, and with a next turn."""
-
-        def parting(other: Sequence[Any]) -> int | None:
-            with contextlib.suppress(ValueError):  # the template may refuse it
-                shared = os.path.commonprefix([text, chat.render(False, other)])  # noqa: RUF071
-                ids = self.tokenize(shared, options, special=False)
-                differing = np.flatnonzero(np.array(ids[: len(tokens)]) != np.array(tokens[: len(ids)]))
-                return int(min(len(ids), len(tokens) - 1, *differing[:1]))
-            return None
-
-        system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
-        has_header, drops_header = reply and not options.continue_final_message, False
-        # With tools, a result may follow instead of a question, and before that templates keep the thinking.
-        if has_header and not options.tools:
-            with contextlib.suppress(ValueError):
-                turn = [{"role": "assistant", "content": "An answer."}, question("?")]
-                drops_header = not chat.render(False, [*chat.messages, *turn]).startswith(text)
-        return Landmarks(
-            parting([*system, question("\ue000")]), parting(chat.messages) if has_header else None, drops_header
-        )
 
     def unlimited(self) -> PromptEncoder:
         """The same, for counting tokens."""
@@ -146,8 +161,14 @@ class PromptEncoder:
         other._limit, other._limit_name = MOST_COUNTED, f"the {MOST_COUNTED} that are counted"
         return other
 
-    def tokenize(self, text: str, options: RequestOptions, special: bool) -> Tokens:
-        text = self.template.unescaped(text) if options.literal_messages and not special else text
+    def tokenize(
+        self, text: str, options: RequestOptions, special: bool, has_breaks: bool = False, shared: str = ""
+    ) -> Tokens:
+        """Tokenise a text. `shared` is its start that all end users share, and `has_breaks` is its chat's."""
+        if has_breaks:
+            text = self.template.unescaped(text)
+            shared = self.template.unescaped(shared)
+        audience = Audience(options.cache_salt, options.user, len(shared))
         # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
         length = 8 * self._limit + 4096
         while True:
@@ -156,10 +177,10 @@ class PromptEncoder:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-            if options.literal_messages and not special and BREAK in piece:
+            if has_breaks and BREAK in piece:
                 ids = self.template.encode_broken(piece)
             else:
-                ids = self.segments.encode(piece, special, options.cache_salt, options.mode != GenerationMode.BASELINE)
+                ids = self.segments.encode(piece, special, audience, options.mode != GenerationMode.BASELINE)
             if length >= len(text):
                 return ids
             if len(ids) > self._limit + 256:

@@ -15,7 +15,7 @@ import unicodedata
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerFast
 
@@ -102,6 +102,21 @@ def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
     return cuts
 
 
+class Audience(NamedTuple):
+    """Who may find a text's segments. The time that a known one saves would tell anyone else of it."""
+
+    salt: str | None = None
+    user: str | None = None
+    shared_chars: int = 0  # how much of the text's start all users of the salt share
+
+
+def _digest(*names: str | None) -> bytes:
+    return hashlib.sha256(json.dumps(names).encode()).digest()
+
+
+_EVERYONE = Audience()
+
+
 class Segments:
     """Tokenises texts, and remembers their segments. It is safe from any thread."""
 
@@ -117,15 +132,18 @@ class Segments:
             else:
                 self._cuts = None
 
-    def encode(self, text: str, special: bool, salt: str | None = None, remember: bool = True) -> Tokens:
-        """Tokenise a text. Segments are shared only within a salt, since the time saved would tell of another's."""
+    def encode(self, text: str, special: bool, audience: Audience = _EVERYONE, remember: bool = True) -> Tokens:
+        """Tokenise a text, and remember its segments for an audience."""
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
             return array("i", self._run(text, special))
         keys, start = list[tuple[object, str]](), 0
-        tenant = None if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        tenant = _digest(audience.salt, None)
+        user = _digest(audience.salt, audience.user)
         while start < len(text):
             cut = self._cuts.search(text, start + SEGMENT_CHARS)
-            keys.append((tenant, text[start : (start := cut.start() if cut else len(text))]))
+            stop = cut.start() if cut else len(text)
+            keys.append((tenant if stop <= audience.shared_chars else user, text[start:stop]))
+            start = stop
         with self._lock:
             found = {key: self._known.get(key) for key in keys}
         if missing := [key for key, tokens in found.items() if tokens is None]:

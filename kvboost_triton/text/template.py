@@ -114,6 +114,7 @@ class Conversation(NamedTuple):
     tokenizer: Any
     messages: list[Message]
     arguments: dict[str, Any]
+    has_breaks: bool = False  # whether a special token in it has been given a `BREAK`
 
     def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
         try:
@@ -189,6 +190,7 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special.update(getattr(tokenizer, "all_special_tokens", ()))  # some tokenizers do not mark these
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
     def chat(self, messages: Sequence[Any], options: RequestOptions) -> Conversation:
@@ -199,10 +201,11 @@ class Template:
         if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
         tools = list(options.tools)
+        has_breaks = False
         if options.literal_messages:
-            messages, tools = self._literal(messages, tools, options.continue_final_message)
+            messages, tools, has_breaks = self._literal(messages, tools, options.continue_final_message)
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
-        chat = Conversation(self._tokenizer, messages, arguments)
+        chat = Conversation(self._tokenizer, messages, arguments, has_breaks)
         try:
             if (filled := list(map(_filled, tools))) != tools and chat.tried() is None:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
@@ -211,29 +214,40 @@ class Template:
             raise ValueError(f"a tool or a call must be a dict with a name and arguments ({error!r})") from None
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
 
-    def _literal(self, messages: list[Message], tools: list[Any], continues: bool) -> tuple[list[Message], list[Any]]:
-        """Make special tokens text, except in system messages and in an answer that is being continued."""
+    def _literal(
+        self, messages: list[Message], tools: list[Any], continues: bool
+    ) -> tuple[list[Message], list[Any], bool]:
+        """Make special tokens text, except in system messages and in an answer that is being continued.
+
+        Also returns whether there were any.
+        """
+        has_breaks = False
         marks = thinking.marks_of(self._tokenizer)
         # Templates look for these in an earlier answer.
         kept = (marks.open, marks.close) if marks and marks is not thinking.HARMONY else ()
 
         def broken(text: str, but: tuple[str, ...] = ()) -> str:
-            return self._special_pattern.sub(
+            nonlocal has_breaks
+            changed = self._special_pattern.sub(
                 lambda at: at[0] + ("" if text.startswith(but, at.start()) else BREAK), text
             )
+            has_breaks |= len(changed) > len(text)
+            return changed
 
         def literal(message: Message) -> Message:
             if message["role"] in ("system", "developer"):
                 return message
-            changed = _leaves(message, broken)
-            if message["role"] == "assistant" and (text := message.get("content")):
-                changed["content"] = text if continues and message is messages[-1] else broken(text, kept)
-            return changed
+            if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
+                return _leaves(message, broken)
+            content = text if continues and message is messages[-1] else broken(text, kept)
+            return _leaves({**message, "content": ""}, broken) | {"content": content}
 
         try:
-            return list(map(literal, messages)), _leaves(tools, broken)
+            changed = list(map(literal, messages))
+            tools = _leaves(tools, broken)
         except RecursionError:
             raise ValueError("a tool or a call's arguments are nested too deeply") from None
+        return changed, tools, has_breaks
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
@@ -262,10 +276,13 @@ class Template:
     def _mending(self) -> Any:
         """A tokenizer finds its added tokens first, and only then normalises the text between them."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
-            raise ValueError("a message holds a special token, which this tokenizer cannot read as text")
+            raise ValueError(
+                "a message or a tool holds a special token, which this tokenizer cannot read as text. Remove it or, "
+                "if you trust the text, pass literal_messages=False (for the server, --no-literal-messages)"
+            )
         state = json.loads(self._tokenizer.backend_tokenizer.to_str())
         steps = filter(None, [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, state["normalizer"]])
         state |= {"normalizer": {"type": "Sequence", "normalizers": list(steps)}, "truncation": None, "padding": None}
         for token in state["added_tokens"]:
-            token["normalized"] &= not token["special"]
+            token["normalized"] &= token["content"] not in self._special
         return tokenizers.Tokenizer.from_str(json.dumps(state))

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast
 
 from kvboost_triton.text import segments
-from kvboost_triton.text.segments import Segments, safe_cuts
+from kvboost_triton.text.segments import Audience, Segments, safe_cuts
 from tests import tiny
 
 PIECES = [
@@ -135,5 +135,5 @@ def test_sentencepiece_has_to_know_every_letter():
 def test_a_salt_is_kept_only_as_a_digest():
     segments, text = Segments(tiny.TOKENIZER), "some words " * 300
     for salt in "a" * 10_000, "b" * 10_000, "\ud800":
-        segments.encode(text, False, salt)
+        segments.encode(text, False, Audience(salt))
     assert sorted(map(len, {salt for salt, _ in segments._known})) == [32] * 3
