@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import stat
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -97,6 +98,8 @@ def _header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | N
 
 def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None]:
     """Read a file, or raise OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise OSError("it is a link or no plain file, and the cache follows no link")
     with _reading(), safetensors.safe_open(path, "numpy") as file:
         _check_version(metadata := file.metadata())
         kv = file.get_tensor("kv") if with_kv else None
