@@ -111,6 +111,13 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 for any that is free (%(default)s)")
     add("--model-name", metavar="NAME", help="what clients call the model (default: --model)")
     add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds more, with commas")
+    add("--admin-key", metavar="KEY", help="reads /metrics and /v1/stats for all API keys; or set KVBOOST_ADMIN_KEY")
+    add(
+        "--allowed-hosts",
+        action="append",
+        metavar="NAME",
+        help="a name that clients reach a server with no key by, such as a proxy's; may be repeated; * for any",
+    )
     add(
         "--adapter",
         action="append",

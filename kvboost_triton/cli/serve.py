@@ -20,6 +20,7 @@ from kvboost_triton.checks import parse_size
 from kvboost_triton.cli import engine_options
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
+ADMIN_KEY_VARIABLE = "KVBOOST_ADMIN_KEY"
 
 
 def _note(text: str) -> None:
@@ -49,6 +50,13 @@ def _keys(arguments: argparse.Namespace) -> list[str]:
     return keys
 
 
+def _admin_key(arguments: argparse.Namespace) -> str | None:
+    given = os.environ.get(ADMIN_KEY_VARIABLE) if arguments.admin_key is None else arguments.admin_key
+    if given is not None and not given.strip():
+        raise ValueError(f"the admin key is empty: check --admin-key and {ADMIN_KEY_VARIABLE}")
+    return given and given.strip()
+
+
 def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for name, _, path in (given.partition("=") for given in arguments.adapters or ()):
@@ -58,11 +66,21 @@ def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
     return adapters
 
 
-def _origins(arguments: argparse.Namespace) -> list[str]:
-    """They may also come with commas between, or as vLLM's JSON list."""
-    return [
-        origin.rstrip("/") for given in arguments.allowed_origins or () for origin in re.findall(r'[^\s,"\[\]]+', given)
-    ]
+def _listed(flags: list[str] | None) -> list[str]:
+    """Return the values of a repeated flag. They may also come with commas between, or as vLLM's JSON list."""
+    return [value.rstrip("/") for given in flags or () for value in re.findall(r'[^\s,"\[\]]+', given)]
+
+
+def _hosts(arguments: argparse.Namespace, keys: list[str]) -> set[str]:
+    """Return the names that the server answers to. With a key that is any name, unless some are given."""
+    from kvboost_triton.server import hosts
+
+    given = _listed(arguments.allowed_hosts)
+    if wrong := [name for name in given if "/" in name or (hosts.ANY in name and name != hosts.ANY)]:
+        raise ValueError(f"--allowed-hosts takes whole names such as llm.example.com, or * for any, not {wrong[0]}")
+    if keys and not given:
+        return {hosts.ANY}
+    return set(map(hosts.name_of, [*given, *hosts.own_names(arguments.host)]))
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -112,6 +130,10 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     from kvboost_triton.server.service import Service, Settings
 
     adapters = _adapters(arguments)
+    admin_key = _admin_key(arguments)
+    hosts = _hosts(arguments, keys)
+    if admin_key and not keys:
+        _note("--admin-key has no effect without --api-key: every route is open")
     name, limit = arguments.model_name or arguments.model, arguments.request_timeout
     # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -119,10 +141,20 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
         for adapter, path in adapters.items():
             engine.load_adapter(adapter, path)
         capacity = engine._get_ready_to_serve() + arguments.max_queue_size
-        switches = bool(arguments.reasoning_parser), not arguments.no_literal_messages, _origins(arguments)
-        service = Service(
-            engine, Settings(name, keys, capacity, limit, arguments.max_body_bytes, list(adapters), *switches)
+        settings = Settings(
+            name=name,
+            keys=keys,
+            capacity=capacity,
+            timeout=limit,
+            max_body_bytes=arguments.max_body_bytes,
+            adapters=list(adapters),
+            separates_thinking=bool(arguments.reasoning_parser),
+            literal_messages=not arguments.no_literal_messages,
+            origins=_listed(arguments.allowed_origins),
+            hosts=hosts,
+            admin_key=admin_key,
         )
+        service = Service(engine, settings)
         for text in arguments.warm or ():
             service.warm(text)
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)

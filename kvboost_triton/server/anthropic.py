@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 from starlette.types import Send
 
 from kvboost_triton import GenerationResult
@@ -170,8 +170,14 @@ class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 
+class Metadata(BaseModel):
+    """Its other keys have no effect."""
+
+    user_id: schema.UserName | None = None
+
+
 class Counted(schema.Addressed):
-    harmless = "metadata", "service_tier", "speed", "context_management", "inference_geo"
+    harmless = "service_tier", "speed", "context_management", "inference_geo"
     neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
     messages: list[Said] = Field(min_length=1, fail_fast=True)
     system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
@@ -179,6 +185,10 @@ class Counted(schema.Addressed):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
+    metadata: Metadata = Metadata()
+
+    def user_names(self) -> list[str | None]:
+        return [*super().user_names(), self.metadata.user_id]
 
     def as_chat(self) -> dict[str, Any]:
         """The body of the same request to /v1/chat/completions."""
@@ -209,9 +219,12 @@ class Messages(Counted):
     stop_sequences: list[schema.Stop] | None = Field(None, max_length=16, fail_fast=True)
     stream: bool = False
     exact_only: bool = False
+    approximate_reuse: bool | None = None
 
     def as_chat(self) -> dict[str, Any]:
-        shared = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "exact_only"})
+        shared = self.model_dump(
+            include={"max_tokens", "temperature", "top_p", "top_k", "exact_only", "approximate_reuse"}
+        )
         return super().as_chat() | shared | {"stop": self.stop_sequences}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -54,7 +55,8 @@ def create_app(service: Service) -> FastAPI:
     literal = {"literal_messages": service.settings.literal_messages}
 
     def addressed(body: schema.Addressed, request: Request) -> dict[str, Any]:
-        return {**service.route(body.model), "cache_salt": salt(request.scope["tenant"], body.cache_salt)}
+        cache_salt = salt(request.scope["tenant"], body.cache_salt)
+        return {**service.route(body.model), "cache_salt": cache_salt, "user": body.end_user()}
 
     def described(name: str) -> dict[str, Any]:
         return {
@@ -64,6 +66,10 @@ def create_app(service: Service) -> FastAPI:
             "owned_by": "kvboost-triton",
             "max_model_len": engine._limit,
         }
+
+    def check_alive() -> None:
+        if not engine.alive:
+            raise ApiError(503, "the engine has stopped", code="engine_stopped")
 
     async def current_stats() -> dict[str, float]:
         try:
@@ -148,17 +154,23 @@ def create_app(service: Service) -> FastAPI:
         return described(name)
 
     @app.get("/v1/stats")
-    async def stats() -> Response:
-        return Json(await current_stats())
+    async def stats(request: Request) -> Response:
+        tenant = request.scope["tenant"]
+        if service.sees_everything(tenant):
+            return Json(await current_stats())
+        check_alive()
+        return Json(dataclasses.asdict(service.usage[tenant]))
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        if not service.sees_everything(request.scope["tenant"]):
+            message = "/metrics covers the requests of all API keys, so it needs the key that --admin-key sets"
+            raise ApiError(403, message, code="admin_key_needed")
         return Response(service.metrics.render(await current_stats()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if not service.engine.alive:
-            raise ApiError(503, "the engine has stopped", code="engine_stopped")
+        check_alive()
         return {"status": "ok", "model": service.settings.name}
 
     return app

@@ -13,9 +13,16 @@ from starlette.responses import JSONResponse
 
 from kvboost_triton.results import PromptTooLong
 
-_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error", 504: "timeout_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    500: "server_error",
+    503: "server_error",
+    504: "timeout_error",
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     503: "overloaded_error",

@@ -1,4 +1,4 @@
-"""What happens to a request before its route: the key, the body's size, and the count of outcomes."""
+"""What happens to a request before its route: the host, the key, the body's size, and the count of outcomes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvboost_triton.server import json_limits
+from kvboost_triton.server import hosts, json_limits
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.service import Service, namespace
 
 OPEN_PATHS = "/health", "/openapi.json"
+ADMIN_PATHS = "/v1/stats", "/metrics"  # that the admin key opens
 CLIENT_LEFT = 499
 SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwise hold up a shutdown
 
@@ -34,10 +35,11 @@ class Gate:
             return read.pop() if read else await receive()
 
         try:
-            scope["tenant"] = None if scope["path"] in OPEN_PATHS else self._tenant(headers)
+            hosts.check(headers.get("host"), self._service.settings.hosts)
             if scope["path"] in OPEN_PATHS:  # they take no body
-                await self._app(scope, receive, noting)
-            elif read := await self._body(headers, receive):
+                return await self._app(scope, receive, noting)
+            scope["tenant"] = self._tenant(headers, scope["path"])
+            if read := await self._body(headers, receive):
                 json_limits.check(read[0]["body"], "the body")
                 await self._app(scope, replaying, noting)
         except ApiError as error:
@@ -45,13 +47,14 @@ class Gate:
         finally:
             self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
 
-    def _tenant(self, headers: Headers) -> str | None:
+    def _tenant(self, headers: Headers, path: str) -> str | None:
         """Check the API key, and name its tenant. Hashes are compared, so the time taken says nothing of a key."""
         if not self._service.tenants:
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         for given in key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
-            if (tenant := namespace(given.strip().encode("latin-1"))) in self._service.tenants:
+            tenant = namespace(given.strip().encode("latin-1"))
+            if tenant in self._service.tenants or (tenant == self._service.admin and path in ADMIN_PATHS):
                 return tenant
         raise ApiError(
             401, "give a valid API key, as Authorization: Bearer KEY or x-api-key: KEY", code="invalid_api_key"

@@ -45,11 +45,13 @@ class Reply(Response):
         self._generations: list[Generation] = []
         self._over, self._streaming = threading.Event(), False
         self._queued = 0
+        self._tenant: str | None = None
 
     async def answer(self, send: Send) -> Response | None:
         raise NotImplementedError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._tenant = scope["tenant"]
         try:
             response = await self._watched(self.answer(send), receive)
         except Exception as failure:
@@ -77,7 +79,8 @@ class Reply(Response):
         return answering.result() if answering in done else None
 
     def _free_slots(self, count: int) -> None:
-        self._service.in_flight -= (count := min(count, self._queued))
+        count = min(count, self._queued)
+        self._service.release(self._tenant, count)
         self._queued -= count
 
     def _submit(self) -> None:
@@ -90,7 +93,7 @@ class Reply(Response):
 
     async def _events(self) -> AsyncIterator[Update]:
         """Yields each generation's pieces and then its result, with its number."""
-        self._service.admit(len(self._submissions))
+        self._service.admit(self._tenant, len(self._submissions))
         self._queued = len(self._submissions)
         await asyncio.to_thread(self._submit)
         events: asyncio.Queue[tuple[int, Piece | GenerationResult | Exception]] = asyncio.Queue()
@@ -118,6 +121,7 @@ class Reply(Response):
                 if event.finish_reason == "cancelled":
                     raise ApiError(503, "the server is shutting down", code="engine_stopped")
                 unfinished -= 1
+                self._service.usage[self._tenant].add(event)
                 if self.COUNTS_IN_METRICS:
                     self._service.metrics.finished(event)
             yield number, event

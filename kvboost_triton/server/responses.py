@@ -150,7 +150,7 @@ class Responses(schema.Addressed):
     input: str | Annotated[list[AnyItem], Field(min_length=1, fail_fast=True)]
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: schema.Share | None = None
     tools: Tools = Field([])
     tool_choice: Literal["auto", "none", "required"] | FlatChoice = "auto"
@@ -160,6 +160,7 @@ class Responses(schema.Addressed):
     chat_template_kwargs: dict[str, Any] | None = None
     stream: bool = False
     exact_only: bool = False
+    approximate_reuse: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -180,7 +181,14 @@ class Responses(schema.Addressed):
         items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         items = [item for item in items if not isinstance(item, ToolsItem)]
         choice, form = self.tool_choice, self.text.format
-        shared = {"temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs", "exact_only"}
+        shared = {
+            "temperature",
+            "top_p",
+            "parallel_tool_calls",
+            "chat_template_kwargs",
+            "exact_only",
+            "approximate_reuse",
+        }
         return self.model_dump(include=shared) | {
             "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
             "max_tokens": self.max_output_tokens,

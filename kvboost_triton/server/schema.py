@@ -19,14 +19,13 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Depth = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+UserName = Annotated[str, Field(max_length=MAX_SALT)]
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 # For OpenAI's own accounting and storage.
 _HARMLESS = (
-    "user",
     "metadata",
     "store",
     "service_tier",
-    "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -175,6 +174,18 @@ class Addressed(Body):
     cache_salt: str | None = Field(
         None, max_length=MAX_SALT, description="Text is shared only between requests with the same one."
     )
+    user: UserName | None = Field(None, description="End users share the system prompt and tools, and nothing else.")
+    safety_identifier: UserName | None = Field(None, description="Names an end user too.")
+
+    def user_names(self) -> list[str | None]:
+        return [self.user, self.safety_identifier]
+
+    def end_user(self) -> str | None:
+        """Return the engine's `user`. Names that differ all count, since a gateway may set one and pass another on."""
+        names = list(dict.fromkeys(name for name in self.user_names() if name is not None))
+        if len(names) == 1 and not names[0].startswith("["):  # or it could pass for several
+            return names[0]
+        return json.dumps(names) if names else None
 
     @model_validator(mode="before")
     @classmethod
@@ -191,7 +202,7 @@ class Addressed(Body):
 
 class Generating(Addressed):
     harmless = _HARMLESS
-    temperature: float = Field(1.0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: Share | None = None
     top_k: int | None = Field(None, ge=-1)
     min_p: Share | None = None
@@ -211,12 +222,14 @@ class Generating(Addressed):
     min_tokens: int = Field(0, ge=0, le=UNLIMITED)
     ignore_eos: bool = False
     exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
+    approximate_reuse: bool | None = Field(None, description="Also reuse cached text away from the prefix.")
 
     def options(self) -> dict[str, Any]:
         """The options for the engine's submit()."""
         shared = {"temperature", "top_p", "min_p", "seed", "stop", "logit_bias", "stop_token_ids", "ignore_eos"}
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         top_k = None if self.top_k is None else max(self.top_k, 0)
+        shared |= {"approximate_reuse"}
         shared |= {"exact_only"} if self.exact_only else set()  # a client cannot undo --exact-only
         return {
             **self.model_dump(include=shared | penalties),

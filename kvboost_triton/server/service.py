@@ -1,4 +1,4 @@
-"""What all requests share: the engine, the limits and the queue's length."""
+"""What all requests share: the engine, the limits, and what each key has used."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvboost_triton import KVBoost
+from kvboost_triton import GenerationResult, KVBoost
+from kvboost_triton.server import hosts
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.metrics import Metrics
 from kvboost_triton.server.spelling import Spelling
@@ -27,6 +28,25 @@ class Settings:
     separates_thinking: bool = False  # on /v1/chat/completions, whatever a request says
     literal_messages: bool = True
     origins: Sequence[str] = ()  # that browsers may call from
+    hosts: Collection[str] = (hosts.ANY,)  # the names that a request's Host may have, besides addresses and localhost
+    admin_key: str | None = None  # which reads the statistics of all keys
+
+
+@dataclass
+class KeyUsage:
+    """What one key's requests have used. The tokens are those of finished choices."""
+
+    requests_in_flight: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    recomputed_tokens: int = 0
+    generated_tokens: int = 0
+
+    def add(self, result: GenerationResult) -> None:
+        self.prompt_tokens += result.prompt_tokens
+        self.cached_tokens += result.cached_tokens
+        self.recomputed_tokens += result.recomputed_tokens
+        self.generated_tokens += result.generated_tokens
 
 
 def namespace(key: bytes) -> str:
@@ -44,6 +64,8 @@ class Service:
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
         self.engine, self.settings, self.in_flight = engine, settings, 0
         self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
+        self.admin = namespace(settings.admin_key.encode()) if settings.admin_key else None
+        self.usage: dict[str | None, KeyUsage] = {tenant: KeyUsage() for tenant in self.tenants or [None]}
         self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
         self.models = [settings.name, *settings.adapters]
 
@@ -54,7 +76,11 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return {"adapter": None if model == self.settings.name else model}
 
-    def admit(self, count: int) -> None:
+    def sees_everything(self, tenant: str | None) -> bool:
+        """Whether a key may read figures that cover all requests: it is the admin's, or there is no other."""
+        return len(self.tenants) <= 1 or tenant == self.admin
+
+    def admit(self, tenant: str | None, count: int) -> None:
         if count > self.settings.capacity:
             raise ApiError(
                 400, f"{count} choices are more than the queue holds, which is {self.settings.capacity}", "n"
@@ -62,6 +88,11 @@ class Service:
         if self.in_flight + count > self.settings.capacity:
             raise ApiError(503, "the queue is full: try again shortly", code="queue_full")
         self.in_flight += count
+        self.usage[tenant].requests_in_flight += count
+
+    def release(self, tenant: str | None, count: int) -> None:
+        self.in_flight -= count
+        self.usage[tenant].requests_in_flight -= count
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode a prompt, with its special tokens. A fast tokenizer lets go of Python's lock only for a batch."""

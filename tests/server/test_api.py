@@ -112,6 +112,7 @@ def test_warming_salts_and_the_exact_header(client, server):
     assert (exact, cached > 200) == ("false", True)
     assert ask(f"Second: {document}?", stream=True)[0] == "false"
     assert ask(f"Other: {document}?", cache_salt="other") == ("true", 0)
+    assert ask(f"Off: {document}?", approximate_reuse=False)[0] == "true"
     exact, cached = ask(f"Third: {document}?", exact_only=True)
     assert (exact, cached < 10) == ("true", True)
     system = [{"role": "system", "content": document[::-1]}]

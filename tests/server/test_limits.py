@@ -64,6 +64,8 @@ def test_keys_namespaces_and_the_time_limit(checkpoint):
         "tiny",
         "--api-key",
         "one",
+        "--admin-key",
+        "root",
         "--request-timeout",
         3,
         "--warm",
@@ -85,7 +87,7 @@ def test_keys_namespaces_and_the_time_limit(checkpoint):
         assert call(server, "/v1/completions", ENDLESS, authorization="Bearer one")[0] == 504
         with client_of(server, "two") as client, pytest.raises(openai.APIError, match="limit of 3 seconds"):
             list(client.completions.create(model="tiny", **ENDLESS, stream=True))
-        until(server, idle, authorization="Bearer one")
+        until(server, idle, authorization="Bearer root")
         assert "secret" not in server.log.read_text()
 
 

@@ -95,7 +95,7 @@ def test_a_whole_answers_logprobs_are_the_streamed_ones(server):
     assert whole.text_offset == [offset for chunk in chunks if chunk for offset in chunk.text_offset]
 
 
-@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\nGET /"])
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /"])
 def test_a_silent_connection_is_closed(sent, server):
     with dial(server) as client, contextlib.suppress(ConnectionResetError):
         client.sendall(sent)
@@ -113,7 +113,8 @@ def test_more_connections_than_files(server):
 
 def test_a_client_that_stops_reading_frees_its_slots_and_lets_the_server_exit(checkpoint):
     body = json.dumps({"prompt": "go", "max_tokens": 400, "logprobs": 20, "n": 2, "stream": True}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+    head += b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
     with small_server(checkpoint) as server, dial(server) as client:
         client.sendall(head % len(body) + body)
         until(server, lambda stats: stats["computed_tokens"] >= 800 and idle(stats))
