@@ -111,7 +111,7 @@ class Audience(NamedTuple):
 
 
 def _digest(*names: str | None) -> bytes:
-    return hashlib.sha256(json.dumps(names).encode()).digest()
+    return hashlib.sha256(repr(names).encode()).digest()
 
 
 _EVERYONE = Audience()
@@ -138,7 +138,7 @@ class Segments:
             return array("i", self._run(text, special))
         keys, start = list[tuple[object, str]](), 0
         tenant = _digest(audience.salt, None)
-        user = _digest(audience.salt, audience.user)
+        user = tenant if audience.user is None else _digest(audience.salt, audience.user)
         while start < len(text):
             cut = self._cuts.search(text, start + SEGMENT_CHARS)
             stop = cut.start() if cut else len(text)
