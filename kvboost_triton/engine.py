@@ -17,25 +17,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from kvboost_triton import device as devices
-from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.cache.tier import Lost, StorageTier
 from kvboost_triton.complaints import Complaints
-from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import adapters, generation_defaults, hooks, identity, pretrained, sharding, sizing, towers
+from kvboost_triton.loading import adapters, generation_defaults, hooks, pretrained, sharding, sizing, towers
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.generation_defaults import GenerationDefaults
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.loading.watch import Change, ModelWatch
-from kvboost_triton.model.expanded import Expanded
 from kvboost_triton.model.ranks import place_in_job
-from kvboost_triton.model.runner import Runner
-from kvboost_triton.model.shared_weights import IdentityGuard
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
-from kvboost_triton.reuse.manager import CacheManager
-from kvboost_triton.reuse.sliding import frames_of
 from kvboost_triton.runtime import stats, verify
 from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.fallback import TransformersWorker
@@ -43,28 +34,17 @@ from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
 from kvboost_triton.runtime.worker import Inbox, Worker, wake
-from kvboost_triton.storage.disk import DiskTier
-from kvboost_triton.storage.remote import RemoteTier
-from kvboost_triton.storage.threads import Wake
 from kvboost_triton.text import thinking
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 from kvboost_triton.text.grammar import Compiler
-from kvboost_triton.text.lexicon import Lexicon
 from kvboost_triton.text.prompts import Prompt, PromptEncoder, split_batch
+from kvboost_triton.tiers import make_cache, storage_for
 
 if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 T = TypeVar("T")
-
-
-class _Storage(NamedTuple):
-    """What the tiers on disk and on a server need."""
-
-    identity: bytes
-    guard: IdentityGuard
-    wake: Wake
 
 
 class _Hooked(NamedTuple):
@@ -138,9 +118,9 @@ class KVBoost:
 
         with devices.using(spec.device):
             inbox = Inbox()
-            storage = self._storage_for(runner, parsed, functools.partial(wake, inbox))
-            cache = _make_cache(runner, parsed, tokenizer, storage)
-            draft_model = DraftModel(draft[0], _make_cache(*draft, tokenizer), spec) if draft else None
+            storage = storage_for(runner, parsed, functools.partial(wake, inbox), self._complain)
+            cache = make_cache(runner, parsed, tokenizer, storage)
+            draft_model = DraftModel(draft[0], make_cache(*draft, tokenizer), spec) if draft else None
             scheduler = Scheduler(runner, cache, parsed, draft_model)
         self._guard = storage.guard if storage else None
         self._adapters: Mapping[str, lora.Adapter] = scheduler.adapters
@@ -150,15 +130,6 @@ class KVBoost:
         self._close_worker = weakref.finalize(self, self._worker.close)  # which also runs at exit
         self._watch = watch
         devices.hand_over_cores(self.device)
-
-    def _storage_for(self, runner: Runner, options: EngineOptions, wake: Wake) -> _Storage | None:
-        if not options.has_storage:
-            return None
-        if cause := identity.obstacle(runner.model.module):
-            self._complain("identity", f"this model's cache is not kept on disk or on a server, since {cause}")
-            return None
-        guard = IdentityGuard(runner.shared.tensors, runner.pool.ops)
-        return _Storage(identity.identify(runner, options.chunk_size), guard, wake)
 
     def _follow_model(self) -> _Hooked | None:
         """Bring the engine up to date with the caller's model. Returns the model if it has foreign hooks."""
@@ -507,25 +478,6 @@ class CPUPagedEngine(KVBoost):
         if str(options.get("device") or "cpu").lower() not in ("cpu", "auto"):
             raise ValueError(f"CPUPagedEngine runs on the CPU; use KVBoost for device={options['device']!r}")
         return super()._parse({**options, "device": "cpu"})
-
-
-def _make_cache(
-    runner: Runner, options: EngineOptions, tokenizer: Any, storage: _Storage | None = None
-) -> CacheManager:
-    carrier = Transfer(runner.pool)
-    if storage:
-        carrier = Transfer(runner.pool, Expanded(runner.model.module, runner.pool), storage.guard.held_until)
-
-    def open_tiers(index: ChunkIndex, lost: Lost) -> list[StorageTier]:
-        # The disk is read first, but opened last: a bad URL must not leave its thread behind.
-        assert storage
-        arguments = storage.identity, options, carrier, index, lost, storage.wake
-        remote = RemoteTier(*arguments) if options.remote_cache_url else None
-        disk = DiskTier(*arguments) if options.disk_cache_dir else None
-        return [tier for tier in (disk, remote) if tier]
-
-    store = ChunkStore(runner.pool.size, options, carrier, open_tiers if storage else None, frames_of(runner.pool))
-    return CacheManager(runner, store, options, Lexicon(tokenizer))
 
 
 def _listed(prompts: Any) -> Sequence[Prompt]:

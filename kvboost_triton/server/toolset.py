@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from kvboost_triton.server import errors, schema, tools
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.schema import Function
+from kvboost_triton.text import unions
 from kvboost_triton.text.grammar import AFTER_THINKING, Guide, json_grammar
 from kvboost_triton.text.thinking import HARMONY, Marks
 
@@ -20,13 +22,11 @@ _ANY_CHANNEL_CALL = r"to=(?!(self|user)[\s<])((?!<\|message\|>).)*<\|message\|>$
 
 def _nested(value: Any, name: str) -> Any:
     """A schema whose own references still hold where it stands under `$defs` as `name`."""
-    if isinstance(value, list):
-        return [_nested(item, name) for item in value]
-    if not isinstance(value, dict):
-        return value
-    inner = {key: _nested(item, name) for key, item in value.items()}
-    is_local = isinstance(reference := value.get("$ref"), str) and reference.startswith("#")
-    return inner | ({"$ref": f"#/$defs/{name}{value['$ref'][1:]}"} if is_local else {})
+    value = json.loads(json.dumps(value))  # a copy in which no part stands twice
+    for part in unions.subschemas(value):
+        if isinstance(reference := part.get("$ref"), str) and reference.startswith("#"):
+            part["$ref"] = f"#/$defs/{name}{reference[1:]}"
+    return value
 
 
 def _arguments(function: Function, enforced: bool) -> dict[str, Any]:
