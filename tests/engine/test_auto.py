@@ -1,5 +1,6 @@
 """`recompute_strategy="auto"`: how much it repairs, and where it computes exactly instead."""
 
+import functools
 import random
 
 import numpy as np
@@ -20,6 +21,11 @@ from tests.examples import examples
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
 HEADER, QUESTION = list(range(40, 50)), tiny.tokens(15, 5)
 backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def make_engine(make_engine):
+    return functools.partial(make_engine, approximate_reuse=True)
 
 
 @pytest.fixture(scope="module")
@@ -228,13 +234,14 @@ def test_a_probe_that_runs_out_of_memory_starts_again_from_the_stored_values(dri
 )
 def test_whatever_is_called_exact_is(drifting, prompts, step_size, pages):
     prompts = [[token for part in parts for token in part] for parts in prompts]
-    with KVBoost(drifting, tiny.TOKENIZER, chunk_size=32, num_blocks=pages, prefill_chunk_size=step_size) as engine:
+    options = {"num_blocks": pages, "prefill_chunk_size": step_size, "approximate_reuse": True}
+    with KVBoost(drifting, tiny.TOKENIZER, chunk_size=32, **options) as engine:
         assert not warmed(engine, A, B).generate([8, *B, *QUESTION], 1).exact
-        results = engine.generate_batch(prompts, 6) + engine.generate_batch(prompts, 6, mode="prefix_cache")
-        for prompt, result in zip(prompts * 2, results, strict=True):
-            assert np.isfinite(result.first_token_logits).all()
-            if result.exact or result.mode == "prefix_cache":
-                tiny.assert_as_hf(result, drifting, prompt, 6)
+        for asked in {}, {"approximate_reuse": False}, {"mode": "prefix_cache"}:
+            for prompt, result in zip(prompts, engine.generate_batch(prompts, 6, **asked), strict=True):
+                assert np.isfinite(result.first_token_logits).all()
+                if result.exact or asked:
+                    tiny.assert_as_hf(result, drifting, prompt, 6)
         tiny.assert_idle(engine)
 
 

@@ -96,18 +96,18 @@ def test_a_normal_exit_completes_the_folder_whatever_the_hash_seed(start, llama,
     with start(disk_cache_dir=folder) as engine:
         result = engine.generate([*A[:77], 257], 4)
         tiny.assert_as_hf(result, llama, [*A[:77], 257], 4)
-        moved = engine.generate([257] * 7 + B + [257], 1)
+        moved = engine.generate([257] * 7 + B + [257], 1, approximate_reuse=True)
         assert (result.cached_tokens, moved.cached_tokens + moved.recomputed_tokens) == (77, 100)
         assert engine.cache_stats()["disk_hits"] == 3 + 4
-        assert engine.generate(A, 1, cache_salt="other").cached_tokens == 0
+        assert engine.generate(A, 1, cache_salt="other", approximate_reuse=True).cached_tokens == 0
 
 
 def test_provenance_is_kept(start, llama):
     with start(recompute_strategy="query") as engine:
         engine.warm(A)
-        engine.generate([257] * 7 + A + B, 1)
+        assert not engine.generate([257] * 7 + A + B, 1).exact
     with start() as engine:
-        result = engine.generate([258] * 5 + B + [257] * 12, 1)
+        result = engine.generate([258] * 5 + B + [257] * 12, 1, approximate_reuse=True)
         assert (result.cached_tokens + result.recomputed_tokens, result.exact) == (100, False)
         for prompt in B, [257] * 7 + A + B:
             tiny.assert_as_hf(engine.generate(prompt, 2, "prefix_cache"), llama, prompt, 2)

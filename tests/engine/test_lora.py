@@ -86,7 +86,9 @@ def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_pat
     later = make_engine(disk_cache_dir=tmp_path)
     later.load_adapter("another", two[1][0])
     assert later.warm(DOCUMENT := tiny.tokens(90, 5), adapter="another").token_count == 90
-    assert later.generate([1, 2, *DOCUMENT], 1).cached_tokens == 0
+    for name in None, "another":
+        moved = later.generate([1, 2, *DOCUMENT, *tiny.tokens(15, 6)], 1, adapter=name, approximate_reuse=True)
+        assert moved.cached_tokens + moved.recomputed_tokens == (90 if name else 0)
     assert [later.generate(PROMPT, 1, adapter=name).cached_tokens for name in ("another", None)] == [69, 0]
 
 

@@ -33,7 +33,8 @@ def free_port():
 def exercise(engine):
     engine.warm(DOCUMENT)
     results = [engine.generate(prompt, 8) for prompt in (TEXT, TEXT[:71] + [9] * 9)]
-    results += [engine.generate([seed] * 9 + DOCUMENT + [7] * question, 8) for seed, question in ((1, 20), (2, 1))]
+    for seed, question in (1, 20), (2, 1):
+        results.append(engine.generate([seed] * 9 + DOCUMENT + [7] * question, 8, approximate_reuse=True))
     results += engine.generate_batch([tiny.tokens(130, seed) for seed in range(5, 10)], 60, do_sample=True, seed=3)
     figures = [
         [result.output_token_ids, result.cached_tokens, result.recomputed_tokens, result.exact]

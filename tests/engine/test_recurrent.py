@@ -199,7 +199,7 @@ def test_a_snapshot_is_never_quantised(make_engine, hybrid):
 
 def test_moved_text_is_off_and_that_is_said_once(make_engine, hybrid, caplog):
     with caplog.at_level(logging.INFO):
-        engine = make_engine(hybrid)
+        engine = make_engine(hybrid, approximate_reuse=True)
         engine.warm(TEXT)
         result = engine.generate(QUESTION + TEXT + QUESTION, 2)
     assert (result.exact, result.cached_tokens, caplog.text.count("moved text is off")) == (True, 0, 1)

@@ -1,5 +1,6 @@
 """The shared tier, on a real server."""
 
+import functools
 import itertools
 import signal
 import subprocess
@@ -71,11 +72,16 @@ def test_round_trips_do_not_grow_with_the_text(shared, replica):
             counts.append(shared.round_trips() - before)
     assert counts == [3, 5, 3, 5]
     before = shared.round_trips()
+    assert replica().generate(prompt, 1).cached_tokens == 0  # by default, only its start is asked for
+    assert shared.round_trips() == before + 1
+    before = shared.round_trips()
     engine.generate([257, 2, 3], 1)
     assert shared.round_trips() == before
 
 
-def test_nothing_crosses_models_salts_or_widths(replica):
+@pytest.mark.parametrize("approximate", [False, True])
+def test_nothing_crosses_models_salts_or_widths(approximate, replica):
+    replica = functools.partial(replica, approximate_reuse=approximate)
     share(replica(), TEXT, cache_salt="ours")
     others = replica(tiny.model("llama", rms_norm_eps=0.1)), replica(kv_cache_bits=8)
     assert [engine.generate(TEXT, 1, cache_salt="ours").cached_tokens for engine in (*others, replica())] == [0, 0, 199]

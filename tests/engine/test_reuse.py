@@ -71,7 +71,9 @@ def test_a_cold_batch_computes_its_shared_prefix_once(step_size, make_engine, ll
     assert engine.cache_stats()["computed_tokens"] == 100 + 6 * 5
 
 
-def test_salts_keep_text_apart(engine):
+@pytest.mark.parametrize("approximate", [False, True])
+def test_salts_keep_text_apart(approximate, make_engine):
+    engine = make_engine(approximate_reuse=approximate)
     engine.warm(tiny.tokens(50), cache_salt="a")
     found = {salt: engine.generate(tiny.tokens(60), 1, cache_salt=salt).cached_tokens for salt in (None, "", "b", "a")}
     assert found == {None: 0, "": 0, "b": 0, "a": 50}

@@ -265,7 +265,7 @@ def test_planning_runs_no_forward_pass(make_engine):
 
 @pytest.mark.parametrize("ratio", [None, 0.2])
 def test_a_failed_probe_ends_only_its_own_request(ratio, make_engine, llama, monkeypatch):
-    engine = make_engine(recompute_ratio=ratio)
+    engine = make_engine(approximate_reuse=True, recompute_ratio=ratio)
     engine.warm(tiny.tokens(100, 1))
     monkeypatch.setattr(Inside(engine).pool, "attention_mass", lambda *args: 1 / 0)
     with tiny.paused(engine, at_step=0):

@@ -84,9 +84,9 @@ def test_requests_that_open_alike_read_side_by_side_up_to_a_batch(opening, make_
 
 
 @pytest.mark.parametrize(("method", "cached"), [("scan", 100), ("read", 0)])
-@pytest.mark.parametrize("pages", [256, 4])
-def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, reader, llama):
-    engine = reader(num_blocks=pages)
+@pytest.mark.parametrize(("pages", "approximate"), [(256, False), (256, True), (4, False)])
+def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, approximate, reader, llama):
+    engine = reader(num_blocks=pages, approximate_reuse=approximate)
     with held(engine, method), pytest.warns(UserWarning, match=SLOW) as caught:
         if method == "read":
             impatient(engine)
@@ -100,7 +100,8 @@ def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, rea
 
 
 def test_a_moved_span_that_takes_too_long_is_computed(reader, llama):
-    engine, prompt = reader(), [9, *A, *B[:14]]
+    engine = reader(approximate_reuse=True)
+    prompt = [9, *A, *B[:14]]
     assert engine.generate([8] * 20, 0).exact  # after which the disk is known to be unchanged
     with held(impatient(engine), "read"), pytest.warns(UserWarning, match=SLOW):
         tiny.assert_as_hf(engine.submit(prompt, 3).result(60), llama, prompt, 3)

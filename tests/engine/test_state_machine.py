@@ -17,7 +17,6 @@ from tests.examples import examples
 
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
 prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
-modes = st.sampled_from(["prefix_cache", "chunk_kv_reuse"])
 
 
 class Engine(RuleBasedStateMachine):
@@ -62,13 +61,14 @@ class Engine(RuleBasedStateMachine):
         ):
             assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)
 
-    @rule(batch=st.lists(prompts, min_size=1, max_size=3), mode=modes, count=st.integers(1, 18))
-    def generate(self, batch, mode, count):
-        for prompt, result in zip(batch, self.engine.generate_batch(batch, count, mode=mode), strict=True):
-            if result.exact or (mode == "prefix_cache" and self.options["kv_cache_bits"] == 16):
+    @rule(batch=st.lists(prompts, min_size=1, max_size=3), approximate=st.booleans(), count=st.integers(1, 18))
+    def generate(self, batch, approximate, count):
+        results = self.engine.generate_batch(batch, count, approximate_reuse=approximate)
+        for prompt, result in zip(batch, results, strict=True):
+            if result.exact or (not approximate and self.options["kv_cache_bits"] == 16):
                 families.assert_as_hf(result, self.model, prompt)
                 assert result.generated_tokens == count
-            elif mode == "prefix_cache" and self.options["kv_cache_bits"] == 8:
+            elif not approximate and self.options["kv_cache_bits"] == 8:
                 assert (
                     torch.from_numpy(result.first_token_logits) - tiny.hf_logits(self.model, prompt)
                 ).abs().max() < 0.5
@@ -76,7 +76,7 @@ class Engine(RuleBasedStateMachine):
     @rule(prompt=prompts, step=st.integers(0, 4))
     def cancel(self, prompt, step):
         with tiny.paused(self.engine, step) as reached:
-            generation = self.engine.submit(prompt, 9)
+            generation = self.engine.submit(prompt, 9, approximate_reuse=True)
             reached()
             generation.cancel()
         assert generation.result().finish_reason == "cancelled"
@@ -86,7 +86,7 @@ class Engine(RuleBasedStateMachine):
         store = Inside(self.engine).store
         lose = store.clear if everything else store.demote
         with tiny.watching_steps(self.engine, lambda number: number == step and lose()):
-            self.generate([prompt], "prefix_cache", 9)
+            self.generate([prompt], approximate=False, count=9)
 
     @rule()
     def evict(self):

@@ -83,7 +83,7 @@ def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, dee
     monkeypatch.setattr("kvboost_triton.loading.memory_plan.FLOPS_PER_LINK_BYTE", free_rows // 2)
     engine, document = make_engine(deep, streaming_config=ALL), tiny.tokens(500, 1)
     engine.warm(document)
-    result = engine.generate([9, *document, *PROMPT[:20]], 1)
+    result = engine.generate([9, *document, *PROMPT[:20]], 1, approximate_reuse=True)
     assert (result.cached_tokens > 350, engine.cache_stats()["probed_tokens"] > 0) == (moves, moves)
     assert result.exact != moves
 

@@ -41,6 +41,14 @@ def test_every_strategy_repairs_moved_text(make_engine, llama):
     assert errors.pop("none") > max(errors.values())
 
 
+def test_a_request_turns_approximate_reuse_on_in_an_exact_engine(make_engine, llama):
+    engine = make_engine()
+    engine.warm(TEXT)
+    moved = engine.generate(OTHER[:9] + TEXT + QUESTION, 2, approximate_reuse=True)
+    assert (moved.exact, moved.cached_tokens + moved.recomputed_tokens) == (False, 100)
+    assert_as_hf(engine.generate(OTHER[:9] + TEXT + QUESTION, 2), llama, OTHER[:9] + TEXT + QUESTION)
+
+
 @pytest.mark.parametrize(("tier", "bits"), [("host", 4), ("disk", 8), ("remote", 16)])
 def test_a_hit_in_a_lower_tier(tier, bits, make_engine, llama, request, tmp_path):
     options = {"kv_cache_bits": bits, "disk_cache_dir": tmp_path if tier == "disk" else None}
