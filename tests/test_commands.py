@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
 
 from kvboost_triton.cli import main
+from kvboost_triton.cli.demo import APPROXIMATE_HEADING, EXACT_HEADING
 from kvboost_triton.cli.scenarios import SCENARIOS
 from tests import tiny
 
@@ -45,35 +47,73 @@ def test_a_bad_flag_is_one_line(capsys):
     )
 
 
+class Shown(NamedTuple):
+    """One of the demo's tables."""
+
+    heading: str
+    reused: list[int]  # per cent
+    as_hf: list[str]
+    right: list[list[str]]
+
+
 def _demo(capsys, *arguments):
     assert main(["demo", *arguments]) == 0
     output = capsys.readouterr().out
-    rows = [line.replace("│", " ").split() for line in output.split("\n") if line.startswith("│")]
-    return output, [(int(row[2].rstrip("%")), row[-2:]) for row in rows]
+    tables = []
+    for heading, body in re.findall(r"^(.*)\n┏((?s:.*?))^└", output, re.M):
+        rows = [line.replace("│", " ").split() for line in body.split("\n") if line.startswith("│")]
+        reused = [int(row[2].rstrip("%")) for row in rows]
+        tables.append(Shown(heading.strip(), reused, [row[-3] for row in rows], [row[-2:] for row in rows]))
+    return output, tables
 
 
-def test_demo(folder, capsys):
-    _, rows = _demo(capsys, "chat", "--model", folder, "--recompute-ratio", "1")
-    assert [(reused > 90, right) for reused, right in rows] == [(False, ["no"] * 2)] + [(True, ["no"] * 2)] * 7
-    output, rows = _demo(capsys, "--model", folder)
-    assert [reused > 60 for reused, _ in rows] == [False] + [True] * 13 + [False] + [True] * 5
+def test_the_demo_shows_the_exact_default_and_then_approximate_reuse_where_text_moves(folder, capsys):
+    output, tables = _demo(capsys, "--model", folder)
+    assert [table.heading for table in tables] == [EXACT_HEADING] + [EXACT_HEADING, APPROXIMATE_HEADING] * 2
+    chat, exact_rag, rag, exact_agent, agent = tables
+    assert [reused > 90 for reused in chat.reused] == [False] + [True] * 7
+    assert max(exact_rag.reused + exact_agent.reused) < 30
+    assert [reused > 60 for reused in rag.reused + agent.reused] == [True] * 6 + [False] + [True] * 5
+    assert chat.as_hf + exact_rag.as_hf + exact_agent.as_hf == ["yes"] * 20
+    assert "no" in rag.as_hf
     assert re.search(r"exact: [1-9]\d* +moved: [1-9]\d* +repaired: [1-9]\d* +new: [1-9]", output)
 
 
 def test_the_demo_says_which_answers_are_right(folder, capsys, monkeypatch):
     chat = SCENARIOS["chat"]()
     monkeypatch.setitem(SCENARIOS, "chat", lambda: chat._replace(prompts=chat.prompts[:2], answers=(".", "stairs")))
-    assert [right for _, right in _demo(capsys, "chat", "--model", folder)[1]] == [["yes"] * 2, ["no"] * 2]
+    _, (table,) = _demo(capsys, "chat", "--model", folder)
+    assert table.right == [["yes"] * 2, ["no"] * 2]
 
 
-def test_exact_only_as_a_flag(folder, capsys):
-    output, rows = _demo(capsys, "agent", "--model", folder, "--exact-only")
-    assert ("moved:" in output, max(reused for reused, _ in rows) < 5) == (False, True)
+@pytest.mark.parametrize(
+    ("flags", "approximate"),
+    [
+        ("--approximate-reuse", True),
+        ("--recompute-ratio 0.1", True),
+        ("--no-approximate-reuse", False),
+        ("--exact-only", False),
+    ],
+)
+def test_a_flag_has_the_demo_show_one_kind_of_reuse(flags, approximate, folder, capsys, monkeypatch):
+    agent = SCENARIOS["agent"]()
+    monkeypatch.setitem(SCENARIOS, "agent", lambda: agent._replace(prompts=agent.prompts[:2], answers=(".", ".")))
+    output, (table,) = _demo(capsys, "agent", "--model", folder, *flags.split())
+    assert table.heading == (APPROXIMATE_HEADING if approximate else EXACT_HEADING)
+    assert ("moved:" in output) == approximate
+    assert table.reused[1] > 60 if approximate else table.reused[1] < 5
 
 
-@pytest.mark.parametrize("name", ["code", "few-shot", "system-prompt"])
+@pytest.mark.parametrize("name", ["few-shot", "system-prompt"])
 def test_a_demo_by_name(name, folder, capsys):
-    assert [reused > 40 for reused, _ in _demo(capsys, name, "--model", folder)[1]] == [False] + [True] * 5
+    _, (table,) = _demo(capsys, name, "--model", folder)
+    assert [reused > 40 for reused in table.reused] == [False] + [True] * 5
+
+
+def test_only_approximate_reuse_saves_an_edited_file_in_the_demo(folder, capsys):
+    _, (exact, approximate) = _demo(capsys, "code", "--model", folder)
+    assert [reused > 40 for reused in exact.reused] == [False, True, True] * 2
+    assert [reused > 40 for reused in approximate.reused] == [False] + [True] * 5
 
 
 @tiny.needs_triton

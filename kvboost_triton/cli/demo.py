@@ -1,4 +1,7 @@
-"""`kvboost-triton demo`: scenarios, each answered by the engine and by plain transformers."""
+"""`kvboost-triton demo`: scenarios, each answered by the engine and by plain transformers.
+
+A scenario whose text moves is shown twice: with the exact default, and with approximate reuse.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import argparse
 import itertools
 import re
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -15,7 +18,7 @@ from rich.text import Text
 
 from kvboost_triton import device as devices
 from kvboost_triton.cli import engine_options
-from kvboost_triton.cli.scenarios import SCENARIOS, Scenario
+from kvboost_triton.cli.scenarios import SCENARIOS, Messages, Scenario
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.loading import pretrained
 from kvboost_triton.options import EngineOptions
@@ -28,7 +31,14 @@ STYLES = {
     Origin.REPAIRED: ("repaired", "black on yellow"),
     Origin.NEW: ("new", "bold magenta"),
 }
-_COLUMNS = "prompt", "reused", "first token", "plain HF", "speed-up", "right", "HF right"
+EXACT_HEADING = "Exact reuse (the default): only prefixes"
+APPROXIMATE_HEADING = "Approximate reuse (--approximate-reuse): moved text too"
+_COLUMNS = "prompt", "reused", "first token", "plain HF", "speed-up", "as HF", "right", "HF right"
+
+
+class _PlainAnswer(NamedTuple):
+    tokens: list[int]
+    ttft_ms: float
 
 
 class _FirstToken:
@@ -44,38 +54,36 @@ class _FirstToken:
         self.milliseconds = 1000 * (self.times[2] - self.times[0])
 
 
-def _plain(model: Any, engine: KVBoost, messages: list[dict[str, str]]) -> tuple[list[int], float]:
+def _plain(model: Any, engine: KVBoost, messages: Messages) -> _PlainAnswer:
     clock, tokenizer, eos = _FirstToken(), engine.tokenizer, sorted(engine._defaults.chat_eos) or None
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
     output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False, eos_token_id=eos, streamer=clock)
-    return output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds
+    return _PlainAnswer(output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds)
 
 
-def _ask(
-    engine: KVBoost, model: Any, messages: list[dict[str, str]], answer: str, console: Console
-) -> tuple[GenerationResult, list[str]]:
-    """Prints the answer, and returns it with its row of the table."""
-    result = engine.generate(messages, ANSWER_TOKENS)
-    plain_tokens, plain_ms = _plain(model, engine, messages)
-    question, plain = (
-        messages[-1]["content"].splitlines()[-1],
-        engine.tokenizer.decode(plain_tokens, skip_special_tokens=True),
-    )
+def _compare(
+    engine: KVBoost, messages: Messages, answer: str, result: GenerationResult, plain: _PlainAnswer, console: Console
+) -> list[str]:
+    """Print an answer, with transformers' if that differs, and return its row of the table."""
+    question = messages[-1]["content"].splitlines()[-1]
+    plain_text = engine.tokenizer.decode(plain.tokens, skip_special_tokens=True)
+    is_same = plain.tokens == result.output_token_ids
     text = Text.assemble((f"> {question}\n", "bold"), result.output_text.strip(), "\n")
-    if plain_tokens != result.output_token_ids:
-        text.append(f"(plain HF: {plain.strip()})\n", "dim")
+    if not is_same:
+        text.append(f"(plain HF: {plain_text.strip()})\n", "dim")
     console.print(text)
-    return result, [
+    return [
         str(result.prompt_tokens),
         f"{result.kv_reuse_ratio:.0%}",
         f"{result.ttft_ms:.0f} ms",
-        f"{plain_ms:.0f} ms",
-        f"{plain_ms / result.ttft_ms:.1f}x",
-        *("yes" if re.search(answer, said, re.IGNORECASE) else "no" for said in (result.output_text, plain)),
+        f"{plain.ttft_ms:.0f} ms",
+        f"{plain.ttft_ms / result.ttft_ms:.1f}x",
+        "yes" if is_same else "no",
+        *("yes" if re.search(answer, said, re.IGNORECASE) else "no" for said in (result.output_text, plain_text)),
     ]
 
 
-def _coloured(engine: KVBoost, messages: list[dict[str, str]], result: GenerationResult) -> Text:
+def _coloured(engine: KVBoost, messages: Messages, result: GenerationResult) -> Text:
     tokens = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     text = Text("The last prompt with moved text. ")
     for origin, (name, style) in STYLES.items():
@@ -86,21 +94,39 @@ def _coloured(engine: KVBoost, messages: list[dict[str, str]], result: Generatio
     return text
 
 
-def _show(scenario: Scenario, engine: KVBoost, model: Any, console: Console) -> None:
-    console.print(f"\n{scenario.about}\n")
-    engine.reset_cache()
-    for document in scenario.documents:
-        engine.warm(document)
-    table, approximate = Table("", *_COLUMNS), None
-    for number, (messages, answer) in enumerate(zip(scenario.prompts, scenario.answers, strict=True), 1):
-        result, figures = _ask(engine, model, messages, answer, console)
-        table.add_row(str(number), *figures)
-        if (result._origins == Origin.MOVED).any():
-            approximate = _coloured(engine, messages, result)
-    if approximate:
-        console.print(approximate)
-        console.print("Moved text is approximate, so an answer can differ from plain transformers'.")
-    console.print(table)
+def _show(scenario: Scenario, engine: KVBoost, model: Any, settings: list[bool], console: Console) -> None:
+    """Run a scenario from an empty cache for each setting of `approximate_reuse`. Transformers answers it once."""
+    console.print(f"\n{scenario.about}")
+    plain_answers: dict[int, _PlainAnswer] = {}
+    for approximate in settings:
+        heading = APPROXIMATE_HEADING if approximate else EXACT_HEADING
+        console.print(f"\n{heading}\n", style="bold underline")
+        engine.reset_cache()
+        for document in scenario.documents:
+            engine.warm(document)
+        table = Table("", *_COLUMNS, title=heading)
+        moved_prompt = None
+        for number, (messages, answer) in enumerate(zip(scenario.prompts, scenario.answers, strict=True), 1):
+            result = engine.generate(messages, ANSWER_TOKENS, approximate_reuse=approximate)
+            if number not in plain_answers:
+                plain_answers[number] = _plain(model, engine, messages)
+            table.add_row(str(number), *_compare(engine, messages, answer, result, plain_answers[number], console))
+            if (result._origins == Origin.MOVED).any():
+                moved_prompt = _coloured(engine, messages, result)
+        if moved_prompt:
+            console.print(moved_prompt)
+            console.print("Moved text is approximate, so an answer can differ from plain transformers'.")
+        console.print(table)
+
+
+def _settings(scenario: Scenario, options: dict[str, Any]) -> list[bool]:
+    """Return the values of `approximate_reuse` to show: the one that the flags choose, or both where they differ."""
+    parsed = EngineOptions.parse(options)
+    if parsed.exact_only:
+        return [False]
+    if parsed.approximate_reuse or "approximate_reuse" in options:
+        return [parsed.approximate_reuse]
+    return [False, True] if scenario.moves_text else [False]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -119,5 +145,6 @@ def run(arguments: argparse.Namespace) -> int:
         _plain(model, engine, hello)
         console.print("A small model gets some answers wrong, with or without the cache.")
         for name in [arguments.name] if arguments.name else ["chat", "rag", "agent"]:
-            _show(SCENARIOS[name](), engine, model, console)
+            scenario = SCENARIOS[name]()
+            _show(scenario, engine, model, _settings(scenario, options), console)
     return 0

@@ -13,6 +13,7 @@ class Scenario(NamedTuple):
     prompts: list[Messages]  # in order. The last line of each is its question
     answers: tuple[str, ...]  # for each prompt, a pattern that a right answer holds
     documents: tuple[str, ...] = ()  # known ahead of time, and so warmed
+    moves_text: bool = False  # whether known text comes back away from the prefix, where only approximate reuse helps
 
 
 NOTES = (
@@ -162,7 +163,8 @@ def _code() -> Scenario:
         for file, question in zip(files, CODE_QUESTIONS, strict=True)
     ]
     answers = "12", r"\b0\b|zero", "reserved|renewed again|MAX_RENEWALS", "title", "give_back", "21"
-    return Scenario("Questions on one source file, which gains a line at its top after the third.", prompts, answers)
+    about = "Questions on one source file, which gains a line at its top after the third."
+    return Scenario(about, prompts, answers, moves_text=True)
 
 
 def _rag() -> Scenario:
@@ -170,9 +172,8 @@ def _rag() -> Scenario:
         [{"role": "user", "content": "\n\n".join([BRIEF, *(NOTES[int(number)] for number in order), question])}]
         for order, (question, _) in zip(("2031", "3102", "1320", "0213", "2301", "3012"), TURNS, strict=False)
     ]
-    return Scenario(
-        "Four notes, read once each, and then in a new order for every question.", prompts, ANSWERS[:6], NOTES
-    )
+    about = "Four notes, read once each, and then in a new order for every question."
+    return Scenario(about, prompts, ANSWERS[:6], NOTES, moves_text=True)
 
 
 def _few_shot() -> Scenario:
@@ -200,7 +201,7 @@ def _agent() -> Scenario:
         prompts.append([{"role": "system", "content": "\n\n".join([header, BRIEF, *NOTES])}, *history])
         history.append({"role": "assistant", "content": answer})
     about = "An agent whose system prompt opens with the time and a request's number, so that no prefix repeats."
-    return Scenario(about, prompts, ANSWERS[:6])
+    return Scenario(about, prompts, ANSWERS[:6], moves_text=True)
 
 
 SCENARIOS: dict[str, Callable[[], Scenario]] = {
