@@ -85,9 +85,10 @@ def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_pat
     engine.flush()
     later = make_engine(disk_cache_dir=tmp_path)
     later.load_adapter("another", two[1][0])
-    assert later.warm(DOCUMENT := tiny.tokens(90, 5), adapter="another").token_count == 90
+    document = tiny.tokens(90, 5)
+    assert later.warm(document, adapter="another").token_count == 90
     for name in None, "another":
-        moved = later.generate([1, 2, *DOCUMENT, *tiny.tokens(15, 6)], 1, adapter=name, approximate_reuse=True)
+        moved = later.generate([1, 2, 3, 4, *document, *tiny.tokens(15, 6)], 1, adapter=name, approximate_reuse=True)
         assert moved.cached_tokens + moved.recomputed_tokens == (90 if name else 0)
     assert [later.generate(PROMPT, 1, adapter=name).cached_tokens for name in ("another", None)] == [69, 0]
 

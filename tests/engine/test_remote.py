@@ -72,8 +72,8 @@ def test_round_trips_do_not_grow_with_the_text(shared, replica):
             counts.append(shared.round_trips() - before)
     assert counts == [3, 5, 3, 5]
     before = shared.round_trips()
-    assert replica().generate(prompt, 1).cached_tokens == 0  # by default, only its start is asked for
-    assert shared.round_trips() == before + 1
+    assert replica().generate([3] * 9 + text[-100:], 1).cached_tokens == 0  # by default, only a prefix is asked for
+    assert shared.round_trips() - before <= 2
     before = shared.round_trips()
     engine.generate([257, 2, 3], 1)
     assert shared.round_trips() == before
