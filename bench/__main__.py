@@ -19,8 +19,8 @@ from kvboost_triton import device as devices
 from kvboost_triton import ops
 
 BENCHMARKS = {
-    "chat": "a chat with a moved document, through from_pretrained, checked against transformers",
-    "workloads": "six scenarios and mixed traffic, beside transformers, kvboost, llama.cpp and vLLM",
+    "chat": "an exact chat and an approximate one, through from_pretrained, checked against transformers",
+    "workloads": "six scenarios and mixed traffic, exact and approximate, beside transformers and other engines",
     "ttft": "first-token time and decode speed beside plain transformers",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
     "host": "the host's work for a first token and for a decode step",
@@ -29,8 +29,8 @@ BENCHMARKS = {
     "structured": "decode speed with a JSON schema and without",
     "server": "a server under load, and what HTTP adds to a first token",
     "stalls": "what a slow disk, server or client costs the others, and what ten times the load costs",
-    "quality": "what moved text costs in KL and accuracy, by workload and strategy",
-    "reuse": "what moved text saves: a changing header, an edited file, shuffled documents, and chats",
+    "quality": "what approximate reuse costs in KL and accuracy, by workload and strategy",
+    "reuse": "what approximate reuse saves: a changing header, an edited file, shuffled documents, and chats",
     "tiers": "what quantisation costs and saves, and loading from the host and from disk",
     "remote": "a first token from a shared server, beside computing it",
     "eviction": "the cache's hit rate beside plain LRU's",

@@ -52,7 +52,8 @@ PARTS = {
     "client-tests": Part(f"{_engine_tests('boost constraints').command} tests/gpu"),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
-        "reuse moved tiers disk released overflow streams pinning streaming tight_fit scheduling stalls faults"
+        "reuse exact_by_default moved tiers disk released overflow streams pinning streaming tight_fit scheduling "
+        "stalls faults"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part(
@@ -71,7 +72,7 @@ PARTS = {
     ),
     "host": Part("bench host", toy="--rounds 2 --cached 2000"),
     "busy": Part("bench busy", toy="--model toy --tokens 3 --requests 8 --rounds 1"),
-    "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot --clients 4 --tokens 2"),
+    "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot agent --clients 4 --tokens 2"),
     "tiers": Part("bench tiers", "--rounds 2", "--model toy --rounds 1 --files 30"),
     "streaming": Part("bench streaming", toy="--shape toy --budget 1 --context 64"),
     "offloading": Part(

@@ -39,14 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
-    """Two exact turns, and then another chat that quotes the document."""
+    """Two turns with default options, and then another chat that quotes the document, with approximate reuse."""
     engine.warm(document)
     messages, turns = [{"role": "system", "content": "Be brief."}], list[Turn]()
     for question in "Name a river.", "And a lake?", f"{document}\n\nAt what time does the library open on Monday?":
-        del messages[1 if document in question else len(messages) :]  # a chat that only grows would stay exact
+        quotes_document = document in question
+        if quotes_document:
+            del messages[1:]  # a chat that only grows would stay exact
         messages.append({"role": "user", "content": question})
         prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        before, result = engine.paged_stats()["graph_steps"], engine.generate(messages, tokens)
+        before = engine.paged_stats()["graph_steps"]
+        result = engine.generate(messages, tokens, approximate_reuse=quotes_document)
         turns.append(Turn(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
         messages.append({"role": "assistant", "content": result.output_text})
     first, second, third = (turn.result for turn in turns)

@@ -48,8 +48,10 @@ class Peer:
 
 
 class Ours(Peer):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.engine = models.engine(model, tokenizer)
+    """This engine with default options, so that it reuses only prefixes."""
+
+    def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
+        self.engine = models.engine(model, tokenizer, **options)
 
     def generate(self, text: str, count: int, on_token: OnToken) -> None:
         self.engine.generate(text, count, on_token=on_token)
@@ -61,15 +63,22 @@ class Ours(Peer):
     def reset(self) -> None:
         self.engine.reset_cache()
 
-    def warm(self, text: str) -> None:
-        self.engine.warm(text)
-
     def unused_bytes(self) -> int:
         pages = int(self.engine.paged_stats()["free_blocks"]) if self.engine.device.type == "cuda" else 0
         return pages * Inside(self.engine).pool.page_bytes
 
     def close(self) -> None:
         self.engine.close()
+
+
+class OursApproximate(Ours):
+    """This engine with `approximate_reuse=True`."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, tokenizer, approximate_reuse=True)
+
+    def warm(self, text: str) -> None:
+        self.engine.warm(text)
 
 
 class _TokenRelay:
@@ -247,6 +256,7 @@ PEERS: dict[str, type[Peer]] = {
     "vllm": Vllm,
     "llama.cpp": LlamaCpp,
     "kvboost-triton": Ours,
+    "kvboost-triton-approximate": OursApproximate,
 }
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from bench.timing import Row
 
-OURS, OTHERS = "#0072b2", ("#999999", "#e69f00", "#cc79a7", "#009e73", "#56b4e9", "#d55e00")
+OURS = {"kvboost-triton": "#0072b2", "kvboost-triton-approximate": "#56b4e9"}
+OTHERS = "#999999", "#e69f00", "#cc79a7", "#009e73", "#d55e00", "#f0e442"
 
 
 def bars(rows: list[Row], group: str, series: str, measures: dict[str, str]) -> Any:
@@ -25,7 +26,7 @@ def bars(rows: list[Row], group: str, series: str, measures: dict[str, str]) -> 
                 groups.index(row[group]) + width * (members[row[group]].index(row) - (len(members[row[group]]) - 1) / 2)
                 for row in series_rows
             ]
-            colour = OURS if name == "kvboost-triton" else OTHERS[number % len(OTHERS)]
+            colour = OURS.get(name, OTHERS[number % len(OTHERS)])
             drawn = panel.barh(places, [row[measure] for row in series_rows], width * 0.9, label=name, color=colour)
             panel.bar_label(
                 drawn, fmt=lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", fontsize=7, padding=2

@@ -1,4 +1,4 @@
-"""What moved text costs in quality: KL and accuracy against a full prefill, by workload and strategy."""
+"""What approximate reuse costs in quality: KL and accuracy against a full prefill, by workload and strategy."""
 
 from __future__ import annotations
 
@@ -113,7 +113,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
             for setting in arguments.strategies:
                 strategy, _, ratio = setting.partition(":")
                 options = {"recompute_strategy": strategy, "recompute_ratio": float(ratio) if ratio else None}
-                engines[setting] = stack.enter_context(KVBoost(model, tokenizer, num_blocks=PAGES, **options))
+                engine = KVBoost(model, tokenizer, num_blocks=PAGES, approximate_reuse=True, **options)
+                engines[setting] = stack.enter_context(engine)
             for workload in arguments.workloads:
                 found: dict[str, list[Score]] = {setting: [] for setting in engines}
                 for group in groups(workload, arguments.seed, arguments.cases):
@@ -124,7 +125,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
                     has_answers = group.cases[0].answer is not None
                     yield {"workload": workload, "strategy": setting, **summed(scores, has_answers)}
 
-    return f"{arguments.model}, moved text against a full prefill", rows()
+    return f"{arguments.model}, approximate reuse against a full prefill", rows()
 
 
 def plot(rows: list[Row]) -> Any:

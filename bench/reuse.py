@@ -1,4 +1,4 @@
-"""What moved text saves with the default options: first tokens beside plain transformers, and a chat's tokens.
+"""What `approximate_reuse=True` saves: first tokens beside plain transformers, and a chat's tokens.
 
 How much is repaired depends on the weights and the text, so both are real.
 """
@@ -135,7 +135,7 @@ class Traffic:
         yield self.row("exact after a probe", probed)
 
     def growing(self) -> Iterator[Row]:
-        """The tokens computed over chats of six turns, as a multiple of `prefix_cache`'s."""
+        """The tokens computed over chats of six turns, as a multiple of those with default options."""
         banner, file = (" ".join(cases.filler(self.rng, count, prose=False)) for count in (5, 20))
         fresh = [" ".join(cases.filler(self.rng, 10, prose=False)) for _ in range(6)]
         documents, known = self._documents(self.length // 4)
@@ -149,14 +149,14 @@ class Traffic:
             ("moved documents in the first", documents, ["\n\n".join([*documents, known[0].question]), *fresh[:5]]),
         ):
             counts = []
-            for mode in "prefix_cache", "chunk_kv_reuse":
+            for approximate in False, True:
                 self.engine.reset_cache()
                 for text in warmed:
                     self.engine.warm(text)
                 before, chat = self.engine.cache_stats()["computed_tokens"], Chat()
                 for message in messages:
                     chat.append({"role": "user", "content": message})
-                    result = self.engine.generate(chat, 8, mode)
+                    result = self.engine.generate(chat, 8, approximate_reuse=approximate)
                     chat.append({"role": "assistant", "content": result.output_text})
                 counts.append(self.engine.cache_stats()["computed_tokens"] - before)
             yield _row(f"six turns, {name}", result.prompt_tokens, computed=counts[1] / counts[0])
@@ -166,11 +166,11 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
     model, tokenizer = models.load(arguments.model, device)
 
     def rows() -> Iterator[Row]:
-        with models.engine(model, tokenizer, num_blocks=quality.PAGES) as engine:
+        with models.engine(model, tokenizer, num_blocks=quality.PAGES, approximate_reuse=True) as engine:
             traffic = Traffic(model, engine, arguments.tokens, arguments.rounds)
             traffic.time(cases.chat("Nobody pays for a first call."))
             for part in arguments.parts:
                 engine.reset_cache()
                 yield from getattr(traffic, part)()
 
-    return f"{models.describe(arguments.model, model)}, default options", rows()
+    return f"{models.describe(arguments.model, model)}, approximate_reuse=True", rows()

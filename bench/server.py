@@ -1,6 +1,7 @@
 """Many clients on a server with a small pool, some of which hang up; and what HTTP adds to a first token.
 
 The default model is tiny, with random weights, so that the server's own work is what is measured.
+The server has approximate reuse on and most requests forbid it, so that exact answers share a cache with the others.
 """
 
 from __future__ import annotations
@@ -114,6 +115,7 @@ async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict
         "share of prompt tokens reused": stats["cached_tokens"] / stats["prompt_tokens"],
         "evictions": stats["evictions"],
         "preemptions": stats["preemptions"],
+        "approximate answers": len(answers) - len(claimed),
         "exact answers": len(claimed),
         "of which differ from the answer given alone": sum(a[0] != b[1] for a, b in zip(alone, claimed, strict=True)),
         "pages still held": stats["active_blocks"],
@@ -151,9 +153,10 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     with tempfile.TemporaryDirectory() as folder:
         name = arguments.model or _save_tiny_model(folder)
         flags = "--model", name, "--model-name", "model", "--device", device, "--dtype", "float32"
-        with serving(*flags, "--num-blocks", arguments.num_blocks, "--max-cache-bytes", 4e6) as server:
+        cache_flags = "--num-blocks", arguments.num_blocks, "--max-cache-bytes", 4e6, "--approximate-reuse"
+        with serving(*flags, *cache_flags) as server:
             figures = asyncio.run(_load(server, _jobs(arguments.requests), arguments.clients))
-            with KVBoost.from_pretrained(name, device=device, dtype="float32") as engine:
+            with KVBoost.from_pretrained(name, device=device, dtype="float32", approximate_reuse=True) as engine:
                 figures |= _overhead(server, engine)
     title = f"{arguments.model or 'A tiny model'}, {arguments.clients} clients, {arguments.num_blocks} pages"
-    return title, [{"measure": measure, "value": value} for measure, value in figures.items()]
+    return f"{title}, --approximate-reuse", [{"measure": measure, "value": value} for measure, value in figures.items()]

@@ -106,7 +106,7 @@ def worst_error(engine: KVBoost, model: Any) -> float:
         engine.generate(text[:101] + other[70:], 1)
     results = [
         engine.generate(text, 4, logprobs=0),
-        *engine.generate_batch(prompts[1:], 4, logprobs=0, exact_only=True),
+        *engine.generate_batch(prompts[1:], 4, logprobs=0),
     ]
     if [result.cached_tokens for result in results[1:]] != [101, 0, 40]:
         raise RuntimeError("a prefix was not reused")

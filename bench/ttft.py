@@ -1,6 +1,7 @@
 """First-token time and decode speed, beside plain transformers and a hand-kept DynamicCache.
 
 Every peer is timed from outside, from the call until the token is on the host. Prompts are token ids.
+The engine has its default options. Only the shuffled documents ask for approximate reuse.
 """
 
 from __future__ import annotations
@@ -64,9 +65,9 @@ class Workloads:
         ids = torch.tensor([tokens], device=self.model.device)
         return int(self.model(ids, None, None, cache, logits_to_keep=1).logits[0, -1].argmax())
 
-    def ours(self, prompt: list[int], least_cached: int, most_cached: int) -> float:
+    def ours(self, prompt: list[int], least_cached: int, most_cached: int, **options: Any) -> float:
         results = []
-        elapsed = self.timed(lambda: results.append(self.engine.generate(prompt, 1)))
+        elapsed = self.timed(lambda: results.append(self.engine.generate(prompt, 1, **options)))
         if not least_cached <= results[0].cached_tokens <= most_cached:
             raise RuntimeError(f"{results[0].cached_tokens} tokens were reused, not {least_cached} to {most_cached}")
         return elapsed
@@ -94,7 +95,10 @@ class Workloads:
         yield from self.compare(name, ours | {"hand-kept cache": by_hand}, 4 * self.rounds)
 
     def shuffled(self, length: int) -> Iterator[Row]:
-        """Four warmed documents in a new order, between a cached system prompt and a new question."""
+        """Four warmed documents in a new order, between a cached system prompt and a new question.
+
+        With default options such a prompt is a cold one, so this asks for approximate reuse.
+        """
         documents = [self.tokens((length - 2 * QUESTION_TOKENS) // 4) for _ in range(4)]
         for document in documents:
             self.engine.warm(document)
@@ -108,12 +112,11 @@ class Workloads:
         def ours() -> float:
             shuffled = prompt()  # with a system prompt of its own, or the documents would soon be an exact prefix
             self.engine.warm(shuffled[:QUESTION_TOKENS])
-            return self.ours(shuffled, length // 4, length - QUESTION_TOKENS)
+            return self.ours(shuffled, length // 4, length - QUESTION_TOKENS, approximate_reuse=True)
 
         peers = {"ours": ours, "plain HF": lambda: self.timed(lambda: self.forward(prompt()))}
-        yield from self.compare(
-            f"first token, 4 shuffled documents in {length}", peers, self.rounds * (3 if length < 1000 else 1)
-        )
+        name = f"first token, 4 shuffled documents in {length}, approximate reuse"
+        yield from self.compare(name, peers, self.rounds * (3 if length < 1000 else 1))
 
     def cold(self, length: int) -> Iterator[Row]:
         peers = {

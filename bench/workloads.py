@@ -1,4 +1,4 @@
-"""The demo's scenarios and mixed traffic, on each engine in turn.
+"""The demo's scenarios and mixed traffic, on each engine in turn. Ours runs twice: exact, and with approximate reuse.
 
 Every run starts from an empty cache. The engines that can use a text at another position are then given the
 scenario's documents: that counts among their tokens computed, and not in their times.
@@ -115,7 +115,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
             with contextlib.closing(peers.PEERS[peer_name](model, tokenizer)) as peer:
                 # Nobody pays for first calls. With graphs, that takes every size of step.
                 for workload in (
-                    workloads[: None if peer_name in ("kvboost-triton", "vllm") else 1]
+                    workloads[: None if isinstance(peer, peers.Ours | peers.Vllm) else 1]
                     if on_card
                     else [Workload("", ["Hi"], ())]
                 ):

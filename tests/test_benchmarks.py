@@ -48,6 +48,9 @@ def check_chat(rows):
 def check_ttft(rows):
     assert [row["speed-up"] for row in rows] == pytest.approx([row["peer ms"] / row["ours ms"] for row in rows])
     assert {row["peer"] for row in rows} == {"plain HF", "hand-kept cache", "HF generate", "one at a time"}
+    assert [row["workload"].endswith("approximate reuse") for row in rows] == [
+        "shuffled" in row["workload"] for row in rows
+    ]
 
 
 def check_kernels(rows):
@@ -76,8 +79,15 @@ def check_busy(rows):
 
 
 def check_workloads(rows):
-    computed = {row["peer"]: row["tokens computed"] for row in rows if row["as HF"] == "6/6"}
-    assert computed["kvboost-triton"] <= computed["hand-kept cache"] < computed["plain HF"] / 4
+    few_shot, agent = (
+        {row["peer"]: row["tokens computed"] for row in rows if row["workload"] == name}
+        for name in ("few-shot", "agent")
+    )
+    assert few_shot["kvboost-triton-approximate"] == few_shot["kvboost-triton"]
+    assert few_shot["kvboost-triton"] <= few_shot["hand-kept cache"] < few_shot["plain HF"] / 4
+    assert agent["kvboost-triton-approximate"] < 0.75 * agent["kvboost-triton"]
+    for peer in "hand-kept cache", "kvboost-triton":
+        assert [row["as HF"] for row in rows if row["peer"] == peer] == ["6/6", "6/6", "16/16"]
 
 
 def check_tiers(rows):
@@ -103,7 +113,7 @@ def check_structured(rows):
 
 def check_server(rows):
     found = values(rows)
-    assert min(found["exact answers"], found["of which hung up"], found["evictions"]) > 0
+    assert min(found["exact answers"], found["approximate answers"], found["of which hung up"], found["evictions"]) > 0
     assert found["of which differ from the answer given alone"] == found["pages still held"] == 0
 
 
