@@ -24,6 +24,7 @@ BENCHMARKS = {
     "ttft": "first-token time and decode speed beside plain transformers",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
     "host": "the host's work for a first token and for a decode step",
+    "checksum": "the check of a model that the caller can change, beside a decode step",
     "awq": "the quantised product beside a plain one",
     "speculation": "requests with drafts and without",
     "structured": "decode speed with a JSON schema and without",

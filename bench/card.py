@@ -49,11 +49,11 @@ PARTS = {
     "step-tests": _engine_tests(
         "backend graphs capture status fusion models flash awq quantised offload gguf sampling speculation overlap lora"
     ),
-    "client-tests": Part(f"{_engine_tests('boost constraints').command} tests/gpu"),
+    "client-tests": Part(f"{_engine_tests('boost following generation_config constraints').command} tests/gpu"),
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
         "reuse exact_by_default moved tiers disk released overflow streams pinning streaming tight_fit scheduling "
-        "stalls faults"
+        "stalls faults users"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part(
@@ -71,6 +71,7 @@ PARTS = {
         "--shapes toy --formats Q6_K",
     ),
     "host": Part("bench host", toy="--rounds 2 --cached 2000"),
+    "checksum": Part("bench checksum", toy="--model toy --rounds 1"),
     "busy": Part("bench busy", toy="--model toy --tokens 3 --requests 8 --rounds 1"),
     "workloads": Part("bench workloads", toy="--model toy --scenarios few-shot agent --clients 4 --tokens 2"),
     "tiers": Part("bench tiers", "--rounds 2", "--model toy --rounds 1 --files 30"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
             result = engine.generate(PROMPT, 1 + DECODE_STEPS, ignore_eos=True)
             return (result.total_ms - result.ttft_ms) / DECODE_STEPS
 
-        works = {
+        works: dict[str, Callable[[], float]] = {
             "a decode step": decode_step_ms,
             "the check": functools.partial(wall_ms, Inside(engine).follow_model, device),
             "its walk over the modules": functools.partial(wall_ms, lambda: watch.outline(model), device),

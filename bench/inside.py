@@ -60,6 +60,10 @@ class Inside:
         """Run a job in the scheduler's thread, between two steps."""
         return self._engine._worker.call(lambda scheduler: job())
 
+    def follow_model(self) -> None:
+        """Check the caller's model, as each call does first."""
+        self._engine._follow_model()
+
     def poison(self) -> None:
         """Fill the pool with NaN, so that reading what was never written shows."""
         for group in self.pool.groups:

@@ -213,6 +213,8 @@ class Cases:
             yield self.beside_a_copy(f"dequantise int{bits} {tokens}", ours, moved)
         ours = functools.partial(self.ops.deviation, kv[0], pool[0, 1], read)
         yield self.beside_a_copy(f"deviation {tokens}", ours, kv.nbytes)
+        ours = functools.partial(self.ops.checksum, [pool])
+        yield self.beside_a_copy(f"checksum {tokens}", ours, pool.nbytes)
         q, pages = self.random(32, config.num_attention_heads), range(tokens // PAGE)
         batch = PagedBatch.build([range(tokens - 32, tokens)], [pages], functools.partial(upload, device=self.device))
         lse = self.ops.paged_attention(q, *pool[0], batch, scale=0.1, return_lse=True)[1]

@@ -107,7 +107,7 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
     model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity, root = identify(Inside(engine).runner, 128)(), Inside(engine).cache.namespace(None, False).root
+        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.namespace(None, False).root
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):

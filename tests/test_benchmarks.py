@@ -72,6 +72,11 @@ def check_host(rows):
     assert 0 < ms[-2] < ms[-1]  # a part of each step, and the whole of it
 
 
+def check_checksum(rows):
+    step, check, _ = rows
+    assert 0 < check["decode steps"] == pytest.approx(check["ms"] / step["ms"])
+
+
 def check_busy(rows):
     found = values(rows)
     assert found["8 adapters over one"] == pytest.approx(found["tokens/s, 8 adapters"] / found["tokens/s, one adapter"])

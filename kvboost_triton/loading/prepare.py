@@ -67,7 +67,7 @@ def prepare(
         if has_foreign_code or not support.is_tested(module.config):
             original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else tree.clone(loaded.model)
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
-        if not (spec.moves_keys or spec.states):
+        if options.approximate_reuse and not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
                 stacklevel=2,

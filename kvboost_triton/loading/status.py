@@ -64,7 +64,11 @@ def of_states(options: EngineOptions, state_bytes: int, seats: int) -> list[Stat
     """A row for a model with recurrent layers."""
     state = f"{state_bytes / 2**20:.3g} MiB each, for {seats} of {options.max_batch_size} requests at once"
     cause = "moved text is off for such models, so only prefixes are reused"
-    return [Status("recurrent states", state, cause, options.exact_only)] if state_bytes else []
+    return (
+        [Status("recurrent states", state, cause, options.exact_only or not options.approximate_reuse)]
+        if state_bytes
+        else []
+    )
 
 
 def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:

@@ -312,20 +312,6 @@ def test_the_header_is_as_documented(stored):
     assert tokens == A[32:64]
 
 
-@pytest.mark.parametrize("unseen", [False, True])
-def test_weights_that_change_in_place_poison_nothing(unseen, start, restart):
-    model = tiny.model("llama")
-    weight = model.model.layers[0].mlp.down_proj.weight
-    with warnings.catch_warnings(record=True, action="always") as warned, start(model) as engine, torch.no_grad():
-        engine.warm(A[:40])
-        (weight.data if unseen else weight).mul_(2)
-        if unseen:
-            engine.reset_cache()
-        tiny.assert_as_hf(engine.generate(A, 3), model, A, 3)
-    assert len(warned) == (not unseen)
-    assert restart() == (0 if unseen else 40, [])
-
-
 def test_an_ancestor_that_was_evicted_from_disk_is_written_again(start, restart):
     with start(disk_cache_bytes=200_000, num_blocks=256) as engine:
         engine.warm(A[:64])

@@ -126,6 +126,22 @@ def test_a_request_under_way_ends_before_the_engine_is_built_again(model, llama)
         tiny.assert_as_hf(results[0], model, PROMPT, 3)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_write_in_the_middle_of_a_request_is_followed_or_is_an_error(streams, model):
+    options = {"streaming_config": StreamingConfig(keep_first_k=1) if streams else None, "prefill_chunk_size": 16}
+    with KVBoost(model, tiny.TOKENIZER, **SMALL, **options) as engine:
+        with tiny.paused(engine, 0) as reached, torch.no_grad():
+            running = engine.submit(PROMPT, 3)
+            assert reached()
+            model.model.layers[0].input_layernorm.weight.mul_(2)
+        if streams:
+            with pytest.raises(RuntimeError, match="weights have changed"):
+                running.result()
+        else:
+            tiny.assert_as_hf(running.result(), model, PROMPT, 3)
+        assert_follows(engine, model)
+
+
 def test_a_changed_generation_config_keeps_the_cache(model):
     with KVBoost(model, tiny.TOKENIZER, **SMALL) as engine:
         model.generation_config.suppress_tokens = []

@@ -224,13 +224,6 @@ def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(make_engi
         make_engine(model, strict=False)
 
 
-def test_generation_settings_that_are_not_applied_are_named(make_engine):
-    model = tiny.model("llama")
-    model.generation_config.no_repeat_ngram_size = 3
-    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
-        make_engine(model)
-
-
 def test_a_compiled_model_under_autocast(llama, make_engine):
     model = tiny.model("llama")
     model.forward = torch.compile(model.forward)

@@ -163,15 +163,6 @@ def test_closing_frees_the_weights_without_a_collection(deep):
         gc.enable()
 
 
-def test_weights_that_change_under_a_streamed_engine_are_an_error():
-    model = tiny.model("llama")
-    with KVBoost(model, tiny.TOKENIZER, num_blocks=8, streaming_config=StreamingConfig(keep_first_k=1)) as engine:
-        with torch.no_grad():
-            model.lm_head.weight.mul_(2)
-        with pytest.raises(RuntimeError, match="weights have changed"):
-            engine.generate(PROMPT, 1)
-
-
 def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
     model = empty.skeleton(models.config_of("Llama-3-8B"), torch.float16)
 

@@ -84,8 +84,7 @@ def test_a_budget_that_moves_nothing_lets_the_caller_change_the_weights(make_eng
     engine = make_engine(model, streaming_config=StreamingConfig(1 << 30))
     with torch.no_grad():
         model.model.embed_tokens.weight.mul_(2)
-    with pytest.warns(UserWarning, match="weights have changed"):
-        tiny.assert_as_hf(engine.generate(PROMPT, 2), model, PROMPT, 2)
+    tiny.assert_as_hf(engine.generate(PROMPT, 2), model, PROMPT, 2)
 
 
 def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tmp_path):
