@@ -231,6 +231,9 @@ class RequestOptions(Validated):
     stop_token_ids: tuple[int, ...] = option((), checks.ids)
     ignore_eos: bool = option(False, checks.flag, "go on past the model's end of text")
     min_new_tokens: int = option(0, checks.integer(0), "the fewest tokens before the model may end its answer")
+    thinking_token_budget: int | None = option(
+        None, checks.integer(0), "the most tokens of thinking, after which the model has to answer"
+    )
     suppress_tokens: tuple[int, ...] = option((), checks.ids)
     begin_suppress_tokens: tuple[int, ...] = option((), checks.ids)
     logit_bias: Mapping[int, float] | None = option(None, checks.biases)
