@@ -38,6 +38,7 @@ from kvboost_triton.text import thinking
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 from kvboost_triton.text.grammar import Compiler
 from kvboost_triton.text.prompts import Prompt, PromptEncoder, split_batch
+from kvboost_triton.text.thinking_budget import ThinkingBudget
 from kvboost_triton.tiers import make_cache, storage_for
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class KVBoost:
     def _follow_model(self) -> _Hooked | None:
         """Bring the engine up to date with the caller's model. Returns the model if it has foreign hooks."""
         called_at = time.monotonic()
-        with self._following:
+        with self._exclusively():
             watch = self._watch
             if watch is None or (model := watch.model) is None:
                 return None
@@ -174,6 +175,11 @@ class KVBoost:
             raise
         self._failure = None
 
+    def _exclusively(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the lock that every call takes. Its holder may be waiting for the scheduler's thread."""
+        self._worker.refuse_own_thread()
+        return self._following
+
     def _stop(self) -> None:
         self._close_worker.detach()
         self._worker.close()
@@ -182,11 +188,11 @@ class KVBoost:
 
     def _call(self, job: Callable[[Scheduler], T]) -> T:
         """Run a job in the scheduler's thread. If the engine is being built again, wait for the new one."""
-        with self._following:
+        with self._exclusively():
             return self._current_worker().call(job)
 
     def _current_worker(self) -> Worker:
-        with self._following:
+        with self._exclusively():
             if self._failure and not self._worker.alive:
                 raise self._failure
             return self._worker
@@ -350,7 +356,7 @@ class KVBoost:
 
     def close(self) -> None:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
-        with self._following:
+        with self._exclusively():
             self._watch = self._failure = None
         self._stop()
 
@@ -425,7 +431,10 @@ class KVBoost:
         is_open = bool(self._marks and ending is not None and thinking.is_open(self._marks, ending))
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, eos, ending, is_open)
-        return kind(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
+        request = kind(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
+        if (most := parsed.thinking_token_budget) is not None:
+            request.sampler.thinking = ThinkingBudget(self.tokenizer, self._marks or thinking.THINK, is_open, most)
+        return request
 
     def _add_adapter(self, name: str, stored: adapters.AdapterFiles) -> None:
         def is_head(weight: Tensor) -> bool:
@@ -445,9 +454,12 @@ class KVBoost:
         devices.hand_over_cores(self.device)
         generations: list[Generation] = []
         try:
-            with self._following:
+            with self._exclusively():
                 worker = self._fallback_for(hooked) if hooked else self._current_worker()
-                generations += [Generation(request.channel, self._canceller(worker, request)) for request in requests]
+                generations += [
+                    Generation(request.channel, self._canceller(worker, request), worker.refuse_own_thread)
+                    for request in requests
+                ]
                 worker.submit(requests)
             for request, generation in zip(requests, generations, strict=True):
                 if request.options.on_token:

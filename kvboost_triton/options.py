@@ -218,6 +218,7 @@ class RequestOptions(Validated):
     logprobs: int | None = option(None, checks.integer(0, 100))
     on_token: Callable[[int], object] | None = option(None, checks.function)
     cache_salt: str | None = option(None, checks.text)
+    tenant: str | None = option(None, checks.text)
     user: str | None = option(None, checks.text)
     adapter: str | None = option(None, checks.text)
     approximate_reuse: bool = option(False, checks.flag)

@@ -19,6 +19,7 @@ from kvboost_triton.ops import Ops
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import TokenLogprob
 from kvboost_triton.text.grammar import Constraint, bits
+from kvboost_triton.text.thinking_budget import ThinkingBudget
 
 SCORED_AT_ONCE = 32  # rows of logits in fp32
 
@@ -31,6 +32,7 @@ class Sampler:
     ) -> None:
         self.options, self.constraint, self._ends, self._generated = options, constraint, ends, 0
         self.failure: Exception | None = None  # of its own code or grammar, which ends no other request
+        self.thinking: ThinkingBudget | None = None
         self.reports_logits = False  # of every token, and not only of the first
         self.has_ended, self._text = False, prompt[:] if options.logits_processor else None
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
@@ -54,6 +56,8 @@ class Sampler:
         if rule.temperature:
             digest = hashlib.blake2b(b"%d %d" % (self._seed, place), digest_size=8).digest()
             rule = rule._replace(key=int.from_bytes(digest))
+        if self.thinking and (forced := self.thinking.forced_token(drafted)) is not None:
+            return rule._replace(allowed=bits([forced], vocabulary))
         allowed = self._mask(drafted, vocabulary) if self.constraint and not self.has_ended else None
         if place == 0 and self.options.begin_suppress_tokens:
             allowed = _without(allowed, self.options.begin_suppress_tokens, vocabulary)
@@ -78,8 +82,8 @@ class Sampler:
             for processor in () if self.has_ended else self.options.logits_processor:
                 scores = processor(tokens, scores)
             return scores.to(logits.device).view(logits.shape)
-        except Exception as error:
-            self.failure = error
+        except BaseException as error:  # it may even call sys.exit
+            self.failure = as_failure(error)
             return torch.full_like(logits, torch.nan)
 
     def record(self, token: int) -> None:
@@ -90,6 +94,17 @@ class Sampler:
             self._text.append(token)
         if self.constraint:
             self.constraint.advance(token)
+        if self.thinking:
+            self.thinking.advance(token)
+
+
+def as_failure(error: BaseException) -> Exception:
+    """Return what a request fails with when its caller's code has raised this."""
+    if isinstance(error, Exception):
+        return error
+    failure = RuntimeError(f"a logits_processor or a hook has raised {error!r}")
+    failure.__cause__ = error
+    return failure
 
 
 def _without(allowed: Ints | None, tokens: Collection[int], vocabulary: int) -> Ints:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,12 +18,15 @@ from kvboost_triton.reuse.fetch import CacheChanged
 from kvboost_triton.reuse.fill import Match
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import SequenceState
+from kvboost_triton.runtime import fairness
+from kvboost_triton.runtime.fairness import Tenant, tenant_of
 from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.request import Request
 
 # The rows of a step that has both prompts and decodes: enough to keep the device busy, and no more.
 MIXED_ROWS = {"cuda": graphs.MOST_ROWS, "mps": 256, "cpu": 128}
 SCORED_ROWS = 256  # in a step. Each has logits for the whole vocabulary
+LEAST_ALLOWANCE = 16  # of a step's prompt rows for one tenant, however many others there are
 LOOKAHEAD = 256  # the most requests that are passed over because they wait for storage
 
 Queue = Collection[Request]
@@ -45,6 +48,7 @@ class Plan:
     missed: list[Request] = field(default_factory=list)  # they were fetching, and have to be looked up again
     complete: Request | None = None  # it generates nothing, and all its text was cached
     preempted: Request | None = None
+    blocked: Request | None = field(default=None, compare=False)  # it is next, and finds no room. It goes with any plan
     failure: tuple[Request, Exception] | None = None  # of an admission
     probe: tuple[Request, Probe] | None = None
     rows: dict[Request, Rows] = field(default_factory=dict)
@@ -66,17 +70,27 @@ class Batcher:
         self._spec, self._options, self._cache = spec, options, cache
 
     def next_step(
-        self, running: Queue, fetching: Queue, waiting: Queue, row_limit: int, flight: Flight | None = None
+        self,
+        running: Queue,
+        fetching: Queue,
+        waiting: Queue,
+        row_limit: int,
+        flight: Flight | None = None,
+        waiting_tenants: Collection[Tenant] = (),
     ) -> Plan:
-        """Plan a step of at most `row_limit` rows, to follow the one in `flight`. Each queue has its oldest first."""
+        """Plan a step of at most `row_limit` rows, to follow the one in `flight`. Each queue is in its order."""
         drawing = {request for request in running if flight and (rows := flight.rows_of(request)) and rows.wants_logits}
         for request in running:
             if not self._cache.grow(request.sequence, ahead=1 if request in drawing and request.remaining > 1 else 0):
-                return Plan(preempted=list(fetching or running)[-1])
+                return Plan(preempted=fairness.victim(fetching or running))
         plan = Plan()
         newcomers = self._admit(plan, running, fetching, waiting)
         budget = self._prompt_budget(sum(one.sequence.answering or one in drawing for one in running), row_limit)
-        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, flight)
+        tenants = {*waiting_tenants, *(tenant_of(one) for one in running if not one.sequence.answering)}
+        allowance = max(budget // max(1, len(tenants)), LEAST_ALLOWANCE)
+        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, allowance, flight)
+        if waiting_tenants and len(running) >= self._options.max_batch_size:
+            plan.blocked = next(iter(waiting), None)
         if plan.probe or plan.failure or plan.complete:
             plan.rows.clear()
         return plan
@@ -99,9 +113,14 @@ class Batcher:
         queued: int,
         room: int,
         budget: int,
+        allowance: int,
         flight: Flight | None,
     ) -> None:
-        """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it."""
+        """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it.
+
+        Prompts get `budget` rows, and those of one tenant at most `allowance`.
+        """
+        taken = Counter[Tenant]()
         most, reserve, queue = self.prefill_rows(room), 0 if self._spec.streams_layers else budget // 4, deque(running)
         spares = self._spare_slots(flight)
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
@@ -129,12 +148,13 @@ class Batcher:
             if len(positions) > 1:  # a decode row does not wait for the budget
                 others_wait = queued > len(plan.admitted) or not all(other.sequence.answering for other in queue)
                 share = budget - reserve if len(positions) > most and others_wait and budget > reserve else budget
-                positions = positions[: min(share, room)]
+                positions = positions[: min(share, room, allowance - taken[tenant_of(request)])]
                 if sequence.is_scoring:
                     positions = positions[: max(0, SCORED_ROWS - sum(len(rows.scored) for rows in plan.rows.values()))]
                 if sequence.seat and len(positions):
                     positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
                 budget -= len(positions)
+                taken[tenant_of(request)] += len(positions)
             if len(positions):
                 plan.rows[request], room = sequence.rows(positions, launched, iter(spares)), room - len(positions)
                 del spares[: max(0, len(plan.rows[request].state.saves) - 1)]
@@ -178,6 +198,7 @@ class Batcher:
                 plan.failure = request, error
                 return
             if verdict is _Verdict.NO_ROOM:
+                plan.blocked = request
                 return
             if verdict is _Verdict.AFTER_ANOTHER:
                 passed += 1

@@ -15,6 +15,9 @@ from kvboost_triton import ops
 from kvboost_triton.model import sampling
 from kvboost_triton.model.sampling import Draw
 from kvboost_triton.runtime.request import Request
+from kvboost_triton.runtime.worker import REENTRY
+
+_THREAD = "kvboost-transformers"
 
 
 class TransformersWorker:
@@ -26,10 +29,15 @@ class TransformersWorker:
         self._model = model
         self._cancelled: set[Request] = set()
 
+    def refuse_own_thread(self) -> None:
+        if threading.current_thread().name == _THREAD:
+            raise RuntimeError(REENTRY)
+
     def submit(self, requests: list[Request]) -> None:
+        self.refuse_own_thread()
         if any(request.adapter for request in requests):
             raise ValueError("the engine's adapters do not work while the model has hooks: remove the hooks first")
-        threading.Thread(target=self._serve, args=(requests,), name="kvboost-transformers").start()
+        threading.Thread(target=self._serve, args=(requests,), name=_THREAD).start()
 
     def cancel(self, request: Request) -> None:
         self._cancelled.add(request)
@@ -39,8 +47,8 @@ class TransformersWorker:
             try:
                 with self._turn, torch.no_grad():
                     self._answer(request)
-            except Exception as error:
-                request.finish(error)
+            except BaseException as error:  # a hook may even call sys.exit
+                request.finish(sampling.as_failure(error))
             else:
                 request.finish()
 

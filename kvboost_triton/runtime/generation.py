@@ -59,12 +59,15 @@ class Channel:
 class Generation:
     """A request under way. Iterate over it, with `for` or `async for`, to get its text as it comes."""
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, cancel: Callable[[], None], before_waiting: Callable[[], None]) -> None:
+        self._before_waiting = before_waiting
         self._channel, self._cancel = channel, cancel
         self._outcome, self._progress = channel.outcome, channel.progress
 
     def result(self, timeout: float | None = None) -> GenerationResult:
         """Wait for the end. Ctrl-C cancels the request; a timeout leaves it running."""
+        if not self._outcome.done():
+            self._before_waiting()
         with self._cancelling_on(KeyboardInterrupt):
             return self._outcome.result(timeout)
 
@@ -100,6 +103,7 @@ class Generation:
         news = threading.Event()
         for piece in self._channel.poll(news.set):
             if piece is None:
+                self._before_waiting()
                 with self._cancelling_on(KeyboardInterrupt):
                     news.wait()
                 news.clear()

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import time
 import traceback
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 
@@ -24,8 +24,10 @@ from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.manager import CacheManager
+from kvboost_triton.runtime import fairness
 from kvboost_triton.runtime.batching import Batcher, Plan, Queue
 from kvboost_triton.runtime.commit import Committer
+from kvboost_triton.runtime.fairness import WaitingQueue
 from kvboost_triton.runtime.flight import Flight
 from kvboost_triton.runtime.pressure import Pressure
 from kvboost_triton.runtime.request import Request
@@ -41,10 +43,10 @@ class Scheduler:
     ) -> None:
         self.runner, self.cache, config = runner, cache, options.speculative_config
         self.speculator = Speculator(runner.spec, cache, draft_model, config.draft_k) if config else None
-        # The queues are ordered sets, with the oldest request first.
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        # These two are ordered sets, with the oldest request first.
         self.fetching: dict[Request, None] = {}  # they hold pages, which a storage tier has yet to fill
         self.running: dict[Request, None] = {}
+        self.waiting = WaitingQueue(self.running)
         self._stepwise: set[StepwiseRequest] = set()  # those of all three that pause for their caller
         self.adapters: dict[str, Adapter] = {}
         self._held: set[Adapter] = set()  # those that have slots in the runner
@@ -64,7 +66,7 @@ class Scheduler:
         if not self._can_overlap():
             self.land()
         flight = self._flights[0] if self._flights else None
-        plan = self.batcher.next_step(*self._queues(), self._pressure.rows, flight)
+        plan = self.batcher.next_step(*self._queues(), self._pressure.rows, flight, self.waiting.tenants)
         if self._stepwise and self._make_room_from_paused(plan):
             return True
         if flight and plan.preempted:  # the step under way may yet free some pages
@@ -77,6 +79,8 @@ class Scheduler:
             self._run_step(plan)
         else:
             self.land()
+        if plan.blocked:
+            self._give_way_to(plan.blocked)
         self._drop_unloaded_adapters()
         if not plan.preempted:  # which first gets the chance to take its own text back, before that is evicted
             self.cache.poll()
@@ -97,7 +101,7 @@ class Scheduler:
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self.waiting[request] = None
+            self.waiting.append(request)
             if isinstance(request, StepwiseRequest):
                 self._stepwise.add(request)
 
@@ -186,11 +190,22 @@ class Scheduler:
             self.cache.counts["preemptions"] += 1
         return bool(victims)
 
+    def _give_way_to(self, blocked: Request) -> None:
+        """Preempt a request of a tenant that has more than its share of the batch."""
+        if fairness.victim_for(blocked, self.running):
+            self.land()
+            if victim := fairness.victim_for(blocked, self.running):
+                self._preempt(victim)
+                self.cache.counts["preemptions"] += 1
+
     def _update_queues(self, plan: Plan) -> None:
         for request in plan.admitted:
-            self.running[request] = (self.fetching if request in self.fetching else self.waiting).pop(request)
+            self.fetching.pop(request, None)
+            self.waiting.discard(request)
+            self.running[request] = None
         for request in plan.fetching:
-            self.fetching[request] = self.waiting.pop(request)
+            self.waiting.discard(request)
+            self.fetching[request] = None
         for request in reversed(plan.missed):
             self._preempt(request)
         if plan.complete:
@@ -308,11 +323,10 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         """Send a request back to the head of the queue. What is still cached at its turn is not computed again."""
         self._leave(request, publish=True)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.prepend(request)
 
     def _leave(self, request: Request, publish: bool) -> None:
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         self.fetching.pop(request, None)
         self.cache.abandon(request.sequence)
         if request in self.running:
@@ -328,12 +342,14 @@ class Scheduler:
         if request.channel.outcome.done():
             return
         sequence, root, was_running = request.sequence, request.sequence.namespace.root, request in self.running
-        self._leave(request, publish=error is None)
         self._stepwise.discard(request)
-        if was_running and not sequence.policy.generates:
-            self.cache.store.trim()
-            request.chunks_stored = len(self.cache.store.match(root, sequence.keys).chunks)
-        request.finish(error)
+        try:
+            self._leave(request, publish=error is None)
+            if was_running and not sequence.policy.generates:
+                self.cache.store.trim()
+                request.chunks_stored = len(self.cache.store.match(root, sequence.keys).chunks)
+        finally:
+            request.finish(error)
 
     def _adapters_in_use(self) -> set[Adapter]:
         requests = itertools.chain(self.running, self.fetching, self.waiting)

@@ -8,6 +8,7 @@ import logging
 import os
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from kvboost_triton.runtime.scheduler import Scheduler
 T = TypeVar("T")
 Job = Callable[[Scheduler], Any]
 Inbox = queue.SimpleQueue[Job | None]  # it is re-entrant, as it must be: garbage collection can call close() anywhere
+REENTRY = "a logits_processor or a hook runs inside a step of its engine, and so cannot call that engine or wait for it"
 TICK_SECONDS = 0.01  # how often deadlines are looked at, while all that is left to do waits for storage
 # On a lost device, freeing a tensor that a second stream has used aborts the process. So these are never freed.
 _ABANDONED: list[Scheduler] = []
@@ -47,6 +49,11 @@ class Worker:
     def alive(self) -> bool:
         return not self._ended.done()
 
+    def refuse_own_thread(self) -> None:
+        """Raise if the caller is code that the scheduler runs, which would wait for itself for good."""
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(REENTRY)
+
     def submit(self, requests: list[Request]) -> None:
         """Queue requests together, so that they can share their first step."""
         for request in requests:
@@ -62,8 +69,14 @@ class Worker:
         self._expect(answer, answer.set_exception)
 
         def run(scheduler: Scheduler) -> None:
-            scheduler.land()
-            answer.set_result(job(scheduler))
+            try:
+                scheduler.land()
+                answer.set_result(job(scheduler))
+            except Exception as error:
+                if devices.is_lost(scheduler.runner.spec.device):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
+                answer.set_exception(error)
 
         self._inbox.put(run)
         return answer.result()
@@ -142,5 +155,10 @@ class Worker:
                 break
             if job is None:
                 return False
-            job(scheduler)
+            try:
+                job(scheduler)
+            except Exception:  # nobody waits for this job, and other requests can go on
+                if devices.is_lost(scheduler.runner.spec.device):
+                    raise
+                logging.getLogger("kvboost_triton").exception("a job of the engine has failed")
         return True

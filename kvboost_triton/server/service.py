@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from kvboost_triton import GenerationResult, KVBoost
 from kvboost_triton.server import hosts
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.metrics import Metrics
 from kvboost_triton.server.spelling import Spelling
+
+T = TypeVar("T")
+THREADS_A_KEY = 8  # which start only when they are needed
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Service:
         self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
         self.admin = namespace(settings.admin_key.encode()) if settings.admin_key else None
         self.usage: dict[str | None, KeyUsage] = {tenant: KeyUsage() for tenant in self.tenants or [None]}
+        self._threads = {tenant: ThreadPoolExecutor(THREADS_A_KEY, "kvboost-request") for tenant in self.usage}
         self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
         self.models = [settings.name, *settings.adapters]
 
@@ -85,7 +91,10 @@ class Service:
             raise ApiError(
                 400, f"{count} choices are more than the queue holds, which is {self.settings.capacity}", "n"
             )
-        if self.in_flight + count > self.settings.capacity:
+        # Each key has a share that others cannot fill. Past that, it gets what room there is.
+        share = -(-self.settings.capacity // len(self.usage))
+        is_within_share = self.usage[tenant].requests_in_flight + count <= share
+        if not is_within_share and self.in_flight + count > self.settings.capacity:
             raise ApiError(503, "the queue is full: try again shortly", code="queue_full")
         self.in_flight += count
         self.usage[tenant].requests_in_flight += count
@@ -93,6 +102,10 @@ class Service:
     def release(self, tenant: str | None, count: int) -> None:
         self.in_flight -= count
         self.usage[tenant].requests_in_flight -= count
+
+    async def in_thread(self, tenant: str | None, work: Callable[..., T], *args: Any) -> T:
+        """Run work off the event loop. Each key has threads of its own, so that one cannot keep all of them busy."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads[tenant], work, *args)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode a prompt, with its special tokens. A fast tokenizer lets go of Python's lock only for a batch."""

@@ -14,9 +14,23 @@ from kvboost_triton.complaints import Complaints
 from kvboost_triton.storage.threads import Background
 
 SOCKET_SECONDS = 3
+SLICE_BYTES = 1 << 18
 READERS = 4  # lookups and reads at a time
 RETRY_SECONDS, LONGEST_PAUSE = 2, 120
+SLOW_WRITE_PAUSE = 30
 PING_SECONDS = 0.1  # a lookup is several round trips
+
+
+def _sending_in_slices(connection: type) -> type:
+    """Return a kind of connection whose timeout is for each slice of a write. A socket's own is for the whole."""
+
+    class Sliced(connection):
+        def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+            parts = [memoryview(part) for part in ([command] if isinstance(command, bytes) else command)]
+            slices = [part[at : at + SLICE_BYTES] for part in parts for at in range(0, len(part), SLICE_BYTES)]
+            super().send_packed_command(slices, check_health)
+
+    return Sliced
 
 
 class Link:
@@ -35,6 +49,8 @@ class Link:
             timeouts = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS}
             again = Retry(NoBackoff(), 1, (redis.ConnectionError,))  # a restart leaves dead connections behind
             self._client: Any = redis.Redis.from_url(url, retry=again, **timeouts)
+            pool = self._client.connection_pool
+            pool.connection_class = _sending_in_slices(pool.connection_class)
         except (ValueError, TypeError):  # their messages quote the URL
             raise ValueError(
                 "remote_cache_url is malformed; write a password's / ? # and @ as %2F %3F %23 %40"
@@ -42,6 +58,7 @@ class Link:
         queried = [value for name, values in parse_qs(parts.query).items() if "password" in name for value in values]
         self._secrets = [secret for secret in (parts.password, unquote(parts.password or ""), *queried) if secret]
         self._refusal, self._unauthorised, self._ttl = redis.ResponseError, redis.AuthenticationError, seconds_to_live
+        self._timeout = redis.TimeoutError
         self._reader, self._complain = Background("kvboost-remote-link", threads=READERS + 1), Complaints()
         self._down, self._closed = threading.Lock(), threading.Event()
         self._no_writes_until, self.outages = 0.0, 0
@@ -76,7 +93,11 @@ class Link:
             self._no_writes_until = time.monotonic() + RETRY_SECONDS
             self._warn("refuses writes, so new text is not shared until it takes them again", error)
         except Exception as error:  # redis-py, ssl and the socket each have their own
-            self._fail(error)
+            if isinstance(error, self._timeout) and sum(map(len, entries.values())) > SLICE_BYTES:
+                self._no_writes_until = time.monotonic() + SLOW_WRITE_PAUSE  # reading may still work
+                self._warn("takes writes too slowly, so new text is not shared for a while", error)
+            else:
+                self._fail(error)
         return False
 
     def close(self) -> None:

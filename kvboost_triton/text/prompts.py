@@ -18,12 +18,13 @@ from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
 from kvboost_triton.text import thinking
-from kvboost_triton.text.segments import Audience, Segments
+from kvboost_triton.text.segments import Audience, Segments, TooManyTokens
 from kvboost_triton.text.template import BREAK, Conversation, Template, question
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
 MOST_COUNTED = 1 << 20
+COUNTED_PAST_THE_LIMIT = 4096  # so that the refusal of a prompt that nearly fits can say how long it is
 _DEFAULTS = RequestOptions()
 _SIGN = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
 
@@ -169,23 +170,17 @@ class PromptEncoder:
             text = self.template.unescaped(text)
             shared = self.template.unescaped(shared)
         audience = Audience(options.cache_salt, options.user, len(shared))
-        # A text far over the limit is refused from its beginning alone. The margin covers the cut's effect.
-        length = 8 * self._limit + 4096
-        while True:
-            piece = text[:length]
-            try:
-                piece.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-            if has_breaks and BREAK in piece:
-                ids = self.template.encode_broken(piece)
-            else:
-                ids = self.segments.encode(piece, special, audience, options.mode != GenerationMode.BASELINE)
-            if length >= len(text):
-                return ids
-            if len(ids) > self._limit + 256:
-                raise self._too_long(f"more than {self._limit}")
-            length *= 2
+        most = self._limit + COUNTED_PAST_THE_LIMIT
+        try:
+            text.encode()
+            if has_breaks and BREAK in text:
+                self.segments.check_length(text.replace(BREAK, ""), most)
+                return self.template.encode_broken(text)
+            return self.segments.encode(text, special, audience, options.mode != GenerationMode.BASELINE, most)
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the prompt is not valid Unicode: {error}") from None
+        except TooManyTokens:
+            raise self._too_long(f"more than {self._limit}") from None
 
     def _checked(self, ids: Sequence[Any]) -> Tokens:
         if not ids:

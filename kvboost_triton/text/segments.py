@@ -10,10 +10,11 @@ import hashlib
 import json
 import re
 import string
+import sys
 import threading
 import unicodedata
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from kvboost_triton.batch import Tokens
 
 SEGMENT_CHARS = 1024  # a segment ends at the first cut after so many
 MAX_CHARS = 16 << 20  # that are remembered
+MOST_WINDOW_CHARS = 1 << 17  # that are tokenised before the count is looked at
+CUT_TOKENS = 64  # more than a cut in the wrong place can add
 
 # In these patterns, nothing looks behind, and no piece runs on from a letter into a space or one of these marks.
 _AFTER_A_WORD = re.compile("(?<=[A-Za-z\u0430-\u044f\u4e00-\u9fa5])[ \n,.\u3002\uff0c]")
@@ -117,6 +120,25 @@ def _digest(*names: str | None) -> bytes:
 _EVERYONE = Audience()
 
 
+class TooManyTokens(Exception):
+    """A text has more tokens than were asked for."""
+
+
+def _window_chars(most_tokens: int) -> int:
+    return min(8 * max(0, most_tokens) + 4096, MOST_WINDOW_CHARS)
+
+
+def _batches(keys: list[tuple[object, str]], chars: int) -> Iterator[list[tuple[object, str]]]:
+    """Cut a list of segments after each that brings a batch to so many characters."""
+    batch, size = [], 0
+    for key in keys:
+        batch.append(key)
+        size += len(key[1])
+        if size >= chars or key is keys[-1]:
+            yield batch
+            batch, size = [], 0
+
+
 class Segments:
     """Tokenises texts, and remembers their segments. It is safe from any thread."""
 
@@ -132,9 +154,15 @@ class Segments:
             else:
                 self._cuts = None
 
-    def encode(self, text: str, special: bool, audience: Audience = _EVERYONE, remember: bool = True) -> Tokens:
-        """Tokenise a text, and remember its segments for an audience."""
+    def encode(
+        self, text: str, special: bool, audience: Audience = _EVERYONE, remember: bool = True, most: int = sys.maxsize
+    ) -> Tokens:
+        """Tokenise a text, and remember its segments for an audience.
+
+        Raises `TooManyTokens` as soon as it is plain that there are more than `most`, with the rest left unread.
+        """
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
+            self.check_length(text, most)
             return array("i", self._run(text, special))
         keys, start = list[tuple[object, str]](), 0
         tenant = _digest(audience.salt, None)
@@ -146,14 +174,34 @@ class Segments:
             start = stop
         with self._lock:
             found = {key: self._known.get(key) for key in keys}
-        if missing := [key for key, tokens in found.items() if tokens is None]:
-            ids = self._run([segment for _, segment in missing], False)
-            found.update((key, array("i", segment_ids)) for key, segment_ids in zip(missing, ids, strict=True))
+        missing = [key for key, tokens in found.items() if tokens is None]
+        repeats = Counter(keys)
+        count = sum(len(tokens) * repeats[key] for key, tokens in found.items() if tokens is not None)
+        for batch in _batches(missing, _window_chars(most)):
+            self.check_length(batch[-1][1], most - count)
+            for key, ids in zip(batch, self._run([segment for _, segment in batch], False), strict=True):
+                found[key] = array("i", ids)
+                count += len(ids) * repeats[key]
+            if count > most:
+                break
+        if count > most:
+            raise TooManyTokens
         self._remember(found)
         tokens = array("i")
         for key in keys:
             tokens += found[key]  # type: ignore[arg-type]
         return self._wrapping[0] + tokens + self._wrapping[1] if special else tokens
+
+    def check_length(self, text: str, most: int) -> None:
+        """Raise `TooManyTokens` for a text that is far over `most`. It is counted in windows, in little memory."""
+        size = _window_chars(most)
+        if len(text) <= size or len(text.encode()) <= most:
+            return
+        count = 0
+        for start in range(0, len(text), size):
+            count += len(self._run(text[start : start + size], False)) - CUT_TOKENS
+            if count > most:
+                raise TooManyTokens
 
     def clear(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import safetensors.numpy
 from bench.inside import Inside
 from bench.remote import cache_server
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.storage import remote_reader
+from kvboost_triton.storage import remote_link, remote_reader
 from tests import samples, tiny
 from tests.shared_cache import PASSWORD
 
@@ -130,6 +131,31 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
     shared.process.send_signal(signal.SIGCONT)
     wait_until_back(engine)
     assert engine.generate(TEXT, 1).cached_tokens == 199
+
+
+def test_a_large_write_has_a_timeout_for_each_slice(shared, monkeypatch):
+    sizes, send, value = [], socket.socket.sendall, bytes(range(256)) * 20_000
+    link = remote_link.Link(shared.url, 60)
+    monkeypatch.setattr(socket.socket, "sendall", lambda self, data: sizes.append(len(data)) or send(self, data))
+    assert link.write({b"large": value}, {})
+    assert (max(sizes), shared.client.get(b"large")) == (remote_link.SLICE_BYTES, value)
+    link.close()
+
+
+def test_a_large_write_that_stalls_leaves_reads_alone(shared, monkeypatch):
+    link, send = remote_link.Link(shared.url, 60), socket.socket.sendall
+
+    def stalling(self, data):
+        if len(data) == remote_link.SLICE_BYTES:
+            raise TimeoutError
+        send(self, data)
+
+    assert link.write({b"small": b"value"}, {})
+    monkeypatch.setattr(socket.socket, "sendall", stalling)
+    with pytest.warns(UserWarning, match="takes writes too slowly"):
+        assert not link.write({b"large": bytes(1 << 20)}, {})
+    assert (link.takes_writes, link.get([b"small"], time.monotonic() + 60)) == (False, [b"value"])
+    link.close()
 
 
 def test_a_server_that_restarts_empty_is_filled_again(shared, replica):
