@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from kvboost_triton import Piece
 from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.server.tools import Call, Parser, Tools, channel_call, partial_mark
+from kvboost_triton.server.tools import Call, Parser, Tools
+from kvboost_triton.server.tools.calls import CallBuilder, Markup, Segment
+from kvboost_triton.server.tools.channels import read_message
+from kvboost_triton.server.tools.drafts import TrailingCalls
+from kvboost_triton.server.tools.parser import SpaceTrimmer
+from kvboost_triton.server.tools.scanner import Reading, Scanner
 from kvboost_triton.text.thinking import HARMONY, Marks
 
 _ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
-_CHANNEL_MARKS = (*HARMONY[:2], "<|start|>", "<|constrain|>", *_ENDS)
+_HEADER_STARTS = "<|start|>", HARMONY.open
+_CHANNEL_MARKS = (*_HEADER_STARTS, HARMONY.close, "<|constrain|>", *_ENDS)
+_RECIPIENT = re.compile(r"to=(?!(?:self|user|assistant)(?:[\s<]|$))(?:functions\.)?([^\s<{]+)")
+_HEADER_FIELD = r"<\|(?:start|channel|constrain)\|>(?:assistant|analysis|commentary|final|\w*+$)?|to=[^\s<{]*+|json\b"
+_HEADER_FIELDS = re.compile(rf"(?:\s++|{_HEADER_FIELD}|(?:t|to|j|js|jso)$)*+")  # the last may be cut off
 
 
 class Thought(NamedTuple):
@@ -31,81 +42,103 @@ class Reader:
     def __init__(
         self, spelling: Spelling, parser: Parser, marks: Marks, is_open: bool, separates: bool, most_calls: int | None
     ) -> None:
-        self._spelling, self._parser, self._marks = spelling, parser, marks
-        self._separates, self._most_calls = separates, most_calls
+        self._spelling = spelling
+        self._parser = parser
+        self._marks = marks
+        self._is_open = is_open
+        self._separates = separates
+        self._most_calls = most_calls
         self._restored = {*parser.MARKS, marks.open, marks.close}
         self._unshown = {marks.open, marks.close}.intersection(spelling.special.values())
-        self._thinking, self._at_start = is_open, not is_open
-        self._held = self._label = ""
-        self._strips = is_open  # white space next to a mark belongs to neither thought nor answer
+        self._scanner = Scanner(self._read)
+        self._has_ended_turn = False
         self.call_count = 0
 
     def read(self, piece: Piece | None) -> Iterator[Part]:
-        """None ends the answer."""
+        """None ends the answer. It counts as cut off unless its last token is a special one, as a turn's end is."""
         text = piece.text if piece else ""
-        if piece and (name := self._spelling.special.get(piece.token)) in self._restored:  # it has no text
-            text += name
-        for part in filter(None, self._split(text, piece is None)):
+        if piece is None:
+            self._scanner.is_cut_off = not self._has_ended_turn
+            self._parser.is_cut_off = not self._has_ended_turn
+        elif piece.token is not None:
+            name = self._spelling.special.get(piece.token)
+            self._has_ended_turn = name is not None and name not in self._restored
+            if name in self._restored:  # it has no text
+                text += name
+        for part in _joined(self._scanner.feed(text, piece is None)):
             if not isinstance(part, dict):
                 yield part
             elif self.call_count != self._most_calls:
                 self.call_count += 1
                 yield part
 
-    def _split(self, text: str, last: bool) -> Iterator[Part]:
-        opening, self._held = self._marks.open, self._held + text
-        if self._at_start:
-            if opening.startswith(start := self._held.lstrip()) and start != opening and not last:
-                return
-            self._at_start = False
-            if start.startswith(opening):
-                space, _, self._held = self._held.partition(opening)
-                yield from self._open(space)
-        elif not self._thinking and opening in self._unshown and opening in self._held:
-            before, _, self._held = self._held.partition(opening)
-            yield from self._parser.feed(before, False)
-            yield from self._open("")
-        if self._thinking:
-            yield from self._think(last)
-        if not self._thinking:
-            yield from self._answer(last)
-        elif last:
-            yield from self._parser.feed("", last)
+    def _read(self, scanner: Scanner) -> Reading[None]:
+        last_calls: list[Segment] = []
+        if self._is_open:
+            last_calls = yield from self._read_thinking(scanner)
+        else:
+            yield from scanner.take_space()
+            if (yield from scanner.peek(self._marks.open)):
+                last_calls = yield from self._open_thinking(scanner)
+        while mark := (yield from scanner.take_until(*sorted(self._unshown), sink=self._answer, are_tokens=True)):
+            if mark == self._marks.open:
+                last_calls = yield from self._open_thinking(scanner)
+            else:
+                yield from scanner.take(mark)
+                scanner.release()
+        self._answer("", last=True)
+        for segment in last_calls:
+            if isinstance(segment, Markup):
+                scanner.emit(segment.call)
 
-    def _open(self, space: str) -> Iterator[Part]:
-        self._thinking, self._strips, self._label = True, True, self._marks.label
-        yield self._shown(space, self._marks.open)
+    def _open_thinking(self, scanner: Scanner) -> Reading[list[Segment]]:
+        self._show(scanner.release())
+        self._show((yield from scanner.take(self._marks.open)))
+        yield from scanner.take(self._marks.label)
+        scanner.release()
+        return (yield from self._read_thinking(scanner))
 
-    def _think(self, last: bool) -> Iterator[Part]:
-        thought, closed, rest = self._held.partition(self._marks.close)
-        if not (closed or last):
-            if self._label.startswith(thought):
-                return
-            sure = thought[: len(thought) - partial_mark(thought, self._marks.close)].rstrip()
-            thought, rest = sure, thought[len(sure) :]
-        if thought:
-            thought, self._label = thought.removeprefix(self._label), ""
-        self._held = rest
-        if not self._separates:
-            yield self._shown(thought, closed)
-        elif thought := (thought.lstrip() if self._strips else thought).rstrip():
-            self._strips = False
-            yield Thought(thought)
-        if closed:
-            self._thinking, self._strips = False, True
+    def _read_thinking(self, scanner: Scanner) -> Reading[list[Segment]]:
+        """Read to the end of the thinking. If the model ends its turn there, return the calls that it wrote last."""
+        segments = Scanner(self._parser.read_thinking)
+        trailing = TrailingCalls()
+        trimmer = SpaceTrimmer()
 
-    def _answer(self, last: bool) -> Iterator[Part]:
-        text, self._held = self._held, ""
-        if self._marks.close in self._unshown:
-            text = text.replace(self._marks.close, "")
-        if self._strips and self._separates:
-            text = text.lstrip()
-        self._strips &= not text
-        yield from self._parser.feed(text, last)
+        def emit(text: str) -> None:
+            if not self._separates:
+                scanner.emit(text)
+            elif thought := trimmer.add(text):
+                scanner.emit(Thought(thought))
 
-    def _shown(self, text: str, mark: str) -> str:
-        """Text and a mark, where thinking is not set apart."""
-        return "" if self._separates else text + ("" if mark in self._unshown else mark)
+        def think(text: str, last: bool = False) -> None:
+            emit("".join(map(trailing.add, segments.feed(text, last))))
+
+        yield from self._drop_space(scanner)
+        closing = yield from scanner.take_until(self._marks.close, sink=think)
+        segments.is_cut_off = scanner.is_cut_off
+        think("", last=True)
+        if not closing and not scanner.is_cut_off:
+            return trailing.as_calls()
+        emit(trailing.as_text())
+        self._show((yield from scanner.take(closing)))
+        scanner.release()
+        yield from self._drop_space(scanner)
+        return []
+
+    def _drop_space(self, scanner: Scanner) -> Reading[None]:
+        """White space next to a mark belongs to neither the thinking nor the answer, where those are set apart."""
+        if self._separates:
+            yield from scanner.take_space()
+            scanner.release()
+
+    def _show(self, text: str) -> None:
+        """Pass on a mark or the space before it, where thinking is not set apart."""
+        if not self._separates and text not in self._unshown:
+            self._scanner.emit(text)
+
+    def _answer(self, text: str, last: bool = False) -> None:
+        for part in self._parser.feed(text, last):
+            self._scanner.emit(part)
 
 
 class ChannelReader(Reader):
@@ -123,21 +156,74 @@ class ChannelReader(Reader):
         super().__init__(spelling, parser, HARMONY, is_open, True, most_calls)
         # A grammar holds only the final message, so then a preamble counts as thinking.
         self._thoughts = re.compile(r"to=self\b|\|>analysis" + (r"|\|>commentary" if has_grammar else ""))
-        self._restored, self._tools, self._header, self._in_header = set(_CHANNEL_MARKS), tools, "", is_open
+        self._restored = set(_CHANNEL_MARKS)
+        self._builder = CallBuilder(tools)
+        self._has_grammar = has_grammar
 
-    def _split(self, text: str, last: bool) -> Iterator[Part]:
-        for piece in [*re.split(f"({'|'.join(map(re.escape, _CHANNEL_MARKS))})", text), *_ENDS[:1] * last]:
-            called = re.search(r"to=(?!(?:self|user)[\s<])(?:functions\.)?([^\s<]+)", self._header)
-            if piece in _ENDS:
-                call = called and channel_call(called[1], self._held, self._tools)
-                yield from [call] if call else self._parser.feed(self._held, False)
-                self._header, self._held, self._in_header = "", "", True
-            elif self._in_header:
-                self._header, self._in_header = self._header + piece, piece != HARMONY.close
-            elif called:
-                self._held += piece
-            elif self._thoughts.search(self._header):
-                yield Thought(piece) if piece else ""
+    def _read(self, scanner: Scanner) -> Reading[None]:
+        has_header = self._is_open
+        while (yield from scanner.next_character()):
+            header = ""
+            early_text = ""
+            if has_header:
+                header, early_text = yield from self._read_header(scanner)
+            yield from self._read_body(scanner, header, early_text)
+            yield from scanner.take(*_ENDS)
+            scanner.release()
+            has_header = True
+        self._answer("", last=True)
+
+    def _read_header(self, scanner: Scanner) -> Reading[tuple[str, str]]:
+        """Return a header and, if the model left out the mark that ends it, the message that it ran on into."""
+        yield from scanner.take_until(HARMONY.close, *_ENDS, are_tokens=True)
+        is_closed = yield from scanner.take(HARMONY.close)
+        header = scanner.release()
+        fields = _HEADER_FIELDS.match(header)
+        return (header, "") if is_closed or not fields else (fields[0], header[fields.end() :])
+
+    def _read_body(self, scanner: Scanner, header: str, early_text: str) -> Reading[None]:
+        """Read to a message's end, or to the next header if the model left that out."""
+        recipient = self._recipient(header)
+        message = Scanner(functools.partial(read_message, recipient, self._builder)) if recipient else None
+        is_thinking = bool(self._thoughts.search(header)) and not _RECIPIENT.search(header)
+
+        def add(text: str, last: bool = False) -> None:
+            if message:
+                self._emit_segments(message.feed(text, last))
+            elif text and is_thinking:
+                scanner.emit(Thought(text))
+            elif text:
+                self._answer(text)
+
+        add(early_text)
+        mark = yield from scanner.take_until(*_ENDS, *_HEADER_STARTS, sink=add, are_tokens=True)
+        if message:
+            message.is_cut_off = not mark and scanner.is_cut_off
+        add("", last=True)
+
+    def _recipient(self, header: str) -> str:
+        """Return the function that a header calls. Under a grammar, other messages name theirs in the body."""
+        found = _RECIPIENT.search(header)
+        tools = self._builder.tools
+        if not found or not tools or (self._has_grammar and found[1] not in tools):
+            return ""
+        return found[1]
+
+    def _emit_segments(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            if isinstance(segment, Markup):
+                self._scanner.emit(segment.call)
             else:
-                yield from self._parser.feed(piece, False)
-        yield from self._parser.feed("", last)
+                self._answer(segment)
+
+
+def _joined(parts: Iterable[Part]) -> Iterator[Part]:
+    """Join the texts that follow each other, and the thoughts, so that a token makes as few events as it can."""
+    for kind, group in itertools.groupby(parts, type):
+        run: list[Any] = list(group)
+        if kind is str:
+            yield "".join(run)
+        elif kind is Thought:
+            yield Thought("".join(thought.text for thought in run))
+        else:
+            yield from run

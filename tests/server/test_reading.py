@@ -111,7 +111,7 @@ def test_unless_it_is_set_apart_thinking_is_text_with_no_calls_in_it(family, dat
 @given(st.data())
 def test_what_is_no_call_stays_text(family, data):
     signs, call, _ = FAMILIES[family]
-    for text in "<thin ice", call.replace("weather", "other"), call[:-30]:
+    for text in "<thin ice", call.replace("weather", "?"), call[:-30]:
         assert read(signs, text, False, data) == ("", text, [])
 
 
@@ -142,32 +142,28 @@ def test_a_tag_left_out_never_makes_one_call_of_two(data):
         assert read(signs, text, False, data) == ("", "", [ARGUMENTS] * 2)
     for family, tag in ("Qwen3.5", "</function>"), ("GLM", "</tool_call>"):
         signs, call, _ = FAMILIES[family]
-        broken = call.replace(tag, "", 1)
-        assert read(signs, broken + call, False, data) == ("", broken.rstrip(), [ARGUMENTS])
-    for family, tag in ("Qwen3.5", "</parameter>"), ("GLM", "</arg_value>"):  # the second may then be a quotation
+        assert read(signs, call.replace(tag, "", 1) + call, False, data) == ("", "", [ARGUMENTS] * 2)
+    for family, tag in ("Qwen3.5", "</parameter>"), ("GLM", "</arg_value>"):
         signs, call, _ = FAMILIES[family]
-        for text in call.replace(tag, "", 1) + call, ("".join(call.rsplit(tag, 1)) + call).replace("\n", ""):
-            assert read(signs, text, False, data) == ("", text, [])
-    for body in ATEM.replace("</atem:parameter>", "", 1), f'<atem:invoke name="weather">{ATEM}</atem:invoke>' * 2:
-        assert tools.channel_call("weather", f"<atem:function_calls>{body}</atem:function_calls>", TOOLS) is None
+        for broken in call.replace(tag, "", 1), "".join(call.rsplit(tag, 1)), call.replace(tag, ""):
+            broken = broken.replace("\n\n", "\n")
+            assert read(signs, broken + call, False, data) == ("", "", [ARGUMENTS] * 2)
 
 
 @examples(10)
 @given(st.data())
 def test_a_call_that_is_quoted_in_an_argument_is_not_made(data):
     signs, call, _ = FAMILIES["Qwen3.5"]
-    for city in f"Write:\n{call}\nthere", "<xsl>\n</function>\nok", "a `<parameter=` and a </parameter> tag":
+    for city in (
+        f"Write:\n{call}\nthere",
+        "<xsl>\n</function>\nok",
+        "a `<parameter=` and a </parameter> tag",
+        "a\n<parameter=b>",
+    ):
         assert read(signs, call.replace("Oslo\nS", city), False, data) == ("", "", [ARGUMENTS | {"city": city}])
     for signs, call, _ in FAMILIES["Qwen3.5"], FAMILIES["GLM"]:
         cut = f"{call.partition('Oslo')[0]}Write:\n{call}"
         assert read(signs, cut, False, data) == ("", cut, [])
-
-
-def test_each_closing_mark_is_tried_once_while_a_call_is_held(monkeypatch):
-    parser, tried = tools.Hermes(TOOLS), []
-    monkeypatch.setattr(parser, "_parse", lambda body: tried.append(body) or [])
-    assert "".join(part for char in HERMES * 9 for part in parser.feed(char, False)) == ""
-    assert len(tried) == 9
 
 
 def test_an_argument_closes_no_thinking():
@@ -212,15 +208,12 @@ def test_a_python_call_holds_only_named_literals():
     text = "<function_calls>\n  my-tool(from=\"a(b=1)\", -i='c\nd')\n  </function_calls>"
     assert arguments_of(tools.Olmo({"my-tool": {}}), text) == {"from": "a(b=1)", "-i": "c\nd"}
     for body in (
-        f"f(a={'9' * 400}+1j)",
         "f(1)",
-        "f(a=b)",
         "f(a=f())",
         "f(**{})",
         "f(a={1})",
         "f(a={**{}})",
         "x = f()",
-        "f()\ng()",
         "f(" * 500,
     ):
         assert "".join(tools.Olmo({"f": {}}).feed(f"<function_calls>{body}", True)) == f"<function_calls>{body}"

@@ -18,7 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 OSLO, ROME = ({"name": "weather", "arguments": {"city": city}} for city in ("Oslo </tool_call> é", "Rome"))
 TAGGED = "".join(f"\n<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in (OSLO, ROME))
 BARE = "; ".join(json.dumps({"name": "weather", "parameters": call["arguments"]}) for call in (OSLO, ROME))
-MALFORMED = '"arguments": "Oslo"', '"arguments": null', '"arguments": {"a": NaN}', '"args": {"a": 1}'
+MALFORMED = '"arguments": "Oslo"', '"arguments": [1]', '"arguments": {"a": 1e999}', '"args": {"a": 1}'
 _CALLS = "{% for call in message.tool_calls %}{{ call.function.arguments.city }}{% endfor %}"
 _TURNS = "{% for message in messages %}{{ message.content }}" + _CALLS + "{% endfor %}"
 STYLES = {
@@ -48,7 +48,7 @@ def parsed(style, pieces):
         (Hermes, f"Well. {TAGGED}\n", "Well.", 2),
         (Hermes, TAGGED.removesuffix("</tool_call>"), "", 2),
         (Hermes, "a <tool b \n", None, 0),
-        (Hermes, 'x <tool_call>{"name": "other"}</tool_call> y', None, 0),
+        (Hermes, 'x <tool_call>{"name": "<its name>"}</tool_call> y', None, 0),
         (Hermes, 'x <tool_call>{"name": "weather", "argu', None, 0),
         (Hermes, f"Strip the <think> tag. {TAGGED}\nB", "Strip the <think> tag.\nB", 2),
         (Hermes, f"Sure. <think>I could write{TAGGED}, or <tool_call></think>No.", None, 0),
@@ -60,6 +60,13 @@ def parsed(style, pieces):
         *((Hermes, f'<tool_call>{{"name": "weather", {rest}}}</tool_call>', None, 0) for rest in MALFORMED),
         (Llama3, f" {BARE}", "", 2),
         (Llama3, '{"answer": 42}', None, 0),
+        (Llama3, '{"name": "Ada"}', None, 0),
+        (Bare, '{"name": "Ada", "arguments": {}} ', None, 0),
+        (Hermes, f"Write `<tool_call>{json.dumps(ROME)}` and close it.", None, 0),
+        (Hermes, f"<tool_call>[{json.dumps(OSLO)}, {json.dumps(ROME)}]</tool_call>", "", 2),
+        (Hermes, f"<tool_call>{json.dumps(OSLO)}}}</tool_call>", "", 1),
+        (Hermes, f"<tool_call>{json.dumps(OSLO)[:-1]}</tool_call>", "", 1),
+        (Hermes, f'<tool_call>{{"a": "b}}</tool_call>{TAGGED}', '<tool_call>{"a": "b}</tool_call>', 2),
         (Llama3, f"Like this: {BARE}", None, 0),
     ],
 )

@@ -1,0 +1,115 @@
+"""What it costs to find the thinking and the calls in an answer, in each style and on hostile answers.
+
+Target: ten times the answer takes about ten times as long, and no single token takes over 0.1 s.
+"""
+
+from __future__ import annotations
+
+import time
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kvboost_triton import Piece
+from kvboost_triton.server import tools
+from kvboost_triton.server.reading import ChannelReader, Reader
+from kvboost_triton.text.thinking import THINK
+
+CHARACTERS = 10_000  # in the smaller answers
+TOKEN_CHARACTERS = 4
+TOOLS: tools.Tools = {"f": {"properties": {"a": {"type": "array"}}}}
+_CHANNEL_TOKENS = "<|start|>", "<|channel|>", "<|message|>", "<|call|>"
+
+
+class CallForm(NamedTuple):
+    """A style's call, in two halves with a value between them."""
+
+    parser: type[tools.Parser]
+    start: str
+    end: str
+    has_channels: bool = False
+
+
+_JSON_START = '{"name": "f", "arguments": {"a": '
+FORMS = {
+    "Hermes": CallForm(tools.Hermes, f"<tool_call>{_JSON_START}", "}}</tool_call>"),
+    "XML": CallForm(tools.Xml, "<tool_call><function=f><parameter=a>", "</parameter></function></tool_call>"),
+    "GLM": CallForm(tools.Glm, "<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value></tool_call>"),
+    "Gemma": CallForm(tools.Gemma, "<|tool_call>call:f{a:", "}<tool_call|>"),
+    "Mistral": CallForm(tools.Mistral, '[TOOL_CALLS]f[ARGS]{"a": ', "}"),
+    "Pythonic": CallForm(tools.Pythonic, "<|tool_call_start|>[f(a=", ")]<|tool_call_end|>"),
+    "OLMo": CallForm(tools.Olmo, "<function_calls>f(a=", ")</function_calls>"),
+    "Llama 3": CallForm(tools.Llama3, _JSON_START, "}}"),
+    "bare JSON": CallForm(tools.Bare, _JSON_START, "}}\n"),
+    "gpt-oss": CallForm(tools.Parser, '<|start|>assistant to=functions.f<|message|>{"a": ', "}<|call|>", True),
+    "Muse": CallForm(
+        tools.Parser,
+        '<|start|>assistant to=f<|message|><atem:function_calls><atem:invoke name="f"><atem:parameter name="a">',
+        "</atem:parameter></atem:invoke></atem:function_calls><|call|>",
+        True,
+    ),
+}
+
+
+def hostile_answers(form: CallForm, length: int) -> dict[str, str]:
+    """Return answers of about so many characters, by what each is made of."""
+
+    def repeated(text: str) -> str:
+        return text * (length // len(text))
+
+    call = f"{form.start}[1]{form.end}"
+    return {
+        "calls": repeated(call),
+        "broken calls": repeated(f"{form.start}[1]]{form.end}"),
+        "opening marks": repeated(form.start[: len(form.start) // 2]),
+        "unclosed values": repeated(form.start),
+        "closing marks": form.start + '"' + repeated(form.end),
+        "one long string": f'{form.start}"{repeated("word ")}"{form.end}',
+        "one long Python list": f"""{form.start}[{repeated("'word', None, ")}]{form.end}""",
+        "escaped quotes": form.start + '["' + repeated('\\"') + form.end,
+        "brackets": form.start + repeated("[") + form.end,
+        "digits": f"{form.start}{repeated('1')}x{form.end}",
+        "white space": repeated(" ") + "a",
+        "white space in a call": f"a{form.start}{repeated(' ')}1{form.end}",
+        "white space in thinking": f"<think>a{repeated(' ')}b",
+        "calls in thinking": f"<think>{repeated(call)}",
+        "calls in late thinking": f"Well.\n<think>{repeated(call)}",
+    }
+
+
+def tokens_of(text: str) -> list[Piece]:
+    """Cut a text into short pieces. Channel marks stay whole, since they count only as tokens."""
+    for mark in _CHANNEL_TOKENS:
+        text = text.replace(mark, f"\0{mark}\0")
+    pieces = []
+    for part in text.split("\0"):
+        size = len(part) if part in _CHANNEL_TOKENS else TOKEN_CHARACTERS
+        pieces += [Piece(0, part[start : start + size], None, True) for start in range(0, len(part), size)]
+    return pieces
+
+
+def reader_of(form: CallForm) -> Reader:
+    spelling: Any = types.SimpleNamespace(special={})
+    if form.has_channels:
+        return ChannelReader(spelling, form.parser(TOOLS), TOOLS, True, None)
+    return Reader(spelling, form.parser(TOOLS), THINK, False, True, None)
+
+
+def seconds_per_token(form: CallForm, text: str) -> list[float]:
+    reader = reader_of(form)
+    times = []
+    for piece in [*tokens_of(text), None]:
+        start = time.thread_time()
+        list(reader.read(piece))
+        times.append(time.thread_time() - start)
+    return times
+
+
+def rows(scale: float) -> Iterator[tuple[str, float]]:
+    """Yield each style's time for its costliest answer at two lengths, and its slowest token at the greater one."""
+    shorter = max(int(CHARACTERS * scale), 200)
+    for name, form in FORMS.items():
+        for length in shorter, 10 * shorter:
+            times = [seconds_per_token(form, text) for text in hostile_answers(form, length).values()]
+            yield f"{name} calls: the costliest answer of {length:,} characters", max(map(sum, times))
+        yield f"{name} calls: the slowest token in those answers", max(map(max, times))
