@@ -14,8 +14,10 @@ from bench import parsing
 from kvboost_triton import Piece
 from kvboost_triton.server import tools
 from kvboost_triton.server.reading import ChannelReader, Reader, Thought
+from kvboost_triton.server.tools import values
 from kvboost_triton.server.tools.scanner import Scanner
 from kvboost_triton.text.thinking import THINK, Marks
+from kvboost_triton.text.unions import referent
 
 END_OF_TURN = "<|endoftext|>"
 SPECIAL = [END_OF_TURN, "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|eom|>"]
@@ -143,14 +145,14 @@ def random_value(rng, quotable, depth=0):
         return [item] * rng.randrange(3), {"type": kind, "items": schema}
     if kind == "object":
         return random_object(rng, quotable, depth + 1)
-    values = {
+    scalars = {
         "string": "".join(rng.choices([*FRAGMENTS, *quotable], k=rng.randrange(7))),
         "integer": rng.randrange(-(10**20), 10**20) // 10 ** rng.randrange(21),
         "number": rng.uniform(-1, 1) * 10.0 ** rng.randrange(-30, 30),
         "boolean": rng.random() < 0.5,
         "null": None,
     }
-    return values[kind], {"type": ["string", "null"] if kind == "null" else kind}
+    return scalars[kind], {"type": ["string", "null"] if kind == "null" else kind}
 
 
 def random_object(rng, quotable, depth=0):
@@ -270,7 +272,7 @@ def test_calls_that_end_open_thinking_are_made_if_the_turn_ends_there(name, mark
 
 @pytest.mark.parametrize("name", MARKED)
 @pytest.mark.parametrize("before", ["<think>Hm.", "Sure.\n<think>Hm."])
-def test_so_they_are_where_thinking_stays_in_the_text(name, before):
+def test_open_thinking_may_end_in_a_call_also_where_it_stays_in_the_text(name, before):
     style = STYLES[name]
     text = before + style.write(*BERGEN)
     assert read(style, text, separates=False) == Answer([BERGEN], before)
@@ -401,6 +403,18 @@ def test_work_grows_in_step_with_the_answer(name):
     for kind, longer in parsing.hostile_answers(form, 2500).items():
         work_per_character = [work_of(form, text) / len(text) for text in (shorter[kind], longer)]
         assert work_per_character[1] < 1.5 * work_per_character[0], kind
+
+
+def test_many_references_to_a_huge_union_cost_bounded_work(monkeypatch):
+    visited = []
+    monkeypatch.setattr(values, "referent", lambda schema, root: visited.append(1) or referent(schema, root))
+    keys = [f"key{number}" for number in range(300)]
+    union = {"anyOf": [{"type": "integer"} for _ in range(2000)]}
+    schema = {"properties": {key: {"$ref": "#/$defs/a"} for key in keys}, "$defs": {"a": union}}
+    arguments = dict.fromkeys(keys, 1)
+    (call,) = filter(None, tools.Xml({"f": schema}).feed(STYLES["XML"].write("f", arguments), True))
+    assert json.loads(call["function"]["arguments"]) == arguments
+    assert 2000 < len(visited) <= values.MAX_SCHEMA_ENTRIES
 
 
 def test_the_benchmark_has_three_rows_for_each_style():

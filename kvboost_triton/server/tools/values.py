@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvboost_triton.server.tools import literals
@@ -24,33 +25,44 @@ _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null"
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _LEADING_ZERO = re.compile(r"\+|-?0[0-9]")  # as in a postcode or a telephone number
 
+MAX_SCHEMA_ENTRIES = 100_000  # read for one tool in one answer. Values whose schemas lie beyond are typed by their look
+
+
+@dataclass
+class _ToolSchema:
+    """What the places in one tool's schema share."""
+
+    root: Any
+    entries_left: int = MAX_SCHEMA_ENTRIES  # many properties may each refer to one huge union
+    places: dict[tuple[int, ...], SchemaTypes] = field(default_factory=dict)
+
 
 class SchemaTypes:
     """What a schema allows at one place in a value, through its references and unions. Each is worked out once."""
 
-    def __init__(self, schemas: list[Any], root: Any, known: dict[tuple[int, ...], SchemaTypes]) -> None:
+    def __init__(self, schemas: list[Any], tool: _ToolSchema) -> None:
         self.names: set[str] = set()  # JSON's types, with integers as numbers; empty if anything goes
         self.listed_strings: set[str] = set()
         self.properties: dict[str, list[Any]] = {}
         self._other_properties: list[Any] = []
         self._items: list[Any] = []
-        self._root = root
-        self._known = known
+        self._tool = tool
         self._children: dict[int, SchemaTypes] = {}
         seen = set()
         pending = list(schemas)
-        while pending:
+        while pending and tool.entries_left > 0:
             schema = pending.pop()
+            tool.entries_left -= 1
             if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 self._add(schema)
-                pending.append(referent(schema, root))
+                pending.append(referent(schema, tool.root))
                 for keyword in "anyOf", "oneOf", "allOf":
                     pending += _as_list(schema.get(keyword))
 
     @classmethod
     def of(cls, schema: Any) -> SchemaTypes:
-        return cls([schema], schema, {})
+        return cls([schema], _ToolSchema(schema))
 
     def of_property(self, key: str) -> SchemaTypes:
         return self._child(self.properties.get(key, self._other_properties))
@@ -59,6 +71,8 @@ class SchemaTypes:
         return self._child(self._items)
 
     def _add(self, schema: dict[str, Any]) -> None:
+        parts = map(schema.get, ("type", "enum", "properties", "items", "prefixItems"))
+        self._tool.entries_left -= sum(len(part) for part in parts if isinstance(part, list | dict))
         self.names.update("number" if name == "integer" else str(name) for name in _as_list(schema.get("type")))
         if schema.get("nullable") is True:
             self.names.add("null")
@@ -74,9 +88,9 @@ class SchemaTypes:
     def _child(self, schemas: list[Any]) -> SchemaTypes:
         if id(schemas) not in self._children:
             key = tuple(map(id, schemas))  # a recursive schema comes back to the same ones
-            if key not in self._known:
-                self._known[key] = SchemaTypes(schemas, self._root, self._known)
-            self._children[id(schemas)] = self._known[key]
+            if key not in self._tool.places:
+                self._tool.places[key] = SchemaTypes(schemas, self._tool)
+            self._children[id(schemas)] = self._tool.places[key]
         return self._children[id(schemas)]
 
 
@@ -92,7 +106,10 @@ def typed(value: Any, types: SchemaTypes) -> Any:
         # Where strings have quotes, a bare None is never one.
         return None if value.text in ("null", "None") else _scalar(value.text, types)
     if isinstance(value, dict):
-        return {key: typed(item, types.of_property(key)) for key, item in value.items()}
+        return {
+            key: typed(item, types.of_property(key)) if isinstance(item, BareWord | dict | list) else item
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         item_types = types.of_items()
         return [typed(item, item_types) for item in value]
