@@ -2,54 +2,35 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvboost_triton.server import errors, schema, tools
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.schema import Function
-from kvboost_triton.text import unions
-from kvboost_triton.text.grammar import AFTER_THINKING, Guide, json_grammar
+from kvboost_triton.text.grammar import Guide
+from kvboost_triton.text.layouts import AnswerLayout, JsonValue
 from kvboost_triton.text.thinking import HARMONY, Marks
 
 _SPACE = r"[ \n]"
-# Where the arguments of the function {} begin.
-_CHANNEL_CALL, _LLAMA3_CALL = r"to=(functions\.)?{}(?=[\s<]).*<\|message\|>$", r'"name": ?"{}", ?"parameters":$'
-_ANY_CHANNEL_CALL = r"to=(?!(self|user)[\s<])((?!<\|message\|>).)*<\|message\|>$"
+_NO_ARGUMENTS = {"additionalProperties": False}
+# Each of these ends where the arguments of a call begin.
+_REST_OF_HEADER = r"((?!<\|message\|>).)*<\|message\|>$"
+_CHANNEL_CALL = r"to=(functions\.)?(?P<name>[^\s<]++)" + _REST_OF_HEADER
+_ANY_CHANNEL_CALL = r"to=(?!(self|user)[\s<])" + _REST_OF_HEADER
+_LLAMA3_CALL = r'"name": ?"(?P<name>[^"]*)", ?"parameters":$'
 
 
-def _nested(value: Any, name: str) -> Any:
-    """A schema whose own references still hold where it stands under `$defs` as `name`."""
-    value = json.loads(json.dumps(value))  # a copy in which no part stands twice
-    for part in unions.subschemas(value):
-        if isinstance(reference := part.get("$ref"), str) and reference.startswith("#"):
-            part["$ref"] = f"#/$defs/{name}{reference[1:]}"
-    return value
+def _answer_value(response_format: schema.ResponseFormat | None) -> JsonValue | None:
+    if not response_format or (wanted := response_format.wanted) is None:
+        return None
+    return JsonValue(wanted, strict=getattr(response_format.json_schema, "strict", None) is not False)
 
 
-def _arguments(function: Function, enforced: bool) -> dict[str, Any]:
-    return {"type": "object", **((function.parameters or {"additionalProperties": False}) if enforced else {})}
-
-
-def _calls_schema(
-    functions: Sequence[Function], enforced: bool, answer: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """A call of any of these functions, or else an `answer`."""
-    schemas = {f"f{number}": _arguments(one, enforced or one.strict) for number, one in enumerate(functions)}
-    options: list[dict[str, Any]] = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": function.name}, "arguments": {"$ref": f"#/$defs/{name}"}},
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for name, function in zip(schemas, functions, strict=True)
-    ]
-    if answer is not None:
-        schemas["answer"], options = answer, [*options, {"$ref": "#/$defs/answer"}]
-    return {"anyOf": options, "$defs": {name: _nested(one, name) for name, one in schemas.items()}}
+def format_guide(response_format: schema.ResponseFormat | None) -> Guide | None:
+    """Return what holds the answers of a request without tools to its response format, if it has one."""
+    value = _answer_value(response_format)
+    return Guide(AnswerLayout(value)) if value else None
 
 
 class Toolset(NamedTuple):
@@ -58,7 +39,7 @@ class Toolset(NamedTuple):
     marks: Marks | None
     is_forced: bool
     is_parallel: bool
-    answer: dict[str, Any] | None  # the schema of an answer that is no call
+    answer_value: JsonValue | None  # an answer that is no call
 
     @classmethod
     def of(cls, body: schema.Chat, style: type[tools.Parser] | None, marks: Marks | None) -> Toolset:
@@ -66,7 +47,7 @@ class Toolset(NamedTuple):
         functions = [] if choice == "none" else [tool.function for tool in body.tools or ()]
         if isinstance(choice, schema.NamedTool):
             functions, is_parallel = [one for one in functions if one.name == choice.function.name], False
-        answer = body.response_format.wanted if body.response_format else None
+        answer = _answer_value(body.response_format)
         made = cls(functions, style, marks, choice not in ("auto", "none"), is_parallel, answer)
         if made.is_forced and not functions:
             raise ApiError(400, "tool_choice asks for a tool that is not among the tools", "tool_choice")
@@ -74,6 +55,11 @@ class Toolset(NamedTuple):
             why = "this model writes calls in a style that is not known, but can be made to call one with tool_choice"
             raise errors.unsupported("tools", why)
         return made
+
+    @property
+    def answer(self) -> dict[str, Any] | None:
+        """The schema of an answer that is no call."""
+        return self.answer_value.schema if self.answer_value else None
 
     @property
     def is_all_json(self) -> bool:
@@ -92,33 +78,40 @@ class Toolset(NamedTuple):
         return parser
 
     def guide(self) -> Guide | None:
-        """A forced call is plain JSON. A strict one is held to its schema from where the model begins it."""
-        try:
-            whole = self._whole() if self.functions and self.is_all_json else None
-            calls = self._calls(whole)
-        except RecursionError:
-            raise ValueError("a tool's schema is nested too deeply") from None
-        return Guide(whole, calls) if whole or calls else None
+        """Return what the answers are held to, if anything. This reads no schema, so it may run on the event loop.
 
-    def _whole(self) -> str:
-        return json_grammar(
-            _calls_schema(self.functions, self.is_forced, None if self.is_forced else self.answer),
-            before=AFTER_THINKING if self.marks else "",
-            more=self.is_forced and self.is_parallel,
-            lenient=self.answer is None and not any(one.strict for one in self.functions),
-        )
+        A forced call is plain JSON. A strict one is held to its schema from where the model begins it.
+        """
+        if not (self.is_all_json or any(function.strict for function in self.functions)):
+            return None
+        arguments = [self._arguments(function) for function in self.functions]
+        whole = None
+        if self.is_forced:
+            whole = AnswerLayout(tools=arguments, more=self.is_parallel)
+        elif self.answer_value:
+            whole = AnswerLayout(self.answer_value, arguments)
+        return Guide(whole, self._calls(whole, arguments))
 
-    def _calls(self, whole: str | None) -> list[tuple[str, str]]:
-        strict = [one for one in self.functions if one.strict]
-        if self.marks is HARMONY and whole:  # a message to any other recipient has to name a function in its body
-            return [*(self._call(_CHANNEL_CALL, one) for one in self.functions), (_ANY_CHANNEL_CALL, whole)]
-        if whole or not strict:
+    def _arguments(self, function: Function) -> JsonValue:
+        is_enforced = function.strict or self.is_forced
+        parameters = (function.parameters or _NO_ARGUMENTS) if is_enforced else None
+        return JsonValue(parameters, function.strict, function.name)
+
+    def _calls(
+        self, whole: AnswerLayout | None, arguments: list[JsonValue]
+    ) -> list[tuple[str, dict[str, AnswerLayout]]]:
+        """Return the grammars that begin where the model begins a call in its own form."""
+        if whole and arguments and self.marks is HARMONY:
+            # A message to any other recipient has to name a function in its body.
+            return [(_CHANNEL_CALL, _by_name(arguments)), (_ANY_CHANNEL_CALL, {"": whole})]
+        if whole:
             return []
         if self.marks is HARMONY or self.style is tools.Llama3:
-            return [self._call(_CHANNEL_CALL if self.marks is HARMONY else _LLAMA3_CALL, one) for one in strict]
+            start = _CHANNEL_CALL if self.marks is HARMONY else _LLAMA3_CALL
+            return [(start, _by_name([one for one in arguments if one.strict]))]
         opening = re.escape(getattr(self.style, "OPEN", ""))
-        return [(opening, json_grammar(_calls_schema(self.functions, False), _SPACE))]
+        return [(opening, {"": AnswerLayout(tools=arguments, before=_SPACE)})]
 
-    def _call(self, start: str, function: Function) -> tuple[str, str]:
-        arguments = _arguments(function, function.strict or self.is_forced)
-        return start.format(re.escape(function.name)), json_grammar(arguments, _SPACE, lenient=not function.strict)
+
+def _by_name(arguments: list[JsonValue]) -> dict[str, AnswerLayout]:
+    return {str(one.tool): AnswerLayout(one, before=_SPACE) for one in arguments}

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 Tags = dict[str, frozenset[str]]  # required properties, each with the few values that it may have
 TRIED = 8  # the most tags, and the most values of one, that are tried in telling objects apart
 # The keywords that hold a schema or a list of them, and those that hold schemas by name. All others hold data.
-_HOLD_SCHEMAS = frozenset(
+HOLD_SCHEMAS = frozenset(
     ["allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"]
 ) | {"unevaluatedItems", "additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"}
-_HOLD_NAMED_SCHEMAS = frozenset(
+HOLD_NAMED_SCHEMAS = frozenset(
     ["properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"]
 )
 
@@ -44,8 +43,12 @@ def _tags(schema: Schema, discriminators: set[str]) -> Tags:
 
 def referent(schema: Any, root: Any) -> Any:
     """What a schema's `$ref` points to; None if it has none, or if that is not there."""
-    with contextlib.suppress(LookupError, TypeError, AttributeError):
-        return functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root)
+    with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
+        found = root
+        for step in schema["$ref"].split("/")[1:]:
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+        return found
     return None
 
 
@@ -64,6 +67,17 @@ def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
     return len(objects) < 2 or any(map(tells_apart, itertools.islice(objects[0], TRIED)))
 
 
+def children(schema: Schema) -> Iterator[tuple[Any, Any]]:
+    """Yield each place in a schema that holds another schema, as a container and a key into it."""
+    for keyword, value in schema.items():
+        if keyword in HOLD_SCHEMAS and isinstance(value, list):
+            yield from ((value, index) for index in range(len(value)))
+        elif keyword in HOLD_SCHEMAS:
+            yield schema, keyword
+        elif keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            yield from ((value, name) for name in value)
+
+
 def subschemas(root: Any) -> list[Schema]:
     """Return a schema and each schema in it, once. A `const`, a `default` and a table of properties are not schemas."""
     found: dict[int, Schema] = {}
@@ -73,12 +87,9 @@ def subschemas(root: Any) -> list[Schema]:
         if not isinstance(part, dict) or id(part) in found:
             continue
         found[id(part)] = part
-        pending.append(referent(part, root))  # which may lie under any key, as OpenAPI's `components` do
-        for keyword, value in part.items():
-            if keyword in _HOLD_SCHEMAS:
-                pending += value if isinstance(value, list) else [value]
-            elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-                pending += value.values()
+        if "$ref" in part:
+            pending.append(referent(part, root))  # which may lie under any key, as OpenAPI's `components` do
+        pending += reversed([container[key] for container, key in children(part)])
     return list(found.values())
 
 

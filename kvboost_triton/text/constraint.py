@@ -1,0 +1,192 @@
+"""One answer's way through its grammars: which tokens may come next. This runs in the scheduler's thread."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvboost_triton.batch import Ints
+from kvboost_triton.results import GrammarFailed
+from kvboost_triton.text import lark
+from kvboost_triton.text.thinking import HARMONY, Marks
+
+TAIL = 256  # characters in which a pattern is looked for
+# In seconds of CPU time: what a request's masks may take on average, and by how much they may run ahead of that.
+MASK_SECONDS = 0.003
+MASK_SECONDS_PER_TOKEN = 5e-8  # of the vocabulary, if that comes to more
+BURST_SECONDS = 0.25
+_MAX_COUNTED_SECONDS = 0.05  # of one mask. llguidance's own limits are lower, so more is a pause to collect garbage
+
+
+def bits(tokens: Collection[int], size: int) -> Ints:
+    """A mask in which these tokens are set."""
+    flags = np.zeros(-(-size // 32) * 32, np.bool_)
+    flags[[token for token in tokens if token < size]] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+class Matchers(NamedTuple):
+    """A grammar at its start, and the weaker one that takes over if it fails. Only copies of them are advanced."""
+
+    first: Any
+    fallback: Any = None
+
+
+class MaskBudget:
+    """The time that the masks of one request may take, over all its choices. Every other request waits for them."""
+
+    def __init__(self, vocabulary_size: int) -> None:
+        self._per_mask = max(MASK_SECONDS, MASK_SECONDS_PER_TOKEN * vocabulary_size)
+        self._left = BURST_SECONDS
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left < 0
+
+    def count(self, seconds: float) -> None:
+        self._left = min(self._left + self._per_mask - min(seconds, _MAX_COUNTED_SECONDS), BURST_SECONDS)
+
+
+class CompiledGuide(NamedTuple):
+    """What the choices of one request share."""
+
+    vocabulary: Any
+    answer: Matchers | None
+    calls: Sequence[tuple[re.Pattern[str], Mapping[str, Matchers]]]  # as in `Guide`
+    budget: MaskBudget
+    fallback_budget: MaskBudget
+
+
+class _Match:
+    """A text that is being matched against one grammar."""
+
+    def __init__(self, matchers: Matchers, tokens: Sequence[int] = (), is_fallback: bool = False) -> None:
+        self.matcher = matchers.first.deep_copy()
+        self.is_fallback = is_fallback
+        self._fallback = matchers.fallback
+        self._tokens = list(tokens)
+
+    def copy(self) -> _Match:
+        return _Match(Matchers(self.matcher, self._fallback), self._tokens, self.is_fallback)
+
+    def consume(self, token: int) -> bool:
+        """Take a token, and return whether it is allowed."""
+        if self.matcher.is_stopped() or not self.matcher.try_consume_tokens([token]):
+            return self.matcher.is_error() and self.fall_back() and self.consume(token)
+        if self._fallback:
+            self._tokens.append(token)
+        if self.matcher.is_error():
+            self.fall_back()
+        return True
+
+    def fall_back(self) -> bool:
+        """Go on with the weaker grammar, and return whether there is one."""
+        if not self._fallback:
+            return False
+        self.matcher = self._fallback.deep_copy()
+        self.matcher.consume_tokens(self._tokens)
+        self.is_fallback = True
+        self._fallback = None
+        return True
+
+
+class _State(NamedTuple):
+    match: _Match | None = None  # of the grammar that applies now
+    thinking: bool = False
+    tail: str = ""
+    opener: int | None = None  # the token with which the model may yet begin to think
+    is_owed: bool = False  # the answer may not end, since no grammar has been completed
+
+
+class Constraint:
+    """One answer's way through its grammars."""
+
+    def __init__(
+        self,
+        guide: CompiledGuide,
+        size: int,
+        ends: Collection[int],
+        marks: Marks | None,
+        is_open: bool,
+        opener: int | None,
+    ) -> None:
+        self._guide = guide
+        self._size = size
+        self._marks = marks
+        self._answer = _Match(guide.answer) if guide.answer else None
+        self._ends = bits(ends, size)
+        self._all = ~bits([guide.vocabulary.eos_token], size)
+        self._state = _State(None if is_open else self._answer, is_open, "", opener, self._answer is not None)
+
+    @property
+    def is_complete(self) -> bool:
+        match = self._state.match
+        return match is not None and match is self._answer and match.matcher.stop_reason() == "NoExtension"
+
+    def advance(self, token: int) -> None:
+        self._state = self._after(self._state, token) or self._state
+
+    def mask(self, drafted: Sequence[int] = ()) -> Ints | None:
+        """The tokens that may follow these; None for all. Raises `GrammarFailed`."""
+        state = self._state
+        if state.match:
+            self._keep_to_budget(state.match)
+            if drafted:
+                state = state._replace(match=state.match.copy())
+        for token in drafted:
+            if not (after := self._after(state, token, is_trial=True)):
+                return None  # the draft will be rejected before this row
+            state = after
+        if not state.match:
+            return self._all & ~self._ends if state.is_owed else None
+        allowed = self._grammar_mask(state.match) & self._all & ~self._ends
+        if state.opener is not None:
+            allowed |= bits([state.opener], self._size)
+        if state.match.matcher.is_accepting():
+            return allowed | self._ends if (allowed | self._ends).any() else None
+        if not allowed.any():
+            raise GrammarFailed("the answer's grammar allows only tokens that are among stop_token_ids")
+        return allowed
+
+    def _keep_to_budget(self, match: _Match) -> None:
+        """End a grammar whose masks have taken too long. Its fallback gets a budget of its own."""
+        budget = self._budget_of(match)
+        if budget.is_spent and not match.fall_back():
+            raise GrammarFailed(
+                "the answer's grammar takes too long at each token. Simplify its patterns or its alternatives"
+            )
+
+    def _budget_of(self, match: _Match) -> MaskBudget:
+        return self._guide.fallback_budget if match.is_fallback else self._guide.budget
+
+    def _grammar_mask(self, match: _Match) -> Ints:
+        started = time.thread_time()
+        mask = match.matcher.compute_bitmask()
+        self._budget_of(match).count(time.thread_time() - started)
+        if not match.matcher.is_error():
+            return np.frombuffer(mask, np.int32)[: len(self._all)]
+        if match.fall_back():
+            return self._grammar_mask(match)
+        raise GrammarFailed(f"the answer's grammar has failed: {lark.cause(match.matcher)}")
+
+    def _after(self, state: _State, token: int, is_trial: bool = False) -> _State | None:
+        """None if the token is not allowed."""
+        if token == state.opener:
+            return _State(thinking=True, is_owed=state.is_owed)
+        if state.match:
+            if not state.match.consume(token):
+                return None
+            matcher = state.match.matcher
+            is_call_over = state.tail != "" and matcher.is_stopped() and not matcher.is_error()
+            return _State() if is_call_over else state._replace(opener=None)
+        tail = (state.tail + self._guide.vocabulary.decode_str([token]))[-TAIL:]
+        if state.thinking and self._marks and re.search(self._marks.answer_start, tail):
+            return _State(self._answer.copy() if is_trial and self._answer else self._answer, is_owed=state.is_owed)
+        for pattern, by_name in self._guide.calls if not state.thinking or self._marks is HARMONY else ():
+            if (found := pattern.search(tail)) and (matchers := by_name.get(found.groupdict().get("name", ""))):
+                return _State(_Match(matchers), tail=tail)  # a tail tells a call from the answer
+        return state._replace(tail=tail, opener=None)

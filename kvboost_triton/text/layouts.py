@@ -1,0 +1,39 @@
+"""What an answer is to be held to, as plain data from which the helper process writes grammars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class JsonValue(NamedTuple):
+    """A JSON value in an answer: the answer itself, or a tool's arguments."""
+
+    schema: Any  # None allows any value
+    strict: bool = True  # if not, what cannot be enforced is left out and nothing is refused
+    tool: str | None = None  # the tool whose arguments these are
+
+
+class AnswerLayout(NamedTuple):
+    """The contents of one grammar: a regex, or else a value or a call to any of some tools."""
+
+    value: JsonValue | None = None
+    tools: Sequence[JsonValue] = ()
+    before: str | None = None  # a pattern that may come first. None is the space that follows a model's thinking
+    more: bool = False  # several may come, each on a line
+    regex: str | None = None
+
+    def strict_only(self) -> AnswerLayout:
+        """Return this layout without the schemas that are not strict."""
+
+        def freed(value: JsonValue) -> JsonValue:
+            return value if value.strict else value._replace(schema=None)
+
+        return self._replace(value=freed(self.value) if self.value else None, tools=[freed(one) for one in self.tools])
+
+
+class GrammarText(NamedTuple):
+    """A grammar that is known to compile within the limits."""
+
+    text: str
+    fallback: str | None = None  # holds only the strict values. It takes over if `text` fails during an answer

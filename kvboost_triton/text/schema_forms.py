@@ -1,0 +1,43 @@
+"""The forms in which a caller may give a JSON schema."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from kvboost_triton.text import unions
+
+_SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
+
+
+def unwrapped(given: Any) -> Any:
+    """Return the schema that a text, a pydantic model or one of OpenAI's response formats stands for.
+
+    JSON Schema ignores keywords that it does not know, so a wrapper that was taken for a schema would allow anything.
+    """
+    if hasattr(given, "model_json_schema"):
+        return _of_model(given)
+    match json.loads(given) if isinstance(given, str) else given:
+        case {"type": "json_object", **others}:
+            return unwrapped(others.get("schema", {"type": "object"}))
+        case {"json_schema": inner} | {"schema": inner} as outer if _is_wrapper(outer):
+            return unwrapped(inner)
+        case {"type": "json_schema"}:
+            raise ValueError("this response format holds no schema")
+        case {"name": str()} as outer if outer.keys() <= {"name", "description", "strict"}:
+            raise ValueError("this response format has a name and no schema")
+        case schema:
+            return schema
+
+
+def _is_wrapper(outer: Mapping[str, Any]) -> bool:
+    return outer.get("type", "json_schema") == "json_schema" and _SCHEMA_KEYWORDS.isdisjoint(outer)
+
+
+def _of_model(model: Any) -> Any:
+    """Return a pydantic model's schema without `uniqueItems`, since the model's sets drop duplicates themselves."""
+    schema = model.model_json_schema()
+    for part in unions.subschemas(schema):
+        part.pop("uniqueItems", None)
+    return schema
