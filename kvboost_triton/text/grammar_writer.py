@@ -17,6 +17,7 @@ from kvboost_triton.text.unions import Schema
 
 MAX_CHARS = 256 << 10  # in a regex, or in one schema without its annotations
 MAX_GRAMMAR_CHARS = 4 << 20
+MAX_LENIENT = 600  # schemas that are enforced and not strict. A grammar has room for about 800 typical tools
 # Limits in seconds of CPU time.
 PIECE_SECONDS = 0.5  # to compile a few keywords
 SCHEMA_SECONDS = 2.0  # to compile one schema or regex
@@ -58,8 +59,11 @@ class GrammarWriter:
     def write(self, layouts: Sequence[AnswerLayout]) -> list[GrammarText]:
         """Return a grammar for each layout. Raises `ValueError` for what is strict and cannot be enforced."""
         values = {id(one): one for layout in layouts for one in [layout.value, *layout.tools] if one}
+        strict = [one for one in values.values() if one.strict]
+        lenient = [one for one in values.values() if not one.strict]
         # The strict ones come first, so that the others cannot use up their time.
-        rules = {id(one): self._enforced(one) for one in sorted(values.values(), key=lambda one: not one.strict)}
+        rules = {id(one): self._enforced(one) for one in strict + lenient[:MAX_LENIENT]}
+        rules |= {id(one): self._enforced(one._replace(schema=None)) for one in lenient[MAX_LENIENT:]}
         choices = [_grammars(layout, rules) for layout in layouts]
         self._deadline = self._spent + GRAMMARS_SECONDS
         for layout, grammars in zip(layouts, choices, strict=True):
@@ -102,10 +106,10 @@ class GrammarWriter:
         except RecursionError:
             return _Enforced(free, free, free)
         schema = _typed(schema, value)
-        is_whole = self._loosen(schema)
-        outline = schema_faults.outline(schema)
-        if is_whole:
+        if self._loosen(schema):
+            outline = schema_faults.outline(schema, required_only=True)
             return _Enforced(lark.of_schema(schema), lark.of_schema(outline), free)
+        outline = schema_faults.outline(schema)
         self._deadline = SCHEMAS_SECONDS
         rule = lark.of_schema(outline) if self._loosen(outline) else free
         return _Enforced(rule, rule, free)

@@ -92,6 +92,8 @@ def cause(failed: Any) -> str:
     text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error.partition("\n")[0])
     if "coerce_one_of" in text:
         return "oneOf needs alternatives that exclude each other, by their types or a required constant; else use anyOf"
+    if "grammar.symbols.len()" in text:
+        return "it has more rules than one grammar can hold"
     if text.startswith("Unimplemented keys"):
         return "a grammar cannot enforce this keyword"
     if "regex parse error" in text and (detail := re.search(r"^error: (.*)", error, re.MULTILINE)):

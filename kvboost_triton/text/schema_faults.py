@@ -139,7 +139,7 @@ def pointer(fault: SchemaFault, parents: dict[int, tuple[Any, Any]]) -> str:
     return "#/" + "/".join(step.replace("~", "~0").replace("/", "~1") for step in reversed(steps))
 
 
-def outline(root: Schema) -> Schema:
+def outline(root: Schema, required_only: bool = False) -> Schema:
     """Return what is cheap to enforce of any schema: its type, and its own properties' types and short enums."""
     target = unions.referent(root, root)
     top = target if isinstance(target, dict) else root
@@ -151,7 +151,7 @@ def outline(root: Schema) -> Schema:
     if not isinstance(required, list):
         required = []
     names = [name for name in required if isinstance(name, str)][:_MAX_OUTLINED]
-    is_whole = len(properties) <= _MAX_OUTLINED
+    is_whole = len(properties) <= _MAX_OUTLINED and not required_only
     if shown := {name: _type_of(one) for name, one in properties.items() if is_whole or name in names}:
         outlined["properties"] = shown
     if names:

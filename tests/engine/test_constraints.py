@@ -10,7 +10,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import SpeculativeConfig, StreamingConfig
-from kvboost_triton.text import grammar
+from kvboost_triton.text import unions
 from tests import families, tiny
 from tests.reciter import reciter
 
@@ -87,7 +87,9 @@ def test_a_one_of_references_is_taken_if_they_exclude_each_other(definitions, mo
 
 def test_a_discriminator_does_not_swell_its_schema():
     schema = {"oneOf": [{}] * 100, "discriminator": {"propertyName": "k" * 1000}}
-    assert len(grammar.json_grammar(schema)) < 2 * len(json.dumps(schema))
+    length = len(json.dumps(schema))
+    unions.rewrite(schema)
+    assert len(json.dumps(schema)) < 2 * length
 
 
 @tiny.needs("llguidance")

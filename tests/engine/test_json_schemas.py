@@ -1,11 +1,10 @@
 """The forms in which a JSON schema may come, and the data inside one."""
 
-import copy
 import json
 
 import pytest
 
-from kvboost_triton.text import grammar
+from kvboost_triton.text import schema_forms, unions
 from tests import tiny
 
 pytest.importorskip("llguidance")
@@ -22,9 +21,9 @@ def answer(engine, schema):
 
 
 def compiled(schema):
-    """The schema that llguidance gets."""
-    found = json.loads(grammar.json_grammar(schema).partition("%json ")[2])
-    del found["x-guidance"]
+    """The schema without its wrapper, and with its unions rewritten."""
+    found = json.loads(json.dumps(schema_forms.unwrapped(schema)))
+    unions.rewrite(found)
     return found
 
 
@@ -68,9 +67,7 @@ def test_a_constant_that_looks_like_a_union_is_generated_as_it_is(schema, engine
 @pytest.mark.parametrize("keyword", ["const", "enum", "default", "examples", "x-note"])
 def test_data_is_left_alone_beside_a_union_that_is_rewritten(keyword):
     schema = {"properties": {"pet": UNION, "data": {keyword: [UNION, TAGGED]}}}
-    before = copy.deepcopy(schema)
     assert compiled(schema)["properties"] == {"pet": {"anyOf": UNION["oneOf"]}, "data": {keyword: [UNION, TAGGED]}}
-    assert schema == before
 
 
 @pytest.mark.parametrize("name", ["oneOf", "const", "default", "properties", "$ref"])

@@ -6,10 +6,13 @@ import types
 
 import pytest
 
-from kvboost_triton.server import schema
+from bench.schemas import mcp_parameters
+from kvboost_triton.server import schema, tools
 from kvboost_triton.server.chats import Chats
 from kvboost_triton.server.spelling import Spelling
+from kvboost_triton.server.toolset import Toolset, format_guide
 from tests import tiny
+from tests.engine.grammars import allowed
 
 TURNS = "{{ tools | tojson }}{% for one in messages %}{{ one.role }}: {{ one.content }}</s>{% endfor %}"
 CHANNEL_MARKS = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
@@ -66,3 +69,83 @@ def test_a_required_call_in_channels_is_to_an_offered_function(recipient, towns_
     script = f"<|channel|>commentary to={recipient} json<|message|>" + '{"town": "Rome"}'
     template = "{# <|channel|> #}" + TURNS + "{{ '<|start|>assistant' if add_generation_prompt }}"
     assert towns_called(template, script, tool_choice="required", parallel_tool_calls=False) == ["Oslo"]
+
+
+def tool(name, parameters, strict=False):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+def guide(offered, style=tools.Hermes, **body):
+    chat = schema.Chat.model_validate({"messages": [{"role": "user", "content": "Go."}], **body})
+    chat.tools = [schema.Tool.model_validate(one) for one in offered]
+    return Toolset.of(chat, style, None).guide()
+
+
+def call(name, **arguments):
+    return json.dumps({"name": name, "arguments": arguments})
+
+
+def test_a_strict_tool_does_not_make_its_neighbour_strict():
+    held = guide([tool("find", mcp_parameters(0)), tool("rain", TOWN, strict=True)], tool_choice="required")
+    found = call("find", project_0="a", state="open", owner=".", labels=["a", "a"])
+    texts = (
+        f"{found}\n{call('rain', town='Oslo')}",
+        call("find", project_0="a", state="lost"),
+        call("rain", town="Rome"),
+    )
+    assert allowed(held, *texts) == [True, False, False]
+
+
+def test_a_refusal_names_the_tool():
+    held = guide([tool("rain", TOWN, strict=True), tool("find", mcp_parameters(0), strict=True)])
+    with pytest.raises(ValueError, match=r"tool 'find' .* 'uniqueItems' at #/properties/labels/uniqueItems"):
+        allowed(held, "")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$id": "https://example.com/rain", "properties": {"town": {"$ref": "#/$defs/a"}}},
+        {"properties": {"town": {"$ref": "#oslo"}}},
+        {"$ref": "#/$defs/b"},
+    ],
+)
+def test_references_mean_in_a_tool_what_they_mean_in_a_response_format(parameters, strict):
+    named = {"a": {"$anchor": "oslo", "const": "Oslo"}, "b": {"properties": {"town": {"$ref": "#/$defs/a"}}}}
+    held = guide([tool("rain", parameters | {"$defs": named}, strict)], tool_choice="required")
+    assert allowed(held, call("rain", town="Oslo"), call("rain", town="Rome")) == [True, False]
+
+
+@pytest.mark.parametrize("count", [300, 2047])
+def test_a_forced_call_and_a_strict_tool_among_many(count):
+    offered = [*(tool(f"find_{one}", mcp_parameters(one)) for one in range(count)), tool("rain", TOWN, strict=True)]
+    forced = call("find_299", project_299="a", state="open"), call("find_299"), call("lose"), call("rain", town="Rome")
+    assert allowed(guide(offered, tool_choice="required"), *forced) == [True, False, False, False]
+    chosen = [f"<tool_call>{text}" for text in (call("find_7"), call("rain", town="Oslo"), call("rain", town="Rome"))]
+    assert allowed(guide(offered), *chosen) == [True, True, False]
+
+
+def test_llama3s_strict_call_is_found_by_its_name():
+    held = guide([tool("rain", TOWN, strict=True), tool("rainbow", TOWN)], tools.Llama3)
+    cases = ("rain", "Oslo"), ("rain", "Rome"), ("rainbow", "Rome")
+    texts = [json.dumps({"name": name, "parameters": {"town": town}}) for name, town in cases]
+    assert allowed(held, *texts) == [True, False, True]
+
+
+def test_an_answer_may_begin_like_a_call():
+    person = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "additionalProperties": False}
+    held = guide([tool("rain", TOWN)], response_format={"type": "json_schema", "json_schema": {"schema": person}})
+    texts = '{"name": "rain", "age": 3}', '{"name": "rainer"}', call("rain", town="Rome"), call("snow")
+    assert allowed(held, *texts) == [True, True, True, False]
+
+
+@pytest.mark.parametrize("strict", [None, True, False])
+def test_a_response_format_is_strict_unless_it_says_otherwise(strict):
+    wanted = {"type": "array", "uniqueItems": True}
+    held = format_guide(types.SimpleNamespace(wanted=wanted, json_schema=types.SimpleNamespace(strict=strict)))
+    if strict is False:
+        assert allowed(held, "[1, 1]", "1") == [True, False]
+    else:
+        with pytest.raises(ValueError, match="uniqueItems"):
+            allowed(held, "[]")
