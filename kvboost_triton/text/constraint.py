@@ -61,7 +61,7 @@ class CompiledGuide(NamedTuple):
     fallback_budget: MaskBudget
 
 
-class _Match:
+class _GrammarRun:
     """A text that is being matched against one grammar."""
 
     def __init__(self, matchers: Matchers, tokens: Sequence[int] = (), is_fallback: bool = False) -> None:
@@ -70,8 +70,8 @@ class _Match:
         self._fallback = matchers.fallback
         self._tokens = list(tokens)
 
-    def copy(self) -> _Match:
-        return _Match(Matchers(self.matcher, self._fallback), self._tokens, self.is_fallback)
+    def copy(self) -> _GrammarRun:
+        return _GrammarRun(Matchers(self.matcher, self._fallback), self._tokens, self.is_fallback)
 
     def consume(self, token: int) -> bool:
         """Take a token, and return whether it is allowed."""
@@ -95,7 +95,7 @@ class _Match:
 
 
 class _State(NamedTuple):
-    match: _Match | None = None  # of the grammar that applies now
+    run: _GrammarRun | None = None  # of the grammar that applies now
     thinking: bool = False
     tail: str = ""
     opener: int | None = None  # the token with which the model may yet begin to think
@@ -117,15 +117,15 @@ class Constraint:
         self._guide = guide
         self._size = size
         self._marks = marks
-        self._answer = _Match(guide.answer) if guide.answer else None
+        self._answer = _GrammarRun(guide.answer) if guide.answer else None
         self._ends = bits(ends, size)
         self._all = ~bits([guide.vocabulary.eos_token], size)
         self._state = _State(None if is_open else self._answer, is_open, "", opener, self._answer is not None)
 
     @property
     def is_complete(self) -> bool:
-        match = self._state.match
-        return match is not None and match is self._answer and match.matcher.stop_reason() == "NoExtension"
+        run = self._state.run
+        return run is not None and run is self._answer and run.matcher.stop_reason() == "NoExtension"
 
     def advance(self, token: int) -> None:
         self._state = self._after(self._state, token) or self._state
@@ -133,54 +133,54 @@ class Constraint:
     def mask(self, drafted: Sequence[int] = ()) -> Ints | None:
         """The tokens that may follow these; None for all. Raises `GrammarFailed`."""
         state = self._state
-        if state.match:
-            self._keep_to_budget(state.match)
+        if state.run:
+            self._keep_to_budget(state.run)
             if drafted:
-                state = state._replace(match=state.match.copy())
+                state = state._replace(run=state.run.copy())
         for token in drafted:
             if not (after := self._after(state, token, is_trial=True)):
                 return None  # the draft will be rejected before this row
             state = after
-        if not state.match:
+        if not state.run:
             return self._all & ~self._ends if state.is_owed else None
-        allowed = self._grammar_mask(state.match) & self._all & ~self._ends
+        allowed = self._grammar_mask(state.run) & self._all & ~self._ends
         if state.opener is not None:
             allowed |= bits([state.opener], self._size)
-        if state.match.matcher.is_accepting():
+        if state.run.matcher.is_accepting():
             return allowed | self._ends if (allowed | self._ends).any() else None
         if not allowed.any():
             raise GrammarFailed("the answer's grammar allows only tokens that are among stop_token_ids")
         return allowed
 
-    def _keep_to_budget(self, match: _Match) -> None:
+    def _keep_to_budget(self, run: _GrammarRun) -> None:
         """End a grammar whose masks have taken too long. Its fallback gets a budget of its own."""
-        budget = self._budget_of(match)
-        if budget.is_spent and not match.fall_back():
+        budget = self._budget_of(run)
+        if budget.is_spent and not run.fall_back():
             raise GrammarFailed(
                 "the answer's grammar takes too long at each token. Simplify its patterns or its alternatives"
             )
 
-    def _budget_of(self, match: _Match) -> MaskBudget:
-        return self._guide.fallback_budget if match.is_fallback else self._guide.budget
+    def _budget_of(self, run: _GrammarRun) -> MaskBudget:
+        return self._guide.fallback_budget if run.is_fallback else self._guide.budget
 
-    def _grammar_mask(self, match: _Match) -> Ints:
+    def _grammar_mask(self, run: _GrammarRun) -> Ints:
         started = time.thread_time()
-        mask = match.matcher.compute_bitmask()
-        self._budget_of(match).count(time.thread_time() - started)
-        if not match.matcher.is_error():
+        mask = run.matcher.compute_bitmask()
+        self._budget_of(run).count(time.thread_time() - started)
+        if not run.matcher.is_error():
             return np.frombuffer(mask, np.int32)[: len(self._all)]
-        if match.fall_back():
-            return self._grammar_mask(match)
-        raise GrammarFailed(f"the answer's grammar has failed: {lark.cause(match.matcher)}")
+        if run.fall_back():
+            return self._grammar_mask(run)
+        raise GrammarFailed(f"the answer's grammar has failed: {lark.cause(run.matcher)}")
 
     def _after(self, state: _State, token: int, is_trial: bool = False) -> _State | None:
         """None if the token is not allowed."""
         if token == state.opener:
             return _State(thinking=True, is_owed=state.is_owed)
-        if state.match:
-            if not state.match.consume(token):
+        if state.run:
+            if not state.run.consume(token):
                 return None
-            matcher = state.match.matcher
+            matcher = state.run.matcher
             is_call_over = state.tail != "" and matcher.is_stopped() and not matcher.is_error()
             return _State() if is_call_over else state._replace(opener=None)
         tail = (state.tail + self._guide.vocabulary.decode_str([token]))[-TAIL:]
@@ -188,5 +188,5 @@ class Constraint:
             return _State(self._answer.copy() if is_trial and self._answer else self._answer, is_owed=state.is_owed)
         for pattern, by_name in self._guide.calls if not state.thinking or self._marks is HARMONY else ():
             if (found := pattern.search(tail)) and (matchers := by_name.get(found.groupdict().get("name", ""))):
-                return _State(_Match(matchers), tail=tail)  # a tail tells a call from the answer
+                return _State(_GrammarRun(matchers), tail=tail)  # a tail tells a call from the answer
         return state._replace(tail=tail, opener=None)

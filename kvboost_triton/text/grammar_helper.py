@@ -34,7 +34,7 @@ def _send(kind: str, *fields: Any) -> None:
     sys.stdout.flush()
 
 
-class _Worker:
+class _GrammarService:
     """Answers requests in one thread, while another watches the CPU time that they take."""
 
     def __init__(self) -> None:
@@ -108,5 +108,5 @@ def _limit_memory() -> None:
 
 if __name__ == "__main__":
     _limit_memory()
-    worker = _Worker()
-    worker.watch(lark.start_thread(worker.serve, STACK_BYTES))
+    service = _GrammarService()
+    service.watch(lark.start_thread(service.serve, STACK_BYTES))
