@@ -19,7 +19,7 @@ import tokenizers
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.text import thinking
+from kvboost_triton.text import thinking, tool_results, tool_schemas
 
 BREAK = "\ufdd0"  # no text has it. Inside a special token's name, it keeps that from being read as the token
 _OFFER = (
@@ -106,6 +106,10 @@ def _leaves(value: Any, change: Callable[[str], str]) -> Any:
 def _filled(tool: Message) -> Message:
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return {**tool, "function": {**defaults, **tool["function"]}} if "function" in tool else tool
+
+
+def _malformed(error: Exception) -> ValueError:
+    return ValueError(f"a tool or a call must be a dict with a name and arguments ({error!r})")
 
 
 class Conversation(NamedTuple):
@@ -200,7 +204,13 @@ class Template:
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
         if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
-        tools = list(options.tools)
+        try:
+            messages = list(tool_results.in_call_order(list(map(tool_results.with_failure_shown, messages))))
+            tools = list(map(self._with_schema_shown, options.tools))
+        except (AttributeError, LookupError, TypeError) as error:
+            raise _malformed(error) from None
+        except RecursionError:
+            raise ValueError("a tool's schema is nested too deeply") from None
         has_breaks = False
         if options.literal_messages:
             messages, tools, has_breaks = self._literal(messages, tools, options.continue_final_message)
@@ -211,8 +221,24 @@ class Template:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
             chat = chat.with_calls_shown()
         except (AttributeError, LookupError, TypeError) as error:
-            raise ValueError(f"a tool or a call must be a dict with a name and arguments ({error!r})") from None
+            raise _malformed(error) from None
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
+
+    def _with_schema_shown(self, tool: Message) -> Message:
+        """Rewrite a tool if the template would leave out a part of its schema."""
+        if not self._hidden_keywords:
+            return tool
+        function = tool_schemas.spelt_out(tool.get("function", tool), self._hidden_keywords, self._offering)
+        return {**tool, "function": function} if "function" in tool else function
+
+    @functools.cached_property
+    def _hidden_keywords(self) -> frozenset[str]:
+        return tool_schemas.hidden_keywords(self._offering)
+
+    def _offering(self, function: Message) -> str | None:
+        """Render a chat that only offers one function, so that no message has a say in how tools are shown."""
+        tools = [{"type": "function", "function": function}]
+        return Conversation(self._tokenizer, [question("?")], {"tools": tools}).tried()
 
     def _literal(
         self, messages: list[Message], tools: list[Any], continues: bool
