@@ -19,6 +19,7 @@ from kvboost_triton.server.schema import Body, text_of
 
 # Claude Code's first line. It varies, and would spoil every prefix.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_RUNNING = "[the call is still running]"
 
 
 class TextBlock(schema.TextPart):
@@ -31,10 +32,19 @@ class Source(Body):
     text: str = Field(alias="data")
 
 
+class BlockSource(Body):
+    type: Literal["content"]
+    content: str | Annotated[list[TextBlock], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
 class Document(Body):
     harmless = ("citations",)
     type: Literal["document"]
-    source: Source
+    source: Annotated[Source | BlockSource, Field(discriminator="type")]
     title: str = ""
     context: str = ""
 
@@ -44,7 +54,7 @@ class Document(Body):
 
 
 class ResultDocument(Document):
-    source: Annotated[Source | schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
+    source: Annotated[Source | BlockSource | schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
 
 
 class SearchResult(Body):
@@ -90,13 +100,25 @@ ResultBlock = Annotated[
 
 
 class ToolResult(Body):
-    harmless = "is_error", "status"
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] = ""
+    is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
+
+    def as_chat(self) -> dict[str, Any]:
+        text = text_of(self.content)
+        return {
+            "role": "tool",
+            "tool_call_id": self.tool_use_id,
+            "content": f"{_RUNNING}\n{text}" if self.status == "running" else text,
+            "is_error": self.is_error or self.status == "failed",
+        }
 
 
-AnyBlock = Annotated[TextBlock | Document | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+AnyBlock = Annotated[
+    TextBlock | Document | SearchResult | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")
+]
 
 
 class EffortConfig(Body):
@@ -111,9 +133,7 @@ class Said(Body):
     def as_chat(self) -> Iterator[dict[str, Any]]:
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, ToolResult)]
-        yield from (
-            {"role": "tool", "tool_call_id": one.tool_use_id, "content": text_of(one.content)} for one in results
-        )
+        yield from (result.as_chat() for result in results)
         calls = [
             {"id": block.id, "function": {"name": block.name, "arguments": json.dumps(block.input)}}
             for block in blocks
@@ -121,7 +141,7 @@ class Said(Body):
         ]
         thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         if len(results) < len(blocks) or not (blocks or self.role == "system"):
-            text = text_of([block for block in blocks if isinstance(block, TextBlock | Document)])
+            text = text_of([block for block in blocks if isinstance(block, TextBlock | Document | SearchResult)])
             yield {
                 "role": self.role,
                 "content": text,
@@ -158,8 +178,9 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
-    harmless = "block_binding", "budget_tokens", "display"
+    harmless = "block_binding", "display"
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, le=schema.UNLIMITED)
 
 
 class OutputFormat(schema.Schema):
@@ -177,7 +198,7 @@ class Metadata(BaseModel):
 
 
 class Counted(schema.Addressed):
-    harmless = "service_tier", "speed", "context_management", "inference_geo"
+    harmless = "service_tier", "speed", "context_management", "diagnostics", "inference_geo"
     neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
     messages: list[Said] = Field(min_length=1, fail_fast=True)
     system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
@@ -206,13 +227,14 @@ class Counted(schema.Addressed):
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "reasoning_effort": next(filter(None, efforts), None),
             "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
+            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
             "response_format": output.format
             and {"type": "json_schema", "json_schema": {"schema": output.format.value}},
         }
 
 
 class Messages(Counted):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0, description="With 0, the prompt is only read into the cache.")
     temperature: schema.Share | None = None
     top_p: schema.Share | None = None
     top_k: int | None = Field(None, ge=0)
@@ -222,10 +244,9 @@ class Messages(Counted):
     approximate_reuse: bool | None = None
 
     def as_chat(self) -> dict[str, Any]:
-        shared = self.model_dump(
-            include={"max_tokens", "temperature", "top_p", "top_k", "exact_only", "approximate_reuse"}
-        )
-        return super().as_chat() | shared | {"stop": self.stop_sequences}
+        shared = self.model_dump(include={"temperature", "top_p", "top_k", "exact_only", "approximate_reuse"})
+        length = {"max_tokens": self.max_tokens} if self.max_tokens else {"prompt_cache_options": {"prewarm": True}}
+        return super().as_chat() | shared | length | {"stop": self.stop_sequences}
 
 
 def _content(block: Block) -> dict[str, Any]:
@@ -235,12 +256,14 @@ def _content(block: Block) -> dict[str, Any]:
 
 
 class MessageReply(BlockReply):
+    PING = b'event: ping\ndata: {"type":"ping"}\n\n'
     _id = ""
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
         progress, reason, self._id = self.progress, None, self._id or f"msg_{uuid.uuid4().hex}"
         if result and result.finish_reason == "length":
-            reason = "max_tokens"
+            is_context_full = result.generated_tokens < self.max_new_tokens
+            reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
         elif result:
             called = any(block.kind == "call" for block in self.blocks)
             reason = "tool_use" if called else "stop_sequence" if progress.stop_string else "end_turn"
@@ -249,6 +272,7 @@ class MessageReply(BlockReply):
             "type": "message",
             "role": "assistant",
             "model": self.model,
+            "exact": self.exact,
             "content": list(map(_content, self.blocks)),
             "stop_reason": reason,
             "stop_sequence": progress.stop_string if reason == "stop_sequence" else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import datetime
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -59,12 +60,18 @@ def create_app(service: Service) -> FastAPI:
         return {**service.route(body.model), "cache_salt": cache_salt, "user": body.end_user()}
 
     def described(name: str) -> dict[str, Any]:
+        """Describe a model with the fields of OpenAI's API and of Anthropic's, which share this route."""
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "kvboost-triton",
             "max_model_len": engine._limit,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": engine._limit,
         }
 
     def check_alive() -> None:
@@ -146,7 +153,8 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": list(map(described, service.models))}
+        page = {"has_more": False, "first_id": service.models[0], "last_id": service.models[-1]}
+        return {"object": "list", "data": list(map(described, service.models)), **page}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

@@ -10,13 +10,14 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from kvboost_triton import GenerationResult, Piece
-from kvboost_triton.results import Progress
+from kvboost_triton.results import Progress, TokenLogprob
 from kvboost_triton.server import errors
 from kvboost_triton.server.chats import ChatTurn
 from kvboost_triton.server.errors import Json
 from kvboost_triton.server.reading import Part, Thought
 from kvboost_triton.server.reply import EXACT_HEADER, Reply
 from kvboost_triton.server.service import Service
+from kvboost_triton.server.text_logprobs import TextLogprobs
 
 Event = dict[str, Any]
 
@@ -28,6 +29,8 @@ class Block:
     name: str = ""  # this and the id are a call's
     id: str = ""
     texts: list[str] = field(default_factory=list)  # for a call, its arguments
+    logprobs: list[list[TokenLogprob]] = field(default_factory=list)  # for each of the texts
+    is_cut: bool = False  # by the limit on the answer's length
 
     @property
     def text(self) -> str:
@@ -38,9 +41,14 @@ class BlockReply(Reply):
     """A subclass says which events each step of an answer makes, and what the whole of it is."""
 
     def __init__(self, service: Service, turn: ChatTurn, model: str | None, stream: bool) -> None:
-        super().__init__(service, [(turn.messages, turn.options)])
-        self._turn, self._stream, self.model, self.blocks = turn, stream, model or service.settings.name, list[Block]()
+        super().__init__(service, [(turn.messages, turn.options)], stream)
+        self._turn = turn
+        self._text_logprobs = None if turn.options["logprobs"] is None else TextLogprobs()
+        self.model = model or service.settings.name
+        self.max_new_tokens: int = turn.options["max_new_tokens"]
+        self.blocks: list[Block] = []
         self.thought_tokens = 0
+        self.exact = True  # known from the first token on, and no event is made before that
 
     @property
     def progress(self) -> Progress:
@@ -70,12 +78,17 @@ class BlockReply(Reply):
             self.blocks.append(block)
             yield from self.events("start", block)
         self.blocks[-1].texts.append(text)
+        scores = self._text_logprobs.take(text) if self._text_logprobs and block.kind == "text" else []
+        self.blocks[-1].logprobs.append(scores)
         yield from self.events("delta", self.blocks[-1])
 
     async def answer(self, send: Send) -> Response | None:
         reader, count = None, 0
         async for _, event in self._events():
             count += 1 if isinstance(event, Piece) and event.token is not None else 0
+            self.exact = event.exact
+            if self._text_logprobs and isinstance(event, Piece):
+                self._text_logprobs.add(event)
             events = [] if reader else list(self.events("start", None))
             reader = reader or self._turn.reader(self.progress)
             for part in reader.read(event if isinstance(event, Piece) else None):
@@ -83,6 +96,8 @@ class BlockReply(Reply):
                 if isinstance(part, Thought):
                     self.thought_tokens = count
             if isinstance(event, GenerationResult):
+                if self.blocks and self.blocks[-1].kind != "call":  # a call comes only when it is whole
+                    self.blocks[-1].is_cut = event.finish_reason == "length"
                 events += [
                     *(self.events("stop", self.blocks[-1]) if self.blocks else ()),
                     *self.events("stop", None, event),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import re
@@ -10,21 +9,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, get_args
 
 from kvboost_triton.results import Progress
-from kvboost_triton.server import errors, schema, tools
+from kvboost_triton.server import errors, schema, tool_choice, tools
 from kvboost_triton.server.reading import ChannelReader, Reader
 from kvboost_triton.server.service import Service
+from kvboost_triton.server.tool_choice import RestrictedReader
 from kvboost_triton.server.toolset import Toolset
 from kvboost_triton.text import template, thinking
 
 _SIGNS, _EFFORTS = ("\ue000", "\ue001"), get_args(schema.Effort)
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 _ASKS_ABOUT_THINKING = {"enable_thinking", "thinking", "reasoning_effort"}
+_BANNED = -100.0  # as a logit_bias
 
 
 class ChatTurn(NamedTuple):
     messages: list[dict[str, Any]]
     options: dict[str, Any]
-    reader: Callable[[Progress], Reader]
+    reader: Callable[[Progress], Reader | RestrictedReader]
 
 
 def _joined(messages: list[dict[str, Any]], role: str) -> dict[str, Any]:
@@ -94,6 +95,7 @@ class Chats:
         probe = template.Conversation(tokenizer, [template.question("?")], {})
         is_blind = probe._replace(arguments={"tools": [_TOOL]}).is_blind_to(tools=None)
         self._style = tools.Hermes if is_blind else tools.style_of(self._template)  # the engine then offers them so
+        self._call_token = tokenizer.get_added_vocab().get(getattr(self._style, "OPEN", None))
         self._role_order = _RoleOrder.of(probe)
         self._splits_calls = self._style is tools.Gemma or _drops_text_beside_calls(probe)
         efforts = (one for one in _EFFORTS if probe.tried(reasoning_effort=one, enable_thinking=one != "none"))
@@ -122,7 +124,10 @@ class Chats:
         variables = options["chat_template_kwargs"]
         if self._efforts and variables.get("reasoning_effort") in _EFFORTS:
             variables["reasoning_effort"] = self._nearest(variables["reasoning_effort"])
-        toolset = Toolset.of(body, self._style, self._marks)
+        allowed = tool_choice.allowed_names(body)
+        if body.tools and allowed == frozenset() and self._call_token is not None:  # so the model answers in words
+            options["logit_bias"] = (options["logit_bias"] or {}) | {str(self._call_token): _BANNED}
+        toolset = Toolset.of(tool_choice.with_allowed_tools(body), self._style, self._marks)
         with errors.refusing():
             options["json_schema"] = toolset.guide() or toolset.answer
         separates = (
@@ -132,7 +137,12 @@ class Chats:
             or self._marks not in (None, thinking.THINK)
             or not _ASKS_ABOUT_THINKING.isdisjoint(variables)
         )
-        return ChatTurn(self.messages(body.messages), options, functools.partial(self._reader, toolset, separates))
+
+        def reader(progress: Progress) -> Reader | RestrictedReader:
+            unrestricted = self._reader(toolset, separates, progress)
+            return unrestricted if allowed is None else RestrictedReader(unrestricted, allowed)
+
+        return ChatTurn(self.messages(body.messages), options, reader)
 
     def _reader(self, toolset: Toolset, separates: bool, progress: Progress) -> Reader:
         spelling, parser, is_open = self._service.spelling, toolset.parser(), progress.opens_thinking

@@ -12,6 +12,7 @@ from kvboost_triton.results import Progress, TokenLogprob
 from kvboost_triton.server.errors import encode
 from kvboost_triton.server.reading import Reader, Thought
 from kvboost_triton.server.spelling import LOWEST_LOGPROB, Spelling
+from kvboost_triton.server.tool_choice import RestrictedReader
 from kvboost_triton.server.tools import Call
 
 Scores = list[tuple[int, TokenLogprob | None, int]]  # tokens, each with its log-probability and where its text begins
@@ -94,7 +95,7 @@ class TextChoice:
 class ChatChoice(TextChoice):
     PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, index: int, spelling: Spelling, scored: bool, reader: Reader) -> None:
+    def __init__(self, index: int, spelling: Spelling, scored: bool, reader: Reader | RestrictedReader) -> None:
         super().__init__(index, spelling, scored)
         self._reader, self._begun = reader, False
         self._calls, self._thoughts = list[Call](), list[str]()

@@ -17,11 +17,12 @@ from kvboost_triton.results import GrammarFailed, Progress
 from kvboost_triton.server import errors, formats
 from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.formats import ChatChoice, TextChoice
-from kvboost_triton.server.schema import Chat, Generating, StreamOptions
+from kvboost_triton.server.schema import MAX_PROMPT_LOGPROBS, Chat, Generating, StreamOptions
 from kvboost_triton.server.service import Service
 
 EXACT_HEADER = "x-kvboost-exact"
 TURN_SECONDS = 0.005
+PING_SECONDS = 4.0  # of silence in a stream. A ping is due every 5, and the event loop may be late
 Update = tuple[int, Piece | GenerationResult]
 
 
@@ -38,12 +39,17 @@ class Reply(Response):
     """The part that every generating route shares. A subclass says what is sent."""
 
     COUNTS_IN_METRICS = True
+    PING = b": ping\n\n"  # a comment, since OpenAI's types have no event for it
 
-    def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]]) -> None:
+    def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]], stream: bool = False) -> None:
         super().__init__()
         self._service, self._submissions = service, submissions
         self._generations: list[Generation] = []
         self._over, self._streaming = threading.Event(), False
+        self._stream = stream  # whether one was asked for; `_streaming` says whether it has begun
+        self._sending = asyncio.Lock()  # the answer and the pings come from two tasks
+        self._last_sent_at = time.monotonic()
+        self._has_ended = False
         self._queued = 0
         self._tenant: str | None = None
 
@@ -53,7 +59,7 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._tenant = scope["tenant"]
         try:
-            response = await self._watched(self.answer(send), receive)
+            response = await self._watched(self._answer_with_pings(send), receive)
         except Exception as failure:
             error = errors.from_engine(failure, self._service.engine.alive)
             response = None if self._streaming else error.response(scope["path"])
@@ -61,6 +67,27 @@ class Reply(Response):
                 await self._send_error(send, error)
         if response:
             await response(scope, receive, send)
+
+    async def _answer_with_pings(self, send: Send) -> Response | None:
+        if not self._stream:
+            return await self.answer(send)
+        pinging = asyncio.create_task(self._keep_alive(send))
+        try:
+            return await self.answer(send)
+        finally:
+            pinging.cancel()
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Send a ping whenever the stream has been silent for long, so that no client or proxy gives it up.
+
+        The first ping may begin the stream. Until then, an error still has its own HTTP status.
+        """
+        while not (self._has_ended or self._over.is_set()):
+            if (wait := self._last_sent_at + PING_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._start_stream(send, exact=None)
+                await self._send_body(send, self.PING)
 
     async def _watched(self, work: Awaitable[Response | None], receive: Receive) -> Response | None:
         answering, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # the body has been read
@@ -90,6 +117,10 @@ class Reply(Response):
                 self._generations.append(generation := self._service.engine.submit(prompt, **options))
             if self._over.is_set():
                 return generation.cancel()
+            self._check_submitted()
+
+    def _check_submitted(self) -> None:
+        """Refuse the request for what has been learnt from tokenising its prompts so far."""
 
     async def _events(self) -> AsyncIterator[Update]:
         """Yields each generation's pieces and then its result, with its number."""
@@ -128,22 +159,29 @@ class Reply(Response):
 
     async def _send_event(self, send: Send, data: bytes, last: bool = False, name: str = "") -> None:
         body = (f"event: {name}\n".encode() if name else b"") + b"data: " + data + b"\n\n"
-        await send({"type": "http.response.body", "body": body, "more_body": not last})
+        await self._send_body(send, body, last)
+
+    async def _send_body(self, send: Send, body: bytes, last: bool = False) -> None:
+        async with self._sending:
+            if not self._has_ended:
+                await send({"type": "http.response.body", "body": body, "more_body": not last})
+                self._has_ended = last
+                self._last_sent_at = time.monotonic()
 
     async def _send_error(self, send: Send, error: ApiError) -> None:
         await self._send_event(send, errors.encode(error.body), last=True)
 
-    async def _start_stream(self, send: Send, exact: bool) -> None:
-        if not self._streaming:
-            self._streaming = True
-            headers = {
-                "content-type": "text/event-stream",
-                "cache-control": "no-cache",
-                "x-accel-buffering": "no",
-                EXACT_HEADER: str(exact).lower(),
-            }
+    async def _start_stream(self, send: Send, exact: bool | None) -> None:
+        """Send the headers, once. They say nothing of exactness if that is not yet known."""
+        async with self._sending:
+            if self._streaming:
+                return
+            headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+            if exact is not None:
+                headers[EXACT_HEADER] = str(exact).lower()
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
+            self._streaming = True
 
 
 class Warming(Reply):
@@ -166,8 +204,44 @@ class Answering(Reply):
         choice: Callable[[int, Progress], TextChoice],
     ) -> None:
         seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
-        super().__init__(service, [(prompt, {**options, "seed": seed}) for prompt in prompts for seed in seeds])
+        each_choice = [{**options, "seed": seed} for seed in seeds]
+        for later in each_choice[1:]:  # they echo the scores of their prompt's first choice
+            later.pop("prompt_logprobs", None)
+        super().__init__(service, [(prompt, own) for prompt in prompts for own in each_choice], body.stream)
         self._request, self._choice, self._choices = body, choice, dict[int, TextChoice]()
+        self._score_depth: int | None = options.get("prompt_logprobs")
+
+    def _check_submitted(self) -> None:
+        if self._score_depth is None:
+            return
+        choices = self._request.n
+        tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
+        if (count := tokens * choices * (self._score_depth + 1)) > MAX_PROMPT_LOGPROBS:
+            message = (
+                f"echo with logprobs would return at least {count} log-probabilities of prompts, and the limit is "
+                f"{MAX_PROMPT_LOGPROBS}: lower n or logprobs, or send fewer prompt tokens in one request"
+            )
+            raise ApiError(400, message, "logprobs", "too_many_items")
+
+    def _first_choice(self, number: int) -> int:
+        """Return the number of the first choice that has the same prompt."""
+        return number - number % self._request.n
+
+    async def _events_after_scoring(self) -> AsyncIterator[Update]:
+        """Yield the events, but hold a choice's back until its prompt's first choice has scored the prompt."""
+        scored: set[int] = set()
+        held: dict[int, list[Update]] = {}
+        async for number, event in self._events():
+            first = self._first_choice(number)
+            if number == first:
+                scored.add(first)
+            if first in scored:
+                yield number, event
+                for update in held.pop(first, ()):
+                    yield update
+                    await asyncio.sleep(0)
+            else:
+                held.setdefault(first, []).append((number, event))
 
     async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[formats.ChoiceJson]:
         if number not in self._choices:
@@ -175,7 +249,8 @@ class Answering(Reply):
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
                 text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._service.decode, prompt)
-                for chunk in self._choices[number].echo(text, progress):
+                scored = self._generations[self._first_choice(number)]._progress
+                for chunk in self._choices[number].echo(text, scored):
                     yield chunk
                     await asyncio.sleep(0)
         for chunk in self._choices[number].add(event):
@@ -194,7 +269,7 @@ class Answering(Reply):
             "created": int(time.time()),
             "model": body.model or self._service.settings.name,
         }
-        async for number, event in self._events():
+        async for number, event in self._events() if self._score_depth is None else self._events_after_scoring():
             head["exact"] = head.get("exact", True) and event.exact
             answered += 1 if isinstance(event, Piece) and event.token is not None else 0
             async for chunk in self._chunks(number, event):

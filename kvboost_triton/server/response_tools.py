@@ -77,6 +77,7 @@ class Offer:
 
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._tools: dict[str, tuple[ToolNamespace | None, FunctionTool | CustomTool]] = {}
+        self._members: dict[str, list[str]] = {}
         searches = []
         for tool in tools:
             if isinstance(tool, Search):
@@ -94,6 +95,8 @@ class Offer:
         _, earlier = self._tools.get(name, (space, tool))
         if (earlier.type, earlier.name) != (tool.type, tool.name):
             raise ApiError(400, f"two tools would both be called {name:.200}", "tools")
+        if space and name not in self._tools:
+            self._members.setdefault(space.name, []).append(name)
         self._tools[name] = space, tool
         if len(self._tools) > MAX_TOOLS:
             raise ApiError(400, f"there are over {MAX_TOOLS} tools, with those in namespaces", "tools")
@@ -108,8 +111,14 @@ class Offer:
             functions.append({"type": "function", "function": function})
         return functions
 
+    def names_in(self, namespace: str) -> list[str]:
+        """Return the names by which the model knows the tools of a namespace."""
+        return self._members.get(namespace, [])
+
     def call(self, name: str, arguments: str) -> dict[str, Any]:
         """The fields of the item for a call, whose arguments are empty while it has only begun."""
+        if name not in self._tools:  # the agent can answer that there is no such tool
+            return {"type": "function_call", "name": name, "arguments": arguments}
         space, tool = self._tools[name]
         named = {"name": tool.name} | ({"namespace": space.name} if space else {})
         if isinstance(tool, FunctionTool):

@@ -10,16 +10,17 @@ import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from starlette.types import Send
 
 from kvboost_triton import GenerationResult
+from kvboost_triton.results import TokenLogprob
 from kvboost_triton.server import errors, schema
 from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.chats import ChatTurn
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.response_tools import Offer, Tools, flat_name
-from kvboost_triton.server.schema import Body, text_of
+from kvboost_triton.server.response_tools import Offer, Search, Tools, flat_name
+from kvboost_triton.server.schema import Body, result_text_of, text_of
 from kvboost_triton.server.service import Service
 
 
@@ -29,7 +30,12 @@ class ItemPart(Body):
     text: str
 
 
-Texts = str | Annotated[list[ItemPart], Field(fail_fast=True)]
+class InputFile(schema.AttachedFile):
+    type: Literal["input_file"]
+
+
+Texts = str | Annotated[list[Annotated[ItemPart | InputFile, Field(discriminator="type")]], Field(fail_fast=True)]
+OutputPart = Annotated[ItemPart | InputFile | schema.Unread, Field(discriminator="type")]
 
 
 class Item(Body):
@@ -73,9 +79,7 @@ class OutputItem(Item):
     call_id: str
     name: str | None = None
     namespace: str | None = None
-    output: (
-        str | Annotated[list[Annotated[ItemPart | schema.Unread, Field(discriminator="type")]], Field(fail_fast=True)]
-    )
+    output: str | Annotated[list[OutputPart], Field(fail_fast=True)]
 
 
 class ToolsItem(Item):
@@ -96,6 +100,37 @@ AnyItem = Annotated[
 class FlatChoice(schema.Named):
     type: Literal["function", "custom"]
     namespace: str | None = None
+
+    def as_chat(self, offer: Offer) -> dict[str, Any]:
+        return _named_tool(flat_name(self.namespace, self.name))
+
+
+class ToolName(BaseModel):
+    """Names a tool or a namespace. Clients may send all of its definition."""
+
+    type: Literal["function", "custom", "namespace"]
+    name: str
+    namespace: str | None = None
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Annotated[ToolName | Search, Field(discriminator="type")]] = Field(
+        max_length=schema.MAX_TOOLS, fail_fast=True
+    )
+
+    def as_chat(self, offer: Offer) -> dict[str, Any]:
+        named = [tool for tool in self.tools if isinstance(tool, ToolName)]
+        names = [flat_name(tool.namespace, tool.name) for tool in named if tool.type != "namespace"]
+        for namespace in {tool.name for tool in named if tool.type == "namespace"}:
+            names += offer.names_in(namespace) or [namespace]  # an unknown one is then refused by its name
+        allowed = {"mode": self.mode, "tools": list(map(_named_tool, dict.fromkeys(names)))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+def _named_tool(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
 
 
 class TextFormat(schema.Schema):
@@ -121,7 +156,8 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
     """Neighbouring items of the assistant's are one turn. So are the system's, since many templates take one."""
     texts = [text_of(item.content) for item in items if isinstance(item, MessageItem)]
     if role == "tool":
-        yield from ({"role": role, "tool_call_id": item.call_id, "content": text_of(item.output)} for item in items)
+        for item in items:
+            yield {"role": role, "tool_call_id": item.call_id, "content": result_text_of(item.output)}
     elif role == "user":
         yield from ({"role": role, "content": text} for text in texts)
     else:
@@ -140,7 +176,7 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 class Responses(schema.Addressed):
-    harmless = (*schema.Generating.harmless, "include", "stream_options", "client_metadata", "max_tool_calls")
+    harmless = (*schema.Generating.harmless, "stream_options", "client_metadata", "max_tool_calls")
     neutral: ClassVar[dict[str, list[Any]]] = {
         "background": [False],
         "truncation": ["disabled"],
@@ -153,7 +189,11 @@ class Responses(schema.Addressed):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: schema.Share | None = None
     tools: Tools = Field([])
-    tool_choice: Literal["auto", "none", "required"] | FlatChoice = "auto"
+    tool_choice: (
+        Literal["auto", "none", "required"] | Annotated[FlatChoice | AllowedChoice, Field(discriminator="type")]
+    ) = "auto"
+    include: list[str] = Field([], fail_fast=True)  # all but the logprobs are parts of items that no answer here has
+    prompt_cache_options: schema.CacheOptions = schema.CacheOptions()
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
@@ -185,6 +225,7 @@ class Responses(schema.Addressed):
             "temperature",
             "top_p",
             "parallel_tool_calls",
+            "prompt_cache_options",
             "chat_template_kwargs",
             "exact_only",
             "approximate_reuse",
@@ -193,21 +234,14 @@ class Responses(schema.Addressed):
             "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
             "max_tokens": self.max_output_tokens,
             "tools": self.offer.as_chat(),
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": "function", "function": {"name": flat_name(choice.namespace, choice.name)}},
+            "tool_choice": choice if isinstance(choice, str) else choice.as_chat(self.offer),
+            "logprobs": "message.output_text.logprobs" in self.include,
             "reasoning_effort": self.reasoning.effort,
             "response_format": {
                 "type": form.type,
                 "json_schema": {"schema": form.value} if form.type == "json_schema" else None,
             },
         }
-
-
-def _part(block: Block) -> dict[str, Any]:
-    if block.kind == "thinking":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
 class ResponseReply(BlockReply):
@@ -230,8 +264,19 @@ class ResponseReply(BlockReply):
     def _item_id(self, block: Block) -> str:
         return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
 
+    def _logprobs(self, deltas: list[list[TokenLogprob]]) -> list[dict[str, Any]]:
+        entry = self._service.spelling.entry
+        return [entry(token.token_id, token.logprob) | {"top_logprobs": []} for delta in deltas for token in delta]
+
+    def _part(self, block: Block) -> dict[str, Any]:
+        if block.kind == "thinking":
+            return {"type": "reasoning_text", "text": block.text}
+        logprobs = self._logprobs(block.logprobs)
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
     def _item(self, block: Block, is_done: bool = True) -> dict[str, Any]:
-        item = {"id": self._item_id(block), "status": "completed" if is_done else "in_progress"}
+        status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
+        item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {"call_id": block.id} | self._offer.call(block.name, block.text)
         kind: dict[str, Any] = (
@@ -239,13 +284,16 @@ class ResponseReply(BlockReply):
             if block.kind == "thinking"
             else {"type": "message", "role": "assistant"}
         )
-        return {**item, **kind, "content": [_part(block)] if is_done else []}
+        return {**item, **kind, "content": [self._part(block)] if is_done else []}
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
-        is_cut = result and result.finish_reason == "length"
+        is_cut = result and result.finish_reason == "length" and self.max_new_tokens > 0
         usage = result and {
             "input_tokens": result.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": result.cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": result.cached_tokens,
+                "cache_write_tokens": result.prompt_tokens - result.cached_tokens,
+            },
             "output_tokens": result.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": self.thought_tokens},
             "total_tokens": result.prompt_tokens + result.generated_tokens,
@@ -255,6 +303,7 @@ class ResponseReply(BlockReply):
             "object": "response",
             "created_at": self._created,
             "model": self.model,
+            "exact": self.exact,
             "status": "incomplete" if is_cut else "completed" if result else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "error": None,
@@ -291,15 +340,16 @@ class ResponseReply(BlockReply):
     def _text_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
         name, index = "output_text" if block.kind == "text" else "reasoning_text", {"output_index": block.index}
         place = {**index, "item_id": self._item_id(block), "content_index": 0}
-        more: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        deltas = block.logprobs[-1:] if step == "delta" else block.logprobs
+        more = {"logprobs": self._logprobs(deltas)} if block.kind == "text" else {}
         if step == "start":
             yield "output_item.added", {**index, "item": self._item(block, is_done=False)}
-            yield "content_part.added", {**place, "part": _part(block)}
+            yield "content_part.added", {**place, "part": self._part(block)}
         elif step == "delta":
             yield f"{name}.delta", {**place, "delta": block.texts[-1], **more}
         else:
             yield f"{name}.done", {**place, "text": block.text, **more}
-            yield "content_part.done", {**place, "part": _part(block)}
+            yield "content_part.done", {**place, "part": self._part(block)}
             yield "output_item.done", {**index, "item": self._item(block)}
 
     async def _send_error(self, send: Send, error: ApiError) -> None:

@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvboost_triton.server import json_limits
+from kvboost_triton.server import files, json_limits
 from kvboost_triton.server.errors import ApiError, unsupported
 
-MAX_CHOICES = MAX_TOOLS = 128
+MAX_CHOICES = 128
+MAX_TOOLS = 2048
+MAX_PROMPT_LOGPROBS = 1_000_000  # in one answer, with the likeliest tokens at each place
 MAX_ITEMS = 5000
 MAX_SALT = MAX_BIASES = 4096
 UNLIMITED = 1 << 30
@@ -22,14 +24,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 UserName = Annotated[str, Field(max_length=MAX_SALT)]
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 # For OpenAI's own accounting and storage.
-_HARMLESS = (
-    "metadata",
-    "store",
-    "service_tier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-)
+_HARMLESS = "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention"
 # Clients and gateways put these on any part of a request.
 _ANYWHERE = "cache_control", "extra_content", "prompt_cache_breakpoint", "provider_specific_fields"
 
@@ -64,11 +59,48 @@ class TextPart(Body):
 class Unread(BaseModel):
     """An image or a file in a tool's result. An agent would replay it in every turn, so a 400 would end its work."""
 
-    type: Literal["image", "input_image", "input_file", "base64", "url", "file"]  # the last are a document's sources
+    type: Literal["image", "input_image", "base64", "url", "file"]  # the last are a document's sources
 
     @property
     def text(self) -> str:
         return f"[{'image' if self.type.endswith('image') else 'file'} left out: this model reads only text]"
+
+
+class AttachedFile(Body):
+    """A file in a message. Only text that comes with the request can be read."""
+
+    harmless = "detail", "file_id", "file_url"  # a file that has no data is refused for that
+    filename: str = ""
+    file_data: str = ""
+
+    @property
+    def text(self) -> str:
+        return files.read(self.filename, self.file_data)
+
+    @property
+    def result_text(self) -> str:
+        """The text in a tool's result, where a file of another kind is left out instead of refused."""
+        return self.text if files.is_text(self.file_data) else Unread(type="file").text
+
+
+class FilePart(Body):
+    type: Literal["file"]
+    file: AttachedFile
+
+    @property
+    def text(self) -> str:
+        return self.file.text
+
+    @property
+    def result_text(self) -> str:
+        return self.file.result_text
+
+
+def result_text_of(content: str | list[Any]) -> str:
+    """Return the text of a tool's result."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.result_text if isinstance(part, AttachedFile | FilePart) else part.text for part in content)
 
 
 def text_of(content: str | list[Any]) -> str:
@@ -99,12 +131,14 @@ class ToolCall(Body):
 
 class Message(Body):
     neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
-    harmless = "id", "index", "status", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
+    harmless = "id", "index", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Annotated[TextPart | FilePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    is_error: bool = False  # clients mark a failed tool result with this, or with its status
+    status: Any = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
@@ -112,7 +146,10 @@ class Message(Body):
         message = self.model_dump(exclude_none=True, include={"name", "tool_call_id"})
         if (thought := self.reasoning if self.reasoning_content is None else self.reasoning_content) is not None:
             message["reasoning_content"] = thought
-        message.update(role="system" if self.role == "developer" else self.role, content=text_of(self.content or ""))
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = (result_text_of if self.role == "tool" else text_of)(self.content or "")
+        if self.role == "tool" and (self.is_error or self.status in ("error", "failed")):
+            message["is_error"] = True
         return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 
 
@@ -145,6 +182,21 @@ class Named(Body):
 class NamedTool(Body):
     type: Literal["function"]
     function: Named
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)  # only their names count
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class CacheOptions(Body):
+    harmless = "comparison_response_id", "mode", "ttl"
+    prewarm: bool = Field(default=False, description="Read the prompt into the cache, and generate nothing.")
 
 
 class Schema(Body):
@@ -219,10 +271,14 @@ class Generating(Addressed):
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
     ) = Field(None, max_length=MAX_BIASES)
     stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = Field(None, max_length=256, fail_fast=True)
+    prompt_cache_options: CacheOptions = CacheOptions()
     min_tokens: int = Field(0, ge=0, le=UNLIMITED)
     ignore_eos: bool = False
     exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
     approximate_reuse: bool | None = Field(None, description="Also reuse cached text away from the prefix.")
+
+    def _max_new_tokens(self, asked: int) -> int:
+        return 0 if self.prompt_cache_options.prewarm else min(asked, UNLIMITED)
 
     def options(self) -> dict[str, Any]:
         """The options for the engine's submit()."""
@@ -253,9 +309,12 @@ class Chat(Generating):
     logprobs: bool = False
     top_logprobs: Depth | None = None
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: (
+        Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedToolsChoice, Field(discriminator="type")]
+    ) = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(None, ge=0, le=UNLIMITED)
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -265,12 +324,13 @@ class Chat(Generating):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if self.add_generation_prompt == self.continue_final_message:
             raise unsupported("add_generation_prompt", "it has to be the opposite of continue_final_message")
-        offered, effort = None if self.tool_choice == "none" else self.tools, self.reasoning_effort
+        effort = self.reasoning_effort
         asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return super().options() | {
-            "max_new_tokens": min(self.max_completion_tokens or self.max_tokens or UNLIMITED, UNLIMITED),
+            "max_new_tokens": self._max_new_tokens(self.max_completion_tokens or self.max_tokens or UNLIMITED),
+            "thinking_token_budget": self.thinking_token_budget,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "tools": [tool.for_template() for tool in offered] if offered else None,
+            "tools": [tool.for_template() for tool in self.tools] if self.tools else None,
             "chat_template_kwargs": asked | (self.chat_template_kwargs or {}),
             "continue_final_message": self.continue_final_message,
         }
@@ -288,7 +348,7 @@ class Completion(Generating):
 
     def options(self) -> dict[str, Any]:
         return super().options() | {
-            "max_new_tokens": min(self.max_tokens, UNLIMITED),
+            "max_new_tokens": self._max_new_tokens(self.max_tokens),
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
         }

@@ -137,7 +137,10 @@ def test_warming_salts_and_the_exact_header(client, server):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [0] * 5000}]}, "over 5000"),
         ({"stop": ""}, "stop: "),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content.0: Input tag 'image_url'",
+        ),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode|unicode"),
         ({"messages": [{"role": "user", "content": "a" * 70_000}]}, "context length of 60000"),
     ],

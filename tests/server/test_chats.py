@@ -5,21 +5,25 @@ import types
 
 import pytest
 
+from kvboost_triton import Piece
+from kvboost_triton.results import Progress
 from kvboost_triton.server import schema
 from kvboost_triton.server.chats import Chats
+from kvboost_triton.server.spelling import Spelling
 from tests import tiny
 
 ANY = "{% for one in messages %}{{ one.content }}{% endfor %}"
 ONE_SYSTEM = "{% for one in messages if one.role != 'system' or one == messages[0] %}{{ one.content }}{% endfor %}"
 
 
-def turn(template, roles=("user",), **body):
+def turn(template, roles=("user",), added_tokens=(), **body):
     tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    tokenizer.add_tokens(list(added_tokens))
     tokenizer.chat_template = template
     service = types.SimpleNamespace(
         engine=types.SimpleNamespace(tokenizer=tokenizer),
         settings=types.SimpleNamespace(literal_messages=True, separates_thinking=False),
-        spelling=None,
+        spelling=Spelling(tokenizer),
     )
     messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
     return Chats(service).turn(schema.Chat.model_validate({"messages": messages, **body}), {})
@@ -32,6 +36,19 @@ def test_system_messages_are_joined_only_where_they_would_be_lost():
         {"role": "system", "content": "0\n\n1"},
         {"role": "user", "content": "2\n\n3"},
     ]
+
+
+def test_tool_choice_none_bans_the_token_that_opens_a_call():
+    body = {"tools": [{"type": "function", "function": {"name": "f"}}], "logit_bias": {"5": 1}}
+    made = [turn(ANY, added_tokens=["<tool_call>"], **body, tool_choice=choice) for choice in ("auto", "none")]
+    assert [one.options["logit_bias"] for one in made] == [{"5": 1}, {"5": 1, str(len(tiny.TOKENIZER)): -100}]
+
+
+def test_tool_choice_none_gives_a_call_in_channels_as_text():
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    reader = turn("{# <|channel|> #}" + ANY, tools=tools, tool_choice="none").reader(Progress([], opens_thinking=True))
+    piece = Piece(1, '<|channel|>commentary to=functions.f<|message|>{"a": 1}<|call|>', None, True)
+    assert '{"a": 1}' in "".join([*reader.read(piece), *reader.read(None)])
 
 
 def test_a_system_message_after_an_answer():

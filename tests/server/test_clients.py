@@ -190,10 +190,10 @@ def test_a_namespace_and_a_custom_tool(client):
         ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
         ({"tools": [space, {"type": "function", "name": "trips__book"}]}, "both be called trips__book"),
         ({"tools": [patch, {"type": "function", "name": "patch"}]}, "both be called patch"),
-        ({"tools": [space | {"tools": [patch] * 129}]}, "at most 128"),
+        ({"tools": [space | {"tools": [patch] * 2049}]}, "at most 2048"),
         ({"tools": [space | {"name": "n" * 257}]}, "at most 256"),
         ({"input": [{"type": "additional_tools", "tools": []}]}, "messages: List should have at least 1"),
-        ({"tool_choice": {"type": "allowed_tools", "tools": []}}, "tool_choice.type: "),
+        ({"tool_choice": {"type": "allowed_tools", "tools": []}}, "mode: Field required"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             client.responses.create(**request | refused)

@@ -1,6 +1,11 @@
 """What coding agents send, as the one chat."""
 
+import base64
+
+import pytest
+
 from kvboost_triton.server import anthropic, responses, schema
+from kvboost_triton.server.response_tools import Offer
 
 PICTURE = "[image left out: this model reads only text]"
 GATEWAY = {"provider_specific_fields": {"a": 1}, "cache_control": {"type": "ephemeral"}}
@@ -80,6 +85,53 @@ def test_codex():
     (tool,), (call,) = chat.tools, chat.messages[1].tool_calls
     assert (tool.function.name, call.function.name, call.function.arguments) == ("js__run", "js__run", '{"input": "1"}')
     assert tool.function.description.startswith("Scripts.") and tool.function.description.endswith("start: /.+/")
+
+
+def test_search_results_and_documents_in_a_users_turn():
+    found = {"type": "search_result", "source": "a.txt", "title": "A", "content": texts("Hi")}
+    page = {"type": "document", "source": {"type": "content", "content": texts("One", "Two")}}
+    _, said = chat_of(anthropic.Counted, messages=[{"role": "user", "content": [found, page]}])
+    assert said == [("user", "A\na.txt\nHi\nOne\nTwo")]
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "text/x-python;charset=utf-8", "application/json"])
+def test_a_text_file_is_read_as_a_document(kind):
+    file = {"filename": "a.txt", "file_data": f"data:{kind};base64,{base64.b64encode('Café'.encode()).decode()}"}
+    both = [file, {"file_data": "data:application/pdf;base64,JVBE"}]
+    expected = ["a.txt\nCafé", f"a.txt\nCafé\n{PICTURE.replace('image', 'file')}"]
+    parts = [{"type": "input_file", **one} for one in both]
+    result = {"type": "function_call_output", "call_id": "a", "output": parts}
+    _, said = chat_of(responses.Responses, input=[{"role": "user", "content": parts[:1]}, result])
+    assert [text for _, text in said] == expected
+    parts = [{"type": "file", "file": one} for one in both]
+    chat = schema.Chat(messages=[{"role": "user", "content": parts[:1]}, {"role": "tool", "content": parts}])
+    assert [message["content"] for message in schema.for_template(chat.messages)] == expected
+
+
+def test_a_thinking_budget_is_passed_to_the_engine():
+    messages = [{"role": "user", "content": "Why?"}]
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    translated, _ = chat_of(anthropic.Messages, messages=messages, max_tokens=2000, thinking=thinking)
+    chats = translated, schema.Chat(messages=messages, thinking_token_budget=0), schema.Chat(messages=messages)
+    assert [chat.options()["thinking_token_budget"] for chat in chats] == [1024, 0, None]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "tool"),
+    [
+        (anthropic.Counted, {"messages": [{"role": "user", "content": "Hi"}]}, {"input_schema": {}}),
+        (responses.Responses, {"input": "Hi"}, {"type": "function"}),
+    ],
+)
+def test_the_limit_on_tools(kind, body, tool):
+    tools = [tool | {"name": f"f{number}"} for number in range(2049)]
+    assert len(chat_of(kind, **body, tools=tools[1:])[0].options()["tools"]) == 2048
+    with pytest.raises(ValueError, match="at most 2048"):
+        chat_of(kind, **body, tools=tools)
+
+
+def test_a_call_to_a_tool_that_was_not_offered_keeps_its_name():
+    assert Offer([]).call("fly", "{}") == {"type": "function_call", "name": "fly", "arguments": "{}"}
 
 
 def test_what_gateways_replay_changes_nothing():

@@ -1,0 +1,43 @@
+"""Finds the tokens that an answer's text was made of, among those of its thinking, marks and calls."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kvboost_triton import Piece
+from kvboost_triton.results import TokenLogprob
+
+
+class _PlacedToken(NamedTuple):
+    start: int  # in characters of all that the model has written
+    end: int
+    logprob: TokenLogprob
+
+
+class TextLogprobs:
+    """Keeps each token's log-probability until a reader lets the token's text out."""
+
+    def __init__(self) -> None:
+        self._tokens: list[_PlacedToken] = []
+        self._texts: list[str] = []  # what has been written since the last text that was let out
+        self._length = 0
+
+    def add(self, piece: Piece) -> None:
+        if piece.logprob:  # a token with no text yet is a part of the next character
+            self._tokens.append(_PlacedToken(self._length, self._length + max(len(piece.text), 1), piece.logprob))
+        self._texts.append(piece.text)
+        self._length += len(piece.text)
+
+    def take(self, text: str) -> list[TokenLogprob]:
+        """Return the log-probabilities for a text that a reader has just let out, and forget all earlier ones."""
+        written = "".join(self._texts)
+        _, found, held = written.rpartition(text)
+        if not found:  # the reader has changed it, so all that was written stands for it
+            found = written
+            held = ""
+        end = self._length - len(held)
+        start = end - len(found)
+        taken = [token.logprob for token in self._tokens if token.end > start and token.start < end]
+        self._tokens = [token for token in self._tokens if token.start >= end]
+        self._texts = [held]
+        return taken

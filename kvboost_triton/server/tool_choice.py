@@ -1,0 +1,44 @@
+"""Holds an answer to the tools that `tool_choice` allows, while all tools stay in the prompt and so in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from kvboost_triton import Piece
+from kvboost_triton.server import schema
+from kvboost_triton.server.errors import ApiError, encode
+from kvboost_triton.server.reading import Part, Reader
+
+
+def allowed_names(body: schema.Chat) -> frozenset[str] | None:
+    """Return the names of the tools that may be called, or None if the request does not limit them."""
+    if isinstance(body.tool_choice, schema.AllowedToolsChoice):
+        return frozenset(tool.function.name for tool in body.tool_choice.allowed_tools.tools)
+    return frozenset() if body.tool_choice == "none" else None
+
+
+def with_allowed_tools(body: schema.Chat) -> schema.Chat:
+    """Return a copy of a body with `allowed_tools` that offers only those tools. Any other body stays as it is."""
+    if not isinstance(body.tool_choice, schema.AllowedToolsChoice):
+        return body
+    names = allowed_names(body) or frozenset()
+    tools = [tool for tool in body.tools or () if tool.function.name in names]
+    if unknown := names.difference(tool.function.name for tool in tools):
+        raise ApiError(400, f"tool_choice allows {min(unknown):.200}, which is not among the tools", "tool_choice")
+    return body.model_copy(update={"tools": tools, "tool_choice": body.tool_choice.allowed_tools.mode})
+
+
+class RestrictedReader:
+    """Reads as another reader does, but gives a call as text unless its tool is allowed. An agent would run it."""
+
+    def __init__(self, reader: Reader, allowed: Collection[str]) -> None:
+        self._reader = reader
+        self._allowed = allowed
+
+    def read(self, piece: Piece | None) -> Iterator[Part]:
+        for part in self._reader.read(piece):
+            if isinstance(part, dict) and part["function"]["name"] not in self._allowed:
+                name = encode(part["function"]["name"]).decode()
+                yield f'{{"name": {name}, "arguments": {part["function"]["arguments"]}}}'
+            else:
+                yield part
