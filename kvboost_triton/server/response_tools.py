@@ -21,7 +21,7 @@ class FunctionTool(schema.Function):
     type: Literal["function"]
 
     def as_function(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"type"})
+        return {name: value for name, value in self if name != "type"}  # the schema is not copied
 
 
 class InputFormat(Body):

@@ -172,7 +172,9 @@ class Tool(Body):
     function: Function
 
     def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+        """Return the tool as a dict. Its schema is not copied, since thousands of them would hold up the event loop."""
+        function = {name: value for name, value in self.function if value is not None and name != "strict"}
+        return {"type": self.type, "function": function}
 
 
 class Named(Body):
