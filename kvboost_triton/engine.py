@@ -25,6 +25,7 @@ from kvboost_triton.loading.generation_defaults import GenerationDefaults
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.loading.watch import Change, ModelWatch
 from kvboost_triton.model.ranks import place_in_job
+from kvboost_triton.model.shared_weights import IdentityGuard
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
 from kvboost_triton.runtime import stats, verify
@@ -47,6 +48,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class _Failure(NamedTuple):
+    """Why an engine could not be built for its model."""
+
+    cause: str
+    may_pass: bool  # without any change to the model, as a shortage of memory may
+
+    def error(self) -> RuntimeError:
+        return RuntimeError(f"the engine could not be built for the model as it is now: {self.cause}")
+
+
 class _Hooked(NamedTuple):
     model: PreTrainedModel
     hook: str
@@ -60,7 +71,7 @@ class KVBoost:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
         loaded = options.pop("_loaded", None) or pretrained.Loaded(model)
-        self._parse(options)
+        self._options = self._parse(options)
         if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
             raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
         pretrained.check_kind(model)
@@ -70,8 +81,15 @@ class KVBoost:
         self._complain = Complaints()
         self._following = threading.RLock()  # held while the model is checked, and while the engine is built again
         self._checked_at = 0.0
-        self._failure: Exception | None = None  # of the latest attempt to build it again
-        self._build(loaded._replace(model=model, tokenizer=tokenizer))
+        self._failure: _Failure | None = None  # of the latest attempt to build it
+        self._closed = threading.Event()
+        self._worker = Worker.stopped()
+        self._guard: IdentityGuard | None = None
+        self.tokenizer = tokenizer
+        self._first_build(loaded._replace(model=model, tokenizer=tokenizer))
+
+    def _first_build(self, loaded: pretrained.Loaded) -> None:
+        self._build(loaded)
 
     def _build(self, loaded: pretrained.Loaded) -> None:
         """Make all parts that depend on the model, and start the scheduler's thread."""
@@ -127,8 +145,8 @@ class KVBoost:
         self._fit_adapter = functools.partial(adapters.fit, shapes=adapters.linear_shapes(module), dtype=spec.dtype)
         self._options = parsed
         self._worker = Worker(scheduler, inbox)
-        self._close_worker = weakref.finalize(self, self._worker.close)  # which also runs at exit
-        self._watch = watch
+        weakref.finalize(self, self._worker.close)  # which also runs at exit
+        self._watch: ModelWatch | None = watch
         devices.hand_over_cores(self.device)
 
     def _follow_model(self) -> _Hooked | None:
@@ -138,27 +156,26 @@ class KVBoost:
             watch = self._watch
             if watch is None or (model := watch.model) is None:
                 return None
-            if (
-                generation_defaults.settings_of(model, self._options.override_generation_config)
-                != self._defaults.settings
-            ):
-                self._defaults = self._read_defaults(model)
-            if hook := hooks.foreign_hook(model):
-                return _Hooked(model, hook)
-            if self._checked_at <= called_at:  # or another call has made a check that began after this one
+            hook = hooks.foreign_hook(model)
+            if not hook and self._checked_at <= called_at:  # or another call has made a check that began after this one
                 started_at = time.monotonic()
                 self._follow_change(model, watch)
                 self._checked_at = started_at
-            return None
+            if self._failure:
+                raise RuntimeError(f"the model has {hook}") if hook else self._failure.error()
+            overrides = self._options.override_generation_config
+            if generation_defaults.settings_of(model, overrides) != self._defaults.settings:
+                self._defaults = self._read_defaults(model)
+            return _Hooked(model, hook) if hook else None
 
     def _follow_change(self, model: PreTrainedModel, watch: ModelWatch) -> None:
-        is_unsound = self._failure or (self._guard and self._guard.has_failed)
-        change = Change.MODEL if is_unsound else watch.check(model)
+        is_due = self._failure.may_pass if self._failure else self._guard and self._guard.has_failed
+        change = Change.MODEL if is_due else watch.check(model)
         if change is Change.NONE:
             return
         if self._options.tensor_parallel:
-            self._failure = RuntimeError("the model has changed, and a tensor_parallel engine cannot follow it")
-            raise self._failure
+            self._failure = _Failure("a tensor_parallel engine cannot follow a change", may_pass=True)
+            return
         logging.getLogger("kvboost_triton").info("kvboost-triton: the model has changed, so the cache starts empty")
         if change is Change.VALUES and not self._guard:  # stored KV would need the new weights' identity
             self._worker.call(Scheduler.invalidate_cache)
@@ -167,15 +184,21 @@ class KVBoost:
         self._stop()
         try:
             self._build(pretrained.Loaded(model, self.tokenizer))
+            self._failure = None
             for name, stored in list(self._adapter_files.items()):
                 self._add_adapter(name, stored)
-        except BaseException as error:  # the next call tries again
-            self._failure = RuntimeError(f"the engine could not be built for the changed model: {error}")
+        except BaseException as error:
+            self._note_failure(model, error)
             raise
-        self._failure = None
+
+    def _note_failure(self, model: PreTrainedModel, error: BaseException) -> None:
+        """Leave the engine without its parts, until a later call can build them."""
+        self._stop()
+        may_pass = isinstance(error, RuntimeError | OSError | MemoryError) or not isinstance(error, Exception)
+        self._failure = _Failure(f"{type(error).__name__}: {error}", may_pass)
+        self._watch = ModelWatch(model)
 
     def _stop(self) -> None:
-        self._close_worker.detach()
         self._worker.close()
         if self._guard:
             self._guard.close()
@@ -188,7 +211,7 @@ class KVBoost:
     def _current_worker(self) -> Worker:
         with self._following:
             if self._failure and not self._worker.alive:
-                raise self._failure
+                raise self._failure.error()
             return self._worker
 
     @classmethod
@@ -352,6 +375,7 @@ class KVBoost:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
         with self._following:
             self._watch = self._failure = None
+            self._closed.set()
         self._stop()
 
     def __enter__(self) -> Self:
@@ -460,7 +484,7 @@ class KVBoost:
 
     def _fallback_for(self, hooked: _Hooked) -> TransformersWorker:
         self._complain("hooks", f"the model has {hooked.hook}, so it runs on transformers, without the cache")
-        return TransformersWorker(hooked.model)
+        return TransformersWorker(hooked.model, self._closed)
 
     def _canceller(self, worker: Worker | TransformersWorker, request: Request) -> Callable[[], None]:
         def cancel(engine: KVBoost = self) -> None:  # so that a Generation keeps its engine alive

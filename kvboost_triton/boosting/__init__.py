@@ -13,11 +13,22 @@ import transformers
 from kvboost_triton.boosting import tokenizer as tokenizers
 from kvboost_triton.boosting.generate import BoostedGenerate
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.loading import hooks, pretrained
+from kvboost_triton.loading import foreign_code, hooks, pretrained, support
 
 
 class _BoostedEngine(KVBoost):
     _restore: Callable[[], None] | None = None
+
+    def _first_build(self, loaded: pretrained.Loaded) -> None:
+        """A model that other libraries have added to may have to run on transformers, until it changes."""
+        model = loaded.model
+        support.check_config(model.config, self._options.strict)
+        try:
+            self._build(loaded)
+        except Exception as error:
+            if not (hooks.foreign_hook(model) or foreign_code.has_peft_layers(model)):
+                raise
+            self._note_failure(model, error)
 
     def close(self) -> None:
         """Also give the model its own `generate` back."""

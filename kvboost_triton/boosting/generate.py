@@ -78,7 +78,7 @@ def _obstacle_in_model(engine: KVBoost) -> str | None:
     try:
         hooked = engine._follow_model()
     except Exception as error:  # whatever has kept the engine from being built, transformers may still run the model
-        return f"the model as it is now ({type(error).__name__}: {error})"
+        return f"the model as it is now ({engine._failure.cause if engine._failure else error})"
     return f"a model with {hooked.hook}" if hooked else None
 
 

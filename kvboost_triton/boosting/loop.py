@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import time
 import warnings
@@ -71,29 +72,68 @@ def _in_step(
     engine: KVBoost, prompts: list[list[int]], processors: Any, config: Any, kept: dict[str, list[Tensor]]
 ) -> Iterator[Next]:
     """The engine gives the logits and waits, while transformers' own processors see the whole batch."""
-    requests = _requests(engine, prompts, {"max_new_tokens": engine._limit + 1}, StepwiseRequest)
-    steps = itertools.count()
+    with contextlib.closing(_Stepper(engine, prompts)) as stepper:
+        yield functools.partial(_choose, stepper, processors, config, kept)
 
-    def choose(batch: Tensor, going: list[bool]) -> Tensor | None:
-        if next(steps):
-            tokens = dict(zip(requests, batch[:, -1].tolist(), strict=True))
-            if max(tokens.values()) >= engine._vocab_size:
-                raise ValueError(f"the pad token {max(tokens.values())} is not in the model's vocabulary")
-            worker.post(lambda scheduler: scheduler.resume(tokens))
-        rows = [request.next_logits() for request in requests]
-        if any(row is None for row in rows):  # the context's end
-            return None
-        logits = devices.upload(np.stack(rows), batch.device)
-        if "logits" in kept:
-            kept["logits"].append(logits)
-        scores = processors(batch, logits)
-        if "scores" in kept:
-            kept["scores"].append(scores)
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
 
-    with _running(engine, requests):
-        worker = engine._worker  # which stays until these requests have ended
-        yield choose
+class _Stepper:
+    """Gives the logits that follow each row's text, one step after another."""
+
+    def __init__(self, engine: KVBoost, prompts: list[list[int]]) -> None:
+        self._engine = engine
+        self._texts = [list(prompt) for prompt in prompts]
+        self._stack = contextlib.ExitStack()
+        self._requests: list[StepwiseRequest] = []
+
+    def next_logits(self, batch: Tensor) -> list[Any] | None:
+        """Return a row for each text, or None at the context's end. `batch` ends in the latest tokens."""
+        if self._requests:
+            self._resume(batch[:, -1].tolist())
+        else:
+            self._start()
+        while True:
+            rows = [request.next_logits() for request in self._requests]
+            if all(row is not None for row in rows):
+                return rows
+            if max(map(len, self._texts)) > self._engine._limit:
+                return None
+            # The engine is being built again, since another call has found the model changed.
+            self.close()
+            if hooked := self._engine._follow_model():
+                raise RuntimeError(f"the model has been given {hooked.hook} in the middle of a call")
+            self._start()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _start(self) -> None:
+        engine = self._engine
+        self._requests = _requests(engine, self._texts, {"max_new_tokens": engine._limit + 1}, StepwiseRequest)
+        with engine._following:
+            self._stack.enter_context(_running(engine, self._requests))
+            self._worker = engine._worker
+
+    def _resume(self, tokens: list[int]) -> None:
+        if max(tokens) >= self._engine._vocab_size:
+            raise ValueError(f"the pad token {max(tokens)} is not in the model's vocabulary")
+        for text, token in zip(self._texts, tokens, strict=True):
+            text.append(token)
+        by_request = dict(zip(self._requests, tokens, strict=True))
+        self._worker.post(lambda scheduler: scheduler.resume(by_request))
+
+
+def _choose(
+    stepper: _Stepper, processors: Any, config: Any, kept: dict[str, list[Tensor]], batch: Tensor, going: list[bool]
+) -> Tensor | None:
+    if (rows := stepper.next_logits(batch)) is None:
+        return None
+    logits = devices.upload(np.stack(rows), batch.device)
+    if "logits" in kept:
+        kept["logits"].append(logits)
+    scores = processors(batch, logits)
+    if "scores" in kept:
+        kept["scores"].append(scores)
+    return torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
 
 
 def decode(

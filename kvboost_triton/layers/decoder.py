@@ -25,6 +25,11 @@ def is_tied(model: PreTrainedModel) -> bool:
     return head is not None and not set(tensors(head)).isdisjoint(tensors(model.get_input_embeddings()))
 
 
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """Return the rows of the embedding, which PEFT may have wrapped."""
+    return next(one.num_embeddings for one in model.get_input_embeddings().modules() if hasattr(one, "num_embeddings"))
+
+
 def tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 

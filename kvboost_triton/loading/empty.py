@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +15,17 @@ from kvboost_triton.loading import towers
 
 def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters are on the meta device. Its buffers, which no checkpoint holds, are real."""
+    with _parameters_on_meta():
+        return build(config, dtype)
+
+
+def of_class(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """The same for a given class, with its buffers on the CPU. It leaves the random generator as it was."""
+    with _parameters_on_meta(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        return kind(config)
+
+
+def _parameters_on_meta() -> contextlib.AbstractContextManager[Any]:
     thread = threading.get_ident()
 
     def hollow(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
@@ -20,14 +33,7 @@ def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
             return nn.Parameter(torch.empty_like(weight, device="meta"), requires_grad=False)
         return None
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
-        return build(config, dtype)
-
-
-def of_class(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
-    """A model of a class, with all its tensors on the meta device."""
-    with torch.device("meta"):
-        return kind(config)
+    return nn.modules.module.register_module_parameter_registration_hook(hollow)  # type: ignore[arg-type]
 
 
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

@@ -74,7 +74,7 @@ def _role(module: nn.Module) -> str | None:
     name = type(module).__name__
     if "Norm" in name and not module._modules and not isinstance(module, nn.LayerNorm):  # which is one launch
         return "norms"
-    linears: list[Any] = [child for child in module.children() if hasattr(child, "out_features")]
+    linears: list[Any] = [child for child in module.children() if getattr(child, "out_features", None)]
     gated = linears and sum(linear.out_features for linear in linears[:-1]) == 2 * linears[-1].in_features
     return "activations" if gated and "MLP" in name else None
 

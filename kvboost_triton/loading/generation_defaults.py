@@ -76,6 +76,8 @@ class GenerationDefaults(NamedTuple):
             self.check(options.samples)
         if self.settings.get("min_length") and not (options.min_new_tokens or "min_new_tokens" in self.settings):
             options = dataclasses.replace(options, min_new_tokens=max(0, self.settings["min_length"] - prompt_length))
+        if "forced_eos_token_id" in self.settings and options.min_new_tokens >= options.max_new_tokens > 0:
+            options = dataclasses.replace(options, min_new_tokens=options.max_new_tokens - 1)
         if processors := tuple(self._processors(prompt_length + options.max_new_tokens, device)):
             options = dataclasses.replace(options, logits_processor=processors + options.logits_processor)
         return options

@@ -7,10 +7,13 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_modules
+from transformers import PreTrainedModel
+
+from kvboost_triton.loading import foreign_code
 
 _TABLES = "_forward_pre_hooks", "_forward_hooks"
 _METHODS = "forward", "prepare_inputs_for_generation"
-_OF_ACCELERATE = "_hf_hook", "_old_forward"  # which only moves tensors between devices
+OF_ACCELERATE = "_hf_hook", "_old_forward", "_original_forward"  # which only moves tensors, or turns autocast on
 
 
 def unwrapped(model: Any) -> Any:
@@ -18,6 +21,8 @@ def unwrapped(model: Any) -> Any:
     while isinstance(model, nn.Module):
         if "_orig_mod" in model._modules:
             model = model._orig_mod
+        elif type(model).__name__ == "PeftMixedModel":
+            model = model.base_model.model  # type: ignore[union-attr]
         elif hasattr(type(model), "get_base_model"):
             model = model.get_base_model()  # type: ignore[operator]
         else:
@@ -30,8 +35,8 @@ def is_of_transformers(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").startswith(("transformers.", "transformers_modules."))
 
 
-def foreign_hook(model: nn.Module) -> str | None:
-    """Describe a hook or a replaced method that is not transformers' own, if the model has one.
+def foreign_hook(model: PreTrainedModel) -> str | None:
+    """Describe a hook, a replaced method or other code that is not transformers' own, if the model has any.
 
     The engine cannot run these. They expect a padded batch and every token, and may do something else each time.
     """
@@ -43,12 +48,12 @@ def foreign_hook(model: nn.Module) -> str | None:
         for method in _METHODS:
             if method in vars(module) and _is_replaced(module, method):
                 return f"a replaced {method} on {name or 'the model'}"
-    return None
+    return foreign_code.find(model)
 
 
 def bare_attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's attributes as the engine's copy gets them: without hooks, and bound to no other module."""
-    left_out = {*_METHODS, *_OF_ACCELERATE, "generate", "_compiled_call_impl"}
+    left_out = {*_METHODS, *OF_ACCELERATE, "generate", "_compiled_call_impl"}
     state = {name: value for name, value in vars(module).items() if name not in left_out}
     for table in _TABLES:
         state[table] = type(state[table])(item for item in state[table].items() if is_of_transformers(item[1]))
@@ -59,12 +64,19 @@ def _foreign_hooks(module: nn.Module) -> Iterator[bool]:
     return (not is_of_transformers(hook) for table in _TABLES for hook in getattr(module, table).values())
 
 
+def _is_of_accelerate(method: Any) -> bool:
+    """Whether a method is the wrapper with which accelerate turns mixed precision on."""
+    return getattr(getattr(method, "__func__", method), "__globals__", {}).get("__name__", "").startswith("accelerate.")
+
+
 def _is_replaced(module: nn.Module, name: str) -> bool:
     """Whether an attribute hides a method, with anything but that method itself, compiled or not."""
     if "_orig_mod" in module._modules:
         return False
     method = vars(module)[name]
-    if name == "forward" and "_hf_hook" in vars(module):
+    if name == "forward" and _is_of_accelerate(method):
+        method = vars(module).get("_original_forward", method)
+    if name == "forward" and "_hf_hook" in vars(module) and method is not vars(module).get("_original_forward"):
         if not type(module._hf_hook).__module__.startswith("accelerate."):
             return True
         method = module._old_forward

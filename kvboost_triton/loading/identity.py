@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kvboost_triton.layers import rope
 from kvboost_triton.layers.packed import PackedWeights
-from kvboost_triton.loading import tree
+from kvboost_triton.loading import departures
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.quantised import OUTPUT_AXES
 
@@ -44,8 +44,8 @@ def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype
 def note_departures(model: Any) -> None:
     """Let what a caller has changed in a model's modules count in its identity, or leave the model without one."""
     try:
-        vars(model)[_DEPARTURES] = tree.departures(model)
-    except tree.Unnameable as cause:
+        vars(model)[_DEPARTURES] = departures.find(model)
+    except departures.Unnameable as cause:
         vars(model)[_DEPARTURES] = cause.args[0]
 
 
@@ -82,8 +82,8 @@ def identify(runner: Runner, chunk_size: int) -> bytes:
     # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
     layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
     rest = [layers, frequencies, spec.undoes_rope, str(spec.dtype), runner.pool.layout.bits, chunk_size]
-    if departures := vars(module).get(_DEPARTURES):
-        rest.append(departures)
+    if changes := vars(module).get(_DEPARTURES):
+        rest.append(changes)
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))

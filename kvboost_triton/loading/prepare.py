@@ -18,6 +18,7 @@ from kvboost_triton.layers import experts, packed
 from kvboost_triton.loading import (
     compaction,
     footprint,
+    foreign_code,
     fusion,
     memory_plan,
     merging,
@@ -55,7 +56,7 @@ def prepare(
     """Make a model ready, and log what is on. Ranks other than 0 do not return: they follow it, and exit with it."""
     placed, model_type = pretrained.adopt(loaded, options), loaded.model.config.model_type
     module, device, plan, shared = placed
-    has_foreign_code = not loaded.owned and tree.has_foreign_code(module)
+    has_peft_layers = foreign_code.has_peft_layers(module)
     with devices.using(device), torch.autocast(device.type, enabled=False):
         model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
         spec = survey.with_frequencies(model, spec)
@@ -64,7 +65,7 @@ def prepare(
         merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
         if devices.has_own_memory(device):
             compaction.compact(module, device, shared)
-        if has_foreign_code or not support.is_tested(module.config):
+        if has_peft_layers or not support.is_tested(module.config):
             original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else tree.clone(loaded.model)
             survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
         if options.approximate_reuse and not (spec.moves_keys or spec.states):

@@ -15,7 +15,7 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec, ModelSpec, UnsupportedModel
 from kvboost_triton.layers import attention, experts, rope
-from kvboost_triton.layers.decoder import tensors
+from kvboost_triton.layers.decoder import tensors, vocabulary_size
 from kvboost_triton.layers.packed import PackedEmbedding, PackedLinear
 from kvboost_triton.loading import support
 from kvboost_triton.model import forward
@@ -47,7 +47,7 @@ def survey(
         device=device,
         dtype=module.dtype,
         weight_bytes=sum(tensor.nbytes for tensor in tensors(module)),
-        vocab_size=module.get_input_embeddings().num_embeddings,
+        vocab_size=vocabulary_size(module),
         context_length=rope.context_length(module.config.get_text_config()),
         long_above=long_above,
         layers=layers,
@@ -109,6 +109,10 @@ def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[State
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if slides and not support.is_tested(config) and not any(layer.window for layer in layers):
         raise refuse("its sliding window exists only in the attention mask")
+    if kinds and support.is_tested(config):  # transformers makes its masks from the config, which a caller may edit
+        windows = [config.sliding_window if kinds[at] == "sliding_attention" else None for at in numbers]
+        if windows != [layer.window for layer in layers]:
+            raise ValueError("the config's sliding_window and layer_types differ from those of the model's layers")
     return tuple(layer._replace(number=at) for at, layer in enumerate(layers)), tuple(states)
 
 

@@ -61,17 +61,19 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
 
 
 class ModelWatch:
-    """Compares a model with what it was when a runner was made from it."""
+    """Compares a model with what it was when a runner was made from it, or when none could be made."""
 
-    def __init__(self, model: PreTrainedModel, runner: Runner, follows_device: bool) -> None:
-        self._shared = frozenset(map(id, runner.shared.tensors))
+    def __init__(self, model: PreTrainedModel, runner: Runner | None = None, follows_device: bool = True) -> None:
+        self._shared = frozenset(map(id, runner.shared.tensors if runner else ()))
         self._follows_device = follows_device
-        shares_all = all(id(weight) in self._shared for weight in model.parameters())
+        has_copies = runner and any(id(weight) not in self._shared for weight in model.parameters())
         # Where the engine has copies, the caller can free the original by dropping it.
-        self._model = (lambda: model) if shares_all else weakref.ref(model)
+        self._model = weakref.ref(model) if has_copies else lambda: model
         self._description, tensors = outline(model, self._shared, follows_device)
-        self._checksums = RepeatedChecksums(tensors, runner.pool.ops, runner.spec.device if runner.graphs else None)
-        self._sums = self._checksums(tensors)
+        self._checksums = None
+        if runner:
+            self._checksums = RepeatedChecksums(tensors, runner.pool.ops, runner.spec.device if runner.graphs else None)
+            self._sums = self._checksums(tensors)
 
     @property
     def model(self) -> PreTrainedModel | None:
@@ -82,7 +84,11 @@ class ModelWatch:
     def check(self, model: PreTrainedModel) -> Change:
         """Say what has changed. New values of shared parameters are reported once."""
         description, tensors = outline(model, self._shared, self._follows_device)
-        if description != self._description or any(tensor.is_meta for tensor in tensors):
+        if description != self._description:
+            return Change.MODEL
+        if self._checksums is None:
+            return Change.NONE
+        if any(tensor.is_meta for tensor in tensors):
             return Change.MODEL
         sums = self._checksums(tensors)
         if sums == self._sums:

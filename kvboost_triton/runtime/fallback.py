@@ -22,7 +22,8 @@ class TransformersWorker:
 
     _turn = threading.RLock()
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, closed: threading.Event) -> None:
+        self._closed = closed
         self._model = model
         self._cancelled: set[Request] = set()
 
@@ -33,6 +34,10 @@ class TransformersWorker:
 
     def cancel(self, request: Request) -> None:
         self._cancelled.add(request)
+
+    def _is_over(self, request: Request) -> bool:
+        is_ending = self._closed.is_set() or not threading.main_thread().is_alive()
+        return bool(request.finish_reason) or request in self._cancelled or is_ending
 
     def _serve(self, requests: list[Request]) -> None:
         for request in requests:
@@ -50,7 +55,7 @@ class TransformersWorker:
             self._score_prompt(request, request.options.prompt_logprobs)
         if not request.options.max_new_tokens:
             request.finish_reason = "length"
-        if request.finish_reason or request in self._cancelled:
+        if self._is_over(request):
             return
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
@@ -60,7 +65,7 @@ class TransformersWorker:
             return forced
 
         def has_ended(ids: Tensor, scores: Any, **_: Any) -> Tensor:
-            return ids.new_full([1], bool(request.finish_reason or request in self._cancelled), dtype=torch.bool)
+            return ids.new_full([1], self._is_over(request), dtype=torch.bool)
 
         stand_in = copy.copy(self._model)  # which shares all that the model has, but its defaults
         stand_in.generation_config = GenerationConfig(max_new_tokens=request.remaining, use_cache=True)

@@ -110,6 +110,10 @@ class Scheduler:
                     self._finish(request)
         self._preempt_across_rope_regimes()
 
+    def cancel_stepwise(self) -> None:
+        for request in list(self._stepwise):
+            self.cancel(request)
+
     def invalidate_cache(self) -> None:
         """Use no KV that has been computed so far. Call it when the shared weights have changed."""
         self.land()

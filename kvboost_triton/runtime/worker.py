@@ -34,14 +34,22 @@ def wake(inbox: Inbox) -> None:
 class Worker:
     """Runs jobs from other threads between steps, in the order that they were posted."""
 
-    def __init__(self, scheduler: Scheduler, inbox: Inbox) -> None:
+    def __init__(self, scheduler: Scheduler | None, inbox: Inbox) -> None:
         self._inbox = inbox
         self._ended: Future[None] = Future()
         self._pending: dict[Future[Any], Callable[[Exception], None]] = {}  # how to tell each caller of the end
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, args=(scheduler,), name="kvboost-scheduler", daemon=True)
-        self._thread.start()
+        if scheduler:
+            self._thread.start()
+        else:
+            self._ended.set_result(None)
+
+    @classmethod
+    def stopped(cls) -> Worker:
+        """Return a worker that has ended already, for an engine that has no scheduler yet."""
+        return cls(None, Inbox())
 
     @property
     def alive(self) -> bool:
@@ -76,7 +84,8 @@ class Worker:
                 raise self._why_ended()
 
     def drain(self) -> None:
-        """Wait for the requests and the jobs that are under way."""
+        """Wait for the requests and the jobs under way. Requests that wait for their callers are cancelled."""
+        self.post(Scheduler.cancel_stepwise)
         concurrent.futures.wait(self._pending.copy())
 
     def post(self, job: Job) -> None:
@@ -86,7 +95,7 @@ class Worker:
     def close(self) -> None:
         """Cancel what is under way, and wait for the thread."""
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread and os.getpid() == self._process:
+        if threading.current_thread() is not self._thread and self._thread.ident and os.getpid() == self._process:
             self._thread.join()
 
     def _expect(self, future: Future[Any], fail: Callable[[Exception], None]) -> None:

@@ -247,6 +247,7 @@ def test_a_model_with_an_adapter(kind):
     model, peft = tiny.model(kind) if kind == "llama" else families.model(kind), pytest.importorskip("peft")
     without = plain(model)
     names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and "layers" in name]
+    names = [name for name in names if "kv_b_proj" not in name]  # which the engine folds into the queries
     model.add_adapter(peft.LoraConfig(r=4, target_modules=names, init_lora_weights=False))
     with boost(model, TOKENIZER, num_blocks=16) as engine:
         assert on_engine(model, engine) == plain(model) != without
@@ -347,3 +348,49 @@ def test_a_model_that_the_engine_cannot_run_for_a_while(model, engine, llama):
     with pytest.warns(UserWarning, match="dtype must be"):
         assert model.double().generate(**BATCH, max_new_tokens=4).tolist() == plain(model)
     assert on_engine(model.float(), engine) == plain(llama)
+
+
+@pytest.mark.parametrize("method", ["embedding", "tokens", "norms", "mixed"])
+def test_other_kinds_of_peft(method, model):
+    peft = pytest.importorskip("peft")
+    config = {
+        "embedding": peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False),
+        "tokens": peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1], init_lora_weights=False),
+        "norms": peft.LNTuningConfig(target_modules=["input_layernorm"]),
+        "mixed": lora(),
+    }[method]
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(model, config, mixed=method == "mixed").eval()
+    with boost(adapted, TOKENIZER, num_blocks=16) as engine:
+        assert on_engine(adapted, engine) == plain(model)
+
+
+def test_a_model_for_which_no_engine_can_be_built_yet(model, llama):
+    model.model.layers[0].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    with boost(model.double(), TOKENIZER, num_blocks=16) as engine:
+        with pytest.warns(UserWarning, match="run on transformers"):
+            assert model.generate(**BATCH, max_new_tokens=4).tolist() == plain(model)
+        del model.model.layers[0].self_attn.forward
+        assert on_engine(model.float(), engine) == plain(llama)
+
+
+def test_mixed_precision_training_leaves_a_model_on_the_engine(model, engine, llama):
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        accelerate.Accelerator(cpu=tiny.DEVICE.type == "cpu", mixed_precision="bf16").prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert "forward" in vars(model)
+    assert on_engine(model, engine) == plain(llama)
+
+
+def test_a_call_that_waits_for_its_processors_outlasts_a_change_of_the_model(model, engine, llama):
+    def changing(ids, scores):
+        if ids.shape[1] == BATCH.input_ids.shape[1] + 1:
+            head = model.lm_head.weight
+            model.lm_head.weight = torch.nn.Parameter(-head.detach())
+            assert model.generate(**BATCH, max_new_tokens=4).tolist() == plain(model) != plain(llama)
+            model.lm_head.weight = head
+        return scores
+
+    assert model.generate(**BATCH, max_new_tokens=4, logits_processor=[changing]).tolist() == plain(llama)

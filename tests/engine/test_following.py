@@ -3,7 +3,9 @@
 import copy
 import functools
 import gc
+import sys
 import threading
+import types
 import warnings
 import weakref
 
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig, boost
-from kvboost_triton.loading import tree, watch
+from kvboost_triton.loading import departures, hooks, tree, watch
 from tests import families, model_changes, quantisers, tiny
 from tests.examples import examples
 
@@ -159,7 +161,7 @@ def test_an_engine_that_owns_its_weights_makes_no_check(llama, tmp_path, monkeyp
 def replaced_forward(model):
     mlp = model.model.layers[0].mlp
     mlp.forward = lambda x: -type(mlp).forward(mlp, x)
-    return type("Handle", (), {"remove": lambda: delattr(mlp, "forward")})
+    return types.SimpleNamespace(remove=lambda: delattr(mlp, "forward"))
 
 
 def global_hook(model):
@@ -168,16 +170,53 @@ def global_hook(model):
     )
 
 
-@pytest.mark.parametrize("attach", [model_changes.steering_hook, replaced_forward, global_hook])
+def patched(holder, name, value):
+    usual = getattr(holder, name)
+    setattr(holder, name, value)
+    return types.SimpleNamespace(remove=lambda: setattr(holder, name, usual))
+
+
+def own_module(model):
+    class Negated(torch.nn.SiLU):
+        def forward(self, x):
+            return -super().forward(x)
+
+    return patched(model.model.layers[0].mlp, "act_fn", Negated())
+
+
+def patched_class(model):
+    kind, first = type(model.model.layers[0].mlp), model.model.layers[0].mlp
+    usual = kind.forward
+    return patched(kind, "forward", functools.wraps(usual)(lambda self, x: usual(self, x) * (-1) ** (self is first)))
+
+
+def patched_function(model):
+    file = sys.modules[type(model).__module__]
+    return patched(file, "rotate_half", lambda x: x.flip(-1))
+
+
+def own_attention(model):
+    usual = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register("sharper", lambda one, q, *rest, **more: usual(one, -q, *rest, **more))
+    return patched(model.config, "_attn_implementation", "sharper")
+
+
+FOREIGN = replaced_forward, global_hook, own_module, patched_class, patched_function, own_attention
+
+
+@pytest.mark.parametrize("attach", [model_changes.steering_hook, *FOREIGN])
 @pytest.mark.parametrize("before_the_engine", [False, True])
-def test_a_model_with_foreign_hooks_runs_on_transformers(attach, before_the_engine, model, llama):
+def test_a_model_with_foreign_hooks_runs_on_transformers(attach, before_the_engine, model, llama, tmp_path):
+    usual = tiny.hf_generate(llama, PROMPT, 3)
     handle = attach(model) if before_the_engine else None
-    with KVBoost(model, tiny.TOKENIZER, **SMALL) as engine:
+    with warnings.catch_warnings(action="ignore"):
+        engine = KVBoost(model, tiny.TOKENIZER, disk_cache_dir=tmp_path, **SMALL)
+    with engine:
         handle = handle or attach(model)
         try:
             with pytest.warns(UserWarning, match="runs on transformers") as warned:
                 assert_follows(engine, model, [0, 0])
-            assert tiny.hf_generate(model, PROMPT, 3) != tiny.hf_generate(llama, PROMPT, 3)
+            assert tiny.hf_generate(model, PROMPT, 3) != usual
         finally:
             handle.remove()
         assert len(warned) == 1
@@ -198,6 +237,8 @@ def test_requests_keep_their_options_on_transformers(kind):
             assert scores[0] == pytest.approx(scores[1], abs=1e-3)
         (endless := engine.submit(PROMPT, 2000)).cancel()
         assert endless.result().finish_reason == "cancelled"
+        endless = engine.submit(PROMPT, 2000)
+    assert endless.result().finish_reason == "cancelled"
 
 
 @pytest.mark.parametrize("change", [*model_changes.ALL, model_changes.steering_hook])
@@ -234,27 +275,37 @@ def test_a_change_in_the_middle_of_a_request_stores_nothing(model, llama, tmp_pa
         assert_follows(engine, llama, [39])
 
 
-def test_a_model_with_the_callers_own_code_is_cached_in_memory_alone(model, tmp_path):
-    class Softer(torch.nn.Module):
-        def forward(self, x):
-            return x.tanh() / 2
+@pytest.mark.parametrize("change", ["half", "embed_scale"])
+def test_buffers_that_no_checkpoint_holds_count_in_the_identity(change, tmp_path):
+    """`half()` also rounds RoPE's frequencies, which loading in float16 does not."""
+    folder = tiny.saved(model := tiny.model("gemma3_text"), tmp_path / "model")
+    options = {"disk_cache_dir": tmp_path / "kv", "dtype": "float16" if change == "half" else "float32", **SMALL}
+    model.half() if change == "half" else model.model.embed_tokens.embed_scale.mul_(0.5)
+    for cached in 0, 39:
+        with KVBoost(model, tiny.TOKENIZER, **options) as engine:
+            assert engine.generate(PROMPT, 1).cached_tokens == cached
+    with pytest.warns(UserWarning, match="other weights"), KVBoost.from_pretrained(folder, **options) as engine:
+        assert engine.generate(PROMPT, 1).cached_tokens == 0
 
-    model.model.layers[0].mlp.act_fn = Softer()
-    with pytest.warns(UserWarning, match="not kept on disk.*Softer"):
-        engine = KVBoost(model, tiny.TOKENIZER, disk_cache_dir=tmp_path, **SMALL)
-    with engine:
+
+def test_a_config_that_no_longer_fits_its_layers_is_refused_until_it_does(monkeypatch):
+    model = tiny.model("qwen2")
+    with KVBoost(model, tiny.TOKENIZER, **SMALL) as engine:
+        model.config.sliding_window = 4
+        with pytest.raises(ValueError, match="sliding_window"):
+            engine.generate(PROMPT, 1)
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="sliding_window"):
+            patch.delattr("kvboost_triton.engine.prepare")  # it does not try again
+            engine.generate(PROMPT, 1)
+        model.model.layers[0].self_attn.sliding_window = 4
+        assert_follows(engine, model, [0])
+
+
+def test_what_a_program_keeps_on_its_model_need_not_be_copyable(model):
+    model.lock = threading.Lock()
+    model.losses = [model.lm_head.weight.sum()]
+    with KVBoost(model, tiny.TOKENIZER, **SMALL) as engine:
         assert_follows(engine, model)
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_the_callers_own_code_is_refused_if_it_mixes_tokens(model):
-    class Mixing(torch.nn.Module):
-        def forward(self, x):
-            return x.cumsum(1)
-
-    model.model.layers[0].mlp.act_fn = Mixing()
-    with pytest.raises(ValueError, match="differ from its own forward pass"):
-        KVBoost(model, tiny.TOKENIZER, **SMALL)
 
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES, *families.ALL, *families.RECURRENT])
@@ -263,7 +314,7 @@ def test_an_untouched_model_keeps_its_identity(kind, tmp_path):
     model.save_pretrained(tmp_path)
     for one in model, type(model).from_pretrained(tmp_path).to(tiny.DEVICE):
         tiny.hf_generate(one, [1, 2, 3], 2)
-        assert (tree.departures(tree.clone(one)), tree.has_foreign_code(one)) == ({}, False)
+        assert (departures.find(tree.clone(one)), hooks.foreign_hook(one)) == ({}, None)
         before = watch.outline(one).description
         tiny.hf_generate(one, [1, 2, 3, 4], 2)
         assert watch.outline(one).description == before

@@ -20,7 +20,7 @@ def applied(answer):
         "bad_words_ids": {"bad_words_ids": [answer[1:3]]},
         "sequence_bias": {"sequence_bias": [[[answer[0], 7], 50.0]], "repetition_penalty": 1.3},
         "no_repeat_ngram_size": {"sequence_bias": [[[7], 50.0]], "no_repeat_ngram_size": 2},
-        "forced_eos_token_id": {"forced_eos_token_id": 9},
+        "forced_eos_token_id": {"forced_eos_token_id": 9, "eos_token_id": 9, "min_new_tokens": 8},
     }
 
 
