@@ -25,7 +25,7 @@ import filelock
 import numpy as np
 import torch
 
-from bench import models
+from bench import models, neighbours, parsing
 from bench.inside import Inside
 from bench.remote import PROGRAM, cache_server
 from bench.serving import serving
@@ -190,6 +190,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
             _storage(start, arguments.scale),
             _load(start, tokenizer, arguments.scale),
             _health(folder, arguments.scale),
+            neighbours.rows(folder, arguments.scale),
+            parsing.rows(arguments.scale),
         )
         rows = [{"measure": name, "value": seconds} for part in parts for name, seconds in part]
     return "Seconds, on a toy model", rows

@@ -229,7 +229,7 @@ class Counted(schema.Addressed):
             "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
             "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
             "response_format": output.format
-            and {"type": "json_schema", "json_schema": {"schema": output.format.value}},
+            and {"type": "json_schema", "json_schema": {"schema": output.format.value, "strict": output.format.strict}},
         }
 
 

@@ -18,12 +18,13 @@ from starlette.middleware.cors import CORSMiddleware
 
 from kvboost_triton.results import Progress
 from kvboost_triton.server import anthropic, errors, responses, schema
-from kvboost_triton.server.chats import Chats
+from kvboost_triton.server.chats import Chats, ChatTurn
 from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.formats import ChatChoice, TextChoice
 from kvboost_triton.server.gate import Gate
 from kvboost_triton.server.reply import EXACT_HEADER, Answering, Warming
 from kvboost_triton.server.service import Service, salt
+from kvboost_triton.server.toolset import format_guide
 
 T = TypeVar("T")
 
@@ -84,9 +85,14 @@ def create_app(service: Service) -> FastAPI:
         except RuntimeError as error:
             raise errors.from_engine(error, service.engine.alive) from None
 
-    async def off_the_loop(work: Callable[..., T], *args: Any, **options: Any) -> T:
+    async def off_the_loop(request: Request, work: Callable[..., T], *args: Any) -> T:
         with errors.refusing():
-            return await asyncio.to_thread(work, *args, **options)
+            return await service.in_thread(request.scope["tenant"], work, *args)
+
+    async def translated(body: anthropic.Counted | responses.Responses, request: Request) -> ChatTurn:
+        """Make a chat of another API's request. With many tools or messages, that is too slow for the event loop."""
+        options = addressed(body, request)
+        return await off_the_loop(request, lambda: chats.turn(_as_chat(body), options, separates=True))
 
     def templated(body: schema.Warm | schema.Tokenize) -> dict[str, Any]:
         offered = [tool.for_template() for tool in body.tools or ()]
@@ -94,7 +100,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(body: schema.Chat, request: Request) -> Response:
-        messages, options, reader = chats.turn(body, addressed(body, request))
+        messages, options, reader = await off_the_loop(request, chats.turn, body, addressed(body, request))
 
         def choice(index: int, progress: Progress) -> ChatChoice:
             return ChatChoice(index, service.spelling, body.logprobs, reader(progress))
@@ -106,23 +112,21 @@ def create_app(service: Service) -> FastAPI:
         def choice(index: int, progress: Progress) -> TextChoice:
             return TextChoice(index, service.spelling, body.logprobs is not None)
 
-        return Answering(service, body, body.prompts(), body.options() | addressed(body, request), choice)
+        options = body.options() | addressed(body, request) | {"json_schema": format_guide(body.response_format)}
+        return Answering(service, body, body.prompts(), options, choice)
 
     @app.post("/v1/responses")
     async def respond(body: responses.Responses, request: Request) -> Response:
-        return responses.ResponseReply(
-            service, chats.turn(_as_chat(body), addressed(body, request), separates=True), body
-        )
+        return await off_the_loop(request, responses.ResponseReply, service, await translated(body, request), body)
 
     @app.post("/v1/messages")
     async def message(body: anthropic.Messages, request: Request) -> Response:
-        turn = chats.turn(_as_chat(body), addressed(body, request), separates=True)
-        return anthropic.MessageReply(service, turn, body.model, body.stream)
+        return anthropic.MessageReply(service, await translated(body, request), body.model, body.stream)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic.Counted, request: Request) -> dict[str, int]:
-        messages, options, _ = chats.turn(_as_chat(body), addressed(body, request))
-        return {"input_tokens": len(await off_the_loop(engine._count, messages, options))}
+        messages, options, _ = await translated(body, request)
+        return {"input_tokens": len(await off_the_loop(request, engine._count, messages, options))}
 
     @app.post("/tokenize")
     async def tokenize(body: schema.Tokenize, request: Request) -> Response:
@@ -131,18 +135,22 @@ def create_app(service: Service) -> FastAPI:
         options = addressed(body, request) | templated(body) | {"continue_final_message": body.continue_final_message}
         if body.messages:
             reply = body.add_generation_prompt or body.continue_final_message
-            tokens = await off_the_loop(engine._count, chats.messages(body.messages), options, reply)
+            tokens = await off_the_loop(request, engine._count, chats.messages(body.messages), options, reply)
         else:
-            tokens = await off_the_loop(engine._count_text, body.prompt, body.add_special_tokens is not False)
-        names = await off_the_loop(engine.tokenizer.convert_ids_to_tokens, tokens) if body.return_token_strs else None
+            tokens = await off_the_loop(request, engine._count_text, body.prompt, body.add_special_tokens is not False)
+        names = (
+            await off_the_loop(request, engine.tokenizer.convert_ids_to_tokens, tokens)
+            if body.return_token_strs
+            else None
+        )
         return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens, "token_strs": names})
 
     @app.post("/detokenize")
-    async def detokenize(body: schema.Detokenize) -> Response:
+    async def detokenize(body: schema.Detokenize, request: Request) -> Response:
         service.route(body.model)
         if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine._vocab_size):
             raise ApiError(400, f"token id {largest} is out of range", "tokens")
-        return Json({"prompt": await off_the_loop(service.decode, body.tokens)})
+        return Json({"prompt": await off_the_loop(request, service.decode, body.tokens)})
 
     @app.post("/v1/warm")
     async def warm(body: schema.Warm, request: Request) -> Response:

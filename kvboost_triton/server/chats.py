@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, get_args
 
 from kvboost_triton.results import Progress
-from kvboost_triton.server import errors, schema, tool_choice, tools
+from kvboost_triton.server import schema, tool_choice, tools
 from kvboost_triton.server.reading import ChannelReader, Reader
 from kvboost_triton.server.service import Service
 from kvboost_triton.server.tool_choice import RestrictedReader
@@ -128,8 +128,7 @@ class Chats:
         if body.tools and allowed == frozenset() and self._call_token is not None:  # so the model answers in words
             options["logit_bias"] = (options["logit_bias"] or {}) | {str(self._call_token): _BANNED}
         toolset = Toolset.of(tool_choice.with_allowed_tools(body), self._style, self._marks)
-        with errors.refusing():
-            options["json_schema"] = toolset.guide() or toolset.answer
+        options["json_schema"] = toolset.guide()
         separates = (
             separates
             or self._service.settings.separates_thinking

@@ -19,6 +19,7 @@ from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.formats import ChatChoice, TextChoice
 from kvboost_triton.server.schema import MAX_PROMPT_LOGPROBS, Chat, Generating, StreamOptions
 from kvboost_triton.server.service import Service
+from kvboost_triton.text.grammar import Guide
 
 EXACT_HEADER = "x-kvboost-exact"
 TURN_SECONDS = 0.005
@@ -44,6 +45,7 @@ class Reply(Response):
     def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]], stream: bool = False) -> None:
         super().__init__()
         self._service, self._submissions = service, submissions
+        self._guide: Guide | None = submissions[0][1].get("json_schema")  # which all choices share
         self._generations: list[Generation] = []
         self._over, self._streaming = threading.Event(), False
         self._stream = stream  # whether one was asked for; `_streaming` says whether it has begun
@@ -98,6 +100,8 @@ class Reply(Response):
             answering.cancel()
             leaving.cancel()
             self._over.set()
+            if self._guide:
+                self._guide.cancel()
             self._free_slots(self._queued)
             for generation in self._generations:
                 generation.cancel()
@@ -114,7 +118,9 @@ class Reply(Response):
         """Submit every choice. This runs in a thread, since it tokenises, and the request may end meanwhile."""
         for prompt, options in self._submissions:
             with errors.refusing():
-                self._generations.append(generation := self._service.engine.submit(prompt, **options))
+                self._generations.append(
+                    generation := self._service.engine.submit(prompt, tenant=self._tenant, **options)
+                )
             if self._over.is_set():
                 return generation.cancel()
             self._check_submitted()
@@ -126,7 +132,7 @@ class Reply(Response):
         """Yields each generation's pieces and then its result, with its number."""
         self._service.admit(self._tenant, len(self._submissions))
         self._queued = len(self._submissions)
-        await asyncio.to_thread(self._submit)
+        await self._service.in_thread(self._tenant, self._submit, compiles=self._guide is not None)
         events: asyncio.Queue[tuple[int, Piece | GenerationResult | Exception]] = asyncio.Queue()
 
         async def follow(number: int, generation: Generation) -> None:
@@ -248,7 +254,11 @@ class Answering(Reply):
             progress, prompt = self._generations[number]._progress, self._submissions[number][0]
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
-                text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._service.decode, prompt)
+                text = (
+                    prompt
+                    if isinstance(prompt, str)
+                    else await self._service.in_thread(self._tenant, self._service.decode, prompt)
+                )
                 scored = self._generations[self._first_choice(number)]._progress
                 for chunk in self._choices[number].echo(text, scored):
                     yield chunk

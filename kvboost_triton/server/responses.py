@@ -239,7 +239,7 @@ class Responses(schema.Addressed):
             "reasoning_effort": self.reasoning.effort,
             "response_format": {
                 "type": form.type,
-                "json_schema": {"schema": form.value} if form.type == "json_schema" else None,
+                "json_schema": {"schema": form.value, "strict": form.strict} if form.type == "json_schema" else None,
             },
         }
 

@@ -202,7 +202,8 @@ class CacheOptions(Body):
 
 
 class Schema(Body):
-    harmless = "name", "description", "strict"
+    harmless = "name", "description"
+    strict: bool | None = None  # only `False` lets the grammar leave out what it cannot enforce
     value: dict[str, Any] = Field(default={}, alias="schema")
 
 
@@ -294,7 +295,6 @@ class Generating(Addressed):
             "top_k": top_k,
             "do_sample": True,
             "min_new_tokens": self.min_tokens,
-            "json_schema": self.response_format and self.response_format.wanted,
         }
 
 

@@ -20,6 +20,7 @@ from kvboost_triton.server.spelling import Spelling
 
 T = TypeVar("T")
 THREADS_A_KEY = 8  # which start only when they are needed
+COMPILERS_A_KEY = 3  # each of which may keep a helper process busy
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class Service:
         self.admin = namespace(settings.admin_key.encode()) if settings.admin_key else None
         self.usage: dict[str | None, KeyUsage] = {tenant: KeyUsage() for tenant in self.tenants or [None]}
         self._threads = {tenant: ThreadPoolExecutor(THREADS_A_KEY, "kvboost-request") for tenant in self.usage}
+        self._compiling_threads = {
+            tenant: ThreadPoolExecutor(COMPILERS_A_KEY, "kvboost-schema") for tenant in self.usage
+        }
         self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
         self.models = [settings.name, *settings.adapters]
 
@@ -103,9 +107,10 @@ class Service:
         self.in_flight -= count
         self.usage[tenant].requests_in_flight -= count
 
-    async def in_thread(self, tenant: str | None, work: Callable[..., T], *args: Any) -> T:
+    async def in_thread(self, tenant: str | None, work: Callable[..., T], *args: Any, compiles: bool = False) -> T:
         """Run work off the event loop. Each key has threads of its own, so that one cannot keep all of them busy."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads[tenant], work, *args)
+        threads = self._compiling_threads if compiles else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads[tenant], work, *args)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode a prompt, with its special tokens. A fast tokenizer lets go of Python's lock only for a batch."""

@@ -24,7 +24,8 @@ _LLAMA3_CALL = r'"name": ?"(?P<name>[^"]*)", ?"parameters":$'
 def _answer_value(response_format: schema.ResponseFormat | None) -> JsonValue | None:
     if not response_format or (wanted := response_format.wanted) is None:
         return None
-    return JsonValue(wanted, strict=getattr(response_format.json_schema, "strict", None) is not False)
+    given = response_format.json_schema
+    return JsonValue(wanted, strict=not given or given.strict is not False)
 
 
 def format_guide(response_format: schema.ResponseFormat | None) -> Guide | None:

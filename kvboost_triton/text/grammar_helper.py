@@ -21,6 +21,7 @@ from kvboost_triton.text import lark
 from kvboost_triton.text.grammar_writer import CompileVerdict, GrammarWriter
 
 STACK_BYTES = 48 << 20
+NICENESS = 10  # so that the engine's steps come first
 MEMORY_BYTES = 1 << 30
 QUICK_SECONDS = 1.0  # of CPU time. A request that takes more gets a lower priority than the server and quick requests
 NICENESS = 5
@@ -102,6 +103,7 @@ def _limit_memory() -> None:
     with contextlib.suppress(ImportError, ValueError, OSError):  # the system has no such limits, or a lower one is set
         import resource
 
+        os.nice(NICENESS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
 
