@@ -82,7 +82,8 @@ def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
 
 
 def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> list[Outcome]:
-    with devices.using(device), torch.inference_mode():
+    # Kernels let values overflow on purpose, which NumPy would report in Triton's interpreter.
+    with devices.using(device), torch.inference_mode(), np.errstate(over="ignore"):
         outcomes = []
         for name, tolerance, got, expected in _pairs(kernels, reference, device, shape):
             error = float((got.cpu().double() - expected.cpu().double()).abs().max())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ PART_WORDS = 2048 * ROW_WORDS  # of one job
 _OF_COLUMNS = multipliers(torch.arange(ROW_WORDS, device="cpu")).numpy()
 
 
-def _row_sums(words: NDArray[np.int32]) -> NDArray[np.int64]:
+def _row_sums(words: NDArray[Any]) -> NDArray[np.int64]:
     whole, rest = divmod(len(words), ROW_WORDS)
     sums = np.einsum("rc,c->r", words[: whole * ROW_WORDS].reshape(whole, ROW_WORDS), _OF_COLUMNS)
     return np.append(sums, words[-rest:] @ _OF_COLUMNS[:rest]) if rest else sums
@@ -27,7 +28,7 @@ def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """Return an int64 for each tensor, which changes if any of its bytes changes or moves. All are on one device."""
     if not tensors[0].is_cpu:
         return plain.checksum(tensors)
-    arrays = [as_words(tensor).numpy() for tensor in tensors]
+    arrays = [np.from_dlpack(as_words(tensor)) for tensor in tensors]  # `numpy()` would forbid resizing them for good
     parts = [words[start : start + PART_WORDS] for words in arrays for start in range(0, len(words), PART_WORDS)]
     row_counts = [-(-len(words) // ROW_WORDS) for words in arrays]
     if sum(map(len, arrays)) <= PART_WORDS:

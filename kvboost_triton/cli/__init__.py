@@ -14,6 +14,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from kvboost_triton import __version__
 from kvboost_triton.checks import parse_size
 from kvboost_triton.cli.scenarios import SCENARIOS
 from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig
@@ -24,6 +25,8 @@ _VRAM = "the device memory to fit in, such as 8GB (default: what is free)"
 
 
 def version(package: str) -> str:
+    if package == "kvboost-triton":
+        return __version__
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -28,7 +28,7 @@ _IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", 
 def _digest(weight: Tensor) -> str:
     digest = hashlib.sha256(f"{weight.dtype} {list(weight.shape)}".encode())
     for piece in weight.detach().reshape(-1).view(torch.uint8).split(_PIECE_BYTES):
-        digest.update(piece.cpu().numpy().data)
+        digest.update(np.from_dlpack(piece.cpu()).data)
     return digest.hexdigest()
 
 

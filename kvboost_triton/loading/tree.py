@@ -52,6 +52,14 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return found
 
 
+def state(module: nn.Module) -> dict[str, Any]:
+    """Return all that a module's output depends on, apart from its children."""
+    found = attributes(module) | module._parameters | module._buffers
+    if "longrope" in str(found.get("rope_type")):  # whose forward picks `inv_freq` anew from its other buffers
+        return {name: value for name, value in found.items() if "original" in name or not name.endswith("inv_freq")}
+    return found
+
+
 def frozen(value: Any, of_object: Callable[[Any], Any]) -> Any:
     """Return a value that later changes to this one do not reach. `of_object` is for all but numbers and containers."""
     if type(value) in _SCALARS:

@@ -53,7 +53,7 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
             name,
             type(module),
             type(module).forward,
-            tree.frozen(tree.attributes(module) | module._parameters | module._buffers, of_object),
+            tree.frozen(tree.state(module), of_object),
         )
         for name, module in model.named_modules(remove_duplicate=False)
     ]

@@ -84,6 +84,17 @@ def test_using_the_model_is_no_change(model):
         assert_follows(engine, model, [39])
 
 
+def test_engines_on_one_model_leave_it_and_each_other_alone(model, tmp_path):
+    with KVBoost(model, tiny.TOKENIZER, disk_cache_dir=tmp_path, **SMALL) as first:
+        runner = Inside(first).runner
+        first.warm(PROMPT)
+        KVBoost(model, tiny.TOKENIZER, **SMALL).close()
+        first.flush()
+        assert_follows(first, model, [39])
+        assert Inside(first).runner is runner
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
+
+
 @pytest.mark.parametrize("how", ["dropped", "meta"])
 def test_the_original_can_be_freed_where_the_engine_has_a_copy(how, llama):
     model = copy.deepcopy(llama).double()

@@ -212,14 +212,24 @@ def test_a_refusal_does_not_advise_strict_false_where_that_fails_too(kind, tmp_p
 
 def test_strict_false_does_not_admit_a_model_with_attention_of_its_own(make_engine):
     model = tiny.model("cohere")
-    model.model.layers[1].self_attn.forward = lambda hidden_states, **others: (hidden_states, None)
+
+    class Idle(torch.nn.Module):
+        def forward(self, hidden_states, **others):
+            return hidden_states, None
+
+    model.model.layers[1].self_attn = Idle()
     with pytest.raises(ValueError, match="attention interface"):
         make_engine(model, strict=False)
 
 
 def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(make_engine):
     model = tiny.model("cohere")
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
+
+    class Mixing(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
+    model.model.layers[0].mlp.act_fn = Mixing()
     with pytest.raises(ValueError, match="logits differ"):
         make_engine(model, strict=False)
 

@@ -137,9 +137,9 @@ def test_the_answer_is_transformers_own_on_the_same_blend(strategy, backend, mak
 def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
     model, values = tiny.model("llama"), []
     engine = warmed(make_engine(model, recompute_strategy="cacheblend", recompute_ratio=0.1, overlap_k=0))
-    model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda module, args, out: values.append(out[0]))
-    for text in A, SYSTEM + A:
-        tiny.hf_logits(model, text)
+    with model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda _, args, out: values.append(out[0])):
+        for text in A, SYSTEM + A:
+            tiny.hf_logits(model, text)
     worst = (values[0] - values[1][20:]).square().sum(1).topk(10).indices + 20
     assert repaired(engine.generate(SYSTEM + A + QUESTION, 1)) == sorted(worst.tolist())
 

@@ -81,6 +81,7 @@ def serve(runner):
         runner.pool.ops.sample(logits, Draws.build([Rule()] * len(logits), logits.shape[1], runner.pool.upload))
         if bucket := graphs.bucket_of(parts):
             runner.compute(*graphs.views(bucket))
+    runner.pool.ops.checksum([runner.model.module.lm_head.weight, logits[0, :1]])
     for tokens in 1, 7, 15:
         runner.copy(*np.arange(2 * tokens, dtype=np.int32).reshape(2, -1))
     for tokens in 1, 16, 3001:
