@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from kvboost_triton import __version__
 from kvboost_triton.cli import main
 from kvboost_triton.cli.demo import APPROXIMATE_HEADING, EXACT_HEADING
 from kvboost_triton.cli.scenarios import SCENARIOS
@@ -136,7 +137,7 @@ def test_doctor(triton_folder):
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert re.fullmatch(r"kvboost-triton (\d\S+|not installed)\n", capsys.readouterr().out)
+    assert capsys.readouterr().out == f"kvboost-triton {__version__}\n"
 
 
 def test_sizes_and_the_context_length_as_flags(folder, capsys):

@@ -19,6 +19,8 @@ from typing import Any
 from kvboost_triton.checks import parse_size
 from kvboost_triton.cli import engine_options
 
+# The scheduler lets go of Python's lock in every PyTorch call. Beside a busy thread, it waits this long to get it back.
+SWITCH_SECONDS = 0.0001
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
 ADMIN_KEY_VARIABLE = "KVBOOST_ADMIN_KEY"
 
@@ -160,4 +162,5 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)
         _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
         gc.freeze()  # or each full collection would walk all of PyTorch, and hold up every client
+        sys.setswitchinterval(SWITCH_SECONDS)
         server.run()
