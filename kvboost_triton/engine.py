@@ -171,7 +171,11 @@ class KVBoost:
 
     def _follow_change(self, model: PreTrainedModel, watch: ModelWatch) -> None:
         is_due = self._failure.may_pass if self._failure else self._guard and self._guard.has_failed
-        change = Change.MODEL if is_due else watch.check(model)
+        try:
+            change = Change.MODEL if is_due else watch.check(model)
+        except RuntimeError:  # if the CUDA context is lost, this stops the engine, and raises with the way out
+            self._worker.call(lambda scheduler: devices.synchronize(scheduler.runner.spec.device))
+            raise
         if change is Change.NONE:
             return
         if self._options.tensor_parallel:

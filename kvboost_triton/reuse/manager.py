@@ -175,6 +175,9 @@ class CacheManager:
     def fetching(self, sequence: SequenceState) -> bool:
         return sequence in self._fetches
 
+    def is_fetched(self, sequence: SequenceState) -> bool:
+        return self._fetches[sequence].over
+
     def finish_fetch(self, sequence: SequenceState) -> bool:
         """Let a sequence run if its pages are filled. If they never will be, take them back and raise the cause."""
         fetch = self._fetches[sequence]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ class Batcher:
 
     def __init__(self, spec: ModelSpec, options: EngineOptions, cache: CacheManager) -> None:
         self._spec, self._options, self._cache = spec, options, cache
+        self._waits_for = weakref.WeakKeyDictionary[Request, weakref.WeakSet[SequenceState]]()
 
     def next_step(
         self,
@@ -89,8 +91,8 @@ class Batcher:
         tenants = {*waiting_tenants, *(tenant_of(one) for one in running if not one.sequence.answering)}
         allowance = max(budget // max(1, len(tenants)), LEAST_ALLOWANCE)
         self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, allowance, flight)
-        if waiting_tenants and len(running) >= self._options.max_batch_size:
-            plan.blocked = next(iter(waiting), None)
+        if len(running) >= self._options.max_batch_size:
+            plan.blocked = self._next_in_line(running, fetching, waiting)
         if plan.probe or plan.failure or plan.complete:
             plan.rows.clear()
         return plan
@@ -98,6 +100,22 @@ class Batcher:
     def prefill_rows(self, row_limit: int) -> int:
         """The most prompt tokens in one pass."""
         return min(self._options.prefill_chunk_size or self._spec.max_step_rows or row_limit, row_limit)
+
+    def _next_in_line(self, running: Queue, fetching: Queue, waiting: Queue) -> Request | None:
+        """Return a request that lacks only a place in a full batch, and for which another would have to give way."""
+        for request in fetching:
+            if self._cache.is_fetched(request.sequence) and fairness.victim_for(request, running):
+                return request
+        head = next(iter(waiting), None)
+        is_owed = head and fairness.victim_for(head, running)
+        return head if head and is_owed and not self._cache.waits_for_storage(head.sequence) else None
+
+    def _may_be_passed(self, request: Request, active: list[SequenceState]) -> bool:
+        """Whether other tenants may start ahead of a request that finds no room.
+
+        They may while it would have to wait anyway, for the sequences that it found running. So it cannot starve.
+        """
+        return not self._waits_for.setdefault(request, weakref.WeakSet(active)).isdisjoint(active)
 
     def _prompt_budget(self, decodes: int, row_limit: int) -> int:
         if not decodes or self._spec.streams_layers:  # where every step is slow, fewer are better for everyone
@@ -182,15 +200,20 @@ class Batcher:
                 plan.failure = request, error
                 return
         if not plan.missed and len(active) < limit:  # one that has missed goes back to the head of the queue first
-            yield from self._admit_waiting(plan, active, waiting)
+            yield from self._admit_waiting(plan, running, active, waiting)
 
-    def _admit_waiting(self, plan: Plan, active: list[SequenceState], waiting: Queue) -> Iterator[Request]:
+    def _admit_waiting(
+        self, plan: Plan, running: Queue, active: list[SequenceState], waiting: Queue
+    ) -> Iterator[Request]:
         """Give waiting requests pages, oldest first. Those that wait for storage or for another are passed over."""
         cache, limit = self._cache, self._options.max_batch_size
         ahead, passed = list(itertools.islice(waiting, LOOKAHEAD + 2 * limit)), 0
+        without_room = set[Tenant]()
         for index, request in enumerate(ahead):
             if len(active) + passed >= limit:
                 return
+            if tenant_of(request) in without_room:
+                continue
             behind = [other.sequence for other in ahead[index + 1 : index + limit]]
             try:
                 verdict = self._try_admit(request.sequence, active, behind)
@@ -198,9 +221,12 @@ class Batcher:
                 plan.failure = request, error
                 return
             if verdict is _Verdict.NO_ROOM:
-                plan.blocked = request
-                return
-            if verdict is _Verdict.AFTER_ANOTHER:
+                if fairness.victim_for(request, running):
+                    plan.blocked = request
+                if plan.blocked or not self._may_be_passed(request, active):
+                    return
+                without_room.add(tenant_of(request))
+            elif verdict is _Verdict.AFTER_ANOTHER:
                 passed += 1
             elif cache.fetching(request.sequence):
                 plan.fetching.append(request)
@@ -224,6 +250,7 @@ class Batcher:
             return _Verdict.AFTER_ANOTHER if second_overflow else _Verdict.NO_ROOM
 
     def _start(self, request: Request, plan: Plan, active: list[SequenceState]) -> Request:
+        self._waits_for.pop(request, None)
         active.append(request.sequence)
         plan.admitted.append(request)
         return request

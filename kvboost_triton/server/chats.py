@@ -138,14 +138,15 @@ class Chats:
         )
 
         def reader(progress: Progress) -> Reader | RestrictedReader:
-            unrestricted = self._reader(toolset, separates, progress)
-            return unrestricted if allowed is None else RestrictedReader(unrestricted, allowed)
+            most_calls = None if toolset.is_parallel else 1
+            if allowed is None:
+                return self._reader(toolset, separates, progress, most_calls)
+            return RestrictedReader(self._reader(toolset, separates, progress, None), allowed, most_calls)
 
         return ChatTurn(self.messages(body.messages), options, reader)
 
-    def _reader(self, toolset: Toolset, separates: bool, progress: Progress) -> Reader:
+    def _reader(self, toolset: Toolset, separates: bool, progress: Progress, most_calls: int | None) -> Reader:
         spelling, parser, is_open = self._service.spelling, toolset.parser(), progress.opens_thinking
-        most_calls = None if toolset.is_parallel else 1
         if self._has_channels:
             return ChannelReader(spelling, parser, toolset.schemas, is_open, most_calls, toolset.is_all_json)
         return Reader(spelling, parser, self._marks or thinking.THINK, is_open, separates, most_calls)

@@ -39,7 +39,7 @@ OutputPart = Annotated[ItemPart | InputFile | schema.Unread, Field(discriminator
 
 
 class Item(Body):
-    harmless = "id", "status", "phase", "caller", "encrypted_content", "parsed_arguments"
+    harmless: ClassVar[tuple[str, ...]] = "id", "status", "phase", "caller", "encrypted_content", "parsed_arguments"
 
 
 class MessageItem(Item):
@@ -75,10 +75,13 @@ class CustomCallItem(Item):
 
 
 class OutputItem(Item):
+    harmless = tuple(name for name in Item.harmless if name != "status")
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     name: str | None = None
     namespace: str | None = None
+    is_error: bool = False
+    status: Any = None
     output: str | Annotated[list[OutputPart], Field(fail_fast=True)]
 
 
@@ -157,7 +160,8 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
     texts = [text_of(item.content) for item in items if isinstance(item, MessageItem)]
     if role == "tool":
         for item in items:
-            yield {"role": role, "tool_call_id": item.call_id, "content": result_text_of(item.output)}
+            marks = {"is_error": item.is_error, "status": item.status}
+            yield {"role": role, "tool_call_id": item.call_id, "content": result_text_of(item.output), **marks}
     elif role == "user":
         yield from ({"role": role, "content": text} for text in texts)
     else:

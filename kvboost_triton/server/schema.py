@@ -148,7 +148,7 @@ class Message(Body):
             message["reasoning_content"] = thought
         message["role"] = "system" if self.role == "developer" else self.role
         message["content"] = (result_text_of if self.role == "tool" else text_of)(self.content or "")
-        if self.role == "tool" and (self.is_error or self.status in ("error", "failed")):
+        if self.role == "tool" and (self.is_error or self.status in ("error", "failed", "incomplete")):
             message["is_error"] = True
         return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 
 from kvboost_triton import Piece
@@ -31,7 +32,8 @@ def with_allowed_tools(body: schema.Chat) -> schema.Chat:
 class RestrictedReader:
     """Reads as another reader does, but gives a call as text unless its tool is allowed. An agent would run it."""
 
-    def __init__(self, reader: Reader, allowed: Collection[str]) -> None:
+    def __init__(self, reader: Reader, allowed: Collection[str], most_calls: int | None) -> None:
+        self._calls_left = math.inf if most_calls is None else most_calls
         self._reader = reader
         self._allowed = allowed
 
@@ -40,5 +42,8 @@ class RestrictedReader:
             if isinstance(part, dict) and part["function"]["name"] not in self._allowed:
                 name = encode(part["function"]["name"]).decode()
                 yield f'{{"name": {name}, "arguments": {part["function"]["arguments"]}}}'
-            else:
+            elif not isinstance(part, dict):
+                yield part
+            elif self._calls_left:
+                self._calls_left -= 1
                 yield part

@@ -7,11 +7,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 FAILED = "[the call failed]"
 MISSING = "[the call has no result yet]"
 Message = Mapping[str, Any]
+
+
+class _Turn(NamedTuple):
+    """The assistant's messages in a row, the ids of their calls, and what follows them."""
+
+    said: list[Message]
+    call_ids: list[Any]
+    replies: list[Message]
 
 
 def with_failure_shown(message: Message) -> Message:
@@ -22,18 +30,30 @@ def with_failure_shown(message: Message) -> Message:
 
 
 def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
-    """Yield the messages, with the results of parallel calls right after those calls and in their order."""
-    call_ids: list[Any] = []
+    """Yield the messages, with each turn's results right after its calls and in their order, however late they come."""
+    turns: list[_Turn] = []
+    turn_of: dict[Any, _Turn] = {}  # by the id of a call
     for is_assistant, group in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
-        turn = list(group)
-        if is_assistant:
-            call_ids = [call.get("id") for message in turn for call in message.get("tool_calls") or ()]
-            yield from turn
-        elif len(call_ids) > 1 and all(call_ids) and len(set(call_ids)) == len(call_ids):
-            yield from _placed([message for message in turn if message["role"] == "tool"], call_ids)
-            yield from (message for message in turn if message["role"] != "tool")
+        if is_assistant or not turns:
+            turns.append(_Turn([], [], []))
+        turn = turns[-1]
+        for message in group:
+            if is_assistant:
+                call_ids = [call.get("id") for call in message.get("tool_calls") or ()]
+                turn.said.append(message)
+                turn.call_ids.extend(call_ids)
+                turn_of |= dict.fromkeys(filter(None, call_ids), turn)
+            elif message["role"] == "tool" and (own := turn_of.get(message.get("tool_call_id"), turn)) is not turn:
+                own.replies.insert(sum(reply["role"] == "tool" for reply in own.replies), message)  # it has come late
+            else:
+                turn.replies.append(message)
+    for said, call_ids, replies in turns:
+        yield from said
+        if len(call_ids) > 1 and all(call_ids) and len(set(call_ids)) == len(call_ids):
+            yield from _placed([message for message in replies if message["role"] == "tool"], call_ids)
+            yield from (message for message in replies if message["role"] != "tool")
         else:
-            yield from turn
+            yield from replies
 
 
 def _placed(results: list[Message], call_ids: list[Any]) -> Iterator[Message]:

@@ -39,6 +39,34 @@ def test_a_tenant_gets_its_share_of_a_full_engine(options, length, make_engine, 
     tiny.assert_idle(engine)
 
 
+def test_a_tenant_whose_prompt_is_on_disk_gets_its_share_too(make_engine, tmp_path):
+    cached = tiny.tokens(100, 9)
+    (first := make_engine(disk_cache_dir=tmp_path)).warm(cached)
+    first.flush()
+    engine = make_engine(disk_cache_dir=tmp_path, max_batch_size=3)
+    greedy = [engine.submit(PROMPT, 2000, "baseline", tenant="a") for _ in range(3)]
+    next(iter(greedy[-1]))
+    assert engine.generate(cached, 1, tenant="b").cached_tokens == 99
+    assert not any(generation._outcome.done() for generation in greedy)
+    assert engine.paged_stats()["preemptions"] <= 2
+    for generation in greedy:
+        generation.cancel()
+
+
+def test_a_request_that_finds_no_room_is_passed_only_while_it_has_to_wait_anyway(make_engine):
+    engine = make_engine(num_blocks=12)
+    with tiny.paused(engine, 1) as reached:
+        first = engine.submit(tiny.tokens(60, 1), 12, tenant="a")
+        assert reached()
+        requests = {"large": engine.submit(tiny.tokens(185, 2), 1, tenant="c"), "first": first}
+        requests |= {number: engine.submit(PROMPT, 5 + 2 * number, "baseline", tenant="b") for number in range(12)}
+        ended = order_of_ends(requests)
+    for generation in requests.values():
+        generation.result()
+    engine.flush()
+    assert ended.index(0) < ended.index("first") < ended.index("large") < ended.index(11)
+
+
 def test_long_prompts_leave_rows_for_another_tenant(make_engine):
     engine = make_engine(prefill_chunk_size=64)
     inside = Inside(engine)

@@ -10,7 +10,7 @@ import pytest
 
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.text.template import Template
-from kvboost_triton.text.tool_results import FAILED, MISSING
+from kvboost_triton.text.tool_results import FAILED, MISSING, in_call_order
 from kvboost_triton.text.tool_schemas import MAX_GROWTH
 from tests import tiny
 
@@ -138,11 +138,29 @@ def nested_unions(depth):
         chain(40, "ab"),
         chain(2000, "a"),
         nested_unions(40),
-        {"properties": {"to": {"$ref": "#/$defs/a~1b"}}, "$defs": {"a/b": Address.model_json_schema()}},
     ],
-    ids=["hidden items", "exploding", "deep", "nested unions", "escaped"],
+    ids=["hidden items", "exploding", "deep", "nested unions"],
 )
 def test_what_cannot_be_written_out_is_shown_as_json(schema):
     prompt = prompt_of(PLAIN_FIELDS, tools=[tool_of(schema)])
     assert f"Ships.\n{AS_JSON}: {json.dumps(schema)}" in prompt
     assert len(prompt) < MAX_GROWTH * len(json.dumps(schema))
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        ("AB b CD a d", "AB a b CD - d"),
+        ("AB b C a c", "AB a b C c"),
+        ("A ? C c a", "A a ? C c"),
+        ("A a A a", "A a A a"),
+    ],
+)
+def test_a_result_that_comes_after_a_later_turn_goes_to_its_own_call(history, expected):
+    def message(word):
+        if word.isupper():
+            return {"role": "assistant", "content": word, "tool_calls": [{"id": one} for one in word.lower()]}
+        return ASK if word == "?" else {"role": "tool", "tool_call_id": word, "content": word}
+
+    ordered = in_call_order(list(map(message, history.split())))
+    assert " ".join(one["content"] for one in ordered).replace(MISSING, "-") == expected

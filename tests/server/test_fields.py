@@ -88,7 +88,7 @@ def test_thinking_text_and_a_call_have_the_official_types(path, ask):
         body |= {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}}
     answer = ask(path, **body)
     assert (called(path, answer), answer["exact"]) == (["book"], True)
-    assert len(ask(path, **body, stream=True)) > 20
+    assert '"name": "book"' in json.dumps(ask(path, **body, stream=True))
 
 
 def test_completions_custom_tools_and_namespaces_have_the_official_types(ask):
@@ -133,6 +133,7 @@ def test_allowed_tools(path, ask, refusal):
     assert called(path, ask(path, **body)) == ["book", "pay"]
     answer = ask(path, **body, tool_choice=allowing("pay"))
     assert (called(path, answer), computed_tokens(path, answer)) == (["pay"], 1)
+    assert called(path, ask(path, **body, tool_choice=allowing("pay"), parallel_tool_calls=False)) == ["pay"]
     assert set(called(path, ask(path, **body, tool_choice=allowing("pay", "required")))) == {"pay"}
     assert "allows fly, which is not among" in refusal(path, **body, tool_choice=allowing("fly"))
 
@@ -180,6 +181,12 @@ def test_a_failed_result_reaches_the_prompt(server):  # noqa: F811
         return post(server, f"{MESSAGES}/count_tokens", messages=says([result]))[1]["input_tokens"]
 
     assert count(is_error=True) == count(status="failed") == count(is_error=False) + len(FAILED) + 1
+
+    def input_tokens(**marks):
+        result = {"type": "function_call_output", "call_id": "a", "output": "42", **marks}
+        return post(server, RESPONSES, input=[result], max_output_tokens=1)[1]["usage"]["input_tokens"]
+
+    assert input_tokens(status="incomplete") == input_tokens(is_error=True) == input_tokens() + len(FAILED) + 1
     tokens = post(server, "/tokenize", messages=[{"role": "tool", "content": "42", "status": "error"}])[1]["tokens"]
     assert f"{FAILED}\n42" in post(server, "/detokenize", tokens=tokens)[1]["prompt"]
 

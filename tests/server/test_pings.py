@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from bench.serving import serving
+from kvboost_triton.server import reply
 from tests import tiny
 from tests.server.clients import call, client_of, connect, send
 from tests.server.test_clients import SCRIPTED, TEMPLATE, anthropic, says
@@ -119,3 +120,7 @@ def test_a_late_error_ends_the_stream_and_a_whole_answer_has_no_pings(server, st
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "context_length_exceeded"
     status, answer, _ = call(server, "/v1/completions", BODIES["/v1/completions"] | {"max_tokens": 200})
     assert (status, answer["usage"]["completion_tokens"]) == (200, 200)
+
+
+def test_a_ping_is_due_well_within_five_seconds():
+    assert reply.PING_SECONDS <= 4.5
