@@ -53,7 +53,7 @@ PARTS = {
     "family-tests": _engine_tests("families frames recurrent"),
     "cache-tests": _engine_tests(
         "reuse exact_by_default moved tiers disk released overflow streams pinning streaming tight_fit scheduling "
-        "stalls faults users"
+        "stalls faults users isolation"
     ),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part(

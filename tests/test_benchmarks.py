@@ -202,7 +202,7 @@ def test_every_timed_kernel_can_be_captured():
     cases = list(kernels.Cases(ops.load("triton"), models.config_of("toy"), tiny.DEVICE).all([32]))
     for case in cases:
         devices.Recorder(tiny.DEVICE).capture(case.ours)
-    assert len(cases) == 20
+    assert len(cases) == 21
 
 
 @pytest.mark.parametrize(("kind", "form"), [("gpt_oss", "heads of 16"), ("glm4_moe_lite", "latent of 24")])

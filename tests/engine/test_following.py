@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig, boost
 from kvboost_triton.loading import departures, hooks, tree, watch
-from tests import families, model_changes, quantisers, tiny
+from tests import families, model_changes, tiny
 from tests.examples import examples
 
 PROMPT = tiny.tokens(40)
@@ -336,6 +336,8 @@ def test_a_checkpoint_that_is_overwritten_changes_no_answer(form, llama, tmp_pat
     options, expected = {"dtype": "float32", **SMALL}, llama
     if form == "GPTQ":
         pytest.importorskip("compressed_tensors")
+        from tests import quantisers
+
         expected = quantisers.save(tiny.model("llama", intermediate_size=128), tmp_path, form)
     else:
         tiny.saved(llama, tmp_path)

@@ -5,7 +5,6 @@ import enum
 import json
 import typing
 
-import pydantic
 import pytest
 
 from kvboost_triton.options import RequestOptions
@@ -14,6 +13,7 @@ from kvboost_triton.text.tool_results import FAILED, MISSING, in_call_order
 from kvboost_triton.text.tool_schemas import MAX_GROWTH
 from tests import tiny
 
+pydantic = pytest.importorskip("pydantic")
 ASK = {"role": "user", "content": "?"}
 BY_PLACE = (
     "{% for one in messages %}{{ one.content }}"
