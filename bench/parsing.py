@@ -5,6 +5,7 @@ Target: ten times the answer takes about ten times as long, and no single token 
 
 from __future__ import annotations
 
+import re
 import time
 import types
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ CHARACTERS = 10_000  # in the smaller answers
 TOKEN_CHARACTERS = 4
 TOOLS: tools.Tools = {"f": {"properties": {"a": {"type": "array"}}}}
 _CHANNEL_TOKENS = "<|start|>", "<|channel|>", "<|message|>", "<|call|>"
+_END_OF_TURN = 1
 
 
 class CallForm(NamedTuple):
@@ -58,11 +60,15 @@ def hostile_answers(form: CallForm, length: int) -> dict[str, str]:
         return text * (length // len(text))
 
     call = f"{form.start}[1]{form.end}"
+    last_marks = re.sub("^</[^>]*>", "", form.end)
     return {
         "calls": repeated(call),
         "broken calls": repeated(f"{form.start}[1]]{form.end}"),
         "opening marks": repeated(form.start[: len(form.start) // 2]),
         "unclosed values": repeated(form.start),
+        "unclosed values before text": repeated(f"{form.start}1{last_marks} So."),
+        "unclosed strings before text": repeated(f'{form.start}<|"|>a{form.end} So.'),
+        "code marks": repeated("`a``~\n") + call,
         "closing marks": form.start + '"' + repeated(form.end),
         "one long string": f'{form.start}"{repeated("word ")}"{form.end}',
         "one long Python list": f"""{form.start}[{repeated("'word', None, ")}]{form.end}""",
@@ -78,18 +84,21 @@ def hostile_answers(form: CallForm, length: int) -> dict[str, str]:
 
 
 def tokens_of(text: str) -> list[Piece]:
-    """Cut a text into short pieces. Channel marks stay whole, since they count only as tokens."""
+    """Cut a text into short pieces. Channel marks stay whole, since they count only as tokens.
+
+    The turn ends there, since an answer that is cut off is not read again for missing marks.
+    """
     for mark in _CHANNEL_TOKENS:
         text = text.replace(mark, f"\0{mark}\0")
     pieces = []
     for part in text.split("\0"):
         size = len(part) if part in _CHANNEL_TOKENS else TOKEN_CHARACTERS
         pieces += [Piece(0, part[start : start + size], None, True) for start in range(0, len(part), size)]
-    return pieces
+    return [*pieces, Piece(_END_OF_TURN, "", None, True)]
 
 
 def reader_of(form: CallForm) -> Reader:
-    spelling: Any = types.SimpleNamespace(special={})
+    spelling: Any = types.SimpleNamespace(special={_END_OF_TURN: "<|endoftext|>"})
     if form.has_channels:
         return ChannelReader(spelling, form.parser(TOOLS), TOOLS, True, None)
     return Reader(spelling, form.parser(TOOLS), THINK, False, True, None)

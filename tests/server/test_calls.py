@@ -1,5 +1,6 @@
 """Calls in every style, as templates and models write them, however the text is cut into tokens."""
 
+import copy
 import itertools
 import json
 import random
@@ -18,6 +19,7 @@ from kvboost_triton.server.tools import values
 from kvboost_triton.server.tools.scanner import Scanner
 from kvboost_triton.text.thinking import THINK, Marks
 from kvboost_triton.text.unions import referent
+from tests import tiny
 
 END_OF_TURN = "<|endoftext|>"
 SPECIAL = [END_OF_TURN, "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|eom|>"]
@@ -371,6 +373,170 @@ def test_a_damaged_answer_with_no_call_in_it_arrives_unchanged(name):
             assert answer.text == text
             texts_checked += 1
     assert texts_checked > 30
+
+
+UNMARKED = STYLES["XML"].write(*BERGEN).removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("XML", f"The form is:\n```xml\n{UNMARKED}\n```\nShall I?"),
+        ("XML", f"~~~\n{UNMARKED}\n~~~"),
+        ("XML", f"````\n```\n{UNMARKED}\n```\n````"),
+        ("XML", "Write `` ` <function=clock></function> `` for it."),
+        ("XML", "Use <function=name></function> to call."),
+        ("XML", UNMARKED.replace("forecast", "other")),
+        ("GLM", "Calls look like <tool_call>name</tool_call> here."),
+        ("Gemma", "Calls look like <|tool_call>call:name{}<tool_call|> here."),
+    ],
+)
+def test_an_example_of_a_call_is_text(name, text):
+    assert read(STYLES[name], text) == Answer([], text)
+
+
+@pytest.mark.parametrize("before", ["```\nx\n```", "Run `x`.", "A stray ` here.", "```x``` it is", "About ~~~ 3"])
+def test_a_call_without_its_opening_mark_arrives_after_code(before):
+    assert read(STYLES["XML"], f"{before}\n{UNMARKED}") == Answer([BERGEN], before)
+
+
+@pytest.mark.parametrize("before", ["", "Let me see.", "Let me see\n"])
+def test_a_call_without_arguments_to_another_tool_arrives_outside_a_sentence(before):
+    assert read(STYLES["GLM"], f"{before}<tool_call>other</tool_call>") == Answer([("other", {})], before.strip())
+
+
+@pytest.mark.parametrize("name", ["Mistral", "older Mistral"])
+@pytest.mark.parametrize("after", ['{"name": "Bob"}', '{"name": "clock"}', 'Result:{"ok":true}'])
+def test_data_after_a_call_is_no_second_call(name, after):
+    assert read(STYLES[name], f"{STYLES[name].write(*BERGEN)}\n{after}") == Answer([BERGEN], after)
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("keys", [("town", "days"), ("days", "town"), ("town",)])
+def test_a_whole_call_may_quote_any_of_its_tags(name, keys):
+    style = STYLES[name]
+    tags = re.findall(r"<[^|>]*>", style.write("forecast", {"days": 1}))
+    quotes = [*tags, style.pair.partition("VALUE")[0].replace("KEY", "days"), "".join(tags[1:3])]
+    for quote, after in itertools.product(quotes, ["", "Done."]):
+        call = ("forecast", {key: {"town": f"use {quote} here", "days": 3}[key] for key in keys})
+        assert read(style, style.write(*call).removesuffix("<|eom|>") + after) == Answer([call], after), quote
+
+
+@pytest.mark.parametrize("name", ["XML", "GLM"])
+@pytest.mark.parametrize("count", [1, 7])
+def test_text_and_calls_may_follow_a_call_that_lacks_a_closing_tag(name, count):
+    style = STYLES[name]
+    call = style.write(*BERGEN)
+    for tag in re.finditer(r"</(?!arg_key)[^>]*>\n?", call):
+        broken = (call[: tag.start()] + call[tag.end() :] + "\nNext.\n") * count
+        for last, calls in ("", []), (style.write(*OSLO), [OSLO]):
+            answer = read(style, broken + last)
+            assert (answer.calls, answer.text.split()) == ([BERGEN] * count + calls, ["Next."] * count), broken
+
+
+@pytest.mark.parametrize("name", ["XML", "GLM", "Gemma"])
+def test_a_call_in_a_value_that_is_cut_off_is_not_made(name):
+    style = STYLES[name]
+    town = f"End with {style.parser.CLOSE} as in {style.write('clock', {})} and STOP"
+    text = style.write("forecast", {"town": town}).partition("STOP")[0]
+    assert read(style, text, is_cut_off=True) == Answer([], text)
+
+
+@pytest.mark.parametrize("between", ["", "Next."])
+@pytest.mark.parametrize(
+    ("arguments", "calls"),
+    [
+        ('days:3,town:<|"|>Bergen', [BERGEN]),
+        ('towns:[<|"|>Bergen]', [("forecast", {"towns": ["Bergen"]})]),
+        ('town:<|"|>Bergen,days:3', []),
+        ('town:<|"|>Bergen,note:<|"|>wet<|"|>', []),
+    ],
+)
+def test_a_missing_quote_in_gemmas_call_costs_no_later_call(arguments, calls, between):
+    style = STYLES["Gemma"]
+    broken = f"<|tool_call>call:forecast{{{arguments}}}<tool_call|>{between}"
+    text = between if calls else broken
+    assert read(style, broken) == Answer(calls, text)
+    assert read(style, broken + style.write(*OSLO)) == Answer([*calls, OSLO], text)
+
+
+def test_an_invalid_escape_leaves_the_valid_ones_alone():
+    text = r'[TOOL_CALLS]forecast[ARGS]{"town": "it\'s a\/b \\/ \d \ud83d\ude00"}'
+    assert read(STYLES["Mistral"], text).calls == [("forecast", {"town": r"it's a/b \/ \d 😀"})]
+
+
+@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "integer"}, "5", 5),
+        ({"type": "boolean"}, "true", True),
+        ({"type": ["number", "null"]}, "null", None),
+        ({"type": "array", "items": {"type": "integer"}}, '["1", 2]', [1, 2]),
+        ({"type": "object", "properties": {"zip": {"type": "string"}}}, '{"zip": "1"}', {"zip": "1"}),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "integer"}, "true", "true"),
+        ({"anyOf": [{"type": "integer"}, {}]}, "5", "5"),
+    ],
+)
+def test_a_quoted_value_is_typed_where_the_schema_allows_no_string(name, schema, written, value):
+    style = STYLES[name]
+    offered = {"f": {"properties": {"a": schema, "b": {"items": {"type": ["string", "integer"]}}}}}
+    answer = read(style, style.write("f", {"a": written, "b": ["5"]}, spell=as_json), offered)
+    assert as_json(answer) == as_json(Answer([("f", {"a": value, "b": ["5"]})]))
+
+
+_EACH_PAIR = "{% for key, value in call.arguments.items() %}"
+_COMMA = "{{ ',' if not loop.last }}"
+_UNQUOTED = "{{ value if value is string else value | tojson }}"
+_KEYWORDS = "{{ call.name }}(" + _EACH_PAIR + "{{ key }}={{ value | tojson }}" + _COMMA + "{% endfor %})"
+_GEMMA_VALUE = (
+    '{% macro spell(item) %}{% if item is string %}<|"|>{{ item }}<|"|>{% elif item is mapping %}{{ "{" }}'
+    "{% for key, value in item.items() %}{{ key }}:{{ spell(value) }}" + _COMMA + "{% endfor %}}"
+    "{% elif item is sequence %}[{% for value in item %}{{ spell(value) }}" + _COMMA + "{% endfor %}]"
+    "{% else %}{{ item | tojson }}{% endif %}{% endmacro %}"
+)
+CALL_TEMPLATES = {
+    "Hermes": "<tool_call>\n{{ call | tojson }}\n</tool_call>",
+    "XML": "<tool_call>\n<function={{ call.name }}>\n"
+    + _EACH_PAIR
+    + "<parameter={{ key }}>\n{{ value | tojson if value is mapping else value | string }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>",
+    "GLM": "<tool_call>{{ call.name }}\n"
+    + _EACH_PAIR
+    + "<arg_key>{{ key }}</arg_key>\n<arg_value>"
+    + _UNQUOTED
+    + "</arg_value>\n{% endfor %}</tool_call>",
+    "Gemma": _GEMMA_VALUE + "<|tool_call>call:{{ call.name }}{{ spell(call.arguments) }}<tool_call|>",
+    "Mistral": "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}",
+    "Pythonic": "<|tool_call_start|>[" + _KEYWORDS + "]<|tool_call_end|>",
+    "OLMo": "<function_calls>" + _KEYWORDS + "</function_calls>",
+    "Llama 3": '{# <|start_header_id|>ipython #}{"name": "{{ call.name }}", '
+    '"parameters": {{ call.arguments | tojson }}}',
+    "gpt-oss": HARMONY.replace("NAME", "{{ call.name }}").replace("{PAIRS}", "{{ call.arguments | tojson }}"),
+    "Muse": '<|start|>assistant to={{ call.name }}<|message|><atem:function_calls><atem:invoke name="{{ call.name }}">'
+    + _EACH_PAIR
+    + '<atem:parameter name="{{ key }}">'
+    + _UNQUOTED
+    + "</atem:parameter>\n{% endfor %}</atem:invoke></atem:function_calls><|eom|>",
+}
+
+
+@pytest.mark.parametrize("name", CALL_TEMPLATES)
+def test_calls_that_a_tokenizer_renders_parse_back_in_the_style_that_its_template_shows(name):
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    each_call = "{% for call in messages[0].tool_calls | map(attribute='function') %}"
+    tokenizer.chat_template = each_call + CALL_TEMPLATES[name] + "{% endfor %}"
+    style = STYLES[name]
+    assert (tools.style_of(tokenizer.chat_template) or tools.Parser) is style.parser
+    for seed in range(30):
+        rng = random.Random(seed)
+        drawn = {tool: random_object(rng, []) for tool in ["f", "files.read"]}
+        calls = [(tool, arguments) for tool, (arguments, _) in drawn.items()]
+        tool_calls = [{"function": {"name": tool, "arguments": arguments}} for tool, arguments in calls]
+        text = tokenizer.apply_chat_template([{"role": "assistant", "tool_calls": tool_calls}], tokenize=False)
+        answer = read(style, text, {tool: schema for tool, (_, schema) in drawn.items()})
+        assert as_json(answer) == as_json(Answer(calls)), text
 
 
 def work_of(form, text):

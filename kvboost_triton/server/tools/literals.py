@@ -6,7 +6,7 @@ import codecs
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,11 @@ _STRING = re.compile(
     r"""|(?P<raw>r)?(?P<quote>"{3}|'{3}|"|')(?P<body>(?:[^"'\\]++|\\.|(?!(?P=quote))["'])*+)(?P=quote)""",
     re.S,
 )
-_ESCAPE = re.compile(r"""\\(?:[\\'"abfnrtv\n]|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
+_ESCAPE = re.compile(r"""\\(?:[\\'"/abfnrtv\n]|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
 _BARE_VALUE = re.compile(r"""(?!')[^,{}\[\]()"\n]*+""")
 _BARE_KEYS = {":": re.compile(r"""(?!')[^:,{}\[\]"\n]++"""), "=": re.compile(r"[\w.$@-]++")}
+_AFTER_A_STRING = re.compile(r"\s*+(?:[,:}\]]|\Z)")
+_NEXT_KEY = re.compile(r",\s*+([\w.$@-]++):")
 _ENDS_IN_A_WORD = re.compile(r"(?:\w\w|[^\Wr])\Z")  # a lone r begins a raw string
 
 
@@ -109,7 +111,10 @@ class _LiteralParser:
         if found["quote"] == '"':
             with contextlib.suppress(ValueError):
                 return _JSON.decode(found[0])
-        return _ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), found["body"])
+        slash = "/" if found["quote"] == '"' else "\\/"  # only JSON has this escape
+        return _ESCAPE.sub(
+            lambda escape: slash if escape[0] == "\\/" else codecs.decode(escape[0], "unicode_escape"), found["body"]
+        )
 
     def _bare(self, pattern: re.Pattern[str]) -> str:
         found = pattern.match(self._text, self._at)
@@ -130,6 +135,37 @@ class _LiteralParser:
             self._at = space.end()
             return self._text[self._at : self._at + 1]
         return character
+
+
+def find_open_gemma_string(text: str, is_cut_off: bool) -> int | None:
+    """Return where the first string begins that has no closing quote, or that took the next one's opening quote."""
+    stop = 0
+    while (quote := text.find(GEMMA_QUOTE, stop)) >= 0:
+        start = quote + len(GEMMA_QUOTE)
+        closing = text.find(GEMMA_QUOTE, start)
+        if closing < 0:
+            return None if is_cut_off else start
+        stop = closing + len(GEMMA_QUOTE)
+        if not _AFTER_A_STRING.match(text, stop):
+            return start
+    return None
+
+
+def close_gemma_string(before: str, rest: str, keys: Container[str]) -> str:
+    """Put a missing quote before the last brackets. Return an empty text if the string may have ended earlier."""
+    brackets = []
+    for character in "".join(before.split(GEMMA_QUOTE)[::2]):
+        if character in "{[":
+            brackets.append(_CLOSING[character])
+        elif brackets and character == brackets[-1]:
+            brackets.pop()
+    closing = "".join(reversed(brackets))
+    rest = rest.rstrip()
+    if GEMMA_QUOTE in rest or not rest.endswith(closing):
+        return ""
+    if any(key in keys or not keys or len(brackets) > 1 for key in _NEXT_KEY.findall(rest)):
+        return ""
+    return before + rest.removesuffix(closing) + GEMMA_QUOTE + closing
 
 
 def take_bracketed(

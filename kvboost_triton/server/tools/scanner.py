@@ -1,7 +1,8 @@
 """Lets a plain top-down reader run on a text that comes in pieces.
 
-The reader is a generator, which pauses when it needs more text. A scanner never goes back, and keeps no more unread
-text than the start of one mark. So a piece costs time in proportion to its own length, whatever came before it.
+The reader is a generator, which pauses when it needs more text. A scanner keeps no more unread text than the start of
+one mark. So a piece costs time in proportion to its own length, whatever came before it. Only to recover from a missing
+mark does a scanner go back, and only a few times.
 """
 
 from __future__ import annotations
@@ -15,6 +16,9 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 
 _SPACE = re.compile(r"\s*")
+
+MAX_RETURNS = 4  # in one text, which keeps the work linear
+MAX_TAGS_READ_AGAIN = 4000  # in all of those, since one piece pays for them
 
 
 @functools.cache
@@ -32,6 +36,8 @@ class Scanner:
         self._is_complete = False
         self._taken: list[str] = []
         self._output: list[Any] = []
+        self.returns_left = MAX_RETURNS
+        self._tags_left = MAX_TAGS_READ_AGAIN
         self._reading = read(self)
 
     def feed(self, text: str, last: bool) -> list[Any]:
@@ -61,6 +67,20 @@ class Scanner:
         text = "".join(self._taken)
         self._taken.clear()
         return text
+
+    def go_back(self, length: int) -> bool:
+        """Put back the last characters taken, if the limits allow it. Earlier positions no longer hold."""
+        taken = self.between(0, self.position)
+        kept = len(taken) - length
+        tag_count = taken.count("<", kept)
+        if not self.returns_left or tag_count > self._tags_left:
+            return False
+        self.returns_left -= 1
+        self._tags_left -= tag_count
+        self._taken = [taken[:kept]]
+        self._text = taken[kept:] + self._text[self._at :]
+        self._at = 0
+        return True
 
     def next_character(self) -> Reading[str]:
         """Return the next character without taking it. It is empty at the text's end."""

@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from kvboost_triton.server.tools.calls import Call, CallBuilder, Markup, NoCall, parse_or_refuse
-from kvboost_triton.server.tools.literals import GEMMA_QUOTE, take_bracketed
+from kvboost_triton.server.tools.literals import GEMMA_QUOTE, close_gemma_string, find_open_gemma_string, take_bracketed
 from kvboost_triton.server.tools.parser import CallParser, Parser
+from kvboost_triton.server.tools.prose import Prose
 from kvboost_triton.server.tools.scanner import Reading, Scanner
 from kvboost_triton.server.tools.tags import TagSet, read_arguments
 from kvboost_triton.text.thinking import THINK
@@ -32,34 +33,64 @@ class Hermes(CallParser):
         return self._read(scanner)
 
     def _read(self, scanner: Scanner) -> Reading[None]:
-        while (yield from scanner.take_until(self.OPEN, *self.body_starts, sink=scanner.emit)):
-            yield from scanner.take(self.OPEN)
-            try:
-                yield from self._read_block(scanner)
-            except NoCall:
-                scanner.emit(scanner.release())
+        prose = Prose()
 
-    def _read_block(self, scanner: Scanner) -> Reading[None]:
+        def emit_text(text: str) -> None:
+            prose.add(text)
+            scanner.emit(text)
+
+        while mark := (yield from scanner.take_until(self.OPEN, *self.body_starts, sink=emit_text)):
+            if mark != self.OPEN and prose.is_in_code():
+                yield from scanner.take(mark)
+                continue
+            try:
+                yield from self._read_block(scanner, prose)
+            except NoCall:
+                emit_text(scanner.release())
+
+    def _read_block(self, scanner: Scanner, prose: Prose) -> Reading[None]:
         """Read one call or several, which may be in a list. Each counts once it is whole, whatever follows it."""
+        is_marked = bool((yield from scanner.take(self.OPEN)))
         yield from scanner.take_space()
-        is_list = not (yield from scanner.peek(self.OPEN)) and (yield from scanner.take("["))
+        is_list = not (yield from scanner.peek(self.OPEN)) and bool((yield from scanner.take("[")))
+        is_first = True
         while True:
             yield from scanner.take_space()
-            if (yield from scanner.peek("{")):
-                call = self._builder.from_object((yield from self._read_literal(scanner)))
-            else:
-                call = yield from self._read_own_form(scanner)
-            if self.CLOSE and (yield from scanner.peek("`")):  # the start of a call, quoted as code
+            is_announced = is_first or is_list
+            call = yield from self._read_call(scanner, is_announced)
+            if call["function"]["name"] not in self._builder.tools:
+                is_between_marks = is_marked and (is_announced or bool(self.CLOSE))
+                is_mention = call["function"]["arguments"] == "{}" and (prose.is_in_code() or prose.is_in_a_sentence())
+                if is_mention or not is_between_marks:
+                    raise NoCall
+            taken = scanner.between(0, scanner.position)
+            source = taken.rstrip()  # a reader of tags may have looked past the call's end
+            if self.CLOSE and source == taken and (yield from scanner.peek("`")):  # a call's start, quoted as code
                 raise NoCall
-            scanner.emit(Markup(scanner.release(), call))
+            scanner.emit(Markup(source, call))
+            scanner.emit(scanner.release()[len(source) :])
+            prose.add_call()
+            if self.CLOSE and source.endswith(self.CLOSE):
+                return
+            is_first = False
             yield from scanner.take_run(_SEPARATORS)
             if is_list and (yield from scanner.take("]")):
+                is_list = False
                 scanner.emit(Markup(scanner.release()))
                 yield from scanner.take_run(_SEPARATORS)
             is_closed = yield from scanner.take(self.CLOSE)
             if is_closed or (yield from scanner.peek(self.OPEN)) or not (yield from scanner.next_character()):
                 scanner.emit(Markup(scanner.release()))
                 return
+
+    def _read_call(self, scanner: Scanner, is_announced: bool) -> Reading[Call]:
+        """Read one call. Where no mark or list announces one, an object with only a name is data."""
+        if not (yield from scanner.peek("{")):
+            return (yield from self._read_own_form(scanner))
+        value = yield from self._read_literal(scanner)
+        if not is_announced and not value.keys() & {"arguments", "parameters"}:
+            raise NoCall
+        return self._builder.from_object(value)
 
     def _read_own_form(self, scanner: Scanner) -> Reading[Call]:
         """Read one call that is not a JSON object, or raise NoCall."""
@@ -152,7 +183,27 @@ class Gemma(Hermes):
         name = yield from scanner.take_run(_NAME)
         if is_marked and (yield from scanner.peek(self.CLOSE)):
             return self._builder.call(name, {})
-        return self._builder.call(name, (yield from self._read_literal(scanner)))
+        start = scanner.position
+        try:
+            arguments = yield from self._read_literal(scanner)
+        except NoCall:
+            arguments = self._recover(scanner, name, scanner.between(start, scanner.position))
+        return self._builder.call(name, arguments)
+
+    def _recover(self, scanner: Scanner, name: str, text: str) -> Any:
+        """If a string ran on past the call's end, go back there. Return the arguments if the string's end is plain."""
+        string_start = find_open_gemma_string(text, scanner.is_cut_off)
+        if string_start is None:
+            raise NoCall
+        depth = 1
+        for mark in re.compile(f"{re.escape(self.OPEN)}|{re.escape(self.CLOSE)}").finditer(text, string_start):
+            depth += 1 if mark[0] == self.OPEN else -1
+            if not depth:
+                break
+        if depth or not scanner.go_back(len(text) - mark.start()):
+            raise NoCall
+        keys = self._builder.types(name).properties
+        return parse_or_refuse(close_gemma_string(text[:string_start], text[string_start : mark.start()], keys))
 
 
 class Mistral(Hermes):

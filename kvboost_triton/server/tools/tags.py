@@ -40,6 +40,14 @@ class TaggedArguments(NamedTuple):
     is_closed: bool  # by a closing tag. Otherwise the next call or the answer's end follows
 
 
+class _PossibleEnd(NamedTuple):
+    """A place where a call ends, unless its value turns out to be closed further on."""
+
+    missing_tags: int
+    value_stop: int
+    call_stop: int
+
+
 def read_arguments(scanner: Scanner, tags: TagSet, types: SchemaTypes) -> Reading[TaggedArguments]:
     """Read a call from after its name to its end."""
     values: dict[str, Any] = {}
@@ -92,10 +100,15 @@ def _read_value(scanner: Scanner, tags: TagSet) -> Reading[tuple[str, bool]]:
     quoted = Counter[str]()  # how many of each closing tag belong to opening tags inside the value
     start = scanner.position
     after_value_close = None
+    after_function_close = None  # where that tag directly follows the value's
+    function_close_start = start
+    possible_end = None
     while tag := (yield from scanner.take_until(*all_tags)):
         stop = scanner.position
         yield from scanner.take(tag)
+        tag_stop = scanner.position
         yield from scanner.take_space()
+        end = None
         if tag in closing_tags:
             quoted[closing_tags[tag]] += 1
         elif quoted[tag]:
@@ -103,37 +116,73 @@ def _read_value(scanner: Scanner, tags: TagSet) -> Reading[tuple[str, bool]]:
         elif tag == tags.value_close:
             if (yield from scanner.peek(*tags.after_a_value)) or not (yield from scanner.next_character()):
                 return scanner.between(start, stop), False
+            end = _PossibleEnd(2 if tags.function_close else 1, tag_stop, tag_stop)
+        elif tag == tags.block_close and stop == after_function_close:
+            return scanner.between(start, function_close_start), True
         elif not quoted[tags.function_close] and not quoted[tags.block_close]:
-            if tags.function_close not in (tag, "") and (yield from scanner.next_character()):
-                continue  # in mid-answer, the block's tag alone is too weak a sign
-            closes_block = tag == tags.block_close or (yield from scanner.take(tags.block_close))
-            yield from scanner.take_space()
-            if (closes_block and stop == after_value_close) or (yield from _call_ends_here(scanner, tags)):
-                return scanner.between(start, stop), True
+            if tag == tags.block_close and tags.function_close:
+                if not (yield from scanner.next_character()) and not scanner.is_cut_off:
+                    return scanner.between(start, stop), True
+                end = _PossibleEnd(2, stop, stop)  # in mid-answer, the block's tag alone is a weak sign
+            else:
+                closes_block = tag == tags.block_close or (yield from scanner.take(tags.block_close))
+                yield from scanner.take_space()
+                if (closes_block and stop == after_value_close) or (yield from _call_ends_here(scanner, tags)):
+                    return scanner.between(start, stop), True
+                end = _PossibleEnd(1 if closes_block else 2, stop, stop if tag == tags.block_close else tag_stop)
+        if end and not scanner.returns_left:
+            return scanner.between(start, end.value_stop), True
+        if end and (not possible_end or end.missing_tags <= possible_end.missing_tags):
+            possible_end = end
         if tag == tags.value_close:
             after_value_close = scanner.position
+        elif tag == tags.function_close and stop == after_value_close:
+            function_close_start = stop
+            after_function_close = scanner.position
+    if possible_end and not scanner.is_cut_off:  # a value that is cut off might yet have been closed
+        text = scanner.between(start, possible_end.value_stop)
+        if scanner.go_back(len(scanner.between(possible_end.call_stop, scanner.position))):
+            return text, True
     raise NoCall
 
 
 def _split_open_value(key: str, text: str, tags: TagSet, types: SchemaTypes, given: set[str]) -> list[tuple[str, str]]:
-    """Split a value that was left open at the parameters into which it ran on."""
-    head = f"{re.escape(tags.key_open)}({_KEY_CHARACTER}++){re.escape(tags.key_close)}"
+    """Split a value that seemed to be left open at the parameters into which it ran on.
+
+    A parameter that follows a closing tag always counts. Any other needs a tag to be missing, so it counts only if it
+    is the tool's, comes nowhere else, and does not stand in a sentence or in a quoted call.
+    """
+    pattern = f"{re.escape(tags.key_open)}({_KEY_CHARACTER}++){re.escape(tags.key_close)}"
     if tags.value_open:
-        head += rf"\s*+{re.escape(tags.value_open)}"
+        pattern += rf"\s*+{re.escape(tags.value_open)}"
+    heads = []
+    previous_end = 0
+    for found in re.finditer(pattern, text):
+        before = text[previous_end : found.start()]
+        heads.append((found, before, before.rstrip().endswith(tags.value_close)))
+        previous_end = found.end()
+    certain_keys = {found[1].strip() for found, _, follows_a_value in heads if follows_a_value}
+    is_padded = bool(tags.padding) and text.startswith(tags.padding)
     pairs = []
     given = given | {key}
     start = 0
-    previous_end = 0
-    for found in re.finditer(head, text):
+    for found, before, follows_a_value in heads:
         next_key = found[1].strip()
-        follows_a_value = text[previous_end : found.start()].rstrip().endswith(tags.value_close)
-        previous_end = found.end()
-        if next_key not in given and (next_key in types.properties or not types.properties or follows_a_value):
+        is_wanted = next_key not in certain_keys and (next_key in types.properties or not types.properties)
+        if next_key not in given and (follows_a_value or (is_wanted and not _is_quoted(before, tags, is_padded))):
             pairs.append((key, _without_closing_tag(text[start : found.start()], tags)))
             given.add(next_key)
             key = next_key
             start = found.end()
     return [*pairs, (key, _without_closing_tag(text[start:], tags))]
+
+
+def _is_quoted(before: str, tags: TagSet, is_padded: bool) -> bool:
+    """Judge a tag by the text before it. Where values have lines of their own, so have the tags."""
+    if tags.function_open and tags.function_open in before.rpartition(tags.function_close)[2]:
+        return True
+    line = before.rpartition("\n")[2]
+    return bool(line.strip()) and (is_padded or line.endswith((" ", "`")))
 
 
 def _without_closing_tag(text: str, tags: TagSet) -> str:

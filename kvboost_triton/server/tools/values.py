@@ -23,6 +23,7 @@ _TYPE_NAMES = {
 }
 _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_TYPING_KEYWORDS = frozenset(["type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"])
 _LEADING_ZERO = re.compile(r"\+|-?0[0-9]")  # as in a postcode or a telephone number
 
 MAX_SCHEMA_ENTRIES = 100_000  # read for one tool in one answer. Values whose schemas lie beyond are typed by their look
@@ -42,6 +43,7 @@ class SchemaTypes:
 
     def __init__(self, schemas: list[Any], tool: _ToolSchema) -> None:
         self.names: set[str] = set()  # JSON's types, with integers as numbers; empty if anything goes
+        self.has_untyped_branch = False  # a union allows more than these names
         self.listed_strings: set[str] = set()
         self.properties: dict[str, list[Any]] = {}
         self._other_properties: list[Any] = []
@@ -58,7 +60,10 @@ class SchemaTypes:
                 self._add(schema)
                 pending.append(referent(schema, tool.root))
                 for keyword in "anyOf", "oneOf", "allOf":
-                    pending += _as_list(schema.get(keyword))
+                    branches = _as_list(schema.get(keyword))
+                    pending += branches
+                    if keyword != "allOf" and "type" not in schema and any(map(_is_untyped, branches)):
+                        self.has_untyped_branch = True
 
     @classmethod
     def of(cls, schema: Any) -> SchemaTypes:
@@ -100,20 +105,31 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _is_untyped(schema: Any) -> bool:
+    return schema is True or (isinstance(schema, dict) and not any(key in schema for key in _TYPING_KEYWORDS))
+
+
 def typed(value: Any, types: SchemaTypes) -> Any:
-    """Return a parsed value with each bare word in it typed. What the model put in quotes stays a string."""
+    """Return a parsed value with its bare words typed, and its strings too where the schema allows no string."""
+    if isinstance(value, str):
+        return _unquoted(value, types)
     if isinstance(value, BareWord):
         # Where strings have quotes, a bare None is never one.
         return None if value.text in ("null", "None") else _scalar(value.text, types)
     if isinstance(value, dict):
-        return {
-            key: typed(item, types.of_property(key)) if isinstance(item, BareWord | dict | list) else item
-            for key, item in value.items()
-        }
+        return {key: typed(item, types.of_property(key)) for key, item in value.items()}
     if isinstance(value, list):
         item_types = types.of_items()
         return [typed(item, item_types) for item in value]
     return value
+
+
+def _unquoted(text: str, types: SchemaTypes) -> Any:
+    """Return what a string spells, if the schema allows that and not the string."""
+    if not types.names or "string" in types.names or types.has_untyped_branch or not text.strip():
+        return text
+    value = typed_text(text, types)
+    return value if _TYPE_NAMES[type(value)] in types.names else text
 
 
 def typed_text(text: str, types: SchemaTypes) -> Any:
