@@ -21,10 +21,9 @@ from kvboost_triton.text import lark
 from kvboost_triton.text.grammar_writer import CompileVerdict, GrammarWriter
 
 STACK_BYTES = 48 << 20
-NICENESS = 10  # so that the engine's steps come first
+NICENESS = 5  # added to the engine's, so that its steps come first, and added again for a request that is not quick
 MEMORY_BYTES = 1 << 30
-QUICK_SECONDS = 1.0  # of CPU time. A request that takes more gets a lower priority than the server and quick requests
-NICENESS = 5
+QUICK_SECONDS = 1.0  # of CPU time, for a quick request
 RUN_SECONDS = 30.0  # of CPU time, for all that a request does outside llguidance too
 WATCH_SECONDS = 0.02
 EXPIRED = 3  # the exit status when time has run out
@@ -94,21 +93,26 @@ class _GrammarService:
             if now > min(self._deadline, self._started + RUN_SECONDS):
                 os._exit(EXPIRED)
             if now > self._started + QUICK_SECONDS and self._is_busy.is_set() and sys.platform == "linux":
-                with contextlib.suppress(OSError):  # its priority is lower already
-                    os.setpriority(os.PRIO_PROCESS, thread.native_id or 0, NICENESS)
+                _lower_priority(thread.native_id or 0)
             time.sleep(WATCH_SECONDS)
+
+
+def _lower_priority(thread_id: int = 0) -> None:
+    """Put a thread NICENESS below the calling one. With no id it is the caller itself, and the threads it starts."""
+    with contextlib.suppress(AttributeError, OSError):  # the system has no priorities, or does not let them be set
+        os.setpriority(os.PRIO_PROCESS, thread_id, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
 
 
 def _limit_memory() -> None:
     with contextlib.suppress(ImportError, ValueError, OSError):  # the system has no such limits, or a lower one is set
         import resource
 
-        os.nice(NICENESS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
 
 
 if __name__ == "__main__":
+    _lower_priority()
     _limit_memory()
     service = _GrammarService()
     service.watch(lark.start_thread(service.serve, STACK_BYTES))

@@ -1,9 +1,12 @@
 """The bounds on compiling a grammar and on following it."""
 
 import itertools
+import os
+import pathlib
 import subprocess
 import sys
 import threading
+import time
 import types
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -12,7 +15,7 @@ import pytest
 from bench.schemas import heavy_schemas
 from kvboost_triton.results import GrammarFailed
 from kvboost_triton.text import constraint as constraints
-from kvboost_triton.text import grammar, grammar_process, lark
+from kvboost_triton.text import grammar, grammar_helper, grammar_process, lark
 from kvboost_triton.text.grammar import Guide
 from kvboost_triton.text.layouts import AnswerLayout, JsonValue
 from tests.engine.grammars import allowed, compiler, constraint, follows, lenient
@@ -122,6 +125,26 @@ def test_a_helper_that_died_while_idle_is_replaced():
         helper.process.kill()
         helper.process.wait()
     assert allowed(SMALL_NUMBER, "5", "6") == [True, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_helper_yields_to_the_engine_and_more_so_in_a_slow_request(monkeypatch):
+    monkeypatch.setattr(grammar_process, "_idle", [])
+    constraint(SMALL_NUMBER)
+    threads = pathlib.Path(f"/proc/{grammar_process._idle[0].process.pid}/task")
+    quick, slow = (min(os.nice(0) + steps * grammar_helper.NICENESS, 19) for steps in (1, 2))
+
+    def nicest():
+        return max(os.getpriority(os.PRIO_PROCESS, int(one.name)) for one in threads.iterdir())
+
+    assert nicest() == quick
+    guide = strict(ENDLESS)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(constraint, guide)
+        while (niceness := nicest()) == quick < slow:  # this fails when the helper is ended
+            time.sleep(0.01)
+        guide.cancel()
+    assert niceness == slow
 
 
 def test_the_helper_imports_neither_torch_nor_numpy():
