@@ -57,7 +57,7 @@ def heavy_schemas(scale: float) -> dict[str, dict]:
 
 
 def mcp_parameters(number: int) -> dict[str, Any]:
-    """Return the parameters of a typical MCP tool, as zod writes them. Two of their constraints cannot be enforced."""
+    """Return the parameters of a typical MCP tool, as zod writes them. One of their patterns cannot be enforced."""
     text = {"type": "string", "description": "What to look for, in the words of the service's own search. " * 3}
     properties = {
         f"project_{number}": text,

@@ -11,7 +11,7 @@ from kvboost_triton.text.unions import Schema
 
 TOO_COSTLY = "it takes too much time or memory to compile"
 # These fail so often that each is tried alone, where the verdict on one serves for all that are like it.
-_OFTEN_FAIL = frozenset(["pattern", "format", "uniqueItems", "propertyNames", "not", "if", "then", "else", "contains"])
+_OFTEN_FAIL = frozenset(["pattern", "format", "propertyNames", "not", "if", "then", "else", "contains"])
 # Of two keywords that do not go together, the one that is later here, or not here, is left out.
 _BY_WORTH = "type", "properties", "required", "items", "enum", "const"
 # These can be tried only in the whole schema.

@@ -6,8 +6,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kvboost_triton.text import unions
-
 _SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
 
 
@@ -17,7 +15,7 @@ def unwrapped(given: Any) -> Any:
     JSON Schema ignores keywords that it does not know, so a wrapper that was taken for a schema would allow anything.
     """
     if hasattr(given, "model_json_schema"):
-        return _of_model(given)
+        return given.model_json_schema()
     match json.loads(given) if isinstance(given, str) else given:
         case {"type": "json_object", **others}:
             return unwrapped(others.get("schema", {"type": "object"}))
@@ -33,11 +31,3 @@ def unwrapped(given: Any) -> Any:
 
 def _is_wrapper(outer: Mapping[str, Any]) -> bool:
     return outer.get("type", "json_schema") == "json_schema" and _SCHEMA_KEYWORDS.isdisjoint(outer)
-
-
-def _of_model(model: Any) -> Any:
-    """Return a pydantic model's schema without `uniqueItems`, since the model's sets drop duplicates themselves."""
-    schema = model.model_json_schema()
-    for part in unions.subschemas(schema):
-        part.pop("uniqueItems", None)
-    return schema

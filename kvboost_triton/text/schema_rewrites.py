@@ -1,11 +1,13 @@
 """Rewrites what pydantic and zod put in a schema into keywords that llguidance has.
 
-A value that matches the rewritten schema is one that those libraries accept.
+A value that matches the rewritten schema is one that those libraries accept, but for what is taken as an annotation:
+`uniqueItems` over more than a few values, the format `regex`, and the formats that JSON Schema does not define.
 """
 
 from __future__ import annotations
 
 import copy
+import itertools
 import json
 from typing import Any
 
@@ -14,10 +16,14 @@ from kvboost_triton.text.unions import Schema
 
 _ANNOTATIONS = "title", "description", "$comment", "default", "examples"
 _ENFORCED_FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
-_MAX_COPIED_CHARS = 64 << 10  # when a dict's value is written out for each of its keys
+_REFUSED_FORMATS = (  # JSON Schema defines these, and llguidance lacks them
+    *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
+    *("json-pointer", "relative-json-pointer"),
+)
+_MAX_COPIED_CHARS = 64 << 10  # when a dict's value is written out for each of its keys, or a schema's sets as lists
+_MAX_SET_VALUES = 4  # which make 65 lists
 _HEX = "[0-9a-f]"
 _FORMATS: dict[str, Schema] = {
-    **{name: {} for name in ("path", "file-path", "directory-path", "binary", "password")},  # any string will do
     **{
         f"uuid{version}": {"pattern": f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}$"}
         for version in range(1, 9)
@@ -27,6 +33,18 @@ _FORMATS: dict[str, Schema] = {
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     "multi-host-uri": {"format": "uri"},
     "name-email": {"format": "email"},
+}
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-]{_MINUTE})?"
+_SECONDS = r"[0-9]+(\.[0-9]+)?S"
+_DAYS = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_HOURS = f"T([0-9]+H([0-9]+M)?({_SECONDS})?|[0-9]+M({_SECONDS})?|{_SECONDS})"
+# llguidance keeps to RFC 3339, where a time needs an offset, and a duration has no fraction and skips no unit.
+_TIME_PATTERNS = {
+    "date-time": f"^{_DATE}[tT]{_TIME}$",
+    "time": f"^{_TIME}$",
+    "duration": f"^P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)$",
 }
 _ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _ZOD_DOMAIN
@@ -43,9 +61,8 @@ def rewrite(root: Schema) -> None:
     for part in parts:
         for keyword in _ANNOTATIONS:
             part.pop(keyword, None)
-        if part.get("uniqueItems") is False:
-            del part["uniqueItems"]
         _rewrite_string(part)
+    _rewrite_sets(parts, root)
     for part in reversed(parts):  # inner ones first, so that their growth is seen
         if isinstance(options := part.get("anyOf"), list):
             part["anyOf"] = [option for option in options if not _is_needless(option)] or options
@@ -69,11 +86,54 @@ def _rewrite_string(part: Schema) -> None:
         return
     if name == "duration" and str(pattern).startswith(_ZOD_DURATION_START):
         del part["pattern"]
+    if name in _TIME_PATTERNS:
+        del part["format"]
+        _add_pattern(part, _TIME_PATTERNS[name])
     elif pattern is not None and name not in _ENFORCED_FORMATS:  # zod's pattern defines its format
         del part["format"]
     elif name in _FORMATS and "anyOf" not in part:
         del part["format"]
         part.update(copy.deepcopy(_FORMATS[name]))
+    elif name not in _ENFORCED_FORMATS and name not in _REFUSED_FORMATS:
+        del part["format"]
+
+
+def _add_pattern(part: Schema, pattern: str) -> None:
+    if "pattern" not in part:
+        part["pattern"] = pattern
+    elif isinstance(part.setdefault("allOf", []), list):
+        part["allOf"].append({"pattern": pattern})
+
+
+def _rewrite_sets(parts: list[Schema], root: Schema) -> None:
+    """Drop each `uniqueItems`. Where an array's items have only a few values, list the arrays without repeats."""
+    room = _MAX_COPIED_CHARS
+    for part in parts:
+        is_set = part.pop("uniqueItems", False) is True and part.get("type") == "array"
+        if not is_set or room <= 0 or "enum" in part or "prefixItems" in part:
+            continue
+        items = part.get("items")
+        if values := _few_values(unions.referent(items, root) or items):
+            lists = [list(one) for count in range(len(values) + 1) for one in itertools.permutations(values, count)]
+            room -= len(lists) * len(json.dumps(values))
+            if room > 0:
+                part["enum"] = lists
+
+
+def _few_values(schema: Any) -> list[Any]:
+    """Return the values that a schema allows if they are few and plain, and otherwise none."""
+    match schema:
+        case {"const": value}:
+            values = [value]
+        case {"enum": list(listed)} if len(listed) <= _MAX_SET_VALUES:
+            values = listed
+        case {"type": "boolean"}:
+            values = [False, True]
+        case _:
+            return []
+    if not all(value is None or isinstance(value, str | int) for value in values):
+        return []
+    return list({repr(value): value for value in values}.values())  # to Python, 1 and True are the same key
 
 
 def _rewrite_property_names(part: Schema, root: Schema) -> None:
@@ -83,6 +143,9 @@ def _rewrite_property_names(part: Schema, root: Schema) -> None:
         names = unions.referent(names, root)
     if names is True:
         names = {}
+    match names:
+        case {"type": "integer" | "number", "enum": list(numbers)}:  # pydantic's, for the keys of an enum of numbers
+            names = {"enum": [json.dumps(number) for number in numbers]}
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
     rules = {keyword: value for keyword, value in names.items() if keyword != "type"}

@@ -124,7 +124,7 @@ def test_the_grammar_starts_after_the_thinking(header, thinks, make_engine):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "not": {"const": []}}}, "'not'"),
         ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf needs .* use anyOf"),
         ({"json_schema": {"enum": ["x" * 300_000]}}, "over the limit"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),

@@ -1,7 +1,9 @@
 """Keywords that llguidance lacks: those that are rewritten, those that are left out, and how a refusal names them."""
 
 import copy
+import datetime
 import enum
+import ipaddress
 import json
 import pathlib
 import re
@@ -21,6 +23,7 @@ ID = "12345678-1234-4234-8234-123456789abc"
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 INTEGERS = {"type": "object", "additionalProperties": {"type": "integer"}}
 Colour = enum.Enum("Colour", {"red": "red", "blue": "blue"})
+Level = enum.IntEnum("Level", ["low", "high"])
 
 
 def beside_a_number(schema):
@@ -31,6 +34,21 @@ def beside_a_number(schema):
     ("kind", "good", "bad"),
     [
         (set[int], [1, 2], ["a"]),
+        (frozenset[str], ["a"], [1]),
+        (set[Colour], ["blue", "red"], ["red", "red"]),
+        (set[bool], [], [True, True]),
+        (pydantic.conset(Literal[1, 2, 3, 4], min_length=2), [4, 1, 3], [4]),
+        (set[Literal[1, 2, 3, 4, 5]], [5, 1], [6]),
+        (dict[Level, int], {"2": 1}, {"3": 1}),
+        (ipaddress.IPv4Network, "10.0.0.0/8", 1),
+        (pydantic.IPvAnyInterface, "::1/64", 1),
+        (re.Pattern, "(a|b)+", 1),
+        (pydantic.NaiveDatetime, "2024-01-31T03:04:05", "2024-04-31T03:04:05"),
+        (datetime.datetime, "2024-02-29T03:04:05.5+01:00", "2024-02-30T03:04:05Z"),
+        (datetime.time, "10:30:00", "24:30:00"),
+        (datetime.time, "10:30:00Z", "10:30:00+24:00"),
+        (datetime.timedelta, "PT1.5S", "PT1.S"),
+        (datetime.timedelta, "P1Y2DT1H30S", "P1DT"),
         (pathlib.Path, "/a/b", 1),
         (bytes, "ab", 1),
         (pydantic.SecretStr, "ab", 1),
@@ -56,6 +74,9 @@ def test_pydantics_types_are_enforced(kind, good, bad):
         (INTEGERS | {"propertyNames": {"type": "string", "pattern": "^x"}}, {"xa": 1}, {"a": 1}),
         ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.org", "a..b@c.org"),
         ({"type": "string", "format": "starts_with", "pattern": "^ab.*"}, "abc", "b"),
+        ({"type": "string", "format": "time", "pattern": "^1"}, "10:30:00", "10:60:00"),
+        ({"type": "string", "format": "time", "pattern": "^1"}, "10:30:00", "20:30:00"),
+        ({"type": "string", "format": "colour"}, "a", 1),
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
     ],
 )
@@ -72,8 +93,8 @@ def test_a_decimal_is_a_number_where_its_pattern_looks_ahead():
 
 UNENFORCEABLE = [
     ("pattern", {"type": "string", "pattern": "^(?!-)a", "maxLength": 2}, "b", "bbb"),
-    ("format", {"type": "string", "format": "colour"}, "b", 1),
-    ("uniqueItems", {"type": "array", "items": {"type": "null"}, "uniqueItems": True}, [None], [1]),
+    ("format", {"type": "string", "format": "iri"}, "b", 1),
+    ("not", {"type": "array", "items": {"type": "null"}, "not": {"const": []}}, [None], [1]),
     ("dependentRequired", {"type": "object", "dependentRequired": {"a": ["b"]}}, {}, 1),
     ("minProperties", {"type": "object", "properties": {"a": {}, "b": {}}, "minProperties": 1}, {"a": 1}, 1),
     ("maximum", {"type": "number", "maximum": 1.7e308}, 1, "a"),
@@ -98,7 +119,7 @@ def test_a_schema_that_is_not_strict_loses_only_what_cannot_be_enforced(keyword,
 
 @pytest.mark.parametrize(("keyword", "schema"), [case[:2] for case in UNENFORCEABLE])
 def test_a_refusal_names_the_keyword_and_its_place(keyword, schema):
-    unused = {"$defs": {"unused": {"type": "string", "format": "unheard of"}}}
+    unused = {"$defs": {"unused": {"type": "string", "format": "iri-reference"}}}
     with pytest.raises(ValueError, match=re.escape(f"'{keyword}' at #/properties/a~1b/{keyword}:")):
         constraint(unused | beside_a_number(schema))
 
