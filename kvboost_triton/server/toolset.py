@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any, NamedTuple
 
 from kvboost_triton.server import errors, schema, tools
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.schema import Function
+from kvboost_triton.server.tools.calls import Markup
+from kvboost_triton.server.tools.drafts import TrailingCalls
+from kvboost_triton.server.tools.scanner import Reading, Scanner
+from kvboost_triton.text.constraint import DraftForm
 from kvboost_triton.text.grammar import Guide
 from kvboost_triton.text.layouts import AnswerLayout, JsonValue
 from kvboost_triton.text.thinking import HARMONY, Marks
@@ -32,6 +37,30 @@ def format_guide(response_format: schema.ResponseFormat | None) -> Guide | None:
     """Return what holds the answers of a request without tools to its response format, if it has one."""
     value = _answer_value(response_format)
     return Guide(AnswerLayout(value)) if value else None
+
+
+class _BareAfterThinking(tools.Bare):
+    """Parses calls that a grammar has made JSON, and those in the thinking, which have the model's own form."""
+
+    def __init__(self, schemas: tools.Tools, style: type[tools.Hermes]) -> None:
+        super().__init__(schemas)
+        self._own = style(schemas)
+        self._own.body_starts = ()  # the constraint looks for a call only from its mark
+        self.MARKS = (*self.MARKS, *style.MARKS)
+
+    def read_thinking(self, scanner: Scanner) -> Reading[None]:
+        return self._own.read_thinking(scanner)
+
+    def last_calls(self, thinking: str) -> list[str]:
+        """Return, as JSON, the calls that would be made if the turn ended after this thinking."""
+        trailing = TrailingCalls()
+        for segment in Scanner(self.read_thinking).feed(thinking, True):
+            trailing.add(segment)
+        calls = [one.call["function"] for one in trailing.as_calls() if isinstance(one, Markup) and one.call]
+        return [
+            f'{{"name": {json.dumps(call["name"], ensure_ascii=False)}, "arguments": {call["arguments"]}}}'
+            for call in calls
+        ]
 
 
 class Toolset(NamedTuple):
@@ -71,7 +100,15 @@ class Toolset(NamedTuple):
     def schemas(self) -> tools.Tools:
         return {function.name: function.parameters or {} for function in self.functions}
 
+    @property
+    def _draft_style(self) -> type[tools.Hermes] | None:
+        """The style of the calls that may stand in for an answer in JSON, if the model leaves its thinking open."""
+        may_draft = self.is_all_json and self.functions and self.marks not in (None, HARMONY)
+        return self.style if may_draft and self.style and issubclass(self.style, tools.Hermes) else None
+
     def parser(self) -> tools.Parser:
+        if self._draft_style:
+            return _BareAfterThinking(self.schemas, self._draft_style)
         style = tools.Bare if self.is_all_json else self.style
         parser = style(self.schemas) if style and self.functions else tools.Parser()
         if any(function.strict for function in self.functions):
@@ -91,7 +128,13 @@ class Toolset(NamedTuple):
             whole = AnswerLayout(tools=arguments, more=self.is_parallel)
         elif self.answer_value:
             whole = AnswerLayout(self.answer_value, arguments)
-        return Guide(whole, self._calls(whole, arguments))
+        return Guide(whole, self._calls(whole, arguments), self._draft_form())
+
+    def _draft_form(self) -> DraftForm | None:
+        if not (style := self._draft_style):
+            return None
+        endings = (style.CLOSE,) if style.CLOSE else ("}", "]")
+        return DraftForm(style.OPEN, endings, _BareAfterThinking(self.schemas, style).last_calls)
 
     def _arguments(self, function: Function) -> JsonValue:
         is_enforced = function.strict or self.is_forced
@@ -111,7 +154,7 @@ class Toolset(NamedTuple):
             start = _CHANNEL_CALL if self.marks is HARMONY else _LLAMA3_CALL
             return [(start, _by_name([one for one in arguments if one.strict]))]
         opening = re.escape(getattr(self.style, "OPEN", ""))
-        return [(opening, {"": AnswerLayout(tools=arguments, before=_SPACE)})]
+        return [(opening, {"": AnswerLayout(tools=arguments, before=_SPACE, any_name=True)})]
 
 
 def _by_name(arguments: list[JsonValue]) -> dict[str, AnswerLayout]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ TAIL = 256  # characters in which a pattern is looked for
 MASK_SECONDS = 0.003
 MASK_SECONDS_PER_TOKEN = 5e-8  # of the vocabulary, if that comes to more
 BURST_SECONDS = 0.25
+# The calls in one answer's thinking are read at most this often, and only so many bytes from the first one's start.
+MAX_DRAFT_READINGS = 32
+MAX_DRAFT_BYTES = 16 << 10
 _MAX_COUNTED_SECONDS = 0.05  # of one mask. llguidance's own limits are lower, so more is a pause to collect garbage
 
 
@@ -51,6 +54,22 @@ class MaskBudget:
         self._left = min(self._left + self._per_mask - min(seconds, _MAX_COUNTED_SECONDS), BURST_SECONDS)
 
 
+class DraftForm(NamedTuple):
+    """How a model writes calls in its thinking. They are made if it ends its turn right after them."""
+
+    opening: str
+    endings: tuple[str, ...]
+    last_calls: Callable[[str], list[str]]  # those that a text ends in, each as the answer's grammar would have it
+
+
+class _Draft(NamedTuple):
+    """The thinking, from where its first call opens."""
+
+    data: bytes = b""  # not text, since a token may hold a part of a character
+    readings: int = 0
+    is_answer: bool = False  # it ends in calls that the answer's grammar allows
+
+
 class CompiledGuide(NamedTuple):
     """What the choices of one request share."""
 
@@ -59,6 +78,7 @@ class CompiledGuide(NamedTuple):
     calls: Sequence[tuple[re.Pattern[str], Mapping[str, Matchers]]]  # as in `Guide`
     budget: MaskBudget
     fallback_budget: MaskBudget
+    draft_form: DraftForm | None = None
 
 
 class _GrammarRun:
@@ -100,6 +120,7 @@ class _State(NamedTuple):
     tail: str = ""
     opener: int | None = None  # the token with which the model may yet begin to think
     is_owed: bool = False  # the answer may not end, since no grammar has been completed
+    draft: _Draft = _Draft()
 
 
 class Constraint:
@@ -142,7 +163,7 @@ class Constraint:
                 return None  # the draft will be rejected before this row
             state = after
         if not state.run:
-            return self._all & ~self._ends if state.is_owed else None
+            return self._all & ~self._ends if state.is_owed and not state.draft.is_answer else None
         allowed = self._grammar_mask(state.run) & self._all & ~self._ends
         if state.opener is not None:
             allowed |= bits([state.opener], self._size)
@@ -189,4 +210,30 @@ class Constraint:
         for pattern, by_name in self._guide.calls if not state.thinking or self._marks is HARMONY else ():
             if (found := pattern.search(tail)) and (matchers := by_name.get(found.groupdict().get("name", ""))):
                 return _State(_GrammarRun(matchers), tail=tail)  # a tail tells a call from the answer
-        return state._replace(tail=tail, opener=None)
+        return state._replace(tail=tail, opener=None, draft=self._draft_after(state.draft, token, tail))
+
+    def _draft_after(self, draft: _Draft, token: int, tail: str) -> _Draft:
+        form = self._guide.draft_form
+        if not form:
+            return draft
+        if not draft.data:
+            _, opening, rest = tail.partition(form.opening)
+            return _Draft((opening + rest).encode())
+        if len(draft.data) > MAX_DRAFT_BYTES or draft.readings == MAX_DRAFT_READINGS:
+            return draft._replace(is_answer=False)
+        added = self._guide.vocabulary.decode_bytes([token])
+        data = draft.data + added
+        if added.isspace():
+            return draft._replace(data=data)
+        text = data.decode(errors="replace")
+        if not text.rstrip().endswith(form.endings):
+            return _Draft(data, draft.readings)
+        calls = form.last_calls(text)
+        return _Draft(data, draft.readings + 1, bool(calls) and all(map(self._is_answer, calls)))
+
+    def _is_answer(self, text: str) -> bool:
+        """Return whether a text keeps to all that is strict in the answer's grammar."""
+        assert self._guide.answer
+        matcher = (self._guide.answer.fallback or self._guide.answer.first).deep_copy()
+        tokens = self._guide.vocabulary.tokenize_str(text)
+        return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())

@@ -19,7 +19,7 @@ from typing import Any
 
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.text import grammar_helper, lark, schema_forms
-from kvboost_triton.text.constraint import CompiledGuide, Constraint, MaskBudget, Matchers, bits
+from kvboost_triton.text.constraint import CompiledGuide, Constraint, DraftForm, MaskBudget, Matchers, bits
 from kvboost_triton.text.grammar_process import Cancellation, write_grammars
 from kvboost_triton.text.layouts import AnswerLayout, GrammarText, JsonValue
 from kvboost_triton.text.thinking import Marks
@@ -38,14 +38,19 @@ class Guide:
 
     `answer` is for all that follows the thinking. Each of `calls` is a pattern, with layouts by the text of its group
     `name`, or under "" if it has none. Such a layout applies from where the text matches, until it is complete.
-    None applies while the model thinks, but for the `calls` of gpt-oss.
+    None applies while the model thinks, but for the `calls` of gpt-oss. With a `draft_form`, a model may end its turn
+    in open thinking, right after calls that `answer` allows.
     """
 
     def __init__(
-        self, answer: AnswerLayout | None = None, calls: Sequence[tuple[str, Mapping[str, AnswerLayout]]] = ()
+        self,
+        answer: AnswerLayout | None = None,
+        calls: Sequence[tuple[str, Mapping[str, AnswerLayout]]] = (),
+        draft_form: DraftForm | None = None,
     ) -> None:
         self.answer = answer
         self.calls = calls
+        self.draft_form = draft_form
         self.cancellation = Cancellation()
         self.lock = threading.Lock()
         self.compiled: dict[tuple[Compiler, str], CompiledGuide] = {}  # by what may stand before the answer, too
@@ -109,7 +114,9 @@ class Compiler:
             for pattern, by_name in guide.calls
         ]
         answer = matchers.get(id(guide.answer))
-        return CompiledGuide(vocabulary, answer, calls, MaskBudget(self._size), MaskBudget(self._size))
+        return CompiledGuide(
+            vocabulary, answer, calls, MaskBudget(self._size), MaskBudget(self._size), guide.draft_form
+        )
 
     def _grammars(
         self, layouts: list[AnswerLayout], options: RequestOptions, cancellation: Cancellation

@@ -188,9 +188,10 @@ def _grammars(layout: AnswerLayout, rules: Mapping[int, _Enforced]) -> list[str]
     """Return the grammars that could serve a layout, from the strongest to the weakest."""
     if layout.regex is not None:
         return [lark.of_regex(layout.regex)]
+    reserved = [str(one.tool) for one in layout.tools if one.strict and layout.any_name]
     grammars = []
     for strength in range(len(_Enforced._fields)):
         answer = rules[id(layout.value)][strength] if layout.value else None
         tools = [(str(one.tool), rules[id(one)][strength]) for one in layout.tools]
-        grammars.append(lark.of_values(answer, tools, layout.before or "", layout.more))
+        grammars.append(lark.of_values(answer, tools, layout.before or "", layout.more, reserved))
     return [grammar for grammar in dict.fromkeys(grammars) if grammar != grammars[-1]] + grammars[-1:]

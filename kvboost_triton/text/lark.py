@@ -15,6 +15,7 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 # Where only one text can follow, llguidance works all of it out in one mask, to pick its usual tokens. No limit of its
 # own stops that, so a grammar that may force a long text turns it off.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_ANY_NAME = r"/\x22[A-Za-z0-9_.:\x2f-]{1,128}\x22/"  # without escapes, which could spell a reserved name
 _STACK_LOCK = threading.Lock()
 
 
@@ -31,15 +32,24 @@ def of_regex(regex: str) -> str:
     return f"{header}start: /{regex_to_lark(regex, '') or '(?:)'}/"
 
 
-def of_values(answer: str | None, tools: Sequence[tuple[str, str]], before: str = "", more: bool = False) -> str:
+def of_values(
+    answer: str | None,
+    tools: Sequence[tuple[str, str]],
+    before: str = "",
+    more: bool = False,
+    reserved: Sequence[str] = (),
+) -> str:
     """Return the grammar for an answer or a call, or for `more` of them on a line each, after an optional pattern.
 
     `answer` and each tool's arguments come from `of_schema`. Each stays a document of its own, so that its references
-    mean what they mean when it stands alone.
+    mean what they mean when it stands alone. If names are `reserved`, a call may have any other name with any object.
     """
     names_by_arguments: dict[str, list[str]] = {}
     for name, arguments in tools:
-        names_by_arguments.setdefault(arguments, []).append(json.dumps(json.dumps(name, ensure_ascii=False)))
+        names_by_arguments.setdefault(arguments, []).append(_literal(name))
+    if reserved:
+        other_names = f"({_ANY_NAME} & ~({' | '.join(map(_literal, reserved))}))"
+        names_by_arguments.setdefault(of_schema({"type": "object"}), []).append(other_names)
     start = f"/{before}/? value" if before else "value"
     values = [rule for rule, is_given in [("answer", answer), ("call", tools)] if is_given]
     lines = [f'start: {start} ("\\n" value)*' if more else f"start: {start}", f"value: {' | '.join(values)}"]
@@ -55,6 +65,11 @@ def of_values(answer: str | None, tools: Sequence[tuple[str, str]], before: str 
         lines.append(f"arguments{number}: {arguments}")
     grammar = "\n".join(lines)
     return _NO_FORCING + grammar if any(map(_may_be_long, _strings(grammar))) else grammar
+
+
+def _literal(name: str) -> str:
+    """Return the terminal for a name as a JSON string."""
+    return json.dumps(json.dumps(name, ensure_ascii=False))
 
 
 def _strings(grammar: str) -> Iterable[str]:

@@ -22,6 +22,7 @@ class AnswerLayout(NamedTuple):
     before: str | None = None  # a pattern that may come first. None is the space that follows a model's thinking
     more: bool = False  # several may come, each on a line
     regex: str | None = None
+    any_name: bool = False  # a call may also name a tool that is not among `tools`, with any arguments
 
     def strict_only(self) -> AnswerLayout:
         """Return this layout without the schemas that are not strict."""

@@ -1,7 +1,10 @@
 """The official clients on each route. The model says what its prompt asks, as far as a grammar lets it."""
 
 import copy
+import enum
+import ipaddress
 import json
+import re
 import sys
 
 import openai
@@ -124,20 +127,31 @@ def test_a_schema_holds_after_the_thinking(effort, client):
         True,
         "Hm." if effort == "high" else None,
     )
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        schema = {"name": "list", "schema": {"type": "array", "uniqueItems": True}}
+    with pytest.raises(openai.BadRequestError, match="'not'"):
+        schema = {"name": "list", "schema": {"type": "array", "not": {"const": []}}}
         client.chat.completions.create(**request, response_format={"type": "json_schema", "json_schema": schema})
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "book"}}, "auto"])
 def test_a_forced_or_strict_call_fits_its_schema(choice, client):
     tools = [{"type": "function", "function": FUNCTION | {"strict": choice == "auto"}}]
-    script = "~Hm.</think><tool_call>Nothing like JSON.~"
+    script = '~Hm.</think><tool_call>{"name": "book", nothing like JSON.~'
     (answer,) = client.chat.completions.create(
         model="tiny", messages=says(script), tools=tools, tool_choice=choice
     ).choices
     assert (answer.finish_reason, len(answer.message.tool_calls)) == ("tool_calls", 1)
     Plan.model_validate_json(answer.message.tool_calls[0].function.arguments)
+
+
+def test_a_strict_tool_of_pydantics_types(client):
+    level = enum.IntEnum("Level", ["low", "high"])
+    kinds = {"tags": set[str], "by": dict[level, str], "net": ipaddress.IPv4Network, "like": re.Pattern}
+    model = pydantic.create_model("Rule", **{name: (kind, ...) for name, kind in kinds.items()})
+    arguments = {"tags": ["a"], "by": {"2": "b"}, "net": "10.0.0.0/8", "like": "a+"}
+    script = f"~</think>{json.dumps({'name': 'Rule', 'arguments': arguments})}~"
+    tools = [openai.pydantic_function_tool(model)]
+    answer = client.chat.completions.parse(model="tiny", messages=says(script), tools=tools, tool_choice="required")
+    assert answer.choices[0].message.tool_calls[0].function.parsed_arguments.model_dump(mode="json") == arguments
 
 
 def test_responses(client):

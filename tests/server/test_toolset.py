@@ -7,12 +7,15 @@ import types
 import pytest
 
 from bench.schemas import mcp_parameters
+from kvboost_triton.options import RequestOptions
 from kvboost_triton.server import schema, tools
 from kvboost_triton.server.chats import Chats
 from kvboost_triton.server.spelling import Spelling
 from kvboost_triton.server.toolset import Toolset, format_guide
+from kvboost_triton.text.grammar import Compiler
+from kvboost_triton.text.thinking import THINK
 from tests import tiny
-from tests.engine.grammars import allowed
+from tests.engine.grammars import END, allowed, follows
 
 TURNS = "{{ tools | tojson }}{% for one in messages %}{{ one.role }}: {{ one.content }}</s>{% endfor %}"
 CHANNEL_MARKS = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
@@ -34,7 +37,7 @@ def towns_called(make_engine):
         chats = Chats(types.SimpleNamespace(engine=engine, settings=settings, spelling=Spelling(tokenizer)))
         tools = [{"type": "function", "function": {"name": "rain", "parameters": TOWN, "strict": strict}}]
         body = {"messages": [{"role": "user", "content": "Is </think> or <think> a tag?"}], "tools": tools} | body
-        turn, said = chats.turn(schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 200}), {}), []
+        turn, said = chats.turn(schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 300}), {}), []
         tokens = [*tokenizer.encode(script), 257]
 
         def say(_, scores):
@@ -71,14 +74,50 @@ def test_a_required_call_in_channels_is_to_an_offered_function(recipient, towns_
     assert towns_called(template, script, tool_choice="required", parallel_tool_calls=False) == ["Oslo"]
 
 
+OPEN_THINKING = TURNS + "{{ 'assistant: <think>' if add_generation_prompt }}"
+XML_CALL = "<tool_call><function=rain><parameter=town>Oslo</parameter></function></tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("signs", "script", "strict", "towns"),
+    [
+        ("<tool_call>", f"So {call_to('Oslo')}\n", True, ["Oslo"]),
+        ("<tool_call>", f"Not {call_to('Rome')}, but {call_to('Oslo')}{call_to('Oslo')}", True, ["Oslo", "Oslo"]),
+        ("<tool_call>", call_to("Tromsø").replace("\\u00f8", "ø"), False, ["Tromsø"]),
+        ("<tool_call><function=", XML_CALL, True, ["Oslo"]),
+        ("[TOOL_CALLS]", '[TOOL_CALLS]rain[ARGS]{"town": "Oslo"}', True, ["Oslo"]),
+    ],
+)
+def test_a_forced_call_may_end_the_turn_in_open_thinking(signs, script, strict, towns, towns_called):
+    assert towns_called(f"{{# {signs} #}}{OPEN_THINKING}", script, strict, tool_choice="required") == towns
+
+
+@pytest.mark.parametrize(
+    ("thinking", "may_end"),
+    [
+        (call_to("Oslo"), True),
+        (call_to("Rome"), False),
+        (call_to("Rome") + call_to("Oslo"), False),
+        (call_to("Oslo").replace("rain", "snow"), False),
+        (call_to("Oslo") + " or", False),
+        (call_to("Oslo") + "</think>", False),
+        ("Hm.", False),
+    ],
+)
+def test_open_thinking_ends_a_turn_only_after_calls_that_fit(thinking, may_end):
+    options = RequestOptions(json_schema=guide([tool("rain", TOWN, strict=True)], marks=THINK, tool_choice="required"))
+    held = Compiler(tiny.TOKENIZER, len(tiny.TOKENIZER), THINK).compile(options, [END], "<think>", True)
+    assert follows(held, thinking) == may_end
+
+
 def tool(name, parameters, strict=False):
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
-def guide(offered, style=tools.Hermes, **body):
+def guide(offered, style=tools.Hermes, marks=None, **body):
     chat = schema.Chat.model_validate({"messages": [{"role": "user", "content": "Go."}], **body})
     chat.tools = [schema.Tool.model_validate(one) for one in offered]
-    return Toolset.of(chat, style, None).guide()
+    return Toolset.of(chat, style, marks).guide()
 
 
 def call(name, **arguments):
@@ -96,9 +135,18 @@ def test_a_strict_tool_does_not_make_its_neighbour_strict():
     assert allowed(held, *texts) == [True, False, False]
 
 
+@pytest.mark.parametrize(("name", "is_free"), [("zz", True), ("rai", True), ("rainy", True), ("rain", False)])
+def test_a_tool_that_was_not_offered_keeps_its_name_beside_a_strict_one(name, is_free):
+    offered = [tool("rain", TOWN, strict=True)]
+    text = call(name, x=1)
+    escaped = text.replace("rai", r"r\u0061i").replace("zz", r"z\u007a")
+    assert allowed(guide(offered), f"<tool_call>{text}", f"<tool_call>{escaped}") == [is_free, False]
+    assert allowed(guide(offered, tool_choice="required"), text) == [False]
+
+
 def test_a_refusal_names_the_tool():
     held = guide([tool("rain", TOWN, strict=True), tool("find", mcp_parameters(0), strict=True)])
-    with pytest.raises(ValueError, match=r"tool 'find' .* 'uniqueItems' at #/properties/labels/uniqueItems"):
+    with pytest.raises(ValueError, match=r"tool 'find' .* 'pattern' at #/properties/owner/pattern"):
         allowed(held, "")
 
 
@@ -142,10 +190,10 @@ def test_an_answer_may_begin_like_a_call():
 
 @pytest.mark.parametrize("strict", [None, True, False])
 def test_a_response_format_is_strict_unless_it_says_otherwise(strict):
-    wanted = {"type": "array", "uniqueItems": True}
+    wanted = {"type": "array", "not": {"const": []}}
     held = format_guide(types.SimpleNamespace(wanted=wanted, json_schema=types.SimpleNamespace(strict=strict)))
     if strict is False:
         assert allowed(held, "[1, 1]", "1") == [True, False]
     else:
-        with pytest.raises(ValueError, match="uniqueItems"):
+        with pytest.raises(ValueError, match="'not'"):
             allowed(held, "[]")
