@@ -19,9 +19,9 @@ TAIL = 256  # characters in which a pattern is looked for
 MASK_SECONDS = 0.003
 MASK_SECONDS_PER_TOKEN = 5e-8  # of the vocabulary, if that comes to more
 BURST_SECONDS = 0.25
-# The calls in one answer's thinking are read at most this often, and only so many bytes from the first one's start.
-MAX_DRAFT_READINGS = 32
-MAX_DRAFT_BYTES = 16 << 10
+# Thinking is parsed from its first call after each call that closes, at up to 15 ms a KiB, while other requests wait.
+MAX_DRAFT_BYTES = 4 << 10
+MAX_PARSED_BYTES = 16 << 10  # over all of one answer's parses
 _MAX_COUNTED_SECONDS = 0.05  # of one mask. llguidance's own limits are lower, so more is a pause to collect garbage
 
 
@@ -66,7 +66,7 @@ class _Draft(NamedTuple):
     """The thinking, from where its first call opens."""
 
     data: bytes = b""  # not text, since a token may hold a part of a character
-    readings: int = 0
+    parsed_bytes: int = 0
     is_answer: bool = False  # it ends in calls that the answer's grammar allows
 
 
@@ -219,7 +219,7 @@ class Constraint:
         if not draft.data:
             _, opening, rest = tail.partition(form.opening)
             return _Draft((opening + rest).encode())
-        if len(draft.data) > MAX_DRAFT_BYTES or draft.readings == MAX_DRAFT_READINGS:
+        if len(draft.data) > MAX_DRAFT_BYTES or draft.parsed_bytes > MAX_PARSED_BYTES:
             return draft._replace(is_answer=False)
         added = self._guide.vocabulary.decode_bytes([token])
         data = draft.data + added
@@ -227,9 +227,9 @@ class Constraint:
             return draft._replace(data=data)
         text = data.decode(errors="replace")
         if not text.rstrip().endswith(form.endings):
-            return _Draft(data, draft.readings)
+            return _Draft(data, draft.parsed_bytes)
         calls = form.last_calls(text)
-        return _Draft(data, draft.readings + 1, bool(calls) and all(map(self._is_answer, calls)))
+        return _Draft(data, draft.parsed_bytes + len(data), bool(calls) and all(map(self._is_answer, calls)))
 
     def _is_answer(self, text: str) -> bool:
         """Return whether a text keeps to all that is strict in the answer's grammar."""

@@ -102,6 +102,9 @@ def test_a_forced_call_may_end_the_turn_in_open_thinking(signs, script, strict, 
         (call_to("Oslo") + " or", False),
         (call_to("Oslo") + "</think>", False),
         ("Hm.", False),
+        pytest.param(call_to("Oslo") * 15, True, id="many"),
+        pytest.param(call_to("Oslo") * 30, False, id="too many to parse"),
+        pytest.param(call_to("Oslo") + "." * 5000 + call_to("Oslo"), False, id="too long to parse"),
     ],
 )
 def test_open_thinking_ends_a_turn_only_after_calls_that_fit(thinking, may_end):
