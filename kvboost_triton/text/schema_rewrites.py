@@ -34,18 +34,11 @@ _FORMATS: dict[str, Schema] = {
     "multi-host-uri": {"format": "uri"},
     "name-email": {"format": "email"},
 }
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-]{_MINUTE})?"
 _SECONDS = r"[0-9]+(\.[0-9]+)?S"
 _DAYS = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
 _HOURS = f"T([0-9]+H([0-9]+M)?({_SECONDS})?|[0-9]+M({_SECONDS})?|{_SECONDS})"
-# llguidance keeps to RFC 3339, where a time needs an offset, and a duration has no fraction and skips no unit.
-_TIME_PATTERNS = {
-    "date-time": f"^{_DATE}[tT]{_TIME}$",
-    "time": f"^{_TIME}$",
-    "duration": f"^P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)$",
-}
+# llguidance keeps to RFC 3339, where a duration has no fraction and skips no unit. pydantic writes both.
+_DURATION = f"^P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)$"
 _ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _ZOD_DOMAIN
 _EMAIL = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]" + _ZOD_DOMAIN
@@ -86,9 +79,9 @@ def _rewrite_string(part: Schema) -> None:
         return
     if name == "duration" and str(pattern).startswith(_ZOD_DURATION_START):
         del part["pattern"]
-    if name in _TIME_PATTERNS:
+    if name == "duration":
         del part["format"]
-        _add_pattern(part, _TIME_PATTERNS[name])
+        _add_pattern(part, _DURATION)
     elif pattern is not None and name not in _ENFORCED_FORMATS:  # zod's pattern defines its format
         del part["format"]
     elif name in _FORMATS and "anyOf" not in part:
