@@ -84,7 +84,8 @@ def rows(folder: str, scale: float) -> Iterator[tuple[str, float]]:
     with serving(folder, *flags, OMP_NUM_THREADS="1") as server:
         for (name, load), tenth in zip(_loads(scale).items(), _loads(scale / 10).values(), strict=True):
             gap, seconds = _measure(server, *load)
-            yield f"another key's longest gap, beside {name}", gap
+            gap_at_a_tenth, seconds_at_a_tenth = _measure(server, *tenth)  # where less is refused
+            yield f"another key's longest gap, beside {name}", max(gap, gap_at_a_tenth)
             if load[1]:
                 yield f"serving {name}", seconds
-                yield f"serving {name}, at a tenth of the size", _measure(server, *tenth)[1]
+                yield f"serving {name}, at a tenth of the size", seconds_at_a_tenth

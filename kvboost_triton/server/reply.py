@@ -23,6 +23,7 @@ from kvboost_triton.text.grammar import Guide
 
 EXACT_HEADER = "x-kvboost-exact"
 TURN_SECONDS = 0.005
+ECHO_PAUSE_SECONDS = 0.002  # in which the scheduler has Python's lock to itself, while a prompt is echoed many times
 PING_SECONDS = 4.0  # of silence in a stream. A ping is due every 5, and the event loop may be late
 Update = tuple[int, Piece | GenerationResult]
 
@@ -262,7 +263,7 @@ class Answering(Reply):
                 scored = self._generations[self._first_choice(number)]._progress
                 for chunk in self._choices[number].echo(text, scored):
                     yield chunk
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(ECHO_PAUSE_SECONDS if self._request.n > 1 else 0)
         for chunk in self._choices[number].add(event):
             yield chunk
 
