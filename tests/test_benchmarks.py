@@ -249,7 +249,7 @@ def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_pa
     )
     (tmp_path / "test_other.py").write_text("import pytest\npytest.importorskip('absent_package')")
     parts = {
-        "tests": card.Part(f"pytest -p tests.conftest {tests} {tmp_path}/test_other.py"),
+        "tests": card.Part(f"pytest -p tests.conftest --rootdir {tmp_path} {tests} {tmp_path}/test_other.py"),
         "broken": card.Part("bench host --no-such-flag"),
         "sound": card.Part("bench eviction --requests 50"),
     }

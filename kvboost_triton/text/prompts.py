@@ -24,7 +24,7 @@ from kvboost_triton.text.template import BREAK, Conversation, Template, question
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
 MOST_COUNTED = 1 << 20
-COUNTED_PAST_THE_LIMIT = 4096  # so that the refusal of a prompt that nearly fits can say how long it is
+COUNTED_PAST_THE_LIMIT = 256  # so that the refusal of a prompt that nearly fits can say how long it is
 _DEFAULTS = RequestOptions()
 _SIGN = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
 

@@ -178,13 +178,13 @@ class Segments:
         repeats = Counter(keys)
         count = sum(len(tokens) * repeats[key] for key, tokens in found.items() if tokens is not None)
         for batch in _batches(missing, _window_chars(most)):
-            self.check_length(batch[-1][1], most - count)
+            self.check_length(batch[-1][1], most)
             for key, ids in zip(batch, self._run([segment for _, segment in batch], False), strict=True):
                 found[key] = array("i", ids)
                 count += len(ids) * repeats[key]
             if count > most:
                 break
-        if count > most:
+        if count > most and len(text) > _window_chars(most):  # a shorter text has been read whole
             raise TooManyTokens
         self._remember(found)
         tokens = array("i")

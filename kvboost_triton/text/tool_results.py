@@ -14,7 +14,7 @@ MISSING = "[the call has no result yet]"
 Message = Mapping[str, Any]
 
 
-class _Turn(NamedTuple):
+class _AssistantTurn(NamedTuple):
     """The assistant's messages in a row, the ids of their calls, and what follows them."""
 
     said: list[Message]
@@ -31,11 +31,11 @@ def with_failure_shown(message: Message) -> Message:
 
 def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
     """Yield the messages, with each turn's results right after its calls and in their order, however late they come."""
-    turns: list[_Turn] = []
-    turn_of: dict[Any, _Turn] = {}  # by the id of a call
+    turns: list[_AssistantTurn] = []
+    turn_of: dict[Any, _AssistantTurn] = {}  # by the id of a call
     for is_assistant, group in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
         if is_assistant or not turns:
-            turns.append(_Turn([], [], []))
+            turns.append(_AssistantTurn([], [], []))
         turn = turns[-1]
         for message in group:
             if is_assistant:
