@@ -46,6 +46,12 @@ def trusted_packages(model: PreTrainedModel) -> frozenset[str]:
     return LIBRARIES | _KERNEL_PACKAGES | {package_of(type(model.config).__module__)}
 
 
+def is_of_transformers(function: Any) -> bool:
+    """Whether a function or a method is transformers' own, or a checkpoint's that transformers has loaded."""
+    packages = _packages(getattr(function, "__func__", function))
+    return bool(packages) and packages <= {"transformers", "transformers_modules"}
+
+
 def has_peft_layers(model: nn.Module) -> bool:
     return any(package_of(type(module).__module__) == "peft" for module in model.modules())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -30,11 +29,6 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
-def is_of_transformers(code: Any) -> bool:
-    """Whether a class or a function is transformers' own, or a checkpoint's that transformers has loaded."""
-    return (getattr(code, "__module__", None) or "").startswith(("transformers.", "transformers_modules."))
-
-
 def foreign_hook(model: PreTrainedModel) -> str | None:
     """Describe a hook, a replaced method or other code that is not transformers' own, if the model has any.
 
@@ -43,7 +37,8 @@ def foreign_hook(model: PreTrainedModel) -> str | None:
     if torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks:
         return "a forward hook for all modules"
     for name, module in model.named_modules():
-        if (module._forward_pre_hooks or module._forward_hooks) and any(_foreign_hooks(module)):
+        own_hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not all(map(foreign_code.is_of_transformers, own_hooks)):
             return f"a forward hook on {name or 'the model'}"
         for method in _METHODS:
             if method in vars(module) and _is_replaced(module, method):
@@ -56,12 +51,10 @@ def bare_attributes(module: nn.Module) -> dict[str, Any]:
     left_out = {*_METHODS, *OF_ACCELERATE, "generate", "_compiled_call_impl"}
     state = {name: value for name, value in vars(module).items() if name not in left_out}
     for table in _TABLES:
-        state[table] = type(state[table])(item for item in state[table].items() if is_of_transformers(item[1]))
+        state[table] = type(state[table])(
+            item for item in state[table].items() if foreign_code.is_of_transformers(item[1])
+        )
     return state
-
-
-def _foreign_hooks(module: nn.Module) -> Iterator[bool]:
-    return (not is_of_transformers(hook) for table in _TABLES for hook in getattr(module, table).values())
 
 
 def _is_of_accelerate(method: Any) -> bool:

@@ -173,9 +173,12 @@ class Scheduler:
             for request in list(self.waiting):
                 self._finish(request, RuntimeError("the model's weights have changed in the middle of this request"))
 
+    def _paused(self) -> set[StepwiseRequest]:
+        return {request for request in self._stepwise if request.is_paused}
+
     def _queues(self) -> tuple[Queue, Queue, Queue]:
         """Return the running, fetching and waiting requests, without those that are paused."""
-        paused = {request for request in self._stepwise if request.is_paused}
+        paused = self._paused()
         if not paused:
             return self.running, self.fetching, self.waiting
         running = [request for request in self.running if request not in paused]
@@ -186,7 +189,7 @@ class Scheduler:
 
     def _make_room_from_paused(self, plan: Plan) -> bool:
         """Preempt a paused request in place of another, or if another, for which its caller may wait, cannot start."""
-        paused = {request for request in self._stepwise if request.is_paused}
+        paused = self._paused()
         is_stuck = plan.is_empty and not self.fetching and any(request not in paused for request in self.waiting)
         victims = [request for request in self.running if request in paused] if is_stuck or plan.preempted else []
         if victims:

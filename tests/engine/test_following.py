@@ -212,7 +212,12 @@ def own_attention(model):
     return patched(model.config, "_attn_implementation", "sharper")
 
 
-FOREIGN = replaced_forward, global_hook, own_module, patched_class, patched_function, own_attention
+def disguised_hook(model):
+    mlp = model.model.layers[0].mlp
+    return mlp.register_forward_hook(functools.wraps(type(mlp).forward)(lambda module, inputs, output: -output))
+
+
+FOREIGN = disguised_hook, replaced_forward, global_hook, own_module, patched_class, patched_function, own_attention
 
 
 @pytest.mark.parametrize("attach", [model_changes.steering_hook, *FOREIGN])
