@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvboost_triton.loading.stored import Codes
+from kvboost_triton.loading.stored import Codes, Stored
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
@@ -66,3 +67,25 @@ PACKED = {
     "Q5_K": BlockType("int5", 32, "offsets", lambda blocks: _k(blocks, True)),
     "Q6_K": BlockType("int6", 16, None, _q6_k),
 }
+
+
+def stored_matrix(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> Stored:
+    """One matrix of a tensor, whose `data` has a row for each output."""
+    import gguf
+
+    kind, shape = tensor.tensor_type, (len(data), int(tensor.shape[0]))
+    if block := PACKED.get(kind.name):
+
+        def codes(rows: slice, device: torch.device) -> Any:
+            return block.codes(
+                torch.tensor(data[rows], device=device).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
+            )
+
+        return Stored(tensor.name, shape, codes, block.layout, block.group, block.zeros, order)
+
+    def floats(rows: slice, device: torch.device) -> Tensor:
+        values = torch.tensor(gguf.dequantize(data[rows], kind), device=device)
+        return values if order is None else values[:, order.argsort().to(device)]
+
+    note = None if kind.name in ("F32", "F16", "BF16") else f"the kernels do not read {kind.name}"
+    return Stored(tensor.name, shape, floats, note=note)

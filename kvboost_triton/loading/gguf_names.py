@@ -17,7 +17,7 @@ from transformers.integrations.gguf import utils as newer
 
 from kvboost_triton.layers import experts
 from kvboost_triton.loading.checkpoint import Portion
-from kvboost_triton.loading.gguf_blocks import PACKED
+from kvboost_triton.loading.gguf_blocks import stored_matrix
 from kvboost_triton.loading.names import renamer
 from kvboost_triton.loading.stored import Stored
 
@@ -62,28 +62,6 @@ def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
     return mapped
 
 
-def _stored(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> Stored:
-    """One matrix of a tensor, whose `data` has a row for each output."""
-    import gguf
-
-    kind, shape = tensor.tensor_type, (len(data), int(tensor.shape[0]))
-    if block := PACKED.get(kind.name):
-
-        def codes(rows: slice, device: torch.device) -> Any:
-            return block.codes(
-                torch.tensor(data[rows], device=device).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
-            )
-
-        return Stored(tensor.name, shape, codes, block.layout, block.group, block.zeros, order)
-
-    def floats(rows: slice, device: torch.device) -> Tensor:
-        values = torch.tensor(gguf.dequantize(data[rows], kind), device=device)
-        return values if order is None else values[:, order.argsort().to(device)]
-
-    note = None if kind.name in ("F32", "F16", "BF16") else f"the kernels do not read {kind.name}"
-    return Stored(tensor.name, shape, floats, note=note)
-
-
 def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
     """Raises ValueError for a tensor of the text model that has no place."""
     import gguf
@@ -102,7 +80,7 @@ def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]
             for expert, data in enumerate(tensor.data):
                 yield (
                     f"{names[module]}.{down if found[2] == 'down' else up}",
-                    Portion(_stored(tensor, data), expert, rows),
+                    Portion(stored_matrix(tensor, data), expert, rows),
                 )
             continue
         key, change, order = mapped(tensor.name)
@@ -112,7 +90,7 @@ def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]
         elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
             sources = change(index := torch.arange(len(tensor.data))[:, None])
             places = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
-            yield key, Portion(_stored(tensor, tensor.data, order), None, places)
+            yield key, Portion(stored_matrix(tensor, tensor.data, order), None, places)
         else:
             small = change(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
             yield key, Portion(Stored(tensor.name, tuple(small.shape), functools.partial(_rows_of, small)))
