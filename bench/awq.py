@@ -23,6 +23,8 @@ FORMATS = {
     "Q5_K": Encoding("int5", 32, "offsets"),
     "Q6_K": Encoding("int6", 16),
     "Q8_0": Encoding("int8", 32),
+    "IQ4_XS": Encoding("iq4", 32, fp32_scales=True),
+    "Q2_K": Encoding("int4", 16, "offsets", fp32_scales=True),
 }
 
 

@@ -6,14 +6,17 @@ are handled in PTX, since the assembler would pair single floats the wrong way r
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from kvboost_triton.quantised import Quantised, middle
+from kvboost_triton.quantised import IQ4_VALUES, Quantised, middle
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no PTX
+# The 16 values as "int8" codes, four to a word.
+_IQ4_WORDS = tl.constexpr(struct.unpack("<4i", bytes(value + middle("int8") for value in IQ4_VALUES)))
 
 
 @triton.jit
@@ -49,6 +52,34 @@ def _mask_into(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.te
 
 
 @triton.jit
+def _pick_bytes(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of two words. Each of the four lowest nibbles of `choices` picks one, and is under 8."""
+    if INTERPRETED:
+        picked = tl.zeros(choices.shape, tl.int32)
+        for place in tl.static_range(4):
+            choice = choices >> 4 * place & 7
+            picked |= (tl.where(choice < 4, first, second) >> 8 * (choice & 3) & 255) << 8 * place
+        return picked
+    else:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, choices], tl.int32, True, 1
+        )
+
+
+@triton.jit
+def _look_up_iq4(words: tl.tensor) -> tl.tensor:
+    """Turn each word of eight IQ4 codes into two words of "int8" codes. The table stays in four registers."""
+    within_half = words & 0x77777777
+    which_half = _mask_into(words >> 1, 0x44444444, tl.full(words.shape, 0x32103210, tl.int32))
+    within_half = tl.join(within_half, within_half >> 16)
+    which_half = tl.join(which_half, which_half >> 16)
+    nothing = tl.zeros(within_half.shape, tl.int32)
+    lower = _pick_bytes(nothing + _IQ4_WORDS[0], nothing + _IQ4_WORDS[1], within_half)
+    upper = _pick_bytes(nothing + _IQ4_WORDS[2], nothing + _IQ4_WORDS[3], within_half)
+    return _pick_bytes(lower, upper, which_half)
+
+
+@triton.jit
 def _load_words(
     words: tl.tensor, output: tl.tensor, block: tl.tensor, BITS: tl.constexpr, SIZE: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
@@ -80,6 +111,9 @@ def _pairs(
     if LAYOUT == "int8" or LAYOUT == "fp8":
         words = _load_words(codes, output, block, 8, SIZE, INPUTS)
         words = tl.join(words, words >> 8)
+    elif LAYOUT == "iq4":
+        words = _look_up_iq4(_load_words(codes, output, block, 4, SIZE, INPUTS))
+        words = tl.join(words, words >> 8)
     else:
         words = _nibbles(_load_words(codes, output, block, 4, SIZE, INPUTS))
     others = tl.full(words.shape, MAGIC * 0x10001, tl.int32)
@@ -96,7 +130,7 @@ def _pairs(
                 above = tl.join(above, above >> 1)
             above = _nibbles(tl.reshape(above, (output.shape[0], INPUTS // 8)))
             others = _mask_into(above << 4, (2**BITS - 1) * 0x00100010, others)
-        return _mask_into(words, 0x00FF00FF if LAYOUT == "int8" else 0x000F000F, others)
+        return _mask_into(words, 0x00FF00FF if LAYOUT == "int8" or LAYOUT == "iq4" else 0x000F000F, others)
 
 
 @triton.jit
@@ -108,15 +142,17 @@ def load_weights(
     output: tl.tensor,
     block: tl.tensor,
     scale_stride: tl.tensor,
+    dtype: tl.constexpr,
     LAYOUT: tl.constexpr,
     MIDDLE: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The [outputs, INPUTS] tile of a block of inputs. Past SIZE it is finite."""
-    dtype: tl.constexpr = scales.dtype.element_ty
-    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 and LAYOUT != "int8" else tl.float16  # 7 bits or 10
+    """The [outputs, INPUTS] tile of a block of inputs, in `dtype`. Past SIZE it is finite."""
+    scale_dtype: tl.constexpr = scales.dtype.element_ty
+    fits_bfloat16: tl.constexpr = LAYOUT != "int8" and LAYOUT != "iq4"  # whose mantissa has 7 bits, and float16's 10
+    half: tl.constexpr = tl.bfloat16 if scale_dtype == tl.bfloat16 and fits_bfloat16 else tl.float16
     MAGIC: tl.constexpr = 0x4300 if half == tl.bfloat16 else 0x6400  # 128 or 1024, whose last bit is worth 1
     MANTISSA: tl.constexpr = half.fp_mantissa_width
     OUTPUTS: tl.constexpr = output.shape[0]
@@ -125,7 +161,7 @@ def load_weights(
         0, GROUPS
     )
     at = output[:, None] + (tl.minimum(group, SIZE // GROUP - 1) if SIZE % INPUTS else group)[None, :] * scale_stride
-    has_offsets: tl.constexpr = zeros is not None and zeros.dtype.element_ty == dtype
+    has_offsets: tl.constexpr = zeros is not None and zeros.dtype.element_ty == scale_dtype
 
     # First each code's value, less its zero. That is exact.
     pairs = _pairs(codes, high, output, block, half, MAGIC, LAYOUT, SIZE, INPUTS)
@@ -152,7 +188,7 @@ def load_weights(
         )
 
     scale = tl.load(scales + at)
-    if dtype == half:
+    if scale_dtype == half:
         offset = _twice(tl.load(zeros + at))[:, :, None] ^ nothing if has_offsets else nothing
         weights = _halves(_fma(pairs, _twice(scale)[:, :, None], offset, half), half)
     else:
@@ -167,7 +203,7 @@ def arguments(weights: Quantised, widest: int) -> dict[str, Any]:
     return {
         "scale_stride": weights.scales.stride(-2),
         "LAYOUT": weights.layout,
-        "MIDDLE": middle(weights.layout),
+        "MIDDLE": middle("int8" if weights.layout == "iq4" else weights.layout),  # see `_look_up_iq4`
         "GROUP": weights.group,
         "SIZE": weights.shape[-1],
         "INPUTS": weights.block_width(widest),

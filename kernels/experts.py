@@ -167,7 +167,19 @@ def _experts_product(
         else:
             clamped = tl.minimum(output, STORED - 1)
             w = load_weights(
-                weights, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS
+                weights,
+                scales,
+                zeros,
+                high,
+                clamped,
+                block,
+                scale_stride,
+                x.dtype.element_ty,
+                LAYOUT,
+                MIDDLE,
+                GROUP,
+                SIZE,
+                INPUTS,
             )
         rows = _load(x + at, (places < end)[:, None], at, SIZE, INPUTS)
         acc = tl.dot(w, tl.trans(rows), acc, input_precision="ieee")

@@ -60,7 +60,21 @@ def _quantised_matmul(
     acc = tl.zeros((OUTPUTS, INPUTS if ROWS == 1 else ROWS), tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         start = block * INPUTS
-        w = load_weights(codes, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS)
+        w = load_weights(
+            codes,
+            scales,
+            zeros,
+            high,
+            clamped,
+            block,
+            scale_stride,
+            x.dtype.element_ty,
+            LAYOUT,
+            MIDDLE,
+            GROUP,
+            SIZE,
+            INPUTS,
+        )
         a = tl.load(x + start, mask=start + inputs < SIZE, other=0.0) if SIZE % INPUTS else tl.load(x + start)
         if ROWS == 1:
             acc += w.to(tl.float32) * a.to(tl.float32)
@@ -105,7 +119,21 @@ def _unpack_weights(
     blocks = tl.cdiv(SIZE, INPUTS)
     block, output = tl.program_id(0) % blocks, tl.program_id(0) // blocks * OUTPUTS + tl.arange(0, OUTPUTS)
     clamped, inputs = tl.minimum(output, outputs - 1), block * INPUTS + tl.arange(0, INPUTS)[None, :]
-    w = load_weights(codes, scales, zeros, high, clamped, block, scale_stride, LAYOUT, MIDDLE, GROUP, SIZE, INPUTS)
+    w = load_weights(
+        codes,
+        scales,
+        zeros,
+        high,
+        clamped,
+        block,
+        scale_stride,
+        out.dtype.element_ty,
+        LAYOUT,
+        MIDDLE,
+        GROUP,
+        SIZE,
+        INPUTS,
+    )
     tl.store(out + output.to(tl.int64)[:, None] * SIZE + inputs, w, (output < outputs)[:, None] & (inputs < SIZE))
 
 
@@ -120,9 +148,9 @@ def _plan_unpacking(*parts: Any) -> Launch:
 
 @needs_card
 def unpack_weights(weights: Quantised) -> Tensor:
-    """Returns [outputs, inputs], in the dtype of the scales."""
+    """Returns [outputs, inputs], in the dtype of the activations."""
     launch = _plan_unpacking(*weights)
-    launch(*weights.tensors, out := weights.scales.new_empty(weights.shape))
+    launch(*weights.tensors, out := weights.scales.new_empty(weights.shape, dtype=weights.dtype))
     return out
 
 

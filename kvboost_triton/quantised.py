@@ -12,15 +12,28 @@ from torch import Tensor
 from kvboost_triton import w4
 
 # The bits of a code in `codes`, and in `high`.
-BITS = {"int4": (4, 0), "int5": (4, 1), "int6": (4, 2), "int8": (8, 0), "fp4": (4, 0), "fp8": (8, 0)}
+BITS = {
+    "int4": (4, 0),
+    "int5": (4, 1),
+    "int6": (4, 2),
+    "int8": (8, 0),
+    "fp4": (4, 0),
+    "fp8": (8, 0),
+    "iq4": (4, 0),
+}
 FP8_UNIT = 256  # an "fp8" code stands for E4M3 / 256, so that its scale is a normal number in fp16 too
 OUTPUT_AXES = {"codes": -2, "scales": -1, "zeros": -1, "high": -2}
+# What the 16 codes of GGUF's IQ4_NL and IQ4_XS stand for.
+IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1; bit 3 is the sign
 _BYTES = 0, 2, 1, 3  # neighbours lie 16 bits apart, as in `w4.INTERLEAVED`
+_IQ4_PLACES = 0, 2, 1, 3, 4, 6, 5, 7  # so that looking up half a word gives a word of the "int8" layout
 
 
 def decode(layout: str, codes: Tensor) -> Tensor:
     """What each uint8 code stands for, before its zero and scale, in fp32."""
+    if layout == "iq4":
+        return torch.tensor(IQ4_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
     if layout == "fp4":
         return torch.tensor([*_FP4, *(-value for value in _FP4)], device=codes.device)[codes.int()]
     return codes.view(torch.float8_e4m3fn).float() / FP8_UNIT if layout == "fp8" else codes.float()
@@ -31,16 +44,23 @@ def middle(layout: str) -> int:
     return 1 << sum(BITS[layout]) - 1 if layout.startswith("int") else 0
 
 
+def _nibble_places(layout: str) -> tuple[int, ...]:
+    return _IQ4_PLACES if layout == "iq4" else w4.INTERLEAVED
+
+
 class Encoding(NamedTuple):
     """How a matrix is quantised, whatever its size."""
 
     layout: str
     group: int | None  # the inputs that share a scale; None for all of them
     zeros: str | None = None  # "points" are whole codes, and "offsets" are in the dtype of the scales
+    fp32_scales: bool = False  # whatever the activations' dtype, so that a weight is rounded only once
 
     def __str__(self) -> str:
         grouping = f"in groups of {self.group}" if self.group else "by channel"
-        return f"{self.layout} {grouping}" + (f" with zero {self.zeros}" if self.zeros else "")
+        zeros = f" with zero {self.zeros}" if self.zeros else ""
+        scales = " and fp32 scales" if self.fp32_scales else ""
+        return f"{self.layout} {grouping}{zeros}{scales}"
 
     @property
     def bits(self) -> int:
@@ -57,9 +77,12 @@ class Encoding(NamedTuple):
             torch.empty((*stack, outputs, inputs * bits // 32), dtype=torch.int32, device=device)
             for bits in BITS[self.layout]
         )
-        scales = torch.empty((*stack, inputs // (self.group or inputs), outputs), dtype=dtype, device=device)
-        zeros = torch.empty_like(scales, dtype=torch.uint8 if self.zeros == "points" else dtype) if self.zeros else None
-        return Quantised(self.layout, codes, scales, zeros, high if high.shape[-1] else None)
+        scale_dtype = torch.float32 if self.fp32_scales else dtype
+        scales = torch.empty((*stack, inputs // (self.group or inputs), outputs), dtype=scale_dtype, device=device)
+        zero_dtype = torch.uint8 if self.zeros == "points" else scale_dtype
+        zeros = torch.empty_like(scales, dtype=zero_dtype) if self.zeros else None
+        weight_dtype = None if scale_dtype == dtype else dtype
+        return Quantised(self.layout, codes, scales, zeros, high if high.shape[-1] else None, weight_dtype)
 
     def random(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Quantised:
         """Weights that make products of about unit size. PyTorch's own generator is left alone."""
@@ -69,7 +92,7 @@ class Encoding(NamedTuple):
                 words.view(torch.uint8).random_(256, generator=generator)
         if self.layout == "fp8":
             weights.codes.bitwise_and_(~0x01010101)  # which rules out its NaN
-        span = {"fp4": 12, "fp8": 2}.get(self.layout, 1 << self.bits)
+        span = {"fp4": 12, "fp8": 2, "iq4": 240}.get(self.layout, 1 << self.bits)
         weights.scales.uniform_(0.5, 1, generator=generator).mul_(2 / (span * shape[-1] ** 0.5))
         if weights.zeros is not None:
             weights.zeros.random_(span, generator=generator)
@@ -87,24 +110,32 @@ class Quantised(NamedTuple):
 
     layout: str
     codes: Tensor  # [outputs, inputs * bits / 32] int32
-    scales: Tensor  # [groups, outputs], in the dtype of the activations
+    scales: Tensor  # [groups, outputs], in the dtype of the activations, or in fp32 with a `weight_dtype`
     zeros: Tensor | None = None  # [groups, outputs]
     high: Tensor | None = None  # [outputs, inputs * high bits / 32] int32
+    weight_dtype: torch.dtype | None = None  # the 16-bit dtype of the activations, where the scales are in fp32
 
     @classmethod
-    def pack(cls, layout: str, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantised:
+    def pack(
+        cls,
+        layout: str,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        weight_dtype: torch.dtype | None = None,
+    ) -> Quantised:
         """From a uint8 code for each weight, [outputs, inputs]."""
         bits, high_bits = BITS[layout]
         if bits == 8:
             octets = codes.unflatten(-1, (-1, 4))
             words = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2).view(torch.int32)
-            return cls(layout, words, scales, zeros)
+            return cls(layout, words, scales, zeros, None, weight_dtype)
         if not high_bits:
-            return cls(layout, w4.pack(codes), scales, zeros)
+            return cls(layout, w4.pack(codes, _nibble_places(layout)), scales, zeros, None, weight_dtype)
         # A word of high bits serves several words of codes, and has each code's in the same nibble as they do.
         parts = w4.pack(codes >> 4).unflatten(-1, (-1, 4 // high_bits)).unbind(-1)
         high = torch.stack([part << high_bits * at for at, part in enumerate(parts)]).sum(0, dtype=torch.int32)
-        return cls(layout, w4.pack(codes & 15), scales, zeros, high)
+        return cls(layout, w4.pack(codes & 15), scales, zeros, high, weight_dtype)
 
     def values(self) -> Tensor:
         """What each code stands for, before its zero and scale: [outputs, inputs] in fp32."""
@@ -113,7 +144,7 @@ class Quantised(NamedTuple):
             octets = self.codes.contiguous().view(torch.uint8).unflatten(-1, (-1, 4))
             codes = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2)
         else:
-            codes = w4.unpack(self.codes, w4.INTERLEAVED)
+            codes = w4.unpack(self.codes, _nibble_places(self.layout))
         if self.high is not None:
             words = torch.stack([self.high >> at for at in range(0, 4, high_bits)], -1).flatten(-2)
             codes |= (w4.unpack(words, w4.INTERLEAVED) & (1 << high_bits) - 1) << 4
@@ -129,7 +160,7 @@ class Quantised(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.scales.dtype
+        return self.weight_dtype or self.scales.dtype
 
     @property
     def group(self) -> int:
@@ -138,13 +169,15 @@ class Quantised(NamedTuple):
     @property
     def encoding(self) -> Encoding:
         zeros = None if self.zeros is None else "offsets" if self.zeros.is_floating_point() else "points"
-        return Encoding(self.layout, self.group if self.scales.shape[-2] > 1 else None, zeros)
+        return Encoding(
+            self.layout, self.group if self.scales.shape[-2] > 1 else None, zeros, self.weight_dtype is not None
+        )
 
     def outputs(self, start: int, stop: int) -> Quantised:
-        layout, codes, scales, zeros, high = self
+        codes, scales, zeros, high = self.codes, self.scales, self.zeros, self.high
         rows = (..., slice(start, stop), slice(None))
         zeros, high = None if zeros is None else zeros[..., start:stop], None if high is None else high[rows]
-        return Quantised(layout, codes[rows], scales[..., start:stop], zeros, high)
+        return self._replace(codes=codes[rows], scales=scales[..., start:stop], zeros=zeros, high=high)
 
     def take(self, outputs: Tensor) -> Quantised:
         """A copy of some outputs' weights."""
@@ -152,11 +185,11 @@ class Quantised(NamedTuple):
             None if part is None else part.index_select(axis, outputs)
             for part, axis in zip(self.tensors, OUTPUT_AXES.values(), strict=True)
         )
-        return Quantised(self.layout, codes, scales, zeros, high)  # type: ignore[arg-type]
+        return Quantised(self.layout, codes, scales, zeros, high, self.weight_dtype)  # type: ignore[arg-type]
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> Quantised:
         zeros, high = (None if part is None else change(part) for part in (self.zeros, self.high))
-        return Quantised(self.layout, change(self.codes), change(self.scales), zeros, high)
+        return Quantised(self.layout, change(self.codes), change(self.scales), zeros, high, self.weight_dtype)
 
     def block_width(self, widest: int) -> int:
         """The width of a block of inputs that either holds whole groups or lies within one."""
@@ -166,9 +199,13 @@ class Quantised(NamedTuple):
 
     def check(self, x: Tensor | None = None, bias: Tensor | None = None) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
-        layout, codes, scales, zeros, high = self
+        layout, codes, scales, zeros, high, weight_dtype = self
         if layout not in BITS:
             raise ValueError(f"the layout must be one of {', '.join(BITS)}, not {layout!r}")
+        if weight_dtype and (scales.dtype != torch.float32 or weight_dtype not in (torch.float16, torch.bfloat16)):
+            raise ValueError(
+                f"weight_dtype is float16 or bfloat16, and needs float32 scales; got {weight_dtype} and {scales.dtype}"
+            )
         (*stack, outputs, inputs), groups, high_bits = self.shape, scales.shape[-2], BITS[layout][1]
         sound = (
             scales.shape == (*stack, groups, outputs) and scales.stride(-1) == 1 and (high is None) != bool(high_bits)
@@ -186,7 +223,7 @@ class Quantised(NamedTuple):
                 f"codes of {list(codes.shape)} and scales of {list(scales.shape)} are not {layout} weights "
                 "with a multiple of 32 inputs, in groups of a multiple of 16"
             )
-        if x is not None and (x.ndim != 2 or x.shape[1] != inputs or x.dtype != scales.dtype):
-            raise ValueError(f"expected {scales.dtype} rows of {inputs} inputs, not {x.dtype} {list(x.shape)}")
+        if x is not None and (x.ndim != 2 or x.shape[1] != inputs or x.dtype != self.dtype):
+            raise ValueError(f"expected {self.dtype} rows of {inputs} inputs, not {x.dtype} {list(x.shape)}")
         if bias is not None and (bias.shape != (outputs,) or not bias.is_contiguous()):
             raise ValueError(f"expected a contiguous bias of {outputs} outputs, not {list(bias.shape)}")

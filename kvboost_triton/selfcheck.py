@@ -291,6 +291,8 @@ def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
 
     def stack(place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Quantised:
         moved = weights.apply(lambda part: place(part) if part.is_floating_point() else route(part))
+        if place is Tensor.float:  # the reference computes in fp32
+            moved = moved._replace(weight_dtype=None)
         return moved.apply(
             lambda part: (
                 part.unfold(0, outputs, 16).mT

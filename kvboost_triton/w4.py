@@ -69,10 +69,8 @@ def unpack(words: Tensor, places: tuple[int, ...]) -> Tensor:
     return torch.stack(nibbles, dim=-1).flatten(-2)
 
 
-def pack(codes: Tensor) -> Tensor:
-    """uint8 [..., 8 * n] to INTERLEAVED int32 [..., n]."""
+def pack(codes: Tensor, places: tuple[int, ...] = INTERLEAVED) -> Tensor:
+    """uint8 [..., 8 * n] to int32 [..., n]."""
     items = codes.unflatten(-1, (-1, 8))
-    octets = [
-        items[..., INTERLEAVED.index(place)] | items[..., INTERLEAVED.index(place + 1)] << 4 for place in (0, 2, 4, 6)
-    ]
+    octets = [items[..., places.index(place)] | items[..., places.index(place + 1)] << 4 for place in (0, 2, 4, 6)]
     return torch.stack(octets, dim=-1).flatten(-2).view(torch.int32)

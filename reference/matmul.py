@@ -10,7 +10,7 @@ from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
 
 
 def unpack_weights(weights: Quantised) -> Tensor:
-    """Returns [outputs, inputs], in the dtype of the scales."""
+    """Returns [outputs, inputs], in the dtype of the activations."""
     weights.check()
     values, scales = weights.values().unflatten(-1, (-1, weights.group)), weights.scales.mT[..., None]
     zeros = middle(weights.layout) if weights.zeros is None else weights.zeros.mT[..., None]

@@ -98,7 +98,7 @@ def check_layouts(arch, report):
         products = [
             kernel for kernel in found["kernels"] if kernel["name"] in ("_quantised_matmul", "_experts_product")
         ]
-        assert len(products) == (6 if model == "Llama-3-8B" else 2)
+        assert len(products) == (8 if model == "Llama-3-8B" else 2)
         for kernel in products:
             assert kernel["products"] > kernel["narrow_codes"] == 0, f"{model}: {kernel}"
 

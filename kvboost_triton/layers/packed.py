@@ -21,7 +21,9 @@ class PackedWeights(nn.Module):
 
     def hold(self, encoding: Encoding, shape: Sequence[int], dtype: torch.dtype, ordered: bool = False) -> Any:
         self.layout, self.ops = encoding.layout, ops.load("torch")
-        for name, tensor in zip(OUTPUT_AXES, encoding.empty(shape, dtype).tensors, strict=True):
+        weights = encoding.empty(shape, dtype)
+        self.weight_dtype = weights.weight_dtype
+        for name, tensor in zip(OUTPUT_AXES, weights.tensors, strict=True):
             self.register_buffer(name, tensor)
         order = torch.empty((*shape[:-2], shape[-1]), dtype=torch.int64, device="meta")
         self.register_buffer("order", order if ordered else None)
@@ -30,12 +32,13 @@ class PackedWeights(nn.Module):
     @property
     def weights(self) -> Quantised:
         parts: Any = self._buffers
-        return Quantised(self.layout, parts["codes"], parts["scales"], parts["zeros"], parts["high"])
+        return Quantised(self.layout, parts["codes"], parts["scales"], parts["zeros"], parts["high"], self.weight_dtype)
 
     @property
     def weight(self) -> Tensor:
         """No weights, in the right dtype and on the right device, which is what some models ask it for."""
-        return self.weights.scales[:0]
+        weights = self.weights
+        return weights.scales[:0].to(weights.dtype)
 
 
 class PackedLinear(PackedWeights):

@@ -19,7 +19,7 @@ from kvboost_triton.layers import experts, latent
 from kvboost_triton.layers.decoder import is_tied, layers_of
 from kvboost_triton.layers.packed import PackedLinear, PackedWeights, pack_embedding
 from kvboost_triton.loading import empty
-from kvboost_triton.loading.stored import Codes, Stored
+from kvboost_triton.loading.stored import Codes, Stored, common_encoding
 from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 
 HOST = torch.device("cpu")
@@ -86,28 +86,38 @@ def _all_ordered(pieces: list[Portion]) -> list[Portion]:
     ]
 
 
-def _why_unpacked(pieces: Sequence[Portion], target: Target) -> str | None:
-    """Why a tensor with quantised pieces cannot stay so."""
-    first, orders = pieces[0].stored, dict[int | None, Any]()
+def _why_unpacked(pieces: Sequence[Portion], target: Target, encoding: Encoding | None) -> str | None:
+    """Why a tensor with quantised pieces cannot stay so. `encoding` is one that holds them all, if there is one."""
     if not target.packs:
         return "transformers' own code reads them"
-    for stored, expert, _ in pieces:
-        if stored.encoding != first.encoding or not (
-            stored.order is None or torch.equal(stored.order, orders.setdefault(expert, stored.order))
-        ):
-            return "their parts are quantised in different ways"
-    return None if first.encoding and first.encoding.suits(target.shape[-1]) else "their sizes do not suit the kernels"
+    orders = dict[int | None, Any]()
+    agree = all(
+        stored.order is None or torch.equal(stored.order, orders.setdefault(expert, stored.order))
+        for stored, expert, _ in pieces
+    )
+    if not encoding or not agree:
+        return "their parts are quantised in different ways"
+    return None if encoding.suits(target.shape[-1]) else "their sizes do not suit the kernels"
 
 
 class Checkpoint:
-    """`pieces` are by the model's own names. `release` lets go of the files' pages that have been read."""
+    """`pieces` are by the model's own names. `release` lets go of the files' pages that have been read.
+
+    With `is_named_unpacked`, as for GGUF, the model's identity is that of its unpacked weights.
+    """
 
     def __init__(
-        self, name: str, model: PreTrainedModel, pieces: dict[str, list[Portion]], release: Callable[[], None]
+        self,
+        name: str,
+        model: PreTrainedModel,
+        pieces: dict[str, list[Portion]],
+        release: Callable[[], None],
+        is_named_unpacked: bool = False,
     ) -> None:
         self.name, self.pieces, self._release = name, pieces, release
         self.unpacked = Counter[str]()  # the quantised tensors that do not stay so, by cause
-        self.has_activation_scales = self.is_named_unpacked = False
+        self.has_activation_scales = False
+        self.is_named_unpacked = is_named_unpacked
         self._config, self._dtype, self._read = copy.deepcopy(model.config), model.dtype, 0
         self._buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
         self._shape(model)
@@ -124,13 +134,24 @@ class Checkpoint:
             self.pieces[key] = _all_ordered(self.pieces[key])
             parts = [piece.stored for piece in self.pieces[key]]
             if not any(stored.encoding for stored in parts):
-                self.unpacked.update({stored.note for stored in parts if stored.note})
-            elif cause := _why_unpacked(self.pieces[key], target):
+                continue
+            encoding = self._encoding_of(parts)
+            if cause := _why_unpacked(self.pieces[key], target, encoding):
                 self.unpacked.update([cause] if "kv_b_proj" not in key else [])
             else:
-                pack(model, target, parts[0].encoding, parts[0].order is not None)  # type: ignore[arg-type]
+                pack(model, target, encoding, parts[0].order is not None)  # type: ignore[arg-type]
         if tied and isinstance(embedding := model.get_input_embeddings(), PackedWeights):
             model.get_output_embeddings()._buffers.update({name: embedding._buffers[name] for name in OUTPUT_AXES})
+
+    def _encoding_of(self, parts: Sequence[Stored]) -> Encoding | None:
+        """Return one encoding for all parts of a tensor. GGUF may give experts' gate and up two block types."""
+        encodings = [stored.encoding for stored in parts if stored.encoding]
+        if len(encodings) < len(parts):
+            return None
+        if len(set(encodings)) == 1:
+            return encodings[0]
+        # Widening would change any other identity, and so lose the caches that are stored under it.
+        return common_encoding(encodings) if self.is_named_unpacked else None
 
     def _tie(self, model: PreTrainedModel) -> bool:
         """Find a tied weight under the embedding's name, the head's, or both. If the two differ, untie them."""
@@ -208,10 +229,12 @@ class Checkpoint:
     def _fill_packed(self, module: PackedWeights, key: str, device: torch.device) -> None:
         whole = module.weights.apply(lambda part: torch.empty_like(part, device=device))
         order = None if module.order is None else torch.empty_like(module.order, device=device)
+        encoding = self._encoding_of([piece.stored for piece in self.pieces[key]])
         for (stored, expert, _), rows, part in self._slices(key, device):
-            assert isinstance(part, Codes)
+            assert isinstance(part, Codes) and encoding
+            packed = part.packed(stored) if stored.encoding == encoding else part.widened(stored, encoding)
             at = () if expert is None else (expert,)
-            for into, given, axis in zip(whole.tensors, part.packed(stored).tensors, OUTPUT_AXES.values(), strict=True):
+            for into, given, axis in zip(whole.tensors, packed.tensors, OUTPUT_AXES.values(), strict=True):
                 if into is not None and given is not None:
                     into[at].transpose(0, axis)[rows] = given.transpose(0, axis).to(into.dtype)
             if order is not None and stored.order is not None:

@@ -66,6 +66,5 @@ def build(
             frequencies.copy_(frequencies / divisors)
     for setting, value in gguf_sampling.read(reader).items():
         setattr(model.generation_config, setting, value)
-    source = Checkpoint(str(file), model, dict(pieces), lambda: None)
-    source.is_named_unpacked = True
+    source = Checkpoint(str(file), model, dict(pieces), lambda: None, is_named_unpacked=True)
     return model, source

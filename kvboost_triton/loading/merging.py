@@ -54,7 +54,7 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
     whole.in_features, whole.out_features = first.in_features, sum(sizes)
     whole._parameters.update(first._parameters)
     whole._buffers.update(first._buffers)
-    vars(whole).update({name: getattr(first, name, None) for name in ("ops", "layout")})
+    vars(whole).update({name: getattr(first, name, None) for name in ("ops", "layout", "weight_dtype")})
     for name, tensor in joined.items():
         table: Any = whole._buffers if name in whole._buffers else whole._parameters
         table[name] = tensor

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvboost_triton.quantised import Encoding, Quantised, decode, middle
+from kvboost_triton.quantised import BITS, Encoding, Quantised, decode, middle
 
 
 class Stored(NamedTuple):
@@ -20,7 +20,7 @@ class Stored(NamedTuple):
     group: int = 0  # the last may be shorter
     zeros: str | None = None
     order: Tensor | None = None  # stored input i is the model's input `order[i]`
-    note: str | None = None  # why it is read as floats, though it is quantised
+    fp32_scales: bool = False
 
     @property
     def encoding(self) -> Encoding | None:
@@ -28,7 +28,8 @@ class Stored(NamedTuple):
         if not self.layout:
             return None
         inputs = self.shape[-1]
-        return Encoding(self.layout, math.gcd(self.group, inputs) if self.group < inputs else None, self.zeros)
+        group = math.gcd(self.group, inputs) if self.group < inputs else None
+        return Encoding(self.layout, group, self.zeros, self.fp32_scales)
 
     def rows(self, start: int, stop: int) -> Stored:
         return self._replace(
@@ -42,6 +43,17 @@ class Stored(NamedTuple):
             return False
         first, second = (one.read(slice(0, self.shape[0]), torch.device("cpu")) for one in (self, other))
         return torch.equal(first, second)  # type: ignore[arg-type]
+
+
+def common_encoding(encodings: Sequence[Encoding]) -> Encoding:
+    """Return an integer encoding that holds, without loss, the weights of several of GGUF's block types."""
+    layouts = [encoding.layout if encoding.layout.startswith("int") else "int8" for encoding in encodings]
+    return Encoding(
+        layout=max(layouts, key=lambda layout: sum(BITS[layout])),
+        group=math.gcd(*(encoding.group or 0 for encoding in encodings)) or None,
+        zeros="offsets" if any(encoding.zeros for encoding in encodings) else None,
+        fp32_scales=any(encoding.fp32_scales for encoding in encodings),
+    )
 
 
 class Codes(NamedTuple):
@@ -61,6 +73,23 @@ class Codes(NamedTuple):
     def packed(self, stored: Stored) -> Quantised:
         layout, scales, zeros = self._regrouped(stored)
         return Quantised.pack(layout, self.codes, scales.T, None if zeros is None else zeros.T)
+
+    def widened(self, stored: Stored, encoding: Encoding) -> Quantised:
+        """Pack the same weights in an encoding from `common_encoding`."""
+        layout, scales, offsets = self._regrouped(stored)
+        codes, zero = self.codes, middle(layout)
+        if not layout.startswith("int"):
+            unit = 0.5 if layout == "fp4" else 1
+            zero = middle("int8")
+            codes = (decode(layout, codes) / unit + zero).to(torch.uint8)
+            scales = scales * unit
+        if encoding.zeros is None:
+            codes = codes + (middle(encoding.layout) - zero)
+        elif offsets is None:
+            offsets = scales * zero
+        repeats = codes.shape[1] // (encoding.group or codes.shape[1]) // scales.shape[1]
+        offsets = None if offsets is None else offsets.repeat_interleave(repeats, 1).T
+        return Quantised.pack(encoding.layout, codes, scales.repeat_interleave(repeats, 1).T, offsets)
 
     def unpacked(self, stored: Stored) -> Tensor:
         """In fp32, and with the inputs in the model's order."""

@@ -41,7 +41,7 @@ from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
 
 MODELS = {"Qwen2.5-3B": (torch.bfloat16, 4), "Llama-3-8B": (torch.float16, 8), "Gemma-2-9B": (torch.bfloat16, 4)}
-# One of each layout, as NVFP4, FP8, Q4_K, Q5_K, Q6_K and Q8_0 have them.
+# One of each layout, as NVFP4, FP8, Q4_K, Q5_K, Q6_K, Q8_0, IQ4_XS and Q2_K have them.
 ENCODINGS = [
     Encoding(*form)
     for form in (
@@ -51,6 +51,8 @@ ENCODINGS = [
         ("int5", 32, "offsets"),
         ("int6", 16),
         ("int8", 32),
+        ("iq4", 32, None, True),
+        ("int4", 16, "offsets", True),
     )
 ]
 # The encoding; the experts, those chosen, and their two sizes; and the rows.

@@ -23,6 +23,7 @@ each_encoding = pytest.mark.parametrize(
 
 
 def exact(weights):
+    weights = weights._replace(weight_dtype=None)
     return weights.apply(lambda part: part.cpu().double() if part.is_floating_point() else part.cpu())
 
 
