@@ -94,6 +94,8 @@ class Encoding(NamedTuple):
             weights.codes.bitwise_and_(~0x01010101)  # which rules out its NaN
         span = {"fp4": 12, "fp8": 2, "iq4": 240}.get(self.layout, 1 << self.bits)
         weights.scales.uniform_(0.5, 1, generator=generator).mul_(2 / (span * shape[-1] ** 0.5))
+        if self.fp32_scales:  # 16 significant bits, as in GGUF, so that a code times a scale is exact in fp32
+            weights.scales.view(torch.int32).bitwise_and_(-256)
         if weights.zeros is not None:
             weights.zeros.random_(span, generator=generator)
             if self.zeros == "offsets":

@@ -2,9 +2,12 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from kvboost_triton import selfcheck
+from kvboost_triton.loading import fusion
 from tests import tiny
+from tests.simulator.settings import SETTINGS
 
 
 def forget_binaries():
@@ -35,3 +38,17 @@ def late_compilations(monkeypatch):
         monkeypatch.setattr(triton.compiler, "compile", noting)
     yield late
     assert late == []
+
+
+@pytest.fixture
+def gpu_of(monkeypatch):
+    """Gives the simulated GPU so many GiB, beside what earlier tests still hold, and makes it skip the arithmetic."""
+    monkeypatch.setattr(SETTINGS, "dry", True)
+    monkeypatch.setattr(selfcheck, "_fault", lambda device, shape: None)
+    monkeypatch.setattr(fusion, "_agree", lambda ours, theirs: True)
+
+    def resize(gib):
+        torch.cuda.empty_cache()
+        monkeypatch.setattr(SETTINGS, "memory", int(gib * 2**30) + torch.cuda.memory_reserved())
+
+    return resize

@@ -8,28 +8,12 @@ import torch
 from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import device as devices
-from kvboost_triton import selfcheck
-from kvboost_triton.loading import fusion, memory_plan, pretrained
+from kvboost_triton.loading import memory_plan, pretrained
 from kvboost_triton.loading.footprint import WORKSPACE_BYTES
 from kvboost_triton.options import EngineOptions
 from tests import tiny
-from tests.simulator.settings import SETTINGS
 
 pytestmark = pytest.mark.simulator
-
-
-@pytest.fixture
-def gpu_of(monkeypatch):
-    """Gives the simulated GPU so many GiB, beside what earlier tests still hold, and makes it skip the arithmetic."""
-    monkeypatch.setattr(SETTINGS, "dry", True)
-    monkeypatch.setattr(selfcheck, "_fault", lambda device, shape: None)
-    monkeypatch.setattr(fusion, "_agree", lambda ours, theirs: True)
-
-    def resize(gib):
-        torch.cuda.empty_cache()
-        monkeypatch.setattr(SETTINGS, "memory", int(gib * 2**30) + torch.cuda.memory_reserved())
-
-    return resize
 
 
 def test_loading_leaves_no_more_holes_than_the_plan_allows(gpu_of):
