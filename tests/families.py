@@ -22,6 +22,7 @@ _SHARING = {
 _UNEQUAL = {**_LOCAL, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 _UNEQUAL |= {"use_bidirectional_attention": "vision", "final_logit_softcapping": 30.0}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"num_key_value_heads": 4, "head_dim": None, "kv_lora_rank": 24, "qk_rope_head_dim": 8, **_ROUTED}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -63,6 +64,13 @@ TEXT = {
         "num_experts_per_tok": 2,
     },
     "ministral3": {"rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.3}},
+    "mistral4": {
+        **_LATENT,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 16,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
     "olmo3": {**_LOCAL, "head_dim": None},
 }
 _GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -85,6 +93,10 @@ WRAPPERS = {
     "muse_glimmer": ({"sliding_window": WINDOW, "num_hidden_layers": 4}, _TOWER),
     "qwen2_5_vl": ({"head_dim": None, **_multimodal_rope()}, {**_QWEN, "fullatt_block_indexes": [0]}),
     "qwen3_vl": (_multimodal_rope(mrope_interleaved=True), {**_QWEN, "deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        {**_multimodal_rope(mrope_interleaved=True), **_MIXTURE},
+        {**_QWEN, "deepstack_visual_indexes": [0]},
+    ),
 }
 _WRAPPER_EXTRAS = {
     "gemma3": {"mm_tokens_per_image": 4},
@@ -98,7 +110,6 @@ _DELTA |= {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
-_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SHARED = {**_MIXTURE, "shared_expert_intermediate_size": 32}
 _QWEN_3_5 = {**_DELTA, **_multimodal_rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True)}
 _CONVS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "head_dim": None}
@@ -129,7 +140,25 @@ _RECURRENT_TEXT = {
         "moe_shared_expert_intermediate_size": 32,
         **_ROUTED,
     },
+    "olmo_hybrid": {
+        **_DELTA,
+        "head_dim": None,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 24,  # no power of two, like the real 96
+        "linear_value_head_dim": 48,
+        "linear_allow_neg_eigval": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": None},
+    },
 }
+# The types here that the oldest supported transformers lacks.
+ABSENT = {"lfm3"} - set(transformers.CONFIG_MAPPING.keys())
+if "lfm3" not in ABSENT:
+    _RECURRENT_TEXT["lfm3"] = {
+        "num_hidden_layers": 4,
+        "layer_types": ["conv", "full_attention", "conv", "sliding_attention"],
+        "sliding_window": WINDOW,
+        "tie_word_embeddings": True,
+    }
 TEXT |= _RECURRENT_TEXT
 WRAPPERS |= {"qwen3_5": (_QWEN_3_5, _QWEN), "qwen3_5_moe": (_QWEN_3_5 | _SHARED, _QWEN)}
 RECURRENT = [*_RECURRENT_TEXT, "qwen3_5", "qwen3_5_moe"]
@@ -156,7 +185,8 @@ def config(kind, **changes):
 
 
 def model(kind, **changes):
-    auto = transformers.AutoModelForCausalLM if kind in TEXT else transformers.AutoModelForImageTextToText
+    is_causal_lm = kind in TEXT and kind != "mistral4"  # which transformers lists only as a model for images
+    auto = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     built = auto.from_config(config(kind, **changes), attn_implementation="eager", dtype=torch.float32)
     return enliven(built).to(tiny.DEVICE).eval()
 

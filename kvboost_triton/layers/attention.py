@@ -17,6 +17,7 @@ from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
 NAME, FORM = "kvboost_triton_engine", "kvboost_form"
+_WINDOW_IN_MASK = {"phimoe"}  # every layer has the config's window, and none passes it to the attention function
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -37,6 +38,7 @@ class Form(NamedTuple):
     is_latent: bool = False
     halves: Collection[int] = ()  # the model's numbers of RoPE frequencies. Most tables of angles hold each twice
     head_norms: tuple[float, float] | None = None  # the eps and offset of a q_norm and a k_norm that wait for RoPE
+    window: int | None = None  # of a model that puts its sliding window only in the attention mask
 
 
 class StopForward(Exception):
@@ -112,8 +114,9 @@ def _attention(
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
     form, forward_pass = vars(module).get(FORM) or Form(module.layer_idx), current_pass()  # type: ignore[arg-type]
+    window = form.window or sliding_window
     layer = LayerSpec(
-        form.number, scale, sliding_window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
+        form.number, scale, window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
     )
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
@@ -130,6 +133,7 @@ def install(model: PreTrainedModel) -> None:
     config._attn_implementation, kinds = NAME, getattr(config, "layer_types", None) or ()
     halves = {len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     modules: list[Any] = [module for module in model.modules() if getattr(module, "layer_idx", None) is not None]
+    window = config.sliding_window if config.model_type in _WINDOW_IN_MASK else None
     for module in modules:
         is_chunked = module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
         temperature = None
@@ -137,7 +141,7 @@ def install(model: PreTrainedModel) -> None:
             # The module would take a row's index for its position.
             temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
         chunk = config.attention_chunk_size if is_chunked else None
-        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, latent.keep_compressed(module), halves)
+        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, latent.keep_compressed(module), halves, window=window)
 
 
 def renumber(model: nn.Module, attending: Sequence[int]) -> None:

@@ -80,6 +80,11 @@ class PackedRotary(nn.Module):
         self.brief = _frozen(rotary, 0, device)
         self.extended = None if long_above is None else _frozen(rotary, long_above, device)
 
+    @property
+    def layer_types(self) -> Any:
+        """The kinds of layer that have a RoPE of their own. LFM3 asks for the angles of each."""
+        return self.brief.layer_types
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         brief = self.brief(*args, **kwargs)
         if self.extended is None:

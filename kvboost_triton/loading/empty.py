@@ -38,7 +38,7 @@ def _parameters_on_meta() -> contextlib.AbstractContextManager[Any]:
 
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """A model for text, with random weights."""
-    if not towers.is_wrapper(config):
+    if not towers.needs_model_class(config):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     kind, config = towers.model_class(config)
     return kind._from_config(config, dtype=dtype).eval()

@@ -173,7 +173,7 @@ def _bytes(fields: Fields, scheme: Scheme, inputs: int) -> Stored:
         fields.expect("weight_zero_point", (shape[0], shape[1] // (group or 1)), ("I8",))
 
     def read(rows: slice, device: torch.device) -> Codes:
-        codes, scales = fields.read("weight")[rows].to(device).view(torch.uint8), scales_of(rows, device)
+        codes, scales = fields.read("weight")[rows].contiguous().to(device).view(torch.uint8), scales_of(rows, device)
         if layout == "fp8":
             return Codes(codes, scales * FP8_UNIT)
         zeros = fields.read("weight_zero_point")[rows].to(device).view(torch.uint8) ^ 128 if has_zeros else None

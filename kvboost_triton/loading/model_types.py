@@ -15,8 +15,9 @@ PLAIN = _names("""
 TESTED = PLAIN | _names("""
     cohere2 deepseek_v2 gemma3 gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm4_moe
     glm4_moe_lite gpt_oss llama4 llama4_text ministral3 mistral3 muse_glimmer muse_glimmer_text olmo3 qwen2_5_vl
-    qwen2_5_vl_text qwen3_vl qwen3_vl_text
-    granitemoehybrid lfm2 lfm2_moe nemotron_h qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next
+    mistral4 qwen2_5_vl_text qwen3_vl qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text
+    granitemoehybrid lfm2 lfm2_moe lfm3 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text
+    qwen3_next
 """)
 
 # `python -m bench sweep` has found these right, in their default forms. Each model also gets a trial at load.

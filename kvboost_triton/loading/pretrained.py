@@ -168,9 +168,9 @@ def _read_model(
     name: str, config: PreTrainedConfig, dtype: str, options: EngineOptions, trusted: bool, hub: dict[str, Any]
 ) -> PreTrainedModel:
     kind, given = AutoModelForCausalLM, dict[str, Any](trust_remote_code=trusted)
-    if not towers.is_wrapper(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not towers.needs_model_class(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModel(config, "transformers has no class that generates text with it")
-    if is_wrapper := towers.is_wrapper(config) and not (trusted and hasattr(config, "auto_map")):
+    if is_wrapper := towers.needs_model_class(config) and not (trusted and hasattr(config, "auto_map")):
         # The towers' weights are part of the name that stored KV goes by, so they are read where there is any.
         kind, given["config"] = towers.model_class(config, with_towers=options.has_storage)
         del given["trust_remote_code"]

@@ -13,7 +13,14 @@ TAKEN = (
     "the engine takes AWQ in 4 bits; GPTQ, AutoRound and compressed-tensors in 4 or 8; and FP8, int8, MXFP4 and NVFP4"
 )
 _NVFP4, _MXFP4 = Encoding("fp4", 16), Encoding("fp4", 32)
-_MODELOPT = {"NVFP4": _NVFP4, "FP8": Encoding("fp8", None), "W8A8": Encoding("int8", None), "MIXED_PRECISION": _NVFP4}
+_MODELOPT = {
+    "NVFP4": _NVFP4,
+    "MXFP4": _MXFP4,
+    "FP8": Encoding("fp8", None),
+    "MXFP8": Encoding("fp8", 32),
+    "W8A16": Encoding("int8", None),
+    "MIXED_PRECISION": _NVFP4,
+}
 _MODELOPT_RESCALED = "AWQ", "SQ_PER_CHANNEL", "SVD", "SVDQUANT"  # these multiply the inputs by scales of their own
 # Settings that change the output and that the tensors need not show, with what each asks for. A library writes its
 # own into whichever format it exports, and some by layer, so they are looked for everywhere.
@@ -136,14 +143,18 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     groups = list((settings.get("config_groups") or {}).values())
     if not all(isinstance(section, Mapping) for section in groups):
         raise refusal("config_groups that only name a preset")
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise refusal(f"the sparse format {sparsity!r}")
+    of_activations = bool(groups or settings.get("kv_cache_scheme"))
+    groups = [section for section in groups if section.get("weights")]
+    if not groups and of_activations and settings.get("format") == "dense":  # all weights are plain
+        return Scheme("", Encoding("fp8", None), skipped=(".",))
     formats = {section.get("format") or settings.get("format") for section in groups or [settings]}
     known = {f"{kind}-quantized" for kind in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")}
     if (unknown := formats - known) or not groups:
-        lacking = "" if groups else " and no config_groups"
+        lacking = "" if groups else " and no config_groups for weights"
         raise refusal(f"the compressed-tensors format {min(map(str, unknown or formats))!r}{lacking}")
-    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise refusal(f"the sparse format {sparsity!r}")
-    specs = [section["weights"] for section in groups if section.get("weights")] or [{"num_bits": 8}]
+    specs = [section["weights"] for section in groups]
     if types := {spec.get("type", "int") for spec in specs} - {"int", "float"}:
         raise refusal(f"weights of the type {min(map(str, types))!r}")
     block = next((tuple(spec["block_structure"]) for spec in specs if spec.get("block_structure")), None)
@@ -162,23 +173,24 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
 def _modelopt(settings: Mapping[str, Any]) -> Scheme:
     settings = settings.get("quantization") or settings
     algorithm = str(settings.get("quant_algo")).upper()
-    encoding = next(
-        (found for name, found in _MODELOPT.items() if algorithm.removeprefix("W4A16_").startswith(name)), None
-    )
-    if not encoding:
-        raise refusal(f"ModelOpt's {algorithm}")
     for section in _sections(settings):  # with MIXED_PRECISION, each layer names its own
         named = str(section.get("quant_algo")).upper()
-        if named.endswith(_MODELOPT_RESCALED) or section.get("packing") == "ggml":
+        if named.endswith(_MODELOPT_RESCALED):
+            raise refusal(f"ModelOpt's {named}, which rescales each layer's inputs,")
+        if section.get("packing") == "ggml":
             raise refusal(f"ModelOpt's {named}")
+    of_weights = algorithm.removeprefix("W4A16_").removeprefix("W4A8_")
+    encoding = next((found for name, found in _MODELOPT.items() if of_weights.startswith(name)), None)
+    if not encoding:
+        raise refusal(f"ModelOpt's {algorithm}")
     return Scheme("", encoding, _patterns(settings.get("exclude_modules") or settings.get("ignore")))
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     """Read a `quantization_config`, or refuse it by name."""
-    scheme = _read(settings)
     for section in _sections(settings):
         _check_applied(section)
+    scheme = _read(settings)
     sizes = (section.get("group_size") for section in _sections(settings))
     return scheme._replace(groups=tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0})))
 

@@ -22,6 +22,7 @@ class Shards:
     def __init__(self, name: str, hub: Mapping[str, Any]) -> None:
         self.name, self.entries, self.used = name, dict[str, Entry](), set[str]()
         self._files: dict[str, Any] = {}
+        self._transposed: set[str] = set()
         if not (paths := weight_files(name, "model.safetensors", hub)):
             raise OSError(f"{name} has no model.safetensors, and quantised weights are read from nothing else")
         for path in paths:
@@ -34,7 +35,14 @@ class Shards:
         """Map one tensor. Its pages stay in memory until `release`."""
         if (path := self.entries[key].path) not in self._files:
             self._files[path] = open_safetensors(path)
-        return self._files[path].get_tensor(key)
+        tensor = self._files[path].get_tensor(key)
+        return tensor.mT if key in self._transposed else tensor
+
+    def transpose(self, key: str) -> None:
+        """Swap a tensor's last two axes, in its entry and whenever it is read."""
+        *others, rows, columns = self.entries[key].shape
+        self.entries[key] = self.entries[key]._replace(shape=(*others, columns, rows))
+        self._transposed.add(key)
 
     def release(self) -> None:
         self._files.clear()

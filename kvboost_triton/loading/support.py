@@ -58,5 +58,5 @@ def check_config(config: PreTrainedConfig, strict: bool) -> None:
             kind = towers.model_class(config)[0]
         elif (kind := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) is None:
             return
-        if not kind._supports_attention_backend:
+        if not (kind._supports_attention_backend or kind._can_set_attn_implementation()):
             raise UnsupportedModel(config, "it does not attend through transformers' attention interface")

@@ -107,7 +107,8 @@ def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[State
         raise refuse("not every layer attends once, through transformers' attention interface")
     attention.renumber(model.module, numbers)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and not support.is_tested(config) and not any(layer.window for layer in layers):
+    covers_context = (getattr(config, "sliding_window", None) or 0) >= rope.context_length(config)
+    if slides and not (covers_context or support.is_tested(config) or any(layer.window for layer in layers)):
         raise refuse("its sliding window exists only in the attention mask")
     if kinds and support.is_tested(config):  # transformers makes its masks from the config, which a caller may edit
         windows = [config.sliding_window if kinds[at] == "sliding_attention" else None for at in numbers]

@@ -22,6 +22,12 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
     return config.get_text_config() is not config
 
 
+def needs_model_class(config: PreTrainedConfig) -> bool:
+    """Whether `model_class` has to pick a config's class. transformers lists Mistral 4 only as a model for images."""
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return is_wrapper(config) or not (is_listed or hasattr(config, "auto_map"))
+
+
 def is_tower_tensor(name: str) -> bool:
     return _TOWER.search(name) is not None
 
@@ -47,7 +53,7 @@ def model_class(config: PreTrainedConfig, with_towers: bool = False) -> tuple[An
             kind = mapping[type(config)]
             if not isinstance(config, kind.config_class):  # a class for the text alone
                 return kind, config.get_text_config()
-            return kind if with_towers else _without_towers(kind), config
+            return kind if with_towers or not is_wrapper(config) else _without_towers(kind), config
     raise UnsupportedModel(config, "transformers has no class that generates text with it")
 
 

@@ -64,6 +64,7 @@ def test_every_tested_type_is_tested():
     assert {
         *families.ALL,
         *families.RECURRENT,
+        *families.ABSENT,
         *inner,
         "gemma3n",
     } - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
