@@ -116,6 +116,14 @@ def _as_modelopt(stored):
     }
 
 
+def _as_modelopt_mxfp4(stored):
+    return {"weight": stored["weight_packed"], "weight_scale": stored["weight_scale"]}
+
+
+def _as_modelopt_int8(stored):
+    return {"weight": stored["weight"], "weight_scale": stored["weight_scale"].flatten()}
+
+
 def _as_fp8(stored):
     return {
         "weight": stored["weight"],
@@ -131,6 +139,8 @@ _FP8, _FP8_BLOCK, _NVFP4 = (
     Compressed("float", "FP8_BLOCK", **_BLOCKS),
     Compressed("nvfp4-pack", "NVFP4"),
 )
+_W8A8 = Compressed("int", "W8A8")
+_MXFP4 = Compressed("mxfp4-pack", "MXFP4A16")
 _GPTQ, _ROUNDED = ({"quant_method": name, "bits": 4, "group_size": GROUP} for name in ("gptq", "auto-round"))
 # Each with the layout that it is kept in.
 FORMATS = {
@@ -138,13 +148,13 @@ FORMATS = {
     "W4A16, symmetric": (Compressed("pack", "W4A16", **_GROUPS), "int4"),
     "W4A16, actorder": (Ordered(_INT4), "int4"),
     "W8A16": (_INT8, "int8"),
-    "W8A8": (Compressed("int", "W8A8"), "int8"),
+    "W8A8": (_W8A8, "int8"),
     "W8A8, asymmetric": (Compressed("int", "W8A8", symmetric=False), "int8"),
     "FP8 by tensor": (_FP8, "fp8"),
     "FP8 by channel": (Compressed("float", "FP8_DYNAMIC"), "fp8"),
     "FP8 by block": (_FP8_BLOCK, "fp8"),
     "NVFP4": (_NVFP4, "fp4"),
-    "MXFP4": (Compressed("mxfp4-pack", "MXFP4A16"), "fp4"),
+    "MXFP4": (_MXFP4, "fp4"),
     "transformers' FP8": (
         Respelt(_FP8_BLOCK, {"quant_method": "fp8", "weight_block_size": [GROUP] * 2}, _as_fp8),
         "fp8",
@@ -152,6 +162,10 @@ FORMATS = {
     "transformers' FP8 by tensor": (Respelt(_FP8, {"quant_method": "fp8"}, _as_fp8), "fp8"),
     "ModelOpt FP8": (Respelt(_FP8, {"quant_method": "modelopt", "quant_algo": "FP8"}, dict), "fp8"),
     "ModelOpt NVFP4": (Respelt(_NVFP4, {"quant_algo": "NVFP4"}, _as_modelopt), "fp4"),
+    "ModelOpt W8A16": (Respelt(_W8A8, {"quant_algo": "W8A16"}, _as_modelopt_int8), "int8"),
+    "ModelOpt MXFP4": (Respelt(_MXFP4, {"quant_algo": "MXFP4"}, _as_modelopt_mxfp4), "fp4"),
+    "ModelOpt W4A8 MXFP4": (Respelt(_MXFP4, {"quant_algo": "W4A8_MXFP4_FP8"}, _as_modelopt_mxfp4), "fp4"),
+    "ModelOpt MXFP8": (Respelt(Compressed("mxfp8", "MXFP8A16"), {"quant_algo": "MXFP8"}, dict), "fp8"),
     "AWQ": (Respelt(_INT4, _GPTQ | {"quant_method": "awq", "version": "gemm", "zero_point": True}, _as_awq), "int4"),
     "GPTQ": (Respelt(_INT4, _GPTQ, _as_gptq(4, 1)), "int4"),
     "GPTQ v2": (Respelt(_INT4, _GPTQ | {"checkpoint_format": "gptq_v2"}, _as_gptq(4, 0)), "int4"),

@@ -115,9 +115,7 @@ def _attention(
     scale = head_size**-0.5 if scaling is None else scaling
     form, forward_pass = vars(module).get(FORM) or Form(module.layer_idx), current_pass()  # type: ignore[arg-type]
     window = form.window or sliding_window
-    layer = LayerSpec(
-        form.number, scale, window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux")
-    )
+    layer = LayerSpec(form.number, scale, window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux"))
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:
@@ -135,13 +133,15 @@ def install(model: PreTrainedModel) -> None:
     modules: list[Any] = [module for module in model.modules() if getattr(module, "layer_idx", None) is not None]
     window = config.sliding_window if config.model_type in _WINDOW_IN_MASK else None
     for module in modules:
-        is_chunked = module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
+        # Phi-4's image embedding has a layer_idx too, which counts back from the end of its tower.
+        is_chunked = 0 <= module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
         temperature = None
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             # The module would take a row's index for its position.
             temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
         chunk = config.attention_chunk_size if is_chunked else None
-        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, latent.keep_compressed(module), halves, window=window)
+        is_latent = latent.keep_compressed(module)
+        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, is_latent, halves, window=window)
 
 
 def renumber(model: nn.Module, attending: Sequence[int]) -> None:

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 def decoder_of(model: PreTrainedModel) -> Any:
     """The module that takes tokens to hidden states. For Llama 4, transformers names the one with the head."""
     decoder = model.get_decoder()
+    if isinstance(decoder, nn.Linear):  # ModernBERT calls its head `decoder`
+        return model.base_model
     return decoder.model if hasattr(decoder, "lm_head") and hasattr(decoder, "model") else decoder
 
 

@@ -58,16 +58,20 @@ def prepare(
     module, device, plan, shared = placed
     has_peft_layers = foreign_code.has_peft_layers(module)
     with devices.using(device), torch.autocast(device.type, enabled=False):
-        model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
-        spec = survey.with_frequencies(model, spec)
+        with support.refusing_failures(module.config):
+            model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
+            spec = survey.with_frequencies(model, spec)
         shapes = survey.kernel_shapes(module, spec, options)
         ops = selfcheck.choose(options.backend, device, shapes)
-        merged, fused = _speed_up_linears(placed, ops), fusion.install(model, spec, ops, bool(plan and plan.streamed))
+        merged = _speed_up_linears(placed, ops)
+        with support.refusing_failures(module.config):
+            fused = fusion.install(model, spec, ops, bool(plan and plan.streamed))
         if devices.has_own_memory(device):
             compaction.compact(module, device, shared)
         if has_peft_layers or not support.is_tested(module.config):
             original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else tree.clone(loaded.model)
-            survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
+            with support.refusing_failures(module.config):
+                survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
         if options.approximate_reuse and not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",

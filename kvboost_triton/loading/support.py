@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from kvboost_triton.kv.spec import UnsupportedModel
@@ -18,6 +22,7 @@ _OTHER_POSITIONS = {
     "gpt_neo": _LEARNED,
     "opt": _LEARNED,
 }
+_DRAFT_HEADS = {"gemma4_assistant", "gemma4_unified_assistant"}
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
 SCANS = {"linear_attention", "mamba", "hybrid"}
 _LAYER_TYPES = ATTENDING | SCANS | {"conv", "moe", "mlp"}
@@ -38,11 +43,26 @@ def is_accepted(config: PreTrainedConfig) -> bool:
     return config.model_type in SWEPT or _types(config) <= TESTED | SWEPT
 
 
+@contextlib.contextmanager
+def refusing_failures(config: PreTrainedConfig) -> Iterator[None]:
+    """Refuse an untested model whose trial raises an error. For a tested one that is a fault, and stays as it is."""
+    try:
+        yield
+    except (UnsupportedModel, torch.OutOfMemoryError):
+        raise
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if is_tested(config):
+            raise
+        raise UnsupportedModel(config, f"a trial step raised {error!r}") from error
+
+
 def check_config(config: PreTrainedConfig, strict: bool) -> None:
     """Refuse what the config alone rules out, before any weights are read. A trial decides on the rest."""
-    text = config.get_text_config()
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder or hasattr(config, "text_encoder"):
         raise UnsupportedModel(config, "the engine runs decoder-only models")
+    if config.model_type in _DRAFT_HEADS:
+        raise UnsupportedModel(config, "it is a draft head, which needs another model's hidden states and KV")
+    text = config.get_text_config()
     if other := _ALIBI if getattr(text, "alibi", False) else _OTHER_POSITIONS.get(text.model_type):
         raise UnsupportedModel(config, NEEDS_ROPE.format(other))
     if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:

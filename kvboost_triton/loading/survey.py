@@ -207,6 +207,8 @@ def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, 
         uses = [StateUse(slot) if step else StateUse(-1, [(len(positions) - 1, slot)]) for slot in range(2)]
         parts = [rows._replace(state=use) for rows, use in zip(parts, uses, strict=True)]
         ours = forward.compute(model, pool, *forward.pack(model, pool, parts)).logits.float().cpu()
+        if len(ours) != len(parts):
+            raise UnsupportedModel(original.config, "its forward pass does not apply logits_to_keep")
 
     with torch.no_grad():
         theirs = original.eval()(torch.from_numpy(tokens).long().to(original.device), use_cache=False).logits

@@ -40,7 +40,10 @@ def in_text_model(name: str, names: Collection[str]) -> str | None:
 
 def placeholders(config: PreTrainedConfig) -> dict[int, str]:
     """The tokens that a processor puts in place of what is not text."""
-    found = ((getattr(config, f"{name}_token_id", None), kind) for name, kind in _KINDS.items())
+    holders = [config]
+    if config.model_type == "phi4_multimodal":  # which names them in its towers' configs
+        holders = [config.vision_config, config.audio_config]
+    found = ((getattr(holder, f"{name}_token_id", None), kind) for holder in holders for name, kind in _KINDS.items())
     return {token: kind for token, kind in found if isinstance(token, int)}
 
 

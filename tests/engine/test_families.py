@@ -70,7 +70,7 @@ def test_every_tested_type_is_tested():
     } - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
 
 
-@pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "qwen3_vl"])
+@pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "mistral4", "qwen3_vl", "qwen3_vl_moe"])
 @pytest.mark.parametrize("bits", [None, 16, 8])
 def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, monkeypatch):
     """The first layer's KV depends on no other token, so there it can be compared with a full prefill's."""
@@ -152,6 +152,15 @@ def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, mon
     )
     assert_as_hf(engine.generate(TEXT, 60), model, TEXT)
     assert engine.cache_stats()["accepted_tokens"] > 30
+
+
+@pytest.mark.parametrize("window", [20, 2048])
+def test_phimoe_has_the_window_that_only_its_mask_shows(window, make_engine):
+    model = sweep.enliven(tiny.model("phimoe", num_local_experts=4, sliding_window=window)).to(tiny.DEVICE)
+    engine = make_engine(model)
+    for cached in 0, 149:
+        assert_as_hf(result := engine.generate(TEXT, 8), model, TEXT)
+        assert result.cached_tokens == cached
 
 
 def test_a_layer_that_shares_kv_stores_none(make_engine):

@@ -23,11 +23,17 @@ from tests import quantisers
 from tests.quantisers import FORMATS
 
 PROMPT = tiny.tokens(40)
+ATTENTION_INPUTS = {"format": "dense", "weights": None, "input_activations": {"num_bits": 8, "type": "float"}}
 IN_TURN = "W4A16", "transformers' FP8", "ModelOpt NVFP4", "GPTQ, desc_act"
 
 
 def model_of(kind, **changes):
     return tiny.model(kind, **changes) if kind in tiny.ARCHITECTURES else families.model(kind, **changes)
+
+
+def assert_answers_as(folder, theirs):
+    with KVBoost.from_pretrained(folder, dtype="float32", num_blocks=32) as engine:
+        families.assert_as_hf(engine.generate(PROMPT, 3), theirs, PROMPT)
 
 
 def assert_loads_as(folder, theirs, layout, **options):
@@ -111,18 +117,121 @@ def test_fp8_blocks_that_hang_over_the_edge_and_stacked_experts(tmp_path):
     for key, weight in model.state_dict().items():
         tensors[key] = weight
         if key.endswith(("_proj.weight", "_proj")) and "visual" not in key:
-            scales = 0.001 + torch.rand(*weight.shape[:-2], *(-(-size // 64) for size in weight.shape[-2:])) / 100
-            spread = scales.repeat_interleave(64, -1).repeat_interleave(64, -2)[
-                ..., : weight.shape[-2], : weight.shape[-1]
-            ]
-            tensors |= {
-                key: (codes := (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)),
-                f"{key}_scale_inv": scales,
-            }
-            weight.copy_(codes.float() * spread)
+            tensors[key], tensors[f"{key}_scale_inv"] = as_fp8(weight, 64)
     tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.ones(2, 2)
     quantisers.write(tiny.saved(model, tmp_path), tensors, {"quant_method": "fp8", "weight_block_size": [64, 64]})
     assert_loads_as(tmp_path, model.to(tiny.DEVICE), "fp8")
+
+
+def as_fp8(weight, block):
+    """Return the FP8 codes and the scales of a matrix or a stack, and set it to what they stand for."""
+    scales = 0.001 + torch.rand(*weight.shape[:-2], *(-(-size // block) for size in weight.shape[-2:])) / 100
+    spread = scales.repeat_interleave(block, -1).repeat_interleave(block, -2)
+    spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    weight.copy_(codes.float() * spread)
+    return codes, scales
+
+
+def qwen3_vl_moe_as_published(folder, quantised):
+    """Write a checkpoint whose stacks of experts are [experts, inputs, outputs]. Returns its model and tensors."""
+    model = families.model("qwen3_vl_moe", moe_intermediate_size=96).cpu()
+    tensors = {key: weight.mT if key.endswith("_proj") else weight for key, weight in model.state_dict().items()}
+    for key in [key for key in tensors if key.endswith(quantised) and "visual" not in key]:
+        tensors[key], tensors[f"{key}_scale_inv"] = as_fp8(tensors[key], 32)
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]} if quantised else None
+    quantisers.write(tiny.saved(model, folder), tensors, settings)
+    return model.to(tiny.DEVICE), tensors
+
+
+def test_transposed_stacks_of_experts_in_fp8(tmp_path):
+    model, _ = qwen3_vl_moe_as_published(tmp_path, ("_proj", "_proj.weight"))
+    assert_loads_as(tmp_path, model, "fp8")
+
+
+@pytest.mark.parametrize("quantised", [(), ("_proj.weight",)], ids=["plain", "beside quantised attention"])
+def test_transposed_stacks_of_plain_experts(quantised, tmp_path):
+    model, _ = qwen3_vl_moe_as_published(tmp_path, quantised)
+    assert_answers_as(tmp_path, model)
+
+
+def test_a_transposed_stack_whose_scales_do_not_show_their_axes_is_refused(tmp_path):
+    _, tensors = qwen3_vl_moe_as_published(tmp_path, ("_proj",))
+    tensors |= {key: tensor.flatten(1) for key, tensor in tensors.items() if key.endswith("_scale_inv")}
+    with pytest.raises(ValueError, match="stacks of experts that are stored transposed"):
+        KVBoost.from_pretrained(quantisers.write(tmp_path, tensors, None))
+
+
+def test_mistral4_in_its_wrapper_with_one_fp8_scale_for_each_expert(tmp_path):
+    model = families.model("mistral3", model_type="mistral4", **families.TEXT["mistral4"]).cpu()
+    tensors = dict(load_file(tiny.saved(model, tmp_path) / "model.safetensors"))
+    for key, weight in model.state_dict().items():
+        if key.endswith(("_proj", "_proj.weight")) and "vision" not in key:
+            stored = key.replace("model.language_model.", "language_model.model.")
+            assert stored in tensors
+            tensors[stored], scales = as_fp8(weight, 1024)
+            tensors[f"{stored}_scale_inv"] = scales if weight.ndim == 3 else scales.squeeze()
+            activations = f"{stored}_activation_scale".replace(".weight_", ".")
+            tensors[activations] = torch.ones(weight.shape[:-2])
+    quantisers.write(tmp_path, tensors, {"quant_method": "fp8", "activation_scheme": "static"})
+    assert_loads_as(tmp_path, model.to(tiny.DEVICE), "fp8")
+
+
+def test_olmo_hybrids_convolutions_of_unequal_sizes_are_joined(tmp_path):
+    theirs = quantisers.save(families.model("olmo_hybrid"), tmp_path, "FP8 by channel")
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    keys = [f"model.layers.0.linear_attn.{letter}_conv1d.weight" for letter in "qkv"]
+    tensors.update(zip(keys, torch.cat([tensors[key] for key in keys]).split([48, 48, 96]), strict=True))
+    assert_loads_as(quantisers.write(tmp_path, tensors, None), theirs, "fp8")
+    del tensors[keys[1]]
+    with pytest.raises(ValueError, match=f"lacks the tensor {keys[1]}"):
+        KVBoost.from_pretrained(quantisers.write(tmp_path, tensors, None))
+
+
+def test_a_real_layer_with_the_number_of_another_sizes_prediction_layer(tmp_path):
+    """GLM-4.5-Air keeps its multi-token prediction in layer 46, and GLM-4.5 has 92 layers."""
+    model = families.model("glm4_moe", num_hidden_layers=47, first_k_dense_replace=46)
+    assert_loads_as(tmp_path, quantisers.save(model, tmp_path, "FP8 by channel"), "fp8")
+
+
+@pytest.mark.parametrize("form", ["FP8 by channel", "GPTQ"])
+def test_experts_past_the_last_layer_get_a_warning(form, tmp_path):
+    theirs = quantisers.save(families.model("glm4_moe", num_hidden_layers=3), tmp_path, form)
+    del theirs.model.layers[2]
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    with pytest.warns(UserWarning, match="tensors that are not used, such as model.layers.2"):
+        assert_loads_as(tmp_path, theirs, FORMATS[form][1])
+
+
+def test_compressed_tensors_with_a_group_for_attentions_inputs(tmp_path):
+    theirs = quantisers.save(tiny.model("llama"), tmp_path, "FP8 by tensor")
+    settings = FORMATS["FP8 by tensor"][0].settings
+    groups = {"attention": ATTENTION_INPUTS, **settings["config_groups"]}
+    tensors = load_file(tmp_path / "model.safetensors") | {"model.layers.0.self_attn.q_scale": torch.ones(1)}
+    assert_loads_as(quantisers.write(tmp_path, tensors, settings | {"config_groups": groups}), theirs, "fp8")
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [{"config_groups": {}, "kv_cache_scheme": {"num_bits": 8}}, {"config_groups": {"a": ATTENTION_INPUTS}}],
+    ids=["KV", "attention"],
+)
+def test_compressed_tensors_with_no_quantised_weights(scheme, tmp_path, capsys):
+    model = tiny.model("llama")
+    tensors = load_file(tiny.saved(model, tmp_path) / "model.safetensors")
+    tensors |= {f"model.layers.0.self_attn.{letter}_scale": torch.ones(1) for letter in "kv"}
+    quantisers.write(tmp_path, tensors, {"quant_method": "compressed-tensors", "format": "dense", **scheme})
+    assert_answers_as(tmp_path, model)
+    (tmp_path / "model.safetensors").unlink()
+    assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0
+    assert "packed as" not in capsys.readouterr().out
+
+
+def test_modelopts_smoothquant_is_refused_for_its_scaled_inputs(tmp_path):
+    quantisers.write(tiny.saved(tiny.model("llama"), tmp_path), {}, {"quant_algo": "W8A8_SQ_PER_CHANNEL"})
+    with pytest.raises(ValueError, match="W8A8_SQ_PER_CHANNEL, which rescales each layer's inputs"):
+        KVBoost.from_pretrained(tmp_path)
 
 
 def test_transformers_reads_its_own_fp8_as_we_do(tmp_path):
