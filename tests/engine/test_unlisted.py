@@ -89,7 +89,9 @@ def test_an_error_in_any_trial_is_a_refusal(rows, make_engine):
         make_engine(model)
 
 
-def test_no_unlisted_type_is_wrong_or_ends_in_a_raw_error():
+def test_no_unlisted_type_is_wrong_or_ends_in_a_raw_error(request):
+    if not request.config.getoption("slow"):
+        pytest.skip("needs --slow")
     rows = [sweep.examine(kind) for kind in UNLISTED if kind != "blt"]  # whose tables of hashes do not shrink
     assert [row for row in rows if row["outcome"] in ("wrong", "failed") or "a trial step" in row["cause"]] == []
     assert sum(row["outcome"] == "refused" for row in rows) > 40
