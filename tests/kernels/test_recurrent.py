@@ -80,6 +80,22 @@ def test_the_same_key_over_and_over(dtype):
     assert_right(KINDS[1], [70], dtype, uses_of([70], 0), change=change)
 
 
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_rates_up_to_two_give_negative_eigenvalues(dtype):
+    """With OLMo Hybrid's sizes of head."""
+
+    def change(arguments):
+        arguments[3] = arguments[3] / 20
+        arguments[4] = 2 * arguments[4]
+
+    assert_right(ScanShape(True, 1, 1, 96, 192), [70, 2], dtype, uses_of([70, 2], 0), change=change)
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_a_convolution_as_wide_as_lfm3s(dtype):
+    assert_right(ConvShape(48, 7, False, False), [33, 1, 3], dtype, uses_of([33, 1, 3], 0))
+
+
 @pytest.mark.parametrize("shape", KINDS[1:])
 def test_bfloat16_over_8000_tokens_with_little_decay(shape):
     def change(arguments):
