@@ -107,7 +107,8 @@ def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[State
         raise refuse("not every layer attends once, through transformers' attention interface")
     attention.renumber(model.module, numbers)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and not support.is_tested(config) and not any(layer.window for layer in layers):
+    covers_context = (getattr(config, "sliding_window", None) or 0) >= rope.context_length(config)
+    if slides and not (covers_context or support.is_tested(config) or any(layer.window for layer in layers)):
         raise refuse("its sliding window exists only in the attention mask")
     if kinds and support.is_tested(config):  # transformers makes its masks from the config, which a caller may edit
         windows = [config.sliding_window if kinds[at] == "sliding_attention" else None for at in numbers]
@@ -206,6 +207,8 @@ def check_untested(model: PackedModel, pool: KVPool, original: PreTrainedModel, 
         uses = [StateUse(slot) if step else StateUse(-1, [(len(positions) - 1, slot)]) for slot in range(2)]
         parts = [rows._replace(state=use) for rows, use in zip(parts, uses, strict=True)]
         ours = forward.compute(model, pool, *forward.pack(model, pool, parts)).logits.float().cpu()
+        if len(ours) != len(parts):
+            raise UnsupportedModel(original.config, "its forward pass does not apply logits_to_keep")
 
     with torch.no_grad():
         theirs = original.eval()(torch.from_numpy(tokens).long().to(original.device), use_cache=False).logits

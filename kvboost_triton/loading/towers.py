@@ -22,6 +22,12 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
     return config.get_text_config() is not config
 
 
+def needs_model_class(config: PreTrainedConfig) -> bool:
+    """Whether `model_class` has to pick a config's class. transformers lists Mistral 4 only as a model for images."""
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return is_wrapper(config) or not (is_listed or hasattr(config, "auto_map"))
+
+
 def is_tower_tensor(name: str) -> bool:
     return _TOWER.search(name) is not None
 
@@ -34,7 +40,10 @@ def in_text_model(name: str, names: Collection[str]) -> str | None:
 
 def placeholders(config: PreTrainedConfig) -> dict[int, str]:
     """The tokens that a processor puts in place of what is not text."""
-    found = ((getattr(config, f"{name}_token_id", None), kind) for name, kind in _KINDS.items())
+    holders = [config]
+    if config.model_type == "phi4_multimodal":  # which names them in its towers' configs
+        holders = [config.vision_config, config.audio_config]
+    found = ((getattr(holder, f"{name}_token_id", None), kind) for holder in holders for name, kind in _KINDS.items())
     return {token: kind for token, kind in found if isinstance(token, int)}
 
 
@@ -47,7 +56,7 @@ def model_class(config: PreTrainedConfig, with_towers: bool = False) -> tuple[An
             kind = mapping[type(config)]
             if not isinstance(config, kind.config_class):  # a class for the text alone
                 return kind, config.get_text_config()
-            return kind if with_towers else _without_towers(kind), config
+            return kind if with_towers or not is_wrapper(config) else _without_towers(kind), config
     raise UnsupportedModel(config, "transformers has no class that generates text with it")
 
 
