@@ -23,6 +23,7 @@ from kvboost_triton.loading import adapters, generation_defaults, hooks, pretrai
 from kvboost_triton.loading.draft import load as load_draft
 from kvboost_triton.loading.generation_defaults import GenerationDefaults
 from kvboost_triton.loading.prepare import prepare
+from kvboost_triton.loading.tokenizer import usable as usable_tokenizer
 from kvboost_triton.loading.watch import Change, ModelWatch
 from kvboost_triton.model.ranks import place_in_job
 from kvboost_triton.model.shared_weights import IdentityGuard
@@ -73,8 +74,7 @@ class KVBoost:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
         loaded = options.pop("_loaded", None) or pretrained.Loaded(model)
         self._options = self._parse(options)
-        if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
-            raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
+        tokenizer = usable_tokenizer(tokenizer)
         pretrained.check_kind(model)
         self._given_options = options
         self._hub = loaded.hub
@@ -226,13 +226,14 @@ class KVBoost:
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
-        """Load a model and its tokenizer from the Hugging Face Hub or from a folder."""
+        """Load a model and its tokenizer from the Hugging Face Hub or from a folder. `tokenizer=` names another."""
         names = [name for name in (model_name_or_path, options.pop("model_name", None)) if name is not None]
         if len(names) != 1 or not isinstance(names[0], str | os.PathLike):
             raise ValueError("from_pretrained() takes one model: a name on the Hugging Face Hub, or a folder")
         hub = {name: options.pop(name) for name in pretrained.HUB_OPTIONS if name in options}
+        tokenizer = options.pop("tokenizer", None)
         parsed = cls._parse(options)
-        loaded = pretrained.load(os.fspath(names[0]), parsed, hub)
+        loaded = pretrained.load(os.fspath(names[0]), parsed, hub, tokenizer)
         options = EngineOptions.respell(options) | {"device": devices.resolve(parsed.device)}
         return cls(loaded.model, loaded.tokenizer, _loaded=loaded, **options)
 

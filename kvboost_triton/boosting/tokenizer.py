@@ -6,8 +6,9 @@ import copy
 from typing import Any, NoReturn
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
+from kvboost_triton.loading import tokenizer as loading
 from kvboost_triton.options import EngineOptions
 
 _MISSING = "no tokenizer was found beside the model, so {} needs one as the second argument of boost()"
@@ -26,7 +27,7 @@ class _MissingTokenizer(PreTrainedTokenizerFast):
 def for_engine(model: PreTrainedModel, given: Any, options: EngineOptions) -> Any:
     """Return the tokenizer that was given, that of a processor, or else the one that was saved with the model."""
     if isinstance(given, ProcessorMixin):
-        tokenizer = copy.copy(given.tokenizer)
+        tokenizer = copy.copy(loading.usable(given.tokenizer))
         tokenizer.chat_template = tokenizer.chat_template or given.chat_template
         return tokenizer
     if given is not None:
@@ -42,9 +43,7 @@ def _saved_with(model: PreTrainedModel) -> Any:
     if not model.name_or_path:
         return None
     try:
-        revision = getattr(model.config, "_commit_hash", None)
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, ImportError):
+        tokenizer = loading.load(model.name_or_path, {"revision": getattr(model.config, "_commit_hash", None)})
+    except (OSError, ValueError):
         return None
-    # For a folder without its files, transformers makes some tokenizers from their special tokens alone.
-    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
+    return tokenizer if loading.has_vocabulary(tokenizer) else None

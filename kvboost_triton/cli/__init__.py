@@ -85,7 +85,7 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
         options["speculative_config"] = SpeculativeConfig(**draft)
     if kept := _given(arguments, "keep_first_k", "keep_last_k"):
         options["streaming_config"] = dataclasses.replace(options.get("streaming_config", StreamingConfig()), **kept)
-    return options | _given(arguments, "revision", "cache_dir", "trust_remote_code", "gguf_file")
+    return options | _given(arguments, "revision", "cache_dir", "trust_remote_code", "gguf_file", "tokenizer")
 
 
 def _add_engine(command: argparse.ArgumentParser) -> None:
@@ -101,6 +101,7 @@ def _add_loading(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("loading")
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
     group.add_argument("--gguf-file", metavar="FILE", help="a GGUF file in the model's folder or repository")
+    group.add_argument("--tokenizer", metavar="NAME", help="a name on the Hub, or a folder (default: the model's own)")
     group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are kept")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the checkpoint's own code")
     group.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)

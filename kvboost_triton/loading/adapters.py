@@ -46,7 +46,7 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
         import peft
     except ImportError:
         raise RuntimeError('adapters need PEFT: in a checkout, run pip install ".[lora]"') from None
-    hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token")}
+    hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token", "local_files_only")}
     with files.folder_or_hub(path):
         config = peft.PeftConfig.from_pretrained(path, **hub)
     if not isinstance(config, peft.LoraConfig):

@@ -22,7 +22,8 @@ def load(
     """Load and prepare a draft model. Returns its runner, and the options for its cache."""
     inherited = {option: getattr(options, option) for option in _INHERITED}
     options = EngineOptions(**inherited, device=str(device), max_cache_bytes=int(options.host_bytes * CACHE_SHARE))
-    loaded, wanted = pretrained.load(name, options, hub), tokenizer.get_vocab()
+    loaded = pretrained.load(name, options, hub, is_draft=True)
+    wanted = tokenizer.get_vocab()
     added = loaded.tokenizer.get_added_vocab()  # a family's special tokens may differ
     if any(wanted.get(token) != id_ for token, id_ in loaded.tokenizer.get_vocab().items() if token not in added):
         raise ValueError(f"the draft model {name} has another tokenizer than the model, so its drafts are of no use")

@@ -23,6 +23,7 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "tekken.json",
 )
 
 
@@ -65,12 +66,17 @@ def read_json(path: str) -> Any:
 
 
 def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
-    """The shards that the index of `single` lists, or else that file; none if there is neither."""
+    """Return the file `single`, or else the shards that its index lists; none if there is neither.
+
+    As in transformers the file comes first, since saving a model in one piece can leave an old index beside it.
+    """
+    if path := optional_file(name, single, hub):
+        return [path]
     if index := optional_file(name, f"{single}.index.json", hub):
         if not isinstance(listed := read_json(index), dict) or "weight_map" not in listed:
             raise OSError(f"{index} is damaged: it has no weight_map")
         return [cached_file(name, shard, **hub) for shard in sorted(set(listed["weight_map"].values()))]
-    return [path] if (path := optional_file(name, single, hub)) else []
+    return []
 
 
 def open_safetensors(path: str) -> Any:
@@ -78,6 +84,17 @@ def open_safetensors(path: str) -> Any:
         return safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from error
+
+
+def check_tokenizer_files(name: str, hub: Mapping[str, Any]) -> None:
+    """Raise the name of a tokenizer's file that is damaged, if there is one."""
+    for file in _TOKENIZER_FILES:
+        try:
+            path = optional_file(name, file, hub)
+        except OSError:  # the repository cannot be reached, which the caller's own error says
+            return
+        if path:
+            read_json(path)
 
 
 @contextlib.contextmanager
@@ -88,8 +105,6 @@ def naming_damage(name: str, hub: Mapping[str, Any]) -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception:
-        for path in filter(None, (optional_file(name, file, hub) for file in _TOKENIZER_FILES)):
-            read_json(path)
         safe = weight_files(name, "model.safetensors", hub)
         for path in safe:
             with open_safetensors(path):

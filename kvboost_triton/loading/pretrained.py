@@ -15,7 +15,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -30,6 +29,7 @@ from kvboost_triton.loading import (
     files,
     generation_defaults,
     gguf_file,
+    gguf_tokenizer,
     identity,
     internlm,
     names,
@@ -39,11 +39,15 @@ from kvboost_triton.loading import (
     towers,
     tree,
 )
+from kvboost_triton.loading import tokenizer as tokenizers
 from kvboost_triton.loading.checkpoint import Checkpoint
 from kvboost_triton.loading.schemes import Scheme, scheme_of
 from kvboost_triton.options import EngineOptions
 
-HUB_OPTIONS = ("revision", "cache_dir", "token", "trust_remote_code", "gguf_file")
+# These also hold for what is loaded beside a model: a named tokenizer, a draft model and adapters.
+_SHARED_OPTIONS = "cache_dir", "token", "trust_remote_code", "local_files_only"
+HUB_OPTIONS = (*_SHARED_OPTIONS, "revision", "subfolder", "gguf_file")
+_PATH_OPTIONS = "cache_dir", "subfolder", "gguf_file"
 
 
 class Loaded(NamedTuple):
@@ -65,7 +69,7 @@ def _settings(name: str, options: EngineOptions, hub: dict[str, Any]) -> tuple[d
     with files.folder_or_hub(name):
         settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
     if not settings:
-        raise files.MissingFolder(f"{name} has no config.json")
+        raise files.MissingFolder(f"{name} has no {Path(hub.get('subfolder', ''), 'config.json')}")
     mapped = settings.get("model_type") in internlm.MODEL_TYPES
     config = (
         internlm.llama_config(settings)
@@ -124,32 +128,65 @@ def _pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
             checkpoint.pack(model, target, encoding, scheme.ordered)
 
 
-def load(name: str, options: EngineOptions, hub: Mapping[str, Any]) -> Loaded:
+def load(
+    name: str, options: EngineOptions, hub: Mapping[str, Any], tokenizer: Any = None, is_draft: bool = False
+) -> Loaded:
     """Read a model, to the host and in the dtype that it will run in, and its tokenizer.
 
+    `tokenizer` is an object, a name or a path that replaces the model's own.
     A quantised model is still empty: `adopt` reads each tensor straight to its place.
     """
-    paths = {key: os.path.expanduser(hub[key]) for key in ("cache_dir", "gguf_file") if hub.get(key)}  # noqa: PTH111
-    name, hub = files.locate(name), {**hub, **paths}
-    if name.endswith(".gguf") and Path(name).is_file() and not hub.get("gguf_file"):
-        name, hub = str(Path(name).parent), {**hub, "gguf_file": Path(name).name}
-    if hub.get("gguf_file"):
-        model, tokenizer, source, turn_ends = gguf_file.load(name, options, dict(hub))
-        loaded = Loaded(model, tokenizer, source, turn_ends=turn_ends)
-        if options.tensor_parallel:  # which cuts plain tensors
-            loaded = Loaded(source.unpacked_model(lazily=False), tokenizer, turn_ends=turn_ends)
-            loaded.model.generation_config = model.generation_config
+    name = files.locate(name)
+    hub = _checked(hub)
+    shared = {key: hub[key] for key in _SHARED_OPTIONS if key in hub}
+    if isinstance(tokenizer, str | os.PathLike):
+        same_repository = {"revision": hub.get("revision")} if tokenizer == name else {}
+        tokenizer = tokenizers.load_named(os.fspath(tokenizer), shared | same_repository)
+    elif tokenizer is not None:
+        tokenizer = tokenizers.usable(tokenizer)
+
+    if "subfolder" in hub and Path(name).exists():
+        name = files.locate(Path(name, hub.pop("subfolder")).absolute())
+    if name.endswith(".gguf") and Path(name).is_file() and "gguf_file" not in hub:
+        hub["gguf_file"] = Path(name).name
+        name = str(Path(name).parent)
+    if "gguf_file" in hub:
+        loaded = _load_gguf(name, options, hub, tokenizer, is_draft)
     else:
-        loaded = _load(name, options, {key: hub[key] for key in hub.keys() - {"gguf_file"}})
-    return loaded._replace(hub={key: hub[key] for key in hub.keys() - {"revision", "gguf_file"}}, owned=True)
+        loaded = _load(name, options, hub, tokenizer)
+    return loaded._replace(hub=shared, owned=True)
 
 
-def _load(name: str, options: EngineOptions, hub: dict[str, Any]) -> Loaded:
+def _checked(hub: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that are set, with `~` expanded in their paths."""
+    given = {key: value for key, value in hub.items() if value not in (None, "")}
+    for key in given.keys() & _PATH_OPTIONS:
+        if not isinstance(given[key], str | os.PathLike):
+            raise ValueError(f"{key} must be a path, not {given[key]!r}")
+        given[key] = os.path.expanduser(given[key])  # noqa: PTH111 (a string is wanted)
+    if not isinstance(given.get("local_files_only", False), bool):
+        raise ValueError(f"local_files_only must be True or False, not {given['local_files_only']!r}")
+    return given
+
+
+def _load_gguf(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any, is_draft: bool) -> Loaded:
+    model, source, reader = gguf_file.open_checkpoint(name, gguf_file.default_dtype(options), options, hub)
+    if tokenizer is None:
+        tokenizer = gguf_tokenizer.build(reader, vocabulary_only=is_draft)
+    turn_ends = gguf_file.turn_ends(reader)
+    if not options.tensor_parallel:
+        return Loaded(model, tokenizer, source, turn_ends=turn_ends)
+    unpacked = source.unpacked_model(lazily=False)  # tensor parallelism cuts plain tensors
+    unpacked.generation_config = model.generation_config
+    return Loaded(unpacked, tokenizer, turn_ends=turn_ends)
+
+
+def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any) -> Loaded:
     settings, config, scheme = _settings(name, options, hub)
     dtype = _dtype(settings, scheme, options, devices.resolve(options.device))
+    if tokenizer is None:
+        tokenizer = tokenizers.load(name, hub, config)
     trusted = bool(hub.pop("trust_remote_code", False))
-    with files.naming_damage(name, hub):
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trusted, **hub)
     source, generation = None, generation_defaults.stored(name, settings, hub)
     if scheme:
         model = empty.skeleton(config, getattr(torch, dtype))
