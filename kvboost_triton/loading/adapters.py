@@ -7,6 +7,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +43,13 @@ class AdapterFiles(NamedTuple):
 
 def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     path = files.locate(path)
+    if hub.get("local_files_only") and not Path(path).exists():  # PEFT would ask the Hub all the same
+        path = files.cached_folder(path, "adapter_config.json", hub.get("cache_dir"))
     try:
         import peft
     except ImportError:
         raise RuntimeError('adapters need PEFT: in a checkout, run pip install ".[lora]"') from None
-    hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token", "local_files_only")}
+    hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token")}
     with files.folder_or_hub(path):
         config = peft.PeftConfig.from_pretrained(path, **hub)
     if not isinstance(config, peft.LoraConfig):

@@ -79,6 +79,12 @@ def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
     return []
 
 
+def cached_folder(name: str, file: str, cache_dir: str | None) -> str:
+    """Return the folder in the Hub's cache that holds a repository's file, without a request."""
+    with folder_or_hub(name):
+        return str(Path(cached_file(name, file, cache_dir=cache_dir, local_files_only=True)).parent)
+
+
 def open_safetensors(path: str) -> Any:
     try:
         return safetensors.safe_open(path, "pt")

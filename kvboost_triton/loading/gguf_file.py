@@ -34,7 +34,9 @@ def open_checkpoint(
 
 def _shown_by_tensors(reader: JoinedReader) -> dict[str, bool]:
     """Return the settings that transformers takes from the names of the tensors, of which it sees one part's only."""
-    names = {tensor.name.split(".", 2)[-1] if tensor.name.startswith("blk.") else tensor.name for tensor in reader.tensors}
+    names = {
+        tensor.name.split(".", 2)[-1] if tensor.name.startswith("blk.") else tensor.name for tensor in reader.tensors
+    }
     return {
         "tie_word_embeddings": "output.weight" not in names,
         "use_qkv_bias": "attn_q.bias" in names,

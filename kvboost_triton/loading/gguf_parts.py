@@ -70,7 +70,9 @@ def _fetch(name: str, file: Path, hub: Mapping[str, Any]) -> Path:
             raise OSError(f"there is no file {Path(name, file)}")
         return Path(name, file)
     try:
-        return Path(hf_hub_download(name, file.as_posix(), **{key: hub[key] for key in _DOWNLOAD_OPTIONS if key in hub}))
+        return Path(
+            hf_hub_download(name, file.as_posix(), **{key: hub[key] for key in _DOWNLOAD_OPTIONS if key in hub})
+        )
     except (OSError, ValueError) as error:
         raise OSError(
             f"there is no folder {Path(name).absolute()}, and {file} cannot be fetched from {name} on the Hub: {error}"

@@ -45,7 +45,7 @@ def _build(reader: JoinedReader, vocabulary_only: bool) -> PreTrainedTokenizerFa
     vocabulary = _FileVocabulary(reader, _SENTENCEPIECE_IDS if kind == "llama" else {})
     is_phi3 = kind == "llama" and value_of(reader, "general.architecture") == "phi3"
     if kind == "gpt2":
-        pre_tokenizer = PreTokenizer(()) if vocabulary_only else _pre_tokenizer(reader)
+        pre_tokenizer = PreTokenizer() if vocabulary_only else _pre_tokenizer(reader)
         backend = _byte_level(vocabulary, pre_tokenizer)
         adds_bos = pre_tokenizer.add_bos
     else:
@@ -142,9 +142,11 @@ def _byte_level(vocabulary: _FileVocabulary, pre_tokenizer: PreTokenizer) -> Tok
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre_tokenizer.ignore_merges))
     if pre_tokenizer.nfc:
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    stages = [pre_tokenizers.Digits(individual_digits=True)] if pre_tokenizer.splits_digits else []
+    if pre_tokenizer.pattern:
+        stages.append(pre_tokenizers.Split(Regex(pre_tokenizer.pattern), "isolated"))
+    stages.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre_tokenizer.pattern))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(stages)
     backend.decoder = decoders.ByteLevel()
     return backend
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
-
 from kvboost_triton.loading import files
 
 _WAY_OUT = "Pass the name or folder of the model's tokenizer as tokenizer= (--tokenizer on the command line)"
@@ -18,6 +17,8 @@ def load(name: str, hub: Mapping[str, Any], config: PreTrainedConfig | None = No
     """Load the tokenizer in a folder or a repository. `config` is that of the model there, if it has been read."""
     where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
     try:
+        if config is None and not files.optional_file(name, "config.json", where):
+            config = PreTrainedConfig()  # offline, transformers would fail for want of one
         # mistral-common's tokenizer has to be converted, so it is asked for only where there is no other.
         has_json = files.optional_file(name, "tokenizer.json", where) is not None
         tokenizer = AutoTokenizer.from_pretrained(
@@ -67,6 +68,8 @@ def usable(tokenizer: Any) -> Any:
     if path.suffix != ".json":
         raise ValueError(f"a MistralCommonBackend is taken only with a tekken.json, and this one has {path}; {way_out}")
     try:
-        return convert_tekken_tokenizer(str(path))
+        converted = convert_tekken_tokenizer(str(path))
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{path} cannot be converted for the engine ({error!r}); {way_out}") from error
+    converted.add_bos_token = True  # as the original does, and the conversion does not
+    return converted

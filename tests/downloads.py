@@ -1,0 +1,34 @@
+"""Stands in for the Hub's cache, and fetches real files for the tests that need them."""
+
+import os
+import shutil
+
+import pytest
+from huggingface_hub import get_session, hf_hub_download
+
+COMMIT = "1" * 40
+
+
+def put_in_cache(folder, cache, name, branch="main"):
+    """Lay a folder's files out as a download of the repository `name` leaves them. Returns their new folder."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / branch).write_text(COMMIT)
+    return shutil.copytree(folder, repository / "snapshots" / COMMIT)
+
+
+def forbid_requests(monkeypatch):
+    """Fail the test in place of sending any request to the Hub."""
+    monkeypatch.setattr(
+        type(get_session()), "send", lambda _, request, **options: pytest.fail(f"{request.url} was asked")
+    )
+
+
+def require(name, file):
+    """Download a file. Outside CI, skip the test where that is not possible."""
+    try:
+        return hf_hub_download(name, file)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")
