@@ -18,10 +18,14 @@ def put_in_cache(folder, cache, name, branch="main"):
 
 
 def forbid_requests(monkeypatch):
-    """Fail the test in place of sending any request to the Hub."""
-    monkeypatch.setattr(
-        type(get_session()), "send", lambda _, request, **options: pytest.fail(f"{request.url} was asked")
-    )
+    """Send nothing to the Hub, and fail the test if it would have asked for a repository named some/..."""
+
+    def refuse(client, request, **options):
+        if "/some/" in str(request.url):
+            pytest.fail(f"{request.url} was asked for")
+        raise ConnectionError  # huggingface_hub makes requests of its own
+
+    monkeypatch.setattr(type(get_session()), "send", refuse)
 
 
 def require(name, file):

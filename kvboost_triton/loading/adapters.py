@@ -44,7 +44,7 @@ class AdapterFiles(NamedTuple):
 def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     path = files.locate(path)
     if hub.get("local_files_only") and not Path(path).exists():  # PEFT would ask the Hub all the same
-        path = files.cached_folder(path, "adapter_config.json", hub.get("cache_dir"))
+        path = files.cached_folder(path, "adapter_config.json", hub)
     try:
         import peft
     except ImportError:

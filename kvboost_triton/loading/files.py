@@ -79,10 +79,11 @@ def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
     return []
 
 
-def cached_folder(name: str, file: str, cache_dir: str | None) -> str:
+def cached_folder(name: str, file: str, hub: Mapping[str, Any]) -> str:
     """Return the folder in the Hub's cache that holds a repository's file, without a request."""
+    where = {key: hub[key] for key in ("cache_dir", "revision", "subfolder") if key in hub}
     with folder_or_hub(name):
-        return str(Path(cached_file(name, file, cache_dir=cache_dir, local_files_only=True)).parent)
+        return str(Path(cached_file(name, file, **where, local_files_only=True)).parent)
 
 
 def open_safetensors(path: str) -> Any:

@@ -1,4 +1,4 @@
-"""Loads a GGUF file. transformers reads a part of the config, and the engine the rest, the tokenizer and the weights."""
+"""Opens a GGUF file as an empty model and the weights that fill it."""
 
 from __future__ import annotations
 

@@ -142,7 +142,9 @@ def _byte_level(vocabulary: _FileVocabulary, pre_tokenizer: PreTokenizer) -> Tok
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre_tokenizer.ignore_merges))
     if pre_tokenizer.nfc:
         backend.normalizer = normalizers.NFC()
-    stages = [pre_tokenizers.Digits(individual_digits=True)] if pre_tokenizer.splits_digits else []
+    stages: list[Any] = []
+    if pre_tokenizer.splits_digits:
+        stages.append(pre_tokenizers.Digits(individual_digits=True))
     if pre_tokenizer.pattern:
         stages.append(pre_tokenizers.Split(Regex(pre_tokenizer.pattern), "isolated"))
     stages.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre_tokenizer.pattern))

@@ -182,6 +182,9 @@ def _load_gguf(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer
 
 
 def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any) -> Loaded:
+    if hub.get("local_files_only") and not Path(name).exists():  # transformers would still ask the Hub for an adapter
+        name = files.cached_folder(name, "config.json", hub)
+        hub = {key: hub[key] for key in hub.keys() & _SHARED_OPTIONS}
     settings, config, scheme = _settings(name, options, hub)
     dtype = _dtype(settings, scheme, options, devices.resolve(options.device))
     if tokenizer is None:
