@@ -7,6 +7,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,8 @@ class AdapterFiles(NamedTuple):
 
 def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     path = files.locate(path)
+    if hub.get("local_files_only") and not Path(path).exists():  # PEFT would ask the Hub all the same
+        path = files.cached_folder(path, "adapter_config.json", hub)
     try:
         import peft
     except ImportError:
