@@ -57,7 +57,7 @@ DELTA_NET = {
     "ssm_a": ("F32", 48),
     "ssm_dt.bias": ("F32", 48),
 }
-MLP_TYPES = Counter(IQ4_XS=101, IQ4_NL=7, Q3_K=5, IQ3_S=6, Q4_K=34, Q5_K=39)
+MLP_TYPES = Counter(IQ4_XS=101, IQ4_NL=7, Q3_K=5, IQ3_S=6, Q4_K=18, Q5_K=55)
 
 
 def tensors():
