@@ -32,7 +32,7 @@ _MAY_BE_BY_LAYER = {
 _EPSILONS = "rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"
 _WITH_LAYER_NORM = "falcon", "nemotron", "stablelm", "starcoder2"
 _WINDOW_IN_ALL_LAYERS = "llama", "phi3", "qwen3moe", "starcoder2"
-_WINDOW_IN_SOME_LAYERS = "gemma2", "gemma3", "gemma4", "qwen2", "qwen2moe", "qwen3"
+_WINDOW_IN_SOME_LAYERS = "gemma2", "gemma3", "gemma4", "gpt-oss", "qwen2", "qwen2moe", "qwen3"
 _SOFTMAX = 1
 _SIGMOID = 2
 
@@ -113,19 +113,20 @@ def _windows(config: PreTrainedConfig, keys: ModelKeys, layers: int) -> Settings
     is_gemma = keys.architecture.startswith("gemma")
     window = keys.take("attention.sliding_window", config.sliding_window if keys.architecture == "gemma2" else 0)
     slides = _by_layer(keys, "attention.sliding_window_pattern", layers)
-    if is_gemma and not window:
+    has_usual_pattern = is_gemma or keys.architecture == "gpt-oss"  # which its config's class knows
+    if has_usual_pattern and not window:
         return {"layer_types": ["full_attention"] * layers}
-    if not is_gemma and (not 0 < window < config.max_position_embeddings or (slides and not any(slides))):
+    if not has_usual_pattern and (not 0 < window < config.max_position_embeddings or (slides and not any(slides))):
         return {"sliding_window": None} if getattr(config, "sliding_window", None) else {}
 
     settings: Settings = {"sliding_window": window}
     if hasattr(config, "use_sliding_window"):
         settings["use_sliding_window"] = True
     if keys.architecture in _WINDOW_IN_ALL_LAYERS and all(slides or ()):
-        return settings | ({"model_type": "mistral"} if keys.architecture == "llama" else {})
+        return settings | ({"model_type": "mistral"} if config.model_type == "llama" else {})
     if keys.architecture in _WINDOW_IN_SOME_LAYERS and slides:
         return settings | {"layer_types": ["sliding_attention" if one else "full_attention" for one in slides]}
-    if is_gemma:  # its class has the usual pattern
+    if has_usual_pattern:
         return settings
     raise keys.refusal("attention.sliding_window_pattern" if slides else "attention.sliding_window")
 
@@ -134,16 +135,20 @@ def _recurrent_layers(config: PreTrainedConfig, keys: ModelKeys, layers: int) ->
     if not hasattr(config, "linear_num_key_heads"):
         return {}
     by_interval = _by_layer(keys, "full_attention_interval", layers)
-    recurs = _by_layer(keys, "attention.recurrent_layers", layers) or by_interval
+    by_heads = None
+    if isinstance(keys.peek("attention.head_count_kv"), list):  # Ollama lists 0 KV heads for a recurrent layer
+        counts = keys.per_layer("attention.head_count_kv")
+        by_heads = [count == 0 for count in counts] if 0 in counts else None
+    recurs = _by_layer(keys, "attention.recurrent_layers", layers) or by_heads or by_interval
     return {"layer_types": ["linear_attention" if one else "full_attention" for one in recurs]} if recurs else {}
 
 
 def _check_fixed(config: PreTrainedConfig, keys: ModelKeys) -> None:
     """Hold the file to what transformers' model does without a setting."""
     scalar = 1 if keys.architecture == "gemma4" else getattr(config, "query_pre_attn_scalar", head_dim(config))
-    keys.expect("attention.scale", 0, scalar**-0.5)
+    keys.expect("attention.scale", 0, getattr(config, "attention_multiplier", scalar**-0.5))
     keys.expect("hidden_activation", getattr(config, "hidden_activation", getattr(config, "hidden_act", None)))
-    if not getattr(config, "num_experts", None):
+    if not getattr(config, "num_experts", None) and not getattr(config, "num_local_experts", None):
         keys.take("expert_gating_func")
         keys.take("expert_weights_norm")
         return

@@ -84,6 +84,32 @@ class ModelKeys:
         self._taken.add(key)
         return self._values.get(key, default)
 
+    def peek(self, key: str) -> Any:
+        """Return a key's value, or None, and leave the key to whoever applies it."""
+        return self._values.get(key)
+
+    def require(self, key: str) -> Any:
+        if (value := self.take(key)) is None:
+            raise ValueError(f"it lacks the key {self.architecture}.{key}; convert the model again, or use its safetensors")
+        return value
+
+    def per_layer(self, key: str) -> list[Any]:
+        """Take a key that holds either one value, or a list with a value for each layer."""
+        values = self.require(key)
+        layers = self.require("block_count") - self.take("nextn_predict_layers", 0)
+        if not isinstance(values, list):
+            return [values] * layers
+        if len(values) < layers:
+            raise self.refusal(key)
+        return values[:layers]
+
+    def one_for_all(self, key: str, ignoring: int | None = None) -> int:
+        """Take a size that may be listed for each layer, and refuse it if the layers differ."""
+        sizes = set(self.per_layer(key)) - {ignoring}
+        if len(sizes) != 1:
+            raise self.refusal(key)
+        return sizes.pop()
+
     def expect(self, key: str, *allowed: Any) -> None:
         """Take a key that the model has no setting for, and refuse it unless it says what the model does anyway."""
         value = self.take(key)

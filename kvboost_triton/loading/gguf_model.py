@@ -13,7 +13,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedModel
 
-from kvboost_triton.loading import empty, gguf_config, gguf_names, gguf_rope, gguf_sampling, support
+from kvboost_triton.loading import empty, gguf_config, gguf_layouts, gguf_names, gguf_rope, gguf_sampling, gguf_settings, support
 from kvboost_triton.loading.checkpoint import Checkpoint, Portion
 from kvboost_triton.loading.gguf_keys import ModelKeys
 from kvboost_triton.options import EngineOptions
@@ -24,28 +24,34 @@ _UNREAD_SIZES = {
     "ffn_down_exps.weight": "moe_intermediate_size",
     "ffn_down_shexp.weight": "shared_expert_intermediate_size",
 }
+_UNREADABLE = (
+    ValueError,
+    LookupError,
+    TypeError,
+    ZeroDivisionError,
+    NotImplementedError,
+    struct.error,
+    StrictDataclassError,
+)
 
 
 @contextlib.contextmanager
 def naming_file(file: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, IndexError, KeyError, TypeError, struct.error, StrictDataclassError) as error:
+    except _UNREADABLE as error:
         raise ValueError(f"{file} cannot be read as a GGUF model: {error}") from error
 
 
 def build(
-    file: Path, name: str, settings: dict[str, Any], reader: Any, dtype: str, options: EngineOptions
+    file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
 ) -> tuple[PreTrainedModel, Checkpoint]:
-    """Return the empty model and its weights. `settings` is the part of the config that transformers has read."""
+    """Return the empty model and its weights. `file` is on this machine, and holds the keys."""
     with naming_file(file):
         keys = ModelKeys(reader)
+        settings = gguf_settings.read(file, reader, keys)
         config = gguf_config.build(settings, keys)
     support.check_config(config, options.strict)
-    if config.model_type == "gpt_oss":
-        raise ValueError(
-            f"{file} is of gpt-oss, whose GGUF experts are not read: use its safetensors, which are as small"
-        )
     with naming_file(file):
         if (config.model_type, config.num_hidden_layers) in _SCALED_BY_WIDTH:
             settings["query_pre_attn_scalar"] = config.hidden_size // config.num_attention_heads
@@ -55,11 +61,12 @@ def build(
         divisors = gguf_rope.apply(config, keys, reader)
         keys.finish(options.strict)
         pieces = defaultdict[str, list[Portion]](list)
-        for tensor in reader.tensors:
+        tensors = list(gguf_layouts.tensors(reader, config, keys.take("nextn_predict_layers", 0)))
+        for tensor in tensors:
             if hasattr(config, setting := _UNREAD_SIZES.get(tensor.name.split(".", 2)[-1], "")):
                 setattr(config, setting, int(tensor.shape[0]))
         model = empty.skeleton(config, getattr(torch, dtype))
-        for key, piece in gguf_names.pieces(reader, model):
+        for key, piece in gguf_names.pieces(tensors, keys.architecture, model):
             pieces[key].append(piece)
     for key, frequencies in model.named_buffers():
         if key.endswith("inv_freq") and "sliding_attention" not in key:

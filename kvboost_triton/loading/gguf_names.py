@@ -1,10 +1,10 @@
-"""Finds the place in the model of each tensor in a GGUF file, by transformers' own rules for its architecture."""
+"""Finds the place in the model of each tensor in a GGUF file, by transformers' own rules where it has any."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,27 @@ from transformers.integrations.gguf import utils as newer
 from kvboost_triton.layers import experts
 from kvboost_triton.loading.checkpoint import Portion
 from kvboost_triton.loading.gguf_blocks import stored_matrix
+from kvboost_triton.loading.gguf_layouts import IN_LAYER
 from kvboost_triton.loading.names import renamer
 from kvboost_triton.loading.stored import Stored
 
-_OF_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
-_OF_KV = re.compile(r"blk\.(\d+)\.attn_(k|v|k_norm)\.weight")
+_OF_ALL_EXPERTS = re.compile(r"blk\.(?P<layer>\d+)\.ffn_(?P<part>gate|up|down)_exps\.(?P<field>weight|bias)")
+_OF_ONE_EXPERT = re.compile(r"blk\.(?P<layer>\d+)\.ffn_(?P<part>gate|up|down)\.(?P<expert>\d+)\.(?P<field>weight)")
 _OF_TEXT_MODEL = "blk.", "output", "token_embd", "per_layer_"
+# Architectures whose tensors the converter changes as it does another's.
+_CONVERTED_AS = {"granite": "llama", "granitemoe": "llama", "qwen35moe": "qwen35"}
+# The places within a layer that the rules of transformers lack.
+_MORE_PLACES = {
+    "gemma4": {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"},
+    "granitemoe": {"ffn_gate_inp.weight": "block_sparse_moe.router.weight"},
+    "qwen35moe": {
+        "ffn_gate_inp.weight": "mlp.gate.weight",
+        "ffn_gate_inp_shexp.weight": "mlp.shared_expert_gate.weight",
+        "ffn_gate_shexp.weight": "mlp.shared_expert.gate_proj.weight",
+        "ffn_up_shexp.weight": "mlp.shared_expert.up_proj.weight",
+        "ffn_down_shexp.weight": "mlp.shared_expert.down_proj.weight",
+    },
+}
 
 
 class Mapped(NamedTuple):
@@ -33,7 +48,8 @@ class Mapped(NamedTuple):
 
 
 def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
-    processor = older.TENSOR_PROCESSORS.get(architecture, older.TensorProcessor)(config=model.config.to_dict())
+    kind = older.TENSOR_PROCESSORS.get(_CONVERTED_AS.get(architecture, architecture), older.TensorProcessor)
+    processor = kind(config=model.config.to_dict())
     keys = older.get_gguf_hf_weights_map(model, processor, architecture)
 
     def change(name: str, tensor: Tensor) -> Tensor:
@@ -62,38 +78,76 @@ def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
     return mapped
 
 
-def pieces(reader: Any, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
-    """Raises ValueError for a tensor of the text model that has no place."""
-    import gguf
+def _rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
+    relative = _CONVERTED_AS.get(architecture, architecture)
+    theirs = _newer_rules(relative, model) if newer.is_gguf_arch_supported(relative) else _older_rules(architecture, model)
+    places = _MORE_PLACES.get(architecture, {})
 
-    architecture, shapes = reader.get_field("general.architecture").contents(), model.state_dict()
-    mapped = (_newer_rules if newer.is_gguf_arch_supported(architecture) else _older_rules)(architecture, model)
-    names, grouped = {module: name for name, module in model.named_modules()}, experts.by_layer(model)
-    layers_with_kv = model.config.num_hidden_layers - getattr(model.config, "num_kv_shared_layers", 0)
-    sharing = range(layers_with_kv, model.config.num_hidden_layers)
-    for tensor in reader.tensors:
-        if (found := _OF_KV.fullmatch(tensor.name)) and int(found[1]) in sharing:
-            continue  # Gemma 4's files keep these in the layers that use another layer's KV
-        if (found := _OF_EXPERTS.fullmatch(tensor.name)) and (module := grouped.get(int(found[1]))):
-            (up, down), count = experts.stack_names(module), tensor.data.shape[1]
-            rows = {"gate": slice(count), "up": slice(-count, None)}.get(found[2], slice(None))
-            for expert, data in enumerate(tensor.data):
-                yield (
-                    f"{names[module]}.{down if found[2] == 'down' else up}",
-                    Portion(stored_matrix(tensor, data), expert, rows),
-                )
+    def mapped(name: str) -> Mapped:
+        if (found := IN_LAYER.fullmatch(name)) and found[2] in places:
+            return Mapped(f"model.layers.{found[1]}.{places[found[2]]}", lambda tensor: tensor)
+        return theirs(name)
+
+    return mapped
+
+
+def _expert_pieces(tensor: Any, found: re.Match[str], module: Any) -> Iterator[tuple[str, Portion]]:
+    """Yield each expert's part of a tensor, with the name of the module's weight that it goes into."""
+    up, down = experts.stack_names(module)
+    key = (down if found["part"] == "down" else up) + ("_bias" if found["field"] == "bias" else "")
+    by_expert = [(int(found["expert"]), tensor.data)] if found.re is _OF_ONE_EXPERT else enumerate(tensor.data)
+    for expert, data in by_expert:
+        if module.is_concatenated:
+            rows = {"gate": slice(len(data)), "up": slice(-len(data), None)}
+        else:  # gpt-oss alternates them
+            rows = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+        stored = stored_matrix(tensor, data) if found["field"] == "weight" else _stored(tensor, _floats(tensor, data))
+        yield key, Portion(stored, expert, rows.get(found["part"], slice(None)))
+
+
+def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
+    """Yield the tensors' parts, each with its name in the model. A text model's tensor with no place is a ValueError."""
+    shapes = model.state_dict()
+    mapped = _rules(architecture, model)
+    names = {module: name for name, module in model.named_modules()}
+    grouped = experts.by_layer(model)
+    for tensor in tensors:
+        found = _OF_ALL_EXPERTS.fullmatch(tensor.name) or _OF_ONE_EXPERT.fullmatch(tensor.name)
+        if found and (module := grouped.get(int(found["layer"]))):
+            for field, piece in _expert_pieces(tensor, found, module):
+                if (stack := f"{names[module]}.{field}") not in shapes:
+                    raise _no_use(tensor, model)
+                yield stack, piece
             continue
         key, change, order = mapped(tensor.name)
         if key is None or key not in shapes:
             if tensor.name.startswith(_OF_TEXT_MODEL) and not (key or "").startswith("mtp."):
-                raise ValueError(f"it holds {tensor.name}, for which a {model.config.model_type} model has no use")
+                raise _no_use(tensor, model)
         elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
             sources = change(index := torch.arange(len(tensor.data))[:, None])
             places = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
             yield key, Portion(stored_matrix(tensor, tensor.data, order), None, places)
         else:
-            small = change(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
-            yield key, Portion(Stored(tensor.name, tuple(small.shape), functools.partial(_rows_of, small)))
+            small = change(_floats(tensor, tensor.data))
+            if small.squeeze().shape == shapes[key].squeeze().shape:  # converters differ in the axes of size 1
+                small = small.reshape(shapes[key].shape)
+            yield key, Portion(_stored(tensor, small))
+
+
+def _no_use(tensor: Any, model: PreTrainedModel) -> ValueError:
+    return ValueError(
+        f"it holds {tensor.name}, for which a {model.config.model_type} model has no use; use the model's safetensors"
+    )
+
+
+def _floats(tensor: Any, data: np.ndarray) -> Tensor:
+    import gguf
+
+    return torch.tensor(gguf.dequantize(data, tensor.tensor_type))
+
+
+def _stored(tensor: Any, values: Tensor) -> Stored:
+    return Stored(tensor.name, tuple(values.shape), functools.partial(_rows_of, values))
 
 
 def _rows_of(tensor: Tensor, rows: slice, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
 from kvboost_triton.layers.decoder import tensors
-from kvboost_triton.loading import gguf_file, pretrained
+from kvboost_triton.loading import gguf_model, pretrained
 from kvboost_triton.loading.gguf_blocks import PACKED
 from kvboost_triton.loading.stored import Stored
 from kvboost_triton.options import EngineOptions
@@ -265,7 +265,7 @@ def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
 
 @pytest.mark.parametrize(("layers", "scalar"), [(62, 64), (48, 256)])
 def test_a_27b_gemma_scales_its_attention_by_its_width(layers, scalar, tmp_path, monkeypatch):
-    shrunk = {(kind, count - layers + _SIZES["block_count"]) for kind, count in gguf_file._SCALED_BY_WIDTH}
-    monkeypatch.setattr(gguf_file, "_SCALED_BY_WIDTH", shrunk)  # so that the tiny file counts as one of `layers`
+    shrunk = {(kind, count - layers + _SIZES["block_count"]) for kind, count in gguf_model._SCALED_BY_WIDTH}
+    monkeypatch.setattr(gguf_model, "_SCALED_BY_WIDTH", shrunk)  # so that the tiny file counts as one of `layers`
     model = pretrained.outline(str(write_mixed(tmp_path / "tiny.gguf", "gemma3")), EngineOptions())
     assert model.model.layers[0].self_attn.scaling == scalar**-0.5

@@ -9,7 +9,7 @@ import transformers
 
 from bench.sweep import enliven
 from kvboost_triton import KVBoost
-from kvboost_triton.loading import gguf_config, pretrained
+from kvboost_triton.loading import gguf_config, gguf_settings, pretrained
 from kvboost_triton.loading.gguf_keys import ModelKeys
 from kvboost_triton.options import EngineOptions
 from tests import tiny
@@ -182,13 +182,16 @@ def test_gemma_4_shares_its_kv_though_the_file_has_spare_projections(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "keys", "key", "value"),
     [
-        ("gemma4", GEMMA_4, "feed_forward_length", [96] * 4 + [192] * 2),
+        ("gemma4", GEMMA_4, "feed_forward_length", [96] * 3 + [192] * 3),
         ("gemma4", GEMMA_4, "attention.head_count_kv", [2, 1] * 3),
         ("gemma4", GEMMA_4, "expert_used_count", 2),
         ("gemma4", GEMMA_4, "rope.dimension_count_swa", 8),
         ("gemma4", GEMMA_4, PATTERN, [False, True] * 3),
         ("gemma3", _GEMMA_KEYS, "attn_logit_softcapping", 50.0),
         ("gemma2", _GEMMA_KEYS, "rope.freq_base_swa", 20.0),
+        ("granite", {RMS: 1e-5}, "rope.scaling.finetuned", False),
+        ("granite", {RMS: 1e-5}, "attention.head_count_kv", [2, 1]),
+        ("granite", {RMS: 1e-5}, "feed_forward_length", [96]),
         ("qwen3", {}, WINDOW, 8),
         ("phi3", {WINDOW: 8}, PATTERN, 2),
         ("phi3", {}, "rope.dimension_count", 32),
@@ -298,7 +301,8 @@ def test_the_list_of_recurrent_layers_counts_before_their_interval(tmp_path):
     keys |= {"ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 2, "ssm.inner_size": 32}
     keys |= {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [False, True, False]}
     path = write(tmp_path, "qwen35", keys)
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(tmp_path, gguf_file=path.name)
-    found = ModelKeys(gguf.GGUFReader(path))
+    reader = gguf.GGUFReader(path)
+    found = ModelKeys(reader)
+    settings = gguf_settings.read(path, reader, found)
     config = gguf_config.complete(settings, gguf_config.build(settings, found), found)
     assert config.layer_types == ["full_attention", "linear_attention"]
