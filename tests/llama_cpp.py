@@ -16,21 +16,33 @@ from tests import tiny
 
 gguf = pytest.importorskip("gguf")
 
+SPECIAL_TOKENS = ["<pad>", "</s>"]
+
+
+class _AnyArchitecture:
+    """Stands in for `gguf.MODEL_ARCH` during the import, since the converter names some that no release of gguf has."""
+
+    known = gguf.MODEL_ARCH
+
+    def __getattr__(self, name):
+        return getattr(self.known, name, name)
+
 
 @functools.cache
-def _conversion():
+def _converter_class(architecture):
     """Import the converter alone. auto-round's own `__init__` would patch transformers for all later tests."""
     if (spec := importlib.util.find_spec("auto_round")) is None:
         pytest.skip("needs auto-round")
     root = Path(spec.origin).parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NO_LOCAL_GGUF", "1")
+        patch.setattr(gguf, "MODEL_ARCH", _AnyArchitecture())
         patch.syspath_prepend(root / "export" / "export_to_gguf")
         for name, folder in ("auto_round", root), ("auto_round.utils", root / "utils"):
             package = types.ModuleType(name)
             package.__path__ = [str(folder)]
             patch.setitem(sys.modules, name, package)
-        return importlib.import_module("conversion")
+        return importlib.import_module("conversion").get_model_class(architecture)
 
 
 def add_vocabulary(writer):
@@ -39,7 +51,7 @@ def add_vocabulary(writer):
     alphabet = sorted((token for token in vocabulary if len(token) == 1), key=vocabulary.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(["<pad>", "</s>", "ab", "abb", *alphabet])
+    writer.add_token_list([*SPECIAL_TOKENS, "ab", "abb", *alphabet])
     writer.add_token_types([3, 3] + [1] * 258)
     writer.add_token_merges(["a b", "ab b"])
     writer.add_pad_token_id(0)
@@ -47,17 +59,16 @@ def add_vocabulary(writer):
     writer.add_eos_token_id(1)
 
 
-def convert(model, folder, architecture=None, **options):
-    """Convert a model to an F32 file in the folder, and return the file's path."""
-    conversion = _conversion()
+def convert(model, folder, published=None, **options):
+    """Convert a model to an F32 file, and return its path. `published` is what a real config.json says otherwise."""
+    published = {"architectures": [type(model).__name__]} | (published or {})
+    kind = _converter_class(published["architectures"][0])
     source = folder / "safetensors"
     model.save_pretrained(source)
     sizes = {"model": {"vocab": list(range(tiny.VOCABULARY))}, "added_tokens": []}
     (source / "tokenizer.json").write_text(json.dumps(sizes))  # Gemma's embeddings are cut to this vocabulary
-    settings = conversion.ModelBase.load_hparams(source, False)
-    settings["architectures"] = [architecture or type(model).__name__]
+    settings = kind.load_hparams(source, False) | published
 
-    kind = conversion.get_model_class(settings["architectures"][0])
     path = folder / "converted.gguf"
     with mock.patch.object(kind, "no_mtp", True):
         converter = kind(source, gguf.LlamaFileType.ALL_F32, path, eager=True, hparams=settings, **options)
@@ -69,7 +80,9 @@ def convert(model, folder, architecture=None, **options):
 def contents(path):
     """Return a file's keys, and its tensors as floats."""
     reader = gguf.GGUFReader(path)
-    keys = {key: field.contents() for key, field in reader.fields.items() if not key.startswith(("GGUF.", "tokenizer."))}
+    keys = {
+        key: field.contents() for key, field in reader.fields.items() if not key.startswith(("GGUF.", "tokenizer."))
+    }
     return keys, {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
 
 

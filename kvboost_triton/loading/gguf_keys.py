@@ -90,7 +90,9 @@ class ModelKeys:
 
     def require(self, key: str) -> Any:
         if (value := self.take(key)) is None:
-            raise ValueError(f"it lacks the key {self.architecture}.{key}; convert the model again, or use its safetensors")
+            raise ValueError(
+                f"it lacks the key {self.architecture}.{key}; convert the model again, or use its safetensors"
+            )
         return value
 
     def per_layer(self, key: str) -> list[Any]:

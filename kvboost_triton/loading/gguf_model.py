@@ -13,7 +13,16 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedModel
 
-from kvboost_triton.loading import empty, gguf_config, gguf_layouts, gguf_names, gguf_rope, gguf_sampling, gguf_settings, support
+from kvboost_triton.loading import (
+    empty,
+    gguf_config,
+    gguf_layouts,
+    gguf_names,
+    gguf_rope,
+    gguf_sampling,
+    gguf_settings,
+    support,
+)
 from kvboost_triton.loading.checkpoint import Checkpoint, Portion
 from kvboost_triton.loading.gguf_keys import ModelKeys
 from kvboost_triton.options import EngineOptions
@@ -43,9 +52,7 @@ def naming_file(file: Path) -> Iterator[None]:
         raise ValueError(f"{file} cannot be read as a GGUF model: {error}") from error
 
 
-def build(
-    file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
-) -> tuple[PreTrainedModel, Checkpoint]:
+def build(file: Path, name: str, reader: Any, dtype: str, options: EngineOptions) -> tuple[PreTrainedModel, Checkpoint]:
     """Return the empty model and its weights. `file` is on this machine, and holds the keys."""
     with naming_file(file):
         keys = ModelKeys(reader)
@@ -73,6 +80,10 @@ def build(
             frequencies.copy_(frequencies / divisors)
     for setting, value in gguf_sampling.read(reader).items():
         setattr(model.generation_config, setting, value)
+    if listed := reader.get_field("tokenizer.ggml.eos_token_ids"):  # Ollama's
+        stated = model.generation_config.eos_token_id
+        ends = [stated] if isinstance(stated, int) else stated or []
+        model.generation_config.eos_token_id = ends + [token for token in listed.contents() if token not in ends]
     source = Checkpoint(str(file), model, dict(pieces), lambda: None)
     source.is_named_unpacked = True
     return model, source

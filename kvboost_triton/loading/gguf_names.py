@@ -80,7 +80,9 @@ def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
 
 def _rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
     relative = _CONVERTED_AS.get(architecture, architecture)
-    theirs = _newer_rules(relative, model) if newer.is_gguf_arch_supported(relative) else _older_rules(architecture, model)
+    theirs = (
+        _newer_rules(relative, model) if newer.is_gguf_arch_supported(relative) else _older_rules(architecture, model)
+    )
     places = _MORE_PLACES.get(architecture, {})
 
     def mapped(name: str) -> Mapped:
@@ -106,7 +108,7 @@ def _expert_pieces(tensor: Any, found: re.Match[str], module: Any) -> Iterator[t
 
 
 def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) -> Iterator[tuple[str, Portion]]:
-    """Yield the tensors' parts, each with its name in the model. A text model's tensor with no place is a ValueError."""
+    """Yield the tensors' parts, each with its name in the model, and refuse a text model's tensor that has none."""
     shapes = model.state_dict()
     mapped = _rules(architecture, model)
     names = {module: name for name, module in model.named_modules()}

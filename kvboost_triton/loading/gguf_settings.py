@@ -15,6 +15,8 @@ from kvboost_triton.loading.gguf_config import Settings
 from kvboost_triton.loading.gguf_keys import ModelKeys
 
 _ALWAYS_TIED = "bloom", "falcon"  # transformers ties their heads whatever the file holds
+_BIASES = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
+_GPT_OSS_ENDS = "<|return|>", "<|call|>", "<|endoftext|>"
 _QWEN_3_5_SECTIONS = [11, 11, 10]
 
 
@@ -25,11 +27,32 @@ def read(file: Path, reader: Any, keys: ModelKeys) -> Settings:
     if own_reading := _mixtral if is_mixtral else _OWN_READINGS.get(keys.architecture):
         settings = _common(reader, keys) | own_reading(keys)
     else:
-        settings, _ = PreTrainedConfig.get_config_dict(file.parent, gguf_file=str(file.absolute()))
+        settings = _read_by_transformers(file)
+    if keys.architecture == "gpt-oss":
+        settings["eos_token_id"] = _gpt_oss_ends(reader, settings["eos_token_id"])
     if keys.architecture == "gemma4":
         settings |= _gemma_4(keys, names)
-    if keys.architecture not in _ALWAYS_TIED:
-        settings["tie_word_embeddings"] = "output.weight" not in names
+    return settings | _shown_by_tensors(keys.architecture, names)
+
+
+def _read_by_transformers(file: Path) -> Settings:
+    try:  # by its whole path, since transformers would prefer a file of that name in the working folder
+        return PreTrainedConfig.get_config_dict(file.parent, gguf_file=str(file.absolute()))[0]
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"transformers cannot read its config ({error}); use the model's safetensors") from error
+
+
+def _shown_by_tensors(architecture: str, names: set[str]) -> Settings:
+    """Return the settings that the tensors' names show. Of a file in parts, transformers sees only the first's."""
+    in_layers = {name.split(".", 2)[-1] for name in names if name.startswith("blk.")}
+    settings = {"tie_word_embeddings": "output.weight" not in names or architecture in _ALWAYS_TIED}
+    if architecture == "stablelm":
+        settings["use_qkv_bias"] = "attn_q.bias" in in_layers
+        settings["use_parallel_residual"] = "ffn_norm.weight" not in in_layers
+    if architecture in ("granite", "granitemoe", "llama"):
+        settings |= {setting: True for setting, name in _BIASES.items() if name in in_layers}
+    if architecture == "lfm2":
+        settings["conv_bias"] = "shortconv.in_proj.bias" in in_layers
     return settings
 
 
@@ -68,10 +91,17 @@ def _mixtral(keys: ModelKeys) -> Settings:
 
 
 def _gpt_oss(keys: ModelKeys) -> Settings:
-    settings = _like_llama(keys) | _local_experts(keys) | {"model_type": "gpt_oss"}
+    settings: Settings = _like_llama(keys) | _local_experts(keys) | {"model_type": "gpt_oss"}
     if keys.peek("rope.scaling.type") == "yarn":
         settings["rope_parameters"]["truncate"] = False  # as in every gpt-oss. GGUF has no key for it
     return settings
+
+
+def _gpt_oss_ends(reader: Any, stated: int | None) -> list[int]:
+    """Return the tokens that end gpt-oss's turn. A file states only one, which is not the one after a tool call."""
+    tokens = reader.get_field("tokenizer.ggml.tokens").contents()
+    others = [number for number, token in enumerate(tokens) if token in _GPT_OSS_ENDS and number != stated]
+    return others if stated is None else [stated, *others]
 
 
 def _granite(keys: ModelKeys) -> Settings:

@@ -1,4 +1,4 @@
-"""Each architecture's GGUF file, from llama.cpp's converter and in the other published layouts, answers as its model."""
+"""Each architecture's GGUF file, from llama.cpp's converter or in another published layout, answers as its model."""
 
 import numpy as np
 import pytest
@@ -72,18 +72,28 @@ MODELS = {
     "Gemma 4 12B": ("gemma4_unified_text", _LARGE_GEMMA_4),
     "Gemma 4 31B": ("gemma4_text", _LARGE_GEMMA_4 | {"hidden_size_per_layer_input": 0}),
     "Gemma 4 26B-A4B": ("gemma4_text", _LARGE_GEMMA_4 | _GEMMA_4_EXPERTS | {"hidden_size_per_layer_input": 0}),
-    "gpt-oss": ("gpt_oss", _LOCAL_EXPERTS | rope("yarn", truncate=False, **_YARN) | {"head_dim": 32, "sliding_window": 8}),
+    "gpt-oss": (
+        "gpt_oss",
+        _LOCAL_EXPERTS | rope("yarn", truncate=False, **_YARN) | {"head_dim": 32, "sliding_window": 8},
+    ),
     "Mixtral": ("mixtral", _LOCAL_EXPERTS | rope()),
     "Qwen2-MoE": ("qwen2_moe", _QWEN_EXPERTS | rope()),
     "Granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "Granite 4 without Mamba": ("granitemoehybrid", _GRANITE | _GRANITE_4),
     "GraniteMoE": ("granitemoe", _GRANITE | _LOCAL_EXPERTS),
+    "Granite Code, a Llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "Qwen3 with YaRN": ("qwen3", rope("yarn", **_YARN)),
     "Llama with YaRN": ("llama", rope("yarn", beta_fast=4.0, beta_slow=0.5, attention_factor=0.8, **_YARN)),
-    "Qwen3.5 with YaRN": ("qwen3_5_text", _QWEN_3_5 | rope("yarn", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], **_YARN)),
+    "Qwen3.5 with YaRN": (
+        "qwen3_5_text",
+        _QWEN_3_5 | rope("yarn", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], **_YARN),
+    ),
 }
-# The converter knows these only with their vision towers.
-_CONVERTED_AS = {"gemma4_unified_text": "Gemma4UnifiedForConditionalGeneration"}
+# Where a published config.json differs from the one that transformers saves.
+_PUBLISHED = {
+    "gemma4_unified_text": {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "moe_intermediate_size": None},
+    "granitemoehybrid": {"layer_types": _GRANITE_4["layer_types"]},
+}
 
 
 def build(name, kind, expert_kind=None):
@@ -96,7 +106,7 @@ def build(name, kind, expert_kind=None):
 
 
 def convert(model, folder, **options):
-    return llama_cpp.convert(model, folder, _CONVERTED_AS.get(model.config.model_type), **options)
+    return llama_cpp.convert(model, folder, _PUBLISHED.get(model.config.model_type), **options)
 
 
 def assert_answers_as(path, model):
@@ -115,9 +125,7 @@ def assert_stays_packed(folder, keys, tensors, model):
         if "proj" in name and llama_cpp.is_quantised("weight", weight) and "router" not in name and "bias" not in name
     }
     assert matrices
-    assert {name.replace("block_sparse_moe", "mlp") for name in matrices} <= {
-        name.replace("block_sparse_moe", "mlp") for name in packed
-    }
+    assert matrices <= packed
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -158,7 +166,7 @@ def test_qwen_3_5_as_ollama_lays_it_out(name, tmp_path):
     tensors["blk.0.ssm_dt"] = tensors.pop("blk.0.ssm_dt.bias")
     tensors |= _TOWER | last_layer_as(tensors, "mtp.layers.0.") | {"mtp.fc.weight": np.ones((64, 128), np.float32)}
     del keys[f"{keys['general.architecture']}.full_attention_interval"]
-    ollama = dict.fromkeys(["mrope_sections", "rope.mrope_section", "rope.dimension_sections"], [2, 1, 1])
+    ollama = {key: [2, 1, 1] for key in ("mrope_sections", "rope.mrope_section", "rope.dimension_sections")}
     ollama |= {"attention.head_count_kv": [0, 2], "ssm.v_head_reordered": True, "rope.mrope_interleaved": True}
     ollama |= {"vision.block_count": 1, "image_token_id": 259, "vision_start_token_id": 257, "vision_end_token_id": 258}
     if "MoE" in name:
@@ -230,6 +238,24 @@ def test_qwen_3_5_has_the_config_that_transformers_reads(name, tmp_path):
     ours = pretrained.outline(str(path), EngineOptions()).config.to_dict()
     theirs = transformers.AutoConfig.from_pretrained(tmp_path, gguf_file=path.name).to_dict()
     assert ours == theirs | {"dtype": "bfloat16"}
+
+
+def test_gpt_oss_ends_a_turn_at_a_tool_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "SPECIAL_TOKENS", ["<|call|>", "<|return|>"])
+    path = convert(build("gpt-oss", "Q8_0"), tmp_path)
+    assert pretrained.outline(str(path), EngineOptions()).generation_config.eos_token_id == [1, 0]
+
+
+def test_every_end_of_text_that_ollama_lists_counts(tmp_path):
+    keys, tensors = llama_cpp.contents(convert(build("Qwen3.5", "Q8_0"), tmp_path))
+    path = llama_cpp.write(tmp_path / "ollama.gguf", keys | {"tokenizer.ggml.eos_token_ids": [7, 1]}, tensors)
+    assert pretrained.outline(str(path), EngineOptions()).generation_config.eos_token_id == [1, 7]
+
+
+def test_an_unknown_architecture_is_named(tmp_path):
+    path = llama_cpp.write(tmp_path / "tiny.gguf", {"general.architecture": "novel"}, {})
+    with pytest.raises(ValueError, match=r"tiny\.gguf .*architecture novel.*safetensors"):
+        KVBoost.from_pretrained(path)
 
 
 def test_a_missing_key_is_named(tmp_path):
