@@ -79,6 +79,13 @@ def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
     return []
 
 
+def cached_folder(name: str, file: str, hub: Mapping[str, Any]) -> str:
+    """Return the folder in the Hub's cache that holds a repository's file, without a request."""
+    where = {key: hub[key] for key in ("cache_dir", "revision", "subfolder") if key in hub}
+    with folder_or_hub(name):
+        return str(Path(cached_file(name, file, **where, local_files_only=True)).parent)
+
+
 def open_safetensors(path: str) -> Any:
     try:
         return safetensors.safe_open(path, "pt")
