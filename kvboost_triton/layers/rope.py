@@ -41,6 +41,8 @@ def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module
     """Copy a rotary module, fixed to the frequencies that it would pick for this position."""
     frozen: Any = copy.deepcopy(rotary)
     x, positions = torch.zeros(1, device=device), torch.tensor([[position]], device=device)
+    if hasattr(frozen, "mrope_section"):  # a multimodal RoPE takes a position for each of its three axes
+        positions = positions.expand(3, 1, 1)
     kinds = getattr(frozen, "rope_type", "default")
     if device.type != "meta":  # where there are no frequencies to pick from
         if isinstance(kinds, dict):

@@ -84,6 +84,5 @@ def build(file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
         stated = model.generation_config.eos_token_id
         ends = [stated] if isinstance(stated, int) else stated or []
         model.generation_config.eos_token_id = ends + [token for token in listed.contents() if token not in ends]
-    source = Checkpoint(str(file), model, dict(pieces), lambda: None)
-    source.is_named_unpacked = True
+    source = Checkpoint(str(file), model, dict(pieces), lambda: None, is_named_unpacked=True)
     return model, source

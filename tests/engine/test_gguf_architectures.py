@@ -226,7 +226,8 @@ def test_gpt_oss_with_quantised_experts(expert_kind, tmp_path):
     keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 64}
     keys = with_prefix({"general.architecture": "gpt-oss"}, keys)
     path = llama_cpp.write(tmp_path / "tiny.gguf", keys, gpt_oss_tensors(model), "Q8_0", expert_kind)
-    assert "model.layers.0.self_attn.q_proj" in assert_answers_as(path, model)
+    stacks = {f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    assert stacks <= assert_answers_as(path, model)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])
