@@ -11,10 +11,9 @@ from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
 from kvboost_triton.layers.decoder import tensors
 from kvboost_triton.loading import gguf_model, pretrained
-from kvboost_triton.loading.gguf_blocks import PACKED
-from kvboost_triton.loading.stored import Stored
 from kvboost_triton.options import EngineOptions
 from tests import families, samples, tiny
+from tests.gguf_blocks import random_blocks
 from tests.reciter import reciter
 
 gguf = pytest.importorskip("gguf")
@@ -128,37 +127,6 @@ def test_a_chat_ends_at_the_files_end_of_turn(tmp_path):
         assert engine.generate([{"role": "user", "content": "hi"}], 3).output_token_ids == [8, 9]
 
 
-# Where each type's blocks have their fp16 factors, and what size of those makes weights of about 0.05.
-FACTORS = {
-    "Q4_0": {0: 1e-2},
-    "Q4_1": {0: 1e-2, 2: -7e-2},
-    "Q5_0": {0: 5e-3},
-    "Q5_1": {0: 5e-3, 2: -8e-2},
-    "Q8_0": {0: 7e-4},
-    "Q4_K": {0: 2e-4, 2: 15e-4},
-    "Q5_K": {0: 1e-4, 2: 15e-4},
-    "Q6_K": {208: 4e-5},
-    "Q3_K": {108: 1e-3},
-}
-
-
-def random_blocks(kind, *shape):
-    (weights, size), rng = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]], np.random.default_rng(shape)
-    blocks = rng.integers(256, size=(*shape[:-1], shape[-1] // weights, size), dtype=np.uint8)
-    for at, factor in FACTORS[kind].items():
-        blocks[..., at : at + 2] = (factor * rng.uniform(0.7, 1.3, (*blocks.shape[:-1], 1))).astype("f2").view("u1")
-    return blocks
-
-
-@pytest.mark.parametrize("kind", PACKED)
-def test_a_block_type_means_what_the_gguf_library_says(kind):
-    blocks, (layout, group, zeros, _) = random_blocks(kind, 3, 512), PACKED[kind]
-    codes, stored = PACKED[kind].codes(torch.from_numpy(blocks)), Stored("", (3, 512), None, layout, group, zeros)
-    assert np.array_equal(
-        codes.unpacked(stored), gguf.dequantize(blocks.reshape(3, -1), gguf.GGMLQuantizationType[kind])
-    )
-
-
 _WIDE = 256
 _ATTENTION = {"attn_q": (_WIDE, _WIDE), "attn_k": (128, _WIDE), "attn_v": (128, _WIDE), "attn_output": (_WIDE, _WIDE)}
 _MLP = {"ffn_gate": (512, _WIDE), "ffn_up": (512, _WIDE), "ffn_down": (_WIDE, 512)}
@@ -196,9 +164,14 @@ _ONLY_IN = {"expert_": ["qwen3moe", "qwen35moe"], "attention.sliding_window": ["
 _ONLY_IN |= {"ssm.": ["qwen35moe"], "full_attention_interval": ["qwen35moe"]}
 
 
-def write_mixed(path, architecture, head="Q6_K"):
-    """A file of random blocks, in the types that a Q4_K_M or Q5_K_M mixes."""
-    writer, kinds = gguf.GGUFWriter(path, architecture), itertools.cycle(["Q4_K", "Q6_K", "Q5_K", "Q4_0", "Q8_0"])
+K_QUANTS = "Q4_K", "Q6_K", "Q5_K", "Q4_0", "Q8_0"
+I_QUANTS = "IQ4_XS", "Q3_K", "IQ4_NL", "IQ3_S", "Q2_K", "IQ2_XS", "IQ1_M", "MXFP4", "IQ3_XXS", "TQ2_0"
+
+
+def write_mixed(path, architecture, head="Q6_K", kinds=K_QUANTS, gate_and_up=("Q4_K", "Q4_K")):
+    """A file of random blocks. By default they are of the types that a Q4_K_M or Q5_K_M mixes."""
+    writer, kinds = gguf.GGUFWriter(path, architecture), itertools.cycle(kinds)
+    expert_kinds = dict(zip(("ffn_gate_exps", "ffn_up_exps"), gate_and_up, strict=True))
     for name, size in _SIZES.items():
         if architecture in next((some for start, some in _ONLY_IN.items() if name.startswith(start)), LAYERS):
             writer.add_uint32(f"{architecture}.{name}", size)
@@ -220,7 +193,7 @@ def write_mixed(path, architecture, head="Q6_K"):
             values = np.random.default_rng(len(name)).uniform(0.5, 1, shape).astype(np.float32)
             writer.add_tensor(key, -values if name.endswith("ssm_a") else values)
         else:
-            kind = "Q4_K" if name.endswith(("gate_exps", "up_exps")) else kind
+            kind = expert_kinds.get(name.rpartition(".")[2], kind)
             writer.add_tensor(
                 key, random_blocks(kind, *shape).reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType[kind]
             )
@@ -246,11 +219,10 @@ def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architec
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, **unpacked)
     with KVBoost.from_pretrained(path, dtype="float32", num_blocks=16) as engine:
         families.assert_as_hf(engine.generate(prompt, 3), theirs, prompt)
-        cause = Inside(engine).statuses["quantised weights"].cause
-        assert cause == ("1 unpacked, as the kernels do not read Q3_K" if head == "Q3_K" else "")
+        assert Inside(engine).statuses["quantised weights"].cause == ""
     with KVBoost.from_pretrained(path, dtype="bfloat16", num_blocks=1) as engine:
         size = sum(tensor.nbytes for tensor in tensors(Inside(engine).module))
-    assert size < 1.15 * path.stat().st_size or head == "Q3_K"
+    assert size < 1.15 * path.stat().st_size
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
@@ -261,6 +233,33 @@ def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
         result, plain = (engine.generate(samples.TEXT[:13], 1, mode) for mode in ("prefix_cache", "baseline"))
     assert result.cached_tokens == 12
     np.testing.assert_allclose(result.first_token_logits, plain.first_token_logits, atol=2e-4)
+
+
+I_QUANT_FILES = {"llama": ("IQ4_XS", "IQ4_XS"), "qwen3moe": ("IQ4_XS", "Q4_K")}
+
+
+@pytest.mark.parametrize("architecture", I_QUANT_FILES)
+def test_types_that_a_release_unpacked_stay_packed_and_keep_their_cache(architecture, tmp_path):
+    shutil.copytree(samples.FOLDER / "gguf-i-quants-v1", tmp_path / "kv")
+    path = write_mixed(tmp_path / "tiny.gguf", architecture, "IQ4_NL", I_QUANTS, I_QUANT_FILES[architecture])
+    with KVBoost.from_pretrained(path, dtype="float32", num_blocks=16, disk_cache_dir=tmp_path / "kv") as engine:
+        result, plain = (engine.generate(samples.TEXT[:13], 1, mode) for mode in ("prefix_cache", "baseline"))
+        assert Inside(engine).statuses["quantised weights"].cause == ""
+    assert result.cached_tokens == 12
+    np.testing.assert_allclose(result.first_token_logits, plain.first_token_logits, atol=2e-4)
+
+
+@pytest.mark.gpu_path
+@pytest.mark.parametrize("gate_and_up", [("IQ4_XS", "IQ4_XS"), ("IQ4_XS", "Q4_K")], ids="+".join)
+def test_i_quants_in_16_bits_answer_as_their_unpacked_weights(gate_and_up, tmp_path):
+    path = write_mixed(tmp_path / "tiny.gguf", "qwen3moe", "IQ4_NL", ("IQ4_XS", "Q3_K"), gate_and_up)
+    unpacked = pretrained.load(str(path), EngineOptions(dtype="float16"), {}).checkpoint.unpacked_model(lazily=False)
+    prompt = tiny.tokens(20)
+    with torch.no_grad():
+        expected = unpacked.float()(torch.tensor([prompt])).logits[0, -1]
+    with KVBoost.from_pretrained(path, dtype="float16", num_blocks=16) as engine:
+        np.testing.assert_allclose(engine.generate(prompt, 2).first_token_logits, expected, atol=0.01)
+        assert Inside(engine).statuses["quantised weights"].cause == ""
 
 
 @pytest.mark.parametrize(("layers", "scalar"), [(62, 64), (48, 256)])

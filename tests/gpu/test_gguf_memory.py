@@ -112,7 +112,7 @@ def test_every_layer_is_resident_on_24_gib(gpu_of, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "_slices", lambda *arguments: itertools.islice(slices(*arguments), 1))
     gpu_of(24)
     before = torch.cuda.memory_allocated()
-    with KVBoost.from_pretrained(path, tokenizer=models.word_tokenizer(), max_model_len=8192) as engine:
+    with KVBoost.from_pretrained(path, tokenizer=models.word_tokenizer()) as engine:
         inside = Inside(engine)
         weights = list(inside.module.state_dict().values())
         assert all(weight.is_cuda for weight in weights)
