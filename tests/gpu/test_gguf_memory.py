@@ -7,7 +7,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 
 from bench import models
 from bench.inside import Inside
@@ -86,6 +85,7 @@ def write_zeros(path):
     writer = gguf.GGUFWriter(path, "qwen35")
     for key, size in KEYS.items():
         writer.add_uint32(f"qwen35.{key}", size)
+    writer.add_token_list(list(map(str, range(VOCABULARY))))
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e7)
     writer.add_rope_dimension_sections([11, 11, 10, 0])
@@ -103,6 +103,7 @@ def write_zeros(path):
     return sizes
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # a dry run's copies hold no data
 def test_every_layer_is_resident_on_24_gib(gpu_of, tmp_path, monkeypatch):
     sizes = write_zeros(path := tmp_path / "qwen.gguf")
     assert sizes.total() == pytest.approx(16.5e9, rel=0.01)
@@ -111,17 +112,11 @@ def test_every_layer_is_resident_on_24_gib(gpu_of, tmp_path, monkeypatch):
     slices = Checkpoint._slices  # each further slice of a tensor would repeat the first one's steps
     monkeypatch.setattr(Checkpoint, "_slices", lambda *arguments: itertools.islice(slices(*arguments), 1))
     gpu_of(24)
-    before = torch.cuda.memory_allocated()
     with KVBoost.from_pretrained(path, tokenizer=models.word_tokenizer()) as engine:
         inside = Inside(engine)
         weights = list(inside.module.state_dict().values())
         assert all(weight.is_cuda for weight in weights)
-        assert sum(weight.nbytes for weight in weights) < 1.15 * sizes.total()
+        assert sum(weight.nbytes for weight in weights) == pytest.approx(18.7e9, rel=0.005)
+        assert (inside.statuses["resident layers"].state, inside.statuses["CUDA graphs"].state) == ("64 of 64", "on")
         assert inside.statuses["quantised weights"].cause == ""
         assert engine.generate(list(range(3000)), 2, ignore_eos=True).generated_tokens == 2
-        print(
-            sum(weight.nbytes for weight in weights),
-            inside.pool.size * 16,
-            torch.cuda.memory_allocated() - before,
-            inside.statuses,
-        )
