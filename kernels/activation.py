@@ -42,6 +42,8 @@ def _gated_activation(
 
 @planned
 def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
+    if kind not in _FACTORS:
+        raise ValueError(f"the activation must be one of {', '.join(_FACTORS)}, not {kind!r}")
     if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
         raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
     size, (a, b) = gate.shape[-1], _FACTORS[kind]

@@ -364,7 +364,7 @@ def paged_attention(
     """
     (segments, bounds), table, rows = batch.in_segments, batch.page_table, batch.extents[-1].stop
     plan = _plan(q, k, v, table, segments, rows, sinks, scale, window, softcap, length, chunk, origin, latent)
-    batch.check_positions(k.shape[1], length)
+    batch.check_pool(k, length)
     out, scratch = q.new_empty(plan.shape), q.new_empty(plan.scratch_floats, dtype=torch.float32)
     lse = scratch.new_empty(plan.shape[:2]) if return_lse else scratch
     for attend, merge in plan.launches:

@@ -14,6 +14,7 @@ import torch
 import triton
 
 from kvboost_triton import device as devices
+from kvboost_triton import user_text
 from kvboost_triton.kernels import tiles
 from kvboost_triton.kernels.tiles import MatmulTile, Tile
 
@@ -42,7 +43,7 @@ def path_of(device: torch.device) -> Path:
 def read(path: Path) -> Table:
     """Empty if there is no file, and with a warning if it is not a table of tiles."""
     try:
-        return {name: _tile(name, fields) for name, fields in json.loads(path.read_bytes()).items()}
+        return {name: _tile(name, fields) for name, fields in user_text.read_json(path).items()}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.int32]
+Integers: TypeAlias = Sequence[int] | NDArray[Any] | Tensor
 Tokens: TypeAlias = "array[int]"  # of typecode "i"
 SHORT_ROWS = 8  # a sequence of at most so many rows, such as a decode with its draft, attends on the small tile
 
@@ -57,17 +60,46 @@ class PagedBatch:
     segments: tuple[Segment, ...] = field(default=(), kw_only=True)
     bounds: Tensor | None = field(default=None, kw_only=True)  # int32: each segment's first sequence, and the end
 
+    highest_page: int | None = field(default=None, kw_only=True)  # known only to `build`
+
     @classmethod
     def build(
         cls,
+        positions: Sequence[Integers] | NDArray[Any] | Tensor,
+        pages: Sequence[Integers] | NDArray[Any] | Tensor,
+        upload: Callable[[Ints], Tensor] | None = None,
+        short_rows: int = SHORT_ROWS,
+        *,
+        page_size: int | None = None,
+    ) -> PagedBatch:
+        """Check and pack each sequence's query positions and page list. Short sequences are fastest in front.
+
+        A page list may be padded at its end with negative numbers. Too few pages are refused here if `page_size` is
+        given, and otherwise by the kernel. Without `upload`, the batch goes to the device of the tensors given.
+        """
+        queries = _rows("positions", positions)
+        tables = [row[: np.flatnonzero(row >= 0).max(initial=-1) + 1] for row in _rows("pages", pages)]
+        if not queries or len(queries) != len(tables) or not all(map(len, queries)):
+            raise ValueError("a batch needs one page list and at least one query position for each sequence")
+        for index, (row, table) in enumerate(zip(queries, tables, strict=True)):
+            if not len(table):
+                raise ValueError(f"sequence {index} has no pages, and needs one for every page_size positions")
+            if row.min() < 0 or table.min() < 0:
+                raise ValueError(f"sequence {index} has a negative position or page. Both are counted from 0")
+        batch = cls.pack(queries, tables, upload or _upload_beside(pages, positions), short_rows)
+        if page_size is not None:
+            batch.check_positions(_checked_page_size(page_size), None)
+        return dataclasses.replace(batch, highest_page=max(int(table.max()) for table in tables))
+
+    @classmethod
+    def pack(
+        cls,
         positions: Sequence[Sequence[int] | Ints],
         pages: Sequence[Sequence[int] | Ints],
-        upload: Callable[[Ints], Tensor] = torch.from_numpy,
+        upload: Callable[[Ints], Tensor],
         short_rows: int = SHORT_ROWS,
     ) -> PagedBatch:
-        """Pack each sequence's query positions and page list. Short sequences are fastest in front."""
-        if not positions or len(positions) != len(pages) or not all(len(queries) for queries in positions):
-            raise ValueError("a batch needs one page list and at least one query position for each sequence")
+        """Pack a batch as `build` does, but with no checks or conversions, for a caller that makes one every step."""
         count, rows = len(positions), sum(len(queries) for queries in positions)
         # A power of two, so that the launch grids stay put while the sequences grow.
         width = 1 << (max(len(table_row) for table_row in pages) - 1).bit_length()
@@ -111,13 +143,65 @@ class PagedBatch:
     def check(self, q: Tensor, k: Tensor, length: int | None = None, latent: int = 0) -> None:
         """Refuse queries and pages that do not belong with this batch, before a kernel reads out of bounds."""
         check_shapes(q, k, latent, self.extents[-1].stop)
+        self.check_pool(k, length)
+
+    def check_pool(self, k: Tensor, length: int | None) -> None:
+        """Refuse a pool that lacks one of the batch's pages, or whose pages are too small for its positions."""
+        if self.highest_page is not None:
+            if self.highest_page >= len(k):
+                raise ValueError(f"the batch names page {self.highest_page}, and the pool has pages 0 to {len(k) - 1}")
+            if self.page_table.device != k.device:
+                raise ValueError(
+                    f"the batch is on {self.page_table.device} and the pool on {k.device}: "
+                    "give PagedBatch.build tensors on the pool's device, or an upload function"
+                )
         self.check_positions(k.shape[1], length)
 
     def check_positions(self, page_size: int, length: int | None) -> None:
         for extent in self.extents if page_size < self.least_page_size else ():
             if extent.lowest < 0 or min(extent.highest + 1, length or 1 << 31) > extent.pages * page_size:
                 wrong = extent.lowest if extent.lowest < 0 else extent.highest
-                raise ValueError(f"position {wrong} is outside its sequence's {extent.pages} pages")
+                raise ValueError(_too_few_pages(wrong, extent.pages, page_size))
+
+
+def _too_few_pages(position: int, pages: int, page_size: int) -> str:
+    return (
+        f"position {position} is outside its sequence's {pages} pages of {page_size} tokens: "
+        "list every page from position 0 to the last query"
+    )
+
+
+def _checked_page_size(page_size: int) -> int:
+    if not isinstance(page_size, int | np.integer) or page_size < 1:
+        raise ValueError(f"page_size must be a whole number, 1 or more, not {page_size!r}")
+    return page_size
+
+
+def _integers(name: str, values: Any) -> Ints:
+    """Return a list, an array or a tensor of whole numbers as int32 on the host."""
+    if isinstance(values, Tensor):
+        values = values.tolist()
+    elif isinstance(values, list | tuple):
+        values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+    with contextlib.suppress(ValueError):  # NumPy's, for lists of unequal lengths
+        row = np.asarray(values)
+        if row.ndim == 1 and (row.dtype.kind in "iu" or not row.size) and (row == row.astype(np.int32)).all():
+            return row.astype(np.int32)
+    raise ValueError(f"{name} must be a list, an array or a tensor of whole numbers within int32, not {values!r:.80}")
+
+
+def _rows(name: str, rows: Any) -> list[Ints]:
+    listed = rows.tolist() if isinstance(rows, Tensor | np.ndarray) else rows
+    if not isinstance(listed, Sequence) or any(isinstance(row, int | np.integer) for row in listed):
+        raise ValueError(f"{name} must hold a list for each sequence, as in [[0, 1]] for one, not {rows!r:.80}")
+    return [_integers(f"{name}[{index}]", row) for index, row in enumerate(listed)]
+
+
+def _upload_beside(*arguments: Any) -> Callable[[Ints], Tensor]:
+    """Return an upload to the GPU that one of the arguments, or its first row, is on. Otherwise nothing moves."""
+    firsts = (rows if isinstance(rows, Tensor) else rows[0] for rows in arguments)
+    device = next((first.device for first in firsts if isinstance(first, Tensor) and not first.is_cpu), "cpu")
+    return lambda packed: torch.from_numpy(packed).to(device)
 
 
 def _segments(starts: Sequence[int], short_rows: int) -> tuple[tuple[Segment, ...], list[int]]:
@@ -162,7 +246,15 @@ def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:
     return table
 
 
-def slots_of(pages: Sequence[int] | Ints, positions: Ints, page_size: int) -> Ints:
-    """Where each position lives in a pool seen as one flat row of token slots."""
-    table = np.array(pages, dtype=np.int32)
-    return table[positions // page_size] * np.int32(page_size) + positions % np.int32(page_size)
+def slots_of(pages: Integers, positions: Integers, page_size: int) -> Ints:
+    """Return where each position lives in a pool seen as one flat row of token slots."""
+    table = _integers("pages", pages) if isinstance(pages, Tensor) else np.array(pages, dtype=np.int32)
+    if not isinstance(positions, np.ndarray) or positions.dtype != np.int32:
+        positions = _integers("positions", positions)
+    try:
+        # Seen as unsigned, a negative position is out of range too, instead of counting from the end.
+        found = table[positions.view(np.uint32) // np.uint32(page_size)]
+    except IndexError:
+        wrong = positions.min() if positions.min() < 0 else positions.max()
+        raise ValueError(_too_few_pages(wrong, table.size, page_size)) from None
+    return found * np.int32(page_size) + positions % np.int32(page_size)

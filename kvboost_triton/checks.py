@@ -13,8 +13,9 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
+
+from kvboost_triton import chat_templates, user_text
 
 Check = Callable[[Any], Any]
 _SIZE = re.compile(r"(.*?)\s*((?:[kmgt]i?)?(?:b|bytes)?)\s*", re.IGNORECASE | re.DOTALL)  # a number and a unit
@@ -112,6 +113,8 @@ def path(value: Any) -> str:
 
 
 def server(value: Any) -> str:
+    if isinstance(value, str):
+        value = user_text.from_shell(value, "remote_cache_url").strip()
     if not isinstance(value, str) or not value.startswith(("redis://", "rediss://")):
         # The value is not quoted, since it may hold a password.
         raise ValueError("remote_cache_url must be a string that begins with redis:// or rediss://")
@@ -176,19 +179,23 @@ def named(value: Any) -> dict[str, Any]:
 
 def json_object(value: Any) -> dict[str, Any]:
     try:
-        return named(json.loads(value) if isinstance(value, str) else value)
-    except (ValueError, _Expected):
-        raise _Expected("a dict, or the text of a JSON object") from None
+        return named(json.loads(value.removeprefix(user_text.BYTE_ORDER_MARK)) if isinstance(value, str) else value)
+    except (ValueError, _Expected) as error:
+        cause = f" ({error})" if isinstance(error, ValueError) else ""
+        raise _Expected(f"a dict, or the text of a JSON object{cause}") from None
 
 
-def template(value: Any) -> str:
-    """A Jinja template, or the file that holds one."""
-    if isinstance(value, str) and "{" in value:
-        return value
+def template(value: Any) -> chat_templates.ChatTemplate:
+    """Return the checked chat template that a text or a file holds."""
+    if isinstance(value, dict):
+        return chat_templates.checked(value, "chat_template")
+    if isinstance(value, str) and (not value.strip() or ("{" in value and not os.path.isfile(value))):  # noqa: PTH113
+        return chat_templates.from_text(user_text.from_shell(value, "chat_template"), "chat_template")
     try:
-        return Path(path(value)).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise _Expected(f"a Jinja template, or a UTF-8 file that holds one ({error})") from None
+        return chat_templates.from_file(path(value))
+    except (OSError, _Expected) as error:
+        cause = f" ({error})" if isinstance(error, OSError) else ""
+        raise _Expected(f"a Jinja template, or a file that holds one{cause}") from None
 
 
 flag = choice(True, False)

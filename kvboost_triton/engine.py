@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from kvboost_triton import device as devices
+from kvboost_triton.chat_templates import without_mark
 from kvboost_triton.complaints import Complaints
 from kvboost_triton.layers import lora
 from kvboost_triton.loading import adapters, generation_defaults, hooks, pretrained, sharding, sizing, towers
@@ -108,8 +109,9 @@ class KVBoost:
         runner = self._prepared.runner
         spec, module = runner.spec, runner.model.module
         watch = None if loaded.owned else ModelWatch(model, runner, follows_device=parsed.device in (None, "auto"))
-        if parsed.chat_template:
-            (tokenizer := copy.copy(tokenizer)).chat_template = parsed.chat_template
+        own_template = getattr(tokenizer, "chat_template", None)
+        if (template := parsed.chat_template or without_mark(own_template)) != own_template:
+            (tokenizer := copy.copy(tokenizer)).chat_template = template
         self.tokenizer, self._marks, self._vocab_size = tokenizer, thinking.marks_of(tokenizer), spec.vocab_size
         self._grammars = Compiler(tokenizer, spec.vocab_size, self._marks)
         self.backend: str = runner.pool.ops.name

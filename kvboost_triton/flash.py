@@ -97,7 +97,7 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
     tables = [
         (index * kv_heads * keys + np.flatnonzero(mask_row)).astype(np.int32) for index, mask_row in enumerate(live)
     ]
-    batch = PagedBatch.build([row[row >= 0] for row in positions], tables, upload)
+    batch = PagedBatch.pack([row[row >= 0] for row in positions], tables, upload)
     return _DenseLayout(batch, None if kept.all() else upload(np.flatnonzero(kept)))
 
 

@@ -131,7 +131,9 @@ class EngineOptions(Validated):
     streaming_config: StreamingConfig | None = option(None, checks.instance(StreamingConfig))
     speculative_config: SpeculativeConfig | None = option(None, checks.instance(SpeculativeConfig))
     cuda_graphs: bool = option(True, checks.flag, "replay short steps as CUDA graphs")
-    chat_template: str | None = option(None, checks.template, "a Jinja template or its file, in place of the model's")
+    chat_template: str | dict[str, str] | None = option(
+        None, checks.template, "a Jinja template or its file, in place of the model's"
+    )
     override_generation_config: Mapping[str, Any] | None = option(
         None, checks.json_object, "settings in place of those of the model's generation config, as JSON"
     )

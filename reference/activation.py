@@ -13,4 +13,6 @@ KINDS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": funct
 
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
     """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
+    if kind not in KINDS:
+        raise ValueError(f"the activation must be one of {', '.join(KINDS)}, not {kind!r}")
     return KINDS[kind](gate).mul_(up)

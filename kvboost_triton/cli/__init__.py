@@ -69,7 +69,9 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
     """The options of one kind that the command line sets, checked."""
     given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
-    options.parse(given)
+    parsed = options.parse(given)
+    if isinstance(parsed, EngineOptions):
+        given["chat_template"] = parsed.chat_template  # its file may be a pipe, which can be read only once
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -113,7 +115,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8000, help="0 for any that is free (%(default)s)")
     add("--model-name", metavar="NAME", help="what clients call the model (default: --model)")
-    add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds more, with commas")
+    add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds a list of more")
     add("--admin-key", metavar="KEY", help="reads /metrics and /v1/stats for all API keys; or set KVBOOST_ADMIN_KEY")
     add(
         "--allowed-hosts",
@@ -128,7 +130,7 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         metavar="NAME=PATH",
         help="a LoRA adapter, served as the model NAME",
     )
-    add("--warm", action="append", metavar="TEXT", help="read this at the start, also as a system message")
+    add("--warm", action="append", metavar="FILE|TEXT", help="cache this at the start, also as a system message")
     add("--reasoning-parser", nargs="?", const="auto", metavar="NAME", help="always give thinking as reasoning_content")
     add("--no-literal-messages", action="store_true", help="read special tokens in messages and tools as such")
     add("--allowed-origins", action="append", metavar="ORIGIN", help="let browsers call from it; may be repeated")

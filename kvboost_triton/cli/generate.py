@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
 import sys
 
+from kvboost_triton import user_text
 from kvboost_triton.cli import chosen, engine_options
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.options import RequestOptions
 
 
-def run(arguments: argparse.Namespace) -> int:
-    options = chosen(arguments, RequestOptions)
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+def _prompt(arguments: argparse.Namespace) -> str:
+    """Return the prompt. A message loses the line breaks at its end, and a text to be continued keeps them."""
+    if arguments.prompt == "-":
+        text = user_text.decode(sys.stdin.buffer.read(), "the prompt on standard input")
+    else:
+        text = user_text.from_shell(arguments.prompt, "the prompt")
+        if "." in text and os.path.isfile(text):  # noqa: PTH113 (pathlib raises for a long text)
+            hint = f"To use the file's text, run: kvboost-triton generate - < {shlex.quote(text)}"
+            print(f"kvboost-triton: warning: the prompt is the name of a file. {hint}", file=sys.stderr)
+    if not arguments.raw:
+        text = text.rstrip("\n")
     if not text:
         raise ValueError("the prompt is empty")
+    return text
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = chosen(arguments, RequestOptions)
+    text = _prompt(arguments)
     with KVBoost.from_pretrained(arguments.model, **engine_options(arguments)) as engine:
         as_chat = engine.tokenizer.chat_template and not arguments.raw
         generation = engine.submit([{"role": "user", "content": text}] if as_chat else text, **options)

@@ -16,13 +16,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from kvboost_triton import user_text
 from kvboost_triton.checks import parse_size
-from kvboost_triton.cli import engine_options
+from kvboost_triton.cli import engine_options, warm
+from kvboost_triton.cli.keys import KEYS_VARIABLE, api_keys, read_admin_key
 
 # The scheduler lets go of Python's lock in every PyTorch call. Beside a busy thread, it waits this long to get it back.
 SWITCH_SECONDS = 0.0001
-KEYS_VARIABLE = "KVBOOST_API_KEYS"
-ADMIN_KEY_VARIABLE = "KVBOOST_ADMIN_KEY"
 
 
 def _note(text: str) -> None:
@@ -44,21 +44,6 @@ def _bound(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-def _keys(arguments: argparse.Namespace) -> list[str]:
-    given = os.environ.get(KEYS_VARIABLE)
-    keys = [key.strip() for key in [*(arguments.api_key or ()), *([] if given is None else given.split(","))]]
-    if not all(keys):
-        raise ValueError(f"an API key is empty: check --api-key and {KEYS_VARIABLE}")
-    return keys
-
-
-def _admin_key(arguments: argparse.Namespace) -> str | None:
-    given = os.environ.get(ADMIN_KEY_VARIABLE) if arguments.admin_key is None else arguments.admin_key
-    if given is not None and not given.strip():
-        raise ValueError(f"the admin key is empty: check --admin-key and {ADMIN_KEY_VARIABLE}")
-    return given and given.strip()
-
-
 def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for name, _, path in (given.partition("=") for given in arguments.adapters or ()):
@@ -70,7 +55,8 @@ def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _listed(flags: list[str] | None) -> list[str]:
     """Return the values of a repeated flag. They may also come with commas between, or as vLLM's JSON list."""
-    return [value.rstrip("/") for given in flags or () for value in re.findall(r'[^\s,"\[\]]+', given)]
+    texts = [user_text.from_shell(given, repr(given)) for given in flags or ()]
+    return [value.rstrip("/") for given in texts for value in re.findall(r'[^\s,"\[\]]+', given)]
 
 
 def _hosts(arguments: argparse.Namespace, keys: list[str]) -> set[str]:
@@ -111,7 +97,8 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    options, keys = {"gpu_memory_utilization": "auto"} | engine_options(arguments), _keys(arguments)
+    options = {"gpu_memory_utilization": "auto"} | engine_options(arguments)
+    keys = api_keys(arguments.api_key or ())
     if options.get("tensor_parallel") and os.environ.get("RANK", "0") != "0":
         from kvboost_triton.engine import KVBoost
 
@@ -132,7 +119,8 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     from kvboost_triton.server.service import Service, Settings
 
     adapters = _adapters(arguments)
-    admin_key = _admin_key(arguments)
+    admin_key = read_admin_key(arguments.admin_key)
+    warm_texts = [warm.read(value) for value in arguments.warm or ()]
     hosts = _hosts(arguments, keys)
     if admin_key and not keys:
         _note("--admin-key has no effect without --api-key: every route is open")
@@ -157,8 +145,11 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
             admin_key=admin_key,
         )
         service = Service(engine, settings)
-        for text in arguments.warm or ():
-            service.warm(text)
+        for source, text in warm_texts:
+            try:
+                service.warm(text)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from error
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)
         _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
         gc.freeze()  # or each full collection would walk all of PyTorch, and hold up every client

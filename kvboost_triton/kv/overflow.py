@@ -64,7 +64,7 @@ class Overflow:
                     return
                 if (key := (start, stop, high, table is frames)) not in batches:
                     offsets = np.arange(low, high, dtype=np.int32) - start
-                    batches[key] = PagedBatch.build([offsets], [table], pool.upload)
+                    batches[key] = PagedBatch.pack([offsets], [table], pool.upload)
                 rows = slice(low - first, high - first)
                 options = {"length": stop - start, "origin": start, "return_lse": True, **layer.options}
                 out, lse = pool.ops.paged_attention(q[rows], *kv, batches[key], sinks=no_sinks, **options)

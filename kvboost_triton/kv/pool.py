@@ -96,12 +96,12 @@ class KVPool:
     ) -> PagedBatch:
         """Describe a step. `by_slot`, the tables list single slots, and so can leave any token out."""
         short_rows = 0 if by_slot else SHORT_ROWS  # so that one compiled kernel serves every probe
-        batch = PagedBatch.build(positions, tables, self.upload, short_rows)
+        batch = PagedBatch.pack(positions, tables, self.upload, short_rows)
         if not self.split:
             return batch
         frames = [self.frame_slots(np.asarray(one)).clip(0) if by_slot else self.frames_of(one) for one in tables]
         slots = [slots_of(*pair, 1 if by_slot else self.page_size) for pair in zip(frames, positions, strict=True)]
-        framed = PagedBatch.build(positions, frames, self.upload, short_rows)
+        framed = PagedBatch.pack(positions, frames, self.upload, short_rows)
         return FramedBatch(**vars(batch), framed=framed, frame_slots=self.upload(np.concatenate(slots)))
 
     def attend(

@@ -7,16 +7,22 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
+from kvboost_triton import checks, user_text
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.layers.packed import PackedLinear
 from kvboost_triton.loading import files, towers
 
+_CONFIG_FILE = "adapter_config.json"
+_WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
+_ANY_NUMBER = checks.number(-1e30)
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 _IN_THE_WEIGHTS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
@@ -47,8 +53,7 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     except ImportError:
         raise RuntimeError('adapters need PEFT: in a checkout, run pip install ".[lora]"') from None
     hub = {name: value for name, value in hub.items() if name in ("cache_dir", "token")}
-    with files.folder_or_hub(path):
-        config = peft.PeftConfig.from_pretrained(path, **hub)
+    config = _read_config(path, hub)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"{path} is a {type(config).__name__} adapter, and only LoRA is supported")
     known, plain = _APPLIED | _IN_THE_WEIGHTS | _OF_NO_EFFECT | _OF_TRAINING, peft.LoraConfig()
@@ -65,6 +70,9 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
         changed.append("init_lora_weights")
     if changed:
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
+    _check_numbers(path, config)
+    if Path(path).is_dir() and not any(Path(path, name).is_file() for name in _WEIGHT_FILES):
+        raise ValueError(f"{path} has no {_WEIGHT_FILES[0]}: give the folder that PEFT's save_pretrained() wrote")
     try:
         weights = peft.load_peft_weights(path, device="cpu", **hub)
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
@@ -72,6 +80,36 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     for weight in weights.values():
         files.unmap(weight)
     return AdapterFiles(path, config, weights)
+
+
+def _read_config(path: str, hub: Mapping[str, Any]) -> Any:
+    """Read adapter_config.json for PEFT, whose own errors name neither the file nor the cause."""
+    import peft
+
+    file = None
+    if not Path(path).is_file():
+        with files.folder_or_hub(path):
+            file = cached_file(path, _CONFIG_FILE, **hub, _raise_exceptions_for_missing_entries=not Path(path).is_dir())
+    if not file:
+        raise ValueError(f"{path} has no {_CONFIG_FILE}: give the folder that PEFT's save_pretrained() wrote")
+    settings = user_text.read_json(file)
+    if not isinstance(settings, dict) or settings.get("peft_type") not in list(peft.PeftType):
+        raise ValueError(f'{file} has no "peft_type" that PEFT knows. That of a LoRA adapter is "LORA"')
+    try:
+        return peft.PeftConfig.from_peft_type(**settings)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"PEFT refuses a setting in {file}. Mend it, or save the adapter again: {error}") from error
+
+
+def _check_numbers(path: str, config: Any) -> None:
+    """Refuse a rank or a scale that is no number. PEFT takes any value, and "false" in quotes would count as true."""
+    where = f"in {Path(path, _CONFIG_FILE)}"
+    checks.checked(f"use_rslora {where}", checks.flag, config.use_rslora or False)
+    for name, pattern, parse in ("r", "rank_pattern", checks.integer(1)), ("lora_alpha", "alpha_pattern", _ANY_NUMBER):
+        checks.checked(f"{name} {where}", parse, getattr(config, name))
+        setattr(config, pattern, checks.checked(f"{pattern} {where}", checks.named, getattr(config, pattern) or {}))
+        for value in getattr(config, pattern).values():
+            checks.checked(f"each value of {pattern} {where}", parse, value)
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
-import json
 import os
 import re
 import warnings
@@ -16,6 +16,8 @@ import torch
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers.utils import cached_file
+
+from kvboost_triton import user_text
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -47,8 +49,10 @@ def folder_or_hub(name: str) -> Iterator[None]:
     """Add to an error in fetching a name from the Hub that it is not a folder either."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        if Path(name).exists():
+    except (OSError, TypeError, ValueError) as error:
+        if (config := Path(name, "config.json")).is_file():
+            _check_json(str(config))
+        if Path(name).exists() or isinstance(error, TypeError):
             raise
         raise MissingFolder(f"there is no folder {Path(name).absolute()}, and on the Hub: {error}") from error
 
@@ -59,9 +63,17 @@ def optional_file(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
 
 def read_json(path: str) -> Any:
     try:
-        return json.loads(Path(path).read_bytes())
+        return user_text.read_json(path)
     except ValueError as error:
-        raise OSError(f"{path} is damaged: {error!r}") from error
+        raise OSError(str(error)) from None
+
+
+def _check_json(path: str) -> None:
+    """Say why transformers cannot read a JSON file, if it cannot."""
+    if not isinstance(read_json(path), dict):
+        raise OSError(f"{path} is damaged: it has to hold a JSON object. Mend it, or download it again")
+    if Path(path).read_bytes().startswith(codecs.BOM_UTF8):
+        raise OSError(f"{path} begins with a byte-order mark, which transformers refuses: save it as UTF-8 without one")
 
 
 def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
@@ -89,7 +101,11 @@ def naming_damage(name: str, hub: Mapping[str, Any]) -> Iterator[None]:
         raise
     except Exception:
         for path in filter(None, (optional_file(name, file, hub) for file in _TOKENIZER_FILES)):
-            read_json(path)
+            _check_json(path)
+        if template := optional_file(name, "chat_template.jinja", hub):
+            user_text.read(template)
+        if index := optional_file(name, "model.safetensors.index.json", hub):
+            _check_json(index)
         safe = weight_files(name, "model.safetensors", hub)
         for path in safe:
             with open_safetensors(path):

@@ -104,8 +104,10 @@ def stored(name: str, config: Mapping[str, Any], hub: Mapping[str, Any]) -> Gene
     if path := files.optional_file(name, "generation_config.json", hub):
         try:
             settings = dict(files.read_json(path))
-        except (OSError, TypeError, ValueError):
-            warnings.warn(f"{path} is damaged, so the defaults and end tokens in it are not used", stacklevel=2)
+        except (OSError, TypeError, ValueError) as error:
+            warnings.warn(
+                f"{path} is damaged, so the defaults and end tokens in it are not used: {error}", stacklevel=2
+            )
     generation = GenerationConfig()
     for key in settings.keys() & SETTINGS:
         setattr(generation, key, settings[key])

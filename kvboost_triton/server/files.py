@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 
+from kvboost_triton import user_text
 from kvboost_triton.server.errors import ApiError
 
 _TEXT_URL = re.compile(
@@ -25,7 +26,11 @@ def read(filename: str, data_url: str) -> str:
         message = f"{named} is not text, or is not in the request: send file_data as data:text/plain;base64,..."
         raise ApiError(400, message, "file_data", "unsupported_parameter")
     try:
-        text = base64.b64decode(data_url.partition(",")[2], validate=True).decode("utf-8")
+        data = base64.b64decode(data_url.partition(",")[2], validate=True)
     except ValueError as error:
         raise ApiError(400, f"{named} must be UTF-8 text in base64 ({error})", "file_data") from None
+    try:
+        text = user_text.decode(data, named)
+    except ValueError as error:
+        raise ApiError(400, str(error), "file_data") from None
     return "\n".join(filter(None, [filename, text]))

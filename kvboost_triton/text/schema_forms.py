@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from kvboost_triton.user_text import BYTE_ORDER_MARK
+
 _SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
 
 
@@ -16,7 +18,7 @@ def unwrapped(given: Any) -> Any:
     """
     if hasattr(given, "model_json_schema"):
         return given.model_json_schema()
-    match json.loads(given) if isinstance(given, str) else given:
+    match json.loads(given.removeprefix(BYTE_ORDER_MARK)) if isinstance(given, str) else given:
         case {"type": "json_object", **others}:
             return unwrapped(others.get("schema", {"type": "object"}))
         case {"json_schema": inner} | {"schema": inner} as outer if _is_wrapper(outer):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jinja2
 import tokenizers
 
+from kvboost_triton import chat_templates
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.text import thinking, tool_results, tool_schemas
@@ -119,11 +120,15 @@ class Conversation(NamedTuple):
     messages: list[Message]
     arguments: dict[str, Any]
     has_breaks: bool = False  # whether a special token in it has been given a `BREAK`
+    needs_parts: bool = False  # whether the template reads a content only as a list of parts
 
     def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
+        messages = messages or self.messages
+        if self.needs_parts:
+            messages = chat_templates.as_parts(messages)
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages or self.messages), tokenize=False, add_generation_prompt=reply, **self.arguments | changes
+                list(messages), tokenize=False, add_generation_prompt=reply, **self.arguments | changes
             )
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
@@ -215,7 +220,13 @@ class Template:
         if options.literal_messages:
             messages, tools, has_breaks = self._literal(messages, tools, options.continue_final_message)
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
-        chat = Conversation(self._tokenizer, messages, arguments, has_breaks)
+        chat = Conversation(self._tokenizer, messages, arguments, has_breaks, self._needs_parts)
+        # The request's variables or tools may be what the template was waiting for.
+        if self._drops_message and chat_templates.drops_message(functools.partial(chat.tried, reply=True)):
+            raise ValueError(
+                f"the model's chat template {chat_templates.DROPS_MESSAGE}. "
+                "Give another as chat_template (--chat-template), or give the prompt as a string"
+            )
         try:
             if (filled := list(map(_filled, tools))) != tools and chat.tried() is None:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
@@ -223,6 +234,17 @@ class Template:
         except (AttributeError, LookupError, TypeError) as error:
             raise _malformed(error) from None
         return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
+
+    def _render_plainly(self, messages: Sequence[Message]) -> str | None:
+        return Conversation(self._tokenizer, list(messages), {}).tried(reply=True)
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        return chat_templates.needs_parts(self._render_plainly)
+
+    @functools.cached_property
+    def _drops_message(self) -> bool:
+        return not self._needs_parts and chat_templates.drops_message(self._render_plainly)
 
     def _with_schema_shown(self, tool: Message) -> Message:
         """Rewrite a tool if the template would leave out a part of its schema."""
@@ -238,7 +260,7 @@ class Template:
     def _offering(self, function: Message) -> str | None:
         """Render a chat that only offers one function, so that no message has a say in how tools are shown."""
         tools = [{"type": "function", "function": function}]
-        return Conversation(self._tokenizer, [question("?")], {"tools": tools}).tried()
+        return Conversation(self._tokenizer, [question("?")], {"tools": tools}, needs_parts=self._needs_parts).tried()
 
     def _literal(
         self, messages: list[Message], tools: list[Any], continues: bool

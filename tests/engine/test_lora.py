@@ -186,3 +186,39 @@ def test_an_adapter_from_before_peft_018_under_a_tilde(two, engine, tmp_path, mo
     tiny.assert_as_hf(engine.generate(PROMPT, 3, adapter="old"), two[0][1], PROMPT, 3)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         engine.load_adapter("old", "~/absent")
+
+
+def test_a_config_saved_by_notepad(two, make_engine, tmp_path):
+    folder, merged = two[0]
+    file = shutil.copytree(folder, tmp_path / "edited") / "adapter_config.json"
+    file.write_text(file.read_text() + "\n\n", "utf-8-sig", newline="\r\n")
+    engine = make_engine()
+    engine.load_adapter("one", file.parent)
+    tiny.assert_as_hf(engine.generate(PROMPT, 6, adapter="one"), merged, PROMPT, 6)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text.encode("utf-16"), "must be UTF-8"),
+        (lambda text: b"", "is empty"),
+        (lambda text: text[:-1].encode(), "not valid JSON at line"),
+        (lambda text: b"[]", 'no "peft_type"'),
+        (lambda text: text.replace('"LORA"', '"lora"').encode(), 'no "peft_type"'),
+        (lambda text: text.replace('"r": 4', '"r": "4"').encode(), "must be a whole number"),
+        (lambda text: text.replace('"use_rslora": false', '"use_rslora": "false"').encode(), "must be one of"),
+        (lambda text: text.replace('"task_type": null', '"task_type": "chat"').encode(), "Mend it"),
+    ],
+)
+def test_a_wrong_config_is_refused_by_its_name(edit, message, two, make_engine, tmp_path):
+    file = shutil.copytree(two[0][0], tmp_path / "edited") / "adapter_config.json"
+    file.write_bytes(edit(file.read_text()))
+    with pytest.raises(ValueError, match=f"adapter_config.json.*{message}"):
+        make_engine().load_adapter("one", file.parent)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_a_missing_file_is_named(name, two, make_engine, tmp_path):
+    (shutil.copytree(two[0][0], tmp_path / "partial") / name).unlink()
+    with pytest.raises(ValueError, match=f"has no {name}"):
+        make_engine().load_adapter("one", tmp_path / "partial")

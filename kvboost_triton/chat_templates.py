@@ -1,0 +1,109 @@
+"""Reads a chat template that a user gives, and finds out whether a template shows the user's message."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kvboost_triton import user_text
+
+ChatTemplate = str | dict[str, str]  # one template, or several by their names
+Message = Mapping[str, Any]
+Render = Callable[[Sequence[Message]], str | None]  # None where the template refuses the messages
+DROPS_MESSAGE = (
+    "leaves the user's message out of the prompt. A chat template is Jinja that prints each message, as in "
+    "{% for message in messages %}{{ message.content }}{% endfor %}"
+)
+_OPENINGS = (), ("system",), ("user", "assistant")  # the roles before the user's message, in the chats that are tried
+
+
+def from_file(path: str) -> ChatTemplate:
+    """Return the checked template in a Jinja file, a chat_template.json or a tokenizer_config.json."""
+    text = user_text.read(path)
+    if path.lower().endswith(".json"):
+        return checked(_in_json(user_text.parse_json(text, path), path), path)
+    return from_text(text, path)
+
+
+def from_text(text: str, source: str) -> ChatTemplate:
+    """Return the checked template in a text, which is Jinja or the JSON that transformers keeps it in."""
+    try:
+        stored = user_text.parse_json(text, source)
+    except ValueError:
+        return checked(text, source)
+    return checked(_in_json(stored, source), source)
+
+
+def _in_json(stored: Any, source: str) -> ChatTemplate:
+    template = stored.get("chat_template") if isinstance(stored, dict) else stored
+    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+        template = {entry.get("name"): entry.get("template") for entry in template}
+    if not isinstance(template, str | dict):
+        raise ValueError(f'{source} is JSON with no "chat_template" in it: give the model\'s chat_template.jinja')
+    return template
+
+
+def checked(template: ChatTemplate, source: str) -> ChatTemplate:
+    """Refuse a template that is empty, is not Jinja, or leaves out the user's message."""
+    named = template if isinstance(template, dict) else {"default": template}
+    if "default" not in named or not all(isinstance(text, str) for text in named.values()):
+        raise ValueError(f'{source} has several templates, so each must be a string and one must be named "default"')
+    if not named["default"].strip():
+        raise ValueError(f"{source} is empty: write a Jinja template in it, or leave it out to use the model's own")
+
+    import jinja2
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def render(messages: Sequence[Message]) -> str | None:
+        chats: Any = [list(messages)]
+        try:
+            return render_jinja_template(
+                chats, chat_template=named["default"], add_generation_prompt=True, bos_token="", eos_token=""
+            )[0][0]
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"{source} is not valid Jinja: mend line {error.lineno} ({error.message})") from None
+        except Exception:  # a template is a program, and this one may need variables that only a request has
+            return None
+
+    if drops_message(render) and not needs_parts(render):
+        raise ValueError(f"{source} {DROPS_MESSAGE}")
+    return template
+
+
+def _shows_message(render: Render) -> list[bool]:
+    """Return, for each trial chat that a template takes, whether its last message has a say in the prompt."""
+    shown = []
+    for roles in _OPENINGS:
+        opening = [{"role": role, "content": "Hello."} for role in roles]
+        first, second = (render([*opening, {"role": "user", "content": text}]) for text in ("Rain?", "Any snow?"))
+        if first is not None:
+            shown.append(first != second)
+    return shown
+
+
+def drops_message(render: Render) -> bool:
+    """Return whether a template takes some of the trial chats, and shows the user's message in none."""
+    shown = _shows_message(render)
+    return bool(shown) and not any(shown)
+
+
+def needs_parts(render: Render) -> bool:
+    """Return whether a template shows a message only if its content is a list of parts, as some vision models' do."""
+    return not any(_shows_message(render)) and any(_shows_message(lambda messages: render(as_parts(messages))))
+
+
+def as_parts(messages: Sequence[Message]) -> list[Message]:
+    """Turn each content that is a string into a list of one text part."""
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
+
+
+def without_mark(template: Any) -> Any:
+    """Drop the byte-order mark that transformers keeps when it reads a model's chat_template.jinja."""
+    if isinstance(template, dict):
+        return {name: without_mark(text) for name, text in template.items()}
+    return template.removeprefix(user_text.BYTE_ORDER_MARK) if isinstance(template, str) else template
