@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.batch import check_slots
+from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
@@ -56,11 +58,13 @@ def _deviation(
 
 
 @needs_card
+@slots_within(slots="pages")
 def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
     """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""
-    rows, kv_heads, head_size = fresh.shape
+    check_slots(pages, slots)
     if fresh.shape != (len(slots), *pages.shape[2:]) or not (pages.is_contiguous() and slots.is_contiguous()):
         raise ValueError(f"{list(fresh.shape)} rows need as many slots, and contiguous pages with the same heads")
+    rows, kv_heads, head_size = fresh.shape
     out, width = fresh.new_empty(rows, dtype=torch.float32), padded(head_size)
     tile = max(1, TILE_ELEMENTS // width)
     on_grid(_deviation, -(-rows // tile))(

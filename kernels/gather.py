@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.batch import check_slots
+from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
@@ -111,10 +113,13 @@ def _strides(pages: Tensor) -> tuple[int, int]:
 
 
 @needs_card
+@slots_within(source_slots="source", target_slots="target", padded=False)
 def paged_gather(
     source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
 ) -> None:
     """Copy every layer's keys and values from `source_slots` to `target_slots`, turning the keys on the way."""
+    check_slots(source, source_slots, all_layers=True)
+    check_slots(target, target_slots, all_layers=True)
     layers, _, _, _, kv_heads, head_size = source.shape
     if (target.shape[0], *target.shape[4:]) != (layers, kv_heads, head_size) or len(source_slots) != len(target_slots):
         raise ValueError("source and target need the same layers and heads, and as many slots")

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton import packing
+from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.gather import rotate
 from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import padded
@@ -132,8 +133,9 @@ def _kivi(
 
 
 def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
+    record = packing.check_blocks(packed, pool, slots, bits)
     layers, _, pages, page_size, kv_heads, head_size = pool.shape
-    record, width = packing.check_blocks(packed, pool, slots, bits), padded(head_size)
+    width = padded(head_size)
     rotation.check(len(slots), layers, head_size)
     on_grid(_kivi, packed.shape[:3].numel())(
         pool,
@@ -161,12 +163,14 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
 
 
 @needs_card
+@slots_within(slots="pool")
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
     """Fill `packed` from the tokens in `slots`, with their keys turned first."""
     _launch(True, pool, slots, packed, rotation, bits)
 
 
 @needs_card
+@slots_within(slots="pool")
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
     """Write the tokens of `packed` to `slots`, with their keys turned last."""
     _launch(False, pool, slots, packed, rotation, bits)

@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.batch import check_slots
+from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.tiles import padded
 
@@ -53,6 +55,7 @@ def _kv_write(
 
 
 def check_pages(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
+    check_slots(k_pages, slots)
     if not (k.shape == v.shape == (len(slots), *k_pages.shape[2:]) and k_pages.shape == v_pages.shape):
         raise ValueError(f"{list(k.shape)} rows and {len(slots)} slots do not fit pages of {list(k_pages.shape)}")
     if not (k_pages.is_contiguous() and v_pages.is_contiguous() and slots.is_contiguous()):
@@ -69,6 +72,7 @@ def _plan(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor)
 
 
 @needs_card
+@slots_within(slots="k_pages")
 def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
     """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""
     _plan(k, v, k_pages, v_pages, slots)(k, v, k_pages, v_pages, slots)

@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
+from kvboost_triton.kernels.arguments import explain_failure
 from kvboost_triton.kernels.tiles import PLANS, current_device
 
 P = ParamSpec("P")
@@ -71,12 +72,16 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
 
 
 def needs_card(launcher: Callable[P, T]) -> Callable[P, T]:
-    """Replace Triton's complaint about its drivers with an error that says what to do."""
+    """Replace Triton's complaint about its drivers, or about an argument that is no tensor, with an error that says what to do."""
 
     @functools.wraps(launcher)
     def launch(*args: P.args, **options: P.kwargs) -> T:
         try:
             return launcher(*args, **options)
+        except (AttributeError, TypeError, ValueError) as error:
+            if cause := explain_failure(launcher, args, options):
+                raise ValueError(f"{launcher.__name__}: {cause}") from error
+            raise
         except RuntimeError as error:
             if torch.cuda.is_available() or triton.knobs.runtime.interpret:
                 raise

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.kv_write import TILE_ELEMENTS, check_pages
 from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.tiles import padded
@@ -138,6 +139,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: An
 
 
 @needs_card
+@slots_within(slots="k_pages")
 def rope_write(
     q: Tensor,
     k: Tensor,

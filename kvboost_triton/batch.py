@@ -77,6 +77,11 @@ class PagedBatch:
         A page list may be padded at its end with negative numbers. Too few pages are refused here if `page_size` is
         given, and otherwise by the kernel. Without `upload`, the batch goes to the device of the tensors given.
         """
+        if upload is not None and not callable(upload):
+            raise ValueError(
+                f"upload must be a function from a NumPy array to a tensor, not {upload!r}. "
+                "Give the size of a page as page_size=..."
+            )
         queries = _rows("positions", positions)
         tables = [row[: np.flatnonzero(row >= 0).max(initial=-1) + 1] for row in _rows("pages", pages)]
         if not queries or len(queries) != len(tables) or not all(map(len, queries)):
@@ -225,7 +230,18 @@ def check_shapes(q: Tensor, k: Tensor, latent: int, rows: int) -> None:
         raise ValueError(f"q has {q.shape[0]} rows, but the batch has {rows} positions")
 
 
+def check_slots(pages: Tensor, slots: Tensor, all_layers: bool = False) -> None:
+    """Refuse pages that do not have a pool's axes, and slots that are not a row of whole numbers."""
+    if pages.ndim != (6 if all_layers else 4) or not pages.is_floating_point() or (all_layers and pages.shape[1] != 2):
+        axes = "layers, 2, " * all_layers + "pages, page_size, kv_heads, head_size"
+        raise ValueError(f"expected floating-point pages as [{axes}], not {pages.dtype} {list(pages.shape)}")
+    if slots.ndim != 1 or slots.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"expected int32 slots as [tokens], not {slots.dtype} {list(slots.shape)}")
+
+
 def check_options(q: Tensor, window: int | None, chunk: int | None, sinks: Tensor | None) -> None:
+    if (window or chunk or 0) < 0:
+        raise ValueError(f"a window or a chunk is a number of tokens, or None for no limit, not {window or chunk}")
     if window and chunk:
         raise ValueError("attention has a window or chunks, not both")
     if sinks is not None and (sinks.shape != q.shape[1:2] or not sinks.is_contiguous()):

@@ -50,6 +50,8 @@ class Experts(NamedTuple):
 
     def check(self, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor | None) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
+        if isinstance(self.activation, str):
+            raise ValueError(f"the activation must be an Activation, as in Activation({self.activation!r})")
         kind, gate, *_ = self.activation
         if kind not in ACTIVATIONS or gate not in ("first", "even", None):
             raise ValueError(f"{self.activation} needs a kind out of {ACTIVATIONS}, and a gate first, even or None")
@@ -96,7 +98,7 @@ class Slots(NamedTuple):
         records = torch.empty((slots, record_bytes), dtype=torch.uint8, device=device)
         return cls(records, owners, used, places, misses, torch.zeros(3, dtype=torch.int64, device=device))
 
-    def check(self, chosen: Tensor, host: Tensor, layer: int) -> None:
+    def check(self, chosen: Tensor, live: Tensor, host: Tensor, layer: int) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
         (layers, experts), most = self.places.shape, self.records.shape[1]
         sound = host.ndim == 2 and len(host) == experts and host.shape[1] <= most and host.shape[1] % 64 == 0
@@ -105,5 +107,8 @@ class Slots(NamedTuple):
                 f"expected one of {layers} layers, as {experts} records of a multiple of 64 bytes up to {most}; "
                 f"got layer {layer} as {host.dtype} {list(host.shape)}"
             )
-        if chosen.ndim != 2 or chosen.dtype != torch.int64:
-            raise ValueError(f"expected int64 choices as [rows, k], not {chosen.dtype} {list(chosen.shape)}")
+        if chosen.ndim != 2 or chosen.dtype != torch.int64 or live.shape != chosen.shape[:1]:
+            raise ValueError(
+                "expected int64 choices as [rows, k] and live as [rows]; "
+                f"got {chosen.dtype} {list(chosen.shape)} and {list(live.shape)}"
+            )

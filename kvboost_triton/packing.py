@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvboost_triton.batch import Ints
+from kvboost_triton.batch import Ints, check_slots
 
 GROUP = 32  # the tokens in a key's group, and the channels in a value's
 SINKS = 4  # a text's first tokens draw so much attention that they are never quantised
@@ -35,6 +35,7 @@ class Record(NamedTuple):
 
 def check_blocks(packed: Tensor, pool: Tensor, slots: Tensor, bits: int) -> Record:
     """Refuse blocks that do not belong with a pool, before a kernel reads out of bounds."""
+    check_slots(pool, slots, all_layers=True)
     layers, _, _, _, kv_heads, head_size = pool.shape
     if bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, not {bits}")

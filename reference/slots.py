@@ -9,7 +9,7 @@ from kvboost_triton.moe import LONG_AGO, Slots
 
 def fetch_experts(chosen: Tensor, live: Tensor, host: Tensor, slots: Slots, layer: int) -> None:
     """Give each expert that a live row has chosen a slot, in place of the least recently used. See `Slots.places`."""
-    slots.check(chosen, host, layer)
+    slots.check(chosen, live, host, layer)
     records, owners, used, places, _, counters = slots
     count, now = len(host), counters[0].add_(1).int()
     needed = [expert for expert in chosen[live >= 0].unique().tolist() if 0 <= expert < count]

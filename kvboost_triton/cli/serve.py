@@ -150,6 +150,7 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
                 service.warm(text)
             except ValueError as error:
                 raise ValueError(f"{source}: {error}") from error
+            _note(f"cached {len(text):,} characters of {source}")
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)
         _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
         gc.freeze()  # or each full collection would walk all of PyTorch, and hold up every client

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvboost_triton import user_text
 
 _FILE_NAME = re.compile(r"\S*\.[A-Za-z][A-Za-z0-9]{0,7}")  # one word with an extension
-_PERHAPS_A_PATH = re.compile(r"\S+|(~|\.{0,2}/|[A-Za-z]:\\).*|.*\.[A-Za-z][A-Za-z0-9]{0,7}")
+_PERHAPS_A_PATH = re.compile(r"\S+|((~|\.{0,2})/|[A-Za-z]:\\).*|.*\.[A-Za-z][A-Za-z0-9]{0,7}")
 _LONGEST_PATH = 255
 _log = logging.getLogger("kvboost_triton")
 

@@ -56,7 +56,8 @@ def test_an_oversized_body_is_refused_before_it_has_come(server):
             assert (response.status, json.load(response)["error"]["code"]) == (413, "body_too_large")
 
 
-def test_keys_namespaces_and_the_time_limit(checkpoint):
+def test_keys_namespaces_and_the_time_limit(checkpoint, tmp_path):
+    (tmp_path / "handbook.txt").write_text("h" * 50 + "\n", "utf-8-sig")
     flags = (
         "--model",
         checkpoint,
@@ -70,8 +71,10 @@ def test_keys_namespaces_and_the_time_limit(checkpoint):
         3,
         "--warm",
         "w" * 40,
+        "--warm",
+        tmp_path / "handbook.txt",
     )
-    with serving(*flags, KVBOOST_API_KEYS="two, three", OMP_NUM_THREADS="1") as server:
+    with serving(*flags, KVBOOST_API_KEYS="two,\nthree\n", OMP_NUM_THREADS="1") as server:
 
         def cached(key, prompt):
             with client_of(server, key) as client:
@@ -79,6 +82,7 @@ def test_keys_namespaces_and_the_time_limit(checkpoint):
 
         assert [cached(key, "a secret") for key in ("one", "two", "one", "three")] == [0, 0, 7, 0]
         assert [cached(key, "w" * 41) for key in ("one", "three")] == [40, 40]
+        assert cached("two", "h" * 51) == 50
         with pytest.raises(openai.AuthenticationError):
             cached("four", "a secret")
         assert [call(server, path)[0] for path in ("/v1/stats", "/metrics", "/v1/models", "/health")] == [401] * 3 + [
