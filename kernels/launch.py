@@ -72,7 +72,7 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
 
 
 def needs_card(launcher: Callable[P, T]) -> Callable[P, T]:
-    """Replace Triton's complaint about its drivers, or about an argument that is no tensor, with an error that says what to do."""
+    """Replace the complaint about a missing driver or a wrong argument with an error that says what to do."""
 
     @functools.wraps(launcher)
     def launch(*args: P.args, **options: P.kwargs) -> T:

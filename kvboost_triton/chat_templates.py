@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ def from_file(path: str) -> ChatTemplate:
     text = user_text.read(path)
     if path.lower().endswith(".json"):
         return checked(_in_json(user_text.parse_json(text, path), path), path)
+    # After a tag Jinja drops two line breaks, or all white space if the tag ends in a dash.
+    body = text.rstrip()
+    if body.endswith("%}") and not body.endswith("-%}") and text[len(body) :] not in ("", "\n", "\n\n"):
+        message = f"{path} ends in blank lines or spaces, which go into every prompt: remove them unless they are meant"
+        warnings.warn(message, stacklevel=2)
     return from_text(text, path)
 
 

@@ -45,12 +45,8 @@ class Factors(NamedTuple):
         """Refuse what does not belong together, before a kernel reads out of bounds."""
         shapes = (*slots.shape, self.down.shape[2]), (*slots.shape, sum(self.widths))
         fits = (x.shape, out.shape) == shapes and x.dtype == out.dtype == self.up.dtype and slots.dtype == torch.int32
-        if not (
-            fits
-            and slots.ndim == 1
-            and len(self.widths) <= 3
-            and all(part.is_contiguous() for part in (out, x, slots, *self[:3]))
-        ):
+        contiguous = all(part.is_contiguous() for part in (out, x, slots, *self[:3]))
+        if not (fits and contiguous and slots.ndim == 1 and len(self.widths) <= 3):
             raise ValueError(
                 f"expected contiguous {self.up.dtype} rows of {shapes[0][-1]} inputs and of {shapes[1][-1]} outputs, "
                 f"and an int32 slot for each; got {list(x.shape)}, {list(out.shape)} and {list(slots.shape)}"

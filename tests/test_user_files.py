@@ -90,6 +90,13 @@ def test_a_wrong_template_is_refused_by_its_name(name, text, message, tmp_path):
         template_of(tmp_path / name)
 
 
+@pytest.mark.parametrize("ending", ["\n\n\n", " \n"])
+def test_white_space_that_an_editor_left_after_a_template_gets_a_warning(ending, tmp_path):
+    (tmp_path / "a.jinja").write_text(text := JINJA.removesuffix("é") + ending)
+    with pytest.warns(UserWarning, match="a.jinja ends in blank lines"):
+        assert template_of(tmp_path / "a.jinja") == text
+
+
 @pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("{prompt}", "leaves the user's message out")])
 def test_a_wrong_template_as_text_is_refused(text, message):
     with pytest.raises(ValueError, match=f"chat_template {message}"):

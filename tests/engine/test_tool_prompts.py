@@ -26,6 +26,7 @@ PLAIN_FIELDS = (
     "{% for name, field in (part.properties or {}).items() %}({{ name }}:{{ show(field) }}){% endfor %}{% endmacro %}"
     "{% for tool in tools or [] %}{{ tool.function.name }} {{ tool.function.description }} "
     "{{ show(tool.function.parameters) }}{% endfor %}"
+    "{{ messages[-1].content if messages[-1].content != '?' }}"  # a template that shows no message is refused
 )
 AS_JSON = "The JSON schema of its arguments"
 
