@@ -19,6 +19,8 @@ BY_PLACE = (
     "{% for one in messages %}{{ one.content }}"
     "{% for call in one.tool_calls or [] %}{{ call.function.name }}{% endfor %}|{% endfor %}"
 )
+# A template that shows no message is refused. This leaves out only ASK, so that a prompt is just the tools.
+UNLESS_ASK = "{{ messages[-1].content if messages[-1].content != '?' }}"
 # It reads neither references nor unions, and like gpt-oss's it fails on an enum whose default is no string.
 PLAIN_FIELDS = (
     "{% macro show(part) %}{{ part.type }}{{ part.enum }}{{ '?' if part.nullable }}{{ part.description }}"
@@ -26,8 +28,7 @@ PLAIN_FIELDS = (
     "{% for name, field in (part.properties or {}).items() %}({{ name }}:{{ show(field) }}){% endfor %}{% endmacro %}"
     "{% for tool in tools or [] %}{{ tool.function.name }} {{ tool.function.description }} "
     "{{ show(tool.function.parameters) }}{% endfor %}"
-    "{{ messages[-1].content if messages[-1].content != '?' }}"  # a template that shows no message is refused
-)
+) + UNLESS_ASK
 AS_JSON = "The JSON schema of its arguments"
 
 
@@ -114,7 +115,7 @@ def test_each_kind_of_union(field, shown):
 
 def test_a_template_that_shows_them_gets_the_schema_unchanged():
     tools = [tool_of(Parcel.model_json_schema())]
-    assert json.loads(prompt_of("{{ tools | tojson }}", tools=tools)) == tools
+    assert json.loads(prompt_of("{{ tools | tojson }}" + UNLESS_ASK, tools=tools)) == tools
 
 
 def chain(length, names):
