@@ -37,7 +37,7 @@ lint: $(VENV)/.ready
 # Register use differs between releases, so each compiles the kernels for sm_86 and sm_90.
 # The interpreter differs too, so each also runs `doctor`.
 tritons: $(TRITONS:%=$(VENV)/triton-%)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py tests/test_commands.py \
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py tests/cli/test_commands.py \
 		-k "sm_86 or sm_90 or test_doctor" $(addprefix --triton=,$(abspath $^))
 
 # With the system's Python and no network, as in `make card PARTS="chat ttft"` or `make card TOY=1`.

@@ -16,7 +16,7 @@ from rich.table import Table
 from bench import card, report
 from bench.timing import Row, Skipped
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 
 BENCHMARKS = {
     "chat": "an exact chat and an approximate one, through from_pretrained, checked against transformers",
@@ -86,7 +86,7 @@ def main() -> int:
             importlib.import_module(f"bench.{name}").add_arguments(command)
     arguments = parser.parse_args()
     device = devices.resolve(arguments.device)
-    if device.type == "cuda" and ops.interpreting():
+    if device.type == "cuda" and registry.interpreting():
         parser.error("TRITON_INTERPRET is set, and the interpreter's times say nothing about a card")
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.name == "all":

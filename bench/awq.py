@@ -11,9 +11,9 @@ import torch
 
 from bench import models
 from bench.timing import Row, interleaved
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.timing import kernel_ms
 from kvboost_triton.quantised import Encoding
-from kvboost_triton.timing import kernel_ms
 
 FORMATS = {
     "AWQ": Encoding("int4", 128, "points"),
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         for name, (inputs, outputs) in itertools.product(arguments.formats, sizes):
             encoding = FORMATS[name]._replace(group=math.gcd(FORMATS[name].group or inputs, inputs))
             weights = encoding.random((outputs, inputs), dtype, device)
-            plain = ops.load("torch").unpack_weights(weights)
+            plain = registry.load("torch").unpack_weights(weights)
             for count in arguments.rows:
                 x = torch.randn(count, inputs, dtype=dtype, device=device)
                 ours = functools.partial(chosen.quantised_matmul, x, weights)

@@ -16,8 +16,8 @@ from bench import models
 from bench.inside import Inside
 from bench.timing import Row, interleaved
 from kvboost_triton.engine import KVBoost
+from kvboost_triton.hf.adapters import linear_shapes
 from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.loading.adapters import linear_shapes
 
 ADAPTERS, RANK = 8, 16
 

@@ -37,8 +37,8 @@ class Part(NamedTuple):
     toy: str = ""
 
 
-def _engine_tests(names: str) -> Part:
-    return Part("pytest " + " ".join(f"tests/engine/test_{name}.py" for name in names.split()))
+def _tests(folders: str) -> Part:
+    return Part("pytest " + " ".join(f"tests/{folder}" for folder in folders.split()))
 
 
 # The most telling first.
@@ -46,15 +46,10 @@ PARTS = {
     "doctor": Part("kvboost_triton doctor"),
     "chat": Part("bench chat", toy="--model toy --tokens 4"),
     "kernel-tests": Part("pytest tests/kernels"),
-    "step-tests": _engine_tests(
-        "backend graphs capture status fusion models flash awq quantised offload gguf sampling speculation overlap lora"
-    ),
-    "client-tests": Part(f"{_engine_tests('boost following generation_config constraints').command} tests/gpu"),
-    "family-tests": _engine_tests("families frames recurrent"),
-    "cache-tests": _engine_tests(
-        "reuse exact_by_default moved tiers disk released overflow streams pinning streaming tight_fit scheduling "
-        "stalls faults users isolation"
-    ),
+    "step-tests": _tests("backend model layers loading speculative runtime"),
+    "client-tests": _tests("boosting gpu hf text/test_constraints.py engine/test_following.py engine/test_flash.py"),
+    "family-tests": _tests("checkpoints engine/test_families.py engine/test_models.py"),
+    "cache-tests": _tests("reuse repair cache kv storage engine/test_exact_by_default.py engine/test_faults.py"),
     "ttft": Part("bench ttft", "--rounds 3", "--model toy --rounds 1 --cached 200 --shuffled 400"),
     "kernels": Part(
         "bench kernels", "--shapes Qwen2.5-3B", "--shapes toy --rounds 1 --keys 64 --no-flex --ceiling-size 256"

@@ -17,7 +17,7 @@ from bench import models
 from bench.inside import Inside
 from bench.timing import Row
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.cli.scenarios import NOTES
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.loading.status import Status
@@ -27,7 +27,7 @@ from kvboost_triton.results import GenerationResult
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
-class Turn(NamedTuple):
+class DeferredRope(NamedTuple):
     prompt: list[int]
     result: GenerationResult
     graph_steps: int
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=32, help="in each answer (%(default)s)")
 
 
-def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
+def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
     """Two turns with default options, and then another chat that quotes the document, with approximate reuse."""
     engine.warm(document)
-    messages, turns = [{"role": "system", "content": "Be brief."}], list[Turn]()
+    messages, turns = [{"role": "system", "content": "Be brief."}], list[DeferredRope]()
     for question in "Name a river.", "And a lake?", f"{document}\n\nAt what time does the library open on Monday?":
         quotes_document = document in question
         if quotes_document:
@@ -50,7 +50,7 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
         prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         before = engine.paged_stats()["graph_steps"]
         result = engine.generate(messages, tokens, approximate_reuse=quotes_document)
-        turns.append(Turn(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
+        turns.append(DeferredRope(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
         messages.append({"role": "assistant", "content": result.output_text})
     first, second, third = (turn.result for turn in turns)
     if not (first.exact and second.exact and second.cached_tokens >= first.prompt_tokens):
@@ -61,7 +61,7 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[Turn]:
 
 
 @torch.inference_mode()
-def beside_transformers(turn: Turn, model: Any) -> Row:
+def beside_transformers(turn: DeferredRope, model: Any) -> Row:
     """Transformers reads the prompt and our answer, and says at each token what it would have chosen."""
     result, answer = turn.result, turn.result.output_token_ids
     ids = torch.tensor([turn.prompt + answer[:-1]], device=model.device)
@@ -83,7 +83,7 @@ def beside_transformers(turn: Turn, model: Any) -> Row:
     }
 
 
-def _check_tuned(statuses: list[Status], turns: list[Turn]) -> None:
+def _check_tuned(statuses: list[Status], turns: list[DeferredRope]) -> None:
     if off := [status for status in statuses if status.cause]:
         raise RuntimeError(f"the engine is not on its tuned path: {off}")
     if not all(turn.graph_steps or turn.result.generated_tokens < 3 for turn in turns):
@@ -108,7 +108,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
     def rows() -> Iterator[Row]:
         for number, turn in enumerate(turns, 1):
             yield {"turn": number, **beside_transformers(turn, model)}
-        if device.type == "cuda" and ops.obstacle(device) is None:
+        if device.type == "cuda" and registry.obstacle(device) is None:
             _check_tuned(statuses, turns)
 
     states = (f"{status.feature}: {status.state}" for status in statuses)

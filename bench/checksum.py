@@ -11,10 +11,10 @@ import torch
 from bench import models
 from bench.inside import Inside
 from bench.timing import Row, interleaved
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.layers.decoder import tensors
+from kvboost_triton.layers.parts import tensors
 from kvboost_triton.loading import watch
-from kvboost_triton.timing import wall_ms
 
 PROMPT = list(range(1, 17))
 DECODE_STEPS = 16

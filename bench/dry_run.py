@@ -22,13 +22,14 @@ from torch.utils._pytree import tree_leaves
 from bench import models
 from bench.inside import bare_runner
 from kvboost_triton import device as devices
-from kvboost_triton import ops
-from kvboost_triton.layers import packed
+from kvboost_triton.backend import registry
+from kvboost_triton.hf import skeleton
+from kvboost_triton.layers import quantised_linear
 from kvboost_triton.layers.streaming import aligned
-from kvboost_triton.loading import empty, merging, pretrained
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading import merging, pretrained
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.model import graphs
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
 SETTINGS = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
@@ -67,7 +68,7 @@ def write_checkpoint(folder: Path, config: Any) -> int:
     write_config(folder, config)
     models.byte_tokenizer().save_pretrained(folder)
     header, size = {}, 0
-    for key, weight in empty.skeleton(config, torch.float16).named_parameters():
+    for key, weight in skeleton.skeleton(config, torch.float16).named_parameters():
         for name, (shape, dtype) in _stored(key, tuple(weight.shape), config.model_type == "gpt_oss").items():
             offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
@@ -136,16 +137,18 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         stack.enter_context(meter)
         placed = pretrained.adopt(loaded, options)
         assert placed.plan
-        packed.use(placed.module, ops.load("triton"))
+        quantised_linear.use(placed.module, registry.load("triton"))
         merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
-        runner = bare_runner(placed, ops.load("triton"), placed.plan.pages, seats=0)
+        runner = bare_runner(placed, registry.load("triton"), placed.plan.pages, seats=0)
         runner.pool.states.resize(placed.plan.seats)
         ends = [*range(options.prefill_chunk_size, context - 1, options.prefill_chunk_size), context - 1]
         for positions in np.split(np.arange(context, dtype=np.int32), ends):
-            runner.forward([Rows(positions % 100, positions, range(context // 16), 1)])
+            runner.forward([ScheduledSequence(positions % 100, positions, range(context // 16), 1)])
         peak, meter.peak = meter.peak, (before := meter.now)
         positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)
-        runner.forward([Rows(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)])
+        runner.forward(
+            [ScheduledSequence(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)]
+        )
     return DryRun(placed.plan, peak, meter.peak - before, merged.state)
 
 

@@ -13,15 +13,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bench import models, recurrent_peers
 from kvboost_triton import device as devices
+from kvboost_triton.backend.registry import ExpertsShape, Ops
+from kvboost_triton.backend.selfcheck import random_layer
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.hf.skeleton import build
 from kvboost_triton.kv.spec import LayerSpec
-from kvboost_triton.loading import survey
-from kvboost_triton.loading.empty import build
+from kvboost_triton.loading import inspection
 from kvboost_triton.moe import Experts, Slots
-from kvboost_triton.ops import ExpertsShape, Ops
 from kvboost_triton.recurrence import ConvShape, StateBatch, StateShape, StateUse
 from kvboost_triton.reference.experts import activate
-from kvboost_triton.selfcheck import random_layer
 
 PAGE = 16
 
@@ -47,7 +47,7 @@ def two_layers(shape: str) -> Any:
 class FamilyCases:
     def __init__(self, chosen: Ops, model: Any, device: torch.device) -> None:
         self.ops, self.device, self.dtype = chosen, device, models.dtype_for(device)
-        self.spec, self.rng = survey.survey(model, model.device)[1], np.random.default_rng(0)
+        self.spec, self.rng = inspection.survey(model, model.device)[1], np.random.default_rng(0)
         self.upload = functools.partial(devices.upload, device=device)
 
     def random(self, *size: int) -> Tensor:

@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bench import models
 from bench.inside import Inside
 from bench.timing import Row
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.cli.scenarios import NOTES
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.step import Inputs, StepOutput
-from kvboost_triton.timing import wall_ms
 
 REQUESTS, CONTEXT, STEPS = 32, 1000, 200
 CPU = torch.device("cpu")

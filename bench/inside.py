@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from kvboost_triton.backend.registry import Ops
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.layers import experts
+from kvboost_triton.layers import moe
 from kvboost_triton.layers.streaming import Streamer
-from kvboost_triton.loading import survey
+from kvboost_triton.loading import inspection
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.ops import Ops
 
 T = TypeVar("T")
 
@@ -96,8 +96,8 @@ class Inside:
 
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, seats: int = 16) -> Runner:
     """A runner without the trials that need values, so that it also works on the meta device."""
-    model, spec = survey.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
-    experts.use(placed.module, ops)
+    model, spec = inspection.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
+    moe.use(placed.module, ops)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))
     runner.resize(pages)
     runner.pool.states.resize(seats)

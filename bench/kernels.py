@@ -22,16 +22,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from bench import models, plots
 from bench.family_kernels import FamilyCases, KernelCase, two_layers
 from bench.timing import Row, interleaved
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
+from kvboost_triton.backend.timing import kernel_ms
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.device import upload
 from kvboost_triton.draws import Draws, Rule
 from kvboost_triton.lowrank import Factors
 from kvboost_triton.packing import GROUP, Record
-from kvboost_triton.reuse.trial import BUDGET
+from kvboost_triton.repair.first_pass import BUDGET
 from kvboost_triton.rotation import Frequencies
-from kvboost_triton.selfcheck import TOLERANCE
-from kvboost_triton.timing import kernel_ms
 
 PAGE = 16
 BACKENDS = {
@@ -96,7 +96,7 @@ def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bo
 
 
 class Cases:
-    def __init__(self, chosen: ops.Ops, config: Any, device: torch.device, flex: bool = False) -> None:
+    def __init__(self, chosen: registry.Ops, config: Any, device: torch.device, flex: bool = False) -> None:
         self.ops, self.config, self.device, self.flex = chosen, config, device, flex
         self.dtype = models.dtype_for(device)
         self.rng = np.random.default_rng(0)
@@ -124,7 +124,7 @@ class Cases:
 
     def fused(self, rows: int) -> Iterator[KernelCase]:
         """Yields the fused kernels beside their twins, which launch about what transformers does."""
-        config, twins = self.config, ops.load("torch")
+        config, twins = self.config, registry.load("torch")
         sizes = config.hidden_size, config.intermediate_size
         x, gate = (torch.randn(rows, size, dtype=self.dtype, device=self.device) for size in sizes)
         q, kv = self.random(rows, config.num_attention_heads), self.random(2, rows, config.num_key_value_heads)
@@ -147,10 +147,10 @@ class Cases:
         spans = torch.arange(tokens, dtype=torch.int32, device=self.device) * 4 // tokens
         sampled = torch.arange(64, dtype=torch.int32, device=self.device) // 16
 
-        def choose(side: ops.Ops) -> torch.Tensor:
+        def choose(side: registry.Ops) -> torch.Tensor:
             return side.choose_repair(side.repair_scores(mass, drift, sampled, spans, BUDGET), BUDGET)
 
-        ours, twin = (functools.partial(choose, side) for side in (self.ops, ops.load("torch")))
+        ours, twin = (functools.partial(choose, side) for side in (self.ops, registry.load("torch")))
         return KernelCase(f"repair choice {tokens}", ours, {"PyTorch": twin}, mass.nbytes / 1e9, "GB/s")
 
     def sampling(self, rows: int) -> KernelCase:

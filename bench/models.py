@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from bench.timing import Skipped
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.cli.scenarios import SCENARIOS
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.loading.pretrained import Loaded
@@ -123,11 +123,11 @@ def default(device: torch.device) -> str:
     return "Qwen2.5-3B" if device.type == "cuda" else "SmolLM2-135M"
 
 
-def ops_for(device: torch.device) -> ops.Ops:
+def ops_for(device: torch.device) -> registry.Ops:
     """The kernels on a card, and elsewhere their twins."""
-    if device.type == "cuda" and (cause := ops.obstacle(device)):
+    if device.type == "cuda" and (cause := registry.obstacle(device)):
         raise Skipped(cause)
-    return ops.load("triton" if device.type == "cuda" else "torch")
+    return registry.load("triton" if device.type == "cuda" else "torch")
 
 
 def engine(model: Any, tokenizer: Any, **options: Any) -> KVBoost:

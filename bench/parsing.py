@@ -11,14 +11,13 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kvboost_triton import Piece
-from kvboost_triton.server import tools
+from kvboost_triton import Piece, tool_parsers
 from kvboost_triton.server.reading import ChannelReader, Reader
-from kvboost_triton.text.thinking import THINK
+from kvboost_triton.text.reasoning import THINK
 
 CHARACTERS = 10_000  # in the smaller answers
 TOKEN_CHARACTERS = 4
-TOOLS: tools.Tools = {"f": {"properties": {"a": {"type": "array"}}}}
+TOOLS: tool_parsers.Tools = {"f": {"properties": {"a": {"type": "array"}}}}
 _CHANNEL_TOKENS = "<|start|>", "<|channel|>", "<|message|>", "<|call|>"
 _END_OF_TURN = 1
 
@@ -26,7 +25,7 @@ _END_OF_TURN = 1
 class CallForm(NamedTuple):
     """A style's call, in two halves with a value between them."""
 
-    parser: type[tools.Parser]
+    parser: type[tool_parsers.Parser]
     start: str
     end: str
     has_channels: bool = False
@@ -34,18 +33,18 @@ class CallForm(NamedTuple):
 
 _JSON_START = '{"name": "f", "arguments": {"a": '
 FORMS = {
-    "Hermes": CallForm(tools.Hermes, f"<tool_call>{_JSON_START}", "}}</tool_call>"),
-    "XML": CallForm(tools.Xml, "<tool_call><function=f><parameter=a>", "</parameter></function></tool_call>"),
-    "GLM": CallForm(tools.Glm, "<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value></tool_call>"),
-    "Gemma": CallForm(tools.Gemma, "<|tool_call>call:f{a:", "}<tool_call|>"),
-    "Mistral": CallForm(tools.Mistral, '[TOOL_CALLS]f[ARGS]{"a": ', "}"),
-    "Pythonic": CallForm(tools.Pythonic, "<|tool_call_start|>[f(a=", ")]<|tool_call_end|>"),
-    "OLMo": CallForm(tools.Olmo, "<function_calls>f(a=", ")</function_calls>"),
-    "Llama 3": CallForm(tools.Llama3, _JSON_START, "}}"),
-    "bare JSON": CallForm(tools.Bare, _JSON_START, "}}\n"),
-    "gpt-oss": CallForm(tools.Parser, '<|start|>assistant to=functions.f<|message|>{"a": ', "}<|call|>", True),
+    "Hermes": CallForm(tool_parsers.Hermes, f"<tool_call>{_JSON_START}", "}}</tool_call>"),
+    "XML": CallForm(tool_parsers.Xml, "<tool_call><function=f><parameter=a>", "</parameter></function></tool_call>"),
+    "GLM": CallForm(tool_parsers.Glm, "<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value></tool_call>"),
+    "Gemma": CallForm(tool_parsers.Gemma, "<|tool_call>call:f{a:", "}<tool_call|>"),
+    "Mistral": CallForm(tool_parsers.Mistral, '[TOOL_CALLS]f[ARGS]{"a": ', "}"),
+    "Pythonic": CallForm(tool_parsers.Pythonic, "<|tool_call_start|>[f(a=", ")]<|tool_call_end|>"),
+    "OLMo": CallForm(tool_parsers.Olmo, "<function_calls>f(a=", ")</function_calls>"),
+    "Llama 3": CallForm(tool_parsers.Llama3, _JSON_START, "}}"),
+    "bare JSON": CallForm(tool_parsers.Bare, _JSON_START, "}}\n"),
+    "gpt-oss": CallForm(tool_parsers.Parser, '<|start|>assistant to=functions.f<|message|>{"a": ', "}<|call|>", True),
     "Muse": CallForm(
-        tools.Parser,
+        tool_parsers.Parser,
         '<|start|>assistant to=f<|message|><atem:function_calls><atem:invoke name="f"><atem:parameter name="a">',
         "</atem:parameter></atem:invoke></atem:function_calls><|call|>",
         True,

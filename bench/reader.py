@@ -13,7 +13,7 @@ from torch import Tensor
 from bench.cases import Case
 from bench.inside import Inside
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.model.sampling import Choice
+from kvboost_triton.model.sampling import SampledToken
 from kvboost_triton.reuse.sequence import SequenceState
 
 ANSWER_TOKENS = 20
@@ -64,7 +64,7 @@ class Reader:
         """Run a request to its first token, and take it from the scheduler with its pages."""
         scheduler, counts = self.inside.scheduler, self.cache.counts
         request, before = self.inside.request(case.prompt, mode=mode, max_new_tokens=2), counts["computed_tokens"]
-        choices: list[Choice] = []
+        choices: list[SampledToken] = []
         request.accept = choices.append
         scheduler.submit([request])
         while not choices:

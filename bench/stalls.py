@@ -31,9 +31,9 @@ from bench.remote import PROGRAM, cache_server
 from bench.serving import serving
 from bench.timing import Row
 from kvboost_triton import Generation, KVBoost
-from kvboost_triton.storage.disk_folder import LOCK
+from kvboost_triton.backend.timing import wall_ms
+from kvboost_triton.storage.disk_files import LOCK
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
-from kvboost_triton.timing import wall_ms
 
 CPU, DELAY_SECONDS = torch.device("cpu"), 0.2
 Start = Callable[..., KVBoost]

@@ -16,10 +16,10 @@ from bench import dry_run, models
 from bench.inside import Inside
 from bench.timing import Row, Skipped
 from kvboost_triton import device as devices
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.options import StreamingConfig
-from kvboost_triton.timing import wall_ms
 
 DECODE_TOKENS = 17
 

@@ -1,6 +1,6 @@
 """Which of transformers' causal language models the engine gets right, each as a tiny model with random weights.
 
-A type that is right here belongs in `loading/model_types.py`. The run fails if an answer is wrong.
+A type that is right here belongs in `hf/model_types.py`. The run fails if an answer is wrong.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from bench import models
 from bench.inside import Inside
 from bench.timing import Row
 from kvboost_triton.engine import KVBoost
+from kvboost_triton.hf import skeleton, support
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.loading import empty, support
 
 VOCABULARY, MOST_PARAMETERS = 300, 30e6
 TOLERANCE = 1e-3  # of the logits' spread
@@ -85,7 +85,7 @@ def build(model_type: str) -> Any:
         try:
             config = kind(**_shrunk(kind(), head_size, fills_gaps))
             config._attn_implementation = "eager"
-            model = empty.skeleton(config, torch.float32)
+            model = skeleton.skeleton(config, torch.float32)
             if model.num_parameters() > MOST_PARAMETERS:
                 raise ValueError("it does not become small")
             with torch.no_grad():

@@ -19,12 +19,12 @@ from torch import Tensor
 from bench import cases, models
 from bench.inside import Inside
 from bench.timing import Row, interleaved
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.cache.chunk import Provenance, prefix_hash
 from kvboost_triton.cli import scenarios
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.storage import chunkfile
-from kvboost_triton.timing import wall_ms
 
 SCORED = 24  # the last tokens of each text
 TOKENS = 1024

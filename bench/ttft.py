@@ -19,8 +19,8 @@ from transformers import DynamicCache
 from bench import models, plots
 from bench.timing import Row, interleaved
 from kvboost_triton import device as devices
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.timing import wall_ms
 
 NEW_TOKENS = 16
 QUESTION_TOKENS, QUOTED_TOKENS = 20, 8

@@ -17,7 +17,7 @@ REACH = 40.0  # a token this far below the best, after temperature, is never dra
 MIXERS = 0x85EBCA6B, 0xC2B2AE35  # the multipliers of MurmurHash3's finaliser, which makes the noise
 
 
-class Edits(NamedTuple):
+class LogitEdits(NamedTuple):
     """The distinct tokens whose logits are changed before a draw."""
 
     tokens: Ints
@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     penalties: tuple[float, float, float] = 1.0, 0.0, 0.0  # repetition, frequency and presence
-    edits: Edits | None = None
+    edits: LogitEdits | None = None
     allowed: Ints | None = None  # bit t % 32 of word t // 32 is set where token t may be drawn
 
 

@@ -18,26 +18,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from kvboost_triton import device as devices
 from kvboost_triton.chat_templates import without_mark
-from kvboost_triton.complaints import Complaints
+from kvboost_triton.hf import adapters, generation_config, hooks, multimodal
+from kvboost_triton.hf.generation_config import GenerationDefaults
+from kvboost_triton.hf.tokenizer import usable as usable_tokenizer
 from kvboost_triton.layers import lora
-from kvboost_triton.loading import adapters, generation_defaults, hooks, pretrained, sharding, sizing, towers
+from kvboost_triton.loading import pretrained, sharding, sizing
 from kvboost_triton.loading.draft import load as load_draft
-from kvboost_triton.loading.generation_defaults import GenerationDefaults
 from kvboost_triton.loading.prepare import prepare
-from kvboost_triton.loading.tokenizer import usable as usable_tokenizer
 from kvboost_triton.loading.watch import Change, ModelWatch
-from kvboost_triton.model.ranks import place_in_job
+from kvboost_triton.log import WarnOnce
 from kvboost_triton.model.shared_weights import IdentityGuard
+from kvboost_triton.model.tensor_parallel import place_in_job
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
 from kvboost_triton.runtime import stats, verify
-from kvboost_triton.runtime.draft_model import DraftModel
 from kvboost_triton.runtime.fallback import TransformersWorker
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.scheduler import Scheduler
 from kvboost_triton.runtime.worker import Inbox, Worker, wake
-from kvboost_triton.text import thinking
+from kvboost_triton.speculative.draft_model import DraftModel
+from kvboost_triton.text import reasoning
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 from kvboost_triton.text.grammar import Compiler
 from kvboost_triton.text.prompts import Prompt, PromptEncoder, split_batch
@@ -80,7 +81,7 @@ class KVBoost:
         self._given_options = options
         self._hub = loaded.hub
         self._adapter_files: dict[str, adapters.AdapterFiles] = {}  # kept only where the model may change
-        self._complain = Complaints()
+        self._complain = WarnOnce()
         self._following = threading.RLock()  # held while the model is checked, and while the engine is built again
         self._checked_at = 0.0
         self._failure: _Failure | None = None  # of the latest attempt to build it
@@ -112,13 +113,13 @@ class KVBoost:
         own_template = getattr(tokenizer, "chat_template", None)
         if (template := parsed.chat_template or without_mark(own_template)) != own_template:
             (tokenizer := copy.copy(tokenizer)).chat_template = template
-        self.tokenizer, self._marks, self._vocab_size = tokenizer, thinking.marks_of(tokenizer), spec.vocab_size
+        self.tokenizer, self._marks, self._vocab_size = tokenizer, reasoning.marks_of(tokenizer), spec.vocab_size
         self._grammars = Compiler(tokenizer, spec.vocab_size, self._marks)
         self.backend: str = runner.pool.ops.name
         self.device = spec.device
         self._decoder = Decoder(tokenizer)
         self._read_defaults = functools.partial(
-            generation_defaults.read,
+            generation_config.read,
             tokenizer=tokenizer,
             special=self._decoder.special,
             declared=loaded.turn_ends,
@@ -133,7 +134,7 @@ class KVBoost:
             spec.vocab_size,
             self._limit,
             limit_name,
-            loaded.placeholders or towers.placeholders(module.config),
+            loaded.placeholders or multimodal.placeholders(module.config),
             finds_landmarks=bool(spec.states),
         )
 
@@ -167,7 +168,7 @@ class KVBoost:
             if self._failure:
                 raise RuntimeError(f"the model has {hook}") if hook else self._failure.error()
             overrides = self._options.override_generation_config
-            if generation_defaults.settings_of(model, overrides) != self._defaults.settings:
+            if generation_config.settings_of(model, overrides) != self._defaults.settings:
                 self._defaults = self._read_defaults(model)
             return _Hooked(model, hook) if hook else None
 
@@ -459,12 +460,12 @@ class KVBoost:
         text = Detokenizer(self._decoder, parsed.stop, continues)
         eos = frozenset[int]() if parsed.ignore_eos else defaults.chat_eos if chat else defaults.eos
         eos, constraint = eos.union(parsed.stop_token_ids), None
-        is_open = bool(self._marks and ending is not None and thinking.is_open(self._marks, ending))
+        is_open = bool(self._marks and ending is not None and reasoning.is_open(self._marks, ending))
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, eos, ending, is_open)
         request = kind(encoded, parsed, text, eos, self._limit, started, adapter, constraint, is_open)
         if (most := parsed.thinking_token_budget) is not None:
-            request.sampler.thinking = ThinkingBudget(self.tokenizer, self._marks or thinking.THINK, is_open, most)
+            request.sampler.thinking = ThinkingBudget(self.tokenizer, self._marks or reasoning.THINK, is_open, most)
         return request
 
     def _add_adapter(self, name: str, stored: adapters.AdapterFiles) -> None:

@@ -14,12 +14,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops, selfcheck
+from kvboost_triton.backend import registry, selfcheck
+from kvboost_triton.backend.registry import Shape
 from kvboost_triton.batch import PagedBatch
+from kvboost_triton.hf import support
+from kvboost_triton.hf.model_types import PLAIN
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.loading import support
-from kvboost_triton.loading.model_types import PLAIN
-from kvboost_triton.ops import Shape
 
 NAME = "kvboost_triton"
 _PREVIOUS = "_attention_before_kvboost_triton"
@@ -30,7 +30,7 @@ def get_flash_attn_tier() -> str:
     device = devices.resolve(None)
     if device.type != "cuda":
         return "vanilla"
-    return "torch_flash" if ops.obstacle(device) else "kvboost_cuda"
+    return "torch_flash" if registry.obstacle(device) else "kvboost_cuda"
 
 
 def flash_attention_available() -> bool:
@@ -102,8 +102,8 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
 
 
 @functools.cache
-def _ops(device: torch.device, shape: Shape) -> ops.Ops:
-    return selfcheck.choose("triton" if ops.interpreting() else "auto", device, [shape])
+def _ops(device: torch.device, shape: Shape) -> registry.Ops:
+    return selfcheck.choose("triton" if registry.interpreting() else "auto", device, [shape])
 
 
 def _attention(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
-from kvboost_triton import checks
-from kvboost_triton.checks import Validated, checked, option
+from kvboost_triton import option_parsers
+from kvboost_triton.option_parsers import Validated, checked, option
 
 DEFAULT_CACHE_BYTES, DEFAULT_RATIO = 2 << 30, 0.2
 AUTO_MEMORY_SHARE, AUTO_POOL_TOKENS = 0.9, 32_768  # of gpu_memory_utilization="auto"
@@ -52,7 +52,11 @@ class StreamingConfig:
                 object.__setattr__(
                     self,
                     name,
-                    checked(name, checks.size(1) if name == "vram_budget_bytes" else checks.integer(0), value),
+                    checked(
+                        name,
+                        option_parsers.size(1) if name == "vram_budget_bytes" else option_parsers.integer(0),
+                        value,
+                    ),
                 )
 
 
@@ -65,79 +69,100 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         if self.draft_model_id is not None:
-            object.__setattr__(self, "draft_model_id", checked("draft_model_id", checks.path, self.draft_model_id))
-        object.__setattr__(self, "draft_k", checked("draft_k", checks.integer(1, 32), self.draft_k))
+            object.__setattr__(
+                self, "draft_model_id", checked("draft_model_id", option_parsers.path, self.draft_model_id)
+            )
+        object.__setattr__(self, "draft_k", checked("draft_k", option_parsers.integer(1, 32), self.draft_k))
 
 
 @dataclass(frozen=True)
 class EngineOptions(Validated):
     device: str | None = option(
-        None, checks.device, "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
+        None, option_parsers.device, "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
     )
     dtype: str | None = option(
-        None, checks.dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)"
+        None, option_parsers.dtype, "float16, bfloat16 or float32 (default: the checkpoint's; fp32 on CPU)"
     )
-    backend: str = option("auto", checks.choice("auto", "triton", "torch"), "auto, triton or torch")
-    strict: bool = option(True, checks.flag, "refuse untested architectures, and unknown keys in a GGUF file")
-    context_length: int | None = option(None, checks.integer(1), "the most tokens in a request (default: the model's)")
-    chunk_size: int = option(128, checks.integer(1), "tokens in a chunk, the unit of hashing and eviction")
-    block_size: int = option(16, checks.choice(*(1 << power for power in range(9))), "tokens in a page")
-    num_blocks: int | None = option(None, checks.integer(1), "pages in the pool (default: by free memory)")
+    backend: str = option("auto", option_parsers.choice("auto", "triton", "torch"), "auto, triton or torch")
+    strict: bool = option(True, option_parsers.flag, "refuse untested architectures, and unknown keys in a GGUF file")
+    context_length: int | None = option(
+        None, option_parsers.integer(1), "the most tokens in a request (default: the model's)"
+    )
+    chunk_size: int = option(128, option_parsers.integer(1), "tokens in a chunk, the unit of hashing and eviction")
+    block_size: int = option(16, option_parsers.choice(*(1 << power for power in range(9))), "tokens in a page")
+    num_blocks: int | None = option(None, option_parsers.integer(1), "pages in the pool (default: by free memory)")
     gpu_memory_utilization: float | str | None = option(
         None,
-        checks.auto_or(checks.number(0, 1, above=True)),
+        option_parsers.auto_or(option_parsers.number(0, 1, above=True)),
         "the share of the GPU's free memory to take, with a batch to match. The server's default is auto: 0.9, "
         "or more while the KV pool holds under 32,768 tokens",
     )
-    prefill_chunk_size: int = option(2048, checks.integer(0), "the most prompt tokens in one step; 0 for no limit")
-    max_batch_size: int = option(32, checks.integer(1), "the most requests that run at once")
+    prefill_chunk_size: int = option(
+        2048, option_parsers.integer(0), "the most prompt tokens in one step; 0 for no limit"
+    )
+    max_batch_size: int = option(32, option_parsers.integer(1), "the most requests that run at once")
     max_cache_bytes: int | None = option(
-        None, checks.size(0), "the most host memory kept for cached text (default: 2 GiB)"
+        None, option_parsers.size(0), "the most host memory kept for cached text (default: 2 GiB)"
     )
     kv_cache_bits: int = option(
-        16, checks.choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole"
+        16, option_parsers.choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole"
     )
-    disk_cache_dir: str | None = option(None, checks.path, "a folder in which the cache outlives the process")
-    disk_cache_bytes: int = option(16 << 30, checks.size(0), "the most bytes in that folder")
+    disk_cache_dir: str | None = option(None, option_parsers.path, "a folder in which the cache outlives the process")
+    disk_cache_bytes: int = option(16 << 30, option_parsers.size(0), "the most bytes in that folder")
     remote_cache_url: str | None = field(
         default=None,
         repr=False,
-        metadata={"parse": checks.server, "help": "redis://... or rediss://..., for a cache that replicas share"},
+        metadata={
+            "parse": option_parsers.server,
+            "help": "redis://... or rediss://..., for a cache that replicas share",
+        },
     )
     remote_cache_ttl: int = option(
-        86_400, checks.integer(1, 1 << 31), "the seconds for which it keeps text that is not used"
+        86_400, option_parsers.integer(1, 1 << 31), "the seconds for which it keeps text that is not used"
     )
-    max_chunks: int | None = option(None, checks.integer(0), "the most chunks kept in memory (default: no limit)")
-    recency_window_chunks: int = option(8, checks.integer(0), "how many of the latest chunks are evicted last")
+    max_chunks: int | None = option(
+        None, option_parsers.integer(0), "the most chunks kept in memory (default: no limit)"
+    )
+    recency_window_chunks: int = option(8, option_parsers.integer(0), "how many of the latest chunks are evicted last")
     approximate_reuse: bool = option(
         False,
-        checks.flag,
+        option_parsers.flag,
         "also reuse cached text away from the prefix, which can change an answer. "
         "Naming a recompute strategy or ratio turns this on",
     )
     recompute_strategy: RecomputeStrategy = option(
         RecomputeStrategy.AUTO,
-        checks.choice(*RecomputeStrategy),
+        option_parsers.choice(*RecomputeStrategy),
         "which moved tokens are repaired: auto, query, cacheblend, selective or none",
     )
     recompute_ratio: float | None = option(
-        None, checks.number(0, 1), "the share of moved tokens to repair (default: auto measures it; otherwise 0.2)"
+        None,
+        option_parsers.number(0, 1),
+        "the share of moved tokens to repair (default: auto measures it; otherwise 0.2)",
     )
-    exact_only: bool = option(False, checks.flag, "use nothing moved or quantised from the cache")
-    recompute_overlap: int = option(16, checks.integer(0), "the tokens that selective repairs on each side of a seam")
-    overlap_k: int = option(4, checks.integer(0), "the first tokens of a moved span, which are always repaired")
-    sink_tokens: int = option(4, checks.integer(0), "the first tokens of a prompt, which never come from a moved span")
-    chunk_boundary_window: int = option(0, checks.integer(0), "a moved span's edges retreat to punctuation this near")
-    streaming_config: StreamingConfig | None = option(None, checks.instance(StreamingConfig))
-    speculative_config: SpeculativeConfig | None = option(None, checks.instance(SpeculativeConfig))
-    cuda_graphs: bool = option(True, checks.flag, "replay short steps as CUDA graphs")
+    exact_only: bool = option(False, option_parsers.flag, "use nothing moved or quantised from the cache")
+    recompute_overlap: int = option(
+        16, option_parsers.integer(0), "the tokens that selective repairs on each side of a seam"
+    )
+    overlap_k: int = option(4, option_parsers.integer(0), "the first tokens of a moved span, which are always repaired")
+    sink_tokens: int = option(
+        4, option_parsers.integer(0), "the first tokens of a prompt, which never come from a moved span"
+    )
+    chunk_boundary_window: int = option(
+        0, option_parsers.integer(0), "a moved span's edges retreat to punctuation this near"
+    )
+    streaming_config: StreamingConfig | None = option(None, option_parsers.instance(StreamingConfig))
+    speculative_config: SpeculativeConfig | None = option(None, option_parsers.instance(SpeculativeConfig))
+    cuda_graphs: bool = option(True, option_parsers.flag, "replay short steps as CUDA graphs")
     chat_template: str | dict[str, str] | None = option(
-        None, checks.template, "a Jinja template or its file, in place of the model's"
+        None, option_parsers.template, "a Jinja template or its file, in place of the model's"
     )
     override_generation_config: Mapping[str, Any] | None = option(
-        None, checks.json_object, "settings in place of those of the model's generation config, as JSON"
+        None, option_parsers.json_object, "settings in place of those of the model's generation config, as JSON"
     )
-    tensor_parallel: bool = option(False, checks.flag, "split the model among the processes that torchrun has started")
+    tensor_parallel: bool = option(
+        False, option_parsers.flag, "split the model among the processes that torchrun has started"
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -151,12 +176,15 @@ class EngineOptions(Validated):
         """Turn transformers' `torch_dtype` and `device_map` into `dtype` and `device`."""
         options = dict(given)
         if isinstance(places := options.get("device_map"), Mapping):
-            if len(devices := set(map(checks.device, places.values()))) != 1:
+            if len(devices := set(map(option_parsers.device, places.values()))) != 1:
                 raise ValueError(f"device_map must name one device, not {sorted(devices)}: see tensor_parallel")
             options["device_map"] = devices.pop()
         elif places == "auto":  # it says only that the library is to choose
             options["device_map"] = None if options.get("device") else places
-        for alias, name, parse in ("torch_dtype", "dtype", checks.dtype), ("device_map", "device", checks.device):
+        for alias, name, parse in (
+            ("torch_dtype", "dtype", option_parsers.dtype),
+            ("device_map", "device", option_parsers.device),
+        ):
             if (value := options.pop(alias, None)) is not None and (value := checked(alias, parse, value)):
                 stated = options.get(name)
                 if stated is not None and checked(name, parse, stated) not in (None, value):
@@ -203,45 +231,59 @@ class EngineOptions(Validated):
 
 @dataclass(frozen=True)
 class RequestOptions(Validated):
-    max_new_tokens: int = option(64, checks.integer(0), "the most tokens to generate")
+    max_new_tokens: int = option(64, option_parsers.integer(0), "the most tokens to generate")
     mode: GenerationMode = option(
-        GenerationMode.CHUNK_KV_REUSE, checks.choice(*GenerationMode), "baseline, prefix_cache or chunk_kv_reuse"
+        GenerationMode.CHUNK_KV_REUSE,
+        option_parsers.choice(*GenerationMode),
+        "baseline, prefix_cache or chunk_kv_reuse",
     )
-    temperature: float = option(1.0, checks.number(0), "used when sampling; 0 is greedy. The model's own comes first")
-    do_sample: bool = option(False, checks.flag, "sample, instead of taking the likeliest token")
-    top_p: float = option(1.0, checks.number(0, 1), "sample from the likeliest tokens that add up to this probability")
-    top_k: int = option(0, checks.integer(0), "sample from this many of the likeliest tokens; 0 for all")
-    min_p: float = option(0.0, checks.number(0, 1), "leave out tokens less likely than this share of the likeliest")
-    repetition_penalty: float = option(1.0, checks.number(0, above=True), "above 1, weakens tokens already in the text")
-    presence_penalty: float = option(0.0, checks.number(-2, 2), "taken off the logit of each token already generated")
-    frequency_penalty: float = option(0.0, checks.number(-2, 2), "the same, for each time that it was generated")
-    seed: int | None = option(None, checks.integer(-(1 << 63), (1 << 64) - 1), "makes sampling repeatable")
-    stop: tuple[str, ...] = option((), checks.stop, "end the answer before this text")
-    logprobs: int | None = option(None, checks.integer(0, 100))
-    on_token: Callable[[int], object] | None = option(None, checks.function)
-    cache_salt: str | None = option(None, checks.text)
-    tenant: str | None = option(None, checks.text)
-    user: str | None = option(None, checks.text)
-    adapter: str | None = option(None, checks.text)
-    approximate_reuse: bool = option(False, checks.flag)
-    exact_only: bool = option(False, checks.flag)
-    tools: tuple[Mapping[str, Any], ...] = option((), checks.tools)
-    chat_template_kwargs: Mapping[str, Any] | None = option(None, checks.named)
-    continue_final_message: bool = option(False, checks.flag)
-    literal_messages: bool = option(True, checks.flag)
+    temperature: float = option(
+        1.0, option_parsers.number(0), "used when sampling; 0 is greedy. The model's own comes first"
+    )
+    do_sample: bool = option(False, option_parsers.flag, "sample, instead of taking the likeliest token")
+    top_p: float = option(
+        1.0, option_parsers.number(0, 1), "sample from the likeliest tokens that add up to this probability"
+    )
+    top_k: int = option(0, option_parsers.integer(0), "sample from this many of the likeliest tokens; 0 for all")
+    min_p: float = option(
+        0.0, option_parsers.number(0, 1), "leave out tokens less likely than this share of the likeliest"
+    )
+    repetition_penalty: float = option(
+        1.0, option_parsers.number(0, above=True), "above 1, weakens tokens already in the text"
+    )
+    presence_penalty: float = option(
+        0.0, option_parsers.number(-2, 2), "taken off the logit of each token already generated"
+    )
+    frequency_penalty: float = option(
+        0.0, option_parsers.number(-2, 2), "the same, for each time that it was generated"
+    )
+    seed: int | None = option(None, option_parsers.integer(-(1 << 63), (1 << 64) - 1), "makes sampling repeatable")
+    stop: tuple[str, ...] = option((), option_parsers.stop, "end the answer before this text")
+    logprobs: int | None = option(None, option_parsers.integer(0, 100))
+    on_token: Callable[[int], object] | None = option(None, option_parsers.function)
+    cache_salt: str | None = option(None, option_parsers.text)
+    tenant: str | None = option(None, option_parsers.text)
+    user: str | None = option(None, option_parsers.text)
+    adapter: str | None = option(None, option_parsers.text)
+    approximate_reuse: bool = option(False, option_parsers.flag)
+    exact_only: bool = option(False, option_parsers.flag)
+    tools: tuple[Mapping[str, Any], ...] = option((), option_parsers.tools)
+    chat_template_kwargs: Mapping[str, Any] | None = option(None, option_parsers.named)
+    continue_final_message: bool = option(False, option_parsers.flag)
+    literal_messages: bool = option(True, option_parsers.flag)
     json_schema: Any = option(None, lambda value: value)  # which its compiler checks
-    regex: str | None = option(None, checks.text, "a regular expression that the answer has to match")
-    stop_token_ids: tuple[int, ...] = option((), checks.ids)
-    ignore_eos: bool = option(False, checks.flag, "go on past the model's end of text")
-    min_new_tokens: int = option(0, checks.integer(0), "the fewest tokens before the model may end its answer")
+    regex: str | None = option(None, option_parsers.text, "a regular expression that the answer has to match")
+    stop_token_ids: tuple[int, ...] = option((), option_parsers.ids)
+    ignore_eos: bool = option(False, option_parsers.flag, "go on past the model's end of text")
+    min_new_tokens: int = option(0, option_parsers.integer(0), "the fewest tokens before the model may end its answer")
     thinking_token_budget: int | None = option(
-        None, checks.integer(0), "the most tokens of thinking, after which the model has to answer"
+        None, option_parsers.integer(0), "the most tokens of thinking, after which the model has to answer"
     )
-    suppress_tokens: tuple[int, ...] = option((), checks.ids)
-    begin_suppress_tokens: tuple[int, ...] = option((), checks.ids)
-    logit_bias: Mapping[int, float] | None = option(None, checks.biases)
-    logits_processor: tuple[Callable[[Any, Any], Any], ...] = option((), checks.functions)
-    prompt_logprobs: int | None = option(None, checks.integer(0, 100))
+    suppress_tokens: tuple[int, ...] = option((), option_parsers.ids)
+    begin_suppress_tokens: tuple[int, ...] = option((), option_parsers.ids)
+    logit_bias: Mapping[int, float] | None = option(None, option_parsers.biases)
+    logits_processor: tuple[Callable[[Any, Any], Any], ...] = option((), option_parsers.functions)
+    prompt_logprobs: int | None = option(None, option_parsers.integer(0, 100))
 
     @property
     def samples(self) -> bool:

@@ -57,15 +57,15 @@ class Layout(NamedTuple):
     def size(self, tokens: int, whole: int) -> int:
         return whole * self.row_bytes + -(-(tokens - whole) // GROUP) * self.block_bytes
 
-    def packed(self, kv: Tensor, tokens: int, whole: int) -> Packed | None:
+    def packed(self, kv: Tensor, tokens: int, whole: int) -> PackedChunk | None:
         """A stored chunk's bytes; None if they have the wrong size."""
         if kv.shape == (self.size(tokens, whole),):
-            return Packed([kv], whole)
+            return PackedChunk([kv], whole)
         fits = self.expanded is not None and kv.shape == (self.expanded.size(tokens, whole),)
-        return Packed([kv], whole, tokens) if fits else None
+        return PackedChunk([kv], whole, tokens) if fits else None
 
 
-class Packed(NamedTuple):
+class PackedChunk(NamedTuple):
     """A chunk's bytes in host memory."""
 
     views: list[Tensor]  # uint8, to be read one after another
@@ -73,10 +73,10 @@ class Packed(NamedTuple):
     expanded_tokens: int = 0  # its length, if it has the expanded layout
 
 
-class Parcel(NamedTuple):
+class ChunkTransfer(NamedTuple):
     """A chunk on its way to or from the pool."""
 
-    packed: Packed
+    packed: PackedChunk
     slots: Ints  # each token's place in the pool; negative where a token is not wanted
     position: int  # of its first token, as its keys stand in the pool
     long_rope: bool

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Lost, StorageTier
-from kvboost_triton.complaints import Complaints
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.loading import identity
-from kvboost_triton.model.expanded import Expanded
+from kvboost_triton.log import WarnOnce
+from kvboost_triton.model.legacy_kv import Expanded
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.shared_weights import IdentityGuard
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.repair.lexicon import Lexicon
 from kvboost_triton.reuse.manager import CacheManager
-from kvboost_triton.reuse.sliding import frames_of
+from kvboost_triton.reuse.sliding_window import frames_of
 from kvboost_triton.storage.disk import DiskTier
 from kvboost_triton.storage.remote import RemoteTier
 from kvboost_triton.storage.threads import Wake
-from kvboost_triton.text.lexicon import Lexicon
 
 
 class Storage(NamedTuple):
@@ -31,7 +31,7 @@ class Storage(NamedTuple):
     wake: Wake
 
 
-def storage_for(runner: Runner, options: EngineOptions, wake: Wake, complain: Complaints) -> Storage | None:
+def storage_for(runner: Runner, options: EngineOptions, wake: Wake, complain: WarnOnce) -> Storage | None:
     """Hash the model, if its cache is to be stored and it has an identity to be stored under."""
     if not options.has_storage:
         return None

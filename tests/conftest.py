@@ -16,17 +16,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvboost_triton import KVBoost, ops, selfcheck
-from tests import examples, shared_cache, tiny  # noqa: F401 (examples registers the profiles)
+from kvboost_triton import KVBoost
+from kvboost_triton.backend import registry, selfcheck
 from tests.simulator import counts
+from tests.support import (
+    shared_cache,
+    tiny,
+)
 
-if ops.interpreting():
+if registry.interpreting():
     from tests.kernels import interpreter
 
     interpreter.mend_bfloat16()
     interpreter.hurry()
     interpreter.remember_types()
-    if ops.interpreter_fault():
+    if registry.interpreter_fault():
         interpreter.mend_loop_bounds()
 
 settings.load_profile("full")
@@ -87,7 +91,7 @@ def twins_on_an_old_card(monkeypatch):
 @pytest.fixture(autouse=True)
 def checked_kernels(request, monkeypatch):
     """In the interpreter an engine's check of its kernels is slow, so only the tests of that check make it."""
-    if ops.interpreting() and request.path.stem[5:] not in ("backend", "commands", "status", "tune"):
+    if registry.interpreting() and request.path.stem[5:] not in ("backend", "commands", "status", "tune"):
         monkeypatch.setattr(selfcheck, "_fault", lambda device, shape: None)
 
 
@@ -146,7 +150,7 @@ def smol(smol_is_available):
 
 @pytest.fixture
 def shared(monkeypatch):
-    monkeypatch.setattr("kvboost_triton.storage.remote_link.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("kvboost_triton.storage.redis_client.RETRY_SECONDS", 0.05)
     monkeypatch.setattr("kvboost_triton.storage.remote_reader.WAIT_SECONDS", 20)  # or a busy machine is a slow server
     with shared_cache.running() as server:
         yield server

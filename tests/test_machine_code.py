@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.tiny import needs_triton
+from tests.support.tiny import needs_triton
 
 KERNELS = {
     "_attention",

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kvboost_triton import KVBoost, ops
-from tests import tiny
+from kvboost_triton import KVBoost
+from kvboost_triton.backend import registry
+from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,7 +41,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
 @tiny.needs_kernels
 def test_the_kernels_examples_run_and_cover_every_kernel():
     program = examples_of("docs/kernels.md")
-    assert [name for name in vars(ops.load("triton")) if name != "name" and f"{name}(" not in program] == []
+    assert [name for name in vars(registry.load("triton")) if name != "name" and f"{name}(" not in program] == []
     exec(program, {})
 
 

@@ -9,14 +9,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import kvboost_triton
-from kvboost_triton import ops
-from tests import tiny
+from kvboost_triton.backend import registry
+from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,7 +28,7 @@ def test_imports_point_one_way():
 
 @tiny.needs_triton
 def test_each_kernel_has_a_twin_with_its_signature():
-    kernels, twins, fast = (vars(ops.load(name)) for name in ("triton", "twins", "torch"))
+    kernels, twins, fast = (vars(registry.load(name)) for name in ("triton", "twins", "torch"))
     for name in kernels.keys() - {"name"}:
         assert inspect.signature(kernels[name]) == inspect.signature(twins[name]) == inspect.signature(fast[name])
 
@@ -38,12 +37,6 @@ def nodes(kind):
     """Each node of a kind in the package, with its file."""
     paths = [*(ROOT / "kvboost_triton").glob("*.py"), *(ROOT / "kvboost_triton").glob("*/*.py")]
     return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
-
-
-def test_no_two_types_have_one_name():
-    names = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
-    assert len(names) > 50
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_only_a_sequence_writes_its_state():

@@ -13,7 +13,8 @@ import transformers
 from kvboost_triton.boosting import tokenizer as tokenizers
 from kvboost_triton.boosting.generate import BoostedGenerate
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.loading import foreign_code, hooks, pretrained, support
+from kvboost_triton.hf import foreign_code, hooks, support
+from kvboost_triton.loading import pretrained
 
 
 class _BoostedEngine(KVBoost):

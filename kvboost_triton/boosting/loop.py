@@ -19,7 +19,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from kvboost_triton import device as devices
 from kvboost_triton.boosting.processors import kernel_options, penalised
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.loading.generation_defaults import GenerationDefaults
+from kvboost_triton.hf.generation_config import GenerationDefaults
 from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import tokenizers
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
-from kvboost_triton.loading import tokenizer as loading
+from kvboost_triton.hf import tokenizer as loading
 from kvboost_triton.options import EngineOptions
 
 _MISSING = "no tokenizer was found beside the model, so {} needs one as the second argument of boost()"

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from kvboost_triton.batch import Ints
-from kvboost_triton.split import Split
+from kvboost_triton.kv.window_pages import WindowLayout
 
 
 class Frames:
     """A frame is in use while a request's window holds its page, idle while only a chunk has it, or else free."""
 
-    def __init__(self, split: Split, frame_of: Ints) -> None:
+    def __init__(self, split: WindowLayout, frame_of: Ints) -> None:
         self.split, self.of = split, frame_of  # by page; negative where it has none. The pool reads this
         self.holders = np.zeros(split.pages, dtype=np.int32)
         self._free = list(range(split.frames))  # a heap

@@ -8,9 +8,9 @@ from kvboost_triton.cache.arena import Arena, Run
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
-from kvboost_triton.complaints import Complaints
+from kvboost_triton.log import WarnOnce
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.packing import ChunkTransfer, PackedChunk
 
 
 class HostTier:
@@ -23,9 +23,9 @@ class HostTier:
         self.wanted: Collection[Chunk] = ()  # about to be read, and so not to be evicted
         self._carrier, self._lost, self._page_size = carrier, lost, options.block_size
         self._copies: dict[Chunk, tuple[list[Run], int]] = {}  # each with its number of whole tokens
-        self._leaving: dict[Chunk, Parcel] = {}
+        self._leaving: dict[Chunk, ChunkTransfer] = {}
         self._order = EvictionOrder(options.recency_window_chunks)
-        self._complain = Complaints()
+        self._complain = WarnOnce()
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self._copies
@@ -59,7 +59,7 @@ class HostTier:
             for chunk in leaving:
                 self._give_up(chunk)
 
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed]:
+    def read(self, chunks: Sequence[Chunk]) -> list[PackedChunk]:
         return [self._packed(chunk) for chunk in chunks]
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
@@ -84,6 +84,6 @@ class HostTier:
         self.drop(chunk, erase=True)
         self._lost(chunk)
 
-    def _packed(self, chunk: Chunk) -> Packed:
+    def _packed(self, chunk: Chunk) -> PackedChunk:
         runs, whole = self._copies[chunk]
-        return Packed(self.arena.views(runs), whole)
+        return PackedChunk(self.arena.views(runs), whole)

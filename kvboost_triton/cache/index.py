@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.windows import WindowIndex
+from kvboost_triton.cache.span_index import SpanIndex
 
 
 class ChunkIndex:
@@ -14,7 +14,7 @@ class ChunkIndex:
         self.chunk_size = chunk_size
         self.chunks: dict[bytes, Chunk] = {}  # by prefix hash
         self.roots: dict[bytes, Chunk] = {}
-        self.windows = WindowIndex(chunk_size)
+        self.windows = SpanIndex(chunk_size)
 
     def __contains__(self, chunk: Chunk) -> bool:
         return self.chunks.get(chunk.prefix_hash) is chunk

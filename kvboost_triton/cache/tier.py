@@ -13,7 +13,7 @@ from kvboost_triton.batch import Tokens, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.device import Event
-from kvboost_triton.packing import SINKS, Layout, Packed, Parcel
+from kvboost_triton.packing import SINKS, ChunkTransfer, Layout, PackedChunk
 
 T = TypeVar("T")
 
@@ -33,9 +33,9 @@ class Carrier(Protocol):
     device: torch.device
     identity_held_until: Callable[[float], bool]  # whether KV from before this time may be stored. It may wait
 
-    def save(self, parcels: Sequence[Parcel]) -> Event: ...
+    def save(self, parcels: Sequence[ChunkTransfer]) -> Event: ...
     def wait(self, event: Event) -> None: ...
-    def load(self, parcels: Sequence[Parcel]) -> None: ...
+    def load(self, parcels: Sequence[ChunkTransfer]) -> None: ...
 
     def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None: ...
 
@@ -73,7 +73,7 @@ class StorageTier(Tier, Protocol):
     def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Job[None]:
         """Start bringing into the index what others have stored of a prompt, `moved` text too if that is set."""
 
-    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[PackedChunk | None]]:
         """Start reading each chunk's bytes. None stands for a copy that is gone or damaged, which is to be lost."""
 
     def lose(self, chunk: Chunk) -> None: ...
@@ -122,7 +122,7 @@ def packed_size(chunk: Chunk, layout: Layout) -> int:
     return layout.size(stored_tokens(chunk, layout), whole_tokens(chunk, layout))
 
 
-def outgoing(chunk: Chunk, packed: Packed, page_size: int) -> Parcel:
+def outgoing(chunk: Chunk, packed: PackedChunk, page_size: int) -> ChunkTransfer:
     count = 0 if not chunk.pages else packed.whole if chunk.is_snapshot else len(chunk.tokens)
     slots = slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
-    return Parcel(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)
+    return ChunkTransfer(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvboost_triton import __version__
-from kvboost_triton.checks import parse_size
 from kvboost_triton.cli.scenarios import SCENARIOS
+from kvboost_triton.option_parsers import parse_size
 from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeConfig, StreamingConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

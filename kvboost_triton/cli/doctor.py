@@ -11,7 +11,7 @@ import platform
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops, selfcheck
+from kvboost_triton.backend import registry, selfcheck
 from kvboost_triton.cli import version
 from kvboost_triton.moe import Activation
 from kvboost_triton.quantised import Encoding
@@ -33,17 +33,17 @@ def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("triton") is None:
         print(f"{'backend':<16}torch: Triton is not installed, so there are no kernels to check")
         return 0
-    print(f"{'build tools':<16}{ops.missing_build_tools() or 'found: Triton needs a C compiler and Python.h'}")
+    print(f"{'build tools':<16}{registry.missing_build_tools() or 'found: Triton needs a C compiler and Python.h'}")
     on_card = (devices.capability(device) or 0) >= 80
     if not on_card:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-    if ops.interpreting() and (cause := ops.interpreter_fault()):
+    if registry.interpreting() and (cause := registry.interpreter_fault()):
         print(f"{'backend':<16}torch. The kernels are not checked: there is no card for them, and {cause}")
         return 0
-    where = "in Triton's interpreter, on the CPU" if ops.interpreting() else "on the card"
+    where = "in Triton's interpreter, on the CPU" if registry.interpreting() else "on the card"
     print(f"\nEach kernel against its reference, {where}:")
     # The interpreter's bfloat16 arithmetic is wrong, whatever the kernel.
-    dtypes = [torch.float16, torch.float32] + ([] if ops.interpreting() else [torch.bfloat16])
+    dtypes = [torch.float16, torch.float32] + ([] if registry.interpreting() else [torch.bfloat16])
     sound = all([_check(device if on_card else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
     reason = "the kernels need an NVIDIA card, sm_80 or newer" if not on_card else "a kernel failed its check"
     print(f"\n{'backend':<16}{'triton' if on_card and sound else f'torch: {reason}'}")
@@ -51,15 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
-    experts = (ops.ExpertsShape(4, 2, 128, 64, Activation()),)
-    linears = (ops.LinearShape(1024, Encoding("int4", 128, "points"), biased=True),)
-    shape = ops.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=linears, experts=experts, vocabulary=5000)
+    experts = (registry.ExpertsShape(4, 2, 128, 64, Activation()),)
+    linears = (registry.LinearShape(1024, Encoding("int4", 128, "points"), biased=True),)
+    shape = registry.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=linears, experts=experts, vocabulary=5000)
     shape = shape._replace(
         states=(ConvShape(256, 4, True, True), *(ScanShape(delta, 2, 1, 128, 32) for delta in (True, False)))
     )
     name = str(dtype).removeprefix("torch.")
     try:
-        outcomes = selfcheck.run(ops.load("triton"), ops.load("twins"), device, shape)
+        outcomes = selfcheck.run(registry.load("triton"), registry.load("twins"), device, shape)
     except Exception as error:  # reporting it is the point
         print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")
         return False

@@ -9,17 +9,18 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.checkpoints.reader import HOST
 from kvboost_triton.cli import chosen
+from kvboost_triton.hf import skeleton
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers.decoder import layers_of
-from kvboost_triton.loading import empty, footprint, fusion, memory_plan, merging, pretrained, status, survey
-from kvboost_triton.loading.checkpoint import HOST
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.kv.window_pages import Sizes, WindowLayout
+from kvboost_triton.layers.parts import layers_of
+from kvboost_triton.loading import footprint, fusion, inspection, memory, merging, pretrained, status
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.split import Sizes, Split
 
 LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # typical bytes a second
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     device, model, plan = devices.resolve(options.device), pretrained.outline(arguments.model, options), None
     if options.streaming_config or devices.has_own_memory(device):
         free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
-        plan = memory_plan.make_plan(model, options, model.dtype.itemsize, free)
+        plan = memory.make_plan(model, options, model.dtype.itemsize, free)
     miniature, spec = _miniature(model.config)
     print(f"{arguments.model}, through from_pretrained()")
     print(status.table(_statuses(model, miniature, spec, options, device, plan)), end="\n\n")
@@ -52,11 +53,11 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     if "mamba_expand" in settings:
         sizes |= {"mamba_n_heads": text.mamba_expand, "mamba_d_head": head_size, "mamba_n_groups": 1}
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
-    model = empty.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
+    model = skeleton.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
     for module in model.modules():
         for name, hollow in list(module.named_parameters(recurse=False)):
             setattr(module, name, torch.nn.Parameter(torch.randn(hollow.shape) / (hollow.shape or [1])[-1] ** 0.5))
-    return survey.survey(model, HOST)
+    return inspection.survey(model, HOST)
 
 
 def _statuses(
@@ -73,15 +74,13 @@ def _statuses(
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
     else:
         kernels = status.of_kernels(
-            options, device, [shape._replace(**real) for shape in survey.kernel_shapes(model, spec, options)]
+            options, device, [shape._replace(**real) for shape in inspection.kernel_shapes(model, spec, options)]
         )
-    why_no_graphs = (
-        "they need the Triton kernels" if kernels.cause else memory_plan.graph_obstacle(model, options, plan)
-    )
+    why_no_graphs = "they need the Triton kernels" if kernels.cause else memory.graph_obstacle(model, options, plan)
     return [
         kernels,
         status.of_graphs(options, device, why_no_graphs),
-        fusion.install(miniature, spec, ops.load("torch"), bool(plan and plan.streamed)),
+        fusion.install(miniature, spec, registry.load("torch"), bool(plan and plan.streamed)),
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
         *status.of_weights(model),
         *status.of_experts(model, plan),
@@ -99,7 +98,7 @@ def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options
     }
     framed, context = sum(widths[number] for number in reaches), options.context_length or spec.context_length
     sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
-    split = Split.of(plan.pages, sizes)
+    split = WindowLayout.of(plan.pages, sizes)
     if state := footprint.state_bytes(model):
         return f"{plan.pages * size} tokens; a snapshot takes the room of {-(-state * size // sum(widths))}"
     return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")

@@ -13,13 +13,13 @@ from rich.progress import Progress
 from rich.table import Table
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops, timing
-from kvboost_triton.layers.packed import PackedLinear
-from kvboost_triton.loading import pretrained, survey
+from kvboost_triton.backend import registry, timing
+from kvboost_triton.layers.quantised_linear import PackedLinear
+from kvboost_triton.loading import inspection, pretrained
 from kvboost_triton.options import EngineOptions
 
 if TYPE_CHECKING:
-    from kvboost_triton.tuning.problems import Matrix
+    from kvboost_triton.backend.tune_problems import Matrix
 
 LAST_TILE_SECONDS = 15  # for the tile that is under way when time is up
 
@@ -30,14 +30,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--minutes must be a number above 0, not {arguments.minutes}")
     if cause := obstacle(device):
         raise RuntimeError(f"there is nothing to tune: {cause}")
+    from kvboost_triton.backend import tune_problems, tune_search
     from kvboost_triton.kernels import tuned
-    from kvboost_triton.tuning import problems, search
 
-    shapes, matrices = _shapes(arguments.model) if arguments.model else problems.usual(torch.bfloat16)
+    shapes, matrices = _shapes(arguments.model) if arguments.model else tune_problems.usual(torch.bfloat16)
     path, console, report = tuned.path_of(device), Console(markup=False), Table("kernel", "tried", "gain", "tile")
     table, end = tuned.read(path), started + 60 * arguments.minutes - LAST_TILE_SECONDS
     with devices.using(device), torch.inference_mode(), Progress(console=console) as progress:
-        todo = problems.problems(shapes, matrices, device)
+        todo = tune_problems.problems(shapes, matrices, device)
         bar = progress.add_task("", total=len(todo))
         for done, problem in enumerate(todo):
             progress.update(bar, description=problem.name, completed=done)
@@ -48,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
             if problem.name in table:  # an earlier winner has to be beaten
                 problem = problem._replace(others=[table[problem.name], *problem.others])
             try:
-                found = search.search(problem, device, functools.partial(timing.kernel_ms, device=device), deadline)
+                found = tune_search.search(
+                    problem, device, functools.partial(timing.kernel_ms, device=device), deadline
+                )
             except torch.OutOfMemoryError:
                 report.add_row(problem.name, "0", "", "out of memory")
                 continue
@@ -66,16 +68,18 @@ def run(arguments: argparse.Namespace) -> int:
 def obstacle(device: torch.device) -> str | None:
     if devices.capability(device) is None:
         return f"the kernels need an NVIDIA card, and the device is {device}"
-    return ops.obstacle(device) or ("TRITON_INTERPRET is set" if ops.interpreting() else ops.missing_build_tools())
+    return registry.obstacle(device) or (
+        "TRITON_INTERPRET is set" if registry.interpreting() else registry.missing_build_tools()
+    )
 
 
-def _shapes(name: str) -> tuple[list[ops.Shape], list[Matrix]]:
+def _shapes(name: str) -> tuple[list[registry.Shape], list[Matrix]]:
     """What a model would launch in 16 bits, from its config alone."""
-    from kvboost_triton.tuning.problems import Matrix
+    from kvboost_triton.backend.tune_problems import Matrix
 
     model = pretrained.outline(name, options := EngineOptions())
     dtype = torch.bfloat16 if model.dtype == torch.float32 else model.dtype
     packed = [linear.weights for linear in model.modules() if isinstance(linear, PackedLinear)]
     matrices = list(dict.fromkeys(Matrix(weights.shape[0], weights.shape[1], weights.encoding) for weights in packed))
-    shapes = survey.kernel_shapes(model, survey.survey(model, model.device)[1], options)
+    shapes = inspection.kernel_shapes(model, inspection.survey(model, model.device)[1], options)
     return [shape._replace(dtype=dtype) for shape in shapes], matrices

@@ -11,14 +11,14 @@ import numpy as np
 from torch import Tensor
 
 from kvboost_triton import device as devices
+from kvboost_triton.backend.registry import Ops
 from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, slots_of
 from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
-from kvboost_triton.kv.spec import LayerSpec, ModelSpec, Turn
+from kvboost_triton.kv.spec import DeferredRope, LayerSpec, ModelSpec
 from kvboost_triton.kv.staging import Staging
 from kvboost_triton.kv.states import StatePool
-from kvboost_triton.ops import Ops
+from kvboost_triton.kv.window_pages import Sizes, WindowLayout
 from kvboost_triton.recurrence import StateBatch
-from kvboost_triton.split import Sizes, Split
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class KVPool:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        turn: Turn | None = None,
+        turn: DeferredRope | None = None,
         *,
         batch: PagedBatch,
         slots: Tensor,
@@ -164,12 +164,12 @@ class KVPool:
             rotation = group.frequencies[long_rope].rotation(*distances) if distances else None
             self.ops.paged_gather(group.pages, source, group.pages, target, rotation)
 
-    def _split(self, blocks: int) -> Split | None:
+    def _split(self, blocks: int) -> WindowLayout | None:
         spec = self.spec
         reaches = [(layer, reach) for layer in spec.stored_layers if (reach := spec.reach_of(layer))]
         reach = max((reach for _, reach in reaches), default=0) if self._chunk_size else 0
         framed = self.page_size * sum(token_bytes(layer, spec.dtype) for layer, _ in reaches)
-        return Split.of(
+        return WindowLayout.of(
             blocks,
             Sizes(self.page_size, self._chunk_size, spec.context_length, reach, self.page_bytes - framed, framed),
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from kvboost_triton.ops import ExpertsShape
+from kvboost_triton.backend.registry import ExpertsShape
 from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
@@ -54,7 +54,7 @@ class LayerSpec(NamedTuple):
         }
 
 
-class Turn(NamedTuple):
+class DeferredRope(NamedTuple):
     """What a layer has left undone to its queries and keys, for the KV write to do."""
 
     cos: Tensor

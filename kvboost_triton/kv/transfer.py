@@ -14,7 +14,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.kv.groups import as_pages
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.packing import GROUP, Layout, Parcel, cut
+from kvboost_triton.packing import GROUP, ChunkTransfer, Layout, cut
 from kvboost_triton.rotation import Rotation
 
 
@@ -41,7 +41,7 @@ class Upgrade(Protocol):
 
     layout: Layout | None
 
-    def convert(self, parcel: Parcel) -> Parcel: ...
+    def convert(self, parcel: ChunkTransfer) -> ChunkTransfer: ...
 
 
 class Transfer:
@@ -58,7 +58,7 @@ class Transfer:
         self.layout = pool.layout._replace(expanded=upgrade.layout if upgrade else None)
         self._undoes_rope = pool.spec.undoes_rope
 
-    def save(self, parcels: Sequence[Parcel]) -> devices.Event:
+    def save(self, parcels: Sequence[ChunkTransfer]) -> devices.Event:
         """Start copying parcels out. Their pages may be reused at once, and their bytes read after `wait`."""
         try:
             self._carry(parcels, outward=True)
@@ -70,7 +70,7 @@ class Transfer:
     def wait(self, event: devices.Event) -> None:
         self._pool.staging.streams.host_waits(event)
 
-    def load(self, parcels: Sequence[Parcel]) -> None:
+    def load(self, parcels: Sequence[ChunkTransfer]) -> None:
         if upgrade := self._upgrade:
             parcels = [upgrade.convert(parcel) if parcel.packed.expanded_tokens else parcel for parcel in parcels]
         self._carry(parcels, outward=False)
@@ -80,7 +80,7 @@ class Transfer:
         pool, rows = self._pool, np.arange(self.layout.state_rows, dtype=np.int32)
         self._exchange(pool.states.bytes_of(slot), slots_of(pages, rows, pool.page_size), rows * 0, False, not to_pages)
 
-    def _carry(self, parcels: Sequence[Parcel], outward: bool) -> None:
+    def _carry(self, parcels: Sequence[ChunkTransfer], outward: bool) -> None:
         for long_rope in self._pool.spec.frequencies:
             rows, blocks = self._gather(
                 [one for one in parcels if one.long_rope == long_rope and one.state_slot is None]
@@ -143,7 +143,7 @@ class Transfer:
         else:
             ops.dequantise(packed, pages, slots, rotation, self.layout.bits)
 
-    def _gather(self, parcels: list[Parcel]) -> tuple[_Gathered, _Gathered]:
+    def _gather(self, parcels: list[ChunkTransfer]) -> tuple[_Gathered, _Gathered]:
         """The whole rows and the quantised blocks that hold the wanted tokens, which are neighbours in each parcel."""
         rows, blocks, (_, row_bytes, block_bytes, *_) = _Gathered(), _Gathered(), self.layout
         for (views, whole, _), slots, position, _, shift, _ in parcels:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
-from kvboost_triton.layers import latent
+from kvboost_triton.kv.spec import Attend, DeferredRope, LayerSpec
+from kvboost_triton.layers import mla
 from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
@@ -31,7 +31,7 @@ class Temperature(NamedTuple):
         return (((positions + 1) // self.every).log1p() * self.strength + 1).to(dtype)[:, None, None]
 
 
-class Form(NamedTuple):
+class AttentionConfig(NamedTuple):
     number: int  # among the layers that attend
     chunk: int | None = None
     temperature: Temperature | None = None
@@ -53,14 +53,16 @@ class ForwardPass:
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
     positions: Tensor  # [rows]
     live: Tensor  # [rows], negative where a row is only padding
-    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `Turn`
+    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `DeferredRope`
     adapters: Tensor | None = None  # [rows], each row's slot
     keep: Tensor = _NOTHING  # the rows that the head sees
     recur: Callable[..., Tensor] | None = None  # takes a state's number, an operation's name and its arguments
     # What one module leaves for another:
     state_shapes: list[StateShape] = field(default_factory=list)  # of the recurrent operations so far
     angles: tuple[Tensor, ...] = ()  # those of the current layer's RoPE
-    turns: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)  # a cos and its `Turn`'s tables, by its id
+    turns: dict[int, tuple[Tensor, ...]] = field(
+        default_factory=dict
+    )  # a cos and its `DeferredRope`'s tables, by its id
     normed: tuple[nn.Module, Tensor, Tensor] | None = None  # a norm, its input and its output
     products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
 
@@ -84,7 +86,7 @@ def _by_row(x: Tensor) -> Tensor:
     return x.as_strided((rows, heads, size), (by_row, by_head, by_channel))
 
 
-def _turn(module: Any, form: Form, forward_pass: ForwardPass) -> Turn:
+def _turn(module: Any, form: AttentionConfig, forward_pass: ForwardPass) -> DeferredRope:
     """Take what the current layer has left undone."""
     angles, forward_pass.angles = forward_pass.angles, ()
     if id(angles[0]) not in forward_pass.turns:
@@ -94,7 +96,9 @@ def _turn(module: Any, form: Form, forward_pass: ForwardPass) -> Turn:
         tables = (table if table.stride(2) == 1 else table.contiguous() for table in angles)
         forward_pass.turns[id(angles[0])] = angles[0], *(table[0, :, :half] for table in tables)
     _, cos, sin = forward_pass.turns[id(angles[0])]
-    return Turn(cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms))
+    return DeferredRope(
+        cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms)
+    )
 
 
 def _attention(
@@ -113,13 +117,13 @@ def _attention(
     q, k, v = _by_row(query), _by_row(key), _by_row(value)
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
-    form, forward_pass = vars(module).get(FORM) or Form(module.layer_idx), current_pass()  # type: ignore[arg-type]
+    form, forward_pass = vars(module).get(FORM) or AttentionConfig(module.layer_idx), current_pass()  # type: ignore[arg-type]
     window = form.window or sliding_window
     layer = LayerSpec(form.number, scale, window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux"))
     if form.temperature:
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:
-        return latent.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
+        return mla.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
     if forward_pass.angles and forward_pass.attend_unturned:
         return forward_pass.attend_unturned(layer, q, k, v, _turn(module, form, forward_pass)).contiguous()[None], None
     return forward_pass.attend(layer, q, k, v).contiguous()[None], None  # some models take a view of it
@@ -140,8 +144,8 @@ def install(model: PreTrainedModel) -> None:
             # The module would take a row's index for its position.
             temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
         chunk = config.attention_chunk_size if is_chunked else None
-        is_latent = latent.keep_compressed(module)
-        vars(module)[FORM] = Form(module.layer_idx, chunk, temperature, is_latent, halves, window=window)
+        is_latent = mla.keep_compressed(module)
+        vars(module)[FORM] = AttentionConfig(module.layer_idx, chunk, temperature, is_latent, halves, window=window)
 
 
 def renumber(model: nn.Module, attending: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers import latent
+from kvboost_triton.layers import mla
 from kvboost_triton.layers.attention import current_pass
 from kvboost_triton.lowrank import Factors, Pair
 
@@ -27,7 +27,7 @@ class Adapter:
     factors: dict[str, Pair]  # by module, on the host
 
 
-class Stacks:
+class LoraSlots:
     """The factors of some adapters, stacked on the device, and the hooks that apply them."""
 
     def __init__(self, model: Any, slots: dict[str | None, int], add: AddLora, device: torch.device) -> None:
@@ -44,7 +44,7 @@ class Stacks:
         for slot, factors in enumerate(distinct.values()):
             for name, pair in factors.items():
                 linear, parent = self._model.get_submodule(name), self._model.get_submodule(name.rpartition(".")[0])
-                if name.endswith("kv_b_proj") and latent.is_latent(parent):
+                if name.endswith("kv_b_proj") and mla.is_latent(parent):
                     linear = parent
                 site, widths[site], part = getattr(linear, "merged_into", (linear, [pair[1].shape[1]], 0))
                 if site not in sites:
@@ -65,9 +65,9 @@ class Stacks:
             self._removals.pop()()
 
     def _hook(self, site: Any, pairs: list[list[Pair | None]], widths: Sequence[int]) -> Callable[[], object]:
-        if latent.is_latent(site):
+        if mla.is_latent(site):
             stacks = [
-                Factors.stack(*side, self._send) for side in latent.factors_by_head(site, [pair for (pair,) in pairs])
+                Factors.stack(*side, self._send) for side in mla.factors_by_head(site, [pair for (pair,) in pairs])
             ]
             site.adapt = [functools.partial(_add_by_head, self._add, factors) for factors in stacks]
             return functools.partial(delattr, site, "adapt")

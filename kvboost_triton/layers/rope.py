@@ -16,8 +16,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton.kv.spec import UnsupportedModel
 from kvboost_triton.layers.attention import current_pass
-from kvboost_triton.layers.decoder import decoder_of
 from kvboost_triton.layers.fused import change_forward
+from kvboost_triton.layers.parts import decoder_of
 
 
 def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers.decoder import layers_of, tensors
+from kvboost_triton.layers.parts import layers_of, tensors
 from kvboost_triton.layers.streaming import aligned
 
 

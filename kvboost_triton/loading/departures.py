@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvboost_triton.loading import empty, foreign_code
-from kvboost_triton.loading.tree import attributes, frozen
+from kvboost_triton.hf import foreign_code, skeleton
+from kvboost_triton.hf.module_tree import attributes, frozen
 
 
 class Unnameable(Exception):
@@ -24,7 +24,7 @@ def find(model: PreTrainedModel) -> dict[str, Any]:
     if cause := foreign_code.find(model):
         raise Unnameable(f"it has {cause}")
     name_of = functools.partial(_name, foreign_code.trusted_packages(model))
-    built = dict(empty.of_class(type(model), copy.deepcopy(model.config)).named_modules())
+    built = dict(skeleton.of_class(type(model), copy.deepcopy(model.config)).named_modules())
     found: dict[str, Any] = dict.fromkeys(built.keys() - dict(model.named_modules()).keys())
     for name, module in model.named_modules():
         usual = built.get(name)

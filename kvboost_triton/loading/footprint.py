@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvboost_triton.layers import experts, latent, offload, recurrent
-from kvboost_triton.layers.decoder import layers_of, tensors
-from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.hf import support
+from kvboost_triton.layers import expert_offload, mla, moe, recurrent
+from kvboost_triton.layers.parts import layers_of, tensors
+from kvboost_triton.layers.quantised_linear import PackedWeights
 from kvboost_triton.layers.streaming import aligned
-from kvboost_triton.loading import support
 from kvboost_triton.model import graphs
 from kvboost_triton.options import EngineOptions
 
@@ -54,8 +54,8 @@ def weight_count(module: nn.Module) -> int:
 
 
 def host_experts(model: PreTrainedModel, itemsize: int) -> HostExperts:
-    modules = experts.modules_of(model)
-    layers = [] if experts.obstacle(model) else [[part for *_, part in offload.stacked(one)] for one in modules]
+    modules = moe.modules_of(model)
+    layers = [] if moe.obstacle(model) else [[part for *_, part in expert_offload.stacked(one)] for one in modules]
     if len({len(parts[0]) for parts in layers}) != 1:
         return HostExperts()
     records = (sum(_size(part, model.dtype, itemsize, len(part)) for part in parts) for parts in layers)
@@ -66,7 +66,7 @@ def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
     """A bound on what a step holds at once for each row: the MLP's three products, and the norms in fp32."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     inner = max(inner) if isinstance(inner, list) else inner
-    if chosen := experts.chosen_per_token(config):
+    if chosen := moe.chosen_per_token(config):
         inner = max(inner, chosen * ((getattr(config, "moe_intermediate_size", None) or inner) + config.hidden_size))
     if getattr(config, "use_double_wide_mlp", False):
         inner *= 2
@@ -79,7 +79,7 @@ def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
     """How many numbers a decoder layer stores for each token."""
     modules: list[Any] = list(layer.modules())
     for module in modules:
-        if latent.is_latent(module):
+        if mla.is_latent(module):
             return module.kv_b_proj.in_features + module.qk_rope_head_dim
         if getattr(module, "is_kv_shared_layer", False):
             return 0

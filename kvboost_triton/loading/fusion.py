@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton import device as devices
-from kvboost_triton.kv.spec import LayerSpec, ModelSpec, Turn
+from kvboost_triton.backend.registry import Ops
+from kvboost_triton.kv.spec import DeferredRope, LayerSpec, ModelSpec
 from kvboost_triton.layers import fused, rope
 from kvboost_triton.layers.attention import FORM
 from kvboost_triton.layers.fused import ROPE_FUNCTION, Forward, change_forward, deferring_rope
 from kvboost_triton.loading import residuals
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.forward import PackedModel
-from kvboost_triton.ops import Ops
 from kvboost_triton.reference.activation import KINDS
 
 # The largest error allowed, as a share of each row's norm: a few roundings in that type.
@@ -149,7 +149,7 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, ops: Ops, with_norms: bool) 
         before.append(torch.cat([q, k, v], dim=1))
         return torch.zeros_like(q)
 
-    def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, turn: Turn | None = None) -> Tensor:
+    def compare(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, turn: DeferredRope | None = None) -> Tensor:
         if turn:
             deferred.append(True)
             k_pages, v_pages = k.new_empty((2, 1, *k.shape))  # one page, which holds just these tokens

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton.layers import rope
-from kvboost_triton.layers.packed import PackedWeights
+from kvboost_triton.layers.quantised_linear import PackedWeights
 from kvboost_triton.loading import departures
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.quantised import OUTPUT_AXES

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kvboost_triton import device as devices
 from kvboost_triton.layers.fused import change_forward
 from kvboost_triton.layers.linear import on_cpu, share_of_merged
-from kvboost_triton.layers.packed import PackedLinear
+from kvboost_triton.layers.quantised_linear import PackedLinear
 from kvboost_triton.loading.status import Status
 from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 

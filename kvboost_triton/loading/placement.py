@@ -10,12 +10,13 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers import experts, offload
-from kvboost_triton.layers.decoder import layers_of
+from kvboost_triton.checkpoints.reader import HOST, Checkpoint
+from kvboost_triton.hf import files
+from kvboost_triton.layers import expert_offload, moe
+from kvboost_triton.layers.parts import layers_of
 from kvboost_triton.layers.streaming import SLOTS, Streamer
-from kvboost_triton.loading import files, memory_plan
-from kvboost_triton.loading.checkpoint import HOST, Checkpoint
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading import memory
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.options import EngineOptions
 
 
@@ -35,7 +36,7 @@ def _plan(
 ) -> MemoryPlan | None:
     free = devices.free_bytes(device)
     if options.streaming_config:
-        return memory_plan.make_plan(model, options, dtype.itemsize, free)
+        return memory.make_plan(model, options, dtype.itemsize, free)
     if (
         options.tensor_parallel
         or not devices.has_own_memory(device)
@@ -43,7 +44,7 @@ def _plan(
         or layers_of(model) is None
     ):
         return None
-    plan = memory_plan.make_plan(model, options, dtype.itemsize, free)
+    plan = memory.make_plan(model, options, dtype.itemsize, free)
     return plan if plan.short or plan.device_bytes >= 0.9 * free else None
 
 
@@ -87,25 +88,25 @@ def place(
     offloaded = list[tuple[nn.Module, Tensor]]()
     for number, layer in enumerate(tqdm(layers, desc="Loading layers") if source else layers):
         streamed = plan and number in plan.streamed
-        away = experts.modules_of(layer) if plan and plan.expert_slots else []
+        away = moe.modules_of(layer) if plan and plan.expert_slots else []
         parts = {part for module in away for part in module.modules()}
         for module in layer.modules():
             move(module, None if streamed or module in parts else device)
         for module in away:
-            offloaded.append((module, offload.to_host(module, device)))
+            offloaded.append((module, expert_offload.to_host(module, device)))
             _keep_the_rest(module, device)
         if streamer and streamed:
             streamer.adopt(layer)
     if source or streamer:
         devices.release_cached(device)
     if plan and offloaded:
-        offload.connect(offloaded, plan.expert_slots, device)
+        expert_offload.connect(offloaded, plan.expert_slots, device)
     return Placed(model, device, plan)
 
 
 def _keep_the_rest(module: nn.Module, device: torch.device) -> None:
     """Move to the device what offloaded experts have beside their records."""
-    on_host = {tensor for *_, tensor in offload.stacked(module)}
+    on_host = {tensor for *_, tensor in expert_offload.stacked(module)}
     tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     for table in tables:
         table |= {

@@ -11,34 +11,32 @@ from typing import NamedTuple
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton import selfcheck
+from kvboost_triton.backend import selfcheck
+from kvboost_triton.backend.registry import Ops
+from kvboost_triton.hf import foreign_code, module_tree, support
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers import experts, packed
+from kvboost_triton.layers import moe, quantised_linear
 from kvboost_triton.loading import (
     compaction,
     footprint,
-    foreign_code,
     fusion,
-    memory_plan,
+    inspection,
+    memory,
     merging,
     pretrained,
     sharding,
     sizing,
     status,
-    support,
-    survey,
-    tree,
     warmup,
 )
-from kvboost_triton.loading.memory_plan import MemoryPlan
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.loading.status import Status
 from kvboost_triton.model.graphs import Limits
-from kvboost_triton.model.ranks import Ranks
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.ops import Ops
+from kvboost_triton.model.tensor_parallel import Ranks
 from kvboost_triton.options import EngineOptions
 
 SizePool = Callable[[Placed, KVPool, EngineOptions], int]
@@ -59,9 +57,9 @@ def prepare(
     has_peft_layers = foreign_code.has_peft_layers(module)
     with devices.using(device), torch.autocast(device.type, enabled=False):
         with support.refusing_failures(module.config):
-            model, spec = survey.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
-            spec = survey.with_frequencies(model, spec)
-        shapes = survey.kernel_shapes(module, spec, options)
+            model, spec = inspection.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
+            spec = inspection.with_frequencies(model, spec)
+        shapes = inspection.kernel_shapes(module, spec, options)
         ops = selfcheck.choose(options.backend, device, shapes)
         merged = _speed_up_linears(placed, ops)
         with support.refusing_failures(module.config):
@@ -69,9 +67,9 @@ def prepare(
         if devices.has_own_memory(device):
             compaction.compact(module, device, shared)
         if has_peft_layers or not support.is_tested(module.config):
-            original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else tree.clone(loaded.model)
+            original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else module_tree.clone(loaded.model)
             with support.refusing_failures(module.config):
-                survey.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
+                inspection.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
         if options.approximate_reuse and not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
@@ -119,8 +117,8 @@ def prepare(
 
 def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
     module, device, plan, shared = placed
-    packed.use(module, ops, but=module.get_input_embeddings() if plan and plan.table_bytes else None)
-    experts.use(module, ops)
+    quantised_linear.use(module, ops, but=module.get_input_embeddings() if plan and plan.table_bytes else None)
+    moe.use(module, ops)
     merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
     if device.type == "cpu" and module.dtype == torch.float32:
         merging.suit_to_cpu(module)
@@ -130,7 +128,7 @@ def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
 def _why_no_graphs(placed: Placed, ops: Ops, options: EngineOptions) -> str | None:
     if not devices.has_graphs(placed.device):
         return "they need an NVIDIA card"
-    cause = memory_plan.graph_obstacle(placed.module, options, placed.plan)
+    cause = memory.graph_obstacle(placed.module, options, placed.plan)
     return cause or (None if ops.name == "triton" else "they need the Triton kernels")
 
 

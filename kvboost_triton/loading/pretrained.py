@@ -21,27 +21,14 @@ from transformers import (
 )
 
 from kvboost_triton import device as devices
+from kvboost_triton.checkpoints import gguf_file, gguf_tokenizer, reader, safetensors_names
+from kvboost_triton.checkpoints.quantization_config import Scheme, scheme_of
+from kvboost_triton.checkpoints.reader import Checkpoint
+from kvboost_triton.hf import files, generation_config, internlm, module_tree, multimodal, skeleton, support
+from kvboost_triton.hf import tokenizer as tokenizers
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.layers.decoder import tensors
-from kvboost_triton.loading import (
-    checkpoint,
-    empty,
-    files,
-    generation_defaults,
-    gguf_file,
-    gguf_tokenizer,
-    identity,
-    internlm,
-    names,
-    placement,
-    sharding,
-    support,
-    towers,
-    tree,
-)
-from kvboost_triton.loading import tokenizer as tokenizers
-from kvboost_triton.loading.checkpoint import Checkpoint
-from kvboost_triton.loading.schemes import Scheme, scheme_of
+from kvboost_triton.layers.parts import tensors
+from kvboost_triton.loading import identity, placement, sharding
 from kvboost_triton.options import EngineOptions
 
 # These also hold for what is loaded beside a model: a named tokenizer, a draft model and adapters.
@@ -110,9 +97,9 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
     settings, config, scheme = _settings(name := files.locate(name), options, {})
     dtype = _dtype(settings, scheme, options, torch.device("meta"))
     with torch.device("meta"):
-        model = empty.build(config, getattr(torch, dtype.replace("auto", "float16")))
+        model = skeleton.build(config, getattr(torch, dtype.replace("auto", "float16")))
     if scheme and Path(name).is_dir() and files.weight_files(name, "model.safetensors", {}):
-        names.open_checkpoint(name, model, scheme, {}, settings["model_type"] == "internlm2")
+        safetensors_names.open_checkpoint(name, model, scheme, {}, settings["model_type"] == "internlm2")
     elif scheme:
         _pack_as_configured(model, scheme)
     return model
@@ -120,12 +107,12 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
 
 def _pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
     """Swap in the packed modules that a config leads one to expect."""
-    for key, target in checkpoint.targets_of(model).items():
+    for key, target in reader.targets_of(model).items():
         inputs, group = (1, *target.shape)[-1], scheme.encoding.group
         encoding = scheme.encoding._replace(group=group and math.gcd(group, inputs))
         is_projection = "layers." in key and not isinstance(model.get_submodule(target.owner), torch.nn.Embedding)
         if target.packs and is_projection and encoding.suits(inputs) and not scheme.skips(key.removesuffix(".weight")):
-            checkpoint.pack(model, target, encoding, scheme.ordered)
+            reader.pack(model, target, encoding, scheme.ordered)
 
 
 def load(
@@ -190,10 +177,10 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any
     if tokenizer is None:
         tokenizer = tokenizers.load(name, hub, config)
     trusted = bool(hub.pop("trust_remote_code", False))
-    source, generation = None, generation_defaults.stored(name, settings, hub)
+    source, generation = None, generation_config.stored(name, settings, hub)
     if scheme:
-        model = empty.skeleton(config, getattr(torch, dtype))
-        source = names.open_checkpoint(name, model, scheme, hub, settings["model_type"] == "internlm2")
+        model = skeleton.skeleton(config, getattr(torch, dtype))
+        source = safetensors_names.open_checkpoint(name, model, scheme, hub, settings["model_type"] == "internlm2")
     elif settings.get("model_type") in internlm.MODEL_TYPES:
         with files.naming_damage(name, hub):
             weights = _read_weights(name, hub)
@@ -201,28 +188,28 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any
     else:
         model = _read_model(name, config, dtype, options, trusted, hub)
     model.generation_config = generation
-    return Loaded(model, tokenizer, source, placeholders=towers.placeholders(config))
+    return Loaded(model, tokenizer, source, placeholders=multimodal.placeholders(config))
 
 
 def _read_model(
     name: str, config: PreTrainedConfig, dtype: str, options: EngineOptions, trusted: bool, hub: dict[str, Any]
 ) -> PreTrainedModel:
     kind, given = AutoModelForCausalLM, dict[str, Any](trust_remote_code=trusted)
-    if not towers.needs_model_class(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not multimodal.needs_model_class(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModel(config, "transformers has no class that generates text with it")
-    if is_wrapper := towers.needs_model_class(config) and not (trusted and hasattr(config, "auto_map")):
+    if is_wrapper := multimodal.needs_model_class(config) and not (trusted and hasattr(config, "auto_map")):
         # The towers' weights are part of the name that stored KV goes by, so they are read where there is any.
-        kind, given["config"] = towers.model_class(config, with_towers=options.has_storage)
+        kind, given["config"] = multimodal.model_class(config, with_towers=options.has_storage)
         del given["trust_remote_code"]
     with files.naming_damage(name, hub):
         model, report = kind.from_pretrained(
             name, dtype=dtype, output_loading_info=True, generation_config=GenerationConfig(), **given, **hub
         )
     if is_wrapper:
-        if any(map(towers.is_tower_tensor, report["missing_keys"])):
-            towers.strip(model)
+        if any(map(multimodal.is_tower_tensor, report["missing_keys"])):
+            multimodal.strip(model)
         for field in "missing_keys", "unexpected_keys":
-            report[field] = [key for key in report[field] if not towers.is_tower_tensor(key)]
+            report[field] = [key for key in report[field] if not multimodal.is_tower_tensor(key)]
     files.check_tensors(name, model, report)
     return model
 
@@ -265,13 +252,13 @@ def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ValueError(f"dtype must be float16, bfloat16 or float32, and the model's is {dtype}")
 
-    clone = tree.clone(model).eval()
+    clone = module_tree.clone(model).eval()
     if options.has_storage and not loaded.owned:
         identity.note_departures(clone)
-    dropped = towers.strip(clone)
+    dropped = multimodal.strip(clone)
     if options.has_storage:
         identity.note_dropped(clone, dropped, dtype)
-    towers.guard_layer_embeddings(clone)
+    multimodal.guard_layer_embeddings(clone)
     with devices.using(device), torch.inference_mode(False), torch.no_grad():
         if options.tensor_parallel:
             sharding.shard(clone, device, quantised=source is not None)

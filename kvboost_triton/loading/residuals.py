@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from kvboost_triton.backend.registry import Ops
 from kvboost_triton.layers import fused
 from kvboost_triton.model.forward import PackedModel
-from kvboost_triton.ops import Ops
 
 _SUMS = Tensor.add, Tensor.__add__
 

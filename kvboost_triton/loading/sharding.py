@@ -16,9 +16,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.layers.experts import chosen_per_token
-from kvboost_triton.loading.model_types import PLAIN
-from kvboost_triton.model.ranks import Ranks, place_in_job
+from kvboost_triton.hf.model_types import PLAIN
+from kvboost_triton.layers.moe import chosen_per_token
+from kvboost_triton.model.tensor_parallel import Ranks, place_in_job
 from kvboost_triton.options import EngineOptions
 
 _AXES = {"colwise": 0, "rowwise": 1}

@@ -8,9 +8,9 @@ import torch
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.layers.decoder import layers_of, tensors
+from kvboost_triton.layers.parts import layers_of, tensors
 from kvboost_triton.loading.footprint import WORKSPACE_BYTES, activation_bytes, graph_bytes, kv_width, state_bytes
-from kvboost_triton.loading.memory_plan import LEAST_POOL_TOKENS
+from kvboost_triton.loading.memory import LEAST_POOL_TOKENS
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions

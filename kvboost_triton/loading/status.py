@@ -11,12 +11,12 @@ import torch
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops, selfcheck
-from kvboost_triton.layers import experts
-from kvboost_triton.layers.packed import PackedWeights
-from kvboost_triton.loading.checkpoint import Checkpoint
-from kvboost_triton.loading.memory_plan import POOL_TOKENS, MemoryPlan
-from kvboost_triton.ops import Shape
+from kvboost_triton.backend import registry, selfcheck
+from kvboost_triton.backend.registry import Shape
+from kvboost_triton.checkpoints.reader import Checkpoint
+from kvboost_triton.layers import moe
+from kvboost_triton.layers.quantised_linear import PackedWeights
+from kvboost_triton.loading.memory import POOL_TOKENS, MemoryPlan
 from kvboost_triton.options import EngineOptions
 
 
@@ -29,7 +29,7 @@ class Status(NamedTuple):
 
 def of_kernels(options: EngineOptions, device: torch.device, shapes: Iterable[Shape]) -> Status:
     cause = selfcheck.why_not_kernels(options.backend, device, shapes)
-    state = "plain PyTorch" if cause else "Triton, in its interpreter" if ops.interpreting() else "Triton"
+    state = "plain PyTorch" if cause else "Triton, in its interpreter" if registry.interpreting() else "Triton"
     if not cause and (path := importlib.import_module("kvboost_triton.kernels.tuned").source(device)):
         state += f", with the tiles in {path}"
     return Status("kernels", state, cause, options.backend == "torch" or device.type != "cuda")
@@ -52,9 +52,9 @@ def of_weights(model: PreTrainedModel, checkpoint: Checkpoint | None = None) -> 
 
 def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[Status]:
     """A row for a model with experts, and none for a dense one."""
-    if cause := experts.obstacle(model):
+    if cause := moe.obstacle(model):
         return [Status("experts", "transformers' own", cause)]
-    state, cached = f"{(count := len(experts.modules_of(model)))} layers grouped", ""
+    state, cached = f"{(count := len(moe.modules_of(model)))} layers grouped", ""
     if plan and plan.expert_slots:
         cached = f", with slots for {plan.expert_slots} of {plan.host_experts.total}"
     return [Status("experts", state + cached)] if count else []

@@ -9,14 +9,16 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import SHORT_ROWS
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import ScheduledSequence
 
 
-def _step(num_tokens: int, pool: KVPool) -> list[Rows]:
+def _step(num_tokens: int, pool: KVPool) -> list[ScheduledSequence]:
     """One sequence of zeros in the first pages. Nothing is cached yet, and nobody reads the result."""
     num_tokens = min(num_tokens, pool.size * pool.page_size, pool.spec.context_length)
     positions = np.arange(num_tokens, dtype=np.int32)
-    return [Rows(np.zeros_like(positions), positions, range(-(-num_tokens // pool.page_size)), wants_logits=1)]
+    return [
+        ScheduledSequence(np.zeros_like(positions), positions, range(-(-num_tokens // pool.page_size)), wants_logits=1)
+    ]
 
 
 @torch.inference_mode()

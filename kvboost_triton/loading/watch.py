@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvboost_triton.layers.decoder import plain_tensors
-from kvboost_triton.loading import tree
+from kvboost_triton.hf import module_tree
+from kvboost_triton.layers.parts import plain_tensors
 from kvboost_triton.model.checksums import RepeatedChecksums
 from kvboost_triton.model.runner import Runner
 
@@ -44,7 +44,7 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
             return value.dtype, value.shape, value.stride(), place
         if isinstance(value, PreTrainedConfig):
             if id(value) not in configs:
-                configs[id(value)] = tree.frozen(tree.config_settings(value), of_object)
+                configs[id(value)] = module_tree.frozen(module_tree.config_settings(value), of_object)
             return configs[id(value)]
         return type(value), id(getattr(value, "__func__", value))
 
@@ -53,7 +53,7 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
             name,
             type(module),
             type(module).forward,
-            tree.frozen(tree.state(module), of_object),
+            module_tree.frozen(module_tree.state(module), of_object),
         )
         for name, module in model.named_modules(remove_duplicate=False)
     ]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton import ops
-from kvboost_triton.ops import Ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.registry import Ops
 
 
 def checksums(tensors: Sequence[Tensor], gpu_ops: Ops) -> list[int]:
@@ -20,7 +20,7 @@ def checksums(tensors: Sequence[Tensor], gpu_ops: Ops) -> list[int]:
         by_device.setdefault(tensor.device, []).append(index)
     found: dict[int, int] = {}
     for device, indices in by_device.items():
-        checksum = (gpu_ops if device.type == "cuda" else ops.load("torch")).checksum
+        checksum = (gpu_ops if device.type == "cuda" else registry.load("torch")).checksum
         with devices.using(device):
             found.update(zip(indices, checksum([tensors[index] for index in indices]).tolist(), strict=True))
     return [found[index] for index in range(len(tensors))]

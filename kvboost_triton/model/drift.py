@@ -13,11 +13,11 @@ from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.model import forward
 from kvboost_triton.model.forward import PackedModel
-from kvboost_triton.model.step import DriftProbe, Rows, StepOutput
+from kvboost_triton.model.step import DriftProbe, ScheduledSequence, StepOutput
 
 
 def measure(
-    model: PackedModel, pool: KVPool, rows: Rows, probe: DriftProbe, over_ranks: Callable[[Tensor], Tensor]
+    model: PackedModel, pool: KVPool, rows: ScheduledSequence, probe: DriftProbe, over_ranks: Callable[[Tensor], Tensor]
 ) -> tuple[StepOutput, Tensor]:
     """Compute the rows. Also returns a mark for each position that is to be repaired."""
     inputs, batch, _ = forward.pack(model, pool, [rows])

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.kv.spec import Attend, LayerSpec, Turn
+from kvboost_triton.kv.spec import Attend, DeferredRope, LayerSpec
 from kvboost_triton.layers import attention, recurrent
 from kvboost_triton.layers.attention import ForwardPass
-from kvboost_triton.layers.decoder import decoder_of
-from kvboost_triton.model.step import Inputs, Rows, StepOutput, flatten, is_adapted
+from kvboost_triton.layers.parts import decoder_of
+from kvboost_triton.model.step import Inputs, ScheduledSequence, StepOutput, flatten, is_adapted
 from kvboost_triton.recurrence import StateBatch, StateShape
 
 # Sequences with an attention of their own, as those past the pool have, each with its number of rows.
@@ -36,7 +36,7 @@ class PackedModel:
     def __init__(self, module: PreTrainedModel, device: torch.device, embeds_on_host: bool = False) -> None:
         self.module, self.device = module, device
         self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
-        self.adapter_slots: dict[str | None, int] = {None: -1}  # by digest. The runner's `Stacks` write it
+        self.adapter_slots: dict[str | None, int] = {None: -1}  # by digest. The runner's `LoraSlots` write it
         attention.install(module)
         recurrent.install(decoder_of(module))
         # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
@@ -93,7 +93,9 @@ class PackedModel:
         return forward_pass.state_shapes
 
 
-def pack(model: PackedModel, pool: KVPool, parts: Sequence[Rows]) -> tuple[Inputs, PagedBatch | None, Overflows]:
+def pack(
+    model: PackedModel, pool: KVPool, parts: Sequence[ScheduledSequence]
+) -> tuple[Inputs, PagedBatch | None, Overflows]:
     """Put a step's rows on the device, as `compute` takes them."""
     inputs = model.inputs(
         flatten(parts, pool.page_size, model.adapter_slots), sum(len(part.tokens) for part in parts), is_adapted(parts)
@@ -119,7 +121,7 @@ def compute(
         slots = inputs.slots[: len(batch.positions)]
         groups.insert(0, (functools.partial(pool.attend, batch=batch, slots=slots), len(slots)))
 
-    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *turn: Turn) -> Tensor:
+    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *turn: DeferredRope) -> Tensor:
         if layer.number == middle:
             heads = turn[0].norms if turn else None
             keys = pool.ops.rms_norm(k, heads.k_weight, heads.eps, heads.offset) if heads else k

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import SHORT_ROWS, Extent, Ints, PagedBatch, Segment, page_table
-from kvboost_triton.complaints import Complaints
 from kvboost_triton.kv.pool import FramedBatch, KVPool
-from kvboost_triton.layers import experts
-from kvboost_triton.model.step import COLUMNS, Inputs, Rows, StepOutput, flatten, is_adapted
+from kvboost_triton.layers import moe
+from kvboost_triton.log import WarnOnce
+from kvboost_triton.model.step import COLUMNS, Inputs, ScheduledSequence, StepOutput, flatten, is_adapted
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.recurrence import StateBatch
 
@@ -75,7 +75,7 @@ def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
         return "they need the Triton kernels"
     if options.tensor_parallel:
         return "under tensor_parallel, a capture that failed on one rank would leave the others waiting"
-    cause = experts.obstacle(model)
+    cause = moe.obstacle(model)
     return cause and f"transformers' own experts take decisions on the host, and {cause}"
 
 
@@ -100,7 +100,7 @@ class Graphs:
         self._recorder: devices.Recorder | None = None
         self._pauses: dict[Bucket, int] = {}  # the latest of each bucket whose capture has failed
         self._eager_steps: Counter[Bucket] = Counter()  # what is left of them
-        self._complain = Complaints()
+        self._complain = WarnOnce()
         self._views = {bucket: self._view(bucket) for buckets in self.buckets.values() for bucket in buckets}
         self.clear()
 
@@ -120,7 +120,7 @@ class Graphs:
         if not self._graphs:  # a pool does not outlive its last graph
             self.clear()
 
-    def bucket_of(self, parts: Sequence[Rows]) -> Bucket | None:
+    def bucket_of(self, parts: Sequence[ScheduledSequence]) -> Bucket | None:
         if len(parts) > self._limits.sequences or any(part.overflow or part.scored for part in parts):
             return None
         rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
@@ -130,7 +130,11 @@ class Graphs:
         return None
 
     def step(
-        self, parts: Sequence[Rows], compute: Compute, drawn: Tensor | None = None, bucket: Bucket | None = None
+        self,
+        parts: Sequence[ScheduledSequence],
+        compute: Compute,
+        drawn: Tensor | None = None,
+        bucket: Bucket | None = None,
     ) -> StepOutput | None:
         """Replay or capture the step's graph, whose output lasts until the next. None if it has to run eagerly."""
         bucket = bucket or self.bucket_of(parts)
@@ -155,7 +159,7 @@ class Graphs:
         self._pauses.pop(bucket, None)
         return eager
 
-    def try_capture(self, parts: Sequence[Rows], compute: Compute) -> str | None:
+    def try_capture(self, parts: Sequence[ScheduledSequence], compute: Compute) -> str | None:
         """Capture a step and drop its graph again. Returns why the model cannot be captured, if it cannot."""
         bucket = self.bucket_of(parts)
         assert bucket
@@ -175,7 +179,7 @@ class Graphs:
                 self.clear()
         return cause
 
-    def load(self, parts: Sequence[Rows], bucket: Bucket) -> None:
+    def load(self, parts: Sequence[ScheduledSequence], bucket: Bucket) -> None:
         """Fill the graphs' inputs. Padding rows belong to no sequence, so they read and write no page."""
         flat = flatten(parts, self._pool.page_size, self._adapters, bucket.rows, bucket.keep)
         counts = [len(part.tokens) for part in parts]

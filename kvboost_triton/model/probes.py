@@ -15,7 +15,7 @@ from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.layers.attention import StopForward
 from kvboost_triton.model.forward import PackedModel
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import ScheduledSequence
 
 DEVIATION_LAYER = 1  # the first whose keys and values depend on other tokens
 
@@ -23,7 +23,7 @@ DEVIATION_LAYER = 1  # the first whose keys and values depend on other tokens
 class AttentionProbe(NamedTuple):
     """Scores each position by the attention that the last `asking` rows pay to it in some layers."""
 
-    rows: Rows
+    rows: ScheduledSequence
     written: NDArray[np.bool_]  # the positions that hold KV. The others are left out of attention
     asking: int
     layers: Sequence[int]
@@ -61,7 +61,7 @@ class DeviationProbe(NamedTuple):
     The earlier layers are computed in full, so every position before the last row must be written or among the rows.
     """
 
-    passes: Sequence[Rows]  # consecutive positions, in passes that each fit a step
+    passes: Sequence[ScheduledSequence]  # consecutive positions, in passes that each fit a step
     moved: NDArray[np.bool_]  # by position
 
     @property
@@ -72,7 +72,7 @@ class DeviationProbe(NamedTuple):
         scores = torch.cat([self._run_pass(model, pool, rows) for rows in self.passes])
         return torch.nn.functional.pad(scores, (int(self.passes[0].positions[0]), 0))
 
-    def _run_pass(self, model: PackedModel, pool: KVPool, rows: Rows) -> Tensor:
+    def _run_pass(self, model: PackedModel, pool: KVPool, rows: ScheduledSequence) -> Tensor:
         batch = pool.batch([rows.positions], [rows.pages])
         places = slots_of(rows.pages, rows.positions, pool.page_size)
         slots, stored, scores = pool.upload(places), np.where(self.moved[rows.positions], places, -1), []

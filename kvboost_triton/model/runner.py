@@ -14,14 +14,14 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.layers.lora import Adapter, Stacks
+from kvboost_triton.layers.lora import Adapter, LoraSlots
 from kvboost_triton.model import drift, forward, sampling
 from kvboost_triton.model.forward import Overflows, PackedModel
 from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.probes import Probe
-from kvboost_triton.model.ranks import Ranks, mirrored
 from kvboost_triton.model.shared_weights import SharedWeights
-from kvboost_triton.model.step import DriftProbe, Inputs, Rows, Step, StepOutput, StepResult
+from kvboost_triton.model.step import DriftProbe, Inputs, ScheduledSequence, Step, StepOutput, StepResult
+from kvboost_triton.model.tensor_parallel import Ranks, mirrored
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Runner:
         self.spec, self.model, self.pool, self.ranks = spec, model, pool, ranks
         self.shared = SharedWeights(shared)
         self.graphs = Graphs(pool, limits, model.adapter_slots, model.embed) if spec.capturable else None
-        self.adapters = Stacks(model.module, model.adapter_slots, pool.ops.add_lora, spec.device)
+        self.adapters = LoraSlots(model.module, model.adapter_slots, pool.ops.add_lora, spec.device)
         self._drawn: Tensor | None = None  # the latest step's tokens
 
     @property
@@ -102,7 +102,7 @@ class Runner:
 
     @mirrored
     @torch.inference_mode()
-    def forward(self, parts: Sequence[Rows]) -> StepOutput:
+    def forward(self, parts: Sequence[ScheduledSequence]) -> StepOutput:
         """Compute the rows and write their KV to their pages, through a graph if there is one for them."""
         if self.graphs:
             if self.shared.were_moved():
@@ -117,7 +117,7 @@ class Runner:
     def capture_graphs(self) -> None:
         """Capture every bucket now, the largest first, whose memory the others then share. It writes to page 0."""
         if self.graphs:
-            parts = [Rows(np.zeros(1, np.int32), np.zeros(1, np.int32), [0], wants_logits=1)]
+            parts = [ScheduledSequence(np.zeros(1, np.int32), np.zeros(1, np.int32), [0], wants_logits=1)]
             buckets = self.graphs.buckets[False] + (self.graphs.buckets[True] if any(self.adapters.slots) else [])
             for bucket in sorted(buckets, reverse=True):
                 self.graphs.step(parts, self.compute, bucket=bucket)
@@ -160,5 +160,5 @@ class Runner:
 
     @mirrored
     @torch.inference_mode()
-    def _measure_drift(self, rows: Rows, probe: DriftProbe) -> tuple[StepOutput, Tensor]:
+    def _measure_drift(self, rows: ScheduledSequence, probe: DriftProbe) -> tuple[StepOutput, Tensor]:
         return drift.measure(self.model, self.pool, rows, probe, self.ranks.mean if self.ranks else lambda part: part)

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvboost_triton.backend.registry import Ops
 from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.device import upload
-from kvboost_triton.draws import Draws, Edits, Rule
-from kvboost_triton.ops import Ops
+from kvboost_triton.draws import Draws, LogitEdits, Rule
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import TokenLogprob
 from kvboost_triton.text.grammar import Constraint, bits
@@ -45,7 +45,9 @@ class Sampler:
         biases |= dict.fromkeys(options.suppress_tokens, -np.inf)
         self._has_biases = bool(biases)
         tokens = np.union1d(seen, list(biases)).astype(np.int32)
-        self._edits = Edits(tokens, np.where(np.isin(tokens, seen), 0, -1).astype(np.int32), np.zeros(len(tokens), "f"))
+        self._edits = LogitEdits(
+            tokens, np.where(np.isin(tokens, seen), 0, -1).astype(np.int32), np.zeros(len(tokens), "f")
+        )
         self._edits.biases[tokens.searchsorted(list(biases))] = list(biases.values())
 
     def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
@@ -115,17 +117,17 @@ def _without(allowed: Ints | None, tokens: Collection[int], vocabulary: int) -> 
     return allowed & others if (allowed & others).any() else allowed
 
 
-def _counted(edits: Edits, token: int) -> Edits:
+def _counted(edits: LogitEdits, token: int) -> LogitEdits:
     """The same with a token generated once more. The tokens stay in order."""
     at = int(edits.tokens.searchsorted(token))
     if at == len(edits.tokens) or edits.tokens[at] != token:
-        return Edits(*(np.insert(column, at, value) for column, value in zip(edits, (token, 1, 0), strict=True)))
+        return LogitEdits(*(np.insert(column, at, value) for column, value in zip(edits, (token, 1, 0), strict=True)))
     counts = edits.counts.copy()
     counts[at] = max(counts[at], 0) + 1
     return edits._replace(counts=counts)
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """A token to choose from one row of logits."""
 
     sampler: Sampler
@@ -137,7 +139,7 @@ class Draw(NamedTuple):
         return self.first or self.sampler.reports_logits
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     token: int  # -1 where the logits are not finite
     logprob: TokenLogprob | None
     logits: NDArray[np.float32] | None
@@ -149,7 +151,7 @@ def _rows(wanted: Iterable[bool], device: torch.device) -> tuple[list[int], Tens
     return rows, slice(len(rows)) if len(rows) in (0, len(flags)) else upload(np.array(rows, dtype=np.int64), device)
 
 
-def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample(ops: Ops, logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """Choose a token for each row of [draws, vocabulary] logits, which are left as they are."""
     if not draws:
         return logits.new_empty(0, dtype=torch.int32)
@@ -162,7 +164,7 @@ def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return ops.sample(logits, Draws.build(rules, logits.shape[1], send))
 
 
-def report(tokens: Tensor, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
+def report(tokens: Tensor, logits: Tensor, draws: Sequence[SampleRequest]) -> list[Tensor]:
     """The tensors that `read_choices` needs on the host."""
     _, firsts = _rows((draw.reports_logits for draw in draws), logits.device)
     wanted = [tokens, logits[firsts]]
@@ -189,11 +191,11 @@ def read_score(
     )
 
 
-def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[Draw]) -> list[Choice]:
+def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[SampleRequest]) -> list[SampledToken]:
     """Each draw's choice, from the host's copy of what `report` has returned."""
     tokens, first_logits, scores, choices = arrays[0], iter(arrays[1]), zip(*arrays[2:], strict=True), []
     for draw, token in zip(draws, tokens.astype(int).tolist(), strict=True):
         depth = draw.sampler.options.logprobs
         logprob = None if depth is None else read_score(token, depth, *next(scores))
-        choices.append(Choice(token, logprob, next(first_logits).copy() if draw.reports_logits else None))
+        choices.append(SampledToken(token, logprob, next(first_logits).copy() if draw.reports_logits else None))
     return choices

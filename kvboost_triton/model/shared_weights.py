@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from kvboost_triton.layers.decoder import plain_tensors
+from kvboost_triton.backend.registry import Ops
+from kvboost_triton.layers.parts import plain_tensors
 from kvboost_triton.model.checksums import checksums
-from kvboost_triton.ops import Ops
 
 _version = operator.attrgetter("_version")
 CHECKS_APART = 10  # for storage, in lengths of one check, so that they take a tenth of the device's time at most

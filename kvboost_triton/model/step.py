@@ -14,14 +14,14 @@ from torch import Tensor
 from kvboost_triton.batch import Ints
 from kvboost_triton.budget import Budget
 from kvboost_triton.kv.overflow import Overflow
-from kvboost_triton.model.sampling import Choice, Draw
+from kvboost_triton.model.sampling import SampledToken, SampleRequest
 from kvboost_triton.recurrence import StateBatch, StateUse
 from kvboost_triton.results import TokenLogprob
 
 COLUMNS = 5  # of `Inputs` with a number for each row
 
 
-class Rows(NamedTuple):
+class ScheduledSequence(NamedTuple):
     """One sequence's part in a step."""
 
     tokens: Ints
@@ -50,8 +50,8 @@ class DriftProbe(NamedTuple):
 class Step(NamedTuple):
     """One step, as host data."""
 
-    parts: Sequence[Rows]
-    draws: Sequence[Draw]  # one for each row that wants logits
+    parts: Sequence[ScheduledSequence]
+    draws: Sequence[SampleRequest]  # one for each row that wants logits
     probe: DriftProbe | None = None
 
 
@@ -59,7 +59,7 @@ class StepResult(NamedTuple):
     """What a step has found, on the host."""
 
     norms: NDArray[np.float32]  # as in `StepOutput`
-    choices: list[Choice]  # one for each draw
+    choices: list[SampledToken]  # one for each draw
     replayed: bool  # whether it ran as a graph
     stale: NDArray[np.intp] | None = None  # the positions that its probe has chosen
     scores: Sequence[TokenLogprob] = ()  # of the rows that are scored
@@ -84,7 +84,7 @@ class Inputs(NamedTuple):
         )
         return cls(tokens, positions, long_rows, slots, adapters if adapted else None, keep, embedded)
 
-    def feed(self, parts: Sequence[Rows], drawn: Tensor | None) -> None:
+    def feed(self, parts: Sequence[ScheduledSequence], drawn: Tensor | None) -> None:
         """Give the fed rows the tokens that the step before has drawn, which the host has yet to see."""
         if count := sum(part.fed for part in parts):
             assert drawn is not None
@@ -99,7 +99,7 @@ class StepOutput(NamedTuple):
 
 
 def flatten(
-    parts: Sequence[Rows], page_size: int, adapters: Mapping[str | None, int], rows: int = 0, keep: int = 0
+    parts: Sequence[ScheduledSequence], page_size: int, adapters: Mapping[str | None, int], rows: int = 0, keep: int = 0
 ) -> Ints:
     """Lay rows out as `Inputs.of` takes them, padded to at least `rows` rows and `keep` logits."""
     counts, wanted, slots, end = [len(part.tokens) for part in parts], list[int](), list[int](), 0
@@ -124,5 +124,5 @@ def flatten(
     return flat
 
 
-def is_adapted(parts: Sequence[Rows]) -> bool:
+def is_adapted(parts: Sequence[ScheduledSequence]) -> bool:
     return any(part.adapter for part in parts)

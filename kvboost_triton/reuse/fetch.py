@@ -13,8 +13,8 @@ from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Job, StorageTier, packed_size
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.packing import Packed, Parcel
-from kvboost_triton.reuse.patience import Patience
+from kvboost_triton.packing import ChunkTransfer, PackedChunk
+from kvboost_triton.reuse.patience import TierDeadline
 from kvboost_triton.reuse.sequence import Admission
 
 READ_BYTES = 32 << 20  # in one batch from a storage tier
@@ -58,14 +58,14 @@ class Fetch:
     """
 
     def __init__(
-        self, runner: Runner, store: ChunkStore, patience: Patience, admission: Admission, table: Ints
+        self, runner: Runner, store: ChunkStore, patience: TierDeadline, admission: Admission, table: Ints
     ) -> None:
         self.admission, self.table = admission, table  # after the admission's pages, the table has any borrowed ones
         self.hits = Counter[str]()
         self.error: Exception | None = None
         self._runner, self._store, self._patience = runner, store, patience
         self._batches: deque[tuple[StorageTier, list[ChunkSlice]]] = deque()
-        self._reading: Job[list[Packed | None]] | None = None
+        self._reading: Job[list[PackedChunk | None]] | None = None
         self._seconds_left: dict[str, float] = {}  # by tier
         self.stored: set[Chunk] = set()  # those that come from a storage tier
 
@@ -154,16 +154,18 @@ class Fetch:
             tier, slices = self._batches[0]
             self._reading = tier.read([part.chunk for part in slices])
 
-    def _load(self, tier: str, slices: list[ChunkSlice], copies: list[Packed]) -> None:
+    def _load(self, tier: str, slices: list[ChunkSlice], copies: list[PackedChunk]) -> None:
         packed, long_rope = dict(zip(slices, copies, strict=True)), self.admission.namespace.long_rope
         for group, slots in self._destinations(slices):
             parcels = []
             for part, targets in zip(group, slots, strict=True):
                 wanted = np.pad(targets, (part.low, 0), constant_values=-1)
-                parcels.append(Parcel(packed[part], wanted, part.origin, long_rope, part.shift))
+                parcels.append(ChunkTransfer(packed[part], wanted, part.origin, long_rope, part.shift))
             self._store.carrier.load(parcels)
         for part in (part for part in slices if part.chunk.is_snapshot):
-            self._store.carrier.load([Parcel(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)])
+            self._store.carrier.load(
+                [ChunkTransfer(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)]
+            )
         self.hits[f"{tier}_hits"] += len(slices)
 
     def _destinations(self, slices: list[ChunkSlice]) -> Iterator[tuple[list[ChunkSlice], list[Ints]]]:

@@ -17,22 +17,22 @@ from kvboost_triton.cache.chunk import Chunk, root_hash
 from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import EngineOptions, GenerationMode
+from kvboost_triton.repair.fixed_ratio import Repair
+from kvboost_triton.repair.lexicon import Lexicon
+from kvboost_triton.repair.policy import SpanFinder
 from kvboost_triton.results import Origin
 from kvboost_triton.reuse import overflow as overflows
-from kvboost_triton.reuse import sliding
+from kvboost_triton.reuse import sliding_window
+from kvboost_triton.reuse.admission import FillPlanner, Match
 from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
-from kvboost_triton.reuse.fill import FillPlanner, Match
-from kvboost_triton.reuse.lookups import Lookups
-from kvboost_triton.reuse.patience import Patience
-from kvboost_triton.reuse.repair import Repair
-from kvboost_triton.reuse.seats import Seat
+from kvboost_triton.reuse.lookup import TierLookups
+from kvboost_triton.reuse.patience import TierDeadline
+from kvboost_triton.reuse.recurrent import StateSlots
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
-from kvboost_triton.reuse.sliding import Lease
+from kvboost_triton.reuse.sliding_window import WindowAllocation
 from kvboost_triton.reuse.snapshots import Snapshots
-from kvboost_triton.reuse.spans import SpanFinder
-from kvboost_triton.text.lexicon import Lexicon
 
 
 class CacheManager:
@@ -42,9 +42,9 @@ class CacheManager:
         self.store, self.repair, self.counts = store, Repair(runner.spec, options), Counter[str]()
         self._runner, self._page_size = runner, runner.pool.page_size
         self._spans = SpanFinder(options, store.index.windows, lexicon, runner.spec.free_rows)
-        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_text), Patience()
+        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_text), TierDeadline()
         self.snapshots = Snapshots(runner.pool.states, store) if runner.spec.states else None
-        self._lookups = Lookups(store, self.patience)
+        self._lookups = TierLookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._most_fetches, self._next_to_fetch = options.max_batch_size, set[SequenceState]()
         self._step_rows = options.prefill_chunk_size
@@ -107,7 +107,7 @@ class CacheManager:
         if not store.frames:
             return Match(namespace, prefix)
         resident = overflows.resident_pages(store) * self._page_size if self.overflows(sequence) else NO_LIMIT
-        return Match(namespace, sliding.resumable(prefix, store, is_whole, resident), prefix.length)
+        return Match(namespace, sliding_window.resumable(prefix, store, is_whole, resident), prefix.length)
 
     def is_being_fetched(self, match: Match) -> bool:
         """Whether another sequence is reading the next chunk of this prefix, and will share a page of it or more."""
@@ -141,7 +141,9 @@ class CacheManager:
         shared, lease, source = array("i", table[table != ABSENT].tobytes()), None, list[int]()
         if self.store.frames:  # the page to copy from is held meanwhile, or it could lose its frame
             source = [page for page in match.prefix.pages[whole:page_count] if page != ABSENT]
-            lease = Lease(self.store, match.prefix.length, self._step_rows, (match.known, sequence.prompt_length))
+            lease = WindowAllocation(
+                self.store, match.prefix.length, self._step_rows, (match.known, sequence.prompt_length)
+            )
         if pages.available - pages.unused([*shared, *source]) < len(table) - len(shared) + spare:
             return False
         if lease and not lease.begin(table, page_count, source, spare):
@@ -223,7 +225,7 @@ class CacheManager:
             for cursor in sequence.cursors:
                 self.store.publish(cursor, sequence.keys_for(cursor), sequence.pages, sequence.computed)
 
-    def keep_state(self, sequence: SequenceState, rows: Rows) -> None:
+    def keep_state(self, sequence: SequenceState, rows: ScheduledSequence) -> None:
         """Move a recurrent sequence on to the state that these rows have left, and cache their snapshots."""
         if self.snapshots and sequence.seat:
             for position, slot in sequence.seat.advance(int(rows.positions[0]), rows.state):
@@ -273,7 +275,7 @@ class CacheManager:
             except torch.OutOfMemoryError:
                 if not (pages := pages // 2):
                     raise
-        self.store.resize(pages, sliding.frames_of(self._runner.pool))
+        self.store.resize(pages, sliding_window.frames_of(self._runner.pool))
 
     def forget(self, salt: str) -> None:
         """Drop all text that was cached under a salt."""
@@ -296,7 +298,7 @@ class CacheManager:
         long_rope = self._runner.spec.uses_long_rope(len(sequence.tokens))
         return self.namespace(sequence.policy.salt, long_rope, sequence.policy.adapter)
 
-    def _give_back(self, pages: Sequence[int], lease: Lease | None, seat: Seat | None) -> None:
+    def _give_back(self, pages: Sequence[int], lease: WindowAllocation | None, seat: StateSlots | None) -> None:
         if self.snapshots and seat:
             self.snapshots.free_seats.append(seat.number)
         if lease:

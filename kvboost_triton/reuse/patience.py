@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from kvboost_triton.cache.tier import Job
-from kvboost_triton.complaints import Complaints
+from kvboost_triton.log import WarnOnce
 
 PROMPT_SECONDS = 0.01  # a tier that should answer so soon is always asked
 LEAST_SECONDS = 0.1  # and one that is asked gets at least so long
@@ -31,7 +31,7 @@ class _Timings:
         return min(recent) if len(recent) > 1 else 0.0
 
 
-class Patience:
+class TierDeadline:
     """Times prefills and the tiers' answers, and compares the two."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Patience:
         self._lookups: defaultdict[str, _Timings] = defaultdict(_Timings)  # by tier
         self._latency: defaultdict[str, _Timings] = defaultdict(_Timings)
         self._byte_seconds: defaultdict[str, _Timings] = defaultdict(_Timings)
-        self._complain = Complaints()
+        self._complain = WarnOnce()
 
     def note_prefill(self, rows: int, seconds: float) -> None:
         self._seconds, self._rows = DECAY * self._seconds + seconds, DECAY * self._rows + rows

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.cache.chunk import Provenance, common_length
 from kvboost_triton.cache.keys import NO_SCOPE, SIGNATURE_KEYS, KeyScope
+from kvboost_triton.cache.span_index import MIN_SPAN, Span
 from kvboost_triton.cache.store import NO_LIMIT, PublishCursor
-from kvboost_triton.cache.windows import MIN_SPAN, Span
 from kvboost_triton.kv.overflow import Overflow
-from kvboost_triton.model.step import Rows
+from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import GenerationMode
+from kvboost_triton.repair.history import History
+from kvboost_triton.repair.new_text import NO_NEWS, News
 from kvboost_triton.results import Origin
-from kvboost_triton.reuse.news import NO_NEWS, News
-from kvboost_triton.reuse.revisits import History
-from kvboost_triton.reuse.seats import Seat
-from kvboost_triton.reuse.sliding import Lease
-from kvboost_triton.text.prompts import Landmarks
+from kvboost_triton.reuse.recurrent import StateSlots
+from kvboost_triton.reuse.sliding_window import WindowAllocation
+from kvboost_triton.text.prompts import TurnBoundaries
 
 
 class Namespace(NamedTuple):
@@ -43,7 +43,7 @@ class ReusePolicy(NamedTuple):
     scope: KeyScope = NO_SCOPE  # the part that is an end user's own
 
 
-class Moves(NamedTuple):
+class MovedSpans(NamedTuple):
     """The spans that a sequence takes from other positions, and what was found out in choosing them."""
 
     spans: Sequence[Span] = ()
@@ -51,7 +51,7 @@ class Moves(NamedTuple):
     news: News = NO_NEWS
 
 
-class Trial(NamedTuple):
+class FirstPass(NamedTuple):
     """The step that ends a first pass over moved spans, and measures their drift."""
 
     samples: Ints
@@ -65,10 +65,10 @@ class Admission(NamedTuple):
     pages: Tokens
     cached: int  # the length of the prefix that is in them
     cursor: PublishCursor
-    moves: Moves
+    moves: MovedSpans
     overflow: Overflow | None
-    lease: Lease | None = None
-    seat: Seat | None = None
+    lease: WindowAllocation | None = None
+    seat: StateSlots | None = None
 
 
 def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -79,10 +79,10 @@ def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
 class SequenceState:
     """A sequence's place in the pool and the cache. Only its own methods change it."""
 
-    def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: Landmarks | None = None) -> None:
+    def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: TurnBoundaries | None = None) -> None:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.keys = policy.scope.keys(self.tokens)  # for the cache. With no scope, it is the same array
-        self.exact, self.landmarks = True, landmarks or Landmarks()
+        self.exact, self.landmarks = True, landmarks or TurnBoundaries()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
         self._scored = 0  # of the prompt's positions
         self.looked_up = self._was_admitted = False
@@ -96,12 +96,12 @@ class SequenceState:
         self.computed = 0  # every position below this has its final KV in the pages
         self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
         self.spans: Sequence[Span] = ()  # moved in, and waiting for their repair to be chosen
-        self.trial: Trial | None = None  # set during a first pass, whose rows past the first span are not final
+        self.trial: FirstPass | None = None  # set during a first pass, whose rows past the first span are not final
         self.was_fresh = False  # whether such a pass has found no drift
         self.cursors: list[PublishCursor] = []  # the first is the prefix's
         self.overflow: Overflow | None = None  # set where the pool is too small for it
-        self.lease: Lease | None = None  # set where the pool has frames
-        self.seat: Seat | None = None  # set where the model has recurrent state
+        self.lease: WindowAllocation | None = None  # set where the pool has frames
+        self.seat: StateSlots | None = None  # set where the model has recurrent state
         self._todo: Ints | None = None  # the positions left to compute, where some are skipped
         self._norms = array("f")  # of the keys that it has computed, by position
 
@@ -168,8 +168,11 @@ class SequenceState:
         return np.arange(self.computed, stop, dtype=np.int32)
 
     def rows(
-        self, positions: NDArray[np.integer], before: Rows | None = None, spares: Iterator[int] | None = None
-    ) -> Rows:
+        self,
+        positions: NDArray[np.integer],
+        before: ScheduledSequence | None = None,
+        spares: Iterator[int] | None = None,
+    ) -> ScheduledSequence:
         """Rows that may follow those of a step under way. `spares` are slots for the snapshots among them."""
         tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
         wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
@@ -179,7 +182,7 @@ class SequenceState:
         following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
         return rows._replace(scored=following.tolist(), depth=self.policy.score_depth or 0)
 
-    def decode_rows(self, draft: Sequence[int] = ()) -> Rows:
+    def decode_rows(self, draft: Sequence[int] = ()) -> ScheduledSequence:
         """The last token and a draft of the next ones, each with logits.
 
         A recurrent state cannot be rewound, so it stops short of a draft. What was accepted of the last comes first.
@@ -188,12 +191,14 @@ class SequenceState:
         tokens = np.array([*self.tokens[first:], *draft], np.int32)
         return self._with_state(self._rows(tokens, np.arange(first, first + len(tokens), dtype="i"), 1 + len(draft)))
 
-    def fed_rows(self, draw: int, before: Rows) -> Rows:
+    def fed_rows(self, draw: int, before: ScheduledSequence) -> ScheduledSequence:
         """The token that the step under way is drawing, with logits."""
         rows = self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, fed=True)
         return self._with_state(rows, before)
 
-    def _with_state(self, rows: Rows, before: Rows | None = None, spares: Iterator[int] | None = None) -> Rows:
+    def _with_state(
+        self, rows: ScheduledSequence, before: ScheduledSequence | None = None, spares: Iterator[int] | None = None
+    ) -> ScheduledSequence:
         if not self.seat:
             return rows
         lasting = len(rows.tokens) - max(0, rows.wants_logits - 1)
@@ -201,9 +206,11 @@ class SequenceState:
             state=self.seat.use(int(rows.positions[0]), lasting, before.state if before else None, spares)
         )
 
-    def _rows(self, tokens: Ints, positions: Ints, wanted: int, fed: bool = False) -> Rows:
+    def _rows(self, tokens: Ints, positions: Ints, wanted: int, fed: bool = False) -> ScheduledSequence:
         overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
-        return Rows(tokens, positions, self.pages, wanted, self.namespace.long_rope, overflow, self.policy.adapter, fed)
+        return ScheduledSequence(
+            tokens, positions, self.pages, wanted, self.namespace.long_rope, overflow, self.policy.adapter, fed
+        )
 
     def append(self, token: int) -> None:
         if self.keys is not self.tokens:
@@ -233,7 +240,7 @@ class SequenceState:
         if not self.spans:
             self._report_origins()
 
-    def begin_trial(self, repaired: Ints, trial: Trial) -> None:
+    def begin_trial(self, repaired: Ints, trial: FirstPass) -> None:
         """Start a first pass over the new tokens and these moved ones. The trial's positions are not `pending`."""
         self.origins[repaired], self.trial = Origin.REPAIRED, trial
         self._todo = np.setdiff1d(self._not_kept(), trial.positions, assume_unique=True)

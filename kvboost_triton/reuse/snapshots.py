@@ -12,9 +12,9 @@ from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore, Prefix
 from kvboost_triton.kv.states import StatePool
 from kvboost_triton.reuse import overflow as overflows
-from kvboost_triton.reuse import seats
-from kvboost_triton.reuse.fill import Match
-from kvboost_triton.reuse.seats import Seat
+from kvboost_triton.reuse import recurrent
+from kvboost_triton.reuse.admission import Match
+from kvboost_triton.reuse.recurrent import StateSlots
 from kvboost_triton.reuse.sequence import SequenceState
 
 
@@ -24,7 +24,7 @@ class Snapshots:
     def __init__(self, states: StatePool, store: ChunkStore) -> None:
         self.spares, self._store = states.spares, store
         self.free_seats = list(reversed(range(states.seats)))
-        self._every = seats.spacing(states.rows, store.chunk_size)
+        self._every = recurrent.spacing(states.rows, store.chunk_size)
 
     def resumable(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
         """Cut a match back to its last snapshot."""
@@ -38,17 +38,17 @@ class Snapshots:
             namespace, Prefix(snapshot.stop, prefix.chunks[:chunks], prefix.pages[:pages]), prefix.length, snapshot
         )
 
-    def seat(self, sequence: SequenceState, match: Match, waiting: Sequence[SequenceState]) -> Seat:
+    def seat(self, sequence: SequenceState, match: Match, waiting: Sequence[SequenceState]) -> StateSlots:
         """A free seat, with marks also where the sequence branches off cached text or off those that wait."""
         marks: list[int] = []
         if sequence.uses_cache:
             kind = sequence.policy.salt, sequence.policy.adapter
             alike = (one for one in waiting if one.uses_cache and (one.policy.salt, one.policy.adapter) == kind)
             branches = [match.known, *map(sequence.shared_length, alike)]
-            marks = seats.choose_marks(
+            marks = recurrent.choose_marks(
                 match.prefix.length, sequence.prompt_length, sequence.landmarks, branches, self._every
             )
-        return Seat(self.free_seats.pop(), match.prefix.length, marks, match.snapshot)
+        return StateSlots(self.free_seats.pop(), match.prefix.length, marks, match.snapshot)
 
     def take(self, sequence: SequenceState, position: int, slot: int) -> None:
         """Cache the state in a slot, which is that after `position` published tokens."""
@@ -65,7 +65,7 @@ class Snapshots:
         """Cache the state of a sequence that leaves, if it has answered or come some way since its last snapshot."""
         seat, position = sequence.seat, sequence.computed
         assert seat
-        least = min(seat.last_snapshot + seats.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
+        least = min(seat.last_snapshot + recurrent.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
         is_lost = sequence.landmarks.drops_header and finished
-        if position >= max(least, seats.FIRST) and not (seat.is_spoiled or is_lost):
+        if position >= max(least, recurrent.FIRST) and not (seat.is_invalid or is_lost):
             self.take(sequence, position, seat.slot)

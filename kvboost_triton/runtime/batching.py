@@ -12,16 +12,16 @@ from enum import Enum, auto
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
-from kvboost_triton.model.step import DriftProbe, Rows
+from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.reuse import trial
+from kvboost_triton.repair import first_pass
+from kvboost_triton.reuse.admission import Match
 from kvboost_triton.reuse.fetch import CacheChanged
-from kvboost_triton.reuse.fill import Match
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import SequenceState
 from kvboost_triton.runtime import fairness
 from kvboost_triton.runtime.fairness import Tenant, tenant_of
-from kvboost_triton.runtime.flight import Flight
+from kvboost_triton.runtime.inflight import InFlightStep
 from kvboost_triton.runtime.request import Request
 
 # The rows of a step that has both prompts and decodes: enough to keep the device busy, and no more.
@@ -41,7 +41,7 @@ class _Verdict(Enum):
 
 
 @dataclass
-class Plan:
+class Schedule:
     """What the scheduler is to do next. At most one of `complete` to `rows` is set, and then it plans again."""
 
     admitted: list[Request] = field(default_factory=list)
@@ -52,12 +52,12 @@ class Plan:
     blocked: Request | None = field(default=None, compare=False)  # it is next, and finds no room. It goes with any plan
     failure: tuple[Request, Exception] | None = None  # of an admission
     probe: tuple[Request, Probe] | None = None
-    rows: dict[Request, Rows] = field(default_factory=dict)
+    rows: dict[Request, ScheduledSequence] = field(default_factory=dict)
     drift: DriftProbe | None = None  # goes with the rows, which are then one request's
 
     @property
     def is_empty(self) -> bool:
-        return self == Plan()
+        return self == Schedule()
 
     @property
     def row_count(self) -> int:
@@ -77,15 +77,15 @@ class Batcher:
         fetching: Queue,
         waiting: Queue,
         row_limit: int,
-        flight: Flight | None = None,
+        flight: InFlightStep | None = None,
         waiting_tenants: Collection[Tenant] = (),
-    ) -> Plan:
+    ) -> Schedule:
         """Plan a step of at most `row_limit` rows, to follow the one in `flight`. Each queue is in its order."""
         drawing = {request for request in running if flight and (rows := flight.rows_of(request)) and rows.wants_logits}
         for request in running:
             if not self._cache.grow(request.sequence, ahead=1 if request in drawing and request.remaining > 1 else 0):
-                return Plan(preempted=fairness.victim(fetching or running))
-        plan = Plan()
+                return Schedule(preempted=fairness.victim(fetching or running))
+        plan = Schedule()
         newcomers = self._admit(plan, running, fetching, waiting)
         budget = self._prompt_budget(sum(one.sequence.answering or one in drawing for one in running), row_limit)
         tenants = {*waiting_tenants, *(tenant_of(one) for one in running if not one.sequence.answering)}
@@ -125,14 +125,14 @@ class Batcher:
 
     def _share_rows(
         self,
-        plan: Plan,
+        plan: Schedule,
         running: Queue,
         newcomers: Iterator[Request],
         queued: int,
         room: int,
         budget: int,
         allowance: int,
-        flight: Flight | None,
+        flight: InFlightStep | None,
     ) -> None:
         """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it.
 
@@ -151,10 +151,10 @@ class Batcher:
                 plan.rows[request], room = sequence.decode_rows(), room - 1
                 continue
             if sequence.spans and not sequence.trial and self._options.measures_drift:
-                trial.begin(sequence, self._options.overlap_k, most)
+                first_pass.begin(sequence, self._options.overlap_k, most)
             if sequence.trial:
                 if budget and not len(sequence.pending()):
-                    rows, plan.drift = trial.last_step(sequence, self._spec)
+                    rows, plan.drift = first_pass.last_step(sequence, self._spec)
                     plan.rows = {request: rows}
                     return
             elif sequence.spans and budget and self._cache.repair.can_choose(sequence):
@@ -180,14 +180,14 @@ class Batcher:
                 plan.complete = request
                 return
 
-    def _spare_slots(self, flight: Flight | None) -> list[int]:
+    def _spare_slots(self, flight: InFlightStep | None) -> list[int]:
         """The slots for this step's snapshots. Those of the step under way have not been cached yet."""
         if not self._cache.snapshots:
             return []
         taken = {slot for rows in (flight.step.parts if flight else ()) for _, slot in rows.state.saves}
         return [slot for slot in self._cache.snapshots.spares if slot not in taken]
 
-    def _admit(self, plan: Plan, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
+    def _admit(self, plan: Schedule, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
         """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""
         cache, limit, active = self._cache, self._options.max_batch_size, [request.sequence for request in running]
         for request in fetching:
@@ -203,7 +203,7 @@ class Batcher:
             yield from self._admit_waiting(plan, running, active, waiting)
 
     def _admit_waiting(
-        self, plan: Plan, running: Queue, active: list[SequenceState], waiting: Queue
+        self, plan: Schedule, running: Queue, active: list[SequenceState], waiting: Queue
     ) -> Iterator[Request]:
         """Give waiting requests pages, oldest first. Those that wait for storage or for another are passed over."""
         cache, limit = self._cache, self._options.max_batch_size
@@ -249,7 +249,7 @@ class Batcher:
             second_overflow = cache.overflows(sequence) and any(other.overflow for other in active)
             return _Verdict.AFTER_ANOTHER if second_overflow else _Verdict.NO_ROOM
 
-    def _start(self, request: Request, plan: Plan, active: list[SequenceState]) -> Request:
+    def _start(self, request: Request, plan: Schedule, active: list[SequenceState]) -> Request:
         self._waits_for.pop(request, None)
         active.append(request.sequence)
         plan.admitted.append(request)

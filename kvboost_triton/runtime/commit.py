@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.model.sampling import Choice
-from kvboost_triton.model.step import Rows, StepResult
-from kvboost_triton.reuse import trial
+from kvboost_triton.model.sampling import SampledToken
+from kvboost_triton.model.step import ScheduledSequence, StepResult
+from kvboost_triton.repair import first_pass
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.reuse.sequence import SequenceState
 from kvboost_triton.runtime import stats
-from kvboost_triton.runtime.flight import Flight
+from kvboost_triton.runtime.inflight import InFlightStep
 from kvboost_triton.runtime.request import Request
-from kvboost_triton.runtime.speculation import Speculator
+from kvboost_triton.speculative.speculator import Speculator
 
 
 class Committer:
@@ -27,7 +27,7 @@ class Committer:
     def __init__(self, spec: ModelSpec, cache: CacheManager, speculator: Speculator | None) -> None:
         self._spec, self._cache, self._speculator = spec, cache, speculator
 
-    def commit(self, flight: Flight, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
+    def commit(self, flight: InFlightStep, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
         """Yields each request that this step ends, with its error if it has one."""
         stats.count_step(self._cache.counts, flight.step, result)
         all_norms, all_choices, start = np.minimum(result.norms, 1e30), iter(result.choices), 0
@@ -58,15 +58,15 @@ class Committer:
     def _prefill(
         self,
         request: Request,
-        rows: Rows,
-        choices: list[Choice],
+        rows: ScheduledSequence,
+        choices: list[SampledToken],
         norms: NDArray[np.float32],
         stale: NDArray[np.intp] | None,
     ) -> None:
         sequence = request.sequence
         sequence.advance(rows.positions, norms)
         if stale is not None:
-            trial.end(sequence, stale)
+            first_pass.end(sequence, stale)
         self._cache.publish(sequence)
         self._cache.keep_state(sequence, rows)
         if sequence.computed < len(sequence.tokens):  # any logits were a first pass's
@@ -76,7 +76,9 @@ class Committer:
         for choice in choices:
             request.accept(choice)
 
-    def _decode(self, request: Request, rows: Rows, choices: list[Choice], norms: list[float]) -> None:
+    def _decode(
+        self, request: Request, rows: ScheduledSequence, choices: list[SampledToken], norms: list[float]
+    ) -> None:
         """Accept tokens for as long as the draft is right. Rejected rows stay past `computed`, to be written over.
 
         So do the accepted ones of a recurrent model, whose state has been saved before the draft.
@@ -101,7 +103,7 @@ class Committer:
         if sequence.computed % self._cache.store.chunk_size == 0:
             self._cache.publish(sequence)
 
-    def _not_finite(self, request: Request, rows: Rows) -> Exception | None:
+    def _not_finite(self, request: Request, rows: ScheduledSequence) -> Exception | None:
         failure, request.sampler.failure = request.sampler.failure, None
         if rows.wants_logits > 1 and self._speculator:  # the draft may be to blame
             self._speculator.give_up(request)
@@ -115,5 +117,5 @@ class Committer:
         return FloatingPointError(f"the model produced NaN or infinity in {self._spec.dtype}{hint}")
 
 
-def _finite(norms: NDArray[np.float32], choices: list[Choice]) -> bool:
+def _finite(norms: NDArray[np.float32], choices: list[SampledToken]) -> bool:
     return not np.isnan(norms).any() and all(choice.token >= 0 for choice in choices)

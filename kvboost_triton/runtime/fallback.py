@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.model import sampling
-from kvboost_triton.model.sampling import Draw
+from kvboost_triton.model.sampling import SampleRequest
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.worker import REENTRY
 
@@ -83,8 +83,8 @@ class TransformersWorker:
         )
 
     def _draw(self, request: Request, logits: Tensor) -> None:
-        draws = [Draw(request.sampler, first=not request.sequence.answering)]
-        report = sampling.report(sampling.sample(ops.load("torch"), logits, draws), logits, draws)
+        draws = [SampleRequest(request.sampler, first=not request.sequence.answering)]
+        report = sampling.report(sampling.sample(registry.load("torch"), logits, draws), logits, draws)
         (choice,) = sampling.read_choices(_on_host(report), draws)
         if choice.token < 0:
             raise request.sampler.failure or FloatingPointError("no token may be drawn: no logit is finite")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
 from kvboost_triton.layers.lora import Adapter
-from kvboost_triton.model.sampling import Choice, Sampler
+from kvboost_triton.model.sampling import SampledToken, Sampler
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.results import GenerationResult, Piece, Progress, TokenLogprob
 from kvboost_triton.reuse.sequence import ReusePolicy, SequenceState
@@ -67,7 +67,7 @@ class Request:
         """The most tokens that are still to come."""
         return self._max_length - len(self.sequence.tokens)
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: SampledToken) -> None:
         """Add a token to the answer, and pass it on to the caller."""
         token, sequence = choice.token, self.sequence
         if self._first_token_at is None:

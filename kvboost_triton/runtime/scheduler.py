@@ -16,8 +16,8 @@ from concurrent.futures import Future
 import torch
 
 from kvboost_triton import device as devices
-from kvboost_triton.complaints import Complaints
 from kvboost_triton.layers.lora import Adapter
+from kvboost_triton.log import WarnOnce
 from kvboost_triton.model import graphs
 from kvboost_triton.model.probes import Probe
 from kvboost_triton.model.runner import Runner
@@ -25,14 +25,14 @@ from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.runtime import fairness
-from kvboost_triton.runtime.batching import Batcher, Plan, Queue
+from kvboost_triton.runtime.batching import Batcher, Queue, Schedule
 from kvboost_triton.runtime.commit import Committer
 from kvboost_triton.runtime.fairness import WaitingQueue
-from kvboost_triton.runtime.flight import Flight
-from kvboost_triton.runtime.pressure import Pressure
+from kvboost_triton.runtime.inflight import InFlightStep
+from kvboost_triton.runtime.oom import OomBackoff
 from kvboost_triton.runtime.request import Request
-from kvboost_triton.runtime.speculation import DraftSource, Speculator
 from kvboost_triton.runtime.stepwise import StepwiseRequest
+from kvboost_triton.speculative.speculator import DraftSource, Speculator
 
 
 class Scheduler:
@@ -50,11 +50,11 @@ class Scheduler:
         self._stepwise: set[StepwiseRequest] = set()  # those of all three that pause for their caller
         self.adapters: dict[str, Adapter] = {}
         self._held: set[Adapter] = set()  # those that have slots in the runner
-        self._flights: deque[Flight] = deque()  # at most one between two calls of `step`
+        self._flights: deque[InFlightStep] = deque()  # at most one between two calls of `step`
         self._committer, self._committed_at = Committer(runner.spec, cache, self.speculator), 0.0
-        self.batcher, self._pressure = Batcher(runner.spec, options, cache), Pressure(runner.pool.size)
+        self.batcher, self._pressure = Batcher(runner.spec, options, cache), OomBackoff(runner.pool.size)
         self._max_batch_size = options.max_batch_size
-        self._complain = Complaints()
+        self._complain = WarnOnce()
 
     @property
     def busy(self) -> bool:
@@ -187,7 +187,7 @@ class Scheduler:
         places = self._max_batch_size - len(self.running) - len(self.fetching)
         return running, self.fetching, waiting[: max(0, places)]
 
-    def _make_room_from_paused(self, plan: Plan) -> bool:
+    def _make_room_from_paused(self, plan: Schedule) -> bool:
         """Preempt a paused request in place of another, or if another, for which its caller may wait, cannot start."""
         paused = self._paused()
         is_stuck = plan.is_empty and not self.fetching and any(request not in paused for request in self.waiting)
@@ -205,7 +205,7 @@ class Scheduler:
                 self._preempt(victim)
                 self.cache.counts["preemptions"] += 1
 
-    def _update_queues(self, plan: Plan) -> None:
+    def _update_queues(self, plan: Schedule) -> None:
         for request in plan.admitted:
             self.fetching.pop(request, None)
             self.waiting.discard(request)
@@ -236,14 +236,14 @@ class Scheduler:
             self.cache.counts["probed_tokens"] += probe.tokens
             sequence.apply_repair(self.cache.repair.choose(sequence, scores))
 
-    def _run_step(self, plan: Plan) -> None:
+    def _run_step(self, plan: Schedule) -> None:
         """Launch the forward pass, commit the step before it meanwhile, and only then launch the sampling."""
         with self._failing(plan.rows, lambda: plan.row_count):
             self._hold_adapters(plan.rows)
             if self.speculator:
                 drafting = {request: rows for request, rows in plan.rows.items() if request not in self._stepwise}
                 plan.rows |= self.speculator.draft(drafting, self._draft_room(plan.row_count))
-            flight = Flight(plan.rows, plan.drift)
+            flight = InFlightStep(plan.rows, plan.drift)
             launched = self.runner.launch(flight.step)
             self._flights.append(flight)
             if len(self._flights) > 1:
@@ -265,7 +265,7 @@ class Scheduler:
         (flight,) = self._flights
         return bool(flight.pending and flight.pending.download.under_way and flight.is_predictable)
 
-    def _commit(self, flight: Flight) -> None:
+    def _commit(self, flight: InFlightStep) -> None:
         """Wait for a step, and end the requests that it ends."""
         if flight.pending is None:  # its sampling failed, so its rows are computed again
             return
@@ -283,7 +283,7 @@ class Scheduler:
             if self.runner.spec.uses_long_rope(len(request.sequence.tokens)) != request.sequence.namespace.long_rope:
                 self._preempt(request)  # its KV belongs to the other regime
 
-    def _take_in(self, flight: Flight, result: StepResult) -> None:
+    def _take_in(self, flight: InFlightStep, result: StepResult) -> None:
         before, self._committed_at = self._committed_at, time.perf_counter()
         if len(result.norms) > len(result.choices):
             self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
@@ -318,7 +318,7 @@ class Scheduler:
         for request in reversed([*self.running, *self.fetching]):
             lost_logits = request.sequence.computed == len(request.sequence.tokens)
             # A probe that has failed has written over the stored values that it compares.
-            lost_state = request.sequence.seat and request.sequence.seat.is_spoiled
+            lost_state = request.sequence.seat and request.sequence.seat.is_invalid
             if pages < before or lost_logits or lost_state or request.sequence.trial or request in self.fetching:
                 self._preempt(request)
         if pages < before:

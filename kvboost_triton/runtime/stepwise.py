@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvboost_triton.model.sampling import Choice
+from kvboost_triton.model.sampling import SampledToken
 from kvboost_triton.runtime.request import Request
 
 
@@ -22,14 +22,14 @@ class StepwiseRequest(Request):
         logits = self._logits = queue.SimpleQueue[NDArray[np.float32] | None]()
         self.channel.outcome.add_done_callback(lambda _: logits.put(None))
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: SampledToken) -> None:
         """Hand the logits to the caller. The engine's own choice is dropped."""
         self.is_paused = True
         self._logits.put(choice.logits)
 
     def resume(self, token: int) -> None:
         self.is_paused = False
-        super().accept(Choice(token, None, None))
+        super().accept(SampledToken(token, None, None))
 
     def next_logits(self) -> NDArray[np.float32] | None:
         """Wait for the logits of the next token, in the caller's thread. None if the request has ended."""

@@ -12,17 +12,17 @@ from pydantic import BaseModel, Field
 from starlette.types import Send
 
 from kvboost_triton import GenerationResult
-from kvboost_triton.server import errors, schema
+from kvboost_triton.server import errors, openai_schema
 from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.schema import Body, text_of
+from kvboost_triton.server.openai_schema import Body, text_of
 
 # Claude Code's first line. It varies, and would spoil every prefix.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _RUNNING = "[the call is still running]"
 
 
-class TextBlock(schema.TextPart):
+class TextBlock(openai_schema.TextPart):
     harmless = "citations", "parsed_output"
 
 
@@ -54,7 +54,7 @@ class Document(Body):
 
 
 class ResultDocument(Document):
-    source: Annotated[Source | BlockSource | schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
+    source: Annotated[Source | BlockSource | openai_schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
 
 
 class SearchResult(Body):
@@ -95,7 +95,7 @@ class ToolUse(Body):
 
 
 ResultBlock = Annotated[
-    TextBlock | ResultDocument | SearchResult | ToolReference | schema.Unread, Field(discriminator="type")
+    TextBlock | ResultDocument | SearchResult | ToolReference | openai_schema.Unread, Field(discriminator="type")
 ]
 
 
@@ -122,10 +122,10 @@ AnyBlock = Annotated[
 
 
 class EffortConfig(Body):
-    effort: schema.Effort | None = None
+    effort: openai_schema.Effort | None = None
 
 
-class Said(Body):
+class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
     output_config: EffortConfig = EffortConfig()  # the latest one counts
@@ -150,7 +150,7 @@ class Said(Body):
             }
 
 
-class Offered(Body):
+class Tool(Body):
     harmless = "allowed_callers", "defer_loading", "eager_input_streaming"
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
@@ -180,10 +180,10 @@ class ToolChoice(Body):
 class ThinkingConfig(Body):
     harmless = "block_binding", "display"
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0, le=schema.UNLIMITED)
+    budget_tokens: int | None = Field(None, ge=0, le=openai_schema.UNLIMITED)
 
 
-class OutputFormat(schema.Schema):
+class OutputFormat(openai_schema.Schema):
     type: Literal["json_schema"]
 
 
@@ -194,15 +194,15 @@ class OutputConfig(EffortConfig):
 class Metadata(BaseModel):
     """Its other keys have no effect."""
 
-    user_id: schema.UserName | None = None
+    user_id: openai_schema.UserName | None = None
 
 
-class Counted(schema.Addressed):
+class CountTokensRequest(openai_schema.BaseRequest):
     harmless = "service_tier", "speed", "context_management", "diagnostics", "inference_geo"
     neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
-    messages: list[Said] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
-    tools: list[Offered] | None = Field(None, max_length=schema.MAX_TOOLS, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=openai_schema.MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
@@ -233,12 +233,12 @@ class Counted(schema.Addressed):
         }
 
 
-class Messages(Counted):
+class Messages(CountTokensRequest):
     max_tokens: int = Field(ge=0, description="With 0, the prompt is only read into the cache.")
-    temperature: schema.Share | None = None
-    top_p: schema.Share | None = None
+    temperature: openai_schema.Share | None = None
+    top_p: openai_schema.Share | None = None
     top_k: int | None = Field(None, ge=0)
-    stop_sequences: list[schema.Stop] | None = Field(None, max_length=16, fail_fast=True)
+    stop_sequences: list[openai_schema.Stop] | None = Field(None, max_length=16, fail_fast=True)
     stream: bool = False
     exact_only: bool = False
     approximate_reuse: bool | None = None

@@ -17,13 +17,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from kvboost_triton.results import Progress
-from kvboost_triton.server import anthropic, errors, responses, schema
-from kvboost_triton.server.chats import Chats, ChatTurn
+from kvboost_triton.server import anthropic, errors, openai_responses, openai_schema
+from kvboost_triton.server.chat import Chats, ChatTurn
 from kvboost_triton.server.errors import ApiError, Json
-from kvboost_triton.server.formats import ChatChoice, TextChoice
-from kvboost_triton.server.gate import Gate
-from kvboost_triton.server.reply import EXACT_HEADER, Answering, Warming
+from kvboost_triton.server.middleware import RequestMiddleware
+from kvboost_triton.server.openai_chat import ChatChoice, TextChoice
 from kvboost_triton.server.service import Service, salt
+from kvboost_triton.server.streaming import EXACT_HEADER, CompletionResponse, Warming
 from kvboost_triton.server.toolset import format_guide
 
 T = TypeVar("T")
@@ -36,9 +36,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return errors.from_validation(error.errors()).response(request.url.path)
 
 
-def _as_chat(body: anthropic.Counted | responses.Responses) -> schema.Chat:
+def _as_chat(body: anthropic.CountTokensRequest | openai_responses.Responses) -> openai_schema.Chat:
     try:
-        return schema.Chat.model_validate(body.as_chat())
+        return openai_schema.Chat.model_validate(body.as_chat())
     except ValidationError as error:
         raise errors.from_validation([{**one, "loc": ("body", *one["loc"])} for one in error.errors()]) from None
     except (ValueError, RecursionError) as error:
@@ -47,7 +47,7 @@ def _as_chat(body: anthropic.Counted | responses.Responses) -> schema.Chat:
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="kvboost-triton", docs_url=None, redoc_url=None, default_response_class=Json)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(RequestMiddleware, service=service)
     if origins := service.settings.origins:  # outside the gate, since a browser's preflight has no key
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [EXACT_HEADER]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
@@ -56,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
     started, chats, engine = int(time.time()), Chats(service), service.engine
     literal = {"literal_messages": service.settings.literal_messages}
 
-    def addressed(body: schema.Addressed, request: Request) -> dict[str, Any]:
+    def addressed(body: openai_schema.BaseRequest, request: Request) -> dict[str, Any]:
         cache_salt = salt(request.scope["tenant"], body.cache_salt)
         return {**service.route(body.model), "cache_salt": cache_salt, "user": body.end_user()}
 
@@ -89,47 +89,49 @@ def create_app(service: Service) -> FastAPI:
         with errors.refusing():
             return await service.in_thread(request.scope["tenant"], work, *args)
 
-    async def translated(body: anthropic.Counted | responses.Responses, request: Request) -> ChatTurn:
+    async def translated(body: anthropic.CountTokensRequest | openai_responses.Responses, request: Request) -> ChatTurn:
         """Make a chat of another API's request. With many tools or messages, that is too slow for the event loop."""
         options = addressed(body, request)
         return await off_the_loop(request, lambda: chats.turn(_as_chat(body), options, separates=True))
 
-    def templated(body: schema.Warm | schema.Tokenize) -> dict[str, Any]:
+    def templated(body: openai_schema.Warm | openai_schema.Tokenize) -> dict[str, Any]:
         offered = [tool.for_template() for tool in body.tools or ()]
         return {"tools": offered or None, "chat_template_kwargs": body.chat_template_kwargs, **literal}
 
     @app.post("/v1/chat/completions")
-    async def chat(body: schema.Chat, request: Request) -> Response:
+    async def chat(body: openai_schema.Chat, request: Request) -> Response:
         messages, options, reader = await off_the_loop(request, chats.turn, body, addressed(body, request))
 
         def choice(index: int, progress: Progress) -> ChatChoice:
             return ChatChoice(index, service.spelling, body.logprobs, reader(progress))
 
-        return Answering(service, body, [messages], options, choice)
+        return CompletionResponse(service, body, [messages], options, choice)
 
     @app.post("/v1/completions")
-    async def completions(body: schema.Completion, request: Request) -> Response:
+    async def completions(body: openai_schema.Completion, request: Request) -> Response:
         def choice(index: int, progress: Progress) -> TextChoice:
             return TextChoice(index, service.spelling, body.logprobs is not None)
 
         options = body.options() | addressed(body, request) | {"json_schema": format_guide(body.response_format)}
-        return Answering(service, body, body.prompts(), options, choice)
+        return CompletionResponse(service, body, body.prompts(), options, choice)
 
     @app.post("/v1/responses")
-    async def respond(body: responses.Responses, request: Request) -> Response:
-        return await off_the_loop(request, responses.ResponseReply, service, await translated(body, request), body)
+    async def respond(body: openai_responses.Responses, request: Request) -> Response:
+        return await off_the_loop(
+            request, openai_responses.ResponseReply, service, await translated(body, request), body
+        )
 
     @app.post("/v1/messages")
     async def message(body: anthropic.Messages, request: Request) -> Response:
         return anthropic.MessageReply(service, await translated(body, request), body.model, body.stream)
 
     @app.post("/v1/messages/count_tokens")
-    async def count_tokens(body: anthropic.Counted, request: Request) -> dict[str, int]:
+    async def count_tokens(body: anthropic.CountTokensRequest, request: Request) -> dict[str, int]:
         messages, options, _ = await translated(body, request)
         return {"input_tokens": len(await off_the_loop(request, engine._count, messages, options))}
 
     @app.post("/tokenize")
-    async def tokenize(body: schema.Tokenize, request: Request) -> Response:
+    async def tokenize(body: openai_schema.Tokenize, request: Request) -> Response:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         options = addressed(body, request) | templated(body) | {"continue_final_message": body.continue_final_message}
@@ -146,14 +148,14 @@ def create_app(service: Service) -> FastAPI:
         return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens, "token_strs": names})
 
     @app.post("/detokenize")
-    async def detokenize(body: schema.Detokenize, request: Request) -> Response:
+    async def detokenize(body: openai_schema.Detokenize, request: Request) -> Response:
         service.route(body.model)
         if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine._vocab_size):
             raise ApiError(400, f"token id {largest} is out of range", "tokens")
         return Json({"prompt": await off_the_loop(request, service.decode, body.tokens)})
 
     @app.post("/v1/warm")
-    async def warm(body: schema.Warm, request: Request) -> Response:
+    async def warm(body: openai_schema.Warm, request: Request) -> Response:
         if bool(body.text) == bool(body.messages):
             raise ApiError(400, "give either text or messages", "text")
         prompt = body.text or chats.messages(body.messages or [])

@@ -12,11 +12,11 @@ from starlette.types import Send
 from kvboost_triton import GenerationResult, Piece
 from kvboost_triton.results import Progress, TokenLogprob
 from kvboost_triton.server import errors
-from kvboost_triton.server.chats import ChatTurn
+from kvboost_triton.server.chat import ChatTurn
 from kvboost_triton.server.errors import Json
 from kvboost_triton.server.reading import Part, Thought
-from kvboost_triton.server.reply import EXACT_HEADER, Reply
 from kvboost_triton.server.service import Service
+from kvboost_triton.server.streaming import EXACT_HEADER, Reply
 from kvboost_triton.server.text_logprobs import TextLogprobs
 
 Event = dict[str, Any]

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from kvboost_triton import Piece
 from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.server.tools import Call, Parser, Tools
-from kvboost_triton.server.tools.calls import CallBuilder, Markup, Segment
-from kvboost_triton.server.tools.channels import read_message
-from kvboost_triton.server.tools.drafts import TrailingCalls
-from kvboost_triton.server.tools.parser import SpaceTrimmer
-from kvboost_triton.server.tools.scanner import Reading, Scanner
-from kvboost_triton.text.thinking import HARMONY, Marks
+from kvboost_triton.text.reasoning import HARMONY, Marks
+from kvboost_triton.tool_parsers import Call, Parser, Tools
+from kvboost_triton.tool_parsers.calls import CallBuilder, Markup, Segment
+from kvboost_triton.tool_parsers.channels import read_message
+from kvboost_triton.tool_parsers.drafts import TrailingCalls
+from kvboost_triton.tool_parsers.parser import SpaceTrimmer
+from kvboost_triton.tool_parsers.scanner import Reading, Scanner
 
 _ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
 _HEADER_STARTS = "<|start|>", HARMONY.open

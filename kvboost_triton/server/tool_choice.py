@@ -6,21 +6,21 @@ import math
 from collections.abc import Collection, Iterator
 
 from kvboost_triton import Piece
-from kvboost_triton.server import schema
+from kvboost_triton.server import openai_schema
 from kvboost_triton.server.errors import ApiError, encode
 from kvboost_triton.server.reading import Part, Reader
 
 
-def allowed_names(body: schema.Chat) -> frozenset[str] | None:
+def allowed_names(body: openai_schema.Chat) -> frozenset[str] | None:
     """Return the names of the tools that may be called, or None if the request does not limit them."""
-    if isinstance(body.tool_choice, schema.AllowedToolsChoice):
+    if isinstance(body.tool_choice, openai_schema.AllowedToolsChoice):
         return frozenset(tool.function.name for tool in body.tool_choice.allowed_tools.tools)
     return frozenset() if body.tool_choice == "none" else None
 
 
-def with_allowed_tools(body: schema.Chat) -> schema.Chat:
+def with_allowed_tools(body: openai_schema.Chat) -> openai_schema.Chat:
     """Return a copy of a body with `allowed_tools` that offers only those tools. Any other body stays as it is."""
-    if not isinstance(body.tool_choice, schema.AllowedToolsChoice):
+    if not isinstance(body.tool_choice, openai_schema.AllowedToolsChoice):
         return body
     names = allowed_names(body) or frozenset()
     tools = [tool for tool in body.tools or () if tool.function.name in names]

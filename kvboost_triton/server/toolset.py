@@ -6,16 +6,17 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from kvboost_triton.server import errors, schema, tools
+from kvboost_triton import tool_parsers
+from kvboost_triton.server import errors, openai_schema
 from kvboost_triton.server.errors import ApiError
-from kvboost_triton.server.schema import Function
-from kvboost_triton.server.tools.calls import Markup
-from kvboost_triton.server.tools.drafts import TrailingCalls
-from kvboost_triton.server.tools.scanner import Reading, Scanner
+from kvboost_triton.server.openai_schema import Function
 from kvboost_triton.text.constraint import DraftForm
 from kvboost_triton.text.grammar import Guide
 from kvboost_triton.text.layouts import AnswerLayout, JsonValue
-from kvboost_triton.text.thinking import HARMONY, Marks
+from kvboost_triton.text.reasoning import HARMONY, Marks
+from kvboost_triton.tool_parsers.calls import Markup
+from kvboost_triton.tool_parsers.drafts import TrailingCalls
+from kvboost_triton.tool_parsers.scanner import Reading, Scanner
 
 _SPACE = r"[ \n]"
 _NO_ARGUMENTS = {"additionalProperties": False}
@@ -26,23 +27,23 @@ _ANY_CHANNEL_CALL = r"to=(?!(self|user)[\s<])" + _REST_OF_HEADER
 _LLAMA3_CALL = r'"name": ?"(?P<name>[^"]*)", ?"parameters":$'
 
 
-def _answer_value(response_format: schema.ResponseFormat | None) -> JsonValue | None:
+def _answer_value(response_format: openai_schema.ResponseFormat | None) -> JsonValue | None:
     if not response_format or (wanted := response_format.wanted) is None:
         return None
     given = response_format.json_schema
     return JsonValue(wanted, strict=not given or given.strict is not False)
 
 
-def format_guide(response_format: schema.ResponseFormat | None) -> Guide | None:
+def format_guide(response_format: openai_schema.ResponseFormat | None) -> Guide | None:
     """Return what holds the answers of a request without tools to its response format, if it has one."""
     value = _answer_value(response_format)
     return Guide(AnswerLayout(value)) if value else None
 
 
-class _BareAfterThinking(tools.Bare):
+class _BareAfterThinking(tool_parsers.Bare):
     """Parses calls that a grammar has made JSON, and those in the thinking, which have the model's own form."""
 
-    def __init__(self, schemas: tools.Tools, style: type[tools.Hermes]) -> None:
+    def __init__(self, schemas: tool_parsers.Tools, style: type[tool_parsers.Hermes]) -> None:
         super().__init__(schemas)
         self._own = style(schemas)
         self._own.body_starts = ()  # the constraint looks for a call only from its mark
@@ -65,17 +66,17 @@ class _BareAfterThinking(tools.Bare):
 
 class Toolset(NamedTuple):
     functions: list[Function]  # those that may be called
-    style: type[tools.Parser] | None  # the model's own
+    style: type[tool_parsers.Parser] | None  # the model's own
     marks: Marks | None
     is_forced: bool
     is_parallel: bool
     answer_value: JsonValue | None  # an answer that is no call
 
     @classmethod
-    def of(cls, body: schema.Chat, style: type[tools.Parser] | None, marks: Marks | None) -> Toolset:
-        choice, is_parallel = body.tool_choice, body.parallel_tool_calls and (style or tools.Parser).PARALLEL
+    def of(cls, body: openai_schema.Chat, style: type[tool_parsers.Parser] | None, marks: Marks | None) -> Toolset:
+        choice, is_parallel = body.tool_choice, body.parallel_tool_calls and (style or tool_parsers.Parser).PARALLEL
         functions = [] if choice == "none" else [tool.function for tool in body.tools or ()]
-        if isinstance(choice, schema.NamedTool):
+        if isinstance(choice, openai_schema.NamedTool):
             functions, is_parallel = [one for one in functions if one.name == choice.function.name], False
         answer = _answer_value(body.response_format)
         made = cls(functions, style, marks, choice not in ("auto", "none"), is_parallel, answer)
@@ -97,20 +98,20 @@ class Toolset(NamedTuple):
         return self.is_forced or self.answer is not None
 
     @property
-    def schemas(self) -> tools.Tools:
+    def schemas(self) -> tool_parsers.Tools:
         return {function.name: function.parameters or {} for function in self.functions}
 
     @property
-    def _draft_style(self) -> type[tools.Hermes] | None:
+    def _draft_style(self) -> type[tool_parsers.Hermes] | None:
         """The style of the calls that may stand in for an answer in JSON, if the model leaves its thinking open."""
         may_draft = self.is_all_json and self.functions and self.marks not in (None, HARMONY)
-        return self.style if may_draft and self.style and issubclass(self.style, tools.Hermes) else None
+        return self.style if may_draft and self.style and issubclass(self.style, tool_parsers.Hermes) else None
 
-    def parser(self) -> tools.Parser:
+    def parser(self) -> tool_parsers.Parser:
         if self._draft_style:
             return _BareAfterThinking(self.schemas, self._draft_style)
-        style = tools.Bare if self.is_all_json else self.style
-        parser = style(self.schemas) if style and self.functions else tools.Parser()
+        style = tool_parsers.Bare if self.is_all_json else self.style
+        parser = style(self.schemas) if style and self.functions else tool_parsers.Parser()
         if any(function.strict for function in self.functions):
             parser.body_starts = ()  # the grammar begins only at the mark
         return parser
@@ -150,7 +151,7 @@ class Toolset(NamedTuple):
             return [(_CHANNEL_CALL, _by_name(arguments)), (_ANY_CHANNEL_CALL, {"": whole})]
         if whole:
             return []
-        if self.marks is HARMONY or self.style is tools.Llama3:
+        if self.marks is HARMONY or self.style is tool_parsers.Llama3:
             start = _CHANNEL_CALL if self.marks is HARMONY else _LLAMA3_CALL
             return [(start, _by_name([one for one in arguments if one.strict]))]
         opening = re.escape(getattr(self.style, "OPEN", ""))

@@ -18,13 +18,13 @@ from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.tier import Carrier, Job, Lost, finished
-from kvboost_triton.complaints import Complaints
+from kvboost_triton.log import WarnOnce
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed
+from kvboost_triton.packing import PackedChunk
 from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Header
 from kvboost_triton.storage.disk_catalogue import Catalogue
-from kvboost_triton.storage.disk_folder import UNFINISHED, Folder
+from kvboost_triton.storage.disk_files import UNFINISHED, Folder
 from kvboost_triton.storage.disk_reader import Changes, FolderReader
 from kvboost_triton.storage.threads import Background, Wake
 from kvboost_triton.storage.writer import WriteBehind, Writing
@@ -44,7 +44,7 @@ class DiskTier:
         self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
     ) -> None:
         self.folder = Folder(Path(options.disk_cache_dir or "").expanduser().absolute(), options.disk_cache_bytes)
-        self._complain, self._wake, self._paused_until = Complaints(), wake, 0.0
+        self._complain, self._wake, self._paused_until = WarnOnce(), wake, 0.0
         self._files = FolderReader(self.folder, model, carrier.layout, self._complain)
         self.catalogue = Catalogue(index, lost, self._files.name_of)
         self._scans: deque[tuple[Future[Changes], Job[None]]] = deque()  # each with what tells that it is entered
@@ -86,12 +86,12 @@ class DiskTier:
             entered.set_running_or_notify_cancel()  # so that none of those who share it can cancel it
         return self._scans[-1][1]
 
-    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[PackedChunk | None]]:
         """Start reading files. The bytes of one that is still to be written are at hand."""
         at_hand = [self._writer.unwritten.get(chunk) for chunk in chunks]
         on_disk = [chunk for chunk, packed in zip(chunks, at_hand, strict=True) if packed is None]
 
-        def read() -> list[Packed | None]:
+        def read() -> list[PackedChunk | None]:
             found = iter(self._files.read(on_disk) if on_disk else ())
             return [packed or next(found) for packed in at_hand]
 

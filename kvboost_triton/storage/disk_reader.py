@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from kvboost_triton.cache.chunk import Chunk, prefix_hash
 from kvboost_triton.cache.tier import stored_tokens
-from kvboost_triton.complaints import Complaints
-from kvboost_triton.packing import Layout, Packed
+from kvboost_triton.log import WarnOnce
+from kvboost_triton.packing import Layout, PackedChunk
 from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Damaged, Header, NewerFormat
-from kvboost_triton.storage.disk_folder import CHUNK_NAME, Folder
+from kvboost_triton.storage.disk_files import CHUNK_NAME, Folder
 
 _LARGE, _REST = 1000, 20  # listing a folder of so many files takes at most one part in so many of the time
 
@@ -33,7 +33,7 @@ class Changes(NamedTuple):
 
 
 class FolderReader:
-    def __init__(self, folder: Folder, model: bytes, layout: Layout, complain: Complaints) -> None:
+    def __init__(self, folder: Folder, model: bytes, layout: Layout, complain: WarnOnce) -> None:
         self.prefix = f"{model.hex()[:16]}-"
         self.known: set[str] = set()  # the files that a scan need not report. Any thread may add or remove one
         self.doomed: deque[str] = deque()  # files for the writer to remove
@@ -63,14 +63,14 @@ class FolderReader:
         prefixes = {name[: len(self.prefix)] for name in self.known if CHUNK_NAME.fullmatch(name)}
         return bool(prefixes) and self.prefix not in prefixes
 
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
+    def read(self, chunks: Sequence[Chunk]) -> list[PackedChunk | None]:
         try:
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:  # for the checksums
                 return list(threads.map(self._kv, chunks))
         except RuntimeError:  # no thread can be started, as when the program is exiting
             return list(map(self._kv, chunks))
 
-    def _kv(self, chunk: Chunk) -> Packed | None:
+    def _kv(self, chunk: Chunk) -> PackedChunk | None:
         header, kv = self._open(self.name_of(chunk), with_kv=True)
         if not header or kv is None or not header.serves(chunk):
             return None

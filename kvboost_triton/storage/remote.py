@@ -17,11 +17,11 @@ from kvboost_triton.cache.chunk import Chunk, Provenance, loose_root
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.tier import Carrier, Job, Lost, finished
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed
+from kvboost_triton.packing import PackedChunk
 from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Header
-from kvboost_triton.storage.remote_keys import Directory
-from kvboost_triton.storage.remote_link import READERS, Link
+from kvboost_triton.storage.redis_client import READERS, RedisClient
+from kvboost_triton.storage.remote_index import Directory
 from kvboost_triton.storage.remote_reader import ServerReader
 from kvboost_triton.storage.threads import Background, Wake
 from kvboost_triton.storage.writer import WriteBehind, Writing
@@ -39,7 +39,7 @@ class RemoteTier:
     def __init__(
         self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
     ) -> None:
-        self.link = Link(options.remote_cache_url or "", options.remote_cache_ttl)
+        self.link = RedisClient(options.remote_cache_url or "", options.remote_cache_ttl)
         self._keys, self._model, self._index, self._lost = Directory(model, index.chunk_size), model, index, lost
         self._server = ServerReader(self.link, self._keys, model, carrier.layout, index.chunk_size)
         self._readers = Background("kvboost-remote-reader", wake, READERS)
@@ -92,7 +92,7 @@ class RemoteTier:
                     self._note(chunk, -math.inf)
                     parents.append(chunk)
 
-    def read(self, chunks: Sequence[Chunk]) -> Job[list[Packed | None]]:
+    def read(self, chunks: Sequence[Chunk]) -> Job[list[PackedChunk | None]]:
         return self._readers.submit(functools.partial(self._server.read, chunks))
 
     def lose(self, chunk: Chunk) -> None:

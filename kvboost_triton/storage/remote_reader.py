@@ -11,12 +11,12 @@ import torch
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, loose_root, prefix_hash
 from kvboost_triton.cache.tier import packed_size, stored_tokens
-from kvboost_triton.complaints import Complaints
-from kvboost_triton.packing import Layout, Packed
+from kvboost_triton.log import WarnOnce
+from kvboost_triton.packing import Layout, PackedChunk
 from kvboost_triton.storage import chunkfile
 from kvboost_triton.storage.chunkfile import Damaged, Header, NewerFormat
-from kvboost_triton.storage.remote_keys import HASH_BYTES, Directory
-from kvboost_triton.storage.remote_link import Link
+from kvboost_triton.storage.redis_client import RedisClient
+from kvboost_triton.storage.remote_index import HASH_BYTES, Directory
 
 # A server that takes longer counts as gone: for all of a lookup, and for a read besides the time for its bytes.
 WAIT_SECONDS = 2
@@ -24,9 +24,9 @@ SLOWEST_BYTES_A_SECOND = 10e6
 
 
 class ServerReader:
-    def __init__(self, link: Link, keys: Directory, model: bytes, layout: Layout, chunk_size: int) -> None:
+    def __init__(self, link: RedisClient, keys: Directory, model: bytes, layout: Layout, chunk_size: int) -> None:
         self._link, self._keys, self._model, self._layout, self._chunk_size = link, keys, model, layout, chunk_size
-        self._complain = Complaints()
+        self._complain = WarnOnce()
 
     def find(
         self, root: bytes, parent: bytes, rest: Tokens, anchored: Tokens, indexed: Callable[[bytes], bool]
@@ -52,7 +52,7 @@ class ServerReader:
             cards |= cards_of(self._keys.snapshots(parent, rest, lambda name: name in cards or indexed(name)))
         return cards
 
-    def read(self, chunks: Sequence[Chunk]) -> list[Packed | None]:
+    def read(self, chunks: Sequence[Chunk]) -> list[PackedChunk | None]:
         size = sum(packed_size(chunk, self._layout) for chunk in chunks)
         deadline = time.monotonic() + WAIT_SECONDS + size / SLOWEST_BYTES_A_SECOND
         values, found = self._link.get([self._keys.key("kv", chunk.prefix_hash) for chunk in chunks], deadline), []

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
-from kvboost_triton.packing import Packed, Parcel
+from kvboost_triton.packing import ChunkTransfer, PackedChunk
 from kvboost_triton.storage.chunkfile import Header
 from kvboost_triton.storage.threads import Background
 
@@ -48,9 +48,9 @@ class WriteBehind:
     def __init__(self, thread: Background, model: bytes, carrier: Carrier, page_size: int, write: Write) -> None:
         self.thread, self.backlog = thread, 0
         self.queued: OrderedDict[Chunk, None] = OrderedDict()  # chunks that are still only in the pool
-        self.unwritten: dict[Chunk, Packed] = {}  # the bytes of those that are with the thread
+        self.unwritten: dict[Chunk, PackedChunk] = {}  # the bytes of those that are with the thread
         self._model, self._carrier, self._page_size, self._write = model, carrier, page_size, write
-        self._staged: list[tuple[Chunk, Header, Parcel]] = []
+        self._staged: list[tuple[Chunk, Header, ChunkTransfer]] = []
         self._writing: deque[Writing] = deque()
         self._flushes: list[_Flush] = []
 
@@ -73,7 +73,7 @@ class WriteBehind:
         """Set host memory aside for a chunk in the pool. Raises RuntimeError if there is none."""
         layout, whole = self._carrier.layout, whole_tokens(chunk, self._carrier.layout)
         kv = devices.briefly_pinned(packed_size(chunk, layout), self._carrier.device)
-        parcel = outgoing(chunk, Packed([kv], whole), self._page_size)
+        parcel = outgoing(chunk, PackedChunk([kv], whole), self._page_size)
         self._staged.append((chunk, Header.of(self._model, chunk, whole), parcel))
         self.backlog += len(kv)
 

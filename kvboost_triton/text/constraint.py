@@ -12,7 +12,7 @@ import numpy as np
 from kvboost_triton.batch import Ints
 from kvboost_triton.results import GrammarFailed
 from kvboost_triton.text import lark
-from kvboost_triton.text.thinking import HARMONY, Marks
+from kvboost_triton.text.reasoning import HARMONY, Marks
 
 TAIL = 256  # characters in which a pattern is looked for
 # In seconds of CPU time: what a request's masks may take on average, and by how much they may run ahead of that.

@@ -22,7 +22,7 @@ from kvboost_triton.text import grammar_helper, lark, schema_forms
 from kvboost_triton.text.constraint import CompiledGuide, Constraint, DraftForm, MaskBudget, Matchers, bits
 from kvboost_triton.text.grammar_process import Cancellation, write_grammars
 from kvboost_triton.text.layouts import AnswerLayout, GrammarText, JsonValue
-from kvboost_triton.text.thinking import Marks
+from kvboost_triton.text.reasoning import Marks
 
 __all__ = ["Compiler", "Constraint", "Guide", "bits"]
 

@@ -17,9 +17,9 @@ import numpy as np
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
-from kvboost_triton.text import thinking
-from kvboost_triton.text.segments import Audience, Segments, TooManyTokens
-from kvboost_triton.text.template import BREAK, Conversation, Template, question
+from kvboost_triton.text import reasoning
+from kvboost_triton.text.chat_template import BREAK, Conversation, Template, question
+from kvboost_triton.text.token_cache import Audience, Segments, TooManyTokens
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
@@ -29,7 +29,7 @@ _DEFAULTS = RequestOptions()
 _SIGN = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
 
 
-class Landmarks(NamedTuple):
+class TurnBoundaries(NamedTuple):
     """Positions in a chat's prompt at which a later one is likely to part from it."""
 
     system_end: int = 0  # the tokens before it come from the template, the leading system messages and the tools
@@ -40,7 +40,7 @@ class Landmarks(NamedTuple):
 class Encoded(NamedTuple):
     tokens: Tokens
     ending: str | None = None  # what a chat's prompt has of the assistant's turn
-    landmarks: Landmarks | None = None
+    landmarks: TurnBoundaries | None = None
 
 
 def split_batch(batch: Any) -> list[list[int]]:
@@ -100,7 +100,7 @@ class PromptEncoder:
         placeholders: Mapping[int, str] | None = None,
         finds_landmarks: bool = False,
     ) -> None:
-        self._finds_landmarks, self._thinks = finds_landmarks, thinking.marks_of(tokenizer) is not None
+        self._finds_landmarks, self._thinks = finds_landmarks, reasoning.marks_of(tokenizer) is not None
         self._placeholders = placeholders or {}  # the ids that stand for an image or a sound, and which
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
@@ -148,7 +148,7 @@ class PromptEncoder:
 
         tokens = self._checked(tokenize(text))
         ending = chat.ending(text, continues) if reply and self._thinks else ""
-        landmarks = Landmarks(_common_tokens(tokenize(system), tokens) if system else 0)
+        landmarks = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
         if self._finds_landmarks and reply and not continues:
             landmarks = landmarks._replace(drops_header=_drops_header(chat, text, options))
             if (history := chat.tried()) is not None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvboost_triton.text.thinking import HARMONY, Marks
+from kvboost_triton.text.reasoning import HARMONY, Marks
 
 _TAIL_CHARS = 64
 # By the token that ends a message of gpt-oss or Muse: what opens its thinking, and what opens its answer.

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from bench.eviction import pool_only_store
 from kvboost_triton.cache.chunk import common_length, root_hash
 from kvboost_triton.cache.store import PublishCursor
-from tests.tiny import assert_sound
+from tests.support.tiny import assert_sound
 
 ROOT = root_hash("test")
 texts = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14).map(lambda tokens: array("i", tokens))

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from bench.models import byte_tokenizer
 from kvboost_triton.text.detokenizer import WINDOW, Decoder, Detokenizer
-from tests import tiny
-from tests.engine.test_text import SENTENCEPIECE, streamed
-from tests.reciter import reciter
+from tests.support import tiny
+from tests.support.reciter import reciter
+from tests.text.test_text import SENTENCEPIECE, streamed
 
 YES, NO = tiny.TOKENIZER.encode("Y"), tiny.TOKENIZER.encode("N")
 END, CHAT = 258, [{"role": "user", "content": "rain?"}]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from bench.inside import Inside
 from kvboost_triton import KVBoost, RecomputeStrategy
 from kvboost_triton.cli import main
-from tests import tiny
-from tests.examples import examples
+from tests.support import tiny
+from tests.support.examples import examples
 
 A = tiny.tokens(200, 1)
 B = tiny.tokens(150, 2)

@@ -11,14 +11,16 @@ from safetensors.torch import load_file, save_file
 
 from bench import models, sweep
 from bench.inside import Inside, bare_runner
-from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig, ops
+from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
+from kvboost_triton.backend import registry
 from kvboost_triton.cli import main
-from kvboost_triton.loading import memory_plan, model_types
+from kvboost_triton.hf import model_types
+from kvboost_triton.loading import memory
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
-from tests import families, tiny
-from tests.engine.test_moved import UNREPAIRED
-from tests.families import LAYOUTS, assert_as_hf
+from tests.repair.test_moved import UNREPAIRED
+from tests.support import families, tiny
+from tests.support.families import LAYOUTS, assert_as_hf
 
 TEXT, OTHER, QUESTION = tiny.tokens(150, 1), tiny.tokens(100, 2), tiny.tokens(15, 3)
 
@@ -144,7 +146,7 @@ def test_past_the_pool(kind, pages, make_engine):
 
 @pytest.mark.parametrize("kind", [*LAYOUTS, "gemma4_unified", "qwen3_vl"])
 def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.runtime.speculation.STREAMED_DISCOUNT", 0.001)
+    monkeypatch.setattr("kvboost_triton.speculative.speculator.STREAMED_DISCOUNT", 0.001)
     model = families.model(kind)
     drafts = SpeculativeConfig(draft_model_id=str(tiny.saved(model, tmp_path)))
     engine = make_engine(
@@ -182,8 +184,8 @@ def test_no_layer_needs_rope(make_engine):
 def test_the_pool_and_the_plan_agree_on_a_tokens_bytes(shape, kib):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(models.config_of(shape), dtype=torch.bfloat16)
-    plan = memory_plan.make_plan(model, EngineOptions(num_blocks=1), 2, 1 << 40)
-    pool = bare_runner(Placed(model, torch.device("meta")), ops.load("torch"), 1).pool
+    plan = memory.make_plan(model, EngineOptions(num_blocks=1), 2, 1 << 40)
+    pool = bare_runner(Placed(model, torch.device("meta")), registry.load("torch"), 1).pool
     assert pool.page_bytes == plan.parts["KV pool"] == 16 * 1024 * kib
 
 

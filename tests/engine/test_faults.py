@@ -9,7 +9,7 @@ import torch
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton import device as devices
-from tests import tiny
+from tests.support import tiny
 
 LOST = "stopped on an error.*CUDA context is lost, so restart the process"
 

@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvboost_triton
-from kvboost_triton import flash, install_flash_attention, ops, uninstall_flash_attention
-from tests import tiny
+from kvboost_triton import flash, install_flash_attention, uninstall_flash_attention
+from kvboost_triton.backend import registry
+from tests.support import tiny
 
 IDS = torch.tensor([tiny.tokens(20, seed) for seed in range(3)], device=tiny.DEVICE)
 MASKS = {
@@ -22,7 +23,7 @@ MASKS = {
 @pytest.fixture(params=[pytest.param("triton", marks=tiny.needs_kernels), "torch"])
 def launches(request, monkeypatch):
     """The kernel's launches; None where the test runs without it."""
-    made, chosen = [], ops.load(request.param)
+    made, chosen = [], registry.load(request.param)
 
     def counted(*args, **options):
         made.append(args[0].shape)

@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig, boost
-from kvboost_triton.loading import departures, hooks, tree, watch
-from tests import families, model_changes, tiny
-from tests.examples import examples
+from kvboost_triton.hf import hooks, module_tree
+from kvboost_triton.loading import departures, watch
+from tests.support import families, model_changes, tiny
+from tests.support.examples import examples
 
 PROMPT = tiny.tokens(40)
 SMALL = {"chunk_size": 16, "num_blocks": 16}
@@ -330,7 +331,7 @@ def test_an_untouched_model_keeps_its_identity(kind, tmp_path):
     model.save_pretrained(tmp_path)
     for one in model, type(model).from_pretrained(tmp_path).to(tiny.DEVICE):
         tiny.hf_generate(one, [1, 2, 3], 2)
-        assert (departures.find(tree.clone(one)), hooks.foreign_hook(one)) == ({}, None)
+        assert (departures.find(module_tree.clone(one)), hooks.foreign_hook(one)) == ({}, None)
         before = watch.outline(one).description
         tiny.hf_generate(one, [1, 2, 3, 4], 2)
         assert watch.outline(one).description == before
@@ -341,7 +342,7 @@ def test_a_checkpoint_that_is_overwritten_changes_no_answer(form, llama, tmp_pat
     options, expected = {"dtype": "float32", **SMALL}, llama
     if form == "GPTQ":
         pytest.importorskip("compressed_tensors")
-        from tests import quantisers
+        from tests.support import quantisers
 
         expected = quantisers.save(tiny.model("llama", intermediate_size=128), tmp_path, form)
     else:

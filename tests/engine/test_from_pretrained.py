@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from kvboost_triton import KVBoost, SpeculativeConfig, boost
-from tests import downloads, families, tiny
+from tests.support import downloads, families, tiny
 
 PROMPT = tiny.tokens(20)
 SMALL = {"dtype": "float32", "num_blocks": 8}
@@ -26,7 +26,7 @@ def saved(request, tmp_path):
     folder = tmp_path / "repository" / "inner"
     if request.param == "plain":
         return tiny.saved(model := tiny.model("llama"), folder), model
-    quantisers = pytest.importorskip("tests.quantisers")
+    quantisers = pytest.importorskip("tests.support.quantisers")
     return folder, quantisers.save(tiny.model("llama"), folder, "FP8 by channel")
 
 

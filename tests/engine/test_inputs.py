@@ -12,7 +12,7 @@ from bench.inside import Inside
 from bench.models import byte_tokenizer
 from kvboost_triton import CPUPagedEngine, KVBoost, SpeculativeConfig, StreamingConfig
 from kvboost_triton.options import EngineOptions, RequestOptions
-from tests import tiny
+from tests.support import tiny
 
 CHAT = [{"role": "user", "content": "one\ntwo"}]
 SIZES = {"8GB": 8 << 30, "8 GiB": 8 << 30, "8g": 8 << 30, "1.5 MB": 3 << 19, "4e9": 4 * 10**9, " 700 ": 700}

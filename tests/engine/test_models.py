@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from bench import sweep
 from bench.inside import Inside
 from kvboost_triton import CPUPagedEngine, KVBoost
-from kvboost_triton.loading import model_types
-from tests import tiny
+from kvboost_triton.hf import model_types
+from tests.support import tiny
 
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES])
@@ -188,7 +188,7 @@ def test_a_loaded_model_without_rope_is_refused():
 
 @pytest.mark.parametrize("kind", ["cohere", "gpt_neox"])
 def test_an_unknown_rope_model_needs_strict_false(kind, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.loading.support.SWEPT", frozenset())
+    monkeypatch.setattr("kvboost_triton.hf.support.SWEPT", frozenset())
     model = tiny.model(kind)
     with pytest.raises(ValueError, match="strict=False"):
         make_engine(model)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from kvboost_triton import KVBoost
-from tests import downloads, tiny
+from tests.support import downloads, tiny
 
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 CHAT = [{"role": "user", "content": "Name three rivers in Europe."}]

@@ -11,8 +11,8 @@ import transformers
 from bench.llama_cpp import write_gguf
 from kvboost_triton import KVBoost
 from kvboost_triton.cli.scenarios import NOTES
-from tests import families, tiny
-from tests.engine.test_graphs import assert_main_job
+from tests.model.test_graphs import assert_main_job
+from tests.support import families, tiny
 
 
 def chat(engine, model, messages, questions, length):
@@ -63,7 +63,7 @@ def test_quantised_it_answers_as_transformers_reads_the_same_file(form, smol, re
     if not request.config.getoption("slow") or (form != "FP8" and not program):
         pytest.skip("needs --slow and, for GGUF, llama-quantize")
     if form == "FP8":
-        quantisers = pytest.importorskip("tests.quantisers")
+        quantisers = pytest.importorskip("tests.support.quantisers")
         theirs, path = quantisers.save(model, tmp_path, "FP8 by channel"), tmp_path
     else:
         write_gguf(tmp_path / "plain.gguf", model, tokenizer)

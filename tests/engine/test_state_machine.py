@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from bench.inside import Inside
 from kvboost_triton import KVBoost
 from kvboost_triton.kv import staging
-from tests import families, tiny
-from tests.examples import examples
+from tests.support import families, tiny
+from tests.support.examples import examples
 
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
 prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])

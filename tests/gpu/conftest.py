@@ -4,10 +4,10 @@ import threading
 import pytest
 import torch
 
-from kvboost_triton import selfcheck
+from kvboost_triton.backend import selfcheck
 from kvboost_triton.loading import fusion
-from tests import tiny
 from tests.simulator.settings import SETTINGS
+from tests.support import tiny
 
 
 def forget_binaries():

@@ -6,8 +6,8 @@ import transformers
 
 from kvboost_triton import KVBoost, boost
 from kvboost_triton import device as devices
-from tests import tiny
 from tests.simulator import counts
+from tests.support import tiny
 
 pytestmark = pytest.mark.gpu
 PROMPT = tiny.tokens(10)

@@ -3,9 +3,10 @@
 import pytest
 
 from bench.inside import Inside
-from kvboost_triton import KVBoost, SpeculativeConfig, selfcheck
-from tests import families, tiny
+from kvboost_triton import KVBoost, SpeculativeConfig
+from kvboost_triton.backend import selfcheck
 from tests.simulator import counts
+from tests.support import families, tiny
 
 pytestmark = pytest.mark.simulator
 TEXT, OTHER, QUESTION = tiny.tokens(70, 1), tiny.tokens(48, 2), tiny.tokens(9, 3)

@@ -12,8 +12,8 @@ import torch
 from bench.inside import Inside
 from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig, install_flash_attention
-from tests import families, tiny
-from tests.families import assert_as_hf
+from tests.support import families, tiny
+from tests.support.families import assert_as_hf
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("late_compilations")]
 TEXT, OTHER, QUESTION = tiny.tokens(100, 1), tiny.tokens(70, 2), tiny.tokens(12, 3)

@@ -11,7 +11,7 @@ import pytest
 from bench import models
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.loading.checkpoint import Checkpoint
+from kvboost_triton.checkpoints.reader import Checkpoint
 
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.simulator

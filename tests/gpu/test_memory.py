@@ -8,10 +8,10 @@ import torch
 from bench import dry_run, models
 from bench.inside import Inside
 from kvboost_triton import device as devices
-from kvboost_triton.loading import memory_plan, pretrained
+from kvboost_triton.loading import memory, pretrained
 from kvboost_triton.loading.footprint import WORKSPACE_BYTES
 from kvboost_triton.options import EngineOptions
-from tests import tiny
+from tests.support import tiny
 
 pytestmark = pytest.mark.simulator
 
@@ -34,7 +34,7 @@ def plan_for(shape, folder, **options):
     dry_run.write_config(folder, models.config_of(shape))
     options = EngineOptions.parse(options)
     model = pretrained.outline(str(folder), options)
-    return memory_plan.make_plan(model, options, 2, devices.free_bytes(tiny.DEVICE))
+    return memory.make_plan(model, options, 2, devices.free_bytes(tiny.DEVICE))
 
 
 @pytest.mark.parametrize(("shape", "gib", "least_tokens"), [("Llama-3-8B", 8, 9000), ("gpt-oss-20b", 16, 20_000)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.device import upload
-from tests.tiny import DEVICE
+from tests.support.tiny import DEVICE
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 HEAD_SIZES = [64, 80, 96, 128, 256]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvboost_triton import device as devices
-from tests import tiny
+from tests.support import tiny
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*"]
 

@@ -19,24 +19,24 @@ from bench.family_kernels import two_layers
 from bench.inside import bare_runner
 from bench.models import DELTA_NET, FAMILIES, MAMBA, config_of
 from kvboost_triton import device as devices
-from kvboost_triton import ops, selfcheck
+from kvboost_triton.backend import registry, selfcheck
 from kvboost_triton.batch import PagedBatch
 from kvboost_triton.draws import Draws, Rule
+from kvboost_triton.hf.skeleton import build
 from kvboost_triton.kv.overflow import Overflow
 from kvboost_triton.kv.transfer import Transfer
-from kvboost_triton.layers.packed import PackedLinear
-from kvboost_triton.loading import fusion, merging, survey
-from kvboost_triton.loading.empty import build
+from kvboost_triton.layers.quantised_linear import PackedLinear
+from kvboost_triton.loading import fusion, inspection, merging
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.lowrank import Factors
 from kvboost_triton.model import drift, probes
 from kvboost_triton.model.graphs import Graphs, Limits
-from kvboost_triton.model.step import DriftProbe, Rows
+from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.moe import Experts, Slots
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Packed, Parcel, Record
+from kvboost_triton.packing import ChunkTransfer, PackedChunk, Record
 from kvboost_triton.quantised import Encoding
-from kvboost_triton.reuse.trial import BUDGET
+from kvboost_triton.repair.first_pass import BUDGET
 from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
 
@@ -78,7 +78,7 @@ def serve(runner):
         parts = []
         for cached, new in step:
             positions = np.arange(cached, cached + new, dtype=np.int32)
-            parts.append(Rows(positions % 100, positions, range((cached + new) // 16 + 1), True))
+            parts.append(ScheduledSequence(positions % 100, positions, range((cached + new) // 16 + 1), True))
         logits = runner.forward(parts).logits
         runner.pool.ops.sample(logits, Draws.build([Rule()] * len(logits), logits.shape[1], runner.pool.upload))
         if bucket := graphs.bucket_of(parts):
@@ -89,25 +89,27 @@ def serve(runner):
     for tokens in 1, 16, 3001:
         positions = np.arange(tokens, dtype=np.int32)
         runner.copy(positions, positions + 4000, positions, False)
-        rows = Rows(positions % 100, positions + 16, range(200))
+        rows = ScheduledSequence(positions % 100, positions + 16, range(200))
         probes.DeviationProbe([rows], np.arange(tokens + 16) % 2 == 0).run(runner.model, runner.pool)
-        rows = Rows(positions[-33:] % 100, positions[-33:] + 16, range(200))
+        rows = ScheduledSequence(positions[-33:] % 100, positions[-33:] + 16, range(200))
         probes.AttentionProbe(rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1]).run(
             runner.model, runner.pool
         )
         probed = np.arange(tokens + 40, dtype=np.int32)[-48 - tokens % 2 :]
         probe = DriftProbe(probed % 2 - 1, np.zeros(tokens + 40, np.int32), min(tokens, 32), [0, 1], BUDGET)
-        drift.measure(runner.model, runner.pool, Rows(probed % 100, probed, range(200), 1), probe, lambda part: part)
+        drift.measure(
+            runner.model, runner.pool, ScheduledSequence(probed % 100, probed, range(200), 1), probe, lambda part: part
+        )
         whole = min(tokens, 4)
         views = [torch.empty(runner.pool.layout.size(tokens, whole), dtype=torch.uint8, device="meta")]
         transfer = Transfer(runner.pool)
         for shift in 0, 5:
-            transfer.save([Parcel(Packed(views, whole), positions, 0, False)])
-            transfer.load([Parcel(Packed(views, whole), positions, shift, False, shift)])
+            transfer.save([ChunkTransfer(PackedChunk(views, whole), positions, 0, False)])
+            transfer.load([ChunkTransfer(PackedChunk(views, whole), positions, shift, False, shift)])
     overflow = Overflow(runner.pool, 128)
     overflow.copy(128, positions[:100], to_pool=True)
     for past in positions[128:], positions[-1:]:
-        runner.forward([Rows(past % 100, past, range(8), True, overflow=overflow)])
+        runner.forward([ScheduledSequence(past % 100, past, range(8), True, overflow=overflow)])
 
 
 def variants(pool):
@@ -153,25 +155,25 @@ def products(name):
     narrow, wide = config.hidden_size, config.intermediate_size
     layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
     encoding = Encoding("int4", 128, "points")
-    kinds = tuple(ops.LinearShape(inputs, encoding, biased) for inputs, _, biased in layers)
+    kinds = tuple(registry.LinearShape(inputs, encoding, biased) for inputs, _, biased in layers)
     with machine_code.compiling() as at_start:
         selfcheck.run(
-            dataclasses.replace(ops.load("torch"), quantised_matmul=ops.load("triton").quantised_matmul),
-            ops.load("torch"),
+            dataclasses.replace(registry.load("torch"), quantised_matmul=registry.load("triton").quantised_matmul),
+            registry.load("torch"),
             torch.device("cpu"),
-            ops.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
+            registry.Shape(dtype, 2, 1, 64, 16, half=32, linears=kinds),
         )
     with machine_code.compiling() as in_service, torch.device("meta"):
         for (inputs, outputs, biased), rows in itertools.product(layers, (1, 2, 16, 17, 128, 256, 2048)):
             linear = PackedLinear(inputs, outputs, encoding, biased, dtype)
-            linear.ops = ops.load("triton")
+            linear.ops = registry.load("triton")
             linear(torch.empty(1, rows, inputs, dtype=dtype))
     return summary(at_start, in_service)
 
 
 def layouts(name):
     """A decode's product in each layout, or the experts of a model that is run from the host."""
-    kernels, dtype = ops.load("triton"), torch.bfloat16
+    kernels, dtype = registry.load("triton"), torch.bfloat16
     with machine_code.compiling() as launched, torch.device("meta"):
         for encoding in () if name in HOSTED else ENCODINGS:
             kernels.quantised_matmul(torch.empty(16, 4096, dtype=dtype), encoding.empty((4096, 4096), dtype))
@@ -194,21 +196,21 @@ def summary(at_start, in_service):
 
 def recurrences(name):
     """A model's convolution and scan, alone and in graphs' tables, after an engine's check at its start."""
-    model, kernels, meta = two_layers(name), ops.load("triton"), torch.device("meta")
+    model, kernels, meta = two_layers(name), registry.load("triton"), torch.device("meta")
     names = "causal_conv", "gated_delta", "mamba2_scan"
-    only = dataclasses.replace(ops.load("torch"), **{name: getattr(kernels, name) for name in names})
+    only = dataclasses.replace(registry.load("torch"), **{name: getattr(kernels, name) for name in names})
     without_attention = dataclasses.replace(
         only, paged_attention=lambda q, *_, **__: (q, None), kv_write=lambda *_: None
     )
     runner = bare_runner(Placed(model, meta), without_attention, 4096)
     merging.merge(model, meta, (), streams=False)
     with machine_code.compiling() as at_start:
-        shape = ops.Shape(model.dtype, 2, 1, 64, 16, half=32, states=runner.spec.states)
-        selfcheck.run(only, ops.load("torch"), torch.device("cpu"), shape)
+        shape = registry.Shape(model.dtype, 2, 1, 64, 16, half=32, states=runner.spec.states)
+        selfcheck.run(only, registry.load("torch"), torch.device("cpu"), shape)
     with machine_code.compiling() as in_service:
         graphs = Graphs(runner.pool, Limits(32, 32), {})
         for step in STEPS:
-            runner.forward(parts := [Rows(*np.zeros((2, new), np.int32), range(1), 1) for _, new in step])
+            runner.forward(parts := [ScheduledSequence(*np.zeros((2, new), np.int32), range(1), 1) for _, new in step])
             if bucket := graphs.bucket_of(parts):
                 runner.compute(*graphs.views(bucket))
     return summary(at_start, in_service)
@@ -216,13 +218,13 @@ def recurrences(name):
 
 def engine(name):
     """All that an engine launches for a model, but for its quantised products and recurrent layers."""
-    (dtype, bits), kernels, meta = MODELS.get(name, (None, 4)), ops.load("triton"), torch.device("meta")
+    (dtype, bits), kernels, meta = MODELS.get(name, (None, 4)), registry.load("triton"), torch.device("meta")
     with torch.device("meta"):
         model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
     runner = bare_runner(Placed(model, meta), kernels, 4096, bits)
     with machine_code.compiling() as at_start:
-        for shape in survey.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
-            selfcheck.run(kernels, ops.load("torch"), torch.device("cpu"), shape)
+        for shape in inspection.kernel_shapes(model, runner.spec, EngineOptions(kv_cache_bits=bits)):
+            selfcheck.run(kernels, registry.load("torch"), torch.device("cpu"), shape)
         merging.merge(model, meta, (), streams=False)
         fusion.install(runner.model, runner.spec, kernels)
     with machine_code.compiling() as in_service:

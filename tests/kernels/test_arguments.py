@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.kernels import activation, attention, deviation, experts, gather, kivi, kv_write, norm, rope, slots
 from kvboost_triton.moe import Activation, Experts, Slots
@@ -16,7 +16,7 @@ from kvboost_triton.reference import sdpa
 from kvboost_triton.reference import slots as reference_slots
 from kvboost_triton.rotation import Frequencies
 from tests.kernels.cases import to_device
-from tests.tiny import DEVICE
+from tests.support.tiny import DEVICE
 
 ATTENTIONS = [attention.paged_attention, reference_attention.paged_attention, sdpa.paged_attention]
 FORMS = {
@@ -142,6 +142,6 @@ def test_wrong_slots_are_refused(name):
             _with_slots(name, wrong)
     with pytest.raises(ValueError, match="slots must be a tensor, not list"):
         _with_slots(name, sound.tolist())
-    if ops.interpreting():
+    if registry.interpreting():
         with pytest.raises(ValueError, match=r"holds 32, and \w+ has the slots 0 to 31"):
             _with_slots(name, sound + 1)

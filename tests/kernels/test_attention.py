@@ -6,17 +6,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.device import upload
 from kvboost_triton.kernels import attention as kernels
 from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import sdpa
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases
 from tests.kernels.cases import Paged
-from tests.tiny import DEVICE
+from tests.support.examples import examples
+from tests.support.tiny import DEVICE
 
 problems = st.builds(
     Paged,
@@ -143,7 +143,7 @@ def test_offsets_past_2_to_the_31():
     torch.testing.assert_close(out.cpu().double(), expected, atol=TOLERANCE[torch.float16], rtol=0)
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="loads are counted in the interpreter")
+@pytest.mark.skipif(not registry.interpreting(), reason="loads are counted in the interpreter")
 @pytest.mark.parametrize("heads", [(16, 2), (28, 4), (32, 2)])
 @pytest.mark.parametrize("window", [None, 100])
 def test_decode_reads_each_key_and_value_once(heads, window):

@@ -6,15 +6,15 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.batch import slots_of
 from kvboost_triton.kernels import attention, mass
 from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import mass as reference_mass
 from kvboost_triton.reference import sdpa
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases, interpreter
+from tests.support.examples import examples
 
 forms = st.fixed_dictionaries(
     {
@@ -86,7 +86,7 @@ def test_the_mass_matches_the_reference(form):
     torch.testing.assert_close(precise(got), expected, atol=1e-6, rtol=2e-5)
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 def test_a_decode_reads_each_latent_once_for_all_heads():
     case, _, options = problem([[99]], (20, 1), (288, 512), torch.float16, {}, False, 0)
     with interpreter.counting_reads(case.pool) as reads:

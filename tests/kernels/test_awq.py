@@ -4,13 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops, w4
+from kvboost_triton import w4
+from kvboost_triton.backend import registry
 from kvboost_triton.kernels import awq as kernels
 from kvboost_triton.kernels import matmul, tiles
 from kvboost_triton.reference import awq as reference
 from kvboost_triton.reference import matmul as plain_matmul
-from tests.examples import examples
 from tests.kernels import cases
+from tests.support.examples import examples
 
 shapes = st.sampled_from([(32, 32), (96, 32), (576, 64), (256, 128), (1024, 128), (1536, 32), (192, 192), (1024, 1024)])
 
@@ -88,7 +89,7 @@ def test_the_unpacked_weights_never_pass_the_scratch(monkeypatch):
     assert sizes == [128, 128, 128, 16] * 2
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("rows", [1, 5, 16])
 def test_each_weight_byte_is_read_once(rows, card):
     from tests.kernels.interpreter import counting_reads

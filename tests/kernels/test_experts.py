@@ -4,14 +4,14 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels import experts as kernels
 from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
 from kvboost_triton.reference import experts as reference
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases, interpreter
 from tests.simulator import counts
+from tests.support.examples import examples
 
 activations = st.tuples(st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None])).map(
     lambda pair: Activation(*pair)
@@ -85,7 +85,7 @@ def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(activation):
     assert kernels.mix_experts(x, *rest).isfinite().all(1).tolist() == [True, False, True]
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize(("rows", "count"), [(1, 8), (16, 3), (64, 3)])
 @pytest.mark.parametrize("name", ["up", "down"])
 def test_a_decode_step_reads_each_chosen_experts_weights_once_and_no_others(rows, count, name):

@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels import tiles
 from kvboost_triton.reference.rope import turned
 from kvboost_triton.rotation import HeadNorms
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases
+from tests.support.examples import examples
 
-KERNELS, TWINS = ops.load("triton"), ops.load("torch")
+KERNELS, TWINS = registry.load("triton"), registry.load("torch")
 
 
 def assert_near(got, expected, dtype):

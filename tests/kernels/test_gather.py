@@ -3,12 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels import gather as kernels
 from kvboost_triton.reference import gather as reference
 from kvboost_triton.rotation import Frequencies
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases
+from tests.support.examples import examples
 
 
 @examples(30)

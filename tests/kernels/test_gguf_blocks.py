@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from kvboost_triton import ops
-from kvboost_triton.loading.gguf_blocks import PACKED, stored_matrix
-from kvboost_triton.loading.stored import common_encoding
+from kvboost_triton.backend import registry
+from kvboost_triton.checkpoints.gguf_blocks import PACKED, stored_matrix
+from kvboost_triton.checkpoints.stored_tensor import common_encoding
 from kvboost_triton.moe import Activation, Experts
-from tests.gguf_blocks import FACTORS, random_blocks
 from tests.kernels import cases
+from tests.support.gguf_blocks import FACTORS, random_blocks
 
 gguf = pytest.importorskip("gguf")
 
-KERNELS = ops.load("triton")
-REFERENCE = ops.load("twins")
+KERNELS = registry.load("triton")
+REFERENCE = registry.load("twins")
 KINDS = [kind for kind in PACKED if kind in gguf.GGMLQuantizationType.__members__]
 ROWS = 16
 INPUTS = 512

@@ -4,14 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.kernels import kivi as kernels
 from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference import kivi as reference
 from kvboost_triton.reference.gather import paged_gather
 from kvboost_triton.rotation import Frequencies
-from tests.examples import examples
 from tests.kernels import cases
+from tests.support.examples import examples
 
 BOTH = kernels, reference
 
@@ -111,7 +111,7 @@ def test_sizes_against_fp16(head_size):
     assert fp16 / Record.of(head_size, 4).size >= 3.1
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_each_byte_is_read_once(bits):
     from tests.kernels.interpreter import counting_reads

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from bench import awq
 from kvboost_triton import device as devices
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.moe import Activation, Experts, Slots
 from kvboost_triton.quantised import BITS, Encoding, Quantised, decode
-from kvboost_triton.selfcheck import TOLERANCE
-from tests.examples import examples
 from tests.kernels import cases, interpreter
 from tests.kernels.real_shapes import ENCODINGS
+from tests.support.examples import examples
 
-KERNELS, TWINS = ops.load("triton"), ops.load("twins")
+KERNELS, TWINS = registry.load("triton"), registry.load("twins")
 each_encoding = pytest.mark.parametrize(
     "encoding", [*ENCODINGS, Encoding("int4", 32), Encoding("int8", 64, "points")], ids=str
 )
@@ -73,7 +73,7 @@ def test_packed_experts_in_any_slots_and_order(encoding, rows, gate, shuffled, d
     torch.testing.assert_close(mix(KERNELS, x, up, down, cases.to_device), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @each_encoding
 def test_each_weight_byte_is_read_once_up_to_16_rows(encoding):
     x, stack = cases.random((16, 256), torch.float16, 0), encoding.random((2, 256, 256), torch.float16, cases.DEVICE)

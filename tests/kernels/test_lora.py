@@ -3,13 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels.lora import add_lora
 from kvboost_triton.lowrank import Factors
 from kvboost_triton.reference import lora as twin
-from kvboost_triton.selfcheck import TOLERANCE
-from tests import tiny
-from tests.examples import examples
+from tests.support import tiny
+from tests.support.examples import examples
 
 
 def stacked(ranks, inputs, widths, dtype):
@@ -56,7 +56,7 @@ def test_a_row_that_is_not_finite_harms_no_other():
     assert out.isfinite().all(1).tolist() == [False, True, True, True]
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="only the interpreter counts reads")
+@pytest.mark.skipif(not registry.interpreting(), reason="only the interpreter counts reads")
 def test_a_tile_reads_its_adapters_once_and_no_others():
     from tests.kernels.interpreter import counting_reads
 

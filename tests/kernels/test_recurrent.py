@@ -4,11 +4,11 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.selfcheck import TOLERANCE, random_layer
 from kvboost_triton.recurrence import ConvShape, ScanShape, StateBatch, StateUse
-from kvboost_triton.selfcheck import TOLERANCE, random_layer
-from tests.examples import examples
 from tests.kernels import cases, interpreter
+from tests.support.examples import examples
 
 lengths = st.lists(st.sampled_from([1, 2, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 129]), min_size=1, max_size=3)
 convs = st.builds(ConvShape, st.sampled_from([48, 200]), st.integers(2, 4), st.booleans(), st.booleans())
@@ -29,7 +29,7 @@ def uses_of(counts, seed):
 
 def run(side, shape, counts, dtype, uses, change=lambda arguments: None):
     """The outputs and all states. Slots that are no source start as NaN. "twins" computes in float64."""
-    layer = random_layer(ops.load(side), shape, sum(counts), dtype, cases.DEVICE)
+    layer = random_layer(registry.load(side), shape, sum(counts), dtype, cases.DEVICE)
     change(arguments := list(layer.args))
     states = torch.full((4 * len(counts), *shape.state), torch.nan, device=cases.DEVICE)
     states[::4] = cases.random(states[::4].shape, torch.float32, 1) / 4
@@ -113,7 +113,7 @@ def test_the_twins_match_transformers():
     from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch_chunk_gated_delta_rule
 
     cpu, batch = torch.device("cpu"), StateBatch.build([20], [StateUse()])
-    conv, delta, scan = (random_layer(ops.load("twins"), shape, 20, torch.float32, cpu) for shape in KINDS)
+    conv, delta, scan = (random_layer(registry.load("twins"), shape, 20, torch.float32, cpu) for shape in KINDS)
     (x, weight, bias), (values, dt, B, C, (A, D, dt_bias, _)) = conv.args, scan.args
     expected = [
         causal_conv1d_fn(x.T[None], weight, bias, activation="silu")[0].T,
@@ -137,7 +137,7 @@ def test_a_sequence_that_is_not_finite_spoils_no_other(shape):
     assert states[[1, 3]].isfinite().all()
 
 
-@pytest.mark.skipif(not ops.interpreting(), reason="counts the interpreter's loads")
+@pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("shape", KINDS[1:])
 def test_a_decode_reads_its_state_once_and_no_other(shape):
     states, batch = (
@@ -145,14 +145,17 @@ def test_a_decode_reads_its_state_once_and_no_other(shape):
         StateBatch.build([1, 3], [StateUse(2, [(0, 1)]), StateUse(0, [(0, 3)])]),
     )
     with interpreter.counting_reads(states) as reads:
-        random_layer(ops.load("triton"), shape, 4, torch.float16, cases.DEVICE)(states, batch)
+        random_layer(registry.load("triton"), shape, 4, torch.float16, cases.DEVICE)(states, batch)
     assert [np.unique(one).tolist() for one in reads] == [[1], [0], [1], [0]]
 
 
 @pytest.mark.parametrize("side", ["triton", "twins"])
 @pytest.mark.parametrize("shape", KINDS)
 def test_what_does_not_fit_is_refused(side, shape):
-    layer, states = random_layer(ops.load(side), shape, 3, torch.float32, cases.DEVICE), torch.zeros(2, *shape.state)
+    layer, states = (
+        random_layer(registry.load(side), shape, 3, torch.float32, cases.DEVICE),
+        torch.zeros(2, *shape.state),
+    )
     for pool, count, use, cause in (
         (states.half(), 3, StateUse(), "fp32 states"),
         (states, 4, StateUse(), "batch has 4"),

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import device as devices
-from kvboost_triton.draws import Draws, Edits, Rule
+from kvboost_triton.draws import Draws, LogitEdits, Rule
 from kvboost_triton.kernels.sampling import sample
 from kvboost_triton.reference import sampling as twin
-from tests import tiny
-from tests.examples import examples
 from tests.simulator import counts
+from tests.support import tiny
+from tests.support.examples import examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:divide by zero", "ignore:invalid value")
 filters = {
@@ -56,7 +56,7 @@ def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
         tokens = rng.permutation(size)[: rng.integers(size)].astype(np.int32)
         biases = rng.choice(np.float32([0, 0, 3, -np.inf]), len(tokens))
         edits, allowed = (
-            Edits(tokens, rng.integers(-1, 4, len(tokens), np.int32), biases),
+            LogitEdits(tokens, rng.integers(-1, 4, len(tokens), np.int32), biases),
             mask_of(rng.random(size) < 0.4),
         )
         batch[row] = rule._replace(
@@ -133,7 +133,7 @@ def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
 
 @pytest.mark.simulator
 def test_two_launches_whatever_the_rows_ask_for():
-    edits = Edits(np.int32([1]), np.int32([2]), np.float32([1]))
+    edits = LogitEdits(np.int32([1]), np.int32([2]), np.float32([1]))
     batch = [Rule(), Rule(1, 1.0, 5, 0.9, 0.1, (1.2, 1, 1), edits, mask_of(np.ones(64, bool))), Rule(2, 0.5, top_p=0.5)]
     logits, draws = (
         torch.randn(3, 64, device=tiny.DEVICE),

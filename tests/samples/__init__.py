@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvboost_triton import KVBoost
-from tests import families, tiny
+from tests.support import families, tiny
 
 FOLDER = Path(__file__).parent
 TEXT = [1 + 37 * index % 251 for index in range(45)]

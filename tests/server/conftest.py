@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from bench.serving import serving
-from tests import tiny
+from tests.support import tiny
 
 collect_ignore_glob = [] if all(map(importlib.util.find_spec, ["fastapi", "openai"])) else ["test_*"]
 

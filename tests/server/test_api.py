@@ -4,10 +4,10 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvboost_triton.server.schema import Chat
-from tests import tiny
-from tests.examples import examples
+from kvboost_triton.server.openai_schema import Chat
 from tests.server.clients import call, client_of
+from tests.support import tiny
+from tests.support.examples import examples
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 

@@ -7,10 +7,10 @@ import pytest
 
 from kvboost_triton import Piece
 from kvboost_triton.results import Progress
-from kvboost_triton.server import schema
-from kvboost_triton.server.chats import Chats
+from kvboost_triton.server import openai_schema
+from kvboost_triton.server.chat import Chats
 from kvboost_triton.server.spelling import Spelling
-from tests import tiny
+from tests.support import tiny
 
 ANY = "{% for one in messages %}{{ one.content }}{% endfor %}"
 ONE_SYSTEM = "{% for one in messages if one.role != 'system' or one == messages[0] %}{{ one.content }}{% endfor %}"
@@ -26,7 +26,7 @@ def turn(template, roles=("user",), added_tokens=(), **body):
         spelling=Spelling(tokenizer),
     )
     messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
-    return Chats(service).turn(schema.Chat.model_validate({"messages": messages, **body}), {})
+    return Chats(service).turn(openai_schema.Chat.model_validate({"messages": messages, **body}), {})
 
 
 def test_system_messages_are_joined_only_where_they_would_be_lost():

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from bench.serving import serving
-from tests import tiny
 from tests.server.clients import call, client_of
+from tests.support import tiny
 
 anthropic = pytest.importorskip("anthropic")
 KEY, ORIGIN = "sesame", "http://localhost:3000"
@@ -46,11 +46,11 @@ class Trip(pydantic.BaseModel, extra="forbid"):
     town: str = pydantic.Field(pattern="^(Oslo|Rome)$")
 
 
-class Plan(pydantic.BaseModel, extra="forbid"):
+class Schedule(pydantic.BaseModel, extra="forbid"):
     trip: Trip
 
 
-FUNCTION = {"name": "book", "parameters": Plan.model_json_schema()}
+FUNCTION = {"name": "book", "parameters": Schedule.model_json_schema()}
 BOOKED = {"trip": {"town": "Oslo"}}
 CALL = f"<tool_call>{json.dumps({'name': 'book', 'arguments': BOOKED})}</tool_call>"
 SCRIPT = f"~Not {CALL.replace('Oslo', 'Rome')}.</think>Sure.{CALL}~"
@@ -122,7 +122,7 @@ def test_thinking_moves_out_of_the_content_only_if_asked_about(asked, client):
 @pytest.mark.parametrize("effort", ["none", "high"])
 def test_a_schema_holds_after_the_thinking(effort, client):
     request = {"model": "tiny", "messages": says("~Hm.</think>No JSON from me.~"), "reasoning_effort": effort}
-    message = client.chat.completions.parse(**request, response_format=Plan).choices[0].message
+    message = client.chat.completions.parse(**request, response_format=Schedule).choices[0].message
     assert (message.parsed.trip.town in ("Oslo", "Rome"), getattr(message, "reasoning_content", None)) == (
         True,
         "Hm." if effort == "high" else None,
@@ -140,7 +140,7 @@ def test_a_forced_or_strict_call_fits_its_schema(choice, client):
         model="tiny", messages=says(script), tools=tools, tool_choice=choice
     ).choices
     assert (answer.finish_reason, len(answer.message.tool_calls)) == ("tool_calls", 1)
-    Plan.model_validate_json(answer.message.tool_calls[0].function.arguments)
+    Schedule.model_validate_json(answer.message.tool_calls[0].function.arguments)
 
 
 def test_a_strict_tool_of_pydantics_types(client):
@@ -179,7 +179,7 @@ def test_responses(client):
     result = {"type": "function_call_output", "call_id": booked.call_id, "output": "~</think>Booked.~"}
     last = client.responses.create(**request | {"input": [*says(SCRIPT), *second.output, result]})
     assert last.output_text == "Booked." and last.usage.input_tokens > first.usage.input_tokens + len(THOUGHT) + 60
-    assert client.responses.parse(model="tiny", input="~</think>No.~", text_format=Plan).output_parsed.trip.town
+    assert client.responses.parse(model="tiny", input="~</think>No.~", text_format=Schedule).output_parsed.trip.town
     assert client.responses.create(**request, max_output_tokens=2).incomplete_details.reason == "max_output_tokens"
     with pytest.raises(openai.BadRequestError, match=r"previous_response_id.*whole conversation"):
         client.responses.create(**request, previous_response_id=first.id)

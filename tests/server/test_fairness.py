@@ -6,8 +6,8 @@ import pytest
 
 from bench.schemas import heavy_schemas
 from bench.serving import serving
-from tests import tiny
 from tests.server.clients import call, connect, idle, send, until
+from tests.support import tiny
 
 GREEDY, MODEST, ADMIN = ({"x-api-key": key} for key in ("greedy", "modest", "admin"))
 SHORT = {"prompt": "a", "max_tokens": 2}

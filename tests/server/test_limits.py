@@ -12,8 +12,8 @@ import pytest
 from bench.serving import serving
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from tests import tiny
 from tests.server.clients import call, client_of, connect, idle, send, until
+from tests.support import tiny
 
 ENDLESS = {"prompt": "go on", "max_tokens": 50_000}
 
@@ -137,7 +137,7 @@ def test_what_is_said_before_the_model_loads(tmp_path, capsys, monkeypatch):
 
 
 def test_the_model_field_chooses_among_adapters(checkpoint, long_llama, tmp_path):
-    from tests.engine.test_lora import adapt
+    from tests.layers.test_lora import adapt
 
     models = {"tiny": long_llama, "one": adapt(long_llama, tmp_path)}
     flags = "--model", checkpoint, "--model-name", "tiny", "--adapter", f"one={tmp_path}", "--warm", "w" * 40

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from bench.serving import serving
-from kvboost_triton.server import reply
-from tests import tiny
+from kvboost_triton.server import streaming
 from tests.server.clients import call, client_of, connect, send
 from tests.server.test_clients import SCRIPTED, TEMPLATE, anthropic, says
+from tests.support import tiny
 
 # It waits while a file exists that has the name of the stage: "submit", or the number of tokens that it has written.
 STOPPABLE = """
@@ -123,4 +123,4 @@ def test_a_late_error_ends_the_stream_and_a_whole_answer_has_no_pings(server, st
 
 
 def test_a_ping_is_due_well_within_five_seconds():
-    assert reply.PING_SECONDS <= 4.5
+    assert streaming.PING_SECONDS <= 4.5

@@ -6,9 +6,9 @@ import pytest
 
 from bench.serving import serving
 from kvboost_triton.cli import main
-from kvboost_triton.server import schema
-from tests import tiny
+from kvboost_triton.server import openai_schema
 from tests.server.clients import call, connect, send, until
+from tests.support import tiny
 
 ONE, TWO, ADMIN = ({"authorization": f"Bearer {key}"} for key in ("one", "two", "root"))
 RULES = "You work at a bank."
@@ -72,7 +72,7 @@ def test_end_users_share_only_the_system_prompt(path, field, keyed):
 
 def test_one_name_cannot_hide_another():
     def user(*names):
-        return schema.Addressed(**dict(zip(("user", "safety_identifier"), names, strict=False))).end_user()
+        return openai_schema.BaseRequest(**dict(zip(("user", "safety_identifier"), names, strict=False))).end_user()
 
     assert (user(), user("alice"), user(None, "alice"), user("alice", "alice")) == (None, "alice", "alice", "alice")
     both = user("alice", "mallory")

@@ -9,11 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvboost_triton import Piece
-from kvboost_triton.server import tools
+from kvboost_triton import Piece, tool_parsers
 from kvboost_triton.server.reading import ChannelReader, Reader, Thought
-from kvboost_triton.text import thinking
-from tests.examples import examples
+from kvboost_triton.text import reasoning
+from tests.support.examples import examples
 
 TOOLS = {
     "weather": {
@@ -73,10 +72,10 @@ def read(signs, text, is_open, data, separates=True):
         plain = [Piece(-1, part[start:stop], None, True) for start, stop in itertools.pairwise(cuts)]
         pieces += [Piece(number // 2, "", None, True)] if number % 2 else plain
     marks, parser = (
-        thinking.marks_of(types.SimpleNamespace(chat_template=signs)),
-        (tools.style_of(signs) or tools.Parser)(TOOLS),
+        reasoning.marks_of(types.SimpleNamespace(chat_template=signs)),
+        (tool_parsers.style_of(signs) or tool_parsers.Parser)(TOOLS),
     )
-    if marks is thinking.HARMONY:
+    if marks is reasoning.HARMONY:
         reader = ChannelReader(spelling, parser, TOOLS, True, None)
     else:
         reader = Reader(spelling, parser, marks, is_open, separates, None)
@@ -168,12 +167,12 @@ def test_a_call_that_is_quoted_in_an_argument_is_not_made(data):
 
 def test_an_argument_closes_no_thinking():
     text = f"I will strip <think> now.{HERMES}{HERMES.replace('Oslo', '</think>')}"
-    assert sum(isinstance(part, dict) for part in tools.Hermes(TOOLS).feed(text, True)) == 2
+    assert sum(isinstance(part, dict) for part in tool_parsers.Hermes(TOOLS).feed(text, True)) == 2
 
 
 def test_a_tag_that_names_no_tool_holds_no_text_back():
     text = "Write <function=NAME> and so on"
-    assert "".join(tools.Xml(TOOLS).feed(text, False)) == text
+    assert "".join(tool_parsers.Xml(TOOLS).feed(text, False)) == text
 
 
 def arguments_of(parser, text):
@@ -192,21 +191,21 @@ def arguments_of(parser, text):
     ],
 )
 def test_a_bare_value_has_its_schemas_type(schema, text, value):
-    parser = tools.Xml({"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["12"]}}}})
+    parser = tool_parsers.Xml({"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["12"]}}}})
     assert arguments_of(parser, f"<tool_call><function=f><parameter=a>{text}</parameter></function>") == {"a": value}
 
 
 def test_gemmas_keys_need_not_be_words():
     text = '<|tool_call>call:f{-i:true,my-key:{a:[1,2],b:<|"|>x,y:z<|"|>}}<tool_call|>'
-    assert arguments_of(tools.Gemma({"f": {}}), text) == {"-i": True, "my-key": {"a": [1, 2], "b": "x,y:z"}}
+    assert arguments_of(tool_parsers.Gemma({"f": {}}), text) == {"-i": True, "my-key": {"a": [1, 2], "b": "x,y:z"}}
 
 
 def test_a_python_call_holds_only_named_literals():
     text = '<function_calls>f(a=true, b={"c": [null, -1.5, False]})</function_calls>'
-    assert arguments_of(tools.Olmo({"f": {}}), text) == {"a": True, "b": {"c": [None, -1.5, False]}}
-    assert len([*filter(None, tools.Olmo({"f": {}}).feed("<function_calls>f()\nf(a=1)", True))]) == 2
+    assert arguments_of(tool_parsers.Olmo({"f": {}}), text) == {"a": True, "b": {"c": [None, -1.5, False]}}
+    assert len([*filter(None, tool_parsers.Olmo({"f": {}}).feed("<function_calls>f()\nf(a=1)", True))]) == 2
     text = "<function_calls>\n  my-tool(from=\"a(b=1)\", -i='c\nd')\n  </function_calls>"
-    assert arguments_of(tools.Olmo({"my-tool": {}}), text) == {"from": "a(b=1)", "-i": "c\nd"}
+    assert arguments_of(tool_parsers.Olmo({"my-tool": {}}), text) == {"from": "a(b=1)", "-i": "c\nd"}
     for body in (
         "f(1)",
         "f(a=f())",
@@ -216,4 +215,4 @@ def test_a_python_call_holds_only_named_literals():
         "x = f()",
         "f(" * 500,
     ):
-        assert "".join(tools.Olmo({"f": {}}).feed(f"<function_calls>{body}", True)) == f"<function_calls>{body}"
+        assert "".join(tool_parsers.Olmo({"f": {}}).feed(f"<function_calls>{body}", True)) == f"<function_calls>{body}"

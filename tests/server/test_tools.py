@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.serving import serving
-from kvboost_triton.server.tools import Bare, Hermes, Llama3
-from tests import tiny
+from kvboost_triton.tool_parsers import Bare, Hermes, Llama3
 from tests.server.clients import client_of
+from tests.support import tiny
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 OSLO, ROME = ({"name": "weather", "arguments": {"city": city}} for city in ("Oslo </tool_call> é", "Rome"))

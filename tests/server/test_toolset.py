@@ -7,15 +7,16 @@ import types
 import pytest
 
 from bench.schemas import mcp_parameters
+from kvboost_triton import tool_parsers
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.server import schema, tools
-from kvboost_triton.server.chats import Chats
+from kvboost_triton.server import openai_schema
+from kvboost_triton.server.chat import Chats
 from kvboost_triton.server.spelling import Spelling
 from kvboost_triton.server.toolset import Toolset, format_guide
 from kvboost_triton.text.grammar import Compiler
-from kvboost_triton.text.thinking import THINK
-from tests import tiny
-from tests.engine.grammars import END, allowed, follows
+from kvboost_triton.text.reasoning import THINK
+from tests.support import tiny
+from tests.support.grammars import END, allowed, follows
 
 TURNS = "{{ tools | tojson }}{% for one in messages %}{{ one.role }}: {{ one.content }}</s>{% endfor %}"
 CHANNEL_MARKS = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
@@ -37,7 +38,7 @@ def towns_called(make_engine):
         chats = Chats(types.SimpleNamespace(engine=engine, settings=settings, spelling=Spelling(tokenizer)))
         tools = [{"type": "function", "function": {"name": "rain", "parameters": TOWN, "strict": strict}}]
         body = {"messages": [{"role": "user", "content": "Is </think> or <think> a tag?"}], "tools": tools} | body
-        turn, said = chats.turn(schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 300}), {}), []
+        turn, said = chats.turn(openai_schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 300}), {}), []
         tokens = [*tokenizer.encode(script), 257]
 
         def say(_, scores):
@@ -117,9 +118,9 @@ def tool(name, parameters, strict=False):
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
-def guide(offered, style=tools.Hermes, marks=None, **body):
-    chat = schema.Chat.model_validate({"messages": [{"role": "user", "content": "Go."}], **body})
-    chat.tools = [schema.Tool.model_validate(one) for one in offered]
+def guide(offered, style=tool_parsers.Hermes, marks=None, **body):
+    chat = openai_schema.Chat.model_validate({"messages": [{"role": "user", "content": "Go."}], **body})
+    chat.tools = [openai_schema.Tool.model_validate(one) for one in offered]
     return Toolset.of(chat, style, marks).guide()
 
 
@@ -178,7 +179,7 @@ def test_a_forced_call_and_a_strict_tool_among_many(count):
 
 
 def test_llama3s_strict_call_is_found_by_its_name():
-    held = guide([tool("rain", TOWN, strict=True), tool("rainbow", TOWN)], tools.Llama3)
+    held = guide([tool("rain", TOWN, strict=True), tool("rainbow", TOWN)], tool_parsers.Llama3)
     cases = ("rain", "Oslo"), ("rain", "Rome"), ("rainbow", "Rome")
     texts = [json.dumps({"name": name, "parameters": {"town": town}}) for name, town in cases]
     assert allowed(held, *texts) == [True, False, True]

@@ -4,15 +4,15 @@ import base64
 
 import pytest
 
-from kvboost_triton.server import anthropic, responses, schema
-from kvboost_triton.server.response_tools import Offer
+from kvboost_triton.server import anthropic, openai_responses, openai_schema
+from kvboost_triton.server.openai_tools import Offer
 
 PICTURE = "[image left out: this model reads only text]"
 GATEWAY = {"provider_specific_fields": {"a": 1}, "cache_control": {"type": "ephemeral"}}
 
 
 def chat_of(kind, **body):
-    chat = schema.Chat.model_validate(kind.model_validate(body).as_chat())
+    chat = openai_schema.Chat.model_validate(kind.model_validate(body).as_chat())
     return chat, [(one.role, one.content) for one in chat.messages]
 
 
@@ -25,7 +25,7 @@ def test_claude_code():
     found = [{"type": "image", "source": {"type": "base64"}}, {"type": "tool_reference", "tool_name": "Read"}]
     page = {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "Hi"}}
     chat, said = chat_of(
-        anthropic.Counted,
+        anthropic.CountTokensRequest,
         system=texts("x-anthropic-billing-header: cc_version=2.1; cch=7f3a;", "Be brief."),
         messages=[
             {"role": "user", "content": [page, *texts("Why?")]},
@@ -55,7 +55,9 @@ def test_what_says_nothing_is_dropped_and_a_file_leaves_a_line():
         {"role": "system", "content": [], "output_config": {"effort": "low"}},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
     ]
-    _, said = chat_of(anthropic.Counted, system="x-anthropic-billing-header: 1;\nBe kind.", messages=messages)
+    _, said = chat_of(
+        anthropic.CountTokensRequest, system="x-anthropic-billing-header: 1;\nBe kind.", messages=messages
+    )
     assert said == [("system", "Be kind."), ("tool", f"{PICTURE.replace('image', 'file')}\nA\na.txt\nHi")]
 
 
@@ -67,7 +69,7 @@ def test_codex():
     }
     space = {"type": "namespace", "name": "js", "description": "Scripts.", "tools": [run]}
     chat, said = chat_of(
-        responses.Responses,
+        openai_responses.Responses,
         input=[
             {"type": "additional_tools", "id": "at_1", "role": "developer", "tools": [space]},
             {"role": "user", "content": "Look."},
@@ -90,7 +92,7 @@ def test_codex():
 def test_search_results_and_documents_in_a_users_turn():
     found = {"type": "search_result", "source": "a.txt", "title": "A", "content": texts("Hi")}
     page = {"type": "document", "source": {"type": "content", "content": texts("One", "Two")}}
-    _, said = chat_of(anthropic.Counted, messages=[{"role": "user", "content": [found, page]}])
+    _, said = chat_of(anthropic.CountTokensRequest, messages=[{"role": "user", "content": [found, page]}])
     assert said == [("user", "A\na.txt\nHi\nOne\nTwo")]
 
 
@@ -101,26 +103,30 @@ def test_a_text_file_is_read_as_a_document(kind):
     expected = ["a.txt\nCafé", f"a.txt\nCafé\n{PICTURE.replace('image', 'file')}"]
     parts = [{"type": "input_file", **one} for one in both]
     result = {"type": "function_call_output", "call_id": "a", "output": parts}
-    _, said = chat_of(responses.Responses, input=[{"role": "user", "content": parts[:1]}, result])
+    _, said = chat_of(openai_responses.Responses, input=[{"role": "user", "content": parts[:1]}, result])
     assert [text for _, text in said] == expected
     parts = [{"type": "file", "file": one} for one in both]
-    chat = schema.Chat(messages=[{"role": "user", "content": parts[:1]}, {"role": "tool", "content": parts}])
-    assert [message["content"] for message in schema.for_template(chat.messages)] == expected
+    chat = openai_schema.Chat(messages=[{"role": "user", "content": parts[:1]}, {"role": "tool", "content": parts}])
+    assert [message["content"] for message in openai_schema.for_template(chat.messages)] == expected
 
 
 def test_a_thinking_budget_is_passed_to_the_engine():
     messages = [{"role": "user", "content": "Why?"}]
     thinking = {"type": "enabled", "budget_tokens": 1024}
     translated, _ = chat_of(anthropic.Messages, messages=messages, max_tokens=2000, thinking=thinking)
-    chats = translated, schema.Chat(messages=messages, thinking_token_budget=0), schema.Chat(messages=messages)
+    chats = (
+        translated,
+        openai_schema.Chat(messages=messages, thinking_token_budget=0),
+        openai_schema.Chat(messages=messages),
+    )
     assert [chat.options()["thinking_token_budget"] for chat in chats] == [1024, 0, None]
 
 
 @pytest.mark.parametrize(
     ("kind", "body", "tool"),
     [
-        (anthropic.Counted, {"messages": [{"role": "user", "content": "Hi"}]}, {"input_schema": {}}),
-        (responses.Responses, {"input": "Hi"}, {"type": "function"}),
+        (anthropic.CountTokensRequest, {"messages": [{"role": "user", "content": "Hi"}]}, {"input_schema": {}}),
+        (openai_responses.Responses, {"input": "Hi"}, {"type": "function"}),
     ],
 )
 def test_the_limit_on_tools(kind, body, tool):
@@ -137,4 +143,4 @@ def test_a_call_to_a_tool_that_was_not_offered_keeps_its_name():
 def test_what_gateways_replay_changes_nothing():
     plain = {"role": "assistant", "content": "Yes."}
     replayed = plain | GATEWAY | {"id": "a", "index": 0, "images": [], "reasoning_details": [], "extra_content": {}}
-    assert schema.Message.model_validate(replayed).for_template() == plain
+    assert openai_schema.Message.model_validate(replayed).for_template() == plain

@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
-from tests import tiny
 from tests.simulator import counts
 from tests.simulator.ptx.errors import Fault, Unsupported
 from tests.simulator.ptx.kernel import Kernel, options
 from tests.simulator.settings import SETTINGS
+from tests.support import tiny
 
 if not tiny.SIMULATED:
     pytest.skip("needs the simulated GPU: run make test-gpu-path", allow_module_level=True)

@@ -1,0 +1,351 @@
+"""Chooses between the kernels and their twins, by running each pair on the device at the model's shapes."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost_triton import device as devices
+from kvboost_triton.backend import registry
+from kvboost_triton.backend.registry import ExpertsShape, Ops, Shape
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.budget import Budget
+from kvboost_triton.draws import Draws, LogitEdits, Rule
+from kvboost_triton.lowrank import Factors
+from kvboost_triton.moe import Experts, Slots, Stack
+from kvboost_triton.packing import GROUP, Record
+from kvboost_triton.quantised import Quantised
+from kvboost_triton.recurrence import ConvShape, Mamba2, StateBatch, StateShape, StateUse
+from kvboost_triton.reference.activation import KINDS
+from kvboost_triton.rotation import Frequencies, HeadNorms
+
+# The largest error allowed on values of about unit size: a few roundings in that type.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_KEYS = 600  # enough to be split
+
+
+class Outcome(NamedTuple):
+    kernel: str
+    error: float
+    ok: bool
+
+
+@functools.cache
+def _fault(device: torch.device, shape: Shape) -> str | None:
+    from kvboost_triton.kernels import tuned
+
+    tuned.load(device)
+    if (cause := _difference(device, shape)) and tuned.source(device):
+        tuned.give_up(device, cause)
+        _fault.cache_clear()  # other shapes have not compiled the static tiles yet
+        return _difference(device, shape)
+    return cause
+
+
+def _difference(device: torch.device, shape: Shape) -> str | None:
+    try:
+        failed = [
+            outcome for outcome in run(registry.load("triton"), registry.load("twins"), device, shape) if not outcome.ok
+        ]
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernels, and must not be remembered
+    except Exception as error:  # a compiler, a driver or a launch can each fail in its own way
+        hint = registry.interpreter_fault() if registry.interpreting() else registry.missing_build_tools()
+        return ". ".join(filter(None, [f"{type(error).__name__}: {error}".rstrip("."), hint]))
+    if failed and registry.interpreting() and shape.dtype == torch.bfloat16:
+        return "Triton's interpreter gets bfloat16 arithmetic wrong; use float32 or float16 with it"
+    return f"{failed[0].kernel} differs from its reference by {failed[0].error:.2g}" if failed else None
+
+
+def why_not_kernels(backend: str, device: torch.device, shapes: Iterable[Shape]) -> str | None:
+    """Why a model of these shapes runs on the twins; None if it runs on the kernels."""
+    if backend == "torch":
+        return "backend is torch"
+    if backend == "auto" and device.type != "cuda":
+        return "the Triton kernels need an NVIDIA card"
+    return registry.obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
+
+
+def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
+    """Pick the kernels or the twins. Checking the kernels also compiles all that the model will launch."""
+    if (cause := why_not_kernels(backend, device, shapes)) is None:
+        return registry.load("triton")
+    if backend == "triton":
+        raise RuntimeError(f"backend='triton' cannot be used: {cause}")
+    if backend == "auto" and device.type == "cuda":
+        warnings.warn(f"running on plain PyTorch, which is slower than the Triton kernels: {cause}", stacklevel=2)
+    return registry.load("torch")
+
+
+def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> list[Outcome]:
+    # Kernels let values overflow on purpose, which NumPy would report in Triton's interpreter.
+    with devices.using(device), torch.inference_mode(), np.errstate(over="ignore"):
+        outcomes = []
+        for name, tolerance, got, expected in _pairs(kernels, reference, device, shape):
+            error = float((got.cpu().double() - expected.cpu().double()).abs().max())
+            outcomes.append(Outcome(name, error, error <= tolerance))
+        return outcomes
+
+
+def _pairs(
+    kernels: Ops, reference: Ops, device: torch.device, shape: Shape
+) -> Iterator[tuple[str, float, Tensor, Tensor]]:
+    rng, upload = np.random.default_rng(0), functools.partial(devices.upload, device=device)
+    count, tolerance = -(-_KEYS // shape.page_size), TOLERANCE[shape.dtype]
+
+    def random(*size: int) -> Tensor:
+        return upload(rng.standard_normal((*size, shape.head_size), dtype=np.float32)).to(shape.dtype)
+
+    def queries(rows: int) -> Tensor:
+        return random(rows, shape.heads, 2).flatten(2) if shape.latent else random(rows, shape.heads)
+
+    shared = {
+        "scale": (shape.head_size * (2 if shape.latent else 1)) ** -0.5,
+        "softcap": shape.softcap,
+        "latent": shape.latent,
+    }
+    sinks = random(shape.heads)[:, 0].contiguous() if shape.sinks else None
+    pool = random(1, 2, count, shape.page_size, shape.kv_heads)
+    pages = rng.permutation(count).astype(np.int32)
+    for name, positions in (
+        ("decode attention", [_KEYS - 1]),
+        ("prefill attention", [7, 290, *range(_KEYS - 20, _KEYS)]),
+    ):
+        q = queries(len(positions))
+        got, expected = list[Tensor | None](), list[Tensor | None]()
+        for reach in _KEYS, 100:  # the first is split over several programs, and the second is not
+            options: dict[str, Any] = {**shared, "chunk" if shape.chunked else "window": reach, "return_lse": True}
+            batch = PagedBatch.build([positions], [pages], upload)
+            got += kernels.paged_attention(q, *pool[0], batch, sinks=sinks, **options)
+            exact = [part.cpu().double() for part in (q, *pool[0])]
+            batch = PagedBatch.build([positions], [pages])
+            expected += reference.paged_attention(
+                *exact, batch, sinks=sinks if sinks is None else sinks.cpu(), **options
+            )
+        yield name, tolerance, _joined(got), _joined(expected)
+
+    if not shape.half:
+        return
+    slots = upload(rng.permutation(_KEYS)[:40].astype(np.int32))
+    k, v = random(2, 40, shape.kv_heads)
+    ours, theirs = pool.clone(), pool.clone()
+    kernels.kv_write(k, v, *ours[0], slots)
+    reference.kv_write(k, v, *theirs[0], slots)
+    yield "KV write", 0, ours, theirs
+
+    q, angles = random(40, shape.heads), random(40)[:, : shape.half].repeat(1, 2)  # as transformers lays them out
+    cos, sin = angles.cos()[:, : shape.half], angles.sin()[:, : shape.half]
+    got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots), ours]
+    expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots), theirs]
+    yield "RoPE and KV write", 2 * tolerance, _joined(got), _joined(expected)  # both sides round values of up to 4
+
+    weight = random() / 4
+    if 2 * shape.half == shape.head_size:
+        norms = HeadNorms(weight, weight.flip(0), 0.1, 0.5)
+        got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots, norms), ours]
+        expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots, norms), theirs]
+        yield "head norms and RoPE", 4 * tolerance, _joined(got), _joined(expected)  # the twin rounds twice
+    summed = [_joined(side.add_rms_norm(k, v, weight, 0.1)) for side in (kernels, reference)]
+    yield "sum and RMSNorm", 2 * tolerance, summed[0], summed[1]
+    yield "RMSNorm", 2 * tolerance, kernels.rms_norm(q, weight, 0.1), reference.rms_norm(q, weight, 0.1)
+    gated = [_joined([side.gated_activation(k, v / 4, kind) for kind in KINDS]) for side in (kernels, reference)]
+    yield "gated activation", 2 * tolerance, gated[0], gated[1]
+
+    ours, theirs = pool.clone(), pool.clone()
+    kernels.paged_gather(ours, slots[:20], ours, slots[20:])
+    reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
+    yield "paged gather", 0, ours, theirs
+
+    frequencies = Frequencies([1e4 ** -np.linspace(0, 1, shape.half)], upload, shape.interleaved)
+    rotation = frequencies.rotation(slots[:20] * 100)
+    kernels.paged_gather(ours, slots[:20], ours, slots[20:], rotation)
+    reference.paged_gather(theirs, slots[:20], theirs, slots[20:], rotation)
+    yield "re-rotation", 2 * tolerance, ours, theirs  # both sides round values of up to 4
+
+    if shape.bits < 16:
+        block, rotation = slots[:GROUP], frequencies.rotation(slots[:GROUP])
+        packed = pool.new_zeros((1, 1, shape.kv_heads, Record.of(shape.head_size, shape.bits).size), dtype=torch.uint8)
+        kernels.quantise(pool, block, packed, frequencies.rotation(-block), shape.bits)
+        ours, theirs = pool.clone(), pool.clone()
+        kernels.dequantise(packed, ours, block, rotation, shape.bits)
+        reference.dequantise(packed, theirs, block, rotation, shape.bits)
+        half_a_step = 6 / (2**shape.bits - 1)  # of a range under 8, in each of two channels that turn together
+        yield "quantise", 2 * tolerance + half_a_step, theirs, pool
+        yield "dequantise", 2 * tolerance, ours, theirs
+
+    for inputs, encoding, biased in shape.linears:
+        weights = encoding.random((64, inputs), shape.dtype, device)
+        counts = 1, 16, 17, 65, 129, 257, 513  # a number of rows for each tile
+        x = upload(rng.standard_normal((counts[-1], inputs), dtype=np.float32)).to(shape.dtype)
+        bias = x[0, :1].repeat(64) / 4 if biased else None
+        truth = x.cpu().double() @ reference.unpack_weights(weights).cpu().double().T
+        truth += 0 if bias is None else bias.cpu().double()
+        products = [kernels.quantised_matmul(x[:rows], weights, bias) for rows in counts]
+        yield f"{encoding.layout} product", 2 * tolerance, torch.cat(products), torch.cat([truth[:n] for n in counts])
+
+    for experts in shape.experts:
+        yield "experts", 2 * tolerance, *_mixed(kernels, reference, device, shape.dtype, experts)
+        if experts.slots:
+            yield "expert slots", 0, _fetched(kernels, device, experts), _fetched(reference, device, experts)
+
+    for state in shape.states:
+        name = "convolution" if isinstance(state, ConvShape) else "gated delta rule" if state.delta else "Mamba-2 scan"
+        yield name, 2 * tolerance, *(_recurred(side, device, shape.dtype, state) for side in (kernels, reference))  # type: ignore[misc]
+
+    if shape.vocabulary:
+        logits = upload(4 * rng.standard_normal((3, shape.vocabulary), dtype=np.float32)).to(shape.dtype)
+        edits = LogitEdits(np.ones(1, "i"), np.ones(1, "i"), np.ones(1, "f"))
+        rules = [Rule(), Rule(1, 0.7, 20, 0.9, 0.01, (1.1, 0.5, 0.5), edits), Rule(2, 1.0, top_p=0.5)]
+        draws = Draws.build(rules, shape.vocabulary, upload)
+        yield "sampling", 0, kernels.sample(logits, draws), reference.sample(logits, draws)
+
+    pairs = [(random(rank).T.cpu() / shape.head_size, random(rank).cpu() / 4) for rank in (4, 20)]
+    factors = Factors.stack(
+        [[pair] for pair in pairs], [shape.head_size], functools.partial(devices.send, device=device)
+    )
+    (x, ours), adapters = random(2, 20), upload(np.arange(20, dtype=np.int32) % 3 - 1)
+    theirs = ours.clone()
+    kernels.add_lora(ours, x, adapters, factors)
+    reference.add_lora(theirs, x, adapters, factors)
+    yield "LoRA", 2 * tolerance, ours, theirs
+
+    parts = [pool.flatten()[:9000], weight[1:]]  # whole tiles and a part of one, and an odd address
+    yield "checksum", 0, kernels.checksum(parts).view(torch.int32), reference.checksum(parts).view(torch.int32)
+
+    def distances(side: Ops) -> Tensor:
+        squared = side.deviation(v, pool[0, 1], slots) / v[0].numel()
+        return _joined([squared, side.deviation(v, pool[0, 1], slots, cosine=True)])
+
+    yield "deviation", TOLERANCE[torch.float32], distances(kernels), distances(reference)
+
+    # A probe sees the pool as pages of one token.
+    keys, values = pool[0].flatten(1, 2)[:, :, None]
+    options, masses = {**shared, "chunk": 100 if shape.chunked else None}, []
+    q, batch = queries(9), PagedBatch.build([[7, 290, *range(_KEYS - 7, _KEYS)]], [range(_KEYS)], upload)
+    for side in kernels, reference:
+        lse = side.paged_attention(q, keys, values, batch, return_lse=True, sinks=sinks, **options)[1]
+        masses.append(side.attention_mass(q, keys, lse, batch, v=values, **options))
+    last = PagedBatch.build([[_KEYS - 1]], [range(_KEYS)], upload)  # few rows take another tile
+    few = [side.paged_attention(q[:1], keys, values, last, sinks=sinks, **options)[0] for side in (kernels, reference)]
+    yield "probe attention", 2 * tolerance, few[0], few[1]
+    yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
+
+    budget, spans = Budget(0.1, 0.9, 0.125, 8, 0.5), upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)
+    drift, sampled = upload(rng.random((2, 40), dtype=np.float32) / 4), spans[::15].contiguous()
+    scores = [side.repair_scores(masses[0], drift, sampled, spans, budget) for side in (kernels, reference)]
+    yield "repair scores", TOLERANCE[torch.float16], scores[0], scores[1]
+    scores[0][0].ceil_()  # so that the count does not hang on a rounding
+    yield "repair choice", 0, kernels.choose_repair(scores[0], budget), reference.choose_repair(scores[0], budget)
+
+
+def _mixed(
+    kernels: Ops, reference: Ops, device: torch.device, dtype: torch.dtype, shape: ExpertsShape
+) -> tuple[Tensor, Tensor]:
+    """Both sides' results for each size of tile. The experts overlap in memory, so as to take that of one."""
+    rng, (count, k, hidden, inner, activation, *_) = np.random.default_rng(0), shape
+    outputs = 2 * inner if activation.gate else inner
+    values = torch.from_numpy(rng.standard_normal(outputs * hidden + 16 * count, dtype=np.float32))
+    few = rng.permutation(count)[: k + 2]
+    chosen = torch.from_numpy(np.stack([rng.permutation(few)[:k] for _ in range(20)]))
+    x = torch.from_numpy(rng.standard_normal((20, hidden), dtype=np.float32)).to(dtype)
+    shares = torch.from_numpy(rng.dirichlet(np.ones(k), 20)).to(shape.share_dtype or dtype)
+    stored = [(values / (2 * size**0.5)).to(dtype) for size in (hidden, inner)]
+
+    sizes = (outputs, hidden), (hidden, inner)
+    packed = [
+        encoding
+        and _overlapping(encoding.random((size[0] + 16 * (count - 1), size[1]), dtype, torch.device("cpu")), size[0])
+        for encoding, size in zip(shape.encodings, sizes, strict=True)
+    ]
+    orders = [torch.from_numpy(rng.random((count, size[1])).argsort()) for size in sizes]
+
+    def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
+        weights, biases = list[Stack](), []
+        for flat, size, quantised in zip(map(place, stored), sizes, packed, strict=True):
+            strides = (16, 1, size[0]) if shape.transposed else (16, size[1], 1)
+            weights.append(quantised(place, route) if quantised else flat.as_strided((count, *size), strides))
+            biases.append(flat.as_strided((count, size[0]), (16, 1)).contiguous() if shape.biased else None)
+        up, down = (route(order) if wanted else None for order, wanted in zip(orders, shape.ordered, strict=True))
+        places = route(torch.arange(count, dtype=torch.int32).flip(0)) if shape.slots else None
+        experts = Experts(weights[0], weights[1], biases[0], biases[1], activation, up, down, places)
+        return torch.cat(
+            [
+                side.mix_experts(
+                    place(x[:n]), route(chosen[:n]), route(shares[:n]) if shape.share_dtype else None, experts
+                )
+                for n in (3, 20)
+            ]
+        )
+
+    send = functools.partial(devices.send, device=device)
+    return mix(kernels, send, send), mix(reference, Tensor.float, Tensor.cpu)
+
+
+def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
+    """What makes a stack of experts that begin at every 16th of these outputs, given how to move tensors."""
+    weights.scales.div_(2)
+
+    def stack(place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Quantised:
+        moved = weights.apply(lambda part: place(part) if part.is_floating_point() else route(part))
+        if place is Tensor.float:  # the reference computes in fp32
+            moved = moved._replace(weight_dtype=None)
+        return moved.apply(
+            lambda part: (
+                part.unfold(0, outputs, 16).mT
+                if part.dtype == torch.int32
+                else part.unfold(1, outputs, 16).transpose(0, 1)
+            )
+        )
+
+    return stack
+
+
+def _fetched(side: Ops, device: torch.device, shape: ExpertsShape) -> Tensor:
+    """The state of a cache of experts after some steps, with the records that it holds."""
+    rng, slots = np.random.default_rng(0), Slots.empty(shape.slots, 64, 2, shape.experts, device)
+    host = devices.pinned(64 * shape.experts, device).view(-1, 64)
+    host.copy_(torch.from_numpy(rng.integers(256, size=host.shape, dtype=np.uint8)))
+    slots.records.zero_()
+    for layer, rows in (0, 3), (1, 20), (0, 2):
+        chosen, live = rng.integers(shape.experts, size=(rows, shape.chosen)), np.arange(rows, dtype=np.int32) - 1
+        side.fetch_experts(devices.upload(chosen, device), devices.upload(live, device), host, slots, layer)
+    return _joined(slots)
+
+
+def random_layer(
+    side: Ops, shape: StateShape, rows: int, dtype: torch.dtype, device: torch.device
+) -> functools.partial[Tensor]:
+    """A recurrent operation on random rows, with outputs of about unit size. It still takes states and a batch."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int, scale: float = 0.5) -> Tensor:
+        return (scale * torch.randn(size, generator=generator)).to(device, dtype)
+
+    if isinstance(shape, ConvShape):
+        weight, bias = random(shape.channels, shape.width), random(shape.channels) if shape.biased else None
+        return functools.partial(side.causal_conv, random(rows, shape.channels), weight, bias, silu=shape.silu)
+    q, k = random(2, rows, shape.key_heads, shape.key_size, scale=0.5 * shape.key_size**-0.25)
+    v, gate = random(rows, shape.heads, shape.value_size), random(rows, shape.heads)
+    if shape.delta:
+        return functools.partial(side.gated_delta, q, k, v, -gate.float().abs(), gate.sigmoid())
+    layer = Mamba2(-random(shape.heads).float().exp(), random(shape.heads), random(shape.heads))
+    return functools.partial(side.mamba2_scan, v, gate, k, q, layer)
+
+
+def _recurred(side: Ops, device: torch.device, dtype: torch.dtype, shape: StateShape) -> Tensor:
+    """The outputs and the saved states of a long sequence, and of a decode that follows it."""
+    states, outs = torch.zeros((3, *shape.state), device=device), []
+    for rows, use in (70, StateUse(-1, [(20, 0), (69, 1)])), (1, StateUse(1, [(0, 2)])):
+        batch = StateBatch.build([rows], [use], functools.partial(devices.upload, device=device))
+        outs.append(random_layer(side, shape, rows, dtype, device)(states, batch))
+    return _joined([*outs, states])
+
+
+def _joined(parts: Sequence[Tensor | None]) -> Tensor:
+    return torch.cat([part.cpu().double().flatten() for part in parts if part is not None])

@@ -1,0 +1,138 @@
+"""What is tuned: each tile, with the settings that it may take and the work that it is timed on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvboost_triton import device as devices
+from kvboost_triton.backend.registry import ExpertsShape, Ops, Shape
+from kvboost_triton.batch import PagedBatch
+from kvboost_triton.kernels import tiles
+from kvboost_triton.kernels.tiles import MatmulTile, Tile
+from kvboost_triton.moe import Activation, Experts, Stack
+from kvboost_triton.quantised import Encoding
+
+PAGE = 16
+# Each as sequences, new tokens in each, and their length.
+PREFILLS, DECODES = [(1, 2048, 2048), (1, 32, 8192)], [(1, 1, 16384), (32, 1, 2048)]
+EXPERT_ROWS = (1, 16), (512,)
+TIMED_EXPERTS = 32  # more would take memory, and run no differently
+
+Work = Callable[[Ops], Tensor]
+AnyTile = Tile | MatmulTile | None
+
+
+class Matrix(NamedTuple):
+    outputs: int
+    inputs: int
+    encoding: Encoding
+
+
+class Problem(NamedTuple):
+    name: str
+    start: AnyTile  # the static table's
+    choices: Mapping[str, Sequence[int]]  # for each field of the tile
+    make_works: Callable[[], list[Work]]
+    others: Sequence[AnyTile] = ()  # to try first, which differ by more than one field
+
+
+def usual(dtype: torch.dtype) -> tuple[list[Shape], list[Matrix]]:
+    """What most models have: Llama-3-8B's layers, in 4 bits too, a small model's heads, and Qwen3-30B-A3B's experts."""
+    experts = (ExpertsShape(128, 8, 2048, 768, Activation()),)
+    shapes = [Shape(dtype, 32, 8, 128, PAGE, experts=experts), Shape(dtype, 32, 8, 64, PAGE)]
+    return shapes, [Matrix(outputs, 4096, Encoding("int4", 128, "points")) for outputs in (4096, 28672)]
+
+
+def problems(shapes: Sequence[Shape], matrices: Sequence[Matrix], device: torch.device) -> list[Problem]:
+    found = [problem for shape in shapes for problem in _attention(shape, device)]
+    for encoding in dict.fromkeys(matrix.encoding for matrix in matrices):
+        alike = sorted((one for one in matrices if one.encoding == encoding), key=lambda one: one[:2])
+        # Each number of inputs is compiled apart, so one has to stand for all.
+        timed = [matrix for matrix in alike if matrix.inputs == alike[-1].inputs]
+        found += _products(list(dict.fromkeys([timed[0], timed[-1]])), shapes[0].dtype, device)
+    found += [problem for shape in shapes for one in shape.experts for problem in _experts(one, shape.dtype, device)]
+    return list({problem.name: problem for problem in found}.values())
+
+
+def _random(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(size, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(sum(size)))
+
+
+def _attention(shape: Shape, device: torch.device) -> Iterator[Problem]:
+    size = shape.latent or shape.head_size
+
+    def work(sequences: int, rows: int, keys: int) -> Work:
+        pages = np.random.default_rng(0).permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
+        k, v = _random((2, pages.size, PAGE, shape.kv_heads, shape.head_size), shape.dtype, device)
+        q = _random((sequences * rows, shape.heads, shape.head_size * (2 if shape.latent else 1)), shape.dtype, device)
+        upload = functools.partial(devices.upload, device=device)
+        batch = PagedBatch.build([range(keys - rows, keys)] * sequences, list(pages), upload)
+        # Sharp, or an output would be the mean of many values, and too small for an error to show.
+        options: dict[str, Any] = {"scale": 3 * q.shape[2] ** -0.5, "softcap": shape.softcap, "latent": shape.latent}
+        return lambda ops: ops.paged_attention(q, k, v, batch, **options)[0]
+
+    static = tiles.attention_tiles(tiles.current_card().arch, size, shape.dtype)
+    choices = {"keys": (16, 32, 64, 128), "warps": (4, 8), "stages": (3, 5, 7)}
+    name = functools.partial(tiles.attention_name, size, bool(shape.latent))
+    prefills, decodes = (lambda sizes=sizes: [work(*one) for one in sizes] for sizes in (PREFILLS, DECODES))
+    yield Problem(name(False), static.prefill, {**choices, "rows": (32, 64, 128)}, prefills)
+    if shape.heads // shape.kv_heads <= tiles.DECODE_ROWS:
+        yield Problem(name(True), static.decode, choices, decodes)
+
+
+def _products(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
+    def work(rows: int, matrix: Matrix) -> Work:
+        x, weights = _random((rows, matrix.inputs), dtype, device), matrix.encoding.random(matrix[:2], dtype, device)
+        return lambda ops: ops.quantised_matmul(x, weights)
+
+    def works(rows: int) -> list[Work]:
+        return [work(rows, matrix) for matrix in matrices]
+
+    encoding, arch = matrices[0].encoding, tiles.current_card().arch
+    for rows in tiles.PRODUCT_ROWS:
+        choices: dict[str, Sequence[int]] = {"outputs": (16, 32, 64, 128), "inputs": (64, 128, 256, 512)}
+        choices |= {"warps": (4, 8), "stages": (2, 3, 4, 5)}
+        if rows == 1:  # on the tensor cores, and off them
+            others = [tiles.matmul_tile(86, 1, encoding), tiles.matmul_tile(arch, 16, encoding)]
+        elif rows > 64:  # where cuBLAS takes over
+            others, choices = [None, tiles.matmul_tile(arch, 64, encoding)], {"rows": (64, 128), "outputs": (64, 128)}
+        else:
+            others = [None]
+        start = tiles.matmul_tile(arch, rows, encoding)
+        yield Problem(tiles.product_name(encoding, rows), start, choices, functools.partial(works, rows), others)
+
+
+def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
+    count, k = min(shape.experts, max(TIMED_EXPERTS, shape.chosen)), shape.chosen
+
+    encoding = shape.encodings[0]
+
+    def stack(outputs: int, inputs: int) -> Stack:
+        if encoding and encoding.suits(inputs):
+            return encoding.random((count, outputs, inputs), dtype, device)
+        values = _random((count, outputs, inputs), dtype, device).mul_(inputs**-0.5)
+        return values.view(count, inputs, outputs).mT if shape.transposed else values
+
+    def work(rows: int, experts: Experts) -> Work:
+        chosen = devices.upload(np.argsort(np.random.default_rng(0).random((rows, count)))[:, :k].copy(), device)
+        x, shares = _random((rows, shape.hidden), dtype, device), torch.full((rows, k), 1 / k, device=device)
+        return lambda ops: ops.mix_experts(x, chosen, shares, experts)
+
+    def works(counts: Sequence[int]) -> list[Work]:
+        up = stack(shape.inner * (2 if shape.activation.gate else 1), shape.hidden)
+        experts = Experts(up, stack(shape.hidden, shape.inner), activation=shape.activation)
+        return [work(rows, experts) for rows in counts]
+
+    choices = {"outputs": (32, 64, 128, 256), "inputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)}
+    for counts in EXPERT_ROWS:
+        name, start = (
+            tiles.experts_name(encoding, counts[-1]),
+            tiles.experts_tile(counts[-1], shape.hidden, dtype, encoding),
+        )
+        yield Problem(name, start, choices, functools.partial(works, counts))

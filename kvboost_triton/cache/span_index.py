@@ -1,0 +1,140 @@
+"""Finds cached text at any offset of a prompt.
+
+Every `STRIDE` tokens of each chain, the `WINDOW` tokens that end there are indexed by a hash. The
+same hash is taken at every offset of a prompt, as rsync does; a hit is confirmed on the tokens and
+extended both ways.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvboost_triton.batch import Tokens
+from kvboost_triton.cache.chunk import Chunk, common_length
+from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
+
+WINDOW, STRIDE = 32, 16
+MIN_SPAN = WINDOW + STRIDE  # so long a match always holds an indexed window
+# Random, so that no text can be written to collide. Which spans are found does not depend on them.
+_MULTIPLIERS = np.random.default_rng().integers(1 << 64, size=WINDOW.bit_length() - 1, dtype=np.uint64) | np.uint64(1)
+
+
+class Span(NamedTuple):
+    """Positions [start, stop) of a prompt, whose text is cached from another place."""
+
+    start: int
+    stop: int
+    chunks: list[tuple[Chunk, int]]  # each with the position in the prompt that its first token lines up with
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether it was itself computed after moved text. Its chunks then do not reach back to a prompt's start."""
+        return self.chunks[0][0].depth < self.chunks[0][0].start
+
+    def pieces(self) -> Iterator[tuple[Chunk, int, int, int]]:
+        """Each chunk that is used, where it lines up, and the range of its own tokens that is used."""
+        for chunk, origin in self.chunks:
+            low, high = max(self.start - origin, 0), min(self.stop - origin, len(chunk.tokens))
+            if low < high:
+                yield chunk, origin, low, high
+
+
+def window_hashes(tokens: Tokens, multipliers: NDArray[np.uint64] = _MULTIPLIERS) -> NDArray[np.uint64]:
+    """The hash of the window that starts at each offset, built by doubling its width."""
+    hashes = np.array(tokens, dtype=np.uint64)
+    for level, multiplier in enumerate(multipliers):
+        hashes = hashes[: -(1 << level)] * multiplier + hashes[1 << level :]
+    return hashes
+
+
+def _windows(chunk: Chunk) -> dict[int, int]:
+    """The hashes of the windows that end in a chunk, each with where it ends."""
+    if chunk.is_snapshot:
+        return {}
+    tokens, ancestor = chunk.tokens, chunk.parent
+    while ancestor and len(tokens) < len(chunk.tokens) + WINDOW - 1:
+        tokens, ancestor = ancestor.tokens[1 - WINDOW :] + tokens, ancestor.parent
+    hashes, borrowed = window_hashes(tokens).tolist(), len(tokens) - len(chunk.tokens)
+    ends = range(STRIDE - chunk.depth % STRIDE, len(chunk.tokens) + 1, STRIDE)
+    return {hashes[borrowed + end - WINDOW]: end for end in reversed(ends) if borrowed + end >= WINDOW}
+
+
+class SpanIndex:
+    def __init__(self, chunk_size: int) -> None:
+        self._chunk_size = chunk_size
+        self._tables: dict[bytes, dict[int, dict[Chunk, int]]] = {}  # by root hash, then by window hash
+
+    def add(self, chunk: Chunk) -> None:
+        for key, end in _windows(chunk).items():
+            self._tables.setdefault(chunk.root, {}).setdefault(key, {})[chunk] = end
+
+    def remove(self, chunk: Chunk) -> None:
+        for key in _windows(chunk):
+            table = self._tables[chunk.root]
+            del table[key][chunk]
+            if not table[key]:
+                del table[key]
+            if not table:
+                del self._tables[chunk.root]
+
+    def find(self, root: bytes, tokens: Tokens, start: int, scope: KeyScope = NO_SCOPE) -> list[Span]:
+        """The spans of `tokens[start:]` that are cached under a root, in order and without overlap."""
+
+        def is_visible(place: tuple[Chunk, int]) -> bool:
+            chunk, end = place
+            return chunk.tokens[end - 1] >= 0 or scope.has_signed(chunk.keys_until(end))
+
+        table = self._tables.get(root)
+        if not table or len(tokens) - start < MIN_SPAN:
+            return []
+        spans: list[Span] = []
+        reached = start  # every confirmed hit moves this on by a window or more, which keeps the work linear
+        for at, key in enumerate(window_hashes(tokens[start:]).tolist(), start):
+            if at < reached or key not in table:
+                continue
+            floor, places = spans[-1].stop if spans else start, table[key].items()
+            oldest = itertools.islice(filter(is_visible, places), 2)
+            newest = itertools.islice(filter(is_visible, reversed(places)), 2)
+            if not (tried := dict(itertools.chain(oldest, newest))):
+                continue
+            found = [_extend(chunk, end, tokens, at + WINDOW, floor, self._chunk_size) for chunk, end in tried.items()]
+            best = max(found, key=lambda span: (span.stop - span.start, -span.chunks[0][0].provenance))
+            if best.start <= at:
+                reached = best.stop
+                best = best._replace(stop=scope.confirmed(best.stop))
+                if best.stop - best.start >= MIN_SPAN:
+                    spans.append(best)
+        return spans
+
+
+def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, chunk_size: int) -> Span:
+    """The longest match, from `floor` on, that lines up offset `end` of a chunk with `position` of the prompt."""
+    chunks, start = [(chunk, position - end)], position
+    while True:
+        last, origin = chunks[-1]
+        low = max(origin, floor)
+        start -= common_length(last.tokens[low - origin : start - origin][::-1], tokens[low:start][::-1])
+        if start > origin or start == floor or not (last.parent and last.parent.tokens):
+            break
+        chunks.append((last.parent, origin - len(last.parent.tokens)))
+    if start > position - WINDOW:  # a collision
+        return Span(position, position, chunks)
+    chunks.reverse()
+
+    stop = position + common_length(chunk.tokens[end:], tokens[position : position + len(chunk.tokens) - end])
+    origin = position - end
+    if start <= origin and stop < origin + chunk_size and chunk.parent:  # a sibling may begin alike and go further
+        chunk, shared = chunk.parent.best_child(tokens[origin : origin + chunk_size])
+        chunks[-1], stop = (chunk, origin), origin + shared
+    while chunk.children and stop == chunks[-1][1] + len(chunk.tokens):
+        chunk, shared = chunk.best_child(tokens[stop : stop + chunk_size])
+        if not shared:
+            break
+        chunks.append((chunk, stop))
+        stop += shared
+    return Span(start, stop, chunks)

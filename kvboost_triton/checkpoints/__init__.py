@@ -1,0 +1,1 @@
+"""Reads quantised weights from safetensors and GGUF files."""

@@ -1,0 +1,268 @@
+"""Reads a quantised checkpoint, one tensor at a time, into a model that starts empty. It knows no file format."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvboost_triton import w4
+from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor, common_encoding
+from kvboost_triton.hf import skeleton
+from kvboost_triton.layers import mla, moe
+from kvboost_triton.layers.parts import is_tied, layers_of
+from kvboost_triton.layers.quantised_linear import PackedLinear, PackedWeights, pack_embedding
+from kvboost_triton.quantised import OUTPUT_AXES, Encoding
+
+HOST = torch.device("cpu")
+
+
+class WeightShard(NamedTuple):
+    """A stored tensor, and which rows of the model's it becomes."""
+
+    stored: StoredTensor
+    expert: int | None = None
+    rows: slice | Tensor = slice(None)
+
+
+class ParamInfo(NamedTuple):
+    """One of the model's tensors. Experts' weights count as [experts, outputs, inputs], however the module has them."""
+
+    owner: str
+    field: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool
+    packs: bool  # whether a packed module can stand in for it
+
+
+def targets_of(model: PreTrainedModel) -> dict[str, ParamInfo]:
+    modules, grouped = dict(model.named_modules()), set(moe.modules_of(model))
+    has_kernel, precise = not moe.obstacle(model), list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    folded = {module.kv_b_proj for module in modules.values() if mla.is_latent(module)}  # into the queries
+    found = {}
+    for key, tensor in model.state_dict().items():
+        owner, _, field = key.rpartition(".")
+        module = modules[owner]
+        is_stack = module in grouped and field in moe.stack_names(module)
+        is_matrix = field == "weight" and (type(module) is nn.Linear or isinstance(module, nn.Embedding))
+        transposed = is_stack and moe.is_transposed(module)
+        dtype = torch.float32 if any(re.search(name, key) for name in precise) else tensor.dtype
+        packs = (is_stack and has_kernel) or (is_matrix and module not in folded)
+        found[key] = ParamInfo(
+            owner, field, tuple((tensor.mT if transposed else tensor).shape), dtype, transposed, packs
+        )
+    return found
+
+
+def pack(model: PreTrainedModel, target: ParamInfo, encoding: Encoding, ordered: bool = False) -> None:
+    """Put an empty packed module in place of a tensor."""
+    module = model.get_submodule(target.owner)
+    if isinstance(module, nn.Embedding):
+        pack_embedding(module, encoding, target.dtype)
+    elif isinstance(module, nn.Linear):
+        outputs, inputs = target.shape
+        model.set_submodule(
+            target.owner, PackedLinear(inputs, outputs, encoding, module.bias is not None, target.dtype, ordered)
+        )
+    else:
+        delattr(module, target.field)
+        module.add_module(target.field, PackedWeights().hold(encoding, target.shape, target.dtype, ordered))
+
+
+def _all_ordered(pieces: list[WeightShard]) -> list[WeightShard]:
+    """If any piece has an order, give one to all. An expert that saw no calibration data has none."""
+    if all(piece.stored.order is None for piece in pieces):
+        return pieces
+    plain = torch.arange(pieces[0].stored.shape[-1], device=HOST)
+    return [
+        one if one.stored.order is not None else one._replace(stored=one.stored._replace(order=plain)) for one in pieces
+    ]
+
+
+def _why_unpacked(pieces: Sequence[WeightShard], target: ParamInfo, encoding: Encoding | None) -> str | None:
+    """Why a tensor with quantised pieces cannot stay so. `encoding` is one that holds them all, if there is one."""
+    if not target.packs:
+        return "transformers' own code reads them"
+    orders = dict[int | None, Any]()
+    agree = all(
+        stored.order is None or torch.equal(stored.order, orders.setdefault(expert, stored.order))
+        for stored, expert, _ in pieces
+    )
+    if not encoding or not agree:
+        return "their parts are quantised in different ways"
+    return None if encoding.suits(target.shape[-1]) else "their sizes do not suit the kernels"
+
+
+class Checkpoint:
+    """`pieces` are by the model's own names. `release` lets go of the files' pages that have been read.
+
+    With `is_named_unpacked`, as for GGUF, the model's identity is that of its unpacked weights.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: PreTrainedModel,
+        pieces: dict[str, list[WeightShard]],
+        release: Callable[[], None],
+        is_named_unpacked: bool = False,
+    ) -> None:
+        self.name, self.pieces, self._release = name, pieces, release
+        self.unpacked = Counter[str]()  # the quantised tensors that do not stay so, by cause
+        self.has_activation_scales = False
+        self.is_named_unpacked = is_named_unpacked
+        self._config, self._dtype, self._read = copy.deepcopy(model.config), model.dtype, 0
+        self._buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+        self._shape(model)
+        release()
+
+    def _shape(self, model: PreTrainedModel) -> None:
+        """Give an empty model the packed modules that this checkpoint has, and check that every tensor fits."""
+        for name, module in model.named_modules():  # some quantisers add a bias to every layer
+            if isinstance(module, nn.Linear) and module.bias is None and f"{name}.bias" in self.pieces:
+                module.bias = nn.Parameter(module.weight.new_empty(module.out_features), False)
+        tied, self._targets = self._tie(model), targets_of(model)
+        for key, target in self._targets.items():
+            self._check(key, target)
+            self.pieces[key] = _all_ordered(self.pieces[key])
+            parts = [piece.stored for piece in self.pieces[key]]
+            if not any(stored.encoding for stored in parts):
+                continue
+            encoding = self._encoding_of(parts)
+            if cause := _why_unpacked(self.pieces[key], target, encoding):
+                self.unpacked.update([cause] if "kv_b_proj" not in key else [])
+            else:
+                pack(model, target, encoding, parts[0].order is not None)  # type: ignore[arg-type]
+        if tied and isinstance(embedding := model.get_input_embeddings(), PackedWeights):
+            model.get_output_embeddings()._buffers.update({name: embedding._buffers[name] for name in OUTPUT_AXES})
+
+    def _encoding_of(self, parts: Sequence[StoredTensor]) -> Encoding | None:
+        """Return one encoding for all parts of a tensor. GGUF may give experts' gate and up two block types."""
+        encodings = [stored.encoding for stored in parts if stored.encoding]
+        if len(encodings) < len(parts):
+            return None
+        if len(set(encodings)) == 1:
+            return encodings[0]
+        # Widening would change any other identity, and so lose the caches that are stored under it.
+        return common_encoding(encodings) if self.is_named_unpacked else None
+
+    def _tie(self, model: PreTrainedModel) -> bool:
+        """Find a tied weight under the embedding's name, the head's, or both. If the two differ, untie them."""
+        if not is_tied(model):
+            return False
+        head, names = model.get_output_embeddings(), {module: name for name, module in model.named_modules()}
+        keys = [f"{names[module]}.weight" for module in (model.get_input_embeddings(), head)]
+        found = [self.pieces[key] for key in keys if key in self.pieces]
+        if len(found) == 2 and not found[0][0].stored.equals(found[1][0].stored):
+            head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
+            return False
+        self.pieces.update(dict.fromkeys(keys, found[0]) if found else {})
+        return True
+
+    def _check(self, key: str, target: ParamInfo) -> None:
+        for stored, expert, rows in (pieces := self.pieces.get(key, [])):
+            wanted = self._shape_of(target, expert)
+            if wanted:
+                wanted = len(rows if isinstance(rows, Tensor) else range(wanted[0])[rows]), *wanted[1:]
+            if stored.shape != wanted or not 0 <= (expert or 0) < (*target.shape, 1)[0]:
+                raise ValueError(
+                    f"{stored.name} in {self.name} is {list(stored.shape)}, where the model has {list(wanted)}"
+                )
+        if (size := sum(math.prod(piece.stored.shape) for piece in pieces)) != math.prod(target.shape):
+            what = "holds too much for" if size > math.prod(target.shape) else "lacks a part of" if size else "lacks"
+            raise ValueError(f"{self.name} {what} the tensor {key}")
+
+    @staticmethod
+    def _shape_of(target: ParamInfo, expert: int | None) -> tuple[int, ...]:
+        """A whole plain stack is stored as the module has it."""
+        if expert is None and target.transposed:
+            return target.shape[0], target.shape[2], target.shape[1]
+        return target.shape if expert is None else target.shape[1:]
+
+    def _slices(self, key: str, device: torch.device) -> Iterator[tuple[WeightShard, Any, Tensor | Codes]]:
+        """A tensor's pieces, some rows at a time, each with the rows that it becomes."""
+        for piece in self.pieces[key]:
+            count, *others = piece.stored.shape or (1,)
+            step = max(1, w4.SCRATCH_WEIGHTS // 4 // math.prod(others))
+            step = step if len(others) > 1 else -(-step // 32) * 32
+            places = (
+                piece.rows
+                if isinstance(piece.rows, Tensor)
+                else range((*self._shape_of(self._targets[key], piece.expert), 1)[0])[piece.rows]
+            )
+            for start in range(0, count, step):
+                rows = places[start : start + step]
+                index = rows.to(device) if isinstance(rows, Tensor) else slice(rows.start, rows.stop, rows.step)
+                yield piece, index, piece.stored.read(slice(start, min(count, start + step)), device)
+                self._read += min(step, count) * math.prod(others)
+                if self._read > 4 * w4.SCRATCH_WEIGHTS:  # so that a large tensor is never in memory twice
+                    self._read = 0
+                    self._release()
+        self._release()
+
+    def read(self, key: str, device: torch.device = HOST) -> Tensor:
+        """One of the model's tensors, unpacked."""
+        target = self._targets[key]
+        whole = torch.empty(self._shape_of(target, None), dtype=target.dtype, device=device)
+        for (stored, expert, _), rows, part in self._slices(key, device):
+            into = torch.atleast_1d(whole) if expert is None else (whole.mT if target.transposed else whole)[expert]
+            into[rows] = (part.unpacked(stored) if isinstance(part, Codes) else part).to(target.dtype)
+        return whole
+
+    def fill(self, module: nn.Module, name: str, device: torch.device) -> None:
+        """Read the tensors of one module, and not those of its children."""
+        if isinstance(module, PackedWeights) and module.codes is not None:  # a tied head has none of its own
+            self._fill_packed(module, name if name in self.pieces else f"{name}.weight", device)
+        for table in module._parameters, module._buffers:
+            for field, hollow in table.items():
+                if hollow is not None and (key := f"{name}.{field}".lstrip(".")) in self._targets:
+                    tensor = self.read(key, device)
+                    table[field] = nn.Parameter(tensor, False) if isinstance(hollow, nn.Parameter) else tensor  # type: ignore[assignment]
+
+    def _fill_packed(self, module: PackedWeights, key: str, device: torch.device) -> None:
+        whole = module.weights.apply(lambda part: torch.empty_like(part, device=device))
+        order = None if module.order is None else torch.empty_like(module.order, device=device)
+        encoding = self._encoding_of([piece.stored for piece in self.pieces[key]])
+        for (stored, expert, _), rows, part in self._slices(key, device):
+            assert isinstance(part, Codes) and encoding
+            packed = part.packed(stored) if stored.encoding == encoding else part.widened(stored, encoding)
+            at = () if expert is None else (expert,)
+            for into, given, axis in zip(whole.tensors, packed.tensors, OUTPUT_AXES.values(), strict=True):
+                if into is not None and given is not None:
+                    into[at].transpose(0, axis)[rows] = given.transpose(0, axis).to(into.dtype)
+            if order is not None and stored.order is not None:
+                order[at].copy_(stored.order)
+        if device.type != "meta" and not whole.scales.isfinite().all():
+            raise ValueError(f"the scales of {key} in {self.name} are not finite in {whole.dtype}")
+        module._buffers.update(zip(OUTPUT_AXES, whole.tensors, strict=True), order=order)
+
+    def unpacked_model(self, lazily: bool = True) -> PreTrainedModel:
+        """transformers' own model on the host. A lazy one holds a layer's weights only while it runs."""
+        model = skeleton.skeleton(self._config, self._dtype)
+        names, layers = {module: name for name, module in model.named_modules()}, (lazily and layers_of(model)) or ()
+
+        def load(modules: Sequence[nn.Module], *_: object) -> None:
+            for module in modules:
+                self.fill(module, names[module], HOST)
+
+        def unload(layer: nn.Module, *_: object) -> None:
+            for weight in layer.parameters():
+                weight.data = weight.new_empty(0)
+
+        for key, buffer in model.named_buffers():
+            buffer.copy_(self._buffers[key])
+        inside = {module for layer in layers for module in layer.modules()}
+        load([module for module in names if module not in inside])
+        for layer in layers:
+            layer.register_forward_pre_hook(functools.partial(load, list(layer.modules())))
+            layer.register_forward_hook(unload)
+        return model

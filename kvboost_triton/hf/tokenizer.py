@@ -1,0 +1,75 @@
+"""Loads a tokenizer from a folder or the Hub, and makes one that the engine can use of Mistral's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedConfig
+
+from kvboost_triton.hf import files
+
+_WAY_OUT = "Pass the name or folder of the model's tokenizer as tokenizer= (--tokenizer on the command line)"
+
+
+def load(name: str, hub: Mapping[str, Any], config: PreTrainedConfig | None = None) -> Any:
+    """Load the tokenizer in a folder or a repository. `config` is that of the model there, if it has been read."""
+    where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    try:
+        if config is None and not files.optional_file(name, "config.json", where):
+            config = PreTrainedConfig()  # offline, transformers would fail for want of one
+        # mistral-common's tokenizer has to be converted, so it is asked for only where there is no other.
+        has_json = files.optional_file(name, "tokenizer.json", where) is not None
+        tokenizer = AutoTokenizer.from_pretrained(
+            name,
+            config=config,
+            trust_remote_code=bool(hub.get("trust_remote_code")),
+            mistral_format=False if has_json else None,
+            **where,
+        )
+    except Exception as error:  # tokenizers raises nothing narrower
+        files.check_tokenizer_files(name, where)
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"the tokenizer of {name} cannot be loaded: {str(error).rstrip('. ')}. {_WAY_OUT}") from error
+    return usable(tokenizer)
+
+
+def load_named(name: str, hub: Mapping[str, Any]) -> Any:
+    """Load the tokenizer that `tokenizer=` names."""
+    name = files.locate(name)
+    if Path(name).is_file():
+        raise ValueError(f"tokenizer= takes a folder or a name on the Hub, and {name} is a file")
+    with files.folder_or_hub(name):
+        tokenizer = load(name, hub)
+    if not has_vocabulary(tokenizer):
+        raise ValueError(f"{name} has no tokenizer's files, such as tokenizer.json. {_WAY_OUT}")
+    return tokenizer
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """For a folder without its files, transformers makes some tokenizers from their special tokens alone."""
+    return len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
+
+
+def usable(tokenizer: Any) -> Any:
+    """Return the tokenizer, or for a `MistralCommonBackend` its equal from the tokenizers library.
+
+    That class has no chat template and no added tokens, and cannot read a special token in a text.
+    """
+    if not callable(tokenizer) or not hasattr(tokenizer, "decode"):
+        raise ValueError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
+    if all(kind.__name__ != "MistralCommonBackend" for kind in type(tokenizer).__mro__):
+        return tokenizer
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # it imports mistral-common
+
+    path = Path(tokenizer._tokenizer_path)
+    way_out = "load the tokenizer with AutoTokenizer.from_pretrained(name, mistral_format=False)"
+    if path.suffix != ".json":
+        raise ValueError(f"a MistralCommonBackend is taken only with a tekken.json, and this one has {path}; {way_out}")
+    try:
+        converted = convert_tekken_tokenizer(str(path))
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"{path} cannot be converted for the engine ({error!r}); {way_out}") from error
+    converted.add_bos_token = True  # as the original does, and the conversion does not
+    return converted

@@ -1,0 +1,143 @@
+"""The experts function that the engine registers with transformers, and the trial of which layers it suits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from kvboost_triton.backend.registry import Ops
+from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.fused import change_forward
+from kvboost_triton.layers.parts import layers_of
+from kvboost_triton.layers.quantised_linear import PackedWeights
+from kvboost_triton.moe import ACTIVATIONS, Activation, Experts, Stack
+from kvboost_triton.reference.experts import activate
+
+NAME = "kvboost_triton_engine"
+_LLAMA4_EXPERTS, _LLAMA4_BLOCK = "Llama4TextExperts", "Llama4TextMoe"  # which do not use transformers' interface
+
+
+def chosen_per_token(config: PreTrainedConfig) -> int:
+    """How many experts a token goes through; 0 for a dense model."""
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
+def modules_of(model: nn.Module) -> list[Any]:
+    return [
+        module for module in model.modules() if hasattr(module, "has_gate") or type(module).__name__ == _LLAMA4_EXPERTS
+    ]
+
+
+def by_layer(model: PreTrainedModel) -> dict[int, Any]:
+    """The experts' module of each decoder layer that has one."""
+    return {number: module for number, layer in enumerate(layers_of(model) or ()) for module in modules_of(layer)}
+
+
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its plain weights are [experts, inputs, outputs]."""
+    return getattr(module, "is_transposed", type(module).__name__ == _LLAMA4_EXPERTS)
+
+
+def stack_of(module: Any, name: str) -> Stack:
+    """Read each time, since a streamed layer's weights move."""
+    stack = getattr(module, name)
+    return stack.weights if isinstance(stack, PackedWeights) else stack.mT if is_transposed(module) else stack
+
+
+def weights_of(module: Any) -> Experts:
+    names = stack_names(module)
+    up, down = (stack_of(module, name) for name in names)
+    up_bias, down_bias = (module._parameters.get(f"{name}_bias") for name in names)
+    up_order, down_order = (getattr(module._modules.get(name), "order", None) for name in names)
+    return Experts(up, down, up_bias, down_bias, module.activation_form, up_order, down_order)
+
+
+def activation_of(module: Any) -> Activation | None:
+    """Find by trial what a module does between its products; None if the kernel cannot do the same."""
+    if type(module).__name__ == _LLAMA4_EXPERTS:
+        gated, theirs = True, lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+    else:
+        gated, theirs = module.has_gate, module._apply_gate if module.has_gate else module.act_fn
+    weights = dict(module.named_parameters())
+    if any("." in name for name in weights) or getattr(module, "has_post_expert_norm", False):
+        return None
+    ramp = torch.linspace(-7, 7, 1024, device="cpu").sinh()  # up to 550, past any clamp
+    x = ramp[torch.arange(1024, device="cpu") * 389 % 1024].view(-1, 8)
+    limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
+    alpha = getattr(module, "alpha", None) or getattr(module, "swiglu_alpha", None) or 1.0
+    expected = theirs(x.clone())
+    for values in itertools.product(
+        ACTIVATIONS, ("first", "even") if gated else [None], {1.0, alpha}, {None, limit}, (0.0, 1.0)
+    ):
+        ours = activate(x, candidate := Activation(*values))
+        if ours.shape == expected.shape and torch.allclose(ours, expected, rtol=1e-5, atol=1e-5):
+            return candidate
+    return None
+
+
+def obstacle(model: PreTrainedModel) -> str | None:
+    """Why a model's experts stay transformers' own; None if they do not, or if it has none."""
+    modules = modules_of(model)
+    if not modules and any(
+        type(module).__name__.endswith(("Experts", "MoE", "MoeBlock")) for module in model.modules()
+    ):
+        return "they do not use transformers' experts interface"
+    if unknown := next((module for module in modules if not activation_of(module)), None):
+        return f"the kernel does not have the activation of {type(unknown).__name__}"
+    return None
+
+
+def install(model: PreTrainedModel, mix: Callable[..., Tensor]) -> None:
+    """Have `mix` compute all of a model's experts, unless there is an obstacle."""
+    if obstacle(model):
+        return
+    for module in modules_of(model):
+        module.mix, module.fetch, module.activation_form = mix, None, activation_of(module)
+        if type(module).__name__ != _LLAMA4_EXPERTS:
+            module.config._experts_implementation = NAME
+    for module in model.modules():
+        if type(module).__name__ == _LLAMA4_BLOCK:
+            change_forward(module, _llama4_block)
+
+
+def use(model: nn.Module, ops: Ops) -> None:
+    """Change what `install` has put in."""
+    for module in modules_of(model):
+        if hasattr(module, "mix"):
+            module.mix, module.fetch = ops.mix_experts, ops.fetch_experts
+
+
+def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
+    x, chosen, shares = *args, *named.values()  # the models name them differently
+    return _mix(module, x, chosen.long(), shares, current_pass().live).to(x.dtype)
+
+
+def _mix(module: Any, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor) -> Tensor:
+    weights = weights_of(module)
+    if away := getattr(module, "offloaded", None):
+        weights = weights._replace(up=away.up, down=away.down, places=away.slots.places[away.layer])
+        if module.fetch:
+            module.fetch(chosen, live, away.host, away.slots, away.layer)
+    return module.mix(x.to(weights.up.dtype), chosen, shares, weights, live)
+
+
+def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4 scales an expert's input by its share. Its own forward sends every token through every expert."""
+    x, experts, k = x.reshape(-1, x.shape[-1]), block.experts, block.top_k
+    scores, chosen = (logits := nn.functional.linear(x, block.router.weight)).topk(k, dim=1)
+    scaled, live = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1), current_pass().live[:, None].expand(-1, k)
+    routed = _mix(experts, scaled, chosen.view(-1, 1), None, live.flatten())
+    return block.shared_expert(x) + (routed if k == 1 else routed.unflatten(0, (-1, k)).sum(1)), logits
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)

@@ -1,0 +1,1 @@
+"""Approximate reuse: takes cached text from other positions, and recomputes a part of it."""

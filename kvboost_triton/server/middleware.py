@@ -1,0 +1,75 @@
+"""What happens to a request before its route: the host, the key, the body's size, and the count of outcomes."""
+
+from __future__ import annotations
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvboost_triton.server import hosts, json_limits
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.service import Service, namespace
+
+OPEN_PATHS = "/health", "/openapi.json"
+ADMIN_PATHS = "/v1/stats", "/metrics"  # that the admin key opens
+CLIENT_LEFT = 499
+SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwise hold up a shutdown
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        status, headers = CLIENT_LEFT, Headers(scope=scope)
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        async def replaying() -> Message:
+            return read.pop() if read else await receive()
+
+        try:
+            hosts.check(headers.get("host"), self._service.settings.hosts)
+            if scope["path"] in OPEN_PATHS:  # they take no body
+                return await self._app(scope, receive, noting)
+            scope["tenant"] = self._tenant(headers, scope["path"])
+            if read := await self._body(headers, receive):
+                json_limits.check(read[0]["body"], "the body")
+                await self._app(scope, replaying, noting)
+        except ApiError as error:
+            await error.response(scope["path"])(scope, receive, noting)
+        finally:
+            self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+
+    def _tenant(self, headers: Headers, path: str) -> str | None:
+        """Check the API key, and name its tenant. Hashes are compared, so the time taken says nothing of a key."""
+        if not self._service.tenants:
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        for given in key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            tenant = namespace(given.strip().encode("latin-1"))
+            if tenant in self._service.tenants or (tenant == self._service.admin and path in ADMIN_PATHS):
+                return tenant
+        raise ApiError(
+            401, "give a valid API key, as Authorization: Bearer KEY or x-api-key: KEY", code="invalid_api_key"
+        )
+
+    async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
+        """Read the whole body as one message; none if the client has left."""
+        settings, body = self._service.settings, bytearray()
+        try:
+            async with asyncio.timeout(settings.timeout):
+                while max(int(headers.get("content-length", 0)), len(body)) <= settings.max_body_bytes:
+                    message = await asyncio.wait_for(receive(), SILENCE_SECONDS)
+                    body += message.get("body", b"")
+                    if not message.get("more_body") and len(body) <= settings.max_body_bytes:
+                        return [{**message, "body": bytes(body)}] if message["type"] == "http.request" else []
+        except TimeoutError:
+            raise ApiError(408, "the body did not arrive in time") from None
+        raise ApiError(413, f"the body is over the limit of {settings.max_body_bytes} bytes", code="body_too_large")

@@ -1,0 +1,361 @@
+"""OpenAI's Responses API, with nothing stored."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from starlette.types import Send
+
+from kvboost_triton import GenerationResult
+from kvboost_triton.results import TokenLogprob
+from kvboost_triton.server import errors, openai_schema
+from kvboost_triton.server.blocks import Block, BlockReply, Event
+from kvboost_triton.server.chat import ChatTurn
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.openai_schema import Body, result_text_of, text_of
+from kvboost_triton.server.openai_tools import Offer, Search, Tools, flat_name
+from kvboost_triton.server.service import Service
+
+
+class ItemPart(Body):
+    harmless = "annotations", "logprobs", "parsed"
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class InputFile(openai_schema.AttachedFile):
+    type: Literal["input_file"]
+
+
+Texts = str | Annotated[list[Annotated[ItemPart | InputFile, Field(discriminator="type")]], Field(fail_fast=True)]
+OutputPart = Annotated[ItemPart | InputFile | openai_schema.Unread, Field(discriminator="type")]
+
+
+class Item(Body):
+    harmless: ClassVar[tuple[str, ...]] = "id", "status", "phase", "caller", "encrypted_content", "parsed_arguments"
+
+
+class MessageItem(Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    content: Texts = ""
+    summary: Texts = ""
+
+
+class CallItem(Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+
+class CustomCallItem(Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({"input": self.input})
+
+
+class OutputItem(Item):
+    harmless = tuple(name for name in Item.harmless if name != "status")
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    name: str | None = None
+    namespace: str | None = None
+    is_error: bool = False
+    status: Any = None
+    output: str | Annotated[list[OutputPart], Field(fail_fast=True)]
+
+
+class ToolsItem(Item):
+    type: Literal["additional_tools"]
+    role: Literal["developer"] = "developer"
+    tools: Tools
+
+
+AnyItem = Annotated[
+    MessageItem | ReasoningItem | CallItem | CustomCallItem | OutputItem | ToolsItem,
+    Field(discriminator="type"),
+    BeforeValidator(
+        lambda item: item | {"type": str(item.get("type") or "message")} if isinstance(item, dict) else item
+    ),
+]
+
+
+class FlatChoice(openai_schema.Named):
+    type: Literal["function", "custom"]
+    namespace: str | None = None
+
+    def as_chat(self, offer: Offer) -> dict[str, Any]:
+        return _named_tool(flat_name(self.namespace, self.name))
+
+
+class ToolName(BaseModel):
+    """Names a tool or a namespace. Clients may send all of its definition."""
+
+    type: Literal["function", "custom", "namespace"]
+    name: str
+    namespace: str | None = None
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Annotated[ToolName | Search, Field(discriminator="type")]] = Field(
+        max_length=openai_schema.MAX_TOOLS, fail_fast=True
+    )
+
+    def as_chat(self, offer: Offer) -> dict[str, Any]:
+        named = [tool for tool in self.tools if isinstance(tool, ToolName)]
+        names = [flat_name(tool.namespace, tool.name) for tool in named if tool.type != "namespace"]
+        for namespace in {tool.name for tool in named if tool.type == "namespace"}:
+            names += offer.names_in(namespace) or [namespace]  # an unknown one is then refused by its name
+        allowed = {"mode": self.mode, "tools": list(map(_named_tool, dict.fromkeys(names)))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+def _named_tool(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
+
+
+class TextFormat(openai_schema.Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextConfig(Body):
+    harmless = ("verbosity",)
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Body):
+    harmless = "context", "summary", "generate_summary"
+    effort: openai_schema.Effort | None = None
+
+
+def _role(item: Any) -> str:
+    role = getattr(item, "role", "tool" if isinstance(item, OutputItem) else "assistant")
+    return "system" if role == "developer" else role
+
+
+def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
+    """Neighbouring items of the assistant's are one turn. So are the system's, since many templates take one."""
+    texts = [text_of(item.content) for item in items if isinstance(item, MessageItem)]
+    if role == "tool":
+        for item in items:
+            marks = {"is_error": item.is_error, "status": item.status}
+            yield {"role": role, "tool_call_id": item.call_id, "content": result_text_of(item.output), **marks}
+    elif role == "user":
+        yield from ({"role": role, "content": text} for text in texts)
+    else:
+        calls = [
+            {"id": one.call_id, "function": {"name": flat_name(one.namespace, one.name), "arguments": one.arguments}}
+            for one in items
+            if isinstance(one, CallItem | CustomCallItem)
+        ]
+        thought = "".join(text_of(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
+        yield {
+            "role": role,
+            "content": "\n\n".join(texts),
+            "tool_calls": calls or None,
+            "reasoning_content": thought or None,
+        }
+
+
+class Responses(openai_schema.BaseRequest):
+    harmless = (*openai_schema.Generating.harmless, "stream_options", "client_metadata", "max_tool_calls")
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "background": [False],
+        "truncation": ["disabled"],
+        "top_logprobs": [0],
+        "prompt": [],
+    }
+    input: str | Annotated[list[AnyItem], Field(min_length=1, fail_fast=True)]
+    instructions: str = ""
+    max_output_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: openai_schema.Share | None = None
+    tools: Tools = Field([])
+    tool_choice: (
+        Literal["auto", "none", "required"] | Annotated[FlatChoice | AllowedChoice, Field(discriminator="type")]
+    ) = "auto"
+    include: list[str] = Field([], fail_fast=True)  # all but the logprobs are parts of items that no answer here has
+    prompt_cache_options: openai_schema.CacheOptions = openai_schema.CacheOptions()
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: dict[str, Any] | None = None
+    stream: bool = False
+    exact_only: bool = False
+    approximate_reuse: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_state(cls, given: Any) -> Any:
+        for name in ("previous_response_id", "conversation") if isinstance(given, dict) else ():
+            if given.get(name) is not None:
+                raise errors.unsupported(name, "nothing is stored here, so send the whole conversation as input")
+        return given
+
+    @functools.cached_property
+    def offer(self) -> Offer:
+        items = [] if isinstance(self.input, str) else self.input
+        return Offer(itertools.chain(self.tools, *(item.tools for item in items if isinstance(item, ToolsItem))))
+
+    def as_chat(self) -> dict[str, Any]:
+        """The body of the same request to /v1/chat/completions."""
+        items: list[Any] = [MessageItem(role="system", content=self.instructions)] if self.instructions else []
+        items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = [item for item in items if not isinstance(item, ToolsItem)]
+        choice, form = self.tool_choice, self.text.format
+        shared = {
+            "temperature",
+            "top_p",
+            "parallel_tool_calls",
+            "prompt_cache_options",
+            "chat_template_kwargs",
+            "exact_only",
+            "approximate_reuse",
+        }
+        return self.model_dump(include=shared) | {
+            "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
+            "max_tokens": self.max_output_tokens,
+            "tools": self.offer.as_chat(),
+            "tool_choice": choice if isinstance(choice, str) else choice.as_chat(self.offer),
+            "logprobs": "message.output_text.logprobs" in self.include,
+            "reasoning_effort": self.reasoning.effort,
+            "response_format": {
+                "type": form.type,
+                "json_schema": {"schema": form.value, "strict": form.strict} if form.type == "json_schema" else None,
+            },
+        }
+
+
+class ResponseReply(BlockReply):
+    def __init__(self, service: Service, turn: ChatTurn, body: Responses) -> None:
+        super().__init__(service, turn, body.model, body.stream)
+        self._key, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
+        echoed = {
+            "instructions",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+        }
+        # A tool may hold NaN or Infinity, which JSON lacks. They are echoed as null.
+        self._echoed = json.loads(json.dumps(body.model_dump(include=echoed)), parse_constant=lambda _: None)
+        self._offer = body.offer
+
+    def _item_id(self, block: Block) -> str:
+        return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
+
+    def _logprobs(self, deltas: list[list[TokenLogprob]]) -> list[dict[str, Any]]:
+        entry = self._service.spelling.entry
+        return [entry(token.token_id, token.logprob) | {"top_logprobs": []} for delta in deltas for token in delta]
+
+    def _part(self, block: Block) -> dict[str, Any]:
+        if block.kind == "thinking":
+            return {"type": "reasoning_text", "text": block.text}
+        logprobs = self._logprobs(block.logprobs)
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+    def _item(self, block: Block, is_done: bool = True) -> dict[str, Any]:
+        status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            return item | {"call_id": block.id} | self._offer.call(block.name, block.text)
+        kind: dict[str, Any] = (
+            {"type": "reasoning", "summary": []}
+            if block.kind == "thinking"
+            else {"type": "message", "role": "assistant"}
+        )
+        return {**item, **kind, "content": [self._part(block)] if is_done else []}
+
+    def whole(self, result: GenerationResult | None) -> dict[str, Any]:
+        is_cut = result and result.finish_reason == "length" and self.max_new_tokens > 0
+        usage = result and {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": result.cached_tokens,
+                "cache_write_tokens": result.prompt_tokens - result.cached_tokens,
+            },
+            "output_tokens": result.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.thought_tokens},
+            "total_tokens": result.prompt_tokens + result.generated_tokens,
+        }
+        return {
+            "id": f"resp_{self._key}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.model,
+            "exact": self.exact,
+            "status": "incomplete" if is_cut else "completed" if result else "in_progress",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "error": None,
+            "output": list(map(self._item, self.blocks)),
+            "usage": usage,
+            "store": False,
+            **self._echoed,
+        }
+
+    def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
+        if block:
+            found = self._call_events(step, block) if block.kind == "call" else self._text_events(step, block)
+        else:
+            whole = self.whole(result)
+            found = (
+                (name, {"response": whole}) for name in (["created"] if step == "start" else []) + [whole["status"]]
+            )
+        return (
+            {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields} for name, fields in found
+        )
+
+    def _call_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
+        item, index = self._item(block, is_done=step != "start"), {"output_index": block.index}
+        name, key = ("custom_tool_call_input", "input") if "input" in item else ("function_call_arguments", "arguments")
+        place = {**index, "item_id": item["id"]}
+        if step == "start":
+            yield "output_item.added", {**index, "item": item}
+        elif step == "delta":
+            yield f"{name}.delta", {**place, "delta": item[key]}  # a call comes whole
+        else:
+            yield f"{name}.done", {**place, "name": item["name"], key: item[key]}
+            yield "output_item.done", {**index, "item": item}
+
+    def _text_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
+        name, index = "output_text" if block.kind == "text" else "reasoning_text", {"output_index": block.index}
+        place = {**index, "item_id": self._item_id(block), "content_index": 0}
+        deltas = block.logprobs[-1:] if step == "delta" else block.logprobs
+        more = {"logprobs": self._logprobs(deltas)} if block.kind == "text" else {}
+        if step == "start":
+            yield "output_item.added", {**index, "item": self._item(block, is_done=False)}
+            yield "content_part.added", {**place, "part": self._part(block)}
+        elif step == "delta":
+            yield f"{name}.delta", {**place, "delta": block.texts[-1], **more}
+        else:
+            yield f"{name}.done", {**place, "text": block.text, **more}
+            yield "content_part.done", {**place, "part": self._part(block)}
+            yield "output_item.done", {**index, "item": self._item(block)}
+
+    async def _send_error(self, send: Send, error: ApiError) -> None:
+        event = {**error.body["error"], **error.body, "type": "error", "sequence_number": next(self._numbers)}
+        await self._send_event(send, errors.encode(event), True, "error")

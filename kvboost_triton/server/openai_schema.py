@@ -1,0 +1,380 @@
+"""The requests' bodies. Null stands for a parameter's default, and nothing that would change an answer is ignored."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kvboost_triton.server import files, json_limits
+from kvboost_triton.server.errors import ApiError, unsupported
+
+MAX_CHOICES = 128
+MAX_TOOLS = 2048
+MAX_PROMPT_LOGPROBS = 1_000_000  # in one answer, with the likeliest tokens at each place
+MAX_ITEMS = 5000
+MAX_SALT = MAX_BIASES = 4096
+UNLIMITED = 1 << 30
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Depth = Annotated[int, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+UserName = Annotated[str, Field(max_length=MAX_SALT)]
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+# For OpenAI's own accounting and storage.
+_HARMLESS = "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention"
+# Clients and gateways put these on any part of a request.
+_ANYWHERE = "cache_control", "extra_content", "prompt_cache_breakpoint", "provider_specific_fields"
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # What is not supported, with the values that ask for nothing.
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    harmless: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_says_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        harmless = {*cls.harmless, *_ANYWHERE}
+        kept = {name: value for name, value in given.items() if value is not None and name not in harmless}
+        for name in kept.keys() & cls.neutral.keys():
+            if kept.pop(name) not in cls.neutral[name]:
+                raise unsupported(name)
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name in [name for name in kept if name not in known][1:]:  # one is enough to name, and each error is dear
+            del kept[name]
+        return kept
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Unread(BaseModel):
+    """An image or a file in a tool's result. An agent would replay it in every turn, so a 400 would end its work."""
+
+    type: Literal["image", "input_image", "base64", "url", "file"]  # the last are a document's sources
+
+    @property
+    def text(self) -> str:
+        return f"[{'image' if self.type.endswith('image') else 'file'} left out: this model reads only text]"
+
+
+class AttachedFile(Body):
+    """A file in a message. Only text that comes with the request can be read."""
+
+    harmless = "detail", "file_id", "file_url"  # a file that has no data is refused for that
+    filename: str = ""
+    file_data: str = ""
+
+    @property
+    def text(self) -> str:
+        return files.read(self.filename, self.file_data)
+
+    @property
+    def result_text(self) -> str:
+        """The text in a tool's result, where a file of another kind is left out instead of refused."""
+        return self.text if files.is_text(self.file_data) else Unread(type="file").text
+
+
+class FilePart(Body):
+    type: Literal["file"]
+    file: AttachedFile
+
+    @property
+    def text(self) -> str:
+        return self.file.text
+
+    @property
+    def result_text(self) -> str:
+        return self.file.result_text
+
+
+def result_text_of(content: str | list[Any]) -> str:
+    """Return the text of a tool's result."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.result_text if isinstance(part, AttachedFile | FilePart) else part.text for part in content)
+
+
+def text_of(content: str | list[Any]) -> str:
+    """A string, or the texts of parts with line breaks between."""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+class Called(Body):
+    harmless = ("parsed_arguments",)
+    name: str
+    arguments: str
+
+
+class ToolCall(Body):
+    harmless = ("index",)
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates write the arguments as JSON themselves."""
+        try:
+            arguments = json.loads(self.function.arguments or "{}")
+        except (ValueError, RecursionError):
+            raise ApiError(400, "a tool call's arguments must be JSON", "messages") from None
+        return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
+
+
+class Message(Body):
+    neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
+    harmless = "id", "index", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[TextPart | FilePart, Field(discriminator="type")]] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    is_error: bool = False  # clients mark a failed tool result with this, or with its status
+    status: Any = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True, include={"name", "tool_call_id"})
+        if (thought := self.reasoning if self.reasoning_content is None else self.reasoning_content) is not None:
+            message["reasoning_content"] = thought
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = (result_text_of if self.role == "tool" else text_of)(self.content or "")
+        if self.role == "tool" and (self.is_error or self.status in ("error", "failed", "incomplete")):
+            message["is_error"] = True
+        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
+
+
+def for_template(messages: list[Message]) -> list[dict[str, Any]]:
+    """The call with its arguments parsed, since templates write those as JSON themselves."""
+    arguments = "".join(call.function.arguments for message in messages for call in message.tool_calls or ())
+    json_limits.check(arguments.encode(errors="replace"), "the tool calls' arguments", "messages")
+    return [message.for_template() for message in messages]
+
+
+class Function(Body):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        """Return the tool as a dict. Its schema is not copied, since thousands of them would hold up the event loop."""
+        function = {name: value for name, value in self.function if value is not None and name != "strict"}
+        return {"type": self.type, "function": function}
+
+
+class Named(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: Named
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)  # only their names count
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class CacheOptions(Body):
+    harmless = "comparison_response_id", "mode", "ttl"
+    prewarm: bool = Field(default=False, description="Read the prompt into the cache, and generate nothing.")
+
+
+class Schema(Body):
+    harmless = "name", "description"
+    strict: bool | None = None  # only `False` lets the grammar leave out what it cannot enforce
+    value: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ApiError(400, "response_format needs its json_schema", "response_format")
+        return None if self.type == "text" else self.json_schema.value if self.json_schema else {"type": "object"}
+
+
+class StreamOptions(Body):
+    harmless = ("include_obfuscation",)
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class BaseRequest(Body):
+    model: str | None = None
+    cache_salt: str | None = Field(
+        None, max_length=MAX_SALT, description="Text is shared only between requests with the same one."
+    )
+    user: UserName | None = Field(None, description="End users share the system prompt and tools, and nothing else.")
+    safety_identifier: UserName | None = Field(None, description="Names an end user too.")
+
+    def user_names(self) -> list[str | None]:
+        return [self.user, self.safety_identifier]
+
+    def end_user(self) -> str | None:
+        """Return the engine's `user`. Names that differ all count, since a gateway may set one and pass another on."""
+        names = list(dict.fromkeys(name for name in self.user_names() if name is not None))
+        if len(names) == 1 and not names[0].startswith("["):  # or it could pass for several
+            return names[0]
+        return json.dumps(names) if names else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_flood(cls, given: Any) -> Any:
+        """Refuse too many items, before each of them is checked."""
+        if isinstance(given, dict) and isinstance(messages := given.get("messages") or given.get("input"), list):
+            inner = (
+                value for message in messages[:MAX_ITEMS] if isinstance(message, dict) for value in message.values()
+            )
+            if len(messages) + sum(len(value) for value in inner if isinstance(value, list)) > MAX_ITEMS:
+                raise ApiError(400, f"messages has over {MAX_ITEMS} messages, parts and calls in all", "messages")
+        return given
+
+
+class Generating(BaseRequest):
+    harmless = _HARMLESS
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: Share | None = None
+    top_k: int | None = Field(None, ge=-1)
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    logit_bias: (
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = Field(None, max_length=MAX_BIASES)
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = Field(None, max_length=256, fail_fast=True)
+    prompt_cache_options: CacheOptions = CacheOptions()
+    min_tokens: int = Field(0, ge=0, le=UNLIMITED)
+    ignore_eos: bool = False
+    exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
+    approximate_reuse: bool | None = Field(None, description="Also reuse cached text away from the prefix.")
+
+    def _max_new_tokens(self, asked: int) -> int:
+        return 0 if self.prompt_cache_options.prewarm else min(asked, UNLIMITED)
+
+    def options(self) -> dict[str, Any]:
+        """The options for the engine's submit()."""
+        shared = {"temperature", "top_p", "min_p", "seed", "stop", "logit_bias", "stop_token_ids", "ignore_eos"}
+        penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+        top_k = None if self.top_k is None else max(self.top_k, 0)
+        shared |= {"approximate_reuse"}
+        shared |= {"exact_only"} if self.exact_only else set()  # a client cannot undo --exact-only
+        return {
+            **self.model_dump(include=shared | penalties),
+            "top_k": top_k,
+            "do_sample": True,
+            "min_new_tokens": self.min_tokens,
+        }
+
+
+class Chat(Generating):
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "modalities": [["text"]],
+        "functions": [[]],
+        "function_call": ["none"],
+        **{name: [] for name in ("audio", "prediction", "verbosity", "web_search_options")},
+    }
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Depth | None = None
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: (
+        Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedToolsChoice, Field(discriminator="type")]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(None, ge=0, le=UNLIMITED)
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise unsupported("add_generation_prompt", "it has to be the opposite of continue_final_message")
+        effort = self.reasoning_effort
+        asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return super().options() | {
+            "max_new_tokens": self._max_new_tokens(self.max_completion_tokens or self.max_tokens or UNLIMITED),
+            "thinking_token_budget": self.thinking_token_budget,
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "tools": [tool.for_template() for tool in self.tools] if self.tools else None,
+            "chat_template_kwargs": asked | (self.chat_template_kwargs or {}),
+            "continue_final_message": self.continue_final_message,
+        }
+
+
+class Completion(Generating):
+    neutral: ClassVar[dict[str, list[Any]]] = {"suffix": [""], "best_of": [1]}
+    prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: Depth | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else list(self.prompt)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {
+            "max_new_tokens": self._max_new_tokens(self.max_tokens),
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+        }
+
+
+class Warm(BaseRequest):
+    text: str | None = None
+    messages: list[Message] | None = Field(None, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Tokenize(BaseRequest):
+    """As vLLM has it."""
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    return_token_strs: bool = False
+    continue_final_message: bool = False
+
+
+class Detokenize(BaseRequest):
+    tokens: list[Annotated[int, Field(ge=0, lt=1 << 31)]] = Field(fail_fast=True)

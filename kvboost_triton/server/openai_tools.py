@@ -1,0 +1,127 @@
+"""The tools of OpenAI's Responses API as plain functions, and their calls back in its own forms."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from kvboost_triton.server import errors, openai_schema
+from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.openai_schema import MAX_TOOLS, Body
+
+_HARMLESS = "allowed_callers", "defer_loading", "output_schema"
+_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class FunctionTool(openai_schema.Function):
+    harmless = _HARMLESS
+    type: Literal["function"]
+
+    def as_function(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "type"}  # the schema is not copied
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomTool(Body):
+    """Takes free text. The model is shown its grammar, and is not held to it."""
+
+    harmless = _HARMLESS
+    type: Literal["custom"]
+    name: str = Field(min_length=1)
+    description: str = ""
+    format: InputFormat = InputFormat()
+
+    def as_function(self) -> dict[str, Any]:
+        rules = (
+            self.format.definition
+            and f"\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
+        )
+        return {"name": self.name, "description": self.description + rules, "parameters": _ONE_TEXT}
+
+
+class ToolNamespace(Body):
+    type: Literal["namespace"]
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field(
+        max_length=MAX_TOOLS, fail_fast=True
+    )
+
+
+class Search(BaseModel, extra="allow"):
+    """OpenAI's servers would run it. Codex offers it unasked, so beside other tools it is left out."""
+
+    type: Literal[
+        "web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11", "tool_search"
+    ]
+
+
+AnyTool = Annotated[FunctionTool | CustomTool | ToolNamespace | Search, Field(discriminator="type")]
+Tools = Annotated[list[AnyTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+class Offer:
+    """A request's tools, each under the one name by which the model knows it."""
+
+    def __init__(self, tools: Iterable[AnyTool]) -> None:
+        self._tools: dict[str, tuple[ToolNamespace | None, FunctionTool | CustomTool]] = {}
+        self._members: dict[str, list[str]] = {}
+        searches = []
+        for tool in tools:
+            if isinstance(tool, Search):
+                searches.append(tool.type)
+            elif isinstance(tool, ToolNamespace):
+                for member in tool.tools:
+                    self._add(tool, member)
+            else:
+                self._add(None, tool)
+        if searches and not self._tools:
+            raise errors.unsupported("tools", f"this server runs no tools, so offer {searches[0]} as a function")
+
+    def _add(self, space: ToolNamespace | None, tool: FunctionTool | CustomTool) -> None:
+        name = flat_name(space.name if space else None, tool.name)
+        _, earlier = self._tools.get(name, (space, tool))
+        if (earlier.type, earlier.name) != (tool.type, tool.name):
+            raise ApiError(400, f"two tools would both be called {name:.200}", "tools")
+        if space and name not in self._tools:
+            self._members.setdefault(space.name, []).append(name)
+        self._tools[name] = space, tool
+        if len(self._tools) > MAX_TOOLS:
+            raise ApiError(400, f"there are over {MAX_TOOLS} tools, with those in namespaces", "tools")
+
+    def as_chat(self) -> list[dict[str, Any]]:
+        """A namespace's description goes before that of its first tool."""
+        functions = []
+        for name, (space, tool) in self._tools.items():
+            function = tool.as_function() | {"name": name}
+            if space and space.description and tool is space.tools[0]:
+                function["description"] = f"{space.description}\n{function['description'] or ''}"
+            functions.append({"type": "function", "function": function})
+        return functions
+
+    def names_in(self, namespace: str) -> list[str]:
+        """Return the names by which the model knows the tools of a namespace."""
+        return self._members.get(namespace, [])
+
+    def call(self, name: str, arguments: str) -> dict[str, Any]:
+        """The fields of the item for a call, whose arguments are empty while it has only begun."""
+        if name not in self._tools:  # the agent can answer that there is no such tool
+            return {"type": "function_call", "name": name, "arguments": arguments}
+        space, tool = self._tools[name]
+        named = {"name": tool.name} | ({"namespace": space.name} if space else {})
+        if isinstance(tool, FunctionTool):
+            return {"type": "function_call", **named, "arguments": arguments}
+        text = json.loads(arguments or "{}").get("input")
+        return {"type": "custom_tool_call", **named, "input": text if isinstance(text, str) else arguments}

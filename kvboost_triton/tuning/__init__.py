@@ -1,1 +1,0 @@
-"""Finds the fastest tiles for the card at hand."""
