@@ -48,9 +48,11 @@ ALL_MINUTES = 8  # on a card
 
 
 def _run(arguments: argparse.Namespace, device: torch.device) -> None:
-    benchmark, hardware = importlib.import_module(f"bench.{arguments.name}"), devices.describe(device)
+    benchmark = importlib.import_module(f"bench.{arguments.name}")
+    hardware = devices.describe(device)
     path = arguments.out / f"{arguments.name}.json"
-    rows, versions = list[Row](), {"torch": torch.__version__, "transformers": transformers.__version__}
+    rows = list[Row]()
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     try:
         with devices.using(device):
             title, measured = benchmark.run(arguments, device)

@@ -37,11 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     on_card = device.type == "cuda"
-    chosen, dtype = models.ops_for(device), torch.float16 if on_card else torch.float32
+    chosen = models.ops_for(device)
+    dtype = torch.float16 if on_card else torch.float32
     rows = []
     for shape in arguments.shapes or (["Qwen2.5-3B", "Llama-3-8B", models.LARGE] if on_card else ["SmolLM2-135M"]):
         config = models.config_of(shape)
-        narrow, wide = config.hidden_size, config.intermediate_size
+        narrow = config.hidden_size
+        wide = config.intermediate_size
         sizes = (narrow, narrow), (narrow, wide), (wide, narrow)
         for name, (inputs, outputs) in itertools.product(arguments.formats, sizes):
             encoding = FORMATS[name]._replace(group=math.gcd(FORMATS[name].group or inputs, inputs))

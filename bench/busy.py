@@ -19,7 +19,8 @@ from kvboost_triton.engine import KVBoost
 from kvboost_triton.hf.adapters import linear_shapes
 from kvboost_triton.layers.lora import Adapter
 
-ADAPTERS, RANK = 8, 16
+ADAPTERS = 8
+RANK = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def idle_share(spans: list[tuple[float, float]]) -> float:
     """The share of the time from the first start to the last end that no span covers."""
     spans = sorted(spans)
-    idle, reached = 0.0, spans[0][0]
+    idle = 0.0
+    reached = spans[0][0]
     for start, end in spans:
-        idle, reached = idle + max(0, start - reached), max(reached, end)
+        idle = idle + max(0, start - reached)
+        reached = max(reached, end)
     return idle / (reached - spans[0][0])
 
 
@@ -57,7 +60,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
 
         def rate(adapters: int) -> float:
             names = [str(index % adapters) if adapters else None for index in range(arguments.requests)]
-            prompts, started = [[index + 1] for index in range(arguments.requests)], time.perf_counter()
+            prompts = [[index + 1] for index in range(arguments.requests)]
+            started = time.perf_counter()
             results = engine.generate_batch(prompts, arguments.tokens, do_sample=True, top_p=0.9, adapter=names)
             return sum(result.generated_tokens for result in results) / (time.perf_counter() - started)
 

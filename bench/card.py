@@ -88,7 +88,8 @@ def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int],
     """Run commands until a deadline. Returns their exit codes, their output, and whether time ran out."""
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     environment.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // len(commands))))
-    deadline, late = time.monotonic() + min(seconds, 1e6), False
+    deadline = time.monotonic() + min(seconds, 1e6)
+    late = False
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         processes = [
             subprocess.Popen([sys.executable, "-m", *command], stdout=log, stderr=log, env=environment)
@@ -108,7 +109,8 @@ def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int],
 
 
 def _test_results(folder: Path) -> dict[str, Any]:
-    counts, failures = Counter[str](), list[str]()
+    counts = Counter[str]()
+    failures = list[str]()
     skips: dict[str, set[str]] = {}  # the tests or whole files, by the reason
     for case in (case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
         if not case.get("name"):  # it was interrupted
@@ -136,7 +138,8 @@ def _test_processes(device: torch.device) -> int:
 
 def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: float) -> dict[str, Any]:
     command = f"{part.command} {part.toy if toy else part.on_card if device.type == 'cuda' else ''}".split()
-    started, found = time.monotonic(), dict[str, Any]()
+    started = time.monotonic()
+    found = dict[str, Any]()
     if command[0] == "pytest":
         processes = _test_processes(device)
         shares = processes * TOY_SHARE if toy else processes
@@ -161,7 +164,8 @@ def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: fl
 def run(names: list[str], device: torch.device, out: Path, toy: bool, minutes: float | None) -> int:
     """Run the parts, and rewrite the report after each. It keeps other parts from earlier runs of the same set-up."""
     setup = {**report.machine(device), "size": "toy: the figures mean nothing" if toy else "full"}
-    parts, deadline = report.earlier_parts(out, setup), time.monotonic() + 60 * (minutes or math.inf)
+    parts = report.earlier_parts(out, setup)
+    deadline = time.monotonic() + 60 * (minutes or math.inf)
     for name in names:
         seconds = min(deadline - time.monotonic(), PART_SECONDS if device.type == "cuda" else math.inf)
         print(f"{name:<14}", end="", flush=True)

@@ -87,7 +87,8 @@ def document(rng: random.Random, place: str, fact: str, sentences: int = 10, pro
 
 
 def _fact(rng: random.Random, place: str, kind: int, word: str) -> Fact:
-    number, year = str(rng.randint(1000, 9999)), str(rng.randint(1820, 1990))
+    number = str(rng.randint(1000, 9999))
+    year = str(rng.randint(1820, 1990))
     wordings = [
         (f"The door code of the {place} is {number}.", f"What is the door code of the {place}?", number),
         (f"The cat that lives at the {place} is called {word}.", f"What is the cat at the {place} called?", word),
@@ -98,7 +99,8 @@ def _fact(rng: random.Random, place: str, kind: int, word: str) -> Fact:
 
 def facts(rng: random.Random, count: int) -> list[Fact]:
     """Facts of one kind about different places, so that all but one mislead."""
-    places, kind = rng.sample(PLACES, count), rng.randrange(3)
+    places = rng.sample(PLACES, count)
+    kind = rng.randrange(3)
     return [_fact(rng, place, kind, word) for place, word in zip(places, rng.sample(WORDS, count), strict=True)]
 
 
@@ -119,7 +121,8 @@ def single_fact(rng: random.Random, prose: bool = False, sentences: int = 10, co
 
 def question_first(rng: random.Random, prose: bool = False, met: bool = False, instructed: bool = False) -> Group:
     """The documents were warmed alone, or `met` in this order under another question."""
-    known, ending = facts(rng, 5 if met else 4), rng.choice(_INSTRUCTIONS) if instructed else ""
+    known = facts(rng, 5 if met else 4)
+    ending = rng.choice(_INSTRUCTIONS) if instructed else ""
     documents = [document(rng, fact.place, fact.statement, 6, prose) for fact in known]
     prompts = [
         chat(f"Question: {fact.question}", *(documents if met else _shuffled(rng, documents)), ending) for fact in known
@@ -135,7 +138,9 @@ def summary(rng: random.Random, prose: bool = False) -> Group:
 
 
 def two_hop(rng: random.Random) -> Group:
-    places, documents, questions = rng.sample(PLACES, 4), [], []
+    places = rng.sample(PLACES, 4)
+    documents = []
+    questions = []
     for home, other, word in zip(places[:2], places[2:], rng.sample(WORDS, 2), strict=True):
         code = str(rng.randint(1000, 9999))
         documents.append(document(rng, home, f"The van of the {home} is called {word}.", 6))
@@ -158,7 +163,8 @@ def edited_code(rng: random.Random) -> Group:
     cases = []
     for index in range(4):
         edited, other = rng.sample(list(values), 2)
-        changed, asked = {**values, edited: rng.randint(100, 999)}, edited if index % 2 else other
+        changed = {**values, edited: rng.randint(100, 999)}
+        asked = edited if index % 2 else other
         prompt = f"import os\n\n\n{source(changed)}def test_{asked}():\n    assert get_{asked}() =="
         cases.append(Case(prompt, str(changed[asked])))
     return Group([source(values)], cases)

@@ -41,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
     """Two turns with default options, and then another chat that quotes the document, with approximate reuse."""
     engine.warm(document)
-    messages, turns = [{"role": "system", "content": "Be brief."}], list[DeferredRope]()
+    messages = [{"role": "system", "content": "Be brief."}]
+    turns = list[DeferredRope]()
     for question in "Name a river.", "And a lake?", f"{document}\n\nAt what time does the library open on Monday?":
         quotes_document = document in question
         if quotes_document:
@@ -63,7 +64,8 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
 @torch.inference_mode()
 def beside_transformers(turn: DeferredRope, model: Any) -> Row:
     """Transformers reads the prompt and our answer, and says at each token what it would have chosen."""
-    result, answer = turn.result, turn.result.output_token_ids
+    result = turn.result
+    answer = turn.result.output_token_ids
     ids = torch.tensor([turn.prompt + answer[:-1]], device=model.device)
     theirs = model(ids, use_cache=False, logits_to_keep=len(answer)).logits[0].float().cpu()
     error = float((torch.as_tensor(result.first_token_logits) - theirs[0]).std() / theirs[0].std())

@@ -55,7 +55,8 @@ def _stored(key: str, shape: tuple[int, ...], in_mxfp4: bool) -> dict[str, tuple
         return {name: tensor for one in keys for name, tensor in _stored(one, each, False).items()}
     if in_mxfp4 or not key.endswith("proj.weight") or "linear_attn" in key:
         return {key: (shape, "F16")}
-    (outputs, inputs), name = shape, key.removesuffix("weight")
+    (outputs, inputs) = shape
+    name = key.removesuffix("weight")
     packed = {
         f"{name}qweight": ((inputs, outputs // 8), "I32"),
         f"{name}qzeros": ((inputs // 128, outputs // 8), "I32"),
@@ -67,7 +68,8 @@ def write_checkpoint(folder: Path, config: Any) -> int:
     """Write a checkpoint of zeros as a sparse file, which takes no room. Returns its size."""
     write_config(folder, config)
     models.byte_tokenizer().save_pretrained(folder)
-    header, size = {}, 0
+    header = {}
+    size = 0
     for key, weight in skeleton.skeleton(config, torch.float16).named_parameters():
         for name, (shape, dtype) in _stored(key, tuple(weight.shape), config.model_type == "gpt_oss").items():
             offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
@@ -84,7 +86,8 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self.now = 0
+        self.peak = 0
+        self.now = 0
         self.counting = True
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -120,7 +123,8 @@ class DryRun(NamedTuple):
 def on_meta(folder: Path, budget: int, context: int) -> DryRun:
     """Load, read a whole context and decode, with default options but for the pool and the budget."""
     given = {"dtype": "float16", "num_blocks": context // 16, "device": "cpu"}
-    options, meter = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)}), _Meter()
+    options = EngineOptions.parse({**given, "streaming_config": StreamingConfig(budget)})
+    meter = _Meter()
     loaded = pretrained.load(str(folder), options, {})
     assert loaded.checkpoint
     for key, pieces in loaded.checkpoint.pieces.items():  # reading more experts or layers would repeat the same steps
@@ -144,7 +148,8 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         ends = [*range(options.prefill_chunk_size, context - 1, options.prefill_chunk_size), context - 1]
         for positions in np.split(np.arange(context, dtype=np.int32), ends):
             runner.forward([ScheduledSequence(positions % 100, positions, range(context // 16), 1)])
-        peak, meter.peak = meter.peak, (before := meter.now)
+        peak = meter.peak
+        meter.peak = (before := meter.now)
         positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)
         runner.forward(
             [ScheduledSequence(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)]
@@ -162,7 +167,8 @@ def host_memory_at_load(shape: str, layers: int | None = None) -> float:
     streaming = StreamingConfig(keep_first_k=config.num_hidden_layers // 2)
     options = EngineOptions(device="cpu", dtype="float16", num_blocks=1, streaming_config=streaming)
     with tempfile.TemporaryDirectory() as folder:
-        size, before = write_checkpoint(Path(folder), config), status("VmRSS")
+        size = write_checkpoint(Path(folder), config)
+        before = status("VmRSS")
         pretrained.adopt(pretrained.load(folder, options, {}), options)
     return (status("VmHWM") - before) / size
 

@@ -33,7 +33,9 @@ def header(rng: random.Random) -> str:
 
 def changing_header(rng: random.Random, prose: bool = False, background: str = "") -> Group:
     """An agent's loop, under a clock and a nonce. Every other question is about an earlier result."""
-    background, history, cases = background or " ".join(filler(rng, 20, prose)), list[dict[str, str]](), []
+    background = background or " ".join(filler(rng, 20, prose))
+    history = list[dict[str, str]]()
+    cases = []
     for turn, fact in enumerate(known := facts(rng, TURNS)):
         asked = rng.choice(known[:turn]) if turn % 2 else fact
         history.append(_message("user", _result(rng, fact, prose, 1), asked.question))
@@ -44,7 +46,8 @@ def changing_header(rng: random.Random, prose: bool = False, background: str = "
 
 def dropped_history(rng: random.Random, prose: bool = False) -> Group:
     """An agent's loop that keeps only its last three results, and only its last answer's thinking."""
-    known, cases = facts(rng, TURNS), []
+    known = facts(rng, TURNS)
+    cases = []
     results = [_result(rng, fact, prose, 8) for fact in known]
     asked = [rng.choice(known[max(0, turn - 2) : turn + 1]) for turn in range(TURNS)]
     for turn in range(TURNS):
@@ -70,7 +73,8 @@ def edited_field(rng: random.Random, prose: bool = False) -> Group:
 
 
 def changed_instruction(rng: random.Random, prose: bool = False) -> Group:
-    known, (old, *orders) = facts(rng, 4), rng.sample(_ORDERS, 5)
+    known = facts(rng, 4)
+    (old, *orders) = rng.sample(_ORDERS, 5)
     documents = [document(rng, fact.place, fact.statement, 7, prose) for fact in known]
     cases = [
         Case(chat(*documents, f"Question: {fact.question}", system=order), fact.answer)

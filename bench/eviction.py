@@ -31,8 +31,10 @@ def pool_only_store(pages: int, **options: Any) -> ChunkStore:
 
 
 def traffic(count: int) -> Iterator[tuple[str, np.ndarray]]:
-    rng, weights = np.random.default_rng(0), 1 / np.arange(1, DOCUMENTS + 1)
-    zipf, steps = rng.choice(DOCUMENTS, count, p=weights / weights.sum()), np.arange(count)
+    rng = np.random.default_rng(0)
+    weights = 1 / np.arange(1, DOCUMENTS + 1)
+    zipf = rng.choice(DOCUMENTS, count, p=weights / weights.sum())
+    steps = np.arange(count)
     yield "uniform", rng.integers(DOCUMENTS, size=count)
     yield "Zipf", zipf
     yield "bursty: 60 documents, changing every 1,000 requests", steps // 1000 * 60 + rng.integers(60, size=count)
@@ -40,7 +42,8 @@ def traffic(count: int) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def ours(documents: np.ndarray) -> float:
-    store, hits = pool_only_store(CAPACITY, chunk_size=1, block_size=1), 0
+    store = pool_only_store(CAPACITY, chunk_size=1, block_size=1)
+    hits = 0
     for document in documents.tolist():
         tokens = array("i", [document] * CHUNKS_EACH)
         length, chunks, pages = store.match(b"", tokens)
@@ -54,7 +57,8 @@ def ours(documents: np.ndarray) -> float:
 
 
 def lru(documents: np.ndarray) -> float:
-    kept, hits = OrderedDict[int, bool](), 0
+    kept = OrderedDict[int, bool]()
+    hits = 0
     for document in documents.tolist():
         hits += kept.pop(document, False)
         kept[document] = True

@@ -46,8 +46,11 @@ def two_layers(shape: str) -> Any:
 
 class FamilyCases:
     def __init__(self, chosen: Ops, model: Any, device: torch.device) -> None:
-        self.ops, self.device, self.dtype = chosen, device, models.dtype_for(device)
-        self.spec, self.rng = inspection.survey(model, model.device)[1], np.random.default_rng(0)
+        self.ops = chosen
+        self.device = device
+        self.dtype = models.dtype_for(device)
+        self.spec = inspection.survey(model, model.device)[1]
+        self.rng = np.random.default_rng(0)
         self.upload = functools.partial(devices.upload, device=device)
 
     def random(self, *size: int) -> Tensor:
@@ -59,7 +62,8 @@ class FamilyCases:
         k, v = self.random(2, pages.size, PAGE, layer.kv_heads, layer.head_size)
         q = self.random(sequences * rows, layer.heads, layer.head_size * (2 if layer.latent else 1))
         batch = PagedBatch.build([range(keys - rows, keys)] * sequences, list(pages), self.upload)
-        sinks, options = None if layer.sinks is None else self.random(layer.heads), {"scale": q.shape[2] ** -0.5}
+        sinks = None if layer.sinks is None else self.random(layer.heads)
+        options = {"scale": q.shape[2] ** -0.5}
         ours = functools.partial(self.ops.paged_attention, q, k, v, batch, sinks=sinks, latent=layer.latent, **options)
         dense = [part[self.upload(pages)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
         dense = [torch.cat(dense, dim=3)] * 2 if layer.latent else dense
@@ -87,11 +91,9 @@ class FamilyCases:
         weights = Experts(up, down, biases[0], biases[1], activation)
         for rows in counts:
             choices = np.argsort(self.rng.random((rows, count)))[:, :k].copy()
-            x, shares, live = (
-                self.random(rows, hidden),
-                self.random(rows, k).to(share_dtype or self.dtype),
-                self.upload(np.zeros(rows, "i")),
-            )
+            x = self.random(rows, hidden)
+            shares = self.random(rows, k).to(share_dtype or self.dtype)
+            live = self.upload(np.zeros(rows, "i"))
             ours = functools.partial(self.ops.mix_experts, x, self.upload(choices), shares, weights, live)
             routes = {int(one): self.upload(np.nonzero(choices == one)[0]) for one in np.unique(choices)}
             peers: dict[str, Callable[[], Any]] = {"a loop of products": functools.partial(_loop, x, routes, weights)}
@@ -106,12 +108,12 @@ class FamilyCases:
 
     def fetching(self, shape: ExpertsShape) -> KernelCase:
         """Two rows' experts in 4 bits, none of which has a slot, beside the copy engine."""
-        size, count = -(-3 * shape.hidden * shape.inner // 1024) * 512, shape.chosen
-        host, slots = (
-            devices.pinned(count * size, self.device).view(count, size),
-            Slots.empty(count, size, 2, count, self.device),
-        )
-        chosen, live = self.upload(np.arange(count)[None]), self.upload(np.zeros(1, "i"))
+        size = -(-3 * shape.hidden * shape.inner // 1024) * 512
+        count = shape.chosen
+        host = devices.pinned(count * size, self.device).view(count, size)
+        slots = Slots.empty(count, size, 2, count, self.device)
+        chosen = self.upload(np.arange(count)[None])
+        live = self.upload(np.zeros(1, "i"))
 
         def ours() -> None:
             for layer in range(2):  # each evicts the other's

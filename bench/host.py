@@ -25,7 +25,9 @@ from kvboost_triton.cli.scenarios import NOTES
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.model.step import Inputs, StepOutput
 
-REQUESTS, CONTEXT, STEPS = 32, 1000, 200
+REQUESTS = 32
+CONTEXT = 1000
+STEPS = 200
 CPU = torch.device("cpu")
 
 
@@ -53,20 +55,22 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
 
 def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
     """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
-    stamps, times, plan, step = list[float](), list[float](), scheduler.batcher.next_step, scheduler.runner.forward
+    stamps = list[float]()
+    times = list[float]()
+    plan = scheduler.batcher.next_step
+    step = scheduler.runner.forward
 
     def timed(work: Any, *arguments: Any) -> Any:
-        started, result = time.perf_counter(), work(*arguments)
+        started = time.perf_counter()
+        result = work(*arguments)
         times.append(1000 * (time.perf_counter() - started))
         if work is step:
             stamps.append(started)
             times.append(times.pop() + times.pop())
         return result
 
-    scheduler.batcher.next_step, scheduler.runner.forward = (
-        functools.partial(timed, plan),
-        functools.partial(timed, step),
-    )
+    scheduler.batcher.next_step = functools.partial(timed, plan)
+    scheduler.runner.forward = functools.partial(timed, step)
     return stamps, times
 
 

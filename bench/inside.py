@@ -27,10 +27,14 @@ class Inside:
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
         self.scheduler = engine._worker.call(lambda scheduler: scheduler)
-        self.runner, self.cache = self.scheduler.runner, self.scheduler.cache
-        self.pool, self.store = self.runner.pool, self.cache.store
-        self.plan, self.statuses = engine._prepared.plan, {row.feature: row for row in engine._prepared.statuses}
-        self.adapters, self.eos = self.scheduler.adapters, engine._defaults.eos
+        self.runner = self.scheduler.runner
+        self.cache = self.scheduler.cache
+        self.pool = self.runner.pool
+        self.store = self.cache.store
+        self.plan = engine._prepared.plan
+        self.statuses = {row.feature: row for row in engine._prepared.statuses}
+        self.adapters = self.scheduler.adapters
+        self.eos = engine._defaults.eos
 
     @property
     def kv(self) -> Tensor:

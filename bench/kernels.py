@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bool) -> dict[str, Callable[[], Any]]:
     """PyTorch's attention functions that take these shapes on this device."""
-    rows, keys = q.shape[2], k.shape[2]
+    rows = q.shape[2]
+    keys = k.shape[2]
     mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
 
     def sdpa(backend: SDPBackend) -> Callable[[], Any]:
@@ -97,7 +98,10 @@ def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bo
 
 class Cases:
     def __init__(self, chosen: registry.Ops, config: Any, device: torch.device, flex: bool = False) -> None:
-        self.ops, self.config, self.device, self.flex = chosen, config, device, flex
+        self.ops = chosen
+        self.config = config
+        self.device = device
+        self.flex = flex
         self.dtype = models.dtype_for(device)
         self.rng = np.random.default_rng(0)
 
@@ -105,9 +109,11 @@ class Cases:
         return torch.randn(*size, self.config.head_dim, dtype=self.dtype, device=self.device)
 
     def attention(self, sequences: int, rows: int, keys: int) -> KernelCase:
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        heads = self.config.num_attention_heads
+        kv_heads = self.config.num_key_value_heads
         pages = self.rng.permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
-        q, (k, v) = self.random(sequences * rows, heads), self.random(2, pages.size, PAGE, kv_heads)
+        q = self.random(sequences * rows, heads)
+        (k, v) = self.random(2, pages.size, PAGE, kv_heads)
         positions = [range(keys - rows, keys)] * sequences
         batch = PagedBatch.build(positions, list(pages), functools.partial(upload, device=self.device))
         dense = [part[upload(pages, self.device)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
@@ -124,11 +130,14 @@ class Cases:
 
     def fused(self, rows: int) -> Iterator[KernelCase]:
         """Yields the fused kernels beside their twins, which launch about what transformers does."""
-        config, twins = self.config, registry.load("torch")
+        config = self.config
+        twins = registry.load("torch")
         sizes = config.hidden_size, config.intermediate_size
         x, gate = (torch.randn(rows, size, dtype=self.dtype, device=self.device) for size in sizes)
-        q, kv = self.random(rows, config.num_attention_heads), self.random(2, rows, config.num_key_value_heads)
-        turns, pool = self.random(2, rows)[..., : config.head_dim // 2], torch.empty_like(kv)[:, :, None]
+        q = self.random(rows, config.num_attention_heads)
+        kv = self.random(2, rows, config.num_key_value_heads)
+        turns = self.random(2, rows)[..., : config.head_dim // 2]
+        pool = torch.empty_like(kv)[:, :, None]
         slots = torch.arange(rows, dtype=torch.int32, device=self.device)
         for name, arguments, moved in (
             ("rms_norm", (x, x[0], 1e-6), 2 * x.nbytes),
@@ -215,7 +224,8 @@ class Cases:
         yield self.beside_a_copy(f"deviation {tokens}", ours, kv.nbytes)
         ours = functools.partial(self.ops.checksum, [pool])
         yield self.beside_a_copy(f"checksum {tokens}", ours, pool.nbytes)
-        q, pages = self.random(32, config.num_attention_heads), range(tokens // PAGE)
+        q = self.random(32, config.num_attention_heads)
+        pages = range(tokens // PAGE)
         batch = PagedBatch.build([range(tokens - 32, tokens)], [pages], functools.partial(upload, device=self.device))
         lse = self.ops.paged_attention(q, *pool[0], batch, scale=0.1, return_lse=True)[1]
         ours = functools.partial(self.ops.attention_mass, q, pool[0, 0], lse, batch, scale=0.1)
@@ -256,7 +266,8 @@ def _rows(cases: Cases | FamilyCases, lengths: list[int], ceilings: dict[str, fl
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
     on_card = device.type == "cuda"
-    chosen, flex = models.ops_for(device), arguments.flex
+    chosen = models.ops_for(device)
+    flex = arguments.flex
     shapes = arguments.shapes or ([*models.SHAPES[2:], *models.FAMILIES] if on_card else [models.default(device)])
     makers = {
         shape: FamilyCases(chosen, two_layers(shape), device)

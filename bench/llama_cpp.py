@@ -17,14 +17,16 @@ from typing import Any
 import torch
 
 PROGRAM = shutil.which("llama-server")
-SLOTS, CONTEXT = 8, 32768
+SLOTS = 8
+CONTEXT = 32768
 
 
 def write_gguf(path: Path, model: Any, tokenizer: Any) -> None:
     """The model in its own precision, with a byte-level BPE's vocabulary."""
     import gguf
 
-    config, file = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    file = gguf.GGUFWriter(path, "llama")
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only Llama models with plain RoPE are converted")
     file.add_context_length(config.max_position_embeddings)
@@ -43,7 +45,8 @@ def write_gguf(path: Path, model: Any, tokenizer: Any) -> None:
     tokens = [
         token or f"<unused{id_}>" for id_, token in enumerate(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
     ]
-    added, kinds = tokenizer.added_tokens_decoder, gguf.TokenType
+    added = tokenizer.added_tokens_decoder
+    kinds = gguf.TokenType
     file.add_tokenizer_model("gpt2")
     file.add_tokenizer_pre("smollm")
     file.add_token_list(tokens)

@@ -92,7 +92,8 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 def word_tokenizer() -> PreTrainedTokenizerFast:
     """Trained on the scenarios, so that they have about as many tokens as with a real model."""
-    tokenizer, alphabet = _byte_level(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = _byte_level(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     texts = [message["content"] for make in SCENARIOS.values() for prompt in make().prompts for message in prompt]
     tokenizer.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
     return _wrapped(tokenizer)

@@ -28,10 +28,8 @@ def _quantise(name: str, group: int, folder: str) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     gemm.TRITON_AVAILABLE = False
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     wrapped = LlamaAWQForCausalLM(model, "llama", False, model.config, None, None)
     settings = {"w_bit": 4, "q_group_size": group, "zero_point": True, "version": "GEMM"}
     samples = [tokenizer.encode(text)[:128] for text in tiers.texts()["prose and code"][:2]]
@@ -52,8 +50,10 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         theirs, tokenizer = _quantise(arguments.model, arguments.group, folder)
         with KVBoost.from_pretrained(folder, dtype="float16", device=device) as engine:
             for prompt in PROMPTS:
-                ids, result = torch.tensor([tokenizer.encode(prompt)]), engine.generate(prompt, 8)
-                expected, got = theirs(ids).logits[0, -1].double(), torch.tensor(result.first_token_logits).double()
+                ids = torch.tensor([tokenizer.encode(prompt)])
+                result = engine.generate(prompt, 8)
+                expected = theirs(ids).logits[0, -1].double()
+                got = torch.tensor(result.first_token_logits).double()
                 answer = theirs.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :].tolist()
                 kl = expected.softmax(-1) @ (expected.log_softmax(-1) - got.log_softmax(-1))
                 rows.append(

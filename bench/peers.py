@@ -25,7 +25,8 @@ OnToken = Callable[[int], object]
 
 class Peer:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
 
     def generate(self, text: str, count: int, on_token: OnToken) -> None:
         raise NotImplementedError
@@ -83,7 +84,8 @@ class OursApproximate(Ours):
 
 class _TokenRelay:
     def __init__(self, on_token: OnToken) -> None:
-        self._on_token, self._past_the_prompt = on_token, False
+        self._on_token = on_token
+        self._past_the_prompt = False
 
     def put(self, tokens: torch.Tensor) -> None:
         if self._past_the_prompt:
@@ -98,7 +100,8 @@ class Plain(Peer):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
-        self._lock, self._tokens = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._tokens = 0
         self._hook = model.get_input_embeddings().register_forward_pre_hook(self._count)
 
     def _count(self, module: Any, args: tuple[torch.Tensor]) -> None:
@@ -170,8 +173,10 @@ class Vllm(Peer):
     """vLLM with prefix caching. It runs in a process of its own, from a saved copy of the model."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._vllm, self._tokens = importlib.import_module("vllm"), 0
-        self._folder, self._loop = tempfile.TemporaryDirectory(), asyncio.new_event_loop()
+        self._vllm = importlib.import_module("vllm")
+        self._tokens = 0
+        self._folder = tempfile.TemporaryDirectory()
+        self._loop = asyncio.new_event_loop()
         model.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -189,7 +194,8 @@ class Vllm(Peer):
 
     def generate(self, text: str, count: int, on_token: OnToken) -> None:
         async def stream() -> None:
-            settings, given = self._vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True), 0
+            settings = self._vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+            given = 0
             async for output in self._engine.generate(text, settings, uuid.uuid4().hex):
                 for token in output.outputs[0].token_ids[given:]:
                     on_token(token)
@@ -216,8 +222,10 @@ class LlamaCpp(Peer):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
-        self._folder, self._server = tempfile.TemporaryDirectory(), contextlib.ExitStack()
-        self._path, self._counts = Path(self._folder.name, "model.gguf"), list[int]()
+        self._folder = tempfile.TemporaryDirectory()
+        self._server = contextlib.ExitStack()
+        self._path = Path(self._folder.name, "model.gguf")
+        self._counts = list[int]()
         llama_cpp.write_gguf(self._path, model, tokenizer)
         self._start()
 

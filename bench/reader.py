@@ -32,11 +32,14 @@ class Reader:
     """Reads cases on an engine. Call its methods in the scheduler's thread."""
 
     def __init__(self, engine: KVBoost) -> None:
-        self.engine, self.inside = engine, Inside(engine)
-        self.runner, self.cache = self.inside.runner, self.inside.cache
+        self.engine = engine
+        self.inside = Inside(engine)
+        self.runner = self.inside.runner
+        self.cache = self.inside.cache
 
     def right(self, reading: Reading) -> bool:
-        (_, answer, forbidden), text = reading.case, self.engine.tokenizer.decode(reading.answer)
+        (_, answer, forbidden) = reading.case
+        text = self.engine.tokenizer.decode(reading.answer)
         return answer is not None and answer in text and not (forbidden and forbidden in text)
 
     def full(self, cases: Sequence[Case]) -> list[Reading]:
@@ -62,8 +65,10 @@ class Reader:
 
     def _read(self, case: Case, mode: str) -> Reading:
         """Run a request to its first token, and take it from the scheduler with its pages."""
-        scheduler, counts = self.inside.scheduler, self.cache.counts
-        request, before = self.inside.request(case.prompt, mode=mode, max_new_tokens=2), counts["computed_tokens"]
+        scheduler = self.inside.scheduler
+        counts = self.cache.counts
+        request = self.inside.request(case.prompt, mode=mode, max_new_tokens=2)
+        before = counts["computed_tokens"]
         choices: list[SampledToken] = []
         request.accept = choices.append
         scheduler.submit([request])

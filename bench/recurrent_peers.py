@@ -63,9 +63,11 @@ def _mamba2(states: Tensor, layer: Any, *rows: Tensor) -> Peers:
     x, dt, B, C = rows
     options = {"D": layer.D, "dt_bias": layer.dt_bias, "dt_softplus": True}
     if x.shape[1] == 1:
-        update, heads = _plain(modeling_nemotron_h, "mamba2_selective_state_update"), x.shape[2:]
+        update = _plain(modeling_nemotron_h, "mamba2_selective_state_update")
+        heads = x.shape[2:]
         options |= {name: getattr(layer, name)[:, None].expand(heads) for name in ("D", "dt_bias")}
-        A, step = layer.A[:, None, None].expand(*heads, B.shape[3]), dt[:, 0, :, None].expand(-1, *heads)
+        A = layer.A[:, None, None].expand(*heads, B.shape[3])
+        step = dt[:, 0, :, None].expand(-1, *heads)
         theirs = functools.partial(update, states.mT.contiguous(), x[:, 0], step, A, B[:, 0], C[:, 0], **options)
     else:
         theirs = functools.partial(

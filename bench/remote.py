@@ -54,7 +54,8 @@ def _prompt(tokens: int) -> list[int]:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    prompt, (model, tokenizer) = _prompt(arguments.tokens), models.load(arguments.model, device)
+    prompt = _prompt(arguments.tokens)
+    (model, tokenizer) = models.load(arguments.model, device)
     with cache_server() as (_, port):
         url = f"redis://127.0.0.1:{port}"
         subprocess.check_call([sys.executable, "-m", __name__, arguments.model, str(device), url, str(len(prompt))])

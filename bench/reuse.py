@@ -49,8 +49,11 @@ def _row(workload: str, tokens: int, **figures: float) -> Row:
 
 class Traffic:
     def __init__(self, model: Any, engine: KVBoost, length: int, rounds: int) -> None:
-        self.engine, self.length, self.rounds = engine, length, rounds
-        self.peers, self.rng = Workloads(model, engine, rounds), random.Random("speed")
+        self.engine = engine
+        self.length = length
+        self.rounds = rounds
+        self.peers = Workloads(model, engine, rounds)
+        self.rng = random.Random("speed")
 
     def cut(self, text: str, tokens: int) -> str:
         return str(self.engine.tokenizer.decode(self.engine.tokenizer.encode(text, add_special_tokens=False)[:tokens]))
@@ -60,12 +63,14 @@ class Traffic:
 
     def kl(self, case: cases.Case) -> float:
         """A case's KL from a full prefill. The cache stays as it is."""
-        full, reader = quality.read_in_full(self.engine, cases.Group([], [case])), Reader(self.engine)
+        full = quality.read_in_full(self.engine, cases.Group([], [case]))
+        reader = Reader(self.engine)
         return divergence(full[0], Inside(self.engine).call(lambda: reader.reusing(full, False))[0])[0]
 
     def time(self, chat: Chat) -> tuple[int, float, float, int]:
         """A prompt's tokens, its milliseconds here and in plain transformers, and the rows computed here."""
-        ids, before = self.ids(chat), self.engine.cache_stats()["computed_tokens"]
+        ids = self.ids(chat)
+        before = self.engine.cache_stats()["computed_tokens"]
         ours = self.peers.timed(lambda: self.engine.generate(ids, 1))
         computed = int(self.engine.cache_stats()["computed_tokens"] - before)
         return len(ids), ours, self.peers.timed(lambda: self.peers.forward(ids)), computed
@@ -78,7 +83,8 @@ class Traffic:
     def header(self) -> Iterator[Row]:
         """Each round is a new loop under the same system prompt."""
         background = self.cut(" ".join(cases.filler(self.rng, 400, prose=True)), self.length)
-        timings, kls = {2: list[Any](), edits.TURNS: list[Any]()}, {}
+        timings = {2: list[Any](), edits.TURNS: list[Any]()}
+        kls = {}
         for number in range(self.rounds):
             group = edits.changing_header(self.rng, True, background)
             self.engine.generate(group.documents[0], 1)
@@ -106,7 +112,8 @@ class Traffic:
         yield self.row("edited source file", list(map(self.time, chats)), KL=kl)
 
     def _documents(self, tokens: int) -> tuple[list[str], list[cases.Fact]]:
-        known, documents = cases.facts(self.rng, 4), []
+        known = cases.facts(self.rng, 4)
+        documents = []
         for fact in known:
             filler = self.cut(" ".join(cases.filler(self.rng, 200, prose=False)), tokens // 4 - 12)
             documents.append(f"{fact.statement} {filler}")
@@ -122,7 +129,8 @@ class Traffic:
 
     def exact(self) -> Iterator[Row]:
         """The two ways to a full prefill: at once, and after a probe has found drift and there is no question."""
-        at_once, probed = [], []
+        at_once = []
+        probed = []
         for _ in range(self.rounds):
             self.engine.reset_cache()
             documents, known = self._documents(self.length // 4)
@@ -155,7 +163,8 @@ class Traffic:
                 self.engine.reset_cache()
                 for text in warmed:
                     self.engine.warm(text)
-                before, chat = self.engine.cache_stats()["computed_tokens"], Chat()
+                before = self.engine.cache_stats()["computed_tokens"]
+                chat = Chat()
                 for message in messages:
                     chat.append({"role": "user", "content": message})
                     result = self.engine.generate(chat, 8, approximate_reuse=approximate)

@@ -58,11 +58,14 @@ def _save_tiny_model(folder: str) -> str:
 
 
 def _jobs(count: int) -> list[ClientRequest]:
-    rng, prompts, jobs = random.Random(0), [chat for make in SCENARIOS.values() for chat in make().prompts], []
+    rng = random.Random(0)
+    prompts = [chat for make in SCENARIOS.values() for chat in make().prompts]
+    jobs = []
     for number in range(count):
         *history, last = rng.choice(prompts)
         messages = [*history, {**last, "content": f"{last['content']} ({rng.randrange(8)})"}]
-        chat, hangs_up = rng.random() < 0.7, number % round(1 / HANGING_UP) == 0
+        chat = rng.random() < 0.7
+        hangs_up = number % round(1 / HANGING_UP) == 0
         prompt = {"messages": messages} if chat else {"prompt": "\n".join(message["content"] for message in messages)}
         sampling = {"temperature": rng.choice([0, 0.8]), "seed": number}
         settings = {"model": "model", **prompt, **sampling, "max_tokens": 3000 if hangs_up else rng.randint(1, 32)}
@@ -90,8 +93,12 @@ def _stats(server: Server) -> dict[str, float]:
 
 
 async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict[str, float]:
-    answers, memory, remaining = list[tuple[ClientRequest, str, bool]](), list[float](), iter(jobs)
-    process, rng, started = psutil.Process(server.process.pid), random.Random(0), time.perf_counter()
+    answers = list[tuple[ClientRequest, str, bool]]()
+    memory = list[float]()
+    remaining = iter(jobs)
+    process = psutil.Process(server.process.pid)
+    rng = random.Random(0)
+    started = time.perf_counter()
 
     async def work(client: openai.AsyncOpenAI) -> None:
         for job in remaining:
@@ -104,7 +111,8 @@ async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict
         await asyncio.gather(*(work(client) for _ in range(clients)))
         seconds = time.perf_counter() - started
         await asyncio.sleep(1)
-        stats, claimed = _stats(server), [(job, text) for job, text, exact in answers if exact or job.exact_only]
+        stats = _stats(server)
+        claimed = [(job, text) for job, text, exact in answers if exact or job.exact_only]
         alone = [
             await _ask(client, job._replace(stream=False), cache_salt=str(at)) for at, (job, _) in enumerate(claimed)
         ]

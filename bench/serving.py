@@ -25,7 +25,8 @@ class Server(NamedTuple):
 @contextlib.contextmanager
 def serving(*flags: object, command: Sequence[str] = COMMAND, **environment: str) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as file:
-        log, arguments = Path(file.name), [*command, "--port", "0", *map(str, flags)]
+        log = Path(file.name)
+        arguments = [*command, "--port", "0", *map(str, flags)]
         process = subprocess.Popen(arguments, stdout=file, stderr=file, env={**os.environ, **environment})
         try:
             while not (found := re.search(r"at http://\S+:(\d+)/v1", log.read_text())):

@@ -41,7 +41,8 @@ def _compare(plain: KVBoost, drafting: KVBoost, tokens: int, rounds: int) -> Ite
             return result.tokens_per_sec
 
         peers = {"plain": functools.partial(speed, plain), "drafting": functools.partial(speed, drafting)}
-        speeds, stats = interleaved(peers, rounds), drafting.cache_stats()
+        speeds = interleaved(peers, rounds)
+        stats = drafting.cache_stats()
         yield {
             "text": name,
             "tokens/s": speeds["drafting"],
@@ -54,7 +55,8 @@ def _compare(plain: KVBoost, drafting: KVBoost, tokens: int, rounds: int) -> Ite
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    (model, tokenizer), config = models.load(arguments.model, device), SpeculativeConfig(arguments.draft_model)
+    (model, tokenizer) = models.load(arguments.model, device)
+    config = SpeculativeConfig(arguments.draft_model)
     with (
         models.engine(model, tokenizer) as plain,
         models.engine(model, tokenizer, speculative_config=config) as drafting,

@@ -35,7 +35,8 @@ from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.storage.disk_files import LOCK
 from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 
-CPU, DELAY_SECONDS = torch.device("cpu"), 0.2
+CPU = torch.device("cpu")
+DELAY_SECONDS = 0.2
 Start = Callable[..., KVBoost]
 RNG = np.random.default_rng(0)
 
@@ -71,7 +72,8 @@ def _delayed(port: int) -> Iterator[int]:
 
 
 def _longest_gap(engine: KVBoost, beside: Callable[[], object]) -> float:
-    stamps, begun = list[float](), threading.Event()
+    stamps = list[float]()
+    begun = threading.Event()
 
     def note(token: int) -> None:
         stamps.append(time.perf_counter())
@@ -143,7 +145,8 @@ def _load(start: Start, tokenizer: Any, scale: float) -> Iterator[tuple[str, flo
 
 
 def _health(folder: str, scale: float) -> Iterator[tuple[str, float]]:
-    chat, nested = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}, [[()] * 1000] * 2000
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    nested = [[()] * 1000] * 2000
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": json.dumps(nested)}}]}
     bodies = {
         "780,000 unknown keys": {**chat, **{f"{key:x}": 0 for key in range(780_000)}},
@@ -167,10 +170,8 @@ def _health(folder: str, scale: float) -> Iterator[tuple[str, float]]:
                 connection.getresponse().read()
 
         for name, body in bodies.items():
-            heavy, waits = (
-                thread.submit(ask, "/v1/chat/completions", json.dumps(body, separators=(",", ":")).encode()),
-                [0.0],
-            )
+            heavy = thread.submit(ask, "/v1/chat/completions", json.dumps(body, separators=(",", ":")).encode())
+            waits = [0.0]
             while not heavy.done():
                 waits.append(wall_ms(lambda: ask("/health"), CPU) / 1000)
                 time.sleep(0.01)
@@ -180,7 +181,8 @@ def _health(folder: str, scale: float) -> Iterator[tuple[str, float]]:
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     config = models.config_of("toy", vocab_size=258, eos_token_id=None)
-    model, tokenizer = models.AutoModelForCausalLM.from_config(config).to(device), models.byte_tokenizer()
+    model = models.AutoModelForCausalLM.from_config(config).to(device)
+    tokenizer = models.byte_tokenizer()
     tokenizer.eos_token, tokenizer.chat_template = None, "{{ messages | tojson }}"  # so that no answer ends early
     start = functools.partial(KVBoost, model, tokenizer, num_blocks=4096)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

@@ -38,7 +38,8 @@ def _link_bytes_per_second(device: torch.device) -> float:
 
 
 def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tuple[MemoryPlan, int, dict[str, float]]:
-    link, stamps = _link_bytes_per_second(device), list[float]()
+    link = _link_bytes_per_second(device)
+    stamps = list[float]()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     options = {"device": device, "num_blocks": context // 16, "streaming_config": StreamingConfig(budget)}
@@ -64,7 +65,8 @@ def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tu
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    budget, on_card = int(arguments.budget * 2**30), device.type == "cuda"
+    budget = int(arguments.budget * 2**30)
+    on_card = device.type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         size = dry_run.write_checkpoint(Path(folder), models.config_of(arguments.shape))
         if on_card and size > (host := devices.free_bytes(torch.device("cpu"))):
@@ -72,7 +74,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         if on_card:
             plan, peak, measured = _on_card(folder, budget, arguments.context, device)
         else:
-            (plan, peak, *_), measured = dry_run.on_meta(Path(folder), budget, arguments.context), {}
+            (plan, peak, *_) = dry_run.on_meta(Path(folder), budget, arguments.context)
+            measured = {}
     figures = {
         "checkpoint GB": size / 1e9,
         f"layers resident, of {plan.layers}": plan.layers - len(plan.streamed),

@@ -25,7 +25,8 @@ from kvboost_triton.engine import KVBoost
 from kvboost_triton.hf import skeleton, support
 from kvboost_triton.kv.spec import UnsupportedModel
 
-VOCABULARY, MOST_PARAMETERS = 300, 30e6
+VOCABULARY = 300
+MOST_PARAMETERS = 30e6
 TOLERANCE = 1e-3  # of the logits' spread
 # Each is set where a config has it. Windows and chunks are short, so that prompts cross them.
 _SMALL = {
@@ -53,7 +54,8 @@ def _shrunk(config: PreTrainedConfig, head_size: int, fills_gaps: bool) -> dict[
     """The settings that make a config's model tiny."""
     if (text := config.get_text_config()) is not config and hasattr(config, "text_config"):
         return {"text_config": {"model_type": text.model_type, **_shrunk(text, head_size, fills_gaps)}}
-    usual, is_latent = config.to_dict(), hasattr(config, "kv_lora_rank")
+    usual = config.to_dict()
+    is_latent = hasattr(config, "kv_lora_rank")
     sizes = {name: size for size, names in _SMALL.items() for name in names.split()} | {"hidden_size": 4 * head_size}
     sizes |= {"num_key_value_heads": 4} if is_latent else {"num_key_value_heads": 2, "head_dim": head_size}
     named = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
@@ -80,7 +82,8 @@ def enliven(model: Any) -> Any:
 
 def build(model_type: str) -> Any:
     """A tiny model of a type. Some need wider heads for their RoPE, and some values where their config has None."""
-    kind, error = CONFIG_MAPPING[model_type], Exception()
+    kind = CONFIG_MAPPING[model_type]
+    error = Exception()
     for head_size, fills_gaps in itertools.product((16, 128), (False, True)):
         try:
             config = kind(**_shrunk(kind(), head_size, fills_gaps))
@@ -138,7 +141,8 @@ def examine(model_type: str) -> Row:
         options = {"device": "cpu", "chunk_size": 32, "num_blocks": 64, "prefill_chunk_size": 60, "strict": False}
         try:
             with KVBoost(model, models.byte_tokenizer(), **options) as engine:
-                worst, moves = worst_error(engine, model), Inside(engine).runner.spec.moves_keys
+                worst = worst_error(engine, model)
+                moves = Inside(engine).runner.spec.moves_keys
         except UnsupportedModel as error:
             return row("refused", str(error).partition(": ")[2])
         except Exception as error:

@@ -104,14 +104,17 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
 def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
     """To start an engine on a folder. The model is tiny and the files hold no KV, which opening never reads."""
     config = models.config_of("SmolLM2-135M", num_hidden_layers=1, vocab_size=300)
-    model, rng = models.AutoModelForCausalLM.from_config(config).to(device), np.random.default_rng(0)
+    model = models.AutoModelForCausalLM.from_config(config).to(device)
+    rng = np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity, root = identify(Inside(engine).runner, 128), Inside(engine).cache.namespace(None, False).root
+        identity = identify(Inside(engine).runner, 128)
+        root = Inside(engine).cache.namespace(None, False).root
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):
-            parent, tokens = name if number % 20 else root, array("i", rng.integers(300, size=128).tolist())
+            parent = name if number % 20 else root
+            tokens = array("i", rng.integers(300, size=128).tolist())
             header = chunkfile.Header(identity, root, parent, number % 20 * 128, Provenance.EXACT, 128, tokens)
             name = prefix_hash(parent, tokens)
             path = Path(folder, f"{identity.hex()[:16]}-{name.hex()}.safetensors")

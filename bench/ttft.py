@@ -23,7 +23,8 @@ from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.engine import KVBoost
 
 NEW_TOKENS = 16
-QUESTION_TOKENS, QUOTED_TOKENS = 20, 8
+QUESTION_TOKENS = 20
+QUOTED_TOKENS = 8
 DECODE_TOKENS = 32
 ROOM_FOR_16000 = 6 << 30  # free bytes beside the weights, half of which the pool takes
 
@@ -52,7 +53,9 @@ class _Stamps(list[float]):
 
 class Workloads:
     def __init__(self, model: Any, engine: KVBoost, rounds: int) -> None:
-        self.model, self.engine, self.rounds = model, engine, rounds
+        self.model = model
+        self.engine = engine
+        self.rounds = rounds
         self.rng = np.random.default_rng(0)
         self.timed = functools.partial(wall_ms, device=engine.device)
 
@@ -79,7 +82,8 @@ class Workloads:
             yield {"workload": workload, "ours ms": ours, "peer": peer, "peer ms": theirs, "speed-up": theirs / ours}
 
     def warm(self, length: int) -> Iterator[Row]:
-        known, cache = self.tokens(length), DynamicCache()
+        known = self.tokens(length)
+        cache = DynamicCache()
         self.engine.warm(known)
         self.forward(known, cache)
 
@@ -134,7 +138,8 @@ class Workloads:
             return stamps.ms_per_token()
 
         def plain() -> float:
-            stamps, ids = _Stamps(), torch.tensor([prompt], device=self.model.device)
+            stamps = _Stamps()
+            ids = torch.tensor([prompt], device=self.model.device)
             mask = torch.ones_like(ids)
             self.model.generate(
                 ids, attention_mask=mask, max_new_tokens=DECODE_TOKENS, do_sample=False, streamer=stamps
@@ -164,7 +169,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
     roomy = on_card and devices.free_bytes(device) > ROOM_FOR_16000
-    lengths, engine = arguments.cached or [1350, 4000, 16000][: 3 if roomy else 2], models.engine(model, tokenizer)
+    lengths = arguments.cached or [1350, 4000, 16000][: 3 if roomy else 2]
+    engine = models.engine(model, tokenizer)
 
     def rows() -> Iterator[Row]:
         with engine:

@@ -79,7 +79,8 @@ def _peak_gb(device: torch.device, unused: int) -> float | None:
 
 def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, list[list[int]]]:
     def ask(prompt: str) -> tuple[float, float, list[int]]:
-        started, got = time.perf_counter(), list[tuple[float, int]]()
+        started = time.perf_counter()
+        got = list[tuple[float, int]]()
         peer.generate(prompt, count, lambda token: got.append((time.perf_counter(), token)))
         return (
             1000 * (got[0][0] - started),
@@ -109,7 +110,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None
     workloads = list(_workloads(tokenizer, arguments.scenarios, arguments.clients))
-    rows, expected, failures = list[Row](), dict[str, list[list[int]]](), list[str]()
+    rows = list[Row]()
+    expected = dict[str, list[list[int]]]()
+    failures = list[str]()
     for peer_name in dict.fromkeys([BASELINE, *(arguments.peers or peers.installed())]):
         try:
             with contextlib.closing(peers.PEERS[peer_name](model, tokenizer)) as peer:

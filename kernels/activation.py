@@ -33,7 +33,8 @@ def _gated_activation(
     b: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(gate_ptr + row * gate_stride + channels, mask=channels < size, other=0.0).to(tl.float32)
     up = tl.load(up_ptr + row * up_stride + channels, mask=channels < size, other=0.0).to(tl.float32)
     out = x / (1 + tl.exp(tl.minimum(-x * (a + b * x * x), 80.0))) * up
@@ -46,8 +47,10 @@ def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
         raise ValueError(f"the activation must be one of {', '.join(_FACTORS)}, not {kind!r}")
     if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
         raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
-    size, (a, b) = gate.shape[-1], _FACTORS[kind]
-    gate, up = gate.view(-1, size), up.view(-1, size)
+    size = gate.shape[-1]
+    (a, b) = _FACTORS[kind]
+    gate = gate.view(-1, size)
+    up = up.view(-1, size)
     strides = {"gate_stride": gate.stride(0), "up_stride": up.stride(0)}
     return Launch(_gated_activation, (len(gate), -(-size // BLOCK)), **strides, size=size, a=a, b=b, BLOCK=BLOCK)
 
@@ -57,6 +60,7 @@ def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
     """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
     out = gate.new_empty(shape := gate.shape)
     if len(shape) > 2 and (len(shape) > 3 or shape[0] > 1) and shape == up.shape:  # the rows may have no one stride
-        gate, up = gate.flatten(0, -2), up.flatten(0, -2)
+        gate = gate.flatten(0, -2)
+        up = up.flatten(0, -2)
     _plan(gate, up, kind)(gate, up, out)
     return out

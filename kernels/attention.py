@@ -153,16 +153,21 @@ def _attention(
     KEYS: tl.constexpr,
     EDGE_KEYS: tl.constexpr,
 ) -> None:
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first, stop = tl.load(bounds + segment), tl.load(bounds + segment + 1)
-    first_row, stop_row = tl.load(starts + first), tl.load(starts + stop)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    first = tl.load(bounds + segment)
+    stop = tl.load(bounds + segment + 1)
+    first_row = tl.load(starts + first)
+    stop_row = tl.load(starts + stop)
     is_plain = stop_row - first_row == stop - first if DECODE else False  # one row, and so one tile, for each
     tiles = stop - first + tl.where(is_plain, 0, stop_row * group // ROWS - first_row * group // ROWS)
     backwards = tiles - 1 - tl.program_id(0)  # last tile first: it has the most keys to read
     if backwards < 0:
         return
     if is_plain:
-        sequence, tile = first + backwards, backwards * 0
+        sequence = first + backwards
+        tile = backwards * 0
     else:
         sequence, tile = _find_tile(starts, first, stop, backwards, group, ROWS)
     start = tl.load(starts + sequence)
@@ -172,7 +177,8 @@ def _attention(
 
     pair = tile * ROWS + tl.arange(0, ROWS)
     clamped = tl.minimum(pair, pairs - 1)  # rows past the end repeat the last one, and are not stored
-    row, head = start + clamped // group, kv_head * group + clamped % group
+    row = start + clamped // group
+    head = kv_head * group + clamped % group
     channels = tl.arange(0, WIDTH)
     q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
     # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
@@ -180,15 +186,20 @@ def _attention(
     q = load_rows(q_rows[:, None] + (TURNED + channels[None, :].to(tl.int64)) * q_strides[2], all_rows, HEAD, WIDTH)
     q_turned = load_turned(q_rows[:, None], q_strides[2], all_rows, TURNED, TURNED_WIDTH) if TURNED else q
     position = tl.load(positions + row)
-    lowest, highest = tl.min(position), tl.max(position)
+    lowest = tl.min(position)
+    highest = tl.max(position)
     if origin is None:
-        reach, first_seen, seen_by_all = window, lowest - window + 1, highest - window + 1
+        reach = window
+        first_seen = lowest - window + 1
+        seen_by_all = highest - window + 1
     else:  # `window` is the size of a chunk, and a query sees back to the start of its own
         reach = ((position + origin) % window + 1)[:, None]
-        first_seen, seen_by_all = lowest - (lowest + origin) % window, highest - (highest + origin) % window
+        first_seen = lowest - (lowest + origin) % window
+        seen_by_all = highest - (highest + origin) % window
 
     # This program reads the key blocks [begin, end). Every row sees all of [clear, clear_end).
-    oldest, newest = tl.maximum(first_seen, 0), tl.minimum(highest, length - 1)
+    oldest = tl.maximum(first_seen, 0)
+    newest = tl.minimum(highest, length - 1)
     share = tl.maximum(tl.cdiv(newest // KEYS + 1 - oldest // KEYS, splits), least_share)
     begin = oldest // KEYS + split * share
     end = tl.maximum(tl.minimum(begin + share, newest // KEYS + 1), begin)
@@ -261,7 +272,8 @@ def _merge(
     result = tl.load(starts + tl.load(bounds + segment)).to(tl.int64) * heads + entry
     if result >= tl.load(starts + tl.load(bounds + segment + 1)).to(tl.int64) * heads:
         return
-    split, channels = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    split = tl.arange(0, SPLITS)
+    channels = tl.arange(0, WIDTH)
     lse = tl.load(scratch + partials[0] + entry * splits + split, mask=split < splits, other=-float("inf"))
     top = tl.max(lse)
     weights = tl.exp(lse - top)
@@ -288,10 +300,15 @@ def _plan(
     check_options(q, window, chunk, sinks)
     if k.shape != v.shape or k.stride() != v.stride() or k.dtype != v.dtype or k.stride(3) != 1:
         raise ValueError("k and v need the same shape, dtype and strides, with contiguous heads")
-    heads, head_size, window = q.shape[1], latent or q.shape[2], window or chunk
+    heads = q.shape[1]
+    head_size = latent or q.shape[2]
+    window = window or chunk
     page_size, kv_heads = k.shape[1:3]
-    group, arch, width = heads // kv_heads, current_card().arch, padded(head_size)
-    tiles, reach = attention_tiles(arch, head_size, q.dtype), min(page_table.shape[1] * page_size, window or NO_WINDOW)
+    group = heads // kv_heads
+    arch = current_card().arch
+    width = padded(head_size)
+    tiles = attention_tiles(arch, head_size, q.dtype)
+    reach = min(page_table.shape[1] * page_size, window or NO_WINDOW)
     launches, floats = [], rows * heads  # the scratch begins with room for a log-sum-exp that nobody wants
     for number, segment in enumerate(segments):
         decode = segment.short and group <= DECODE_ROWS
@@ -362,10 +379,13 @@ def paged_attention(
     `sinks` is one more logit for each head, with no value. With `chunk`, a query sees only the keys of its own chunk,
     and chunks begin where `position + origin` is a multiple of it.
     """
-    (segments, bounds), table, rows = batch.in_segments, batch.page_table, batch.extents[-1].stop
+    (segments, bounds) = batch.in_segments
+    table = batch.page_table
+    rows = batch.extents[-1].stop
     plan = _plan(q, k, v, table, segments, rows, sinks, scale, window, softcap, length, chunk, origin, latent)
     batch.check_pool(k, length)
-    out, scratch = q.new_empty(plan.shape), q.new_empty(plan.scratch_floats, dtype=torch.float32)
+    out = q.new_empty(plan.shape)
+    scratch = q.new_empty(plan.scratch_floats, dtype=torch.float32)
     lse = scratch.new_empty(plan.shape[:2]) if return_lse else scratch
     for attend, merge in plan.launches:
         attend(q, k, v, out, scratch, lse, batch.positions, batch.starts, table, bounds, sinks)

@@ -47,14 +47,17 @@ def _repair_inputs(
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     span = tl.load(spans + token, mask=token < tokens, other=-1)
-    total, head = tl.zeros((BLOCK,), tl.float32), mass + token
+    total = tl.zeros((BLOCK,), tl.float32)
+    head = mass + token
     for _ in range(heads):
         total += tl.load(head, mask=span >= 0, other=0.0)
         head += tokens
     tl.store(attention + token, total, mask=token < tokens)
 
-    span_sum, span_count = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    all_sum, all_count = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+    span_sum = tl.zeros((BLOCK,), tl.float32)
+    span_count = tl.zeros((BLOCK,), tl.float32)
+    all_sum = tl.zeros((ROWS,), tl.float32)
+    all_count = tl.zeros((ROWS,), tl.float32)
     for first in range(0, rows, ROWS):
         row = first + tl.arange(0, ROWS)
         source = tl.load(sampled + row, mask=row < rows, other=-1)
@@ -63,8 +66,10 @@ def _repair_inputs(
             error += tl.load(drift + layer * rows + row, mask=source >= 0, other=0.0)
         error = tl.sqrt(tl.maximum(2 * error / layers, 0.0))
         same = (span[:, None] == source[None, :]).to(tl.float32)
-        span_sum, span_count = span_sum + tl.sum(same * error[None, :], 1), span_count + tl.sum(same, 1)
-        all_sum, all_count = all_sum + error, all_count + (source >= 0).to(tl.float32)
+        span_sum = span_sum + tl.sum(same * error[None, :], 1)
+        span_count = span_count + tl.sum(same, 1)
+        all_sum = all_sum + error
+        all_count = all_count + (source >= 0).to(tl.float32)
     worst = tl.maximum(span_sum / tl.maximum(span_count, 1.0), tl.sum(all_sum) / tl.maximum(tl.sum(all_count), 1.0))
     level = tl.minimum(tl.maximum((worst - fresh) / (stale - fresh), 0.0), 1.0)
     tl.store(staleness + token, tl.where(span >= 0, level, 0.0), mask=token < tokens)
@@ -83,7 +88,8 @@ def _repair_smooth(
 ) -> None:
     """Divide each value by the mean of the candidates around it or, without RELATIVE, weigh their sum."""
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total, count = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    count = tl.zeros((BLOCK,), tl.float32)
     for offset in range(WIDTH):
         near = token + offset - WIDTH // 2
         inside = (near >= 0) & (near < tokens)
@@ -146,9 +152,12 @@ def _repair_choose(
 def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, budget: Budget) -> Tensor:
     """[2, tokens]: how stale each token is, and what its repair is worth. Both are 0 where it is in no span."""
     budget.check(mass, drift, sampled, spans)
-    (heads, tokens), (layers, rows) = mass.shape, drift.shape
-    scores, (attention, relative) = mass.new_empty((2, tokens)), mass.new_empty((2, tokens))
-    grid, limits = (-(-tokens // TOKENS),), (float(budget.fresh), float(budget.stale))
+    (heads, tokens) = mass.shape
+    (layers, rows) = drift.shape
+    scores = mass.new_empty((2, tokens))
+    (attention, relative) = mass.new_empty((2, tokens))
+    grid = (-(-tokens // TOKENS),)
+    limits = (float(budget.fresh), float(budget.stale))
     inputs = mass, drift, sampled, spans
     on_grid(_repair_inputs, *grid)(
         *inputs, attention, scores, tokens, heads, rows, layers, *limits, BLOCK=TOKENS, ROWS=32

@@ -18,7 +18,8 @@ from torch import Tensor
 from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.recurrence import StateBatch, conv_shape
 
-ROWS, BLOCK = tl.constexpr(8), tl.constexpr(128)
+ROWS = tl.constexpr(8)
+BLOCK = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["offsets", "sources", "saves"])
@@ -66,7 +67,8 @@ def _causal_conv(
 
 @planned
 def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, silu: bool) -> Launch:
-    (rows, channels), width = x.shape, weight.shape[1]
+    (rows, channels) = x.shape
+    width = weight.shape[1]
     grid = -(-rows // ROWS.value), -(-channels // BLOCK.value)
     strides = {"row_stride": x.stride(0) if rows > 1 else channels, "slot_stride": states.stride(0)}
     return Launch(_causal_conv, grid, rows=rows, **strides, CHANNELS=channels, WIDTH=width, SILU=silu)

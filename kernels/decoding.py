@@ -33,7 +33,9 @@ def _twice(x: tl.tensor) -> tl.tensor:
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, half: tl.constexpr) -> tl.tensor:
     """a * b + c, on pairs."""
     if INTERPRETED:
-        a, b, c = _halves(a, half).to(tl.float32), _halves(b, half).to(tl.float32), _halves(c, half).to(tl.float32)
+        a = _halves(a, half).to(tl.float32)
+        b = _halves(b, half).to(tl.float32)
+        c = _halves(c, half).to(tl.float32)
         low, high = tl.split((a * b + c).to(half).to(tl.uint16, bitcast=True).to(tl.int32))
         return low | high << 16
     else:

@@ -38,18 +38,22 @@ def _deviation(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
     slot = tl.load(slots + row, mask=row < rows, other=-1)
     fresh += row.to(tl.int64)[:, None] * strides[0] + channels * strides[2]
     pages += slot.to(tl.int64)[:, None] * kv_heads * HEAD + channels
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    new_square, old_square = total, total
+    new_square = total
+    old_square = total
     for _ in range(kv_heads):
         new = load_rows(fresh, slot >= 0, HEAD, WIDTH).to(tl.float32)
         old = load_rows(pages, slot >= 0, HEAD, WIDTH).to(tl.float32)
         total += new * old if COSINE else (new - old) * (new - old)
-        new_square, old_square = new_square + new * new, old_square + old * old
-        fresh, pages = fresh + strides[1], pages + HEAD
+        new_square = new_square + new * new
+        old_square = old_square + old * old
+        fresh = fresh + strides[1]
+        pages = pages + HEAD
     result = tl.sum(total, 1)
     if COSINE:
         lengths = tl.sqrt(tl.sum(new_square, 1)) * tl.sqrt(tl.sum(old_square, 1))
@@ -65,7 +69,8 @@ def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = Fal
     if fresh.shape != (len(slots), *pages.shape[2:]) or not (pages.is_contiguous() and slots.is_contiguous()):
         raise ValueError(f"{list(fresh.shape)} rows need as many slots, and contiguous pages with the same heads")
     rows, kv_heads, head_size = fresh.shape
-    out, width = fresh.new_empty(rows, dtype=torch.float32), padded(head_size)
+    out = fresh.new_empty(rows, dtype=torch.float32)
+    width = padded(head_size)
     tile = max(1, TILE_ELEMENTS // width)
     on_grid(_deviation, -(-rows // tile))(
         fresh,

@@ -27,7 +27,8 @@ from kvboost_triton.kernels.launch import needs_card, on_grid
 from kvboost_triton.kernels.tiles import experts_name, experts_tile, tuned
 from kvboost_triton.moe import Activation, Experts, Stack
 
-SORT_BLOCK, SUM_BLOCK = 512, 1024
+SORT_BLOCK = 512
+SUM_BLOCK = 1024
 TANH_GELU = tl.constexpr(math.sqrt(8 / math.pi))
 
 
@@ -53,7 +54,8 @@ def _experts_sort(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program lists one expert's pairs, after those of all lower experts."""
-    expert, lower = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+    expert = tl.program_id(0)
+    lower = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
         lower += (expert_of(chosen, live, first + tl.arange(0, BLOCK), pairs, K, EXPERTS) < expert).to(tl.int32)
     end = tl.sum(lower)
@@ -141,10 +143,12 @@ def _experts_product(
     # With a gate, half of a tile's weights are the gate's, and it has half as many results.
     RESULTS: tl.constexpr = OUTPUTS if GATE is None else OUTPUTS // 2
     STORED: tl.constexpr = OUTPUT_SIZE if GATE is None else 2 * OUTPUT_SIZE
-    index, result = tl.arange(0, OUTPUTS), tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
+    index = tl.arange(0, OUTPUTS)
+    result = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
     if GATE == "first":
         output = tl.program_id(0) * RESULTS + index % RESULTS
-        exists, output = output < OUTPUT_SIZE, output + index // RESULTS * OUTPUT_SIZE
+        exists = output < OUTPUT_SIZE
+        output = output + index // RESULTS * OUTPUT_SIZE
     else:
         output = tl.program_id(0) * OUTPUTS + index
         exists = output < STORED
@@ -215,7 +219,8 @@ def _experts_sum(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(K):
         pair = row * K + rank
@@ -231,7 +236,8 @@ def mix_experts(
 ) -> Tensor:
     """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
-    (rows, k), (count, hidden, inner) = chosen.shape, experts.shape
+    (rows, k) = chosen.shape
+    (count, hidden, inner) = experts.shape
     x, chosen, out = x.contiguous(), chosen.contiguous(), x.new_empty(x.shape)
     if not (pairs := rows * k):
         return out.zero_()
@@ -242,23 +248,21 @@ def mix_experts(
     def product(
         source: Tensor, stack: Stack, bias: Tensor | None, turn: Tensor | None, how: Activation | None
     ) -> Tensor:
-        encoding, size, shared = (
-            None if isinstance(stack, Tensor) else stack.encoding,
-            inner if how else hidden,
-            k if how else 1,
-        )
-        result, tile = x.new_empty((pairs, size)), experts_tile(rows, stack.shape[2], x.dtype, encoding)
+        encoding = None if isinstance(stack, Tensor) else stack.encoding
+        size = inner if how else hidden
+        shared = k if how else 1
+        result = x.new_empty((pairs, size))
+        tile = experts_tile(rows, stack.shape[2], x.dtype, encoding)
         if x.dtype != torch.float32:
             tile = tuned(experts_name(encoding, rows), tile)
         if turn is not None:
             wanted = turn[chosen.clamp(0, count - 1)].view(len(source), shared, -1)
-            source, shared = source[:, None].expand(wanted.shape).gather(2, wanted), 1
+            source = source[:, None].expand(wanted.shape).gather(2, wanted)
+            shared = 1
         if isinstance(stack, Tensor):
-            parts, strides, form = (
-                (stack, None, None, None),
-                stack.stride(),
-                {"SIZE": stack.shape[2], "INPUTS": tile.inputs},
-            )
+            parts = (stack, None, None, None)
+            strides = stack.stride()
+            form = {"SIZE": stack.shape[2], "INPUTS": tile.inputs}
         else:
             parts, form = stack.tensors, decoding.arguments(stack, tile.inputs)  # type: ignore[assignment]
             strides = tuple(0 if part is None else part.stride(0) for part in parts)

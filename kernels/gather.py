@@ -30,21 +30,26 @@ def rotate(
     if INTERLEAVED:
         even, odd = tl.split(tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // 2, 2)))
         pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
-        at, mask = turns[:, None] + pairs, live[:, None] & (pairs < HALF)
-        cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
+        at = turns[:, None] + pairs
+        mask = live[:, None] & (pairs < HALF)
+        cos = tl.load(at, mask=mask, other=1.0)
+        sin = tl.load(at + HALF, mask=mask, other=0.0)
         return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), keys.shape)
     elif keys.shape[1] > 256 and HALF & (HALF - 1) == 0:  # where a gather would need too many registers
         runs = tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // (2 * HALF), 2, HALF))
         low, high = tl.split(tl.permute(runs, (0, 1, 3, 2)))
         pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
-        at, mask = turns[:, None] + pairs, live[:, None] & (pairs < HALF)
+        at = turns[:, None] + pairs
+        mask = live[:, None] & (pairs < HALF)
         cos = tl.reshape(tl.load(at, mask=mask, other=1.0), low.shape)
         sin = tl.reshape(tl.load(at + HALF, mask=mask, other=0.0), low.shape)
         return tl.reshape(tl.permute(tl.join(low * cos - high * sin, high * cos + low * sin), (0, 1, 3, 2)), keys.shape)
     else:
         channels = tl.arange(0, keys.shape[1])[None, :]
-        at, mask = turns[:, None] + channels % HALF, live[:, None] & (channels < 2 * HALF)
-        cos, sin = tl.load(at, mask=mask, other=1.0), tl.load(at + HALF, mask=mask, other=0.0)
+        at = turns[:, None] + channels % HALF
+        mask = live[:, None] & (channels < 2 * HALF)
+        cos = tl.load(at, mask=mask, other=1.0)
+        sin = tl.load(at + HALF, mask=mask, other=0.0)
         partner = tl.where(channels < HALF, channels + HALF, channels - HALF)
         partners = tl.gather(keys, tl.broadcast_to(partner, keys.shape), 1).to(tl.float32)
         return keys.to(tl.float32) * cos + tl.where(channels < HALF, -partners, partners) * sin
@@ -87,12 +92,16 @@ def _paged_gather(
     # Neighbouring programs take the same tokens in different layers, and so find the turns in the cache.
     layer = (tl.program_id(0) % layers).to(tl.int64)
     pair = tl.program_id(0) // layers * PAIRS + tl.arange(0, PAIRS)
-    token, head, channels = pair // kv_heads, pair % kv_heads, tl.arange(0, WIDTH)[None, :]
+    token = pair // kv_heads
+    head = pair % kv_heads
+    channels = tl.arange(0, WIDTH)[None, :]
     live = token < tokens
     read = tl.load(source_slots + token, mask=live, other=0).to(tl.int64) * source_slot + 2 * layer * source_plane
     write = tl.load(target_slots + token, mask=live, other=0).to(tl.int64) * target_slot + 2 * layer * target_plane
-    read, write = (read * kv_heads + head) * HEAD, (write * kv_heads + head) * HEAD
-    source, target = source + read[:, None] + channels, target + write[:, None] + channels
+    read = (read * kv_heads + head) * HEAD
+    write = (write * kv_heads + head) * HEAD
+    source = source + read[:, None] + channels
+    target = target + write[:, None] + channels
     mask = live[:, None] & (channels < HEAD)
     keys = tl.load(source, mask, other=0.0)
     values = tl.load(source + source_plane.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
@@ -125,7 +134,8 @@ def paged_gather(
         raise ValueError("source and target need the same layers and heads, and as many slots")
     if not (source_slots.is_contiguous() and target_slots.is_contiguous()):
         raise ValueError("the slots must be contiguous")
-    width, tokens = padded(head_size), len(source_slots)
+    width = padded(head_size)
+    tokens = len(source_slots)
     if rotation:
         rotation.check(tokens, layers, head_size)
     pairs = max(1, TILE_ELEMENTS // width)

@@ -99,14 +99,17 @@ def _kivi(
 ) -> None:
     """Pack or unpack one record in each program, as PACK says. `words` is `packed`, seen as int32."""
     record = tl.program_id(0).to(tl.int64)
-    head, layer = record % kv_heads, record // kv_heads % layers
-    token, channels = record // kv_heads // layers * GROUP + tl.arange(0, GROUP), tl.arange(0, WIDTH)[None, :]
+    head = record % kv_heads
+    layer = record // kv_heads % layers
+    token = record // kv_heads // layers * GROUP + tl.arange(0, GROUP)
+    channels = tl.arange(0, WIDTH)[None, :]
     slot = tl.load(slots + token)
     mask = (slot >= 0)[:, None] & (channels < HEAD)
     keys_at = pool + (((2 * layer * pool_size + slot) * kv_heads + head) * HEAD)[:, None] + channels
     values_at = keys_at + pool_size.to(tl.int64) * kv_heads * HEAD
     turns += (token * kind_count + tl.load(kinds + layer)) * (2 * HALF)
-    packed, words = packed + record * RECORD, words + record * (RECORD // 4)
+    packed = packed + record * RECORD
+    words = words + record * (RECORD // 4)
 
     SPAN: tl.constexpr = min(GROUP, WIDTH)  # the channels in a value's group
     GROUPS: tl.constexpr = (HEAD + GROUP - 1) // GROUP

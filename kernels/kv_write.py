@@ -46,7 +46,8 @@ def _kv_write(
     PAIRS: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-    row, head = (pair // kv_heads).to(tl.int64), (pair % kv_heads).to(tl.int64)
+    row = (pair // kv_heads).to(tl.int64)
+    head = (pair % kv_heads).to(tl.int64)
     slot = tl.load(slots + row, mask=row < rows, other=-1)
     mask = (slot >= 0)[:, None] & (tl.arange(0, WIDTH) < HEAD)[None, :]
     at = (slot.to(tl.int64) * kv_heads + head) * HEAD

@@ -35,7 +35,9 @@ class Launch:
     _handles: Any
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-        self._kernel, self._grid, self._named = kernel, grid, arguments
+        self._kernel = kernel
+        self._grid = grid
+        self._named = arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
         self._binary: Any = None
 

@@ -22,7 +22,9 @@ from kvboost_triton.kernels.launch import Launch, needs_card, planned
 from kvboost_triton.kernels.tiles import current_card
 from kvboost_triton.lowrank import Factors
 
-ROWS, RANKS, BLOCK = tl.constexpr(16), tl.constexpr(16), tl.constexpr(128)
+ROWS = tl.constexpr(16)
+RANKS = tl.constexpr(16)
+BLOCK = tl.constexpr(128)
 NONE = tl.constexpr(1 << 30)  # a slot after all others
 MAX_SPLITS = 8
 
@@ -50,17 +52,22 @@ def _lora_shrink(
     inputs: tl.tensor,
 ) -> None:
     """hidden[split, projection and block of ranks, row], for the rows of a tile's `turn`th adapter."""
-    row, split, splits = tl.program_id(0) // turns * ROWS + tl.arange(0, ROWS), tl.program_id(2), tl.num_programs(2)
+    row = tl.program_id(0) // turns * ROWS + tl.arange(0, ROWS)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     row_slots = _slots(slots, row, rows, count)
     slot = tl.min(row_slots)
     for _ in range(tl.program_id(0) % turns):
         slot = tl.min(tl.where(row_slots > slot, row_slots, NONE))
     if slot == NONE:
         return
-    first, stop = tl.load(starts + slot) + tl.program_id(1) % rank_blocks * RANKS, tl.load(starts + slot + 1)
+    first = tl.load(starts + slot) + tl.program_id(1) % rank_blocks * RANKS
+    stop = tl.load(starts + slot + 1)
     if first >= stop:
         return
-    rank, mine, blocks = first + tl.arange(0, RANKS), (row_slots == slot)[:, None], tl.cdiv(inputs, BLOCK)
+    rank = first + tl.arange(0, RANKS)
+    mine = (row_slots == slot)[:, None]
+    blocks = tl.cdiv(inputs, BLOCK)
     x += (row.to(tl.int64) * inputs)[:, None]
     down += ((tl.program_id(1) // rank_blocks * ranks + rank).to(tl.int64) * inputs)[:, None]
     acc = tl.zeros((ROWS, RANKS), tl.float32)
@@ -87,7 +94,8 @@ def _lora_expand(
     splits: tl.tensor,
     ends: tl.tuple,
 ) -> None:
-    row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    part = tl.program_id(2)
     first = tl.where(part == 0, 0, tl.where(part == 1, ends[0], ends[1])) + tl.program_id(1) * BLOCK
     stop = tl.where(part == 0, ends[0], tl.where(part == 1, ends[1], ends[2]))
     row_slots = _slots(slots, row, rows, count)
@@ -95,9 +103,11 @@ def _lora_expand(
     row_ranks = tl.load(starts + row_slots + 1, mask=row_slots < NONE, other=0) - row_starts
     if (first >= stop) | (tl.max(row_ranks) == 0):
         return
-    output, acc = first + tl.arange(0, BLOCK)[None, :], tl.zeros((ROWS, BLOCK), tl.float32)
+    output = first + tl.arange(0, BLOCK)[None, :]
+    acc = tl.zeros((ROWS, BLOCK), tl.float32)
     for block in range(tl.cdiv(tl.max(row_ranks), RANKS)):
-        live, shrunk = row_ranks > block * RANKS, tl.zeros((ROWS, RANKS), tl.float32)
+        live = row_ranks > block * RANKS
+        shrunk = tl.zeros((ROWS, RANKS), tl.float32)
         for split in range(splits):
             entry = ((split * tl.num_programs(2) + part) * rank_blocks + block).to(tl.int64) * rows + row
             shrunk += tl.load(
@@ -121,13 +131,15 @@ def _plan(
     out: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, starts: Tensor, widths: tuple[int, ...], rank: int
 ) -> tuple[Launch, Launch, int]:
     Factors(down, up, starts, widths, rank).check(out, x, slots)
-    (rows, inputs), count, rank_blocks = x.shape, len(starts) - 1, -(-rank // RANKS.value)
-    tiles, turns, columns = -(-rows // ROWS.value), min(ROWS.value, count, rows), len(widths) * rank_blocks
+    (rows, inputs) = x.shape
+    count = len(starts) - 1
+    rank_blocks = -(-rank // RANKS.value)
+    tiles = -(-rows // ROWS.value)
+    turns = min(ROWS.value, count, rows)
+    columns = len(widths) * rank_blocks
     splits = max(1, min(2 * current_card().processors // (tiles * columns), MAX_SPLITS, inputs // (2 * BLOCK.value)))
-    shared, ends = (
-        {"rows": rows, "count": count, "rank_blocks": rank_blocks},
-        (*itertools.accumulate((*widths, 0, 0)),)[:3],
-    )
+    shared = {"rows": rows, "count": count, "rank_blocks": rank_blocks}
+    ends = (*itertools.accumulate((*widths, 0, 0)),)[:3]
     shrink = Launch(_lora_shrink, (tiles * turns, columns, splits), **shared, ranks=len(up), turns=turns, inputs=inputs)
     # Two warps give each thread 16 bytes of `hidden`. Left to itself, the assembler spills a few registers.
     grid = tiles, -(-max(widths) // BLOCK.value), len(widths)

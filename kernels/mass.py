@@ -53,7 +53,8 @@ def _attention_mass(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    kv_head, keys = tl.program_id(1), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    kv_head = tl.program_id(1)
+    keys = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     live = (keys >= oldest) & (keys < length)
     at = kv_head.to(tl.int64) * k_strides[2] + locate(table, keys, live, k_strides, PAGE)
     channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
@@ -65,7 +66,8 @@ def _attention_mass(
     mass = tl.zeros((ROWS, KEYS), tl.float32)
     for first in range(0, rows * group, ROWS):
         pair = first + tl.arange(0, ROWS)
-        row, head = (pair // group).to(tl.int64), (kv_head * group + pair % group).to(tl.int64)
+        row = (pair // group).to(tl.int64)
+        head = (kv_head * group + pair % group).to(tl.int64)
         q_rows = q_ptr + row * q_strides[0] + head * q_strides[1]
         q = load_rows(q_rows[:, None] + (TURNED + channels) * q_strides[2], row < rows, HEAD, WIDTH)
         position = tl.load(positions + row, mask=row < rows, other=-1)
@@ -103,8 +105,12 @@ def attention_mass(
         raise ValueError("latent keys need a v with the shape, dtype and strides of k")
     if len(batch.extents) != 1 or lse.shape != q.shape[:2] or not lse.is_contiguous() or k.stride(3) != 1:
         raise ValueError("attention_mass takes one sequence, a contiguous lse of [rows, heads], and contiguous heads")
-    (rows, heads), head_size, (page_size, kv_heads) = q.shape[:2], latent or q.shape[2], k.shape[1:3]
-    extent, width, window = batch.extents[0], padded(head_size), min(window or chunk or NO_WINDOW, NO_WINDOW)
+    (rows, heads) = q.shape[:2]
+    head_size = latent or q.shape[2]
+    (page_size, kv_heads) = k.shape[1:3]
+    extent = batch.extents[0]
+    width = padded(head_size)
+    window = min(window or chunk or NO_WINDOW, NO_WINDOW)
     out = q.new_empty((kv_heads, extent.highest + 1), dtype=torch.float32)
     keys = 16 if q.dtype == torch.float32 or width > 256 else 64 if width <= 128 else 32
     on_grid(_attention_mass, -(-out.shape[1] // keys), kv_heads)(

@@ -52,10 +52,14 @@ def _quantised_matmul(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, output = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    split, splits, blocks = tl.program_id(2), tl.num_programs(2), tl.cdiv(SIZE, INPUTS)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    blocks = tl.cdiv(SIZE, INPUTS)
     # Rows and outputs past the end repeat the last one, and are not stored. So the loop needs no mask for them.
-    clamped, inputs = tl.minimum(output, outputs - 1), tl.arange(0, INPUTS)[None, :]
+    clamped = tl.minimum(output, outputs - 1)
+    inputs = tl.arange(0, INPUTS)[None, :]
     x += (tl.minimum(row, rows - 1).to(tl.int64) * SIZE)[:, None] + inputs
     acc = tl.zeros((OUTPUTS, INPUTS if ROWS == 1 else ROWS), tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
@@ -117,8 +121,10 @@ def _unpack_weights(
     OUTPUTS: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(SIZE, INPUTS)
-    block, output = tl.program_id(0) % blocks, tl.program_id(0) // blocks * OUTPUTS + tl.arange(0, OUTPUTS)
-    clamped, inputs = tl.minimum(output, outputs - 1), block * INPUTS + tl.arange(0, INPUTS)[None, :]
+    block = tl.program_id(0) % blocks
+    output = tl.program_id(0) // blocks * OUTPUTS + tl.arange(0, OUTPUTS)
+    clamped = tl.minimum(output, outputs - 1)
+    inputs = block * INPUTS + tl.arange(0, INPUTS)[None, :]
     w = load_weights(
         codes,
         scales,
@@ -140,7 +146,8 @@ def _unpack_weights(
 @planned
 def _plan_unpacking(*parts: Any) -> Launch:
     (weights := Quantised(*parts)).check()
-    (outputs, inputs), given = weights.shape, decoding.arguments(weights, 256)
+    (outputs, inputs) = weights.shape
+    given = decoding.arguments(weights, 256)
     tile = 4096 // given["INPUTS"]  # 16 bytes of 4-bit codes for each thread
     grid = (-(-outputs // tile) * -(-inputs // given["INPUTS"]),)
     return Launch(_unpack_weights, grid, outputs=outputs, OUTPUTS=tile, **given)
@@ -157,7 +164,9 @@ def unpack_weights(weights: Quantised) -> Tensor:
 @planned
 def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch | None, int] | None:
     (weights := Quantised(*parts)).check(x, bias)
-    card, rows, (outputs, inputs) = current_card(), len(x), weights.shape
+    card = current_card()
+    rows = len(x)
+    (outputs, inputs) = weights.shape
     tile = tuned(product_name(weights.encoding, rows), matmul_tile(card.arch, rows, weights.encoding))
     if x.dtype == torch.float32 or not rows or tile is None:
         return None
@@ -186,7 +195,8 @@ def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) 
     """x @ w.T + bias, for x of [rows, inputs]."""
     x = x.contiguous()
     x = x.clone() if x.data_ptr() % 16 else x  # another alignment would compile again, with narrow loads
-    plan, out = _plan(x, bias, *weights), x.new_empty((len(x), len(weights.codes)))
+    plan = _plan(x, bias, *weights)
+    out = x.new_empty((len(x), len(weights.codes)))
     if plan:
         product, add, floats = plan
         product(x, *weights.tensors, bias, out, partial := x.new_empty(floats, dtype=torch.float32))
@@ -195,7 +205,8 @@ def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) 
         return out
     step = max(1, SCRATCH_WEIGHTS // x.shape[1] // 128) * 128
     for start in range(0, out.shape[1] if len(x) else 0, step):
-        w, target = unpack_weights(weights.outputs(start, start + step)).T, out[:, start : start + step]
+        w = unpack_weights(weights.outputs(start, start + step)).T
+        target = out[:, start : start + step]
         with fp32_sums(x):
             torch.mm(x, w, out=target) if bias is None else torch.addmm(bias[start : start + step], x, w, out=target)
     return out

@@ -39,7 +39,8 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    vector, channels = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS), tl.arange(0, WIDTH)
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    channels = tl.arange(0, WIDTH)
     start = (vector // inner).to(tl.int64) * strides[0] + (vector % inner).to(tl.int64) * strides[1]
     at = start[:, None] + channels[None, :].to(tl.int64) * strides[2]
     x = load_rows(x_ptr + at, vector < count, SIZE, WIDTH).to(tl.float32)
@@ -65,7 +66,8 @@ def _plan(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
         raise ValueError(f"the residual must be {x.dtype} {list(x.shape)}, not {residual.dtype} {list(residual.shape)}")
     x = x.view(-1, *x.shape[-2:])
-    count, width = x.shape[0] * x.shape[1], padded(size)
+    count = x.shape[0] * x.shape[1]
+    width = padded(size)
     vectors = max(1, TILE_ELEMENTS // width)
     return Launch(
         _rms_norm,
@@ -94,7 +96,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 @needs_card
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
     """Returns x + residual, and that sum normalised."""
-    x, residual = x.contiguous(), residual.contiguous()
-    total, out = torch.empty_like(x), torch.empty_like(x)
+    x = x.contiguous()
+    residual = residual.contiguous()
+    total = torch.empty_like(x)
+    out = torch.empty_like(x)
     _plan(x, residual, weight, eps, offset)(x, weight, out, residual, total)
     return total, out

@@ -90,7 +90,9 @@ def _rope_write(
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    row, tile, q_tiles = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.cdiv(heads, HEADS)
+    row = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
+    q_tiles = tl.cdiv(heads, HEADS)
     channels = tl.arange(0, WIDTH)
     cos = tl.load(cos_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
     sin = tl.load(sin_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
@@ -101,7 +103,8 @@ def _rope_write(
         _turn(queries, q_strides[2], target, head < heads, cos, sin, q_weight, eps, offset, HEAD, HALF)
     else:
         slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
-        at, live = (slot * kv_heads + head) * HEAD, (head < kv_heads) & (slot >= 0)
+        at = (slot * kv_heads + head) * HEAD
+        live = (head < kv_heads) & (slot >= 0)
         keys = k + row * k_strides[0] + head * k_strides[1]
         _turn(keys, k_strides[2], k_pages + at, live, cos, sin, k_weight, eps, offset, HEAD, HALF)
         _copy(v + row * v_strides[0] + head * v_strides[1], v_strides[2], v_pages + at, live, HEAD)
@@ -111,7 +114,9 @@ def _rope_write(
 def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Launch:
     k_pages, v_pages, slots, q_weight, k_weight, eps, offset = others
     check_pages(k, v, k_pages, v_pages, slots)
-    (rows, kv_heads, head_size), heads, half = k.shape, q.shape[1], cos.shape[-1]
+    (rows, kv_heads, head_size) = k.shape
+    heads = q.shape[1]
+    half = cos.shape[-1]
     if not (q.shape == (rows, heads, head_size) and cos.shape == sin.shape == (rows, half) and 2 * half <= head_size):
         raise ValueError(f"queries of {list(q.shape)} and angles of {list(cos.shape)} do not fit {list(k.shape)} keys")
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
@@ -153,9 +158,7 @@ def rope_write(
 ) -> Tensor:
     """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
     q_weight, k_weight, eps, offset = norms or (None, None, 0.0, 0.0)
-    launch, out = (
-        _plan(q, k, v, cos, sin, k_pages, v_pages, slots, q_weight, k_weight, eps, offset),
-        q.new_empty(q.shape),
-    )
+    launch = _plan(q, k, v, cos, sin, k_pages, v_pages, slots, q_weight, k_weight, eps, offset)
+    out = q.new_empty(q.shape)
     launch(q, k, v, cos, sin, out, k_pages, v_pages, slots, q_weight, k_weight)
     return out

@@ -22,9 +22,12 @@ from kvboost_triton import draws as rules
 from kvboost_triton.draws import Draws
 from kvboost_triton.kernels.launch import Launch, needs_card, planned
 
-TILE, BLOCK, SEARCH_BLOCK = tl.constexpr(128), tl.constexpr(2048), tl.constexpr(256)
+TILE = tl.constexpr(128)
+BLOCK = tl.constexpr(2048)
+SEARCH_BLOCK = tl.constexpr(256)
 REACH, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, (rules.REACH, *rules.MIXERS))
-INF, MOST = tl.constexpr(float("inf")), tl.constexpr(torch.finfo(torch.float32).max)
+INF = tl.constexpr(float("inf"))
+MOST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @triton.jit
@@ -47,17 +50,25 @@ def _sample_scores(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    logits, scores, numbers, reals = logits + row * stride, scores + row * PADDED, numbers + 6 * row, reals + 6 * row
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    logits = logits + row * stride
+    scores = scores + row * PADDED
+    numbers = numbers + 6 * row
+    reals = reals + 6 * row
     token = first + tl.arange(0, BLOCK // TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    raw, mask = tl.load(logits + token, mask=token < SIZE, other=-INF).to(tl.float32), tl.load(numbers + 5)
+    raw = tl.load(logits + token, mask=token < SIZE, other=-INF).to(tl.float32)
+    mask = tl.load(numbers + 5)
     is_sound = raw < INF
     score = tl.where(is_sound & _is_allowed(masks, mask, token, token < SIZE, SIZE), raw, -INF)
     tl.store(scores + token, score)
 
-    start, stop = tl.load(numbers + 3), tl.load(numbers + 4)
+    start = tl.load(numbers + 3)
+    stop = tl.load(numbers + 4)
     if start < stop:
-        repetition, frequency, presence = tl.load(reals + 3), tl.load(reals + 4), tl.load(reals + 5)
+        repetition = tl.load(reals + 3)
+        frequency = tl.load(reals + 4)
+        presence = tl.load(reals + 5)
         tl.debug_barrier()
         for edit in range(start, stop, BLOCK // 2):
             at = edit + tl.arange(0, BLOCK // 2)
@@ -113,7 +124,8 @@ def _mixed(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise(token: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    low, high = tl.load(numbers).to(tl.uint32, bitcast=True), tl.load(numbers + 1).to(tl.uint32, bitcast=True)
+    low = tl.load(numbers).to(tl.uint32, bitcast=True)
+    high = tl.load(numbers + 1).to(tl.uint32, bitcast=True)
     bits = _mixed(_mixed(token.to(tl.uint32) + low) ^ high)
     u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # The large noise that lets a rare token win comes from the smallest u, which 1 - u would round away.
@@ -130,8 +142,12 @@ def _draw(
     top: tl.tensor,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
-    sharpness, top_p, top_k, TILES = tl.load(reals), tl.load(reals + 1), tl.load(numbers + 2), PADDED // TILE
-    bound, need = tl.minimum(1 / sharpness * REACH, MOST / 2), top_k.to(tl.float32)
+    sharpness = tl.load(reals)
+    top_p = tl.load(reals + 1)
+    top_k = tl.load(numbers + 2)
+    TILES = PADDED // TILE
+    bound = tl.minimum(1 / sharpness * REACH, MOST / 2)
+    need = top_k.to(tl.float32)
     if (top_k > 0) | (top_p < 1):
         if top_k == 0:
             for start in range(0, TILES, SEARCH_BLOCK):
@@ -159,10 +175,12 @@ def _draw(
     if top_p < 1:
         bound = tl.minimum(bound, _threshold(scores, tokens, count, top, sharpness, need))
 
-    best, winners = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    best = tl.full((BLOCK,), -INF, tl.float32)
+    winners = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        token, gap = tl.load(tokens + at, mask=at < count, other=0), _gaps(scores, tokens, at, count, top)
+        token = tl.load(tokens + at, mask=at < count, other=0)
+        gap = _gaps(scores, tokens, at, count, top)
         kept = (gap <= bound) & (gap * sharpness <= tl.load(reals + 2))
         noisy = tl.where(kept, _noise(token, numbers) - gap * sharpness, -INF)
         best, winners = tl.maximum(best, noisy), tl.where(noisy > best, token, winners)
@@ -179,8 +197,11 @@ def _sample_draw(
     out: tl.tensor,
     PADDED: tl.constexpr,
 ) -> None:
-    row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(PADDED // TILE))
-    scores, summaries, reals = scores + row * PADDED, summaries + row * (2 * PADDED // TILE), reals + 6 * row
+    row = tl.program_id(0).to(tl.int64)
+    tile = tl.arange(0, triton.next_power_of_2(PADDED // TILE))
+    scores = scores + row * PADDED
+    summaries = summaries + row * (2 * PADDED // TILE)
+    reals = reals + 6 * row
     tops = tl.load(summaries + tile, mask=tile < PADDED // TILE, other=-INF)
     top = tl.max(tops)
     if tl.abs(top) == INF:
@@ -204,9 +225,11 @@ def _plan(logits: Tensor) -> tuple[Launch, Launch, int]:
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     """Draw a token from each row, as int32; -1 where a row has NaN or +inf, or no token that may be drawn."""
     draws.check(logits)
-    (score, draw, padded), rows = _plan(logits), len(logits)
+    (score, draw, padded) = _plan(logits)
+    rows = len(logits)
     scores = logits.new_empty((rows, padded), dtype=torch.float32)
-    summaries, out = scores.new_empty((rows, 2, padded // TILE.value)), draws.numbers.new_empty(rows)
+    summaries = scores.new_empty((rows, 2, padded // TILE.value))
+    out = draws.numbers.new_empty(rows)
     score(logits, *draws[:4], scores, summaries)
     draw(draws.numbers, draws.reals, scores, summaries, out.new_empty((rows, padded)), out)
     return out

@@ -29,7 +29,8 @@ from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.recurrence import LEAST_DECAY, NORM_EPS, Mamba2, ScanShape, StateBatch, scan_shape
 
-EPS, FLOOR = tl.constexpr(NORM_EPS), tl.constexpr(LEAST_DECAY)
+EPS = tl.constexpr(NORM_EPS)
+FLOOR = tl.constexpr(LEAST_DECAY)
 MAX_KEY_SIZE = 256
 _SMALL = ["gate", "beta", "A", "D", "dt_bias", "sources", "saves", "ranges"]
 
@@ -88,16 +89,21 @@ def _scan_step(
     VALUE: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    head, sequence = tl.program_id(1), tl.program_id(2)
-    first, stop = tl.load(ranges + 2 * sequence), tl.load(ranges + 2 * sequence + 1)
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    first = tl.load(ranges + 2 * sequence)
+    stop = tl.load(ranges + 2 * sequence + 1)
     if first == stop:
         return
-    key, value = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    key = tl.arange(0, KEYS)
+    value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     states += (head * KEY + key[:, None]) * VALUE + value[None, :]
-    inside, source = (key < KEY)[:, None] & (value < VALUE)[None, :], tl.load(sources + first).to(tl.int64)
+    inside = (key < KEY)[:, None] & (value < VALUE)[None, :]
+    source = tl.load(sources + first).to(tl.int64)
     state = tl.load(states + source * strides[3], mask=tl.where(source >= 0, inside, False), other=0.0)
     for index in range(first, stop):
-        row, at = tl.cast(index, tl.int64), head // GROUP * KEY + key
+        row = tl.cast(index, tl.int64)
+        at = head // GROUP * KEY + key
         query = tl.load(q + row * strides[0] + at, mask=key < KEY, other=0.0).to(tl.float32)
         address = tl.load(k + row * strides[1] + at, mask=key < KEY, other=0.0).to(tl.float32)
         given = tl.load(v + row * strides[2] + head * VALUE + value, mask=value < VALUE, other=0.0).to(tl.float32)
@@ -133,19 +139,24 @@ def _delta_invert(
 ) -> None:
     """The inverse of I + tril(beta k k^T, -1), by merging blocks that double in size. Also 1 / |q| and 1 / |k|."""
     PRECISION: tl.constexpr = "ieee" if k.dtype.element_ty == tl.float32 else "tf32"
-    index, head = tl.arange(0, CHUNK), tl.program_id(1)
+    index = tl.arange(0, CHUNK)
+    head = tl.program_id(1)
     row = (tl.program_id(0) * CHUNK + index).to(tl.int64)
-    at, live, entry = (head // GROUP * KEY + tl.arange(0, KEYS))[None, :], row < rows, row * HEADS + head
+    at = (head // GROUP * KEY + tl.arange(0, KEYS))[None, :]
+    live = row < rows
+    entry = row * HEADS + head
     queries = load_rows(q + row[:, None] * strides[0] + at, live, KEY, KEYS).to(tl.float32)
     tl.store(norms + 2 * entry, tl.rsqrt((tl.sum(queries * queries, 1) + EPS) * KEY), mask=live)
     keys = load_rows(k + row[:, None] * strides[1] + at, live, KEY, KEYS)
-    i, j = index[:, None], index[None, :]
+    i = index[:, None]
+    j = index[None, :]
     products = tl.dot(keys, tl.trans(keys), input_precision="ieee")
     scale = tl.rsqrt(tl.sum(tl.where(i == j, products, 0.0), 1) + EPS)
     tl.store(norms + 2 * entry + 1, scale, mask=live)
     system = products * (scale * tl.load(beta + entry, mask=live, other=0.0).to(tl.float32))[:, None] * scale[None, :]
     system = tl.where((i > j) & (tl.abs(system) < 1e9), system, 0.0)  # one sequence's NaN must not reach the next
-    inverse, size = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -system, 0.0)), tl.full((), 2, tl.int32)
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -system, 0.0))
+    size = tl.full((), 2, tl.int32)
     while size < CHUNK:
         corner = tl.where((i ^ j >= size) & (i ^ j < 2 * size), system, 0.0)
         inverse -= tl.dot(tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION)
@@ -181,30 +192,42 @@ def _scan_chunks(
     CHUNK: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = v.dtype.element_ty
-    head, sequence = tl.program_id(1), tl.program_id(2)
-    first, stop = tl.load(ranges + 2 * sequence), tl.load(ranges + 2 * sequence + 1)
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    first = tl.load(ranges + 2 * sequence)
+    stop = tl.load(ranges + 2 * sequence + 1)
     if first == stop:
         return
-    key, value, index = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.arange(0, CHUNK)
-    cell, inside = key[:, None] * VALUE + value[None, :], (key < KEY)[:, None] & (value < VALUE)[None, :]
-    states, source = states + head * KEY * VALUE, tl.load(sources + first).to(tl.int64)
+    key = tl.arange(0, KEYS)
+    value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    index = tl.arange(0, CHUNK)
+    cell = key[:, None] * VALUE + value[None, :]
+    inside = (key < KEY)[:, None] & (value < VALUE)[None, :]
+    states = states + head * KEY * VALUE
+    source = tl.load(sources + first).to(tl.int64)
     state = tl.load(states + source * strides[3] + cell, mask=tl.where(source >= 0, inside, False), other=0.0)
     while first < stop:
         # Offsets within a chunk are int32, and are added to 64-bit scalars. Tensors of those would spill.
-        start, low = (first // CHUNK * CHUNK).to(tl.int64), first % CHUNK
+        start = (first // CHUNK * CHUNK).to(tl.int64)
+        low = first % CHUNK
         left = tl.minimum(stop - first + low, CHUNK)
         save = tl.load(saves + start + index, mask=(index >= low) & (index < left), other=-1)
         high = tl.min(tl.where(save >= 0, index + 1, left))
-        live, base, key_head = (index >= low) & (index < high), start * HEADS + head, head // GROUP * KEY
+        live = (index >= low) & (index < high)
+        base = start * HEADS + head
+        key_head = head // GROUP * KEY
         row = tl.where(live, index, low)
         decay, rate = _gates(gate, beta, A, dt_bias, limits, head, base, row * HEADS)
-        decay, rate = tl.where(live, tl.where(decay < FLOOR, FLOOR, decay), 0.0), tl.where(live, rate, 0.0)
-        since, whole = tl.cumsum(decay, 0), tl.sum(decay)
+        decay = tl.where(live, tl.where(decay < FLOOR, FLOOR, decay), 0.0)
+        rate = tl.where(live, rate, 0.0)
+        since = tl.cumsum(decay, 0)
+        whole = tl.sum(decay)
         between = tl.exp(tl.where(index[:, None] >= index[None, :], since[:, None] - since[None, :], -float("inf")))
         keys = load_rows(
             k + start * strides[1] + key_head + (row[:, None] * strides[1] + key[None, :]), live, KEY, KEYS
         )
-        cells, rounded = live[:, None] & (value < VALUE)[None, :], state.to(dtype)
+        cells = live[:, None] & (value < VALUE)[None, :]
+        rounded = state.to(dtype)
         given = tl.load(
             v + start * strides[2] + head * VALUE + (row[:, None] * strides[2] + value[None, :]), cells, 0.0
         )
@@ -243,7 +266,8 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, states: Tensor, shape: ScanShape, *re
     # Larger tiles spill.
     chunk, values = (16, 16) if v.dtype == torch.float32 or shape.key_size > 128 else (32, 16 if shape.delta else 32)
     keys = {"HEADS": shape.heads, "GROUP": shape.heads // shape.key_heads, "KEY": shape.key_size}
-    keys["KEYS"], strides = padded(shape.key_size), (q.stride(0), k.stride(0), v.stride(0), states.stride(0))
+    keys["KEYS"] = padded(shape.key_size)
+    strides = (q.stride(0), k.stride(0), v.stride(0), states.stride(0))
     shared = {**keys, "strides": strides, "limits": limits, "VALUE": shape.value_size}
     step_values = min(32, padded(shape.value_size))
     return _Launches(
@@ -286,16 +310,17 @@ def _scan(
     ]
     limits = tuple(min(float(limit), 3e38) for limit in (layer.limits if layer else (0, 0)))
     dtypes = tuple(None if part is None else part.dtype for part in small)
-    launches, out = (
-        _plan(q, k, v, states, shape, len(batch.short), len(batch.long), limits, dtypes),
-        v.new_empty(v.shape),
-    )
-    tensors, inverses, norms = (q, k, v, *small, states, out, batch.sources, batch.saves), None, None
+    launches = _plan(q, k, v, states, shape, len(batch.short), len(batch.long), limits, dtypes)
+    out = v.new_empty(v.shape)
+    tensors = (q, k, v, *small, states, out, batch.sources, batch.saves)
+    inverses = None
+    norms = None
     if len(batch.short):
         launches.step(*tensors, batch.short)
     if len(batch.long):
         if shape.delta:
-            inverses, norms = v.new_empty((*gate.shape, launches.chunk_rows)), states.new_empty((*gate.shape, 2))
+            inverses = v.new_empty((*gate.shape, launches.chunk_rows))
+            norms = states.new_empty((*gate.shape, 2))
             launches.invert(q, k, small[1], inverses, norms)
         launches.chunks(*tensors, batch.long, inverses, norms)
     return out

@@ -105,14 +105,16 @@ class PagedBatch:
         short_rows: int = SHORT_ROWS,
     ) -> PagedBatch:
         """Pack a batch as `build` does, but with no checks or conversions, for a caller that makes one every step."""
-        count, rows = len(positions), sum(len(queries) for queries in positions)
+        count = len(positions)
+        rows = sum(len(queries) for queries in positions)
         # A power of two, so that the launch grids stay put while the sequences grow.
         width = 1 << (max(len(table_row) for table_row in pages) - 1).bit_length()
         packed = np.zeros(rows + count + 4 + count * width, dtype=np.int32)
         table = packed[rows + count + 4 :].reshape(count, width)
         starts = [0, *itertools.accumulate(map(len, positions))]
         np.concatenate(positions, out=packed[:rows])
-        packed[rows : rows + count + 1], table[:] = starts, page_table(pages, width)
+        packed[rows : rows + count + 1] = starts
+        table[:] = page_table(pages, width)
         lowest, highest = (
             reduction.reduceat(packed[:rows], starts[:-1]).tolist() for reduction in (np.minimum, np.maximum)
         )

@@ -67,7 +67,8 @@ def on_side_stream(device: torch.device) -> Iterator[list[Tensor]]:
     if device.type != "cuda":
         yield results
         return
-    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    usual = torch.cuda.current_stream(device)
+    side = _side_stream(device)
     side.wait_stream(usual)
     try:
         with torch.cuda.stream(side):
@@ -200,7 +201,8 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -
             torch._C._cuda_endAllocateToPool(device.index, pool)  # until which no cached block is freed
             torch._C._cuda_releasePool(device.index, pool)
         # Only a capture that succeeds tells the default random generator that it is no longer being captured.
-        scratch, mending = torch.empty(1, device=device), torch.cuda.CUDAGraph()
+        scratch = torch.empty(1, device=device)
+        mending = torch.cuda.CUDAGraph()
         _begin_capture(mending, None)
         scratch.zero_()
         mending.capture_end()
@@ -251,7 +253,8 @@ class Recorder:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Runs `work` once. Returns what replays its launches, on the current stream."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream()
         with _CAPTURING:  # which also keeps other engines off the stream
             self._stream.wait_stream(current)
             try:
@@ -270,11 +273,13 @@ class Download:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._flat = torch.cat([tensor.flatten().float() for tensor in tensors])
-        self._shapes, self._copied = [tensor.shape for tensor in tensors], None
+        self._shapes = [tensor.shape for tensor in tensors]
+        self._copied = None
         if self._flat.is_cuda:
             with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
                 stream = torch.cuda.current_stream(self._flat.device)
-                self._flat, self._copied = self._flat.to("cpu", non_blocking=True), stream.record_event()
+                self._flat = self._flat.to("cpu", non_blocking=True)
+                self._copied = stream.record_event()
 
     @property
     def under_way(self) -> bool:
@@ -284,7 +289,8 @@ class Download:
     def wait(self) -> list[NDArray[np.float32]]:
         if self._copied is not None:
             self._copied.synchronize()
-        values, ends = self._flat.cpu().numpy(), itertools.accumulate(shape.numel() for shape in self._shapes)
+        values = self._flat.cpu().numpy()
+        ends = itertools.accumulate(shape.numel() for shape in self._shapes)
         return [values[end - shape.numel() : end].reshape(shape) for shape, end in zip(self._shapes, ends, strict=True)]
 
 

@@ -53,23 +53,24 @@ class Draws(NamedTuple):
         cls, rules: Sequence[Rule], vocabulary: int, upload: Callable[[Ints], Tensor] = torch.from_numpy
     ) -> Draws:
         """Pack one rule for each row, in a single upload."""
-        words, edits = -(-vocabulary // 32), [rule.edits for rule in rules if rule.edits]
+        words = -(-vocabulary // 32)
+        edits = [rule.edits for rule in rules if rule.edits]
         masks = [rule.allowed for rule in rules if rule.allowed is not None]
         if any(len(mask) != words for mask in masks):
             raise ValueError(f"a mask over {vocabulary} tokens has {words} words")
         ends = [0, *itertools.accumulate(len(rule.edits.tokens) if rule.edits else 0 for rule in rules)]
         sizes = [6 * len(rules), 6 * len(rules), 3 * ends[-1], words * len(masks)]
-        flat, mask_numbers = np.empty(sum(sizes), np.int32), itertools.count()
+        flat = np.empty(sum(sizes), np.int32)
+        mask_numbers = itertools.count()
         numbers, reals, edited, allowed = np.split(flat, np.cumsum(sizes[:-1]))
         for row, rule in enumerate(rules):
-            top_k, mask = (
-                rule.top_k if rule.top_k < vocabulary else 0,
-                -1 if rule.allowed is None else next(mask_numbers),
-            )
+            top_k = rule.top_k if rule.top_k < vocabulary else 0
+            mask = -1 if rule.allowed is None else next(mask_numbers)
             halves = _signed(rule.key), _signed(rule.key >> 32)
             numbers[6 * row : 6 * row + 6] = *halves, top_k, ends[row], ends[row + 1], mask
             sharpness = 1 / _bounded(rule.temperature) if rule.temperature else 0
-            cut, (repetition, *others) = -math.log(rule.min_p) if rule.min_p else REACH, rule.penalties
+            cut = -math.log(rule.min_p) if rule.min_p else REACH
+            (repetition, *others) = rule.penalties
             reals[6 * row : 6 * row + 6].view(np.float32)[:] = sharpness, rule.top_p, cut, _bounded(repetition), *others
         for column, parts in enumerate(zip(*edits, strict=True)):
             np.concatenate(parts, out=edited[column::3].view(np.float32 if column == 2 else np.int32))

@@ -96,9 +96,12 @@ class KVBoost:
 
     def _build(self, loaded: pretrained.Loaded) -> None:
         """Make all parts that depend on the model, and start the scheduler's thread."""
-        model, tokenizer, options = loaded.model, loaded.tokenizer, self._given_options
+        model = loaded.model
+        tokenizer = loaded.tokenizer
+        options = self._given_options
         parsed = self._parse(options)
-        draft, config = None, parsed.speculative_config
+        draft = None
+        config = parsed.speculative_config
         # A draft model is loaded first, so that a model which has to be streamed is fitted to what it leaves.
         if config and config.draft_model_id and not (parsed.tensor_parallel and place_in_job()[0]):
             device = devices.resolve(parsed.device or model.device)
@@ -108,12 +111,15 @@ class KVBoost:
             parsed = dataclasses.replace(parsed, max_batch_size=batch)
         self._prepared = prepare(loaded, parsed)
         runner = self._prepared.runner
-        spec, module = runner.spec, runner.model.module
+        spec = runner.spec
+        module = runner.model.module
         watch = None if loaded.owned else ModelWatch(model, runner, follows_device=parsed.device in (None, "auto"))
         own_template = getattr(tokenizer, "chat_template", None)
         if (template := parsed.chat_template or without_mark(own_template)) != own_template:
             (tokenizer := copy.copy(tokenizer)).chat_template = template
-        self.tokenizer, self._marks, self._vocab_size = tokenizer, reasoning.marks_of(tokenizer), spec.vocab_size
+        self.tokenizer = tokenizer
+        self._marks = reasoning.marks_of(tokenizer)
+        self._vocab_size = spec.vocab_size
         self._grammars = Compiler(tokenizer, spec.vocab_size, self._marks)
         self.backend: str = runner.pool.ops.name
         self.device = spec.device
@@ -278,7 +284,8 @@ class KVBoost:
         started = time.perf_counter()
         hooked = self._follow_model()
         options.update(max_new_tokens=max_new_tokens, temperature=temperature, do_sample=do_sample)
-        requests, prompts = [], _listed(prompts)
+        requests = []
+        prompts = _listed(prompts)
         for index, settings in enumerate(RequestOptions.spread(options, len(prompts))):
             try:
                 requests.append(self._request(prompts[index], settings, started))
@@ -328,7 +335,8 @@ class KVBoost:
         """Answer each prompt greedily, without the cache and then from it. What this caches is dropped again."""
         if max_new_tokens == 0:
             raise ValueError("max_new_tokens must be at least 1, or there is nothing to compare")
-        salt, checks = uuid.uuid4().hex, []
+        salt = uuid.uuid4().hex
+        checks = []
         try:
             for prompt in verify.SAMPLE_PROMPTS if prompts is None else _listed(prompts):
                 tokens = self._prompts.encode(prompt).tokens.tolist()
@@ -388,7 +396,8 @@ class KVBoost:
     def close(self) -> None:
         """Cancel the requests under way, finish writing to disk, and free the memory."""
         with self._exclusively():
-            self._watch = self._failure = None
+            self._watch = None
+            self._failure = None
             self._closed.set()
         self._stop()
 
@@ -453,13 +462,16 @@ class KVBoost:
         defaults = defaults or self._defaults
         parsed = self._parse_request(options, defaults)
         encoded = self._prompts.encode(prompt, parsed, reply=reply)
-        tokens, ending = encoded.tokens, encoded.ending
+        tokens = encoded.tokens
+        ending = encoded.ending
         parsed = defaults.completed(parsed, len(tokens), self.device)
-        adapter, chat = None if parsed.adapter is None else self._adapter(parsed.adapter), ending is not None
+        adapter = None if parsed.adapter is None else self._adapter(parsed.adapter)
+        chat = ending is not None
         continues = (not chat or parsed.continue_final_message) and tokens[-1] not in self._decoder.special
         text = Detokenizer(self._decoder, parsed.stop, continues)
         eos = frozenset[int]() if parsed.ignore_eos else defaults.chat_eos if chat else defaults.eos
-        eos, constraint = eos.union(parsed.stop_token_ids), None
+        eos = eos.union(parsed.stop_token_ids)
+        constraint = None
         is_open = bool(self._marks and ending is not None and reasoning.is_open(self._marks, ending))
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, eos, ending, is_open)

@@ -76,7 +76,8 @@ def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -
 
 def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
     """Lay a dense batch out as pages. None if the mask says more than causality, a window and padding can."""
-    (size, kv_heads, keys, _), rows = key.shape, query.shape[2]
+    (size, kv_heads, keys, _) = key.shape
+    rows = query.shape[2]
     if mask is None:  # as SDPA has it: one query sees every key, and several begin at the first
         live = np.ones((size, keys), dtype=bool)
         positions = np.tile(np.arange(rows) if rows > 1 else [keys - 1], (size, 1))
@@ -89,7 +90,8 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
         latest = torch.where(seen, rank, -1).amax(2, keepdim=True)
         if not torch.equal(seen, used[:, None] & (rank <= latest) & (rank > latest - (window or keys))):
             return None
-        live, positions = used.cpu().numpy(), latest[..., 0].cpu().numpy()
+        live = used.cpu().numpy()
+        positions = latest[..., 0].cpu().numpy()
     kept = positions >= 0
     if not kept.any(1).all():
         return None
@@ -111,7 +113,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     size, heads, rows, head_size = query.shape
     kv_heads, keys = key.shape[1:3]
-    window, softcap = options.get("sliding_window"), options.get("softcap")
+    window = options.get("sliding_window")
+    softcap = options.get("softcap")
     scale = options.get("scaling") or head_size**-0.5
     training = options.get("dropout") or query.requires_grad or key.requires_grad or value.requires_grad
     causal = options.get("is_causal") is not False

@@ -33,12 +33,15 @@ class Factors(NamedTuple):
     ) -> Factors:
         """Lay out each slot's pair for each projection. At least one must have one."""
         ranks = [max((len(pair[1]) for pair in pairs if pair), default=0) for pairs in slots]
-        starts, like = [0, *itertools.accumulate(ranks)], next(pair[0] for pairs in slots for pair in pairs if pair)
-        down, up = like.new_zeros((len(widths), starts[-1], len(like))), like.new_zeros((starts[-1], sum(widths)))
+        starts = [0, *itertools.accumulate(ranks)]
+        like = next(pair[0] for pairs in slots for pair in pairs if pair)
+        down = like.new_zeros((len(widths), starts[-1], len(like)))
+        up = like.new_zeros((starts[-1], sum(widths)))
         for start, pairs in zip(starts, slots, strict=False):
             for pair, downs, ups in zip(pairs, down, up.split(list(widths), 1), strict=True):
                 if pair:
-                    downs[start : start + len(pair[1])], ups[start : start + len(pair[1])] = pair[0].T, pair[1]
+                    downs[start : start + len(pair[1])] = pair[0].T
+                    ups[start : start + len(pair[1])] = pair[1]
         return cls(send(down), send(up), send(torch.tensor(starts, dtype=torch.int32)), tuple(widths), max(ranks))
 
     def check(self, out: Tensor, x: Tensor, slots: Tensor) -> None:

@@ -100,7 +100,8 @@ class Slots(NamedTuple):
 
     def check(self, chosen: Tensor, live: Tensor, host: Tensor, layer: int) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
-        (layers, experts), most = self.places.shape, self.records.shape[1]
+        (layers, experts) = self.places.shape
+        most = self.records.shape[1]
         sound = host.ndim == 2 and len(host) == experts and host.shape[1] <= most and host.shape[1] % 64 == 0
         if not (sound and host.dtype == torch.uint8 and host.is_contiguous() and 0 <= layer < layers):
             raise ValueError(

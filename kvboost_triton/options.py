@@ -11,7 +11,8 @@ from typing import Any, Self
 from kvboost_triton import option_parsers
 from kvboost_triton.option_parsers import Validated, checked, option
 
-DEFAULT_CACHE_BYTES, DEFAULT_RATIO = 2 << 30, 0.2
+DEFAULT_CACHE_BYTES = 2 << 30
+DEFAULT_RATIO = 0.2
 AUTO_MEMORY_SHARE, AUTO_POOL_TOKENS = 0.9, 32_768  # of gpu_memory_utilization="auto"
 # The request options that are lists, with the types of their items.
 _ITEMS: dict[str, Any] = {

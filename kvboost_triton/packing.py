@@ -90,5 +90,6 @@ def cut(views: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
     for view in views:
         if max(start, 0) < min(stop, len(view)):
             pieces.append(view[max(start, 0) : stop])
-        start, stop = start - len(view), stop - len(view)
+        start = start - len(view)
+        stop = stop - len(view)
     return pieces

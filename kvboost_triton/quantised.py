@@ -86,7 +86,8 @@ class Encoding(NamedTuple):
 
     def random(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Quantised:
         """Weights that make products of about unit size. PyTorch's own generator is left alone."""
-        weights, generator = self.empty(shape, dtype, device), torch.Generator(device).manual_seed(seed)
+        weights = self.empty(shape, dtype, device)
+        generator = torch.Generator(device).manual_seed(seed)
         for words in weights.codes, weights.high:
             if words is not None:
                 words.view(torch.uint8).random_(256, generator=generator)
@@ -176,9 +177,13 @@ class Quantised(NamedTuple):
         )
 
     def outputs(self, start: int, stop: int) -> Quantised:
-        codes, scales, zeros, high = self.codes, self.scales, self.zeros, self.high
+        codes = self.codes
+        scales = self.scales
+        zeros = self.zeros
+        high = self.high
         rows = (..., slice(start, stop), slice(None))
-        zeros, high = None if zeros is None else zeros[..., start:stop], None if high is None else high[rows]
+        zeros = None if zeros is None else zeros[..., start:stop]
+        high = None if high is None else high[rows]
         return self._replace(codes=codes[rows], scales=scales[..., start:stop], zeros=zeros, high=high)
 
     def take(self, outputs: Tensor) -> Quantised:
@@ -195,7 +200,8 @@ class Quantised(NamedTuple):
 
     def block_width(self, widest: int) -> int:
         """The width of a block of inputs that either holds whole groups or lies within one."""
-        group, inputs = self.group, self.shape[-1]
+        group = self.group
+        inputs = self.shape[-1]
         is_free = group == inputs or group & (group - 1) == 0
         return min(widest, 1 << (inputs - 1).bit_length()) if is_free else math.gcd(widest, group)
 
@@ -208,7 +214,9 @@ class Quantised(NamedTuple):
             raise ValueError(
                 f"weight_dtype is float16 or bfloat16, and needs float32 scales; got {weight_dtype} and {scales.dtype}"
             )
-        (*stack, outputs, inputs), groups, high_bits = self.shape, scales.shape[-2], BITS[layout][1]
+        (*stack, outputs, inputs) = self.shape
+        groups = scales.shape[-2]
+        high_bits = BITS[layout][1]
         sound = (
             scales.shape == (*stack, groups, outputs) and scales.stride(-1) == 1 and (high is None) != bool(high_bits)
         )

@@ -93,12 +93,17 @@ class StateBatch(NamedTuple):
         if len(set(targets)) < len(targets) or not set(targets).isdisjoint(use.source for use in uses):
             raise ValueError("a step can save to a slot only once, and not to one that it starts from")
         flat = np.zeros(3 * rows + 2 * (short + long), np.int32)
-        (offsets, sources, saves), ranges = flat[: 3 * rows].reshape(3, rows), flat[3 * rows :].reshape(-1, 2)
-        sources[:], saves[:], start, places = -1, -1, 0, (itertools.count(), itertools.count(short))
+        (offsets, sources, saves) = flat[: 3 * rows].reshape(3, rows)
+        ranges = flat[3 * rows :].reshape(-1, 2)
+        sources[:] = -1
+        saves[:] = -1
+        start = 0
+        places = (itertools.count(), itertools.count(short))
         for count, use in zip(counts, uses, strict=True):
             if count < 1 or any(not 0 <= row < count or slot < 0 for row, slot in use.saves):
                 raise ValueError(f"a sequence of {count} rows cannot have the saves {use.saves}")
-            offsets[start : start + count], sources[start : start + count] = np.arange(count), use.source
+            offsets[start : start + count] = np.arange(count)
+            sources[start : start + count] = use.source
             for row, slot in use.saves:
                 saves[start + row] = slot
             ranges[next(places[count > SHORT_ROWS])] = start, start + count

@@ -59,11 +59,13 @@ def paged_attention(
     """
     batch.check(q, k, length, latent)
     check_options(q, window, chunk, sinks)
-    outs, sums = [], []
+    outs = []
+    sums = []
     for extent, table in zip(batch.extents, batch.page_table, strict=True):
         stored = extent._replace(highest=min(extent.highest, length - 1)) if length else extent
         oldest = oldest_key(extent.lowest, window, chunk, origin)
-        keys, values = read_sequence(k, table, stored, oldest), read_sequence(v, table, stored, oldest)
+        keys = read_sequence(k, table, stored, oldest)
+        values = read_sequence(v, table, stored, oldest)
         if latent:
             keys = torch.cat([keys, values], dim=3)
             values = keys[..., -latent:]

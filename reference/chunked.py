@@ -19,7 +19,8 @@ def _by_chunks(delta: bool, state: Tensor, *rows: Tensor) -> tuple[Tensor, Tenso
     for q, k, v, decay, rate in zip(*(part.transpose(0, 1).split(CHUNK, dim=1) for part in rows), strict=True):
         decay = decay.clamp(min=LEAST_DECAY)[..., None]
         between = decay.expand(-1, -1, decay.shape[1]).tril(-1).cumsum(1).exp().tril()  # from row j to row i
-        since, rate = decay.cumsum(1).exp(), rate[..., None]
+        since = decay.cumsum(1).exp()
+        rate = rate[..., None]
         if delta:
             earlier = rate * (k @ k.mT) * between
             wanted = rate * (v - since * (k @ state))

@@ -13,7 +13,8 @@ def causal_conv(
 ) -> Tensor:
     """Convolve each channel over its sequence's rows. A state is the inputs before the next row, the oldest first."""
     batch.check(len(x), states, conv_shape(x, weight, bias, silu))
-    out, carried = x.new_empty(x.shape), weight.shape[1] - 1
+    out = x.new_empty(x.shape)
+    carried = weight.shape[1] - 1
     for start, stop, use in batch.sequences():
         before = states[use.source] if use.source >= 0 else torch.zeros_like(states[0])
         inputs = torch.cat([before, x[start:stop]])

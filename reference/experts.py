@@ -37,10 +37,8 @@ def mix_experts(
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert in chosen.unique().tolist():
         if 0 <= expert < experts.shape[0]:
-            (rows, ranks), place = (
-                (chosen == expert).nonzero(as_tuple=True),
-                expert if places is None else int(places[expert]),
-            )
+            (rows, ranks) = (chosen == expert).nonzero(as_tuple=True)
+            place = expert if places is None else int(places[expert])
             inner = activate(_product(x[rows], up, up_bias, up_order, expert, place), activation)
             result = _product(inner, down, down_bias, down_order, expert, place)
             out.index_add_(0, rows, (result if shares is None else result * shares[rows, ranks, None]).to(out.dtype))

@@ -10,11 +10,17 @@ from kvboost_triton.rotation import Rotation
 
 def rotate(keys: Tensor, turns: Tensor, interleaved: bool = False) -> Tensor:
     """Turn `keys`, [tokens, kv_heads, head_size], by `turns`, [tokens, 2, half]. The result is fp32 or wider."""
-    cos, sin, half = turns[:, :1], turns[:, 1:], turns.shape[2]
+    cos = turns[:, :1]
+    sin = turns[:, 1:]
+    half = turns.shape[2]
     if interleaved:
-        even, odd, rest = keys[..., 0 : 2 * half : 2], keys[..., 1 : 2 * half : 2], keys[..., 2 * half :]
+        even = keys[..., 0 : 2 * half : 2]
+        odd = keys[..., 1 : 2 * half : 2]
+        rest = keys[..., 2 * half :]
         return torch.cat([torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2), rest], -1)
-    first, second, rest = keys[..., :half], keys[..., half : 2 * half], keys[..., 2 * half :]
+    first = keys[..., :half]
+    second = keys[..., half : 2 * half]
+    rest = keys[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 

@@ -19,7 +19,8 @@ def _decode(words: Tensor) -> tuple[Tensor, Tensor]:
 
 def _encode(x: Tensor, live: Tensor, dim: int, bits: int) -> tuple[Tensor, Tensor]:
     """The codes of the groups along a dimension, and each group's word. The zero rounds down and the step up."""
-    low, high = x.where(live, torch.inf).amin(dim, keepdim=True), x.where(live, -torch.inf).amax(dim, keepdim=True)
+    low = x.where(live, torch.inf).amin(dim, keepdim=True)
+    high = x.where(live, -torch.inf).amax(dim, keepdim=True)
     low, high = low.where(low <= high, 0), high.where(low <= high, 0)
     words = (low.view(torch.int32) + (low < 0).int() * 0xFFF) & -0x1000
     step = (high - words.view(torch.float32)).abs() * (1 / (2**bits - 1))
@@ -51,7 +52,8 @@ def _in_blocks(rows: Tensor) -> Tensor:
 
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
     """Fill `packed` from the tokens in `slots`, with their keys turned first."""
-    record, head_size = check_blocks(packed, pool, slots, bits), pool.shape[5]
+    record = check_blocks(packed, pool, slots, bits)
+    head_size = pool.shape[5]
     rotation.check(len(slots), len(pool), head_size)
     live = (slots >= 0).view(-1, 1, GROUP, 1).expand(-1, -1, -1, head_size)
     for layer, planes in enumerate(pool.flatten(2, 3)):
@@ -70,7 +72,8 @@ def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bi
 
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
     """Write the tokens of `packed` to `slots`, with their keys turned last."""
-    record, head_size = check_blocks(packed, pool, slots, bits), pool.shape[5]
+    record = check_blocks(packed, pool, slots, bits)
+    head_size = pool.shape[5]
     rotation.check(len(slots), len(pool), head_size)
     largest = torch.finfo(pool.dtype).max
     for layer, planes in enumerate(pool):

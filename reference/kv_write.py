@@ -15,7 +15,8 @@ def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tens
         rows = torch.where(slots < 0, slots.argmax(), torch.arange(len(slots), device=slots.device))
         slots = slots[rows]
         padding = (slots < 0)[:, None, None]
-        k, v = torch.where(padding, flat[0][:1], k[rows]), torch.where(padding, flat[1][:1], v[rows])
+        k = torch.where(padding, flat[0][:1], k[rows])
+        v = torch.where(padding, flat[1][:1], v[rows])
         slots = slots.clamp(min=0)
     flat[0].index_put_((slots,), k)
     flat[1].index_put_((slots,), v)

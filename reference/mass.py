@@ -32,7 +32,8 @@ def attention_mass(
     keys = read_sequence(k, batch.page_table[0], extent, oldest)
     if latent and v is not None:
         keys = torch.cat([keys, read_sequence(v, batch.page_table[0], extent, oldest)], dim=3)
-    q, lse = by_kv_head(q, len(keys)), by_kv_head(lse, len(keys))
+    q = by_kv_head(q, len(keys))
+    lse = by_kv_head(lse, len(keys))
     step = max(1, MAX_SCORES // lse.numel())
     masses = []
     for block, some in enumerate(keys.split(step, dim=2)):

@@ -12,7 +12,8 @@ from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
 def unpack_weights(weights: Quantised) -> Tensor:
     """Returns [outputs, inputs], in the dtype of the activations."""
     weights.check()
-    values, scales = weights.values().unflatten(-1, (-1, weights.group)), weights.scales.mT[..., None]
+    values = weights.values().unflatten(-1, (-1, weights.group))
+    scales = weights.scales.mT[..., None]
     zeros = middle(weights.layout) if weights.zeros is None else weights.zeros.mT[..., None]
     if isinstance(zeros, Tensor) and zeros.is_floating_point():
         return values.mul_(scales).sub_(zeros).flatten(-2).to(weights.dtype)
@@ -22,7 +23,8 @@ def unpack_weights(weights: Quantised) -> Tensor:
 def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, for x of [rows, inputs]."""
     weights.check(x, bias)
-    step, parts = max(1, SCRATCH_WEIGHTS // x.shape[1]), []
+    step = max(1, SCRATCH_WEIGHTS // x.shape[1])
+    parts = []
     for start in range(0, len(weights.codes), step):
         part_bias = None if bias is None else bias[start : start + step]
         with fp32_sums(x):

@@ -12,15 +12,18 @@ from kvboost_triton.rotation import HeadNorms
 
 def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """[rows, heads, head_size] by [rows, half]."""
-    half, precise = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
+    half = cos.shape[1]
+    precise = torch.promote_types(x.dtype, torch.float32)
     low, high, rest = x.to(precise).split([half, half, x.shape[2] - 2 * half], dim=2)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(x.dtype)
 
 
 def turned_pair(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None) -> tuple[Tensor, ...]:
     if norms:
-        q, k = rms_norm(q, norms.q_weight, *norms[2:]), rms_norm(k, norms.k_weight, *norms[2:])
+        q = rms_norm(q, norms.q_weight, *norms[2:])
+        k = rms_norm(k, norms.k_weight, *norms[2:])
     return turned(torch.cat([q, k], dim=1), cos, sin).split_with_sizes([q.shape[1], k.shape[1]], dim=1)
 
 

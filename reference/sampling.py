@@ -10,7 +10,9 @@ from kvboost_triton.draws import MIXERS, REACH, Draws
 
 def edited(logits: Tensor, draws: Draws) -> Tensor:
     """The logits in fp32, with biases, penalties and masks."""
-    scores, start, most = logits.to(torch.float32, copy=True), 0, torch.finfo(torch.float32).max
+    scores = logits.to(torch.float32, copy=True)
+    start = 0
+    most = torch.finfo(torch.float32).max
     masks = iter(draws.masks)
     for row, rule, (repetition, frequency, presence) in zip(scores, draws.rules, draws.reals[:, 3:], strict=True):
         if rule.edits:
@@ -27,7 +29,8 @@ def edited(logits: Tensor, draws: Draws) -> Tensor:
 
 def filtered(scores: Tensor, draws: Draws) -> Tensor:
     """Each token's log-probability, but for a constant: -inf for what top-k, top-p and min-p rule out."""
-    (sharpness, top_p, cut), top_k = draws.reals.T[:3, :, None], draws.numbers[:, 2:3].long()
+    (sharpness, top_p, cut) = draws.reals.T[:3, :, None]
+    top_k = draws.numbers[:, 2:3].long()
     gaps = scores.amax(-1, keepdim=True) - scores
     kept = gaps * sharpness <= cut.clamp(max=REACH)
     if depths := [rule.top_k or draws.vocabulary for rule in draws.rules if rule.top_k or rule.top_p < 1]:

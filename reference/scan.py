@@ -29,7 +29,8 @@ def _scan(advance: Advance, delta: bool, states: Tensor, batch: StateBatch, *row
     rows = *(part.repeat_interleave(v.shape[1] // q.shape[1], dim=1) for part in (q, k)), v, decay, rate
     out = v.new_empty(v.shape)
     for start, stop, use in batch.sequences():
-        state, done = (states[use.source] if use.source >= 0 else torch.zeros_like(states[0])).to(v.dtype), start
+        state = (states[use.source] if use.source >= 0 else torch.zeros_like(states[0])).to(v.dtype)
+        done = start
         for end, slot in [*sorted((start + row + 1, slot) for row, slot in use.saves), (stop, None)]:
             if done < end:
                 state, out[done:end] = advance(delta, state, *(part[done:end] for part in rows))

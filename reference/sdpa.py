@@ -15,7 +15,8 @@ from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, by_row, s
 def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
     """Like `read_sequence`, by whole pages, and with no copy where those are neighbours."""
     size = pages.shape[1]
-    first, end = oldest // size, extent.highest // size + 1
+    first = oldest // size
+    end = extent.highest // size + 1
     if extent.first_page is None:
         read = pages.index_select(0, table[first:end])
     else:
@@ -25,7 +26,8 @@ def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Te
 
 def _blocks(batch: PagedBatch, extent: Extent, oldest: int, scores_a_key: int) -> Iterator[tuple[slice, int]]:
     """Yields blocks of a sequence's rows, each with the number of keys up to its last query."""
-    keys, most = extent.highest + 1 - oldest, 256 if extent.consecutive and extent.stop - extent.start >= 512 else 64
+    keys = extent.highest + 1 - oldest
+    most = 256 if extent.consecutive and extent.stop - extent.start >= 512 else 64
     step = max(1, min(most, MAX_SCORES // (keys * scores_a_key)))
     for start in range(extent.start, extent.stop, step):
         rows = slice(start, min(start + step, extent.stop))
@@ -66,10 +68,12 @@ def paged_attention(
     """Compute what `attention.paged_attention` does."""
     batch.check(q, k, length, latent)
     check_options(q, window, chunk, sinks)
-    heads, kv_heads = q.shape[1], k.shape[2]
+    heads = q.shape[1]
+    kv_heads = k.shape[2]
     needs_lse = return_lse or sinks is not None
     fused = not (softcap or needs_lse)  # SDPA has neither
-    outs, sums = [], []
+    outs = []
+    sums = []
     for index, extent in enumerate(batch.extents):
         if length and length <= extent.highest:
             extent = extent._replace(highest=length - 1, consecutive=False)
@@ -77,7 +81,8 @@ def paged_attention(
         keys, values = (_read_pages(pages, batch.page_table[index], extent, oldest) for pages in (k, v))
         if latent:  # SDPA's fast forms need values as wide as the keys
             keys = values = torch.cat([keys, values], dim=3)
-        queries, count = q[extent.start : extent.stop], keys.shape[2]
+        queries = q[extent.start : extent.stop]
+        count = keys.shape[2]
         if fused and len(queries) == 1:  # a decode sees all that was read, and its group can stand in for rows
             out = scaled_dot_product_attention(queries.reshape(kv_heads, 1, -1, q.shape[2]), keys, values, scale=scale)
             outs.append(out.reshape(queries.shape))

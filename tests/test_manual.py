@@ -23,7 +23,8 @@ def test_the_manual_names_files_that_exist():
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    pages, links = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], []
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = []
     for page in pages:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             links.append((page.parent / name if name else page, anchor))

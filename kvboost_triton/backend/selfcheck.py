@@ -96,8 +96,10 @@ def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> lis
 def _pairs(
     kernels: Ops, reference: Ops, device: torch.device, shape: Shape
 ) -> Iterator[tuple[str, float, Tensor, Tensor]]:
-    rng, upload = np.random.default_rng(0), functools.partial(devices.upload, device=device)
-    count, tolerance = -(-_KEYS // shape.page_size), TOLERANCE[shape.dtype]
+    rng = np.random.default_rng(0)
+    upload = functools.partial(devices.upload, device=device)
+    count = -(-_KEYS // shape.page_size)
+    tolerance = TOLERANCE[shape.dtype]
 
     def random(*size: int) -> Tensor:
         return upload(rng.standard_normal((*size, shape.head_size), dtype=np.float32)).to(shape.dtype)
@@ -118,7 +120,8 @@ def _pairs(
         ("prefill attention", [7, 290, *range(_KEYS - 20, _KEYS)]),
     ):
         q = queries(len(positions))
-        got, expected = list[Tensor | None](), list[Tensor | None]()
+        got = list[Tensor | None]()
+        expected = list[Tensor | None]()
         for reach in _KEYS, 100:  # the first is split over several programs, and the second is not
             options: dict[str, Any] = {**shared, "chunk" if shape.chunked else "window": reach, "return_lse": True}
             batch = PagedBatch.build([positions], [pages], upload)
@@ -134,13 +137,15 @@ def _pairs(
         return
     slots = upload(rng.permutation(_KEYS)[:40].astype(np.int32))
     k, v = random(2, 40, shape.kv_heads)
-    ours, theirs = pool.clone(), pool.clone()
+    ours = pool.clone()
+    theirs = pool.clone()
     kernels.kv_write(k, v, *ours[0], slots)
     reference.kv_write(k, v, *theirs[0], slots)
     yield "KV write", 0, ours, theirs
 
     q, angles = random(40, shape.heads), random(40)[:, : shape.half].repeat(1, 2)  # as transformers lays them out
-    cos, sin = angles.cos()[:, : shape.half], angles.sin()[:, : shape.half]
+    cos = angles.cos()[:, : shape.half]
+    sin = angles.sin()[:, : shape.half]
     got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots), ours]
     expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots), theirs]
     yield "RoPE and KV write", 2 * tolerance, _joined(got), _joined(expected)  # both sides round values of up to 4
@@ -157,7 +162,8 @@ def _pairs(
     gated = [_joined([side.gated_activation(k, v / 4, kind) for kind in KINDS]) for side in (kernels, reference)]
     yield "gated activation", 2 * tolerance, gated[0], gated[1]
 
-    ours, theirs = pool.clone(), pool.clone()
+    ours = pool.clone()
+    theirs = pool.clone()
     kernels.paged_gather(ours, slots[:20], ours, slots[20:])
     reference.paged_gather(theirs, slots[:20], theirs, slots[20:])
     yield "paged gather", 0, ours, theirs
@@ -169,10 +175,12 @@ def _pairs(
     yield "re-rotation", 2 * tolerance, ours, theirs  # both sides round values of up to 4
 
     if shape.bits < 16:
-        block, rotation = slots[:GROUP], frequencies.rotation(slots[:GROUP])
+        block = slots[:GROUP]
+        rotation = frequencies.rotation(slots[:GROUP])
         packed = pool.new_zeros((1, 1, shape.kv_heads, Record.of(shape.head_size, shape.bits).size), dtype=torch.uint8)
         kernels.quantise(pool, block, packed, frequencies.rotation(-block), shape.bits)
-        ours, theirs = pool.clone(), pool.clone()
+        ours = pool.clone()
+        theirs = pool.clone()
         kernels.dequantise(packed, ours, block, rotation, shape.bits)
         reference.dequantise(packed, theirs, block, rotation, shape.bits)
         half_a_step = 6 / (2**shape.bits - 1)  # of a range under 8, in each of two channels that turn together
@@ -209,7 +217,8 @@ def _pairs(
     factors = Factors.stack(
         [[pair] for pair in pairs], [shape.head_size], functools.partial(devices.send, device=device)
     )
-    (x, ours), adapters = random(2, 20), upload(np.arange(20, dtype=np.int32) % 3 - 1)
+    (x, ours) = random(2, 20)
+    adapters = upload(np.arange(20, dtype=np.int32) % 3 - 1)
     theirs = ours.clone()
     kernels.add_lora(ours, x, adapters, factors)
     reference.add_lora(theirs, x, adapters, factors)
@@ -226,8 +235,10 @@ def _pairs(
 
     # A probe sees the pool as pages of one token.
     keys, values = pool[0].flatten(1, 2)[:, :, None]
-    options, masses = {**shared, "chunk": 100 if shape.chunked else None}, []
-    q, batch = queries(9), PagedBatch.build([[7, 290, *range(_KEYS - 7, _KEYS)]], [range(_KEYS)], upload)
+    options = {**shared, "chunk": 100 if shape.chunked else None}
+    masses = []
+    q = queries(9)
+    batch = PagedBatch.build([[7, 290, *range(_KEYS - 7, _KEYS)]], [range(_KEYS)], upload)
     for side in kernels, reference:
         lse = side.paged_attention(q, keys, values, batch, return_lse=True, sinks=sinks, **options)[1]
         masses.append(side.attention_mass(q, keys, lse, batch, v=values, **options))
@@ -236,8 +247,10 @@ def _pairs(
     yield "probe attention", 2 * tolerance, few[0], few[1]
     yield "attention mass", TOLERANCE[torch.float16], masses[0], masses[1]
 
-    budget, spans = Budget(0.1, 0.9, 0.125, 8, 0.5), upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)
-    drift, sampled = upload(rng.random((2, 40), dtype=np.float32) / 4), spans[::15].contiguous()
+    budget = Budget(0.1, 0.9, 0.125, 8, 0.5)
+    spans = upload(np.arange(_KEYS, dtype=np.int32) // 200 - 1)
+    drift = upload(rng.random((2, 40), dtype=np.float32) / 4)
+    sampled = spans[::15].contiguous()
     scores = [side.repair_scores(masses[0], drift, sampled, spans, budget) for side in (kernels, reference)]
     yield "repair scores", TOLERANCE[torch.float16], scores[0], scores[1]
     scores[0][0].ceil_()  # so that the count does not hang on a rounding
@@ -248,7 +261,8 @@ def _mixed(
     kernels: Ops, reference: Ops, device: torch.device, dtype: torch.dtype, shape: ExpertsShape
 ) -> tuple[Tensor, Tensor]:
     """Both sides' results for each size of tile. The experts overlap in memory, so as to take that of one."""
-    rng, (count, k, hidden, inner, activation, *_) = np.random.default_rng(0), shape
+    rng = np.random.default_rng(0)
+    (count, k, hidden, inner, activation, *_) = shape
     outputs = 2 * inner if activation.gate else inner
     values = torch.from_numpy(rng.standard_normal(outputs * hidden + 16 * count, dtype=np.float32))
     few = rng.permutation(count)[: k + 2]
@@ -266,7 +280,8 @@ def _mixed(
     orders = [torch.from_numpy(rng.random((count, size[1])).argsort()) for size in sizes]
 
     def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
-        weights, biases = list[Stack](), []
+        weights = list[Stack]()
+        biases = []
         for flat, size, quantised in zip(map(place, stored), sizes, packed, strict=True):
             strides = (16, 1, size[0]) if shape.transposed else (16, size[1], 1)
             weights.append(quantised(place, route) if quantised else flat.as_strided((count, *size), strides))
@@ -308,12 +323,14 @@ def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
 
 def _fetched(side: Ops, device: torch.device, shape: ExpertsShape) -> Tensor:
     """The state of a cache of experts after some steps, with the records that it holds."""
-    rng, slots = np.random.default_rng(0), Slots.empty(shape.slots, 64, 2, shape.experts, device)
+    rng = np.random.default_rng(0)
+    slots = Slots.empty(shape.slots, 64, 2, shape.experts, device)
     host = devices.pinned(64 * shape.experts, device).view(-1, 64)
     host.copy_(torch.from_numpy(rng.integers(256, size=host.shape, dtype=np.uint8)))
     slots.records.zero_()
     for layer, rows in (0, 3), (1, 20), (0, 2):
-        chosen, live = rng.integers(shape.experts, size=(rows, shape.chosen)), np.arange(rows, dtype=np.int32) - 1
+        chosen = rng.integers(shape.experts, size=(rows, shape.chosen))
+        live = np.arange(rows, dtype=np.int32) - 1
         side.fetch_experts(devices.upload(chosen, device), devices.upload(live, device), host, slots, layer)
     return _joined(slots)
 
@@ -328,10 +345,12 @@ def random_layer(
         return (scale * torch.randn(size, generator=generator)).to(device, dtype)
 
     if isinstance(shape, ConvShape):
-        weight, bias = random(shape.channels, shape.width), random(shape.channels) if shape.biased else None
+        weight = random(shape.channels, shape.width)
+        bias = random(shape.channels) if shape.biased else None
         return functools.partial(side.causal_conv, random(rows, shape.channels), weight, bias, silu=shape.silu)
     q, k = random(2, rows, shape.key_heads, shape.key_size, scale=0.5 * shape.key_size**-0.25)
-    v, gate = random(rows, shape.heads, shape.value_size), random(rows, shape.heads)
+    v = random(rows, shape.heads, shape.value_size)
+    gate = random(rows, shape.heads)
     if shape.delta:
         return functools.partial(side.gated_delta, q, k, v, -gate.float().abs(), gate.sigmoid())
     layer = Mamba2(-random(shape.heads).float().exp(), random(shape.heads), random(shape.heads))
@@ -340,7 +359,8 @@ def random_layer(
 
 def _recurred(side: Ops, device: torch.device, dtype: torch.dtype, shape: StateShape) -> Tensor:
     """The outputs and the saved states of a long sequence, and of a decode that follows it."""
-    states, outs = torch.zeros((3, *shape.state), device=device), []
+    states = torch.zeros((3, *shape.state), device=device)
+    outs = []
     for rows, use in (70, StateUse(-1, [(20, 0), (69, 1)])), (1, StateUse(1, [(0, 2)])):
         batch = StateBatch.build([rows], [use], functools.partial(devices.upload, device=device))
         outs.append(random_layer(side, shape, rows, dtype, device)(states, batch))

@@ -20,7 +20,8 @@ from kvboost_triton.quantised import Encoding
 
 PAGE = 16
 # Each as sequences, new tokens in each, and their length.
-PREFILLS, DECODES = [(1, 2048, 2048), (1, 32, 8192)], [(1, 1, 16384), (32, 1, 2048)]
+PREFILLS = [(1, 2048, 2048), (1, 32, 8192)]
+DECODES = [(1, 1, 16384), (32, 1, 2048)]
 EXPERT_ROWS = (1, 16), (512,)
 TIMED_EXPERTS = 32  # more would take memory, and run no differently
 
@@ -88,20 +89,23 @@ def _attention(shape: Shape, device: torch.device) -> Iterator[Problem]:
 
 def _products(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
     def work(rows: int, matrix: Matrix) -> Work:
-        x, weights = _random((rows, matrix.inputs), dtype, device), matrix.encoding.random(matrix[:2], dtype, device)
+        x = _random((rows, matrix.inputs), dtype, device)
+        weights = matrix.encoding.random(matrix[:2], dtype, device)
         return lambda ops: ops.quantised_matmul(x, weights)
 
     def works(rows: int) -> list[Work]:
         return [work(rows, matrix) for matrix in matrices]
 
-    encoding, arch = matrices[0].encoding, tiles.current_card().arch
+    encoding = matrices[0].encoding
+    arch = tiles.current_card().arch
     for rows in tiles.PRODUCT_ROWS:
         choices: dict[str, Sequence[int]] = {"outputs": (16, 32, 64, 128), "inputs": (64, 128, 256, 512)}
         choices |= {"warps": (4, 8), "stages": (2, 3, 4, 5)}
         if rows == 1:  # on the tensor cores, and off them
             others = [tiles.matmul_tile(86, 1, encoding), tiles.matmul_tile(arch, 16, encoding)]
         elif rows > 64:  # where cuBLAS takes over
-            others, choices = [None, tiles.matmul_tile(arch, 64, encoding)], {"rows": (64, 128), "outputs": (64, 128)}
+            others = [None, tiles.matmul_tile(arch, 64, encoding)]
+            choices = {"rows": (64, 128), "outputs": (64, 128)}
         else:
             others = [None]
         start = tiles.matmul_tile(arch, rows, encoding)
@@ -109,7 +113,8 @@ def _products(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.devi
 
 
 def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> Iterator[Problem]:
-    count, k = min(shape.experts, max(TIMED_EXPERTS, shape.chosen)), shape.chosen
+    count = min(shape.experts, max(TIMED_EXPERTS, shape.chosen))
+    k = shape.chosen
 
     encoding = shape.encodings[0]
 
@@ -121,7 +126,8 @@ def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> I
 
     def work(rows: int, experts: Experts) -> Work:
         chosen = devices.upload(np.argsort(np.random.default_rng(0).random((rows, count)))[:, :k].copy(), device)
-        x, shares = _random((rows, shape.hidden), dtype, device), torch.full((rows, k), 1 / k, device=device)
+        x = _random((rows, shape.hidden), dtype, device)
+        shares = torch.full((rows, k), 1 / k, device=device)
         return lambda ops: ops.mix_experts(x, chosen, shares, experts)
 
     def works(counts: Sequence[int]) -> list[Work]:
@@ -131,8 +137,6 @@ def _experts(shape: ExpertsShape, dtype: torch.dtype, device: torch.device) -> I
 
     choices = {"outputs": (32, 64, 128, 256), "inputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)}
     for counts in EXPERT_ROWS:
-        name, start = (
-            tiles.experts_name(encoding, counts[-1]),
-            tiles.experts_tile(counts[-1], shape.hidden, dtype, encoding),
-        )
+        name = tiles.experts_name(encoding, counts[-1])
+        start = tiles.experts_tile(counts[-1], shape.hidden, dtype, encoding)
         yield Problem(name, start, choices, functools.partial(works, counts))

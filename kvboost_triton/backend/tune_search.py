@@ -32,7 +32,8 @@ class Finding(NamedTuple):
 
 def search(problem: Problem, device: torch.device, timer: Timer, deadline: float) -> Finding:
     """The static tile is always timed, and no other is begun after the deadline, on `time.monotonic`."""
-    works, kernels = problem.make_works(), registry.load("triton")
+    works = problem.make_works()
+    kernels = registry.load("triton")
     expected = [work(registry.load("twins")) for work in works]
 
     def cost(tile: AnyTile) -> float:
@@ -44,7 +45,9 @@ def search(problem: Problem, device: torch.device, timer: Timer, deadline: float
             return math.inf
 
     try:
-        best, costs, wrong = problem.start, {problem.start: cost(problem.start)}, 0
+        best = problem.start
+        costs = {problem.start: cost(problem.start)}
+        wrong = 0
         while time.monotonic() < deadline and (untried := [one for one in _near(best, problem) if one not in costs]):
             tile = untried[0]
             costs[tile] = cost(tile)

@@ -33,7 +33,8 @@ class _BoostedEngine(KVBoost):
 
     def close(self) -> None:
         """Also give the model its own `generate` back."""
-        restore, self._restore = self._restore, None
+        restore = self._restore
+        self._restore = None
         if restore:
             restore()
         super().close()

@@ -147,7 +147,9 @@ def decode(
     **_: Any,
 ) -> Any:
     """Take the arguments of transformers' `_sample`, and return what it would."""
-    config, rows, start = generation_config, batch.tolist(), batch.shape[1]
+    config = generation_config
+    rows = batch.tolist()
+    start = batch.shape[1]
     lengths = [start] * len(rows) if attention_mask is None else attention_mask.sum(1).long().tolist()
     prompts = [row[-length:] for row, length in zip(rows, lengths, strict=True)]
     ends = [token for one in stopping_criteria if hasattr(one, "eos_token_id") for token in one.eos_token_id.tolist()]
@@ -155,7 +157,8 @@ def decode(
     kept: dict[str, list[Tensor]] = {
         name: [] for name in ("scores", "logits") if wanted and getattr(config, f"output_{name}")
     }
-    going, options = [True] * len(rows), None if kept else kernel_options(logits_processor, config, start, ends)
+    going = [True] * len(rows)
+    options = None if kept else kernel_options(logits_processor, config, start, ends)
     with devices.on_side_stream(batch.device) as results, contextlib.ExitStack() as stack:
         if options:
             stops = {"ignore_eos": True, "stop_token_ids": [token for token in ends if 0 <= token < engine._vocab_size]}

@@ -22,7 +22,8 @@ class Arena:
     """Takes memory a slab at a time. An allocation may come in several runs, so no gap is ever wasted."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
-        self.capacity, self.used = capacity, 0
+        self.capacity = capacity
+        self.used = 0
         self._device = device
         self._slabs: list[Tensor] = []
         # The free runs, by their starts and by their ends.

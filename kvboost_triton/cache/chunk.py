@@ -42,7 +42,8 @@ def loose_root(root: bytes) -> bytes:
 def common_length(first: Tokens, second: Tokens) -> int:
     """How many tokens the two begin with in common."""
     length = min(len(first), len(second))
-    first, second = first[:length], second[:length]
+    first = first[:length]
+    second = second[:length]
     return length if first == second else int((np.frombuffer(first, "i") != np.frombuffer(second, "i")).argmax())
 
 

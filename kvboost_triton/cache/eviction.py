@@ -30,7 +30,8 @@ class EvictionOrder:
         self._ranks: OrderedDict[Chunk, _Rank] = OrderedDict()  # the latest used is last
         self._children: Counter[Chunk | None] = Counter()
         self._leaves: list[tuple[_Rank, int, Chunk]] = []  # a heap, whose stale entries are skipped
-        self._clock, self._entries = itertools.count(), itertools.count()
+        self._clock = itertools.count()
+        self._entries = itertools.count()
         self._floor = 0
         self._usual_norm = 0.0
 

@@ -21,7 +21,9 @@ class HostTier:
     def __init__(self, capacity: int, options: EngineOptions, carrier: Carrier, lost: Callable[[Chunk], None]) -> None:
         self.arena = Arena(capacity, carrier.device)
         self.wanted: Collection[Chunk] = ()  # about to be read, and so not to be evicted
-        self._carrier, self._lost, self._page_size = carrier, lost, options.block_size
+        self._carrier = carrier
+        self._lost = lost
+        self._page_size = options.block_size
         self._copies: dict[Chunk, tuple[list[Run], int]] = {}  # each with its number of whole tokens
         self._leaving: dict[Chunk, ChunkTransfer] = {}
         self._order = EvictionOrder(options.recency_window_chunks)
@@ -50,7 +52,8 @@ class HostTier:
         self._order.use(chunk)
 
     def commit(self) -> None:
-        leaving, self._leaving = self._leaving, {}
+        leaving = self._leaving
+        self._leaving = {}
         try:
             if leaving:
                 self._carrier.save(list(leaving.values()))

@@ -25,10 +25,13 @@ class ChunkIndex:
 
     def match(self, root: bytes, tokens: Tokens) -> tuple[list[Chunk], int]:
         """Follow the chain of whole chunks, then go on inside the best child of the last. Also says how far."""
-        chunks, length, size = [], 0, self.chunk_size
+        chunks = []
+        length = 0
+        size = self.chunk_size
         chunk = self.roots.get(root)
         while chunk is not None and chunk.children and length < len(tokens):
-            piece, only = tokens[length : length + size], chunk.children[0]
+            piece = tokens[length : length + size]
+            only = chunk.children[0]
             chunk, shared = (only, len(piece)) if only.tokens == piece else chunk.best_child(piece)
             if shared:
                 chunks.append(chunk)
@@ -54,7 +57,8 @@ class ChunkIndex:
     def link(self, chunk: Chunk, parent: Chunk) -> None:
         if parent.parent is None:
             self.roots[parent.prefix_hash] = parent
-        chunk.parent, chunk.depth = parent, parent.depth + len(parent.tokens)
+        chunk.parent = parent
+        chunk.depth = parent.depth + len(parent.tokens)
         parent.adopt(chunk)
         self.chunks[chunk.prefix_hash] = chunk
         self.windows.add(chunk)

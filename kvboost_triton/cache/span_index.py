@@ -18,7 +18,8 @@ from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, common_length
 from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
 
-WINDOW, STRIDE = 32, 16
+WINDOW = 32
+STRIDE = 16
 MIN_SPAN = WINDOW + STRIDE  # so long a match always holds an indexed window
 # Random, so that no text can be written to collide. Which spans are found does not depend on them.
 _MULTIPLIERS = np.random.default_rng().integers(1 << 64, size=WINDOW.bit_length() - 1, dtype=np.uint64) | np.uint64(1)
@@ -39,7 +40,8 @@ class Span(NamedTuple):
     def pieces(self) -> Iterator[tuple[Chunk, int, int, int]]:
         """Each chunk that is used, where it lines up, and the range of its own tokens that is used."""
         for chunk, origin in self.chunks:
-            low, high = max(self.start - origin, 0), min(self.stop - origin, len(chunk.tokens))
+            low = max(self.start - origin, 0)
+            high = min(self.stop - origin, len(chunk.tokens))
             if low < high:
                 yield chunk, origin, low, high
 
@@ -56,10 +58,13 @@ def _windows(chunk: Chunk) -> dict[int, int]:
     """The hashes of the windows that end in a chunk, each with where it ends."""
     if chunk.is_snapshot:
         return {}
-    tokens, ancestor = chunk.tokens, chunk.parent
+    tokens = chunk.tokens
+    ancestor = chunk.parent
     while ancestor and len(tokens) < len(chunk.tokens) + WINDOW - 1:
-        tokens, ancestor = ancestor.tokens[1 - WINDOW :] + tokens, ancestor.parent
-    hashes, borrowed = window_hashes(tokens).tolist(), len(tokens) - len(chunk.tokens)
+        tokens = ancestor.tokens[1 - WINDOW :] + tokens
+        ancestor = ancestor.parent
+    hashes = window_hashes(tokens).tolist()
+    borrowed = len(tokens) - len(chunk.tokens)
     ends = range(STRIDE - chunk.depth % STRIDE, len(chunk.tokens) + 1, STRIDE)
     return {hashes[borrowed + end - WINDOW]: end for end in reversed(ends) if borrowed + end >= WINDOW}
 
@@ -97,7 +102,8 @@ class SpanIndex:
         for at, key in enumerate(window_hashes(tokens[start:]).tolist(), start):
             if at < reached or key not in table:
                 continue
-            floor, places = spans[-1].stop if spans else start, table[key].items()
+            floor = spans[-1].stop if spans else start
+            places = table[key].items()
             oldest = itertools.islice(filter(is_visible, places), 2)
             newest = itertools.islice(filter(is_visible, reversed(places)), 2)
             if not (tried := dict(itertools.chain(oldest, newest))):
@@ -114,7 +120,8 @@ class SpanIndex:
 
 def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, chunk_size: int) -> Span:
     """The longest match, from `floor` on, that lines up offset `end` of a chunk with `position` of the prompt."""
-    chunks, start = [(chunk, position - end)], position
+    chunks = [(chunk, position - end)]
+    start = position
     while True:
         last, origin = chunks[-1]
         low = max(origin, floor)
@@ -130,7 +137,8 @@ def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, c
     origin = position - end
     if start <= origin and stop < origin + chunk_size and chunk.parent:  # a sibling may begin alike and go further
         chunk, shared = chunk.parent.best_child(tokens[origin : origin + chunk_size])
-        chunks[-1], stop = (chunk, origin), origin + shared
+        chunks[-1] = (chunk, origin)
+        stop = origin + shared
     while chunk.children and stop == chunks[-1][1] + len(chunk.tokens):
         chunk, shared = chunk.best_child(tokens[stop : stop + chunk_size])
         if not shared:

@@ -65,8 +65,10 @@ class ChunkStore:
         open_tiers: OpenTiers | None = None,
         frames: Frames | None = None,
     ) -> None:
-        self.index, self.carrier = ChunkIndex(options.chunk_size), carrier
-        self.chunk_size, self.page_size = options.chunk_size, options.block_size
+        self.index = ChunkIndex(options.chunk_size)
+        self.carrier = carrier
+        self.chunk_size = options.chunk_size
+        self.page_size = options.block_size
         self.in_memory: set[Chunk] = set()
         self.evictions = 0  # from the pool
         self._order = EvictionOrder(options.recency_window_chunks)
@@ -108,7 +110,8 @@ class ChunkStore:
 
     def touch(self, chunks: Sequence[Chunk], superseded: bool = False) -> None:
         for chunk in chunks:
-            chunk.uses, chunk.is_superseded = chunk.uses + 1, superseded
+            chunk.uses = chunk.uses + 1
+            chunk.is_superseded = superseded
             if chunk.pages:
                 self._order.use(chunk)
         for tier in self.tiers:
@@ -128,15 +131,18 @@ class ChunkStore:
             )
         for start in range(cursor.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
             piece = tokens[start : min(start + self.chunk_size, stop)]
-            first, end = start // self.page_size, -(-(start + len(piece)) // self.page_size)
+            first = start // self.page_size
+            end = -(-(start + len(piece)) // self.page_size)
             chunk = self._insert(cursor, tip, piece, start, array("i", pages[first - first_page : end - first_page]))
             if len(piece) == self.chunk_size:
                 tip = chunk
-        cursor.tip, cursor.published = tip if tip.parent else None, stop
+        cursor.tip = tip if tip.parent else None
+        cursor.published = stop
 
     def publish_snapshot(self, cursor: PublishCursor, text: Tokens, slot: int) -> None:
         """Cache the state after a published text. It takes pages if there is room, and else goes to the tiers."""
-        whole, count = len(text) // self.chunk_size, -(-self.carrier.layout.state_rows // self.page_size)
+        whole = len(text) // self.chunk_size
+        count = -(-self.carrier.layout.state_rows // self.page_size)
         chunks, length = self.index.match(cursor.root, text)
         if length < len(text):
             return
@@ -209,7 +215,8 @@ class ChunkStore:
 
     def trim(self) -> None:
         """Evict down to the budgets. Where the pool is host memory too, packing its idle pages is tried first."""
-        arena, frames = self.host.arena, self.frames
+        arena = self.host.arena
+        frames = self.frames
 
         def over() -> bool:
             idle = self.bytes_of(self.pages.idle, frames.idle if frames else 0) if self._is_host_memory else 0
@@ -250,7 +257,8 @@ class ChunkStore:
 
     def resize(self, pages: int, frames: Frames | None = None) -> None:
         """Start again on a new pool. No chunk may be in the old one."""
-        self.pages, self.frames = PageAllocator(frames.split.pages if frames else pages), frames
+        self.pages = PageAllocator(frames.split.pages if frames else pages)
+        self.frames = frames
         self.blocks = pages  # its size, in pages for all layers
         self._chunks_in: dict[int, list[Chunk]] = {}  # by page, where there are frames
         self._vacated: list[int] = []  # pages whose frames are to be freed, once the tiers have copied them
@@ -282,7 +290,8 @@ class ChunkStore:
             prefix_hash(parent.prefix_hash, piece), piece, start, root=cursor.root, provenance=cursor.provenance
         )
         norms = list(filter(None, cursor.norms[start : chunk.stop]))
-        chunk.key_norm, chunk.uses = sum(norms) / max(len(norms), 1), outgrown.uses if outgrown else 1
+        chunk.key_norm = sum(norms) / max(len(norms), 1)
+        chunk.uses = outgrown.uses if outgrown else 1
         chunk.used_ns = parent.used_ns - 1000 * len(parent.tokens) if parent.used_ns else time.time_ns()
         self.index.link(chunk, parent)
         self._enter_pool(chunk, cursor, pages)
@@ -292,7 +301,8 @@ class ChunkStore:
 
     def _enter_pool(self, chunk: Chunk, cursor: PublishCursor, pages: Tokens) -> None:
         assert pages
-        chunk.pages, chunk.long_rope = pages, cursor.long_rope
+        chunk.pages = pages
+        chunk.long_rope = cursor.long_rope
         chunk.quantised_tokens = min(max(cursor.quantised_until - chunk.start, 0), len(chunk.tokens))
         self.pages.hold_for_chunk(pages)
         chunk.hollow = not self._is_whole(pages)
@@ -357,7 +367,8 @@ class ChunkStore:
                 if not self._chunks_in[page]:
                     del self._chunks_in[page]
                     self._vacated.append(page)
-            chunk.pages, chunk.hollow = array("i"), False
+            chunk.pages = array("i")
+            chunk.hollow = False
 
     def _lost(self, chunk: Chunk) -> None:
         """Take a chunk out of the index if the copy that has just gone was its last."""

@@ -18,7 +18,8 @@ from kvboost_triton.checkpoints.safetensors import QuantTensors
 from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor
 from kvboost_triton.quantised import FP8_UNIT
 
-_FLOATS, _WORDS = ("F16", "BF16", "F32"), ("I32",)
+_FLOATS = ("F16", "BF16", "F32")
+_WORDS = ("I32",)
 _SCALES = (*_FLOATS, "F8_E4M3", "U8", "F8_E8M0")
 
 
@@ -60,7 +61,8 @@ def _ordered(stored: StoredTensor, fields: QuantTensors, field: str) -> StoredTe
     if not fields.has(field):
         return stored
     fields.expect(field, stored.shape[1:], ("I32", "I64"))
-    (groups, order), inputs = fields.read(field).sort(stable=True), torch.arange(stored.shape[1])
+    (groups, order) = fields.read(field).sort(stable=True)
+    inputs = torch.arange(stored.shape[1])
     if not torch.equal(groups.long(), inputs // stored.group):
         raise ValueError(f"{fields.key(field)} does not put {stored.group} inputs in each group")
 
@@ -88,7 +90,8 @@ def _gemm(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
 
 def _gemv(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
     """AutoAWQ: qweight [N, K / 8], qzeros [N, G / 8] and scales [N, G], both padded with zeros."""
-    group, (outputs, width) = scheme.encoding.group or inputs, fields.shape("scales", 2)
+    group = scheme.encoding.group or inputs
+    (outputs, width) = fields.shape("scales", 2)
     fields.expect("qweight", (outputs, inputs // 8), _WORDS)
     fields.expect("qzeros", (outputs, -(-width // 8)), _WORDS)
     if (used := int(fields.read("scales").any(0).sum())) != (groups := inputs // group):
@@ -103,7 +106,8 @@ def _gemv(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
 
 def _gptq(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
     """qweight [K * bits / 32, N], qzeros [G, N * bits / 32], scales [G, N], and perhaps g_idx [K]."""
-    (groups, outputs), bits = fields.shape("scales", 2), _bits(fields, "qweight", fields.shape("qweight", 2)[0], inputs)
+    (groups, outputs) = fields.shape("scales", 2)
+    bits = _bits(fields, "qweight", fields.shape("qweight", 2)[0], inputs)
     fields.expect("qweight", (inputs * bits // 32, outputs), _WORDS)
     fields.expect("qzeros", (groups, -(-outputs * bits // 32)), _WORDS)
     fields.expect("scales", (groups, outputs), _FLOATS)
@@ -130,7 +134,8 @@ def _grid(fields: QuantTensors, field: str, shape: Sequence[int], scheme: Scheme
         raise ValueError(f"{fields.key(field)} is {list(found)}, which does not divide a matrix of {list(shape)}")
 
     def read(rows: slice, device: torch.device) -> Tensor:
-        scales, first = fields.read(field).reshape(down, across), rows.start // height
+        scales = fields.read(field).reshape(down, across)
+        first = rows.start // height
         scales = scales[first : -(-rows.stop // height)].to(device)
         values = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
         return values[torch.arange(rows.start, rows.stop, device=device) // height - first]
@@ -141,16 +146,15 @@ def _grid(fields: QuantTensors, field: str, shape: Sequence[int], scheme: Scheme
 def _pack_quantized(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
     """compressed-tensors: weight_packed [N, K * bits / 32], and perhaps weight_zero_point [N * bits / 32, G]."""
     outputs, words = fields.shape("weight_packed", 2)
-    bits, (group, scales_of) = (
-        _bits(fields, "weight_packed", words, inputs),
-        _grid(fields, "weight_scale", (outputs, inputs), scheme),
-    )
+    bits = _bits(fields, "weight_packed", words, inputs)
+    (group, scales_of) = _grid(fields, "weight_scale", (outputs, inputs), scheme)
     fields.expect("weight_packed", (outputs, -(-inputs * bits // 32)), _WORDS)
     if has_zeros := fields.has("weight_zero_point") or not scheme.symmetric:
         fields.expect("weight_zero_point", (-(-outputs * bits // 32), -(-inputs // (group or 1))), _WORDS)
 
     def read(rows: slice, device: torch.device) -> Codes:
-        codes, scales = _codes(fields.read("weight_packed")[rows].to(device), bits)[:, :inputs], scales_of(rows, device)
+        codes = _codes(fields.read("weight_packed")[rows].to(device), bits)[:, :inputs]
+        scales = scales_of(rows, device)
         if has_zeros:
             return Codes(codes, scales, _across(fields.read("weight_zero_point").T, rows, bits, device=device))
         return Codes(codes, scales, torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8))
@@ -162,7 +166,8 @@ def _pack_quantized(fields: QuantTensors, scheme: Scheme, inputs: int) -> Stored
 
 def _bytes(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
     """FP8 or int8: weight [N, K], times scales, whatever their name says."""
-    shape, layout = fields.shape("weight", 2), {"F8_E4M3": "fp8", "I8": "int8"}.get(kind := fields.dtype("weight"))
+    shape = fields.shape("weight", 2)
+    layout = {"F8_E4M3": "fp8", "I8": "int8"}.get(kind := fields.dtype("weight"))
     if not layout:
         raise refusal(f"{kind} weights, as in {fields.key('weight')},")
     group, scales_of = _grid(
@@ -175,7 +180,8 @@ def _bytes(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
         fields.expect("weight_zero_point", (shape[0], shape[1] // (group or 1)), ("I8",))
 
     def read(rows: slice, device: torch.device) -> Codes:
-        codes, scales = fields.read("weight")[rows].contiguous().to(device).view(torch.uint8), scales_of(rows, device)
+        codes = fields.read("weight")[rows].contiguous().to(device).view(torch.uint8)
+        scales = scales_of(rows, device)
         if layout == "fp8":
             return Codes(codes, scales * FP8_UNIT)
         zeros = fields.read("weight_zero_point")[rows].to(device).view(torch.uint8) ^ 128 if has_zeros else None

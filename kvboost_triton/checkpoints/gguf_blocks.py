@@ -33,7 +33,8 @@ def _small(blocks: Tensor, has_minimum: bool, has_fifth_bit: bool) -> Codes:
 
 def _k(blocks: Tensor, has_fifth_bit: bool) -> Codes:
     """256 weights: two halves, eight pairs of 6-bit factors for them, perhaps 32 bytes of fifth bits, and nibbles."""
-    codes, (scales, minima, rest) = _fields(blocks[..., -128:], 4, 32), blocks[..., 4:16].chunk(3, -1)
+    codes = _fields(blocks[..., -128:], 4, 32)
+    (scales, minima, rest) = blocks[..., 4:16].chunk(3, -1)
     if has_fifth_bit:
         codes |= _fields(blocks[..., 16:48], 1, 32) << 4
     scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], -1)
@@ -162,7 +163,8 @@ def stored_matrix(tensor: Any, data: np.ndarray, order: Tensor | None = None) ->
     """One matrix of a tensor, whose `data` has a row for each output."""
     import gguf
 
-    kind, shape = tensor.tensor_type, (len(data), int(tensor.shape[0]))
+    kind = tensor.tensor_type
+    shape = (len(data), int(tensor.shape[0]))
     if block := PACKED.get(kind.name):
 
         def codes(rows: slice, device: torch.device) -> Any:

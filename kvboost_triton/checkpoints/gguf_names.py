@@ -62,7 +62,8 @@ def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
 
 def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
     rules = newer.get_gguf_conversion_mapping(architecture, model.config)
-    rename, converters = renamer(rules), [rule for rule in rules if isinstance(rule, WeightConverter)]
+    rename = renamer(rules)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     operations = {pattern: converter.operations for converter in converters for pattern in converter.source_patterns}
 
     def apply(tensor: Tensor, step: Any) -> Tensor:

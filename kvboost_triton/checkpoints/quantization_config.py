@@ -12,7 +12,8 @@ from kvboost_triton.quantised import Encoding
 TAKEN = (
     "the engine takes AWQ in 4 bits; GPTQ, AutoRound and compressed-tensors in 4 or 8; and FP8, int8, MXFP4 and NVFP4"
 )
-_NVFP4, _MXFP4 = Encoding("fp4", 16), Encoding("fp4", 32)
+_NVFP4 = Encoding("fp4", 16)
+_MXFP4 = Encoding("fp4", 32)
 _MODELOPT = {
     "NVFP4": _NVFP4,
     "MXFP4": _MXFP4,
@@ -111,10 +112,8 @@ def _awq(settings: Mapping[str, Any]) -> Scheme:
     packing = str(version or "gemm").lower()
     if packing not in ("gemm", "gemv") or settings.get("backend") == "llm-awq":
         raise refusal(f"the AWQ version {settings.get('backend') if packing in ('gemm', 'gemv') else packing!r}")
-    bits, group = (
-        settings.get("bits", settings.get("w_bit", 4)),
-        settings.get("group_size", settings.get("q_group_size", 128)),
-    )
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    group = settings.get("group_size", settings.get("q_group_size", 128))
     return Scheme(packing, _integers(bits, group, (4,)), _patterns(settings.get("modules_to_not_convert")))
 
 

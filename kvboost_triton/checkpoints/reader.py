@@ -45,8 +45,10 @@ class ParamInfo(NamedTuple):
 
 
 def targets_of(model: PreTrainedModel) -> dict[str, ParamInfo]:
-    modules, grouped = dict(model.named_modules()), set(moe.modules_of(model))
-    has_kernel, precise = not moe.obstacle(model), list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    modules = dict(model.named_modules())
+    grouped = set(moe.modules_of(model))
+    has_kernel = not moe.obstacle(model)
+    precise = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     folded = {module.kv_b_proj for module in modules.values() if mla.is_latent(module)}  # into the queries
     found = {}
     for key, tensor in model.state_dict().items():
@@ -116,11 +118,15 @@ class Checkpoint:
         release: Callable[[], None],
         is_named_unpacked: bool = False,
     ) -> None:
-        self.name, self.pieces, self._release = name, pieces, release
+        self.name = name
+        self.pieces = pieces
+        self._release = release
         self.unpacked = Counter[str]()  # the quantised tensors that do not stay so, by cause
         self.has_activation_scales = False
         self.is_named_unpacked = is_named_unpacked
-        self._config, self._dtype, self._read = copy.deepcopy(model.config), model.dtype, 0
+        self._config = copy.deepcopy(model.config)
+        self._dtype = model.dtype
+        self._read = 0
         self._buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
         self._shape(model)
         release()
@@ -130,7 +136,8 @@ class Checkpoint:
         for name, module in model.named_modules():  # some quantisers add a bias to every layer
             if isinstance(module, nn.Linear) and module.bias is None and f"{name}.bias" in self.pieces:
                 module.bias = nn.Parameter(module.weight.new_empty(module.out_features), False)
-        tied, self._targets = self._tie(model), targets_of(model)
+        tied = self._tie(model)
+        self._targets = targets_of(model)
         for key, target in self._targets.items():
             self._check(key, target)
             self.pieces[key] = _all_ordered(self.pieces[key])
@@ -159,7 +166,8 @@ class Checkpoint:
         """Find a tied weight under the embedding's name, the head's, or both. If the two differ, untie them."""
         if not is_tied(model):
             return False
-        head, names = model.get_output_embeddings(), {module: name for name, module in model.named_modules()}
+        head = model.get_output_embeddings()
+        names = {module: name for name, module in model.named_modules()}
         keys = [f"{names[module]}.weight" for module in (model.get_input_embeddings(), head)]
         found = [self.pieces[key] for key in keys if key in self.pieces]
         if len(found) == 2 and not found[0][0].stored.equals(found[1][0].stored):
@@ -248,7 +256,8 @@ class Checkpoint:
     def unpacked_model(self, lazily: bool = True) -> PreTrainedModel:
         """transformers' own model on the host. A lazy one holds a layer's weights only while it runs."""
         model = skeleton.skeleton(self._config, self._dtype)
-        names, layers = {module: name for name, module in model.named_modules()}, (lazily and layers_of(model)) or ()
+        names = {module: name for name, module in model.named_modules()}
+        layers = (lazily and layers_of(model)) or ()
 
         def load(modules: Sequence[nn.Module], *_: object) -> None:
             for module in modules:

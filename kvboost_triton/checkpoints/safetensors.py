@@ -20,7 +20,9 @@ class Entry(NamedTuple):
 
 class Shards:
     def __init__(self, name: str, hub: Mapping[str, Any]) -> None:
-        self.name, self.entries, self.used = name, dict[str, Entry](), set[str]()
+        self.name = name
+        self.entries = dict[str, Entry]()
+        self.used = set[str]()
         self._files: dict[str, Any] = {}
         self._transposed: set[str] = set()
         if not (paths := weight_files(name, "model.safetensors", hub)):

@@ -44,7 +44,9 @@ def renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, Any]]:
 
 class _Places:
     def __init__(self, model: PreTrainedModel, shards: Shards, is_internlm2: bool) -> None:
-        self.targets, self._model, self._is_internlm2 = targets_of(model), model, is_internlm2
+        self.targets = targets_of(model)
+        self._model = model
+        self._is_internlm2 = is_internlm2
         self._names = {module: name for name, module in model.named_modules()}
         self._shards = shards
         self._experts = moe.by_layer(model)
@@ -123,7 +125,8 @@ class _Places:
     def _of_expert(
         self, module: Any, expert: int, part: str, field: str, make: Make
     ) -> Iterator[tuple[str, WeightShard]]:
-        part, (up, down) = _PARTS.get(part, part), moe.stack_names(module)
+        part = _PARTS.get(part, part)
+        (up, down) = moe.stack_names(module)
         name = f"{self._names[module]}.{down if part == down else up}{'_bias' if field == 'bias' else ''}"
         if part not in (up, down, "gate_proj", "up_proj"):
             return
@@ -131,7 +134,9 @@ class _Places:
             if (bias := make(0, None)).read(slice(None), "cpu").any():  # type: ignore[arg-type, union-attr]
                 raise ValueError(f"{bias.name} is not zero, and this model's experts have no bias")
             return
-        rows, half, is_up = slice(None), target.shape[1] // 2, part == "up_proj"
+        rows = slice(None)
+        half = target.shape[1] // 2
+        is_up = part == "up_proj"
         if part not in (up, down) and self._gate(module) == "even":
             rows = slice(1 if is_up else 0, None, 2)
         elif part not in (up, down):

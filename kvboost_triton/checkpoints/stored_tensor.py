@@ -64,9 +64,11 @@ class Codes(NamedTuple):
     zeros: Tensor | None = None  # [rows, groups]
 
     def _regrouped(self, stored: StoredTensor) -> tuple[str, Tensor, Tensor | None]:
-        encoding, inputs = stored.encoding, stored.shape[-1]
+        encoding = stored.encoding
+        inputs = stored.shape[-1]
         assert encoding
-        times, count = stored.group // (encoding.group or stored.group), inputs // (encoding.group or inputs)
+        times = stored.group // (encoding.group or stored.group)
+        count = inputs // (encoding.group or inputs)
         zeros = None if self.zeros is None else self.zeros.repeat_interleave(times, 1)[:, :count]
         return encoding.layout, self.scales.float().repeat_interleave(times, 1)[:, :count], zeros
 
@@ -77,7 +79,8 @@ class Codes(NamedTuple):
     def widened(self, stored: StoredTensor, encoding: Encoding) -> Quantised:
         """Pack the same weights in an encoding from `common_encoding`."""
         layout, scales, offsets = self._regrouped(stored)
-        codes, zero = self.codes, middle(layout)
+        codes = self.codes
+        zero = middle(layout)
         if not layout.startswith("int"):
             unit = 0.5 if layout == "fp4" else 1
             zero = middle("int8")
@@ -94,7 +97,8 @@ class Codes(NamedTuple):
     def unpacked(self, stored: StoredTensor) -> Tensor:
         """In fp32, and with the inputs in the model's order."""
         layout, scales, zeros = self._regrouped(stored)
-        values, scales = decode(layout, self.codes).unflatten(1, (scales.shape[1], -1)), scales[..., None]
+        values = decode(layout, self.codes).unflatten(1, (scales.shape[1], -1))
+        scales = scales[..., None]
         if zeros is not None and zeros.is_floating_point():
             weights = (values * scales - zeros[..., None]).flatten(1)
         else:

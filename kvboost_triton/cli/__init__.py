@@ -54,7 +54,8 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[Engine
     group = parser.add_argument_group(title)
     for option in dataclasses.fields(options):
         if meaning := option.metadata["help"]:
-            flag, kind = "--" + option.name.replace("_", "-"), str(option.type)
+            flag = "--" + option.name.replace("_", "-")
+            kind = str(option.type)
             if option.default not in (None, ()):
                 meaning += f" (default: {option.default})"
             if kind == "bool":

@@ -55,7 +55,9 @@ class _FirstToken:
 
 
 def _plain(model: Any, engine: KVBoost, messages: Messages) -> _PlainAnswer:
-    clock, tokenizer, eos = _FirstToken(), engine.tokenizer, sorted(engine._defaults.chat_eos) or None
+    clock = _FirstToken()
+    tokenizer = engine.tokenizer
+    eos = sorted(engine._defaults.chat_eos) or None
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
     output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False, eos_token_id=eos, streamer=clock)
     return _PlainAnswer(output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds)
@@ -130,11 +132,13 @@ def _settings(scenario: Scenario, options: dict[str, Any]) -> list[bool]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, console = engine_options(arguments), Console(highlight=False)
+    options = engine_options(arguments)
+    console = Console(highlight=False)
     if options.get("tensor_parallel"):
         raise ValueError("the demo runs in one process; `generate` and `serve` take --tensor-parallel")
     loaded = pretrained.load(arguments.model, EngineOptions.parse(options), {})
-    model, tokenizer = loaded.model, loaded.tokenizer
+    model = loaded.model
+    tokenizer = loaded.tokenizer
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")
     model.to(devices.resolve(arguments.device))

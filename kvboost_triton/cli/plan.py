@@ -27,7 +27,9 @@ LINKS = {"PCIe 3.0 x16": 12e9, "PCIe 4.0 x16": 25e9, "PCIe 5.0 x16": 50e9}  # ty
 
 def run(arguments: argparse.Namespace) -> int:
     options = EngineOptions.parse(chosen(arguments, EngineOptions))
-    device, model, plan = devices.resolve(options.device), pretrained.outline(arguments.model, options), None
+    device = devices.resolve(options.device)
+    model = pretrained.outline(arguments.model, options)
+    plan = None
     if options.streaming_config or devices.has_own_memory(device):
         free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
         plan = memory.make_plan(model, options, model.dtype.itemsize, free)
@@ -91,12 +93,15 @@ def _statuses(
 
 def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options: EngineOptions) -> str:
     """How many tokens the pool holds."""
-    size, config, layers = options.block_size, model.config.get_text_config(), layers_of(model) or ()
+    size = options.block_size
+    config = model.config.get_text_config()
+    layers = layers_of(model) or ()
     widths = [footprint.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
     reaches = {
         layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer)) and not spec.states
     }
-    framed, context = sum(widths[number] for number in reaches), options.context_length or spec.context_length
+    framed = sum(widths[number] for number in reaches)
+    context = options.context_length or spec.context_length
     sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
     split = WindowLayout.of(plan.pages, sizes)
     if state := footprint.state_bytes(model):

@@ -149,7 +149,8 @@ def _ask(system: str, question: str) -> Messages:
 
 
 def _chat() -> Scenario:
-    messages, prompts = [{"role": "system", "content": "\n\n".join([BRIEF, *NOTES])}], []
+    messages = [{"role": "system", "content": "\n\n".join([BRIEF, *NOTES])}]
+    prompts = []
     for question, answer in TURNS:
         prompts.append([*messages, {"role": "user", "content": question}])
         messages = [*prompts[-1], {"role": "assistant", "content": answer}]
@@ -194,7 +195,8 @@ def _system_prompt() -> Scenario:
 
 
 def _agent() -> Scenario:
-    history, prompts = Messages(), []
+    history = Messages()
+    prompts = []
     for turn, (question, answer) in enumerate(TURNS[:6]):
         header = f"Time: 14:{7 * turn + 3:02}:{(23 * turn + 11) % 60:02}. Request {7919 * (turn + 5) ** 3 % 65536:04x}."
         history.append({"role": "user", "content": question})

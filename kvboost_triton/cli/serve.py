@@ -124,7 +124,8 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     hosts = _hosts(arguments, keys)
     if admin_key and not keys:
         _note("--admin-key has no effect without --api-key: every route is open")
-    name, limit = arguments.model_name or arguments.model, arguments.request_timeout
+    name = arguments.model_name or arguments.model
+    limit = arguments.request_timeout
     # uvicorn drains and then raises the signal again. As an exit, that still closes the engine and flushes the disk.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with KVBoost.from_pretrained(arguments.model, **options) as engine:

@@ -25,7 +25,8 @@ LAST_TILE_SECONDS = 15  # for the tile that is under way when time is up
 
 
 def run(arguments: argparse.Namespace) -> int:
-    started, device = time.monotonic(), devices.resolve(arguments.device)
+    started = time.monotonic()
+    device = devices.resolve(arguments.device)
     if not 0 < arguments.minutes < 1e4:
         raise ValueError(f"--minutes must be a number above 0, not {arguments.minutes}")
     if cause := obstacle(device):
@@ -34,8 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
     from kvboost_triton.kernels import tuned
 
     shapes, matrices = _shapes(arguments.model) if arguments.model else tune_problems.usual(torch.bfloat16)
-    path, console, report = tuned.path_of(device), Console(markup=False), Table("kernel", "tried", "gain", "tile")
-    table, end = tuned.read(path), started + 60 * arguments.minutes - LAST_TILE_SECONDS
+    path = tuned.path_of(device)
+    console = Console(markup=False)
+    report = Table("kernel", "tried", "gain", "tile")
+    table = tuned.read(path)
+    end = started + 60 * arguments.minutes - LAST_TILE_SECONDS
     with devices.using(device), torch.inference_mode(), Progress(console=console) as progress:
         todo = tune_problems.problems(shapes, matrices, device)
         bar = progress.add_task("", total=len(todo))

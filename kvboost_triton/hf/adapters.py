@@ -58,7 +58,8 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     config = _read_config(path, hub)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"{path} is a {type(config).__name__} adapter, and only LoRA is supported")
-    known, plain = _APPLIED | _IN_THE_WEIGHTS | _OF_NO_EFFECT | _OF_TRAINING, peft.LoraConfig()
+    known = _APPLIED | _IN_THE_WEIGHTS | _OF_NO_EFFECT | _OF_TRAINING
+    plain = peft.LoraConfig()
     changed = [
         name
         for name, value in vars(config).items()
@@ -158,14 +159,13 @@ def fit(
         pairs.setdefault(found[1], {})[found[2]] = weight.float()
     if not pairs:
         raise ValueError(f"{path} holds no weights")
-    digest, factors = hashlib.sha256(), {}
+    digest = hashlib.sha256()
+    factors = {}
     for name, pair in pairs.items():
         rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
         alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
-        given, target = (
-            {part: tuple(factor.shape) for part, factor in pair.items()},
-            multimodal.in_text_model(name, shapes),
-        )
+        given = {part: tuple(factor.shape) for part, factor in pair.items()}
+        target = multimodal.in_text_model(name, shapes)
         # A tower's factors are not applied. They count in the digest, as the tower does in the model's identity.
         inputs, outputs = shapes[target] if target else (given.get("A", (0,))[-1], given.get("B", (0,))[0])
         if given != (expected := {"A": (rank, inputs), "B": (outputs, rank)}):

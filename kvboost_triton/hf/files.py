@@ -149,7 +149,8 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
     hint = "if it is quantised, config.json has to say so"
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks the tensor {min(report['missing_keys'])}; {hint}")
-    modules, unused = dict(model.named_modules()), sorted(report["unexpected_keys"])
+    modules = dict(model.named_modules())
+    unused = sorted(report["unexpected_keys"])
     for key in unused:
         layer = re.match(r".*?layers\.\d+(?=\.)", key)
         if (owner := layer[0] if layer else key.rpartition(".")[0]) and owner in modules:

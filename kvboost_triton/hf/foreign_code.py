@@ -78,7 +78,8 @@ def _helper_names(method: Any) -> frozenset[str]:
     function = inspect.unwrap(method)
     if not inspect.isfunction(function) or package_of(function.__module__) != "transformers":
         return frozenset()
-    names, left = set[str](), [function]
+    names = set[str]()
+    left = [function]
     for one in left:
         for name in set(one.__code__.co_names) - names:
             helper = function.__globals__.get(name)

@@ -69,7 +69,8 @@ def llama_name(name: str) -> str:
 
 def split_attention(name: str, config: LlamaConfig) -> Iterator[tuple[str, int, slice]]:
     """`wqkv` holds each KV head's queries, key and value in turn. Yields each part's name, first row and new rows."""
-    start, group = 0, config.num_attention_heads // config.num_key_value_heads
+    start = 0
+    group = config.num_attention_heads // config.num_key_value_heads
     for head in range(config.num_key_value_heads):
         for letter, size in zip("qkv", (group * config.head_dim, config.head_dim, config.head_dim), strict=True):
             yield (
@@ -82,7 +83,8 @@ def split_attention(name: str, config: LlamaConfig) -> Iterator[tuple[str, int, 
 
 def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: Any) -> LlamaForCausalLM:
     config = llama_config(settings)
-    mapped, parts = {}, defaultdict(list)
+    mapped = {}
+    parts = defaultdict(list)
     for name, weight in weights.items():
         if ".attention.wqkv." in name:
             for ours, start, rows in split_attention(name, config):

@@ -35,7 +35,8 @@ class Columns:
     def __init__(self, spec: ModelSpec, members: Sequence[LayerSpec], size_of: Callable[[LayerSpec], int]) -> None:
         sizes = {layer.number: size_of(layer) for layer in spec.stored_layers}
         starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
-        self._unit, self._whole = math.gcd(*sizes.values()), sum(sizes.values())
+        self._unit = math.gcd(*sizes.values())
+        self._whole = sum(sizes.values())
         spans = (np.arange(starts[one.number], starts[one.number] + size_of(one), self._unit) for one in members)
         self._index = None
         if len(members) < len(sizes):
@@ -81,7 +82,8 @@ def make_groups(spec: ModelSpec, pages: int, frames: int, page_size: int, bits: 
     """With `frames`, the layers that see only so far back get that many, in groups of their own."""
     alike: dict[tuple[bool, int, int, int], list[LayerSpec]] = {}
     for layer in spec.stored_layers:
-        framed, half = bool(frames and spec.reach_of(layer)), len(spec.frequencies[False][layer.number])
+        framed = bool(frames and spec.reach_of(layer))
+        half = len(spec.frequencies[False][layer.number])
         alike.setdefault((framed, layer.kv_heads, layer.head_size, half), []).append(layer)
     return [
         Group(spec, layers, (frames if framed else pages, page_size), bits, framed)

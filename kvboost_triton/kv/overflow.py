@@ -21,30 +21,32 @@ class Overflow:
     """The KV of one sequence's positions from `start` on."""
 
     def __init__(self, pool: KVPool, start: int) -> None:
-        self.start, self._pool = start, pool
+        self.start = start
+        self._pool = pool
         self._units = {layer.number: token_bytes(layer, pool.spec.dtype) for layer in pool.spec.stored_layers}
         self._segments: list[dict[int, Tensor]] = []  # by layer, the bytes of SEGMENT tokens
 
     def copy(self, position: int, slots: Ints, *, to_pool: bool) -> None:
         """Exchange the tokens from `position` on with slots of the pool."""
         pool = self._pool
-        stage, in_order = pool.staging.inward if to_pool else pool.staging.outward, np.arange(len(slots), dtype="i")
+        stage = pool.staging.inward if to_pool else pool.staging.outward
+        in_order = np.arange(len(slots), dtype="i")
         for group in pool.groups:
             on_device, first_slots = pool.upload(np.stack([pool.slots_in(group, slots), in_order]))
             for layer, planes in zip(group.layers, group.pages.split(1), strict=True):
                 unit = self._units[layer.number]
                 for buffer, tokens in stage(self._views(layer.number, position, position + len(slots)), unit):
                     count = tokens.stop - tokens.start
-                    staged, paged = (
-                        (as_pages(buffer[: count * unit], planes), first_slots[:count]),
-                        (planes, on_device[tokens]),
-                    )
+                    staged = (as_pages(buffer[: count * unit], planes), first_slots[:count])
+                    paged = (planes, on_device[tokens])
                     source, target = (staged, paged) if to_pool else (paged, staged)
                     pool.ops.paged_gather(*source, *target)
 
     def attention(self, positions: Ints, pages: Sequence[int]) -> Attend:
         """Attention for consecutive positions that lie in the overflow: first to `pages`, and then to this."""
-        pool, first, end = self._pool, int(positions[0]), int(positions[-1]) + 1
+        pool = self._pool
+        first = int(positions[0])
+        end = int(positions[-1]) + 1
         batches: dict[tuple[int, ...], PagedBatch] = {}
         frames = pool.frames_of(pages).tolist() if pool.split and self.start else pages
 
@@ -55,11 +57,13 @@ class Overflow:
             total_lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
             no_sinks = None
             if layer.sinks is not None:  # they count once. Each part gets empty ones, so as to need no other kernel
-                total_lse[:], no_sinks = layer.sinks, torch.full_like(layer.sinks, -torch.inf)
+                total_lse[:] = layer.sinks
+                no_sinks = torch.full_like(layer.sinks, -torch.inf)
 
             def absorb(kv: tuple[Tensor, ...], start: int, stop: int, table: Sequence[int]) -> None:
                 """Merge in the attention to positions [start, stop), by log-sum-exp."""
-                low, high = max(first, start), min(end, _out_of_sight(layer, stop - 1) or end)
+                low = max(first, start)
+                high = min(end, _out_of_sight(layer, stop - 1) or end)
                 if low >= high:
                     return
                 if (key := (start, stop, high, table is frames)) not in batches:
@@ -79,7 +83,8 @@ class Overflow:
 
             if self.start:
                 absorb(pool.planes(layer), 0, self.start, frames if pool.group_of(layer).framed else pages)
-            oldest, unit = max(self.start, oldest_key(first, layer.window, layer.chunk)), self._units[stored]
+            oldest = max(self.start, oldest_key(first, layer.window, layer.chunk))
+            unit = self._units[stored]
             for buffer, tokens in pool.staging.inward(self._views(stored, oldest, first), unit, pool.page_size):
                 absorb_staged(buffer, oldest, tokens)
             for buffer, tokens in pool.staging.outward(self._views(stored, first, end), unit, pool.page_size):
@@ -95,7 +100,9 @@ class Overflow:
 
     def _views(self, layer: int, start: int, stop: int) -> list[Tensor]:
         """One layer's bytes for these positions."""
-        start, stop, unit = start - self.start, stop - self.start, self._units[layer]
+        start = start - self.start
+        stop = stop - self.start
+        unit = self._units[layer]
         while len(self._segments) * SEGMENT < stop:
             sizes = [SEGMENT * size for size in self._units.values()]
             segment = devices.pinned(sum(sizes), self._pool.spec.device)

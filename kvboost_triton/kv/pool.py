@@ -42,7 +42,10 @@ class KVPool:
     """
 
     def __init__(self, spec: ModelSpec, ops: Ops, page_size: int, bits: int, chunk_size: int = 0) -> None:
-        self.spec, self.ops, self.page_size, self._chunk_size = spec, ops, page_size, chunk_size
+        self.spec = spec
+        self.ops = ops
+        self.page_size = page_size
+        self._chunk_size = chunk_size
         self.upload = functools.partial(devices.upload, device=spec.device)
         layout = layout_of(spec.stored_layers, spec.dtype, bits)
         self.states = StatePool(spec, layout.row_bytes)

@@ -61,14 +61,18 @@ class Staging:
     def _loads(self, views: Iterable[Tensor], unit: int, multiple: int) -> Iterator[tuple[list[Tensor], slice]]:
         """Cut the views into as many whole units at a time as a buffer holds, in a multiple of `multiple`."""
         capacity = len(self._ring[0][0]) // (unit * multiple) * unit * multiple
-        pieces, filled, done = list[Tensor](), 0, 0
+        pieces = list[Tensor]()
+        filled = 0
+        done = 0
         for view in views:
             while len(view):
                 pieces.append(view[: capacity - filled])
-                view, filled = view[capacity - filled :], filled + len(pieces[-1])
+                view = view[capacity - filled :]
+                filled = filled + len(pieces[-1])
                 if filled == capacity:
                     yield pieces, slice(done, done := done + filled // unit)
-                    pieces, filled = [], 0
+                    pieces = []
+                    filled = 0
         if pieces:
             yield pieces, slice(done, done + filled // unit)
 

@@ -20,12 +20,14 @@ class StatePool:
     """A slot holds all layers' states end to end, padded to so many `rows` of KV, so that pages can hold it."""
 
     def __init__(self, spec: ModelSpec, row_bytes: int) -> None:
-        self._spec, self.rows = spec, -(-spec.state_bytes // row_bytes)
+        self._spec = spec
+        self.rows = -(-spec.state_bytes // row_bytes)
         self._size = self.rows * row_bytes
         self.resize(0, 0)
 
     def resize(self, seats: int, spares: int = SPARE_SLOTS) -> None:
-        self.seats, self.spares = seats, range(2 * seats, slot_count(seats, spares))
+        self.seats = seats
+        self.spares = range(2 * seats, slot_count(seats, spares))
         sizes = [math.prod(shape.state) for shape in self._spec.states]
         with torch.inference_mode(False):
             self._slots = torch.empty((self.spares.stop, -(-self._size // 512) * 128), device=self._spec.device)

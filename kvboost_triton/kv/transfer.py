@@ -54,7 +54,9 @@ class Transfer:
         identity_held_until: Callable[[float], bool] = lambda _: True,
     ) -> None:
         self.identity_held_until = identity_held_until
-        self._pool, self._upgrade, self.device = pool, upgrade, pool.spec.device
+        self._pool = pool
+        self._upgrade = upgrade
+        self.device = pool.spec.device
         self.layout = pool.layout._replace(expanded=upgrade.layout if upgrade else None)
         self._undoes_rope = pool.spec.undoes_rope
 
@@ -77,7 +79,8 @@ class Transfer:
 
     def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None:
         """Exchange a slot's recurrent state with pages, which take its bytes as if they were tokens' KV."""
-        pool, rows = self._pool, np.arange(self.layout.state_rows, dtype=np.int32)
+        pool = self._pool
+        rows = np.arange(self.layout.state_rows, dtype=np.int32)
         self._exchange(pool.states.bytes_of(slot), slots_of(pages, rows, pool.page_size), rows * 0, False, not to_pages)
 
     def _carry(self, parcels: Sequence[ChunkTransfer], outward: bool) -> None:
@@ -100,13 +103,15 @@ class Transfer:
             staged.copy_(state[part]) if outward else state[part].copy_(staged)
 
     def _carry_rows(self, rows: _Gathered, long_rope: bool, outward: bool) -> None:
-        staging, (slots, shifts) = self._pool.staging, rows.table()
+        staging = self._pool.staging
+        (slots, shifts) = rows.table()
         for buffer, tokens in (staging.outward if outward else staging.inward)(rows.views, self.layout.row_bytes):
             self._exchange(buffer, slots[tokens], shifts[tokens], long_rope, outward)
 
     def _exchange(self, buffer: Tensor, all_slots: Ints, shifts: Ints, long_rope: bool, outward: bool) -> None:
         """Copy between rows on the device and their slots."""
-        pool, count = self._pool, len(all_slots)
+        pool = self._pool
+        count = len(all_slots)
         for group in pool.groups:
             slots = pool.slots_in(group, all_slots)
             if not len(wanted := np.flatnonzero(slots >= 0)):  # they are all behind the window
@@ -123,10 +128,12 @@ class Transfer:
         self._pool.ops.paged_gather(pages, paged, as_pages(rows, pages), staged)
 
     def _carry_blocks(self, blocks: _Gathered, long_rope: bool, outward: bool) -> None:
-        pool, (all_slots, all_turns) = self._pool, blocks.table().reshape(2, -1, GROUP)
+        pool = self._pool
+        (all_slots, all_turns) = blocks.table().reshape(2, -1, GROUP)
         stage = pool.staging.outward if outward else pool.staging.inward
         for buffer, staged in stage(blocks.views, self.layout.block_bytes):
-            count, turns = staged.stop - staged.start, all_turns[staged].ravel() * (-1 if outward else 1)
+            count = staged.stop - staged.start
+            turns = all_turns[staged].ravel() * (-1 if outward else 1)
             for group in pool.groups:
                 slots, distances = pool.upload(np.stack([pool.slots_in(group, all_slots[staged].ravel()), turns]))
                 rotation = group.frequencies[long_rope].rotation(distances)
@@ -137,7 +144,8 @@ class Transfer:
                     convert(group.blocks.read(buffer, count))
 
     def _convert_blocks(self, outward: bool, pages: Tensor, slots: Tensor, rotation: Rotation, blocks: Tensor) -> None:
-        ops, packed = self._pool.ops, blocks.view(len(slots) // GROUP, len(pages), pages.shape[4], -1)
+        ops = self._pool.ops
+        packed = blocks.view(len(slots) // GROUP, len(pages), pages.shape[4], -1)
         if outward:
             ops.quantise(pages, slots, packed, rotation, self.layout.bits)
         else:
@@ -145,14 +153,18 @@ class Transfer:
 
     def _gather(self, parcels: list[ChunkTransfer]) -> tuple[_Gathered, _Gathered]:
         """The whole rows and the quantised blocks that hold the wanted tokens, which are neighbours in each parcel."""
-        rows, blocks, (_, row_bytes, block_bytes, *_) = _Gathered(), _Gathered(), self.layout
+        rows = _Gathered()
+        blocks = _Gathered()
+        (_, row_bytes, block_bytes, *_) = self.layout
         for (views, whole, _), slots, position, _, shift, _ in parcels:
             wanted = np.flatnonzero(slots >= 0)
-            low, high = int(wanted[0]), int(wanted[-1]) + 1
+            low = int(wanted[0])
+            high = int(wanted[-1]) + 1
             if low < (stop := min(whole, high)):
                 rows.add(cut(views, low * row_bytes, stop * row_bytes), slots[low:stop], np.full(stop - low, shift))
             if high > whole:
-                first, end = max(low - whole, 0) // GROUP, -(-(high - whole) // GROUP)
+                first = max(low - whole, 0) // GROUP
+                end = -(-(high - whole) // GROUP)
                 tokens = np.arange(whole + first * GROUP, whole + end * GROUP, dtype=np.int32)
                 pieces = cut(views, whole * row_bytes + first * block_bytes, whole * row_bytes + end * block_bytes)
                 # RoPE would smear a channel's range across the tokens, so where it can be it is undone.

@@ -16,7 +16,8 @@ from kvboost_triton.layers import mla
 from kvboost_triton.recurrence import StateShape
 from kvboost_triton.rotation import HeadNorms
 
-NAME, FORM = "kvboost_triton_engine", "kvboost_form"
+NAME = "kvboost_triton_engine"
+FORM = "kvboost_form"
 _WINDOW_IN_MASK = {"phimoe"}  # every layer has the config's window, and none passes it to the attention function
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -80,7 +81,8 @@ def current_pass() -> ForwardPass:
 
 def _by_row(x: Tensor) -> Tensor:
     """From [1, heads, rows, head_size] to [rows, heads, head_size], in one call."""
-    (batch, heads, rows, size), (_, by_head, by_row, by_channel) = x.shape, x.stride()
+    (batch, heads, rows, size) = x.shape
+    (_, by_head, by_row, by_channel) = x.stride()
     if batch != 1:
         raise NotImplementedError("its attention has a batch of its own")
     return x.as_strided((rows, heads, size), (by_row, by_head, by_channel))
@@ -88,7 +90,8 @@ def _by_row(x: Tensor) -> Tensor:
 
 def _turn(module: Any, form: AttentionConfig, forward_pass: ForwardPass) -> DeferredRope:
     """Take what the current layer has left undone."""
-    angles, forward_pass.angles = forward_pass.angles, ()
+    angles = forward_pass.angles
+    forward_pass.angles = ()
     if id(angles[0]) not in forward_pass.turns:
         width = angles[0].shape[2]
         half = width // 2 if width // 2 in form.halves else width
@@ -114,7 +117,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
-    q, k, v = _by_row(query), _by_row(key), _by_row(value)
+    q = _by_row(query)
+    k = _by_row(key)
+    v = _by_row(value)
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
     form, forward_pass = vars(module).get(FORM) or AttentionConfig(module.layer_idx), current_pass()  # type: ignore[arg-type]
@@ -142,7 +147,8 @@ def install(model: PreTrainedModel) -> None:
         temperature = None
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             # The module would take a row's index for its position.
-            temperature, module.attn_temperature_tuning = Temperature(module.floor_scale, module.attn_scale), False
+            temperature = Temperature(module.floor_scale, module.attn_scale)
+            module.attn_temperature_tuning = False
         chunk = config.attention_chunk_size if is_chunked else None
         is_latent = mla.keep_compressed(module)
         vars(module)[FORM] = AttentionConfig(module.layer_idx, chunk, temperature, is_latent, halves, window=window)

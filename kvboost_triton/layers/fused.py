@@ -39,7 +39,8 @@ def norm(module: Any, x: Tensor) -> Tensor:
 def norm_after_sum(module: Any, x: Tensor) -> Tensor:
     """A norm whose result an `Addend` has usually made already."""
     forward_pass = current_pass()
-    normed, forward_pass.normed = forward_pass.normed, None
+    normed = forward_pass.normed
+    forward_pass.normed = None
     return normed[2] if normed and normed[0] is module and normed[1] is x else norm(module, x)
 
 
@@ -54,7 +55,8 @@ class Addend:
     __slots__ = "_norm", "_x"
 
     def __init__(self, x: Tensor, norm: Any) -> None:
-        self._x, self._norm = x, norm
+        self._x = x
+        self._norm = norm
 
     def __add__(self, residual: Tensor) -> Tensor:
         module = self._norm
@@ -108,8 +110,10 @@ def norm_then_gate(module: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 def gate_then_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
     """Mamba-2's norm, which may take its channels in groups."""
-    (normalise, activate), weight = module.fused, module._parameters["weight"]
-    gated, size = activate(gate, x), getattr(module, "group_size", None) or len(weight)
+    (normalise, activate) = module.fused
+    weight = module._parameters["weight"]
+    gated = activate(gate, x)
+    size = getattr(module, "group_size", None) or len(weight)
     if size == len(weight):
         return normalise(gated, weight)
     return normalise(gated.unflatten(-1, (-1, size)), weight.new_ones(size)).flatten(-2).mul_(weight)

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from kvboost_triton.device import describe
 from kvboost_triton.layers.attention import current_pass
 
-FEW_ROWS, SOME_ROWS = 3, 64
+FEW_ROWS = 3
+SOME_ROWS = 64
 SMALL_WEIGHTS = 1 << 17  # for which compiling a oneDNN kernel would never pay
 _BLAS_IS_AT_HOME = "Intel" in describe(torch.device("cpu"))  # only there does MKL spread a few rows over its threads
 
 
 def on_cpu(module: Any, x: Tensor) -> Tensor:
     """An fp32 product in the form that is fastest for its number of rows. BLAS would repack the weights each time."""
-    weight, bias = module._parameters["weight"], module._parameters["bias"]
-    (outputs, inputs), rows = weight.shape, x.numel() // x.shape[-1]
+    weight = module._parameters["weight"]
+    bias = module._parameters["bias"]
+    (outputs, inputs) = weight.shape
+    rows = x.numel() // x.shape[-1]
     if rows <= (FEW_ROWS if _BLAS_IS_AT_HOME else 0) or outputs * inputs < SMALL_WEIGHTS:
         return nn.functional.linear(x, weight, bias)
     flat = x.reshape(rows, inputs).contiguous()

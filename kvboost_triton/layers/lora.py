@@ -32,7 +32,9 @@ class LoraSlots:
 
     def __init__(self, model: Any, slots: dict[str | None, int], add: AddLora, device: torch.device) -> None:
         self.slots = slots  # by digest
-        self._model, self._add, self._send = model, add, functools.partial(devices.send, device=device)
+        self._model = model
+        self._add = add
+        self._send = functools.partial(devices.send, device=device)
         self._removals: list[Callable[[], object]] = []
 
     def fill(self, adapters: Iterable[Adapter]) -> None:
@@ -43,7 +45,8 @@ class LoraSlots:
         widths: dict[nn.Module, Sequence[int]] = {}
         for slot, factors in enumerate(distinct.values()):
             for name, pair in factors.items():
-                linear, parent = self._model.get_submodule(name), self._model.get_submodule(name.rpartition(".")[0])
+                linear = self._model.get_submodule(name)
+                parent = self._model.get_submodule(name.rpartition(".")[0])
                 if name.endswith("kv_b_proj") and mla.is_latent(parent):
                     linear = parent
                 site, widths[site], part = getattr(linear, "merged_into", (linear, [pair[1].shape[1]], 0))
@@ -79,7 +82,8 @@ class LoraSlots:
 def _add_by_row(
     add: AddLora, factors: Factors, is_head: bool, _: nn.Module, args: tuple[Tensor], out: Tensor
 ) -> Tensor:
-    forward_pass, x = current_pass(), args[0]
+    forward_pass = current_pass()
+    x = args[0]
     if (slots := forward_pass.adapters) is None:
         return out
     slots = slots.index_select(0, forward_pass.keep) if is_head else slots
@@ -94,7 +98,8 @@ def _add_by_head(add: AddLora, factors: Factors, out: Tensor, x: Tensor) -> Tens
     """For [rows, heads, channels], with a slot for each head of each adapter."""
     if (slots := current_pass().adapters) is None:
         return out
-    out, heads = out.contiguous(), x.shape[1]
+    out = out.contiguous()
+    heads = x.shape[1]
     slots = slots[:, None] * heads + torch.arange(heads, dtype=torch.int32, device=slots.device)
     add(out.flatten(0, 1), x.contiguous().flatten(0, 1), slots.flatten(), factors)
     return out

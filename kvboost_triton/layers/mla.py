@@ -46,7 +46,8 @@ def _by_head(module: Any, outputs: Tensor) -> list[Tensor]:
 def factors_by_head(module: Any, pairs: Sequence[Pair | None]) -> list[tuple[list[list[Pair | None]], list[int]]]:
     """What adapters of the up-projection do to each head's query, and to its output. Each with its width."""
     heads = module.kv_b_proj.out_features // (module.qk_nope_head_dim + module.v_head_dim)
-    queries, outputs = list[list[Pair | None]](), list[list[Pair | None]]()
+    queries = list[list[Pair | None]]()
+    outputs = list[list[Pair | None]]()
     for pair in pairs:
         keys, values = _by_head(module, pair[1].T) if pair else [None, None]
         queries += [[(keys[head], pair[0].T) if pair else None] for head in range(heads)]  # type: ignore[index]
@@ -55,10 +56,8 @@ def factors_by_head(module: Any, pairs: Sequence[Pair | None]) -> list[tuple[lis
 
 
 def attend(module: Any, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, attend_paged: Attend) -> Tensor:
-    (keys, values), (adapt_queries, adapt_outputs) = (
-        _by_head(module, module.kv_b_proj.weight),
-        vars(module).get("adapt", _PLAIN),
-    )
+    (keys, values) = _by_head(module, module.kv_b_proj.weight)
+    (adapt_queries, adapt_outputs) = vars(module).get("adapt", _PLAIN)
     unturned, turned = q.tensor_split([module.qk_nope_head_dim], dim=2)
     absorbed = adapt_queries(torch.bmm(unturned.transpose(0, 1), keys).transpose(0, 1), unturned)
     size = keys.shape[2]

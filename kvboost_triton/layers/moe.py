@@ -65,9 +65,11 @@ def weights_of(module: Any) -> Experts:
 def activation_of(module: Any) -> Activation | None:
     """Find by trial what a module does between its products; None if the kernel cannot do the same."""
     if type(module).__name__ == _LLAMA4_EXPERTS:
-        gated, theirs = True, lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+        gated = True
+        theirs = lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
     else:
-        gated, theirs = module.has_gate, module._apply_gate if module.has_gate else module.act_fn
+        gated = module.has_gate
+        theirs = module._apply_gate if module.has_gate else module.act_fn
     weights = dict(module.named_parameters())
     if any("." in name for name in weights) or getattr(module, "has_post_expert_norm", False):
         return None
@@ -114,7 +116,8 @@ def use(model: nn.Module, ops: Ops) -> None:
     """Change what `install` has put in."""
     for module in modules_of(model):
         if hasattr(module, "mix"):
-            module.mix, module.fetch = ops.mix_experts, ops.fetch_experts
+            module.mix = ops.mix_experts
+            module.fetch = ops.fetch_experts
 
 
 def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
@@ -133,9 +136,12 @@ def _mix(module: Any, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Te
 
 def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Llama 4 scales an expert's input by its share. Its own forward sends every token through every expert."""
-    x, experts, k = x.reshape(-1, x.shape[-1]), block.experts, block.top_k
+    x = x.reshape(-1, x.shape[-1])
+    experts = block.experts
+    k = block.top_k
     scores, chosen = (logits := nn.functional.linear(x, block.router.weight)).topk(k, dim=1)
-    scaled, live = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1), current_pass().live[:, None].expand(-1, k)
+    scaled = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1)
+    live = current_pass().live[:, None].expand(-1, k)
     routed = _mix(experts, scaled, chosen.view(-1, 1), None, live.flatten())
     return block.shared_expert(x) + (routed if k == 1 else routed.unflatten(0, (-1, k)).sum(1)), logits
 

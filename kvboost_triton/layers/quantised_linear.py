@@ -20,7 +20,8 @@ class PackedWeights(nn.Module):
     order: Tensor | None
 
     def hold(self, encoding: Encoding, shape: Sequence[int], dtype: torch.dtype, ordered: bool = False) -> Any:
-        self.layout, self.ops = encoding.layout, registry.load("torch")
+        self.layout = encoding.layout
+        self.ops = registry.load("torch")
         weights = encoding.empty(shape, dtype)
         self.weight_dtype = weights.weight_dtype
         for name, tensor in zip(OUTPUT_AXES, weights.tensors, strict=True):
@@ -50,12 +51,14 @@ class PackedLinear(PackedWeights):
         self, inputs: int, outputs: int, encoding: Encoding, biased: bool, dtype: torch.dtype, ordered: bool = False
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = inputs, outputs
+        self.in_features = inputs
+        self.out_features = outputs
         self.hold(encoding, (outputs, inputs), dtype, ordered)
         self.register_buffer("bias", torch.empty(outputs, dtype=dtype, device="meta") if biased else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, order = x.reshape(-1, self.in_features), self._buffers["order"]
+        rows = x.reshape(-1, self.in_features)
+        order = self._buffers["order"]
         rows = rows if order is None else rows.index_select(1, order)
         return self.ops.quantised_matmul(rows, self.weights, self._buffers["bias"]).view(
             *x.shape[:-1], self.out_features

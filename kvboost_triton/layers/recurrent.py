@@ -33,14 +33,19 @@ def _conv(
 ) -> Tensor:
     if activation not in (None, "silu", "swish") or others.get("dilation", 1) != 1 or len(x) != 1:
         raise NotImplementedError("its convolution has a dilation or an activation that the kernel lacks")
-    rows, silu = x[0].T, activation is not None
+    rows = x[0].T
+    silu = activation is not None
     return _recur(conv_shape(rows, weight, bias, silu), rows, "causal_conv", rows, weight, bias, silu=silu).T[None]
 
 
 def _delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **others: Any) -> tuple[Tensor, None]:
     if not others.get("use_qk_l2norm_in_kernel") or g.ndim != 3:
         raise NotImplementedError("its delta rule is not the gated one with normalised keys")
-    q, k, v, g, beta = q[0], k[0], v[0], g[0], beta[0]
+    q = q[0]
+    k = k[0]
+    v = v[0]
+    g = g[0]
+    beta = beta[0]
     return _recur(scan_shape(q, k, v, [g, beta]), v, "gated_delta", q, k, v, g, beta)[None], None
 
 
@@ -49,7 +54,10 @@ def _mamba2(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **others: An
         raise NotImplementedError("its scan is not Mamba-2's usual one")
     least, most = others.get("dt_limit") or (0.0, math.inf)
     layer = Mamba2(A, others["D"], others["dt_bias"], (least, most))
-    x, dt, B, C = x[0], dt[0], B[0], C[0]
+    x = x[0]
+    dt = dt[0]
+    B = B[0]
+    C = C[0]
     return _recur(scan_shape(C, B, x, [dt], layer), x, "mamba2_scan", x, dt, B, C, layer)[None]
 
 
@@ -77,7 +85,8 @@ def install(decoder: nn.Module) -> None:
 
 def state_floats(layer: nn.Module) -> int:
     """The size of a layer's states, from its attributes alone."""
-    total, modules = 0, list[Any](layer.modules())
+    total = 0
+    modules = list[Any](layer.modules())
     for module in modules:
         if isinstance(module, nn.Conv1d):
             total += module.in_channels * (module.kernel_size[0] - 1)

@@ -40,7 +40,8 @@ def context_length(config: PreTrainedConfig) -> int:
 def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module:
     """Copy a rotary module, fixed to the frequencies that it would pick for this position."""
     frozen: Any = copy.deepcopy(rotary)
-    x, positions = torch.zeros(1, device=device), torch.tensor([[position]], device=device)
+    x = torch.zeros(1, device=device)
+    positions = torch.tensor([[position]], device=device)
     if hasattr(frozen, "mrope_section"):  # a multimodal RoPE takes a position for each of its three axes
         positions = positions.expand(3, 1, 1)
     kinds = getattr(frozen, "rope_type", "default")
@@ -78,7 +79,8 @@ class PackedRotary(nn.Module):
     def __init__(self, rotary: nn.Module, long_above: int | None, device: torch.device) -> None:
         super().__init__()
         # Some models look these up on the module.
-        self.config, self.rope_type = getattr(rotary, "config", None), getattr(rotary, "rope_type", None)
+        self.config = getattr(rotary, "config", None)
+        self.rope_type = getattr(rotary, "rope_type", None)
         self.brief = _frozen(rotary, 0, device)
         self.extended = None if long_above is None else _frozen(rotary, long_above, device)
 

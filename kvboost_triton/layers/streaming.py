@@ -40,7 +40,8 @@ def bind(binding: Binding) -> None:
 
 def laid_out(loaded: Binding, buffer: Tensor) -> Binding:
     """Views like these tensors, end to end in a buffer. If it has rows, each holds one item of every tensor."""
-    binding, start = Binding(), 0
+    binding = Binding()
+    start = 0
     for table, name, tensor in loaded:
         shape = tensor.shape[buffer.ndim - 1 :]
         size = shape.numel() * tensor.itemsize
@@ -63,7 +64,8 @@ class Streamer:
     """Copies each layer to a slot that an earlier one has left. After the last comes the first, for the next step."""
 
     def __init__(self, slot_bytes: int, device: torch.device) -> None:
-        self.streams, self._device = devices.Streams(device), device
+        self.streams = devices.Streams(device)
+        self._device = device
         self.slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
         for slot in self.slots:
             self.streams.share(slot)
@@ -110,7 +112,8 @@ class Streamer:
 
     def _prefetch(self) -> None:
         while self._free:
-            (slot, free), host = self._free.popleft(), self._layers[self._next].host
+            (slot, free) = self._free.popleft()
+            host = self._layers[self._next].host
             self.streams.copies_wait(free)
             self.streams.copy(self.slots[slot][: len(host)], host)
             self._coming.append(_Arrival(self._next, slot, self.streams.copied()))

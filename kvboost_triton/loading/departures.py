@@ -44,7 +44,8 @@ def _buffers(module: nn.Module, usual: nn.Module | None) -> dict[str, Any]:
     """Return the values of the buffers that no checkpoint holds, where they are not the usual ones."""
     changed = {}
     for name in module._non_persistent_buffers_set:
-        buffer, expected = module._buffers.get(name), usual._buffers.get(name) if usual else None
+        buffer = module._buffers.get(name)
+        expected = usual._buffers.get(name) if usual else None
         if buffer is not None and (expected is None or _buffer_differs(name, buffer.cpu(), expected)):
             changed[name] = buffer.tolist()
     return changed
@@ -54,7 +55,8 @@ def _buffer_differs(name: str, buffer: Tensor, usual: Tensor) -> bool:
     if buffer.shape != usual.shape:
         return True
     if buffer.is_complex() and usual.is_complex():
-        buffer, usual = torch.view_as_real(buffer), torch.view_as_real(usual)
+        buffer = torch.view_as_real(buffer)
+        usual = torch.view_as_real(usual)
     if not name.endswith("inv_freq"):
         usual = usual.to(buffer.dtype)
     elif not torch.equal(buffer.half(), usual.half()):  # as the identity has RoPE's frequencies, so it shows this

@@ -20,7 +20,8 @@ from kvboost_triton.options import EngineOptions
 PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
 WORKSPACE_BYTES = 256 << 20  # for cuBLAS, compiled kernels, and gaps in the allocator's memory
 # For the graphs' stream, which cuBLAS gives a workspace too, and an allowance for the driver's copy of each launch.
-GRAPH_BYTES, GRAPH_LAYER_BYTES = 32 << 20, 2 << 20
+GRAPH_BYTES = 32 << 20
+GRAPH_LAYER_BYTES = 2 << 20
 
 
 class HostExperts(NamedTuple):

@@ -31,7 +31,8 @@ _GATED = fused.norm_then_gate, fused.gate_then_norm
 
 def _candidates(module: nn.Module, ops: Ops) -> Iterator[tuple[Forward, Callable[..., Tensor]]]:
     """Yields the forwards and kernels that may suit a module, going by its attributes."""
-    children, eps = module._modules.keys(), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    children = module._modules.keys()
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if type(module).__name__.endswith("RMSNormGated") and isinstance(eps, float):
         kernels: Any = functools.partial(ops.rms_norm, eps=eps), ops.gated_activation
         yield from ((forward, kernels) for forward in _GATED)
@@ -50,7 +51,8 @@ def _agree(ours: Tensor, theirs: Any) -> bool:
         return False
     if ours.is_meta:  # where there are only launches to look at
         return True
-    error, size = (ours.float() - theirs.float()).norm(dim=-1), theirs.float().norm(dim=-1)
+    error = (ours.float() - theirs.float()).norm(dim=-1)
+    size = theirs.float().norm(dim=-1)
     underflow = torch.finfo(ours.dtype).tiny * ours.shape[-1] ** 0.5
     return bool((error <= _TOLERANCE[ours.dtype] * size + underflow).all())
 
@@ -127,7 +129,8 @@ def _head_norms(module: Any, spec: ModelSpec) -> tuple[float, float] | None:
     if any(getattr(type(norm), "forward", None) is not fused.norm for norm in norms):
         return None
     number = vars(module)[FORM].number
-    size, (first, second) = spec.layers[number].head_size, (norm.fused.keywords for norm in norms)
+    size = spec.layers[number].head_size
+    (first, second) = (norm.fused.keywords for norm in norms)
     is_whole = 2 * len(spec.frequencies[False][number]) == size
     fits = is_whole and first == second and all(norm.weight.shape == (size,) for norm in norms)
     return (first["eps"], first["offset"]) if fits else None
@@ -154,7 +157,8 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, ops: Ops, with_norms: bool) 
             deferred.append(True)
             k_pages, v_pages = k.new_empty((2, 1, *k.shape))  # one page, which holds just these tokens
             q = ops.rope_write(q, k, v, turn.cos, turn.sin, k_pages, v_pages, slots, turn.norms)
-            k, v = k_pages[0], v_pages[0]
+            k = k_pages[0]
+            v = v_pages[0]
         if not _agree(torch.cat([q, k, v], dim=1), before[layer.number]):
             raise NotImplementedError
         return torch.zeros_like(q)

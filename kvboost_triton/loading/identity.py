@@ -66,7 +66,8 @@ def note_unpacked(model: Any, read: Callable[[str], Tensor]) -> None:
 
 def identify(runner: Runner, chunk_size: int) -> bytes:
     """Hash the config, every weight, the dtype, the bit width and the chunk size."""
-    module, spec = runner.model.module, runner.spec
+    module = runner.model.module
+    spec = runner.spec
     settings = module.config.get_text_config()
     # Only what differs from the class's defaults, so that a setting which transformers adds later changes nothing.
     defaults = type(settings)().to_dict()

@@ -31,7 +31,8 @@ from kvboost_triton.rotation import Frequencies
 # The largest errors allowed: of turned keys, as a share of their norm, and of logits, as a share of their spread.
 _KEY_TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _LOGIT_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.2}
-_TURNED_TOKENS, _TRIAL_LENGTH = 3, 12
+_TURNED_TOKENS = 3
+_TRIAL_LENGTH = 12
 
 
 def survey(
@@ -39,7 +40,8 @@ def survey(
 ) -> tuple[PackedModel, ModelSpec]:
     """Take over the engine's copy of a model, and describe it. Its keys do not move until `with_frequencies`."""
     long_above = rope.install(module, device)
-    model, routed = PackedModel(module, device, embeds_on_host), dict[ExpertsShape, None]()
+    model = PackedModel(module, device, embeds_on_host)
+    routed = dict[ExpertsShape, None]()
     moe.install(module, functools.partial(_note_experts, routed))
     layers, states = _find_layers(model)
     still = [np.zeros(rope.half_width(module, layer.head_size)) for layer in layers]
@@ -77,7 +79,9 @@ def _note_experts(
 
 def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[StateShape, ...]]:
     """Pass one token through the model, to see how each layer really attends, and what states it keeps."""
-    layers, config, dtype = list[LayerSpec](), model.module.config.get_text_config(), model.module.dtype
+    layers = list[LayerSpec]()
+    config = model.module.config.get_text_config()
+    dtype = model.module.dtype
     given: list[tuple[Tensor, Tensor]] = []
 
     def record(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -95,7 +99,8 @@ def _find_layers(model: PackedModel) -> tuple[tuple[LayerSpec, ...], tuple[State
         raise refuse(str(error)) from error
     except (AttributeError, TypeError, KeyError, IndexError, ValueError) as error:
         raise refuse(f"a trial step raised {error!r}") from error
-    kinds, numbers = getattr(config, "layer_types", None), [layer.number for layer in layers]
+    kinds = getattr(config, "layer_types", None)
+    numbers = [layer.number for layer in layers]
     if kinds and sum(isinstance(shape, ScanShape) for shape in states) < sum(kind in support.SCANS for kind in kinds):
         raise refuse("its recurrent layers are neither gated delta nets nor Mamba-2")
     if states and not layers:
@@ -182,7 +187,8 @@ def _fit_frequencies(
     model: PackedModel, spec: ModelSpec, long_rope: bool, interleaved: bool, shifts: Ints, seen: list[Tensor]
 ) -> list[np.ndarray]:
     """Each layer's frequencies, up to the first layer that none of the model's fit."""
-    held, layers = {table.tobytes(): table for table in rope.frequencies(model.module, long_rope)}, []
+    held = {table.tobytes(): table for table in rope.frequencies(model.module, long_rope)}
+    layers = []
     for kv, still in zip(seen, spec.frequencies[long_rope], strict=True):
         candidates = [table for table in held.values() if len(table) <= len(still)] + [still]
         turns = [Frequencies([candidate]).rotation(torch.from_numpy(shifts)).turns[:, 0] for candidate in candidates]

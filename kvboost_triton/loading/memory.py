@@ -58,7 +58,9 @@ class _Division(NamedTuple):
 
 class _Planner:
     def __init__(self, model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> None:
-        self._options, self._free, config = options, free, model.config.get_text_config()
+        self._options = options
+        self._free = free
+        config = model.config.get_text_config()
         self._asked = options.streaming_config or StreamingConfig()
         self.budget = min(self._asked.vram_budget_bytes or free, free)
         if (layers := layers_of(model)) is None:
@@ -74,11 +76,14 @@ class _Planner:
         self._scratch_bytes = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + footprint.WORKSPACE_BYTES
         self._context_pages = -(-(options.context_length or config.max_position_embeddings) // options.block_size)
         self._weights = footprint.weight_count(layers)
-        self._experts, self._chosen = footprint.host_experts(model, itemsize), moe.chosen_per_token(config)
+        self._experts = footprint.host_experts(model, itemsize)
+        self._chosen = moe.chosen_per_token(config)
 
     def divisions(self) -> Iterator[_Division]:
         """The best first. They give up in turn the embedding, most of the pool, experts, graphs and layers."""
-        asked, options, layers = self._asked, self._options, len(self._layer_bytes)
+        asked = self._asked
+        options = self._options
+        layers = len(self._layer_bytes)
         usual, few = (
             options.num_blocks or min(self._context_pages, -(-tokens // options.block_size))
             for tokens in (POOL_TOKENS, LEAST_POOL_TOKENS)
@@ -103,11 +108,9 @@ class _Planner:
         return self._asked.keep_first_k is None and self._asked.keep_last_k is None
 
     def plan(self, division: _Division) -> MemoryPlan:
-        away, slots, streamed = (
-            self._experts,
-            division.expert_slots,
-            [self._layer_bytes[at] for at in division.streamed],
-        )
+        away = self._experts
+        slots = division.expert_slots
+        streamed = [self._layer_bytes[at] for at in division.streamed]
         on_host = away.bytes if slots else sum(streamed)
         parts = {
             "resident layers": sum(self._layer_bytes) - on_host,
@@ -154,7 +157,8 @@ class _Planner:
         """Where memory is short the pool gets all that is left, and otherwise its share."""
         if self._options.num_blocks:
             return division
-        options, room = self._options, self.room(division)
+        options = self._options
+        room = self.room(division)
         if not is_short and (share := options.memory_share):
             usable = room + division.pages * self._page_bytes
             spare = options.spare_bytes(self.budget - int(share * self._free), usable, self._page_bytes)

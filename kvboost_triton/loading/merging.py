@@ -36,7 +36,8 @@ def _encoding(linear: nn.Module) -> Encoding | None:
 
 def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
     """Make each sibling's tensors views of one whole, which takes no more memory. Returns why not, if it cannot."""
-    first, tensors = siblings[0], list(map(_tensors, siblings))
+    first = siblings[0]
+    tensors = list(map(_tensors, siblings))
     forms = {(type(part), part.in_features, _encoding(part), *_tensors(part)) for part in siblings}
     order, *orders = (parts.pop("order", None) for parts in tensors)
     if len(forms) > 1 or type(first) not in (nn.Linear, PackedLinear) or tensors[0].keys() - _OUTPUT_AXES:
@@ -49,9 +50,11 @@ def _merge(siblings: list[Any], shared: set[Tensor]) -> str | None:
         joined = {name: torch.cat([parts[name] for parts in tensors], _OUTPUT_AXES[name]) for name in tensors[0]}
     except torch.OutOfMemoryError:
         return "there was no memory to merge them in"
-    sizes, whole = [sibling.out_features for sibling in siblings], nn.Module.__new__(type(first))
+    sizes = [sibling.out_features for sibling in siblings]
+    whole = nn.Module.__new__(type(first))
     nn.Module.__init__(whole)
-    whole.in_features, whole.out_features = first.in_features, sum(sizes)
+    whole.in_features = first.in_features
+    whole.out_features = sum(sizes)
     whole._parameters.update(first._parameters)
     whole._buffers.update(first._buffers)
     vars(whole).update({name: getattr(first, name, None) for name in ("ops", "layout", "weight_dtype")})
@@ -76,7 +79,8 @@ def merge(model: nn.Module, device: torch.device, shared: Collection[Tensor], st
     ]
     if not families:
         return Status("merged projections", "none: the model has no separate q, k and v, or gate and up")
-    causes, callers = list[str | None](), set(shared)
+    causes = list[str | None]()
+    callers = set(shared)
     for siblings in families:
         with torch.inference_mode(False), torch.no_grad():
             causes.append("layers are streamed" if streams else _merge(siblings, callers))

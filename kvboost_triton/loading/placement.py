@@ -52,10 +52,12 @@ def place(
     model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype, source: Checkpoint | None
 ) -> Placed:
     """Move, cast or stream each weight, reading it from `source` if there is one. Those in place are left alone."""
-    plan, old_dtype = _plan(model, options, device, dtype), model.dtype
+    plan = _plan(model, options, device, dtype)
+    old_dtype = model.dtype
     streamer = Streamer(plan.parts["slots for streamed layers"] // SLOTS, device) if plan and plan.streamed else None
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     tables = [(head._parameters, embedding._parameters), (head._buffers, embedding._buffers)] if head else []
     tied = [
         (ours, theirs, name) for ours, theirs in tables for name in ours if ours[name] is theirs.get(name) is not None

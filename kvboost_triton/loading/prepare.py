@@ -52,7 +52,8 @@ def prepare(
     loaded: Loaded, options: EngineOptions, role: str = "model", size_pool: SizePool = sizing.pool_pages
 ) -> Prepared:
     """Make a model ready, and log what is on. Ranks other than 0 do not return: they follow it, and exit with it."""
-    placed, model_type = pretrained.adopt(loaded, options), loaded.model.config.model_type
+    placed = pretrained.adopt(loaded, options)
+    model_type = loaded.model.config.model_type
     module, device, plan, shared = placed
     has_peft_layers = foreign_code.has_peft_layers(module)
     with devices.using(device), torch.autocast(device.type, enabled=False):
@@ -90,7 +91,8 @@ def prepare(
             pool.states.resize(sizing.seats(placed, pool, options))
         elif spec.states:  # each sequence drafts in a spare slot
             pool.states.resize(seats := sizing.seats(placed, pool, options, sizing.DRAFT_POOL_SHARE), spares=seats)
-        pages, ranks = size_pool(placed, pool, options), Ranks(device) if options.tensor_parallel else None
+        pages = size_pool(placed, pool, options)
+        ranks = Ranks(device) if options.tensor_parallel else None
         if ranks:
             pages, moves_keys = ranks.least(pages, spec.moves_keys)
             spec = dataclasses.replace(spec, moves_keys=bool(moves_keys))

@@ -108,7 +108,8 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
 def _pack_as_configured(model: PreTrainedModel, scheme: Scheme) -> None:
     """Swap in the packed modules that a config leads one to expect."""
     for key, target in reader.targets_of(model).items():
-        inputs, group = (1, *target.shape)[-1], scheme.encoding.group
+        inputs = (1, *target.shape)[-1]
+        group = scheme.encoding.group
         encoding = scheme.encoding._replace(group=group and math.gcd(group, inputs))
         is_projection = "layers." in key and not isinstance(model.get_submodule(target.owner), torch.nn.Embedding)
         if target.packs and is_projection and encoding.suits(inputs) and not scheme.skips(key.removesuffix(".weight")):
@@ -177,7 +178,8 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any
     if tokenizer is None:
         tokenizer = tokenizers.load(name, hub, config)
     trusted = bool(hub.pop("trust_remote_code", False))
-    source, generation = None, generation_config.stored(name, settings, hub)
+    source = None
+    generation = generation_config.stored(name, settings, hub)
     if scheme:
         model = skeleton.skeleton(config, getattr(torch, dtype))
         source = safetensors_names.open_checkpoint(name, model, scheme, hub, settings["model_type"] == "internlm2")
@@ -194,7 +196,8 @@ def _load(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any
 def _read_model(
     name: str, config: PreTrainedConfig, dtype: str, options: EngineOptions, trusted: bool, hub: dict[str, Any]
 ) -> PreTrainedModel:
-    kind, given = AutoModelForCausalLM, dict[str, Any](trust_remote_code=trusted)
+    kind = AutoModelForCausalLM
+    given = dict[str, Any](trust_remote_code=trusted)
     if not multimodal.needs_model_class(config) and not trusted and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModel(config, "transformers has no class that generates text with it")
     if is_wrapper := multimodal.needs_model_class(config) and not (trusted and hasattr(config, "auto_map")):
@@ -235,9 +238,11 @@ def check_kind(model: Any) -> None:
 
 def adopt(loaded: Loaded, options: EngineOptions) -> placement.Placed:
     """Copy a model's modules and config, and place its weights. Those that are neither moved nor cast stay shared."""
-    model, source = loaded.model, loaded.checkpoint
+    model = loaded.model
+    source = loaded.checkpoint
     if model.config.model_type in internlm.MODEL_TYPES and not isinstance(model, internlm.LlamaForCausalLM):
-        original, model = model, internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
+        original = model
+        model = internlm.as_llama(model.config.to_dict(), model.state_dict(), model.dtype)
         model.to(original.device).generation_config = original.generation_config
     support.check_config(model.config, options.strict)
     places = {str(weight.device) for weight in model.parameters()}

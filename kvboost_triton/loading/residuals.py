@@ -46,7 +46,8 @@ class _Uses(TorchFunctionMode):
         if isinstance(out := out[0] if type(out) is tuple else out, Tensor):
             # A dropout returns what it was given, so a use before it counts too.
             passed = any(out is arg for arg in args)
-            self.sources[out], self.counts[out] = module, self.counts[out] - 1 if passed else 0
+            self.sources[out] = module
+            self.counts[out] = self.counts[out] - 1 if passed else 0
 
 
 def fuse(model: PackedModel, ops: Ops) -> int:
@@ -69,7 +70,8 @@ def fuse(model: PackedModel, ops: Ops) -> int:
         if addends and uses.calls[block := uses.sources[addends[-1]]] == uses.calls[norm] == 1:
             pairs[block] = norm
     for block, norm in pairs.items():
-        block.next_norm, norm.fused_sum = (norm,), functools.partial(ops.add_rms_norm, **norm.fused.keywords)
+        block.next_norm = (norm,)
+        norm.fused_sum = functools.partial(ops.add_rms_norm, **norm.fused.keywords)
         fused.change_forward(block, fused.call_for_addend, "__call__")
         fused.change_forward(norm, fused.norm_after_sum)
     if pairs:

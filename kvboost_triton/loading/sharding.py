@@ -51,7 +51,9 @@ def _planned(model: PreTrainedModel) -> Iterator[tuple[str, Any, str]]:
 
 def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None:
     """Leave this rank's share in the engine's own copy of a model."""
-    (rank, size), config, planned = place_in_job(), model.config.get_text_config(), list(_planned(model))
+    (rank, size) = place_in_job()
+    config = model.config.get_text_config()
+    planned = list(_planned(model))
     if quantised:
         raise _refuse("quantised checkpoints")
     if chosen_per_token(config):

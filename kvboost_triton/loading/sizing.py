@@ -28,10 +28,12 @@ def card_share(options: EngineOptions, device: torch.device) -> float | None:
 
 def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device) -> int:
     """How many requests run at once, where the caller has not said: a power of two that the pool has room for."""
-    model, batch = loaded.model, options.max_batch_size
+    model = loaded.model
+    batch = options.max_batch_size
     if not (share := card_share(options, device)) or options.tensor_parallel or not layers_of(model):
         return batch
-    itemsize, config = (getattr(torch, options.dtype) if options.dtype else model.dtype).itemsize, model.config
+    itemsize = (getattr(torch, options.dtype) if options.dtype else model.dtype).itemsize
+    config = model.config
     weights = [
         (tensor.device, tensor.numel() * (itemsize if tensor.dtype == model.dtype else tensor.itemsize))
         for tensor in tensors(model)
@@ -98,10 +100,12 @@ def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
 
 def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
-    spec, in_pool = pool.spec, (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
+    spec = pool.spec
+    in_pool = (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
     if options.tensor_parallel:
-        capacity, where = in_pool, "the pool, under tensor_parallel"
+        capacity = in_pool
+        where = "the pool, under tensor_parallel"
     else:
         capacity = in_pool + on_host if devices.has_own_memory(spec.device) else max(in_pool, on_host)
         where = "the pool and half of the host's memory"

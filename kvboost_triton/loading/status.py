@@ -54,7 +54,8 @@ def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[S
     """A row for a model with experts, and none for a dense one."""
     if cause := moe.obstacle(model):
         return [Status("experts", "transformers' own", cause)]
-    state, cached = f"{(count := len(moe.modules_of(model)))} layers grouped", ""
+    state = f"{(count := len(moe.modules_of(model)))} layers grouped"
+    cached = ""
     if plan and plan.expert_slots:
         cached = f", with slots for {plan.expert_slots} of {plan.host_experts.total}"
     return [Status("experts", state + cached)] if count else []
@@ -72,7 +73,8 @@ def of_states(options: EngineOptions, state_bytes: int, seats: int) -> list[Stat
 
 
 def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:
-    state, causes = f"{layers - len(plan.streamed if plan else ())} of {layers}", []
+    state = f"{layers - len(plan.streamed if plan else ())} of {layers}"
+    causes = []
     if plan and plan.streamed:
         causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
     if plan and plan.expert_slots:

@@ -26,7 +26,8 @@ def warm_up(runner: Runner) -> str | None:
     """Compile the launches of a decode step and a prefill. Returns why the graphs cannot be used, if they cannot."""
     cause = None
     steps = [_step(num_tokens, runner.pool) for num_tokens in (1, SHORT_ROWS + 1)]
-    graphs, runner.graphs = runner.graphs, None
+    graphs = runner.graphs
+    runner.graphs = None
     for parts in steps:
         runner.forward(parts)
         if graphs and not cause:

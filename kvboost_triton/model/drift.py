@@ -24,8 +24,10 @@ def measure(
     assert batch is not None
     table = slots_of(rows.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
     askers = pool.batch([rows.positions[-probe.asking :]], [table], by_slot=True)
-    sampled, stored = pool.upload(probe.sampled), np.where(probe.sampled < 0, -1, table[rows.positions])
-    drifts, masses = list[Tensor](), list[Tensor]()
+    sampled = pool.upload(probe.sampled)
+    stored = np.where(probe.sampled < 0, -1, table[rows.positions])
+    drifts = list[Tensor]()
+    masses = list[Tensor]()
 
     def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if layer.number not in probe.layers:
@@ -36,6 +38,7 @@ def measure(
         return out
 
     output = forward.compute(model, pool, inputs, None, [(attend, len(rows.tokens))])
-    drift, mass = over_ranks(torch.stack(drifts)), over_ranks(torch.cat(masses))
+    drift = over_ranks(torch.stack(drifts))
+    mass = over_ranks(torch.cat(masses))
     scores = pool.ops.repair_scores(mass, drift, sampled, pool.upload(probe.spans), probe.budget)
     return output, pool.ops.choose_repair(scores, probe.budget)

@@ -34,7 +34,8 @@ class PackedModel:
     """Takes over the engine's copy of a model, and routes its attention to whatever each call asks for."""
 
     def __init__(self, module: PreTrainedModel, device: torch.device, embeds_on_host: bool = False) -> None:
-        self.module, self.device = module, device
+        self.module = module
+        self.device = device
         self.embed = functools.partial(_embed, module.get_input_embeddings(), device) if embeds_on_host else None
         self.adapter_slots: dict[str | None, int] = {None: -1}  # by digest. The runner's `LoraSlots` write it
         attention.install(module)
@@ -50,7 +51,8 @@ class PackedModel:
     @torch.inference_mode()
     def run(self, forward_pass: ForwardPass, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Call the model. Returns the logits of the rows to keep, and whether each row is finite."""
-        forward_pass.adapters, forward_pass.keep = inputs.adapters, inputs.keep
+        forward_pass.adapters = inputs.adapters
+        forward_pass.keep = inputs.keep
         reset = attention.CURRENT.set(forward_pass)
         try:
             logits = self.module(
@@ -101,9 +103,11 @@ def pack(
         flatten(parts, pool.page_size, model.adapter_slots), sum(len(part.tokens) for part in parts), is_adapted(parts)
     )
     if pool.spec.states:
-        counts, uses = [len(part.tokens) for part in parts], [part.state for part in parts]
+        counts = [len(part.tokens) for part in parts]
+        uses = [part.state for part in parts]
         inputs = inputs._replace(states=StateBatch.build(counts, uses, pool.upload))
-    pooled, batch = [part for part in parts if not part.overflow], None
+    pooled = [part for part in parts if not part.overflow]
+    batch = None
     if pooled:
         batch = pool.batch([part.positions for part in pooled], [part.pages for part in pooled])
     overflows = [
@@ -116,7 +120,9 @@ def compute(
     model: PackedModel, pool: KVPool, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()
 ) -> StepOutput:
     """Run the model and write the rows' KV. The batch's rows come first, and those of the overflows after them."""
-    groups, norms, middle = list(overflows), [], len(pool.spec.layers) // 2
+    groups = list(overflows)
+    norms = []
+    middle = len(pool.spec.layers) // 2
     if batch:
         slots = inputs.slots[: len(batch.positions)]
         groups.insert(0, (functools.partial(pool.attend, batch=batch, slots=slots), len(slots)))

@@ -28,7 +28,8 @@ MOST_ROWS = RAGGED_ROWS[-1]
 FEW_LOGITS = 32  # up to so many rows, the head's time is that of reading its weights
 # A capture can fail by chance: for want of memory, or because another thread waits for the device. Its bucket then
 # runs eagerly for a number of steps, which doubles with each failure in a row.
-FIRST_PAUSE, LONGEST_PAUSE = 4, 1024
+FIRST_PAUSE = 4
+LONGEST_PAUSE = 1024
 
 Compute = Callable[[Inputs, PagedBatch], StepOutput]
 Embed = Callable[[Ints], Tensor]  # looks tokens up on the host, and sends their rows to the device
@@ -85,10 +86,14 @@ class Graphs:
     def __init__(
         self, pool: KVPool, limits: Limits, adapters: Mapping[str | None, int], embed: Embed | None = None
     ) -> None:
-        spec, page_size = pool.spec, pool.page_size
+        spec = pool.spec
+        page_size = pool.page_size
         self.replayed = False  # the latest step
         self.buckets = {adapted: limits.buckets(adapted) for adapted in (False, True)}
-        self._pool, self._limits, self._device, self._embed = pool, limits, spec.device, embed
+        self._pool = pool
+        self._limits = limits
+        self._device = spec.device
+        self._embed = embed
         self._adapters = adapters
         tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of frames
         with torch.inference_mode(False):
@@ -123,7 +128,8 @@ class Graphs:
     def bucket_of(self, parts: Sequence[ScheduledSequence]) -> Bucket | None:
         if len(parts) > self._limits.sequences or any(part.overflow or part.scored for part in parts):
             return None
-        rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
+        rows = sum(len(part.tokens) for part in parts)
+        keep = sum(part.wants_logits for part in parts)
         for bucket in self.buckets[is_adapted(parts)]:
             if rows <= bucket.rows and keep <= bucket.keep and (bucket.ragged or rows == len(parts)):
                 return bucket
@@ -146,7 +152,8 @@ class Graphs:
             return None
         self.load(parts, bucket)
         self._views[bucket][0].feed(parts, drawn)
-        rows, keep = sum(len(part.tokens) for part in parts), sum(part.wants_logits for part in parts)
+        rows = sum(len(part.tokens) for part in parts)
+        keep = sum(part.wants_logits for part in parts)
         if self.replayed:
             return self._run(bucket, rows, keep)
         logits, norms = compute(*self.views(bucket))  # which also compiles and allocates what a capture may not
@@ -188,10 +195,8 @@ class Graphs:
         short = next((index for index, count in enumerate(counts) if count > SHORT_ROWS), len(parts))
         short = min(short, int(starts.searchsorted(self._short_rows(bucket), "right")) - 1)
         pages = [part.pages for part in parts]
-        tables, pieces = (
-            page_table(pages, max(map(len, pages)))[None],
-            [flat, starts, np.array([0, short, len(parts)], "i")],
-        )
+        tables = page_table(pages, max(map(len, pages)))[None]
+        pieces = [flat, starts, np.array([0, short, len(parts)], "i")]
         if self._pool.split:
             tables = np.concatenate([tables, self._pool.frames_of(tables)])
             pieces.append(self._pool.frame_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
@@ -225,7 +230,8 @@ class Graphs:
         return bucket.rows, count, min(count, bucket.rows // (SHORT_ROWS + 1)) if bucket.ragged else 0
 
     def _view(self, bucket: Bucket) -> tuple[Inputs, list[PagedBatch], Tensor]:
-        rows, count = bucket.rows, self._sequences(bucket)
+        rows = bucket.rows
+        count = self._sequences(bucket)
         sizes = [COLUMNS * rows + bucket.keep, count + 1, 3, rows]
         flat, starts, bounds, frame_slots = self._flat[: sum(sizes)].split(sizes)
         inputs = Inputs.of(flat, rows, None if self._embedded is None else self._embedded[:rows], bucket.adapted)
@@ -251,7 +257,8 @@ class Graphs:
             logits = eager.logits.new_empty((self._limits.padded_logits, eager.logits.shape[1]))
             self._out = StepOutput(logits, eager.norms.new_empty(MOST_ROWS))
         self._recorder = self._recorder or devices.Recorder(self._device)
-        out, views = self._out, self.views(bucket)
+        out = self._out
+        views = self.views(bucket)
 
         def work() -> None:
             for target, source in zip(out, compute(*views), strict=True):

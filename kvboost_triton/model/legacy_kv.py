@@ -24,7 +24,9 @@ class Expanded:
     """An `Upgrade` for the transfer. Its `layout` is None for a model that has no such chunks."""
 
     def __init__(self, model: Any, pool: KVPool) -> None:
-        self._spec, self._upload, self._bits = pool.spec, pool.upload, pool.layout.bits
+        self._spec = pool.spec
+        self._upload = pool.upload
+        self._bits = pool.layout.bits
         # Weakly, so that a closed engine's weights are freed.
         self._latent = {one.layer_idx: weakref.proxy(one) for one in model.modules() if mla.is_latent(one)}
         self._layers = list(map(self._expanded, self._spec.layers))
@@ -52,9 +54,12 @@ class Expanded:
     def _unpack(self, parcel: ChunkTransfer) -> Tensor:
         """[layers, 2, tokens, kv_heads, head_size]"""
         assert self.layout
-        spec, ((stored,), whole, tokens), head = self._spec, parcel.packed, self._layers[0]
+        spec = self._spec
+        ((stored,), whole, tokens) = parcel.packed
+        head = self._layers[0]
         rows, blocks = stored.to(spec.device).tensor_split([whole * self.layout.row_bytes])
-        count, shape = len(blocks) // self.layout.block_bytes, (head.kv_heads, head.head_size)
+        count = len(blocks) // self.layout.block_bytes
+        shape = (head.kv_heads, head.head_size)
         kv = rows.view(spec.dtype).view(whole, len(spec.layers), 2, *shape).movedim(0, 2)
         if not count:
             return kv

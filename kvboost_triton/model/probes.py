@@ -33,13 +33,16 @@ class AttentionProbe(NamedTuple):
         return len(self.rows.tokens)
 
     def run(self, model: PackedModel, pool: KVPool) -> Tensor:
-        rows, asking, seen = self.rows, self.asking, self.written.copy()
+        rows = self.rows
+        asking = self.asking
+        seen = self.written.copy()
         seen[rows.positions] = True
         positions = np.flatnonzero(seen).astype(np.int32)
         ranks = np.searchsorted(positions, rows.positions).astype(np.int32)
         table = slots_of(rows.pages, positions, pool.page_size)
         batch, askers = (pool.batch([queries], [table], by_slot=True) for queries in (ranks, ranks[-asking:]))
-        slots, masses = pool.upload(table[ranks]), []
+        slots = pool.upload(table[ranks])
+        masses = []
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             out, lse = pool.attend_with_lse(layer, q, k, v, batch, slots, by_slot=True)
@@ -75,7 +78,9 @@ class DeviationProbe(NamedTuple):
     def _run_pass(self, model: PackedModel, pool: KVPool, rows: ScheduledSequence) -> Tensor:
         batch = pool.batch([rows.positions], [rows.pages])
         places = slots_of(rows.pages, rows.positions, pool.page_size)
-        slots, stored, scores = pool.upload(places), np.where(self.moved[rows.positions], places, -1), []
+        slots = pool.upload(places)
+        stored = np.where(self.moved[rows.positions], places, -1)
+        scores = []
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if layer.number == min(DEVIATION_LAYER, len(pool.spec.stored_layers) - 1):

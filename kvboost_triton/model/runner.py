@@ -30,7 +30,8 @@ class Pending(Generic[T]):
     """Work that has been launched, and whose result is on its way to the host."""
 
     def __init__(self, tensors: list[Tensor], read: Callable[[list[NDArray[np.float32]]], T]) -> None:
-        self.download, self._read = devices.Download(tensors), read
+        self.download = devices.Download(tensors)
+        self._read = read
 
     def wait(self) -> T:
         return self._read(self.download.wait())
@@ -56,7 +57,10 @@ class Runner:
         shared: Sequence[Tensor] = (),
         ranks: Ranks | None = None,
     ) -> None:
-        self.spec, self.model, self.pool, self.ranks = spec, model, pool, ranks
+        self.spec = spec
+        self.model = model
+        self.pool = pool
+        self.ranks = ranks
         self.shared = SharedWeights(shared)
         self.graphs = Graphs(pool, limits, model.adapter_slots, model.embed) if spec.capturable else None
         self.adapters = LoraSlots(model.module, model.adapter_slots, pool.ops.add_lora, spec.device)
@@ -77,19 +81,19 @@ class Runner:
     def sample(self, step: Step, launched: Launched) -> Pending[StepResult]:
         """Start the sampling and the copy back, before the next launch. The samplers must know all earlier tokens."""
         (logits, norms), replayed, marks = launched
-        scored, scores = [(token, part.depth) for part in step.parts for token in part.scored], list[Tensor]()
+        scored = [(token, part.depth) for part in step.parts for token in part.scored]
+        scores = list[Tensor]()
         if scored:
             tokens, depths = np.array(scored, np.int32).T
             logits, others = logits.split([len(step.draws), len(scored)])
             scores = sampling.score(others, self.pool.upload(tokens.copy()), int(depths.max()))
-        self._drawn, probed = sampling.sample(self.pool.ops, logits, step.draws), marks is not None
+        self._drawn = sampling.sample(self.pool.ops, logits, step.draws)
+        probed = marks is not None
 
         def read(arrays: list[NDArray[np.float32]]) -> StepResult:
             stale = np.flatnonzero(arrays.pop()) if probed else None
-            rows, arrays = (
-                zip(*arrays[len(arrays) - 3 :], strict=True) if scored else (),
-                arrays[: -3 if scored else None],
-            )
+            rows = zip(*arrays[len(arrays) - 3 :], strict=True) if scored else ()
+            arrays = arrays[: -3 if scored else None]
             found = [sampling.read_score(*wanted, *row) for wanted, row in zip(scored, rows, strict=True)]
             return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale, found)
 
@@ -140,10 +144,12 @@ class Runner:
 
     def close(self) -> None:
         """Let go of all device and pinned memory now, whoever still refers to this object."""
-        ranks, self.ranks = self.ranks, None
+        ranks = self.ranks
+        self.ranks = None
         if ranks:
             ranks.close()
-        self.graphs = self._drawn = None
+        self.graphs = None
+        self._drawn = None
         self.adapters.clear()
         self.pool.close()
         del self.model, self.shared, self.adapters

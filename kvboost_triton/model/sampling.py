@@ -30,18 +30,23 @@ class Sampler:
     def __init__(
         self, options: RequestOptions, prompt: Tokens, ends: Collection[int] = (), constraint: Constraint | None = None
     ) -> None:
-        self.options, self.constraint, self._ends, self._generated = options, constraint, ends, 0
+        self.options = options
+        self.constraint = constraint
+        self._ends = ends
+        self._generated = 0
         self.failure: Exception | None = None  # of its own code or grammar, which ends no other request
         self.thinking: ThinkingBudget | None = None
         self.reports_logits = False  # of every token, and not only of the first
-        self.has_ended, self._text = False, prompt[:] if options.logits_processor else None
+        self.has_ended = False
+        self._text = prompt[:] if options.logits_processor else None
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         filters = (options.temperature, options.top_k, options.top_p, options.min_p) if options.samples else ()
         self._rule, self._counts = Rule(0, *filters, penalties=penalties), penalties != (1, 0, 0)  # type: ignore[misc]
         # Without a seed it takes one from PyTorch's generator, so that torch.manual_seed() has its usual effect.
         needs_seed = options.samples and options.seed is None
         self._seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else options.seed or 0
-        seen, biases = np.unique(prompt if options.repetition_penalty != 1 else []), dict(options.logit_bias or {})
+        seen = np.unique(prompt if options.repetition_penalty != 1 else [])
+        biases = dict(options.logit_bias or {})
         biases |= dict.fromkeys(options.suppress_tokens, -np.inf)
         self._has_biases = bool(biases)
         tokens = np.union1d(seen, list(biases)).astype(np.int32)
@@ -52,7 +57,8 @@ class Sampler:
 
     def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
         """How to draw the token after these. Its noise depends on the seed and its place in the answer alone."""
-        rule, place = self._rule, self._generated + len(drafted)
+        rule = self._rule
+        place = self._generated + len(drafted)
         if self._counts or self._has_biases:
             rule = rule._replace(edits=functools.reduce(_counted, drafted if self._counts else (), self._edits))
         if rule.temperature:
@@ -70,7 +76,8 @@ class Sampler:
     def _mask(self, drafted: Sequence[int], vocabulary: int) -> Ints | None:
         assert self.constraint
         try:
-            mask, words = self.constraint.mask(drafted), -(-vocabulary // 32)
+            mask = self.constraint.mask(drafted)
+            words = -(-vocabulary // 32)
         except ValueError as error:
             self.failure = error
             return bits((), vocabulary)
@@ -193,7 +200,10 @@ def read_score(
 
 def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[SampleRequest]) -> list[SampledToken]:
     """Each draw's choice, from the host's copy of what `report` has returned."""
-    tokens, first_logits, scores, choices = arrays[0], iter(arrays[1]), zip(*arrays[2:], strict=True), []
+    tokens = arrays[0]
+    first_logits = iter(arrays[1])
+    scores = zip(*arrays[2:], strict=True)
+    choices = []
     for draw, token in zip(draws, tokens.astype(int).tolist(), strict=True):
         depth = draw.sampler.options.logprobs
         logprob = None if depth is None else read_score(token, depth, *next(scores))

@@ -102,7 +102,10 @@ def flatten(
     parts: Sequence[ScheduledSequence], page_size: int, adapters: Mapping[str | None, int], rows: int = 0, keep: int = 0
 ) -> Ints:
     """Lay rows out as `Inputs.of` takes them, padded to at least `rows` rows and `keep` logits."""
-    counts, wanted, slots, end = [len(part.tokens) for part in parts], list[int](), list[int](), 0
+    counts = [len(part.tokens) for part in parts]
+    wanted = list[int]()
+    slots = list[int]()
+    end = 0
     for part, count in zip(parts, counts, strict=True):
         end += count
         wanted += range(end - part.wants_logits, end)
@@ -119,7 +122,8 @@ def flatten(
     columns[0, :end] = np.concatenate([part.tokens for part in parts])
     columns[1, :end] = np.concatenate([part.positions for part in parts])
     columns[2::2, :end] = np.repeat([(part.long_rope, adapters[part.adapter]) for part in parts], counts, axis=0).T
-    columns[3, :end], columns[3:, end:] = slots, -1
+    columns[3, :end] = slots
+    columns[3:, end:] = -1
     flat[COLUMNS * rows :][: len(wanted)] = wanted
     return flat
 

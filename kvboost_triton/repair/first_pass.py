@@ -30,11 +30,13 @@ def probed_layers(spec: ModelSpec) -> list[int]:
 
 def begin(sequence: SequenceState, heads: int, most_rows: int) -> None:
     """Start a pass over the new tokens, the spans' heads, the echoes, the prompt's end and the samples."""
-    kept, news = sequence.origins == Origin.MOVED, sequence.news
+    kept = sequence.origins == Origin.MOVED
+    news = sequence.news
     for stop, span in zip([0, *(span.stop for span in sequence.spans)], sequence.spans, strict=False):
         if not _is_seamless(span, stop):
             kept[span.start : min(span.stop, span.start + heads)] = False
-    kept[news.echoes[: MOST_ECHOES if news.asks_last else None]] = kept[-ASKING:] = False
+    kept[news.echoes[: MOST_ECHOES if news.asks_last else None]] = False
+    kept[-ASKING:] = False
     if kept.sum() < LEAST_KEPT:
         return sequence.apply_repair(np.flatnonzero(sequence.origins == Origin.MOVED))
     samples = _samples(sequence, np.flatnonzero(kept))
@@ -48,21 +50,21 @@ def begin(sequence: SequenceState, heads: int, most_rows: int) -> None:
 def last_step(sequence: SequenceState, spec: ModelSpec) -> tuple[ScheduledSequence, DriftProbe]:
     """The probe, for when the rest of the first pass has been computed."""
     assert sequence.trial
-    (samples, positions), length = sequence.trial, len(sequence.origins)
+    (samples, positions) = sequence.trial
+    length = len(sequence.origins)
     spans = np.full(length, -1, dtype=np.int32)
     for number, span in enumerate(sequence.spans):
         spans[span.start : span.stop] = number
-    sampled, asking = (
-        np.where(np.isin(positions, samples), spans[positions], -1),
-        min(ASKING, length - sequence.spans[-1].stop),
-    )
+    sampled = np.where(np.isin(positions, samples), spans[positions], -1)
+    asking = min(ASKING, length - sequence.spans[-1].stop)
     spans[np.setdiff1d(np.flatnonzero(sequence.origins != Origin.MOVED), samples)] = -1
     return sequence.rows(positions), DriftProbe(sampled, spans, asking, probed_layers(spec), BUDGET)
 
 
 def end(sequence: SequenceState, stale: NDArray[np.intp]) -> None:
     """Set what is computed again, now that the probe has chosen the `stale` positions."""
-    length, spans = len(sequence.origins), sequence.spans
+    length = len(sequence.origins)
+    spans = sequence.spans
     if not len(stale):
         sequence.end_trial(stale)
     elif sequence.news.asks_last:

@@ -44,7 +44,9 @@ class Repair:
 
     def probe(self, sequence: SequenceState, most_rows: int) -> Probe | None:
         """The probe whose scores `choose` needs, if it needs any. A long one goes in passes of `most_rows`."""
-        candidates, spans, length = self._candidates(sequence), sequence.spans, len(sequence.origins)
+        candidates = self._candidates(sequence)
+        spans = sequence.spans
+        length = len(sequence.origins)
         if not 0 < self._count(candidates) < candidates.sum():
             return None
         if not self._has_question(sequence):
@@ -69,7 +71,8 @@ class Repair:
 
     def _candidates(self, sequence: SequenceState) -> NDArray[np.bool_]:
         """Marks the moved tokens, but those at a span's edges, which are always repaired."""
-        options, moved = self._options, sequence.origins == Origin.MOVED
+        options = self._options
+        moved = sequence.origins == Origin.MOVED
         seam = options.recompute_overlap if options.recompute_strategy == RecomputeStrategy.SELECTIVE else 0
         for span in sequence.spans:
             moved[span.start : min(span.stop, span.start + max(options.overlap_k, seam))] = False

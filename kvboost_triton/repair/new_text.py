@@ -33,13 +33,19 @@ NO_NEWS = News(False, False, np.zeros(0, np.int32))
 
 def read(tokens: Tokens, cached: int, spans: Sequence[Span], known_ending: int, lexicon: Lexicon) -> News:
     """`cached` tokens are an exact prefix, and an earlier prompt has ended in the same `known_ending` tokens."""
-    text, moved = np.array(tokens, dtype=np.int32), np.zeros(len(tokens), dtype=np.bool_)
-    changed_at, gaps, rearranged, reached = dict[int, int](), list[Tokens](), False, cached
+    text = np.array(tokens, dtype=np.int32)
+    moved = np.zeros(len(tokens), dtype=np.bool_)
+    changed_at = dict[int, int]()
+    gaps = list[Tokens]()
+    rearranged = False
+    reached = cached
     for span in spans:
         moved[span.start : span.stop] = True
-        gap, was_above = tokens[max(reached, span.start - NEAR) : span.start], _text_above(span)
+        gap = tokens[max(reached, span.start - NEAR) : span.start]
+        was_above = _text_above(span)
         is_above = tokens[max(0, span.start - 2 * NEAR) : span.start]
-        removed, arrived = set(was_above[-NEAR:]).difference(is_above), set(is_above[-NEAR:]).difference(was_above)
+        removed = set(was_above[-NEAR:]).difference(is_above)
+        arrived = set(is_above[-NEAR:]).difference(was_above)
         rearranged |= not span.is_loose and len(removed) + len(arrived) >= OTHER_PLACE
         for word in filter(lexicon.is_word, removed | arrived.intersection(gap)):
             changed_at.setdefault(word, span.start)

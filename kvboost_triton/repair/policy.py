@@ -32,8 +32,11 @@ def _mostly_moved(spans: Sequence[Span], length: int) -> Sequence[Span]:
 class SpanFinder:
     def __init__(self, options: EngineOptions, windows: SpanIndex, lexicon: Lexicon, free_rows: int) -> None:
         self._free_rows = free_rows  # where layers are streamed, any pass costs as much as so many tokens do
-        self._options, self._windows, self._lexicon = options, windows, lexicon
-        self.revisits, self.seen = Revisits(), SeenPrompts()
+        self._options = options
+        self._windows = windows
+        self._lexicon = lexicon
+        self.revisits = Revisits()
+        self.seen = SeenPrompts()
 
     def find(
         self,
@@ -68,7 +71,8 @@ class SpanFinder:
         All that follows a span is inexact, and a chat computes it again at its next turn. So one that has begun to
         grow takes none, and in any prompt the spans have to be most of what follows the first.
         """
-        spans, no_moves = _mostly_moved(moves.spans, len(tokens)), moves._replace(spans=())
+        spans = _mostly_moved(moves.spans, len(tokens))
+        no_moves = moves._replace(spans=())
         if not spans or self.seen.is_next_turn(owner, tokens):
             return no_moves
         found = new_text.read(tokens, cached, spans, self.seen.known_ending(owner, tokens), self._lexicon)
@@ -81,14 +85,18 @@ class SpanFinder:
 
     def _pays(self, spans: Sequence[Span], cached: int, length: int) -> bool:
         """Whether repair, with the passes that it adds, costs less than computing everything exactly."""
-        strategy, free, lead = self._options.recompute_strategy, self._free_rows, spans[0].start - cached
-        saved, cost = float(sum(span.stop - span.start for span in spans)), 0.0
+        strategy = self._options.recompute_strategy
+        free = self._free_rows
+        lead = spans[0].start - cached
+        saved = float(sum(span.stop - span.start for span in spans))
+        cost = 0.0
         if strategy not in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE):
             saved *= 1 - self._options.repair_ratio
             if self._options.measures_drift:
                 return free + max(free, length - cached - saved) < length - cached
             if lead > LEAD:
-                saved, cost = saved + lead, max(free, lead)
+                saved = saved + lead
+                cost = max(free, lead)
             if strategy != RecomputeStrategy.CACHEBLEND and length - spans[-1].stop >= QUESTION:
                 cost += 0.75 * free  # the probe goes through three quarters of the layers
         return cost + max(free, length - cached - saved) < max(free, length - cached)

@@ -28,7 +28,9 @@ class Match(NamedTuple):
 
 class FillPlanner:
     def __init__(self, store: ChunkStore, spans: SpanFinder, moves_keys: bool) -> None:
-        self._store, self._spans, self._moves_keys = store, spans, moves_keys
+        self._store = store
+        self._spans = spans
+        self._moves_keys = moves_keys
 
     def plan(
         self,
@@ -40,7 +42,8 @@ class FillPlanner:
         waiting: Sequence[SequenceState],
     ) -> tuple[Admission, list[ChunkSlice]]:
         """Complete the page table. Returns what the sequence starts from, and the slices to copy in."""
-        (namespace, prefix, _, snapshot), store = match, self._store
+        (namespace, prefix, _, snapshot) = match
+        store = self._store
         resident = overflow.start if overflow else len(table) * self._store.page_size
         size = store.page_size
         unshared = (one for one in prefix.chunks if one.start >= resident or prefix.pages[one.start // size] == ABSENT)
@@ -89,10 +92,12 @@ class FillPlanner:
                 return self._spans.find(sequence, match.namespace.root, match.prefix.length, waiting, can_come)
             return MovedSpans()
 
-        moves, pages = find(), self._store.pages
+        moves = find()
+        pages = self._store.pages
         sources: list[Chunk] = list({chunk: None for span in moves.spans for chunk, *_ in span.pieces()})
         sources += [match.snapshot] if match.snapshot else []
-        gaps, evictions = table == ABSENT, self._store.evictions
+        gaps = table == ABSENT
+        evictions = self._store.evictions
         self._store.touch(sources)
         held = list({page for chunk in sources for page in chunk.pages})
         if pages.available - pages.unused(held) < gaps.sum():

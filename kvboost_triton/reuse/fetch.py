@@ -63,7 +63,9 @@ class Fetch:
         self.admission, self.table = admission, table  # after the admission's pages, the table has any borrowed ones
         self.hits = Counter[str]()
         self.error: Exception | None = None
-        self._runner, self._store, self._patience = runner, store, patience
+        self._runner = runner
+        self._store = store
+        self._patience = patience
         self._batches: deque[tuple[StorageTier, list[ChunkSlice]]] = deque()
         self._reading: Job[list[PackedChunk | None]] | None = None
         self._seconds_left: dict[str, float] = {}  # by tier
@@ -103,7 +105,8 @@ class Fetch:
         """Load a batch that has come. A miss, a tier that takes too long, or a failure ends the fetch with `error`."""
         if self._reading is None:
             return
-        (tier, slices), reading = self._batches[0], self._reading
+        (tier, slices) = self._batches[0]
+        reading = self._reading
         try:
             if not reading.done():
                 if reading.seconds() > self._seconds_left[tier.name]:
@@ -130,7 +133,8 @@ class Fetch:
         self._batches.clear()
 
     def _plan_reads(self, slices: list[ChunkSlice], skipped_tiers: Collection[str]) -> None:
-        store, layout = self._store, self._store.carrier.layout
+        store = self._store
+        layout = self._store.carrier.layout
         self.stored = {part.chunk for part in slices}
         step = max(1, READ_BYTES // (store.chunk_size * layout.row_bytes))
         for tier in (tier for tier in store.storage_tiers if tier.name not in skipped_tiers):
@@ -155,7 +159,8 @@ class Fetch:
             self._reading = tier.read([part.chunk for part in slices])
 
     def _load(self, tier: str, slices: list[ChunkSlice], copies: list[PackedChunk]) -> None:
-        packed, long_rope = dict(zip(slices, copies, strict=True)), self.admission.namespace.long_rope
+        packed = dict(zip(slices, copies, strict=True))
+        long_rope = self.admission.namespace.long_rope
         for group, slots in self._destinations(slices):
             parcels = []
             for part, targets in zip(group, slots, strict=True):
@@ -173,7 +178,9 @@ class Fetch:
 
         A slice that lies past the pool goes alone through the borrowed pages, and from there to the overflow.
         """
-        size, resident, overflow = self._store.page_size, len(self.admission.pages), self.admission.overflow
+        size = self._store.page_size
+        resident = len(self.admission.pages)
+        overflow = self.admission.overflow
         slices = [part for part in slices if not part.chunk.is_snapshot]
         if inside := [part for part in slices if part.origin < resident * size]:
             yield inside, [part.slots(self.table, part.origin, size) for part in inside]

@@ -19,14 +19,16 @@ class _Asked(NamedTuple):
 
 class TierLookups:
     def __init__(self, store: ChunkStore, patience: TierDeadline) -> None:
-        self._store, self._patience = store, patience
+        self._store = store
+        self._patience = patience
         self._pending: dict[SequenceState, _Asked] = {}
 
     def is_over(self, sequence: SequenceState, root: bytes, moved: bool) -> bool:
         """Start a sequence's lookup if it has had none, and say whether every tier has answered or is too late."""
         if sequence not in self._pending:
             self._pending[sequence] = self._start(sequence, root, moved)
-        (jobs, tokens), patience = self._pending[sequence], self._patience
+        (jobs, tokens) = self._pending[sequence]
+        patience = self._patience
         for tier, job in list(jobs.items()):
             if job.done() or job.seconds() > patience.allowance(tokens):
                 patience.note_lookup(tier, job)
@@ -44,7 +46,8 @@ class TierLookups:
 
     def _start(self, sequence: SequenceState, root: bytes, moved: bool) -> _Asked:
         known = self._store.index.known_length(root, sequence.keys, self._store.carrier.layout.state_rows > 0)[1]
-        unknown, jobs = len(sequence.tokens) - known, {}
+        unknown = len(sequence.tokens) - known
+        jobs = {}
         for tier in self._store.storage_tiers:
             if unknown >= FEWEST_TOKENS and self._patience.is_worth_looking_in(tier.name, unknown):
                 jobs[tier.name] = tier.discover(root, sequence.keys, moved)

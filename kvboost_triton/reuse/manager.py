@@ -39,14 +39,19 @@ class CacheManager:
     """Stands between the scheduler and the store: it looks sequences up, admits, publishes and releases them."""
 
     def __init__(self, runner: Runner, store: ChunkStore, options: EngineOptions, lexicon: Lexicon) -> None:
-        self.store, self.repair, self.counts = store, Repair(runner.spec, options), Counter[str]()
-        self._runner, self._page_size = runner, runner.pool.page_size
+        self.store = store
+        self.repair = Repair(runner.spec, options)
+        self.counts = Counter[str]()
+        self._runner = runner
+        self._page_size = runner.pool.page_size
         self._spans = SpanFinder(options, store.index.windows, lexicon, runner.spec.free_rows)
-        self._planner, self.patience = FillPlanner(store, self._spans, runner.spec.moves_text), TierDeadline()
+        self._planner = FillPlanner(store, self._spans, runner.spec.moves_text)
+        self.patience = TierDeadline()
         self.snapshots = Snapshots(runner.pool.states, store) if runner.spec.states else None
         self._lookups = TierLookups(store, self.patience)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
-        self._most_fetches, self._next_to_fetch = options.max_batch_size, set[SequenceState]()
+        self._most_fetches = options.max_batch_size
+        self._next_to_fetch = set[SequenceState]()
         self._step_rows = options.prefill_chunk_size
         self._edition: list[str] = []  # set once the weights have changed
 
@@ -83,7 +88,8 @@ class CacheManager:
 
     def look_up(self, sequence: SequenceState) -> Match:
         """Find a sequence's prefix in the index. Nothing is taken until it is admitted."""
-        namespace, store = self._namespace_of(sequence), self.store
+        namespace = self._namespace_of(sequence)
+        store = self.store
         if not sequence.uses_cache:
             return Match(namespace, Prefix(0, [], array("i")))
         prefix = store.match(namespace.root, sequence.reusable)
@@ -130,15 +136,21 @@ class CacheManager:
         """
         if self.snapshots and not self.snapshots.free_seats:
             return False
-        pages, page_count, borrowed, overflow = self.store.pages, self._pages_for(len(sequence.tokens)), 0, None
+        pages = self.store.pages
+        page_count = self._pages_for(len(sequence.tokens))
+        borrowed = 0
+        overflow = None
         if self.overflows(sequence):
-            page_count, borrowed = overflows.resident_pages(self.store), overflows.borrowed_pages(self.store)
+            page_count = overflows.resident_pages(self.store)
+            borrowed = overflows.borrowed_pages(self.store)
             overflow = Overflow(self._runner.pool, page_count * self._page_size)
             match = match if borrowed else match._replace(prefix=Prefix(0, [], array("i")), snapshot=None)
         table = np.full(page_count + borrowed, ABSENT, dtype=np.int32)
         whole = min(match.prefix.length // self._page_size, page_count)
         table[:whole] = match.prefix.pages[:whole]
-        shared, lease, source = array("i", table[table != ABSENT].tobytes()), None, list[int]()
+        shared = array("i", table[table != ABSENT].tobytes())
+        lease = None
+        source = list[int]()
         if self.store.frames:  # the page to copy from is held meanwhile, or it could lose its frame
             source = [page for page in match.prefix.pages[whole:page_count] if page != ABSENT]
             lease = WindowAllocation(

@@ -29,7 +29,10 @@ def resident_pages(store: ChunkStore) -> int:
 
 def publish(sequence: SequenceState, store: ChunkStore) -> None:
     """Cache a sequence's overflow, for as long as the tiers have room to keep the chain unbroken."""
-    overflow, computed, size, count = sequence.overflow, sequence.computed, store.chunk_size, borrowed_pages(store)
+    overflow = sequence.overflow
+    computed = sequence.computed
+    size = store.chunk_size
+    count = borrowed_pages(store)
     assert overflow
     chunks, cached = store.index.match(sequence.namespace.root, sequence.keys[:computed])
     if cached == computed or cached < overflow.start or not 0 < count <= store.pages.available:
@@ -39,7 +42,8 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
     tip = chunks[cached // size - 1] if cached >= size else None
     cursor = dataclasses.replace(sequence.cursors[0], tip=tip, limit=computed, published=0)  # some may have been lost
     for start in range(cached // size * size, computed, size):
-        pages, stop = store.allocate(count), min(start + size, computed)
+        pages = store.allocate(count)
+        stop = min(start + size, computed)
         if store.frames:
             store.take_frames(pages)
         try:

@@ -35,7 +35,8 @@ class TierDeadline:
     """Times prefills and the tiers' answers, and compares the two."""
 
     def __init__(self) -> None:
-        self.prompt_seconds, self.least_seconds = PROMPT_SECONDS, LEAST_SECONDS
+        self.prompt_seconds = PROMPT_SECONDS
+        self.least_seconds = LEAST_SECONDS
         self._seconds, self._rows = 0.01, 1.0  # until there has been a prefill, one is taken to be slow
         self._lookups: defaultdict[str, _Timings] = defaultdict(_Timings)  # by tier
         self._latency: defaultdict[str, _Timings] = defaultdict(_Timings)
@@ -43,7 +44,8 @@ class TierDeadline:
         self._complain = WarnOnce()
 
     def note_prefill(self, rows: int, seconds: float) -> None:
-        self._seconds, self._rows = DECAY * self._seconds + seconds, DECAY * self._rows + rows
+        self._seconds = DECAY * self._seconds + seconds
+        self._rows = DECAY * self._rows + rows
 
     def allowance(self, tokens: int) -> float:
         """The seconds for which to wait for so many tokens."""

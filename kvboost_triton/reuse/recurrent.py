@@ -22,7 +22,8 @@ def choose_marks(
     resumed: int, length: int, landmarks: TurnBoundaries, branches: Iterable[int], every: int
 ) -> list[int]:
     """Where to take snapshots of a prompt past `resumed`. Of two that are near, the first serves for both."""
-    end, marks = length - MARGIN if landmarks.header_start is None else landmarks.header_start, [resumed]
+    end = length - MARGIN if landmarks.header_start is None else landmarks.header_start
+    marks = [resumed]
     wanted = {*range(every, end, every), landmarks.system_end, *branches, end}
     for mark in sorted(mark for mark in wanted if resumed < mark <= end):
         if mark >= (marks[-1] + NEAR if marks[-1] else FIRST) or mark == landmarks.header_start:
@@ -35,7 +36,9 @@ class StateSlots:
 
     def __init__(self, number: int, resumed: int, marks: Sequence[int], source: Chunk | None = None) -> None:
         self.source = source  # the snapshot that it has resumed from
-        self.number, self.marks, self.last_snapshot = number, list(marks), resumed
+        self.number = number
+        self.marks = list(marks)
+        self.last_snapshot = resumed
         self.slot = 2 * number if resumed else -1  # holds the state after all that has been committed
         self.is_invalid = False
 
@@ -56,7 +59,8 @@ class StateSlots:
         """Take a step in. Returns the position and the slot of each snapshot that it has made."""
         saved = [(first + row + 1, slot) for row, slot in use.saves]
         made = [(position, slot) for position, slot in saved if position in self.marks]
-        self.slot, self.last_snapshot = saved[-1][1], made[-1][0] if made else self.last_snapshot
+        self.slot = saved[-1][1]
+        self.last_snapshot = made[-1][0] if made else self.last_snapshot
         self.marks = [mark for mark in self.marks if mark > saved[-1][0]]
         return made
 

@@ -82,16 +82,20 @@ class SequenceState:
     def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: TurnBoundaries | None = None) -> None:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.keys = policy.scope.keys(self.tokens)  # for the cache. With no scope, it is the same array
-        self.exact, self.landmarks = True, landmarks or TurnBoundaries()
+        self.exact = True
+        self.landmarks = landmarks or TurnBoundaries()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
         self._scored = 0  # of the prompt's positions
-        self.looked_up = self._was_admitted = False
+        self.looked_up = False
+        self._was_admitted = False
         self.skipped_tiers: set[str] = set()
         self.release()
 
     def release(self) -> None:
         """Forget all that belongs to an admission."""
-        self.namespace, self.history, self.news = Namespace(b"", False), History(), NO_NEWS
+        self.namespace = Namespace(b"", False)
+        self.history = History()
+        self.news = NO_NEWS
         self.pages: Tokens = array("i")
         self.computed = 0  # every position below this has its final KV in the pages
         self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
@@ -231,7 +235,8 @@ class SequenceState:
         self.skipped_tiers.clear()
         self.namespace, self.pages, self.computed, cursor, moves, self.overflow, self.lease, self.seat = admission
         self.spans, self.history, self.news = moves
-        self.cursors, self._norms = [cursor], cursor.norms
+        self.cursors = [cursor]
+        self._norms = cursor.norms
         self.exact &= cursor.provenance == Provenance.EXACT
         self.origins = np.zeros(len(self.tokens), dtype=np.uint8)
         self.origins[: self.computed] = Origin.PREFIX
@@ -242,12 +247,14 @@ class SequenceState:
 
     def begin_trial(self, repaired: Ints, trial: FirstPass) -> None:
         """Start a first pass over the new tokens and these moved ones. The trial's positions are not `pending`."""
-        self.origins[repaired], self.trial = Origin.REPAIRED, trial
+        self.origins[repaired] = Origin.REPAIRED
+        self.trial = trial
         self._todo = np.setdiff1d(self._not_kept(), trial.positions, assume_unique=True)
 
     def end_trial(self, again: NDArray[np.integer]) -> None:
         """Leave these positions to be computed in a second pass. With none, the first one has been final."""
-        self.trial, self.was_fresh = None, not len(again)
+        self.trial = None
+        self.was_fresh = not len(again)
         # Every row of the first pass that came after a kept token has seen it, and so is inexact too.
         inexact = np.logical_or.accumulate(self.origins == Origin.MOVED)
         inexact[again] = False
@@ -268,9 +275,12 @@ class SequenceState:
         prefix = self.cursors[0]
         self._todo, self.computed = (todo, int(todo[0])) if len(todo) else (None, len(self.origins))
         if not inexact.any():
-            self.spans, prefix.limit = (), NO_LIMIT
+            self.spans = ()
+            prefix.limit = NO_LIMIT
             return
-        self.spans, self.exact, prefix.limit = (), False, int(inexact.argmax())
+        self.spans = ()
+        self.exact = False
+        prefix.limit = int(inexact.argmax())
         edges = np.flatnonzero(np.diff(self.origins == Origin.NEW, prepend=False)).tolist()
         for start, limit in zip(edges[::2], [*edges[1::2], NO_LIMIT], strict=True):  # the last token is always new
             if start >= prefix.limit and limit - start >= MIN_SPAN:
@@ -287,7 +297,8 @@ class SequenceState:
         np.frombuffer(self._norms, dtype=np.float32)[positions] = norms
         rest = self._todo[len(positions) :] if self._todo is not None else positions[:0]
         if self.trial:
-            self._todo, self.computed = rest, min(int(positions[-1]) + 1, self.spans[0].start)
+            self._todo = rest
+            self.computed = min(int(positions[-1]) + 1, self.spans[0].start)
             return
         self._todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(positions[-1]) + 1)
 
@@ -295,7 +306,8 @@ class SequenceState:
         """Record that the next token of the answer has been computed."""
         self._norms.frombytes(bytes(4 * max(0, self.computed - len(self._norms))))
         self._norms.append(norm)
-        self._todo, self.computed = None, self.computed + 1
+        self._todo = None
+        self.computed = self.computed + 1
 
     def rewind(self) -> None:
         """Make the last token pending again, if its logits have been lost."""

@@ -19,14 +19,18 @@ def frames_of(pool: KVPool) -> Frames | None:
 def resumable(prefix: Prefix, store: ChunkStore, is_whole: Callable[[Chunk], bool], resident: int) -> Prefix:
     """The longest start of a prefix whose last window can be had whole, as can all that lies past `resident`."""
     assert store.frames
-    reach, size, length, whole_from = store.frames.split.reach, store.page_size, 0, 0
+    reach = store.frames.split.reach
+    size = store.page_size
+    length = 0
+    whole_from = 0
     for chunk in prefix.chunks:
         if is_whole(chunk):
             if whole_from <= max(0, (end := min(chunk.stop, prefix.length)) - reach):
                 length = end
         elif (whole_from := chunk.stop) > resident:
             break
-    chunks, pages = prefix.chunks[: -(-length // store.chunk_size)], prefix.pages[: -(-length // size)]
+    chunks = prefix.chunks[: -(-length // store.chunk_size)]
+    pages = prefix.pages[: -(-length // size)]
     for chunk in chunks[max(0, length - reach) // store.chunk_size :]:
         for index in range(chunk.start // size, -(-min(chunk.stop, length) // size)) if chunk.hollow else ():
             pages[index] = ABSENT  # it comes from a tier
@@ -39,7 +43,9 @@ class WindowAllocation:
     def __init__(self, store: ChunkStore, cached: int, step_rows: int, resumes: Sequence[int]) -> None:
         """`resumes` are the positions from which another request is likely to go on."""
         assert store.frames
-        self._store, self._frames, self._cached = store, store.frames, cached
+        self._store = store
+        self._frames = store.frames
+        self._cached = cached
         self._step_rows = min(self._frames.split.step_rows, step_rows or NO_LIMIT)
         self.low = self.high = self._first_page(cached)
         self._held: dict[int, int] = {}  # pages, by their index in the sequence's
@@ -56,13 +62,16 @@ class WindowAllocation:
 
     def begin(self, table: Ints, page_count: int, source: Sequence[int], spare: int) -> bool:
         """Hold the frames of the shared pages and of a `source` to copy. False if the rest would leave too few."""
-        frames, split = self._frames, self._frames.split
+        frames = self._frames
+        split = self._frames.split
         shared = {index: int(table[index]) for index in range(self.low, page_count) if table[index] != ABSENT}
         most = self._pages(split.reach + SLACK + self._store.chunk_size + self._step_rows) + 1
         needed = min(max(page_count - self.low, 0), most) - len(shared) + len(table) - page_count
         if frames.available - sum(map(frames.is_idle, [*shared.values(), *source])) < needed + spare:
             return False
-        self._held, self._source, self._spare = shared, list(source), spare
+        self._held = shared
+        self._source = list(source)
+        self._spare = spare
         frames.hold([*shared.values(), *source])
         return True
 
@@ -108,7 +117,8 @@ class WindowAllocation:
     def _extend(self, pages: Sequence[int], high: int, wanted: Collection[Chunk]) -> None:
         fresh = {index: pages[index] for index in range(max(self.low, self.high), high) if index not in self._held}
         self._store.take_frames(list(fresh.values()), wanted)
-        self._held, self.high = self._held | fresh, max(self.high, high)
+        self._held = self._held | fresh
+        self.high = max(self.high, high)
 
     def _first_page(self, position: int) -> int:
         """The first page of the chunk in which a position's window begins. A chunk is of use only whole."""

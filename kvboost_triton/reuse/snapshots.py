@@ -22,13 +22,15 @@ class Snapshots:
     """Also hands out the seats."""
 
     def __init__(self, states: StatePool, store: ChunkStore) -> None:
-        self.spares, self._store = states.spares, store
+        self.spares = states.spares
+        self._store = store
         self.free_seats = list(reversed(range(states.seats)))
         self._every = recurrent.spacing(states.rows, store.chunk_size)
 
     def resumable(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
         """Cut a match back to its last snapshot."""
-        (namespace, prefix, *_), store = match, self._store
+        (namespace, prefix, *_) = match
+        store = self._store
         found = store.index.snapshots(namespace.root, prefix.chunks, sequence.keys[: prefix.length])
         found = (one for one in found if sequence.policy.scope.confirmed(one.stop) == one.stop)
         if (snapshot := next(filter(is_usable, found), None)) is None:
@@ -52,7 +54,8 @@ class Snapshots:
 
     def take(self, sequence: SequenceState, position: int, slot: int) -> None:
         """Cache the state in a slot, which is that after `position` published tokens."""
-        source, (system_end, header_start, _) = sequence.seat and sequence.seat.source, sequence.landmarks
+        source = sequence.seat and sequence.seat.source
+        (system_end, header_start, _) = sequence.landmarks
         is_last_turns = source and position == header_start and system_end < source.stop < position
         if is_last_turns and source and source.uses <= 2 and source in self._store.index:  # no other has used it
             self._store.touch([source], superseded=True)
@@ -63,7 +66,8 @@ class Snapshots:
 
     def take_last(self, sequence: SequenceState, finished: bool) -> None:
         """Cache the state of a sequence that leaves, if it has answered or come some way since its last snapshot."""
-        seat, position = sequence.seat, sequence.computed
+        seat = sequence.seat
+        position = sequence.computed
         assert seat
         least = min(seat.last_snapshot + recurrent.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
         is_lost = sequence.landmarks.drops_header and finished

@@ -68,7 +68,9 @@ class Batcher:
     """Plans steps. It gives sequences pages through the cache, and leaves the queues to the scheduler."""
 
     def __init__(self, spec: ModelSpec, options: EngineOptions, cache: CacheManager) -> None:
-        self._spec, self._options, self._cache = spec, options, cache
+        self._spec = spec
+        self._options = options
+        self._cache = cache
         self._waits_for = weakref.WeakKeyDictionary[Request, weakref.WeakSet[SequenceState]]()
 
     def next_step(
@@ -139,16 +141,21 @@ class Batcher:
         Prompts get `budget` rows, and those of one tenant at most `allowance`.
         """
         taken = Counter[Tenant]()
-        most, reserve, queue = self.prefill_rows(room), 0 if self._spec.streams_layers else budget // 4, deque(running)
+        most = self.prefill_rows(room)
+        reserve = 0 if self._spec.streams_layers else budget // 4
+        queue = deque(running)
         spares = self._spare_slots(flight)
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
-            sequence, launched = request.sequence, flight.rows_of(request) if flight else None
+            sequence = request.sequence
+            launched = flight.rows_of(request) if flight else None
             if flight and launched and launched.wants_logits:
                 if request.remaining > 1:
-                    plan.rows[request], room = sequence.fed_rows(flight.first_draws[request], launched), room - 1
+                    plan.rows[request] = sequence.fed_rows(flight.first_draws[request], launched)
+                    room = room - 1
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
-                plan.rows[request], room = sequence.decode_rows(), room - 1
+                plan.rows[request] = sequence.decode_rows()
+                room = room - 1
                 continue
             if sequence.spans and not sequence.trial and self._options.measures_drift:
                 first_pass.begin(sequence, self._options.overlap_k, most)
@@ -174,7 +181,8 @@ class Batcher:
                 budget -= len(positions)
                 taken[tenant_of(request)] += len(positions)
             if len(positions):
-                plan.rows[request], room = sequence.rows(positions, launched, iter(spares)), room - len(positions)
+                plan.rows[request] = sequence.rows(positions, launched, iter(spares))
+                room = room - len(positions)
                 del spares[: max(0, len(plan.rows[request].state.saves) - 1)]
             elif sequence.computed == len(sequence.tokens):
                 plan.complete = request
@@ -189,7 +197,9 @@ class Batcher:
 
     def _admit(self, plan: Schedule, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
         """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""
-        cache, limit, active = self._cache, self._options.max_batch_size, [request.sequence for request in running]
+        cache = self._cache
+        limit = self._options.max_batch_size
+        active = [request.sequence for request in running]
         for request in fetching:
             try:
                 if len(active) < limit and cache.finish_fetch(request.sequence):
@@ -206,8 +216,10 @@ class Batcher:
         self, plan: Schedule, running: Queue, active: list[SequenceState], waiting: Queue
     ) -> Iterator[Request]:
         """Give waiting requests pages, oldest first. Those that wait for storage or for another are passed over."""
-        cache, limit = self._cache, self._options.max_batch_size
-        ahead, passed = list(itertools.islice(waiting, LOOKAHEAD + 2 * limit)), 0
+        cache = self._cache
+        limit = self._options.max_batch_size
+        ahead = list(itertools.islice(waiting, LOOKAHEAD + 2 * limit))
+        passed = 0
         without_room = set[Tenant]()
         for index, request in enumerate(ahead):
             if len(active) + passed >= limit:
@@ -257,7 +269,8 @@ class Batcher:
 
     def _is_being_computed(self, sequence: SequenceState, match: Match, active: list[SequenceState]) -> bool:
         """Whether a running sequence is about to publish more of this one's prefix."""
-        size, cached = self._options.block_size, match.prefix.length
+        size = self._options.block_size
+        cached = match.prefix.length
         for other in active if sequence.uses_cache else ():
             if not other.uses_cache or other.namespace != match.namespace:
                 continue

@@ -25,13 +25,18 @@ class Committer:
     """Advances sequences, publishes them and accepts their tokens. It leaves the queues to the scheduler."""
 
     def __init__(self, spec: ModelSpec, cache: CacheManager, speculator: Speculator | None) -> None:
-        self._spec, self._cache, self._speculator = spec, cache, speculator
+        self._spec = spec
+        self._cache = cache
+        self._speculator = speculator
 
     def commit(self, flight: InFlightStep, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
         """Yields each request that this step ends, with its error if it has one."""
         stats.count_step(self._cache.counts, flight.step, result)
-        all_norms, all_choices, start = np.minimum(result.norms, 1e30), iter(result.choices), 0
-        all_finite, all_scores = _finite(all_norms, result.choices), iter(result.scores)
+        all_norms = np.minimum(result.norms, 1e30)
+        all_choices = iter(result.choices)
+        start = 0
+        all_finite = _finite(all_norms, result.choices)
+        all_scores = iter(result.scores)
         for request, rows in flight.parts.items():
             norms = all_norms[start : (start := start + len(rows.tokens))]
             choices = list(itertools.islice(all_choices, rows.wants_logits))
@@ -83,7 +88,9 @@ class Committer:
 
         So do the accepted ones of a recurrent model, whose state has been saved before the draft.
         """
-        sequence, accepted, known = request.sequence, 0, len(norms) - len(choices) + 1
+        sequence = request.sequence
+        accepted = 0
+        known = len(norms) - len(choices) + 1
         draft = rows.tokens[known:].tolist()
         for norm in norms[:known]:
             self._advance(sequence, norm)
@@ -104,7 +111,8 @@ class Committer:
             self._cache.publish(sequence)
 
     def _not_finite(self, request: Request, rows: ScheduledSequence) -> Exception | None:
-        failure, request.sampler.failure = request.sampler.failure, None
+        failure = request.sampler.failure
+        request.sampler.failure = None
         if rows.wants_logits > 1 and self._speculator:  # the draft may be to blame
             self._speculator.give_up(request)
             return None

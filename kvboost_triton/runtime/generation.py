@@ -61,8 +61,10 @@ class Generation:
 
     def __init__(self, channel: Channel, cancel: Callable[[], None], before_waiting: Callable[[], None]) -> None:
         self._before_waiting = before_waiting
-        self._channel, self._cancel = channel, cancel
-        self._outcome, self._progress = channel.outcome, channel.progress
+        self._channel = channel
+        self._cancel = cancel
+        self._outcome = channel.outcome
+        self._progress = channel.progress
 
     def result(self, timeout: float | None = None) -> GenerationResult:
         """Wait for the end. Ctrl-C cancels the request; a timeout leaves it running."""

@@ -32,7 +32,8 @@ class InFlightStep:
             for request, rows in self.parts.items()
             for ahead in range(rows.wants_logits)
         ]
-        self.step, self.started = Step(list(self.parts.values()), draws, probe), time.perf_counter()
+        self.step = Step(list(self.parts.values()), draws, probe)
+        self.started = time.perf_counter()
         firsts = itertools.accumulate((rows.wants_logits for rows in self.step.parts), initial=0)
         self.first_draws = dict(zip(self.parts, firsts, strict=False))
         self.dropped: set[Request] = set()  # they have left since, and their rows are thrown away

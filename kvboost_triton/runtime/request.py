@@ -35,7 +35,8 @@ class Request:
         opens_thinking: bool = False,
     ) -> None:
         prompt, _, landmarks = encoded
-        digest, generates = adapter.digest if adapter else None, options.max_new_tokens > 0
+        digest = adapter.digest if adapter else None
+        generates = options.max_new_tokens > 0
         shared_length = landmarks.system_end if landmarks else 0
         policy = ReusePolicy(
             mode=options.mode,
@@ -48,14 +49,15 @@ class Request:
             scope=NO_SCOPE if options.user is None else KeyScope(options.user, shared_length),
         )
         self.sequence = SequenceState(prompt, policy, landmarks)
-        self.options, self.adapter = options, adapter
-        self.sampler, self.channel = (
-            Sampler(options, prompt, eos, constraint),
-            Channel(Progress(prompt, opens_thinking)),
-        )
+        self.options = options
+        self.adapter = adapter
+        self.sampler = Sampler(options, prompt, eos, constraint)
+        self.channel = Channel(Progress(prompt, opens_thinking))
         self.chunks_stored = 0
         self.finish_reason: str | None = None
-        self._text, self._eos, self._started = text, eos, started
+        self._text = text
+        self._eos = eos
+        self._started = started
         # The last token is sampled but never computed, so it may stand one past the limit.
         self._max_length = min(len(prompt) + options.max_new_tokens, limit + 1)
         self._first_token_at: float | None = None
@@ -69,9 +71,11 @@ class Request:
 
     def accept(self, choice: SampledToken) -> None:
         """Add a token to the answer, and pass it on to the caller."""
-        token, sequence = choice.token, self.sequence
+        token = choice.token
+        sequence = self.sequence
         if self._first_token_at is None:
-            self._first_token_at, self._first_logits = time.perf_counter(), choice.logits
+            self._first_token_at = time.perf_counter()
+            self._first_logits = choice.logits
             self.channel.progress.cached_tokens = sequence.cached_tokens
         if choice.logprob:
             self._logprobs.append(choice.logprob)
@@ -84,7 +88,8 @@ class Request:
             or self._text.stopped
             or (self.sampler.constraint and self.sampler.constraint.is_complete)
         ):
-            self.finish_reason, self.channel.progress.stop_string = "stop", self._text.stopped
+            self.finish_reason = "stop"
+            self.channel.progress.stop_string = self._text.stopped
         elif len(sequence.tokens) == self._max_length:
             self.finish_reason = "length"
 
@@ -100,14 +105,16 @@ class Request:
             outcome = error or self._result()
         except Exception as failure:  # the tokenizer's, on the last of the text
             outcome = failure
-        self.adapter, self.sampler.has_ended = None, True
+        self.adapter = None
+        self.sampler.has_ended = True
         self.channel.close(outcome)
 
     def _result(self) -> GenerationResult:
         sequence = self.sequence
         self.channel.progress.cached_tokens = sequence.cached_tokens
         self.channel.put(Piece(None, self._text.finish(), None, sequence.exact))
-        output, now = sequence.tokens[sequence.prompt_length :].tolist(), time.perf_counter()
+        output = sequence.tokens[sequence.prompt_length :].tolist()
+        now = time.perf_counter()
         return GenerationResult(
             output_text="".join(piece.text for piece in self.channel.pieces),
             output_token_ids=output,

@@ -41,7 +41,9 @@ class Scheduler:
     def __init__(
         self, runner: Runner, cache: CacheManager, options: EngineOptions, draft_model: DraftSource | None
     ) -> None:
-        self.runner, self.cache, config = runner, cache, options.speculative_config
+        self.runner = runner
+        self.cache = cache
+        config = options.speculative_config
         self.speculator = Speculator(runner.spec, cache, draft_model, config.draft_k) if config else None
         # These two are ordered sets, with the oldest request first.
         self.fetching: dict[Request, None] = {}  # they hold pages, which a storage tier has yet to fill
@@ -51,8 +53,10 @@ class Scheduler:
         self.adapters: dict[str, Adapter] = {}
         self._held: set[Adapter] = set()  # those that have slots in the runner
         self._flights: deque[InFlightStep] = deque()  # at most one between two calls of `step`
-        self._committer, self._committed_at = Committer(runner.spec, cache, self.speculator), 0.0
-        self.batcher, self._pressure = Batcher(runner.spec, options, cache), OomBackoff(runner.pool.size)
+        self._committer = Committer(runner.spec, cache, self.speculator)
+        self._committed_at = 0.0
+        self.batcher = Batcher(runner.spec, options, cache)
+        self._pressure = OomBackoff(runner.pool.size)
         self._max_batch_size = options.max_batch_size
         self._complain = WarnOnce()
 
@@ -229,7 +233,8 @@ class Scheduler:
         self.land()
         if request not in self.running:
             return
-        sequence, most = request.sequence, self.batcher.prefill_rows(self._pressure.rows)
+        sequence = request.sequence
+        most = self.batcher.prefill_rows(self._pressure.rows)
         with self._failing([request], lambda: min(most, len(sequence.tokens))):
             self._hold_adapters([request])
             scores = self.runner.probe(probe).wait()
@@ -284,7 +289,8 @@ class Scheduler:
                 self._preempt(request)  # its KV belongs to the other regime
 
     def _take_in(self, flight: InFlightStep, result: StepResult) -> None:
-        before, self._committed_at = self._committed_at, time.perf_counter()
+        before = self._committed_at
+        self._committed_at = time.perf_counter()
         if len(result.norms) > len(result.choices):
             self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
         for request, error in self._committer.commit(flight, result):
@@ -311,7 +317,8 @@ class Scheduler:
 
     def _recover_from_oom(self, rows: int) -> bool:
         """Prepare to try again with less memory. False if nothing is left to try."""
-        before, device = self.runner.pool.size, self.runner.spec.device
+        before = self.runner.pool.size
+        device = self.runner.spec.device
         if (pages := self._pressure.failed(rows, before)) is None:
             return False
         self.cache.counts["out_of_memory_retries"] += 1
@@ -348,7 +355,9 @@ class Scheduler:
         """End a request, wherever it is, unless it has ended already."""
         if request.channel.outcome.done():
             return
-        sequence, root, was_running = request.sequence, request.sequence.namespace.root, request in self.running
+        sequence = request.sequence
+        root = request.sequence.namespace.root
+        was_running = request in self.running
         self._stepwise.discard(request)
         try:
             self._leave(request, publish=error is None)

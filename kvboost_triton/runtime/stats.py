@@ -40,7 +40,8 @@ def _mostly(found: NDArray[np.bool_], chunk_size: int) -> int:
 def count_prompt(counts: Counter[str], sequence: SequenceState, chunk_size: int) -> None:
     """Enter a prompt that has been read. A chunk of it is a hit if most of that chunk was found."""
     if sequence.uses_cache:
-        origins, chunks = sequence.prompt_origins, -(-sequence.prompt_length // chunk_size)
+        origins = sequence.prompt_origins
+        chunks = -(-sequence.prompt_length // chunk_size)
         exact = _mostly(origins == Origin.PREFIX.value, chunk_size)
         found = _mostly(origins != Origin.NEW.value, chunk_size)
         counts.update(cache_hits=exact, approximate_hits=found - exact, cache_misses=chunks - found)
@@ -61,10 +62,12 @@ def count_step(counts: Counter[str], step: Step, result: StepResult) -> None:
 
 
 def cache_stats(cache: CacheManager) -> dict[str, float]:
-    counts, store = cache.counts, cache.store
+    counts = cache.counts
+    store = cache.store
     cached = store.pages.chunks > 0
     in_pool = store.bytes_of(int(cached.sum()), int((store.frames.of[cached] >= 0).sum()) if store.frames else 0)
-    hits, near = counts["cache_hits"], counts["approximate_hits"]
+    hits = counts["cache_hits"]
+    near = counts["approximate_hits"]
     lookups = max(1, hits + near + counts["cache_misses"])
     return {
         "hot_chunks": len(store.in_memory),
@@ -81,7 +84,10 @@ def cache_stats(cache: CacheManager) -> dict[str, float]:
 
 
 def paged_stats(cache: CacheManager) -> dict[str, float]:
-    counts, store, pages, frames = cache.counts, cache.store, cache.store.pages, cache.store.frames
+    counts = cache.counts
+    store = cache.store
+    pages = cache.store.pages
+    frames = cache.store.frames
 
     def blocks(spare_pages: int, spare_frames: int) -> int:
         """All but these, as pages for all layers."""

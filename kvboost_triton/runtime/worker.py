@@ -141,7 +141,8 @@ class Worker:
             failure = error
         if failure and devices.is_lost(scheduler.runner.spec.device):
             _ABANDONED.append(scheduler)
-            cause, failure = failure, RuntimeError(f"the CUDA context is lost, so restart the process: {failure}")
+            cause = failure
+            failure = RuntimeError(f"the CUDA context is lost, so restart the process: {failure}")
             failure.__cause__ = cause
             for tier in scheduler.cache.store.storage_tiers:
                 tier.close()

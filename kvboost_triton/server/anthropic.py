@@ -216,7 +216,8 @@ class CountTokensRequest(openai_schema.BaseRequest):
         system = _BILLING.sub("", text_of(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [one for said in self.messages for one in said.as_chat()]
-        choice, output = self.tool_choice, self.output_config
+        choice = self.tool_choice
+        output = self.output_config
         efforts = [*(said.output_config.effort for said in reversed(self.messages)), output.effort]
         named = {"type": "function", "function": {"name": choice.name}}
         return {
@@ -260,7 +261,9 @@ class MessageReply(BlockReply):
     _id = ""
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
-        progress, reason, self._id = self.progress, None, self._id or f"msg_{uuid.uuid4().hex}"
+        progress = self.progress
+        reason = None
+        self._id = self._id or f"msg_{uuid.uuid4().hex}"
         if result and result.finish_reason == "length":
             is_context_full = result.generated_tokens < self.max_new_tokens
             reason = "model_context_window_exceeded" if is_context_full else "max_tokens"

@@ -53,7 +53,9 @@ def create_app(service: Service) -> FastAPI:
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
     for kind in HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _refuse)
-    started, chats, engine = int(time.time()), Chats(service), service.engine
+    started = int(time.time())
+    chats = Chats(service)
+    engine = service.engine
     literal = {"literal_messages": service.settings.literal_messages}
 
     def addressed(body: openai_schema.BaseRequest, request: Request) -> dict[str, Any]:

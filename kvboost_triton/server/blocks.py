@@ -64,15 +64,11 @@ class BlockReply(Reply):
 
     def _add(self, part: Part) -> Iterator[Event]:
         if isinstance(part, dict):
-            block, text = (
-                Block("call", len(self.blocks), part["function"]["name"], part["id"]),
-                part["function"]["arguments"],
-            )
+            block = Block("call", len(self.blocks), part["function"]["name"], part["id"])
+            text = part["function"]["arguments"]
         else:
-            block, text = (
-                Block("thinking" if isinstance(part, Thought) else "text", len(self.blocks)),
-                part.text if isinstance(part, Thought) else part,
-            )
+            block = Block("thinking" if isinstance(part, Thought) else "text", len(self.blocks))
+            text = part.text if isinstance(part, Thought) else part
         if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
             yield from self.events("stop", self.blocks[-1]) if self.blocks else ()
             self.blocks.append(block)
@@ -83,7 +79,8 @@ class BlockReply(Reply):
         yield from self.events("delta", self.blocks[-1])
 
     async def answer(self, send: Send) -> Response | None:
-        reader, count = None, 0
+        reader = None
+        count = 0
         async for _, event in self._events():
             count += 1 if isinstance(event, Piece) and event.token is not None else 0
             self.exact = event.exact

@@ -17,7 +17,8 @@ from kvboost_triton.server.tool_choice import RestrictedReader
 from kvboost_triton.server.toolset import Toolset
 from kvboost_triton.text import chat_template, reasoning
 
-_SIGNS, _EFFORTS = ("\ue000", "\ue001"), get_args(openai_schema.Effort)
+_SIGNS = ("\ue000", "\ue001")
+_EFFORTS = get_args(openai_schema.Effort)
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 _ASKS_ABOUT_THINKING = {"enable_thinking", "thinking", "reasoning_effort"}
 _BANNED = -100.0  # as a logit_bias
@@ -54,10 +55,12 @@ class _RoleOrder(NamedTuple):
 
     def fit(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Join the leading system messages, and make any that the template would miss a part of the user's turn."""
-        fitted, asking = [], ("user",) if self.takes_systems else ("user", "system")
+        fitted = []
+        asking = ("user",) if self.takes_systems else ("user", "system")
         if self.takes_a_system and not self.takes_systems:
             leading = list(itertools.takewhile(lambda one: one["role"] == "system", messages))
-            fitted, messages = [_joined(leading, "system")] if leading else [], messages[len(leading) :]
+            fitted = [_joined(leading, "system")] if leading else []
+            messages = messages[len(leading) :]
         for asks, group in itertools.groupby(messages, lambda one: one["role"] in asking):
             run = list(group)
             joins = asks and (not self.takes_two_questions or any(one["role"] == "system" for one in run))
@@ -90,8 +93,10 @@ def _drops_text_beside_calls(probe: chat_template.Conversation) -> bool:
 
 class Chats:
     def __init__(self, service: Service) -> None:
-        self._service, tokenizer = service, service.engine.tokenizer
-        self._template, self._marks = reasoning.template_text(tokenizer.chat_template), reasoning.marks_of(tokenizer)
+        self._service = service
+        tokenizer = service.engine.tokenizer
+        self._template = reasoning.template_text(tokenizer.chat_template)
+        self._marks = reasoning.marks_of(tokenizer)
         self._has_channels = self._marks is reasoning.HARMONY
         probe = chat_template.Conversation(tokenizer, [chat_template.question("?")], {})
         is_blind = probe._replace(arguments={"tools": [_TOOL]}).is_blind_to(tools=None)
@@ -149,7 +154,9 @@ class Chats:
         return ChatTurn(self.messages(body.messages), options, reader)
 
     def _reader(self, toolset: Toolset, separates: bool, progress: Progress, most_calls: int | None) -> Reader:
-        spelling, parser, is_open = self._service.spelling, toolset.parser(), progress.opens_thinking
+        spelling = self._service.spelling
+        parser = toolset.parser()
+        is_open = progress.opens_thinking
         if self._has_channels:
             return ChannelReader(spelling, parser, toolset.schemas, is_open, most_calls, toolset.is_all_json)
         return Reader(spelling, parser, self._marks or reasoning.THINK, is_open, separates, most_calls)

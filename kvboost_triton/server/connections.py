@@ -36,7 +36,8 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: Any, listener: socket.socket, log_level: str, drain_seconds: int) -> None:
         super().__init__(uvicorn.Config(app, log_level=log_level, ws="none", timeout_graceful_shutdown=drain_seconds))
         files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-        self._listener, self._most = listener, max(files // 2, files - SPARE_FILES)
+        self._listener = listener
+        self._most = max(files // 2, files - SPARE_FILES)
         self._activity: dict[Any, _Activity] = {}  # by uvicorn's protocol object
         listener.listen(self.config.backlog)
         listener.setblocking(False)
@@ -60,7 +61,8 @@ class HttpServer(uvicorn.Server):
         return kind(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
     async def _accept(self) -> None:
-        loop, warned = asyncio.get_running_loop(), False
+        loop = asyncio.get_running_loop()
+        warned = False
         while True:
             while len(self.server_state.connections) >= self._most:
                 await asyncio.sleep(0 if self._close_oldest_idle() else GRACE_SECONDS)
@@ -77,7 +79,8 @@ class HttpServer(uvicorn.Server):
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(0.5)
-            now, unread = time.monotonic(), UNREAD_SECONDS_AT_EXIT if self.should_exit else UNREAD_SECONDS
+            now = time.monotonic()
+            unread = UNREAD_SECONDS_AT_EXIT if self.should_exit else UNREAD_SECONDS
             self._activity = {key: seen for key, seen in self._activity.items() if key in self.server_state.connections}
             for protocol, seen in self._activity.items():
                 unsent = protocol.transport.get_write_buffer_size()

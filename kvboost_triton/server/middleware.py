@@ -19,12 +19,14 @@ SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwis
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+        self._app = app
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        status, headers = CLIENT_LEFT, Headers(scope=scope)
+        status = CLIENT_LEFT
+        headers = Headers(scope=scope)
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -62,7 +64,8 @@ class RequestMiddleware:
 
     async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
         """Read the whole body as one message; none if the client has left."""
-        settings, body = self._service.settings, bytearray()
+        settings = self._service.settings
+        body = bytearray()
         try:
             async with asyncio.timeout(settings.timeout):
                 while max(int(headers.get("content-length", 0)), len(body)) <= settings.max_body_bytes:

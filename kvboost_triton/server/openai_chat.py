@@ -24,13 +24,19 @@ PIECE_ITEMS = 256
 class TextChoice:
     """One choice of a completion. `add` gives its chunks for a stream, and `whole` all of it."""
 
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    PREFIX = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, index: int, spelling: Spelling, scored: bool) -> None:
-        self._index, self._spelling, self.scored = index, spelling, scored
+        self._index = index
+        self._spelling = spelling
+        self.scored = scored
         self._texts: list[str] = []
         self._logprob_lists: dict[str, list[bytes]] = {name: [] for name in self._logprobs([])}  # items, as JSON
-        self._length, self._reason, self._utf8 = 0, "", codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+        self._reason = ""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def echo(self, text: str, progress: Progress) -> Iterator[ChoiceJson]:
         """The prompt, ahead of the answer."""
@@ -41,7 +47,8 @@ class TextChoice:
             yield self._choice(None, [self._placed(*pair) for pair in some], text="")
 
     def _placed(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
-        offset, self._length = self._length, self._length + len(self._utf8.decode(self._spelling.bytes_of(token)))
+        offset = self._length
+        self._length = self._length + len(self._utf8.decode(self._spelling.bytes_of(token)))
         return token, logprob, offset
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
@@ -93,12 +100,16 @@ class TextChoice:
 
 
 class ChatChoice(TextChoice):
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def __init__(self, index: int, spelling: Spelling, scored: bool, reader: Reader | RestrictedReader) -> None:
         super().__init__(index, spelling, scored)
-        self._reader, self._begun = reader, False
-        self._calls, self._thoughts = list[Call](), list[str]()
+        self._reader = reader
+        self._begun = False
+        self._calls = list[Call]()
+        self._thoughts = list[str]()
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
         if not self._begun:
@@ -135,7 +146,8 @@ class ChatChoice(TextChoice):
         return {"message": message}
 
     def _logprobs(self, scores: Scores) -> dict[str, Any]:
-        found, entry = [scored for _, scored, _ in scores if scored], self._spelling.entry
+        found = [scored for _, scored, _ in scores if scored]
+        entry = self._spelling.entry
         content = [
             {**entry(scored.token_id, scored.logprob), "top_logprobs": [entry(*pair) for pair in scored.top.items()]}
             for scored in found

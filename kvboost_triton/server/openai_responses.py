@@ -224,7 +224,8 @@ class Responses(openai_schema.BaseRequest):
         items: list[Any] = [MessageItem(role="system", content=self.instructions)] if self.instructions else []
         items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         items = [item for item in items if not isinstance(item, ToolsItem)]
-        choice, form = self.tool_choice, self.text.format
+        choice = self.tool_choice
+        form = self.text.format
         shared = {
             "temperature",
             "top_p",
@@ -251,7 +252,9 @@ class Responses(openai_schema.BaseRequest):
 class ResponseReply(BlockReply):
     def __init__(self, service: Service, turn: ChatTurn, body: Responses) -> None:
         super().__init__(service, turn, body.model, body.stream)
-        self._key, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
+        self._key = uuid.uuid4().hex
+        self._created = int(time.time())
+        self._numbers = itertools.count()
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -330,7 +333,8 @@ class ResponseReply(BlockReply):
         )
 
     def _call_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
-        item, index = self._item(block, is_done=step != "start"), {"output_index": block.index}
+        item = self._item(block, is_done=step != "start")
+        index = {"output_index": block.index}
         name, key = ("custom_tool_call_input", "input") if "input" in item else ("function_call_arguments", "arguments")
         place = {**index, "item_id": item["id"]}
         if step == "start":
@@ -342,7 +346,8 @@ class ResponseReply(BlockReply):
             yield "output_item.done", {**index, "item": item}
 
     def _text_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
-        name, index = "output_text" if block.kind == "text" else "reasoning_text", {"output_index": block.index}
+        name = "output_text" if block.kind == "text" else "reasoning_text"
+        index = {"output_index": block.index}
         place = {**index, "item_id": self._item_id(block), "content_index": 0}
         deltas = block.logprobs[-1:] if step == "delta" else block.logprobs
         more = {"logprobs": self._logprobs(deltas)} if block.kind == "text" else {}

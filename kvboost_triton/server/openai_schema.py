@@ -14,7 +14,8 @@ MAX_CHOICES = 128
 MAX_TOOLS = 2048
 MAX_PROMPT_LOGPROBS = 1_000_000  # in one answer, with the likeliest tokens at each place
 MAX_ITEMS = 5000
-MAX_SALT = MAX_BIASES = 4096
+MAX_SALT = 4096
+MAX_BIASES = 4096
 UNLIMITED = 1 << 30
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

@@ -68,7 +68,9 @@ class Service:
     """The state that requests share. Only the event loop's thread changes it."""
 
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
-        self.engine, self.settings, self.in_flight = engine, settings, 0
+        self.engine = engine
+        self.settings = settings
+        self.in_flight = 0
         self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
         self.admin = namespace(settings.admin_key.encode()) if settings.admin_key else None
         self.usage: dict[str | None, KeyUsage] = {tenant: KeyUsage() for tenant in self.tenants or [None]}
@@ -76,7 +78,8 @@ class Service:
         self._compiling_threads = {
             tenant: ThreadPoolExecutor(COMPILERS_A_KEY, "kvboost-schema") for tenant in self.usage
         }
-        self.spelling, self.metrics = Spelling(engine.tokenizer), Metrics()
+        self.spelling = Spelling(engine.tokenizer)
+        self.metrics = Metrics()
         self.models = [settings.name, *settings.adapters]
 
     def route(self, model: str | None) -> dict[str, Any]:

@@ -15,7 +15,8 @@ class Spelling:
     """Each token's own bytes, which decoding it alone would not give: part of a character, or a leading space."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._added = tokenizer, set(tokenizer.get_added_vocab())
+        self._tokenizer = tokenizer
+        self._added = set(tokenizer.get_added_vocab())
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._alphabet = (
             {char: byte for byte, char in bytes_to_unicode().items()} if "ByteLevel" in repr(decoder) else {}

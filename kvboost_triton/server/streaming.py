@@ -45,10 +45,12 @@ class Reply(Response):
 
     def __init__(self, service: Service, submissions: list[tuple[Any, dict[str, Any]]], stream: bool = False) -> None:
         super().__init__()
-        self._service, self._submissions = service, submissions
+        self._service = service
+        self._submissions = submissions
         self._guide: Guide | None = submissions[0][1].get("json_schema")  # which all choices share
         self._generations: list[Generation] = []
-        self._over, self._streaming = threading.Event(), False
+        self._over = threading.Event()
+        self._streaming = False
         self._stream = stream  # whether one was asked for; `_streaming` says whether it has begun
         self._sending = asyncio.Lock()  # the answer and the pings come from two tasks
         self._last_sent_at = time.monotonic()
@@ -147,7 +149,8 @@ class Reply(Response):
 
         # They end with their generations, which are cancelled when the request is over.
         self._followers = [asyncio.create_task(follow(*pair)) for pair in enumerate(self._generations)]
-        unfinished, last_pause = len(self._generations), time.monotonic()
+        unfinished = len(self._generations)
+        last_pause = time.monotonic()
         while unfinished:
             if time.monotonic() - last_pause > TURN_SECONDS:  # a queue that is never empty gives nobody else a turn
                 await asyncio.sleep(0)
@@ -215,7 +218,9 @@ class CompletionResponse(Reply):
         for later in each_choice[1:]:  # they echo the scores of their prompt's first choice
             later.pop("prompt_logprobs", None)
         super().__init__(service, [(prompt, own) for prompt in prompts for own in each_choice], body.stream)
-        self._request, self._choice, self._choices = body, choice, dict[int, TextChoice]()
+        self._request = body
+        self._choice = choice
+        self._choices = dict[int, TextChoice]()
         self._score_depth: int | None = options.get("prompt_logprobs")
 
     def _check_submitted(self) -> None:
@@ -252,7 +257,8 @@ class CompletionResponse(Reply):
 
     async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[openai_chat.ChoiceJson]:
         if number not in self._choices:
-            progress, prompt = self._generations[number]._progress, self._submissions[number][0]
+            progress = self._generations[number]._progress
+            prompt = self._submissions[number][0]
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
                 text = (
@@ -274,8 +280,12 @@ class CompletionResponse(Reply):
         )
 
     async def answer(self, send: Send) -> Response | None:
-        body, choices, unsent, answered = self._request, self._choices, list[openai_chat.ChoiceJson](), 0
-        kind, counting = ChatChoice if isinstance(body, Chat) else TextChoice, body.stream_options or StreamOptions()
+        body = self._request
+        choices = self._choices
+        unsent = list[openai_chat.ChoiceJson]()
+        answered = 0
+        kind = ChatChoice if isinstance(body, Chat) else TextChoice
+        counting = body.stream_options or StreamOptions()
         head: dict[str, Any] = {
             "id": f"{kind.PREFIX}-{uuid.uuid4().hex}",
             "object": kind.CHUNK if body.stream else kind.WHOLE,

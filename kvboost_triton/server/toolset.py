@@ -74,10 +74,12 @@ class Toolset(NamedTuple):
 
     @classmethod
     def of(cls, body: openai_schema.Chat, style: type[tool_parsers.Parser] | None, marks: Marks | None) -> Toolset:
-        choice, is_parallel = body.tool_choice, body.parallel_tool_calls and (style or tool_parsers.Parser).PARALLEL
+        choice = body.tool_choice
+        is_parallel = body.parallel_tool_calls and (style or tool_parsers.Parser).PARALLEL
         functions = [] if choice == "none" else [tool.function for tool in body.tools or ()]
         if isinstance(choice, openai_schema.NamedTool):
-            functions, is_parallel = [one for one in functions if one.name == choice.function.name], False
+            functions = [one for one in functions if one.name == choice.function.name]
+            is_parallel = False
         answer = _answer_value(body.response_format)
         made = cls(functions, style, marks, choice not in ("auto", "none"), is_parallel, answer)
         if made.is_forced and not functions:

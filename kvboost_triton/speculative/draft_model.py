@@ -27,7 +27,9 @@ class DraftModel:
     """A `DraftSource` that follows each request with a sequence in its own pool."""
 
     def __init__(self, runner: Runner, cache: CacheManager, target: ModelSpec) -> None:
-        self._runner, self.cache, self._vocabulary = runner, cache, target.vocab_size
+        self._runner = runner
+        self.cache = cache
+        self._vocabulary = target.vocab_size
         self._sequences: dict[Request, SequenceState] = {}
         self._unverified: dict[Request, list[int]] = {}  # drafted tokens whose KV is in the pages, past `computed`
         depth = LAYER_COST[target.device.type] * len(runner.spec.layers) / len(target.layers)
@@ -35,7 +37,8 @@ class DraftModel:
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Draft with each request's own settings and noise, so that a token tends to be the one that it will choose."""
-        parts, room = {}, CATCH_UP_ROWS
+        parts = {}
+        room = CATCH_UP_ROWS
         for request, count in wanted.items():
             if room and (sequence := self._follow(request, count)):
                 positions = sequence.pending()[:room]
@@ -61,7 +64,8 @@ class DraftModel:
             # Models of one family pad their vocabularies differently.
             logits = torch.nn.functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
             draws = [SampleRequest(request.sampler, drafts.setdefault(request, [])) for request in asking]
-            earlier, parts = parts, {}
+            earlier = parts
+            parts = {}
             for request, token in zip(
                 asking, sample(self._runner.pool.ops, logits, draws).clamp(min=0).tolist(), strict=True
             ):
@@ -75,13 +79,17 @@ class DraftModel:
         rows = before._replace(tokens=np.array([token], np.int32), positions=before.positions[-1:] + 1)
         if not (sequence.seat and self.cache.snapshots):
             return rows
-        source, spare = before.state.saves[-1][1], self.cache.snapshots.spares[sequence.seat.number]
+        source = before.state.saves[-1][1]
+        spare = self.cache.snapshots.spares[sequence.seat.number]
         return rows._replace(state=StateUse(source, [(0, sequence.seat.slot ^ 1 if source == spare else spare)]))
 
     def _follow(self, request: Request, ahead: int) -> SequenceState | None:
         """Bring the request's sequence here up to date, with pages for a draft. None if there is no room."""
-        spec, pool, followed = self._runner.spec, self._runner.pool, request.sequence
-        length, sequence = len(followed.tokens) + ahead, self._sequences.get(request)
+        spec = self._runner.spec
+        pool = self._runner.pool
+        followed = request.sequence
+        length = len(followed.tokens) + ahead
+        sequence = self._sequences.get(request)
         if length > min(spec.context_length, spec.long_above or length, pool.size * pool.page_size):
             self.forget(request)
             return None

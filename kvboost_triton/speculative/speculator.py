@@ -51,12 +51,14 @@ class NgramProposer:
         return {request: self._continue(np.array(request.sequence.tokens), count) for request, count in wanted.items()}
 
     def _continue(self, tokens: np.ndarray, count: int) -> list[int]:
-        ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        matched = 1
         while matched < min(self.LONGEST, len(tokens)):
             longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[-1 - matched])]
             if not len(longer):
                 break
-            ends, matched = longer, matched + 1
+            ends = longer
+            matched = matched + 1
         if matched < self._shortest:
             return []
         # A short match earns a short draft. One that runs into the text's end is a loop, and goes round again.
@@ -81,19 +83,25 @@ class AcceptanceRate:
 
     def length(self, most: int, token_cost: float) -> int:
         """The length of draft that should yield the most tokens for its time."""
-        rate, best, best_speed, expected = self.right / self.tried, 0, 1.0, 1.0
+        rate = self.right / self.tried
+        best = 0
+        best_speed = 1.0
+        expected = 1.0
         for count in range(1, most + 1):
             expected += rate**count
             if (speed := expected / (1 + count * token_cost * (1 + MARGIN))) > best_speed:
-                best, best_speed = count, speed
+                best = count
+                best_speed = speed
         is_too_dear = token_cost * (1 + MARGIN) >= PRIOR_ACCEPTANCE  # a draft model would read the prompt for nothing
         if best or not most or is_too_dear:
             return best
         self.rested += 1
         if self.rested <= self.pause / (1 - token_cost):  # the dearer a try, the rarer
             return 0
-        self.right, self.tried = self.right / 2, self.tried / 2
-        self.rested, self.pause = 0, min(2 * self.pause, LONGEST_PAUSE)
+        self.right = self.right / 2
+        self.tried = self.tried / 2
+        self.rested = 0
+        self.pause = min(2 * self.pause, LONGEST_PAUSE)
         return 1
 
     def note(self, drafted: int, accepted: int) -> None:
@@ -106,7 +114,9 @@ class Speculator:
 
     def __init__(self, spec: ModelSpec, cache: CacheManager, draft_model: DraftSource | None, most: int) -> None:
         self.source: DraftSource = draft_model or NgramProposer()
-        self._long_above, self._cache, self._most = spec.long_above, cache, most
+        self._long_above = spec.long_above
+        self._cache = cache
+        self._most = most
         self._discount = STREAMED_DISCOUNT if spec.streams_layers else 1.0
         self.row_cost = ROW_COST[spec.device.type] * self._discount
         # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
@@ -124,8 +134,11 @@ class Speculator:
             for request, rows in planned.items()
             if request.sequence.answering and rows.wants_logits == 1 and len(rows.tokens) <= longest
         ]
-        load, drafted = self.row_cost * len(decoding), {}
-        row_cost, share, self._latest = load / (1 + load - self.row_cost), room // max(1, len(decoding)), {}
+        load = self.row_cost * len(decoding)
+        drafted = {}
+        row_cost = load / (1 + load - self.row_cost)
+        share = room // max(1, len(decoding))
+        self._latest = {}
         for request in decoding:
             if request not in self._rates:
                 self._rates[request] = {source: AcceptanceRate() for source in self._sources}
@@ -144,7 +157,8 @@ class Speculator:
 
     def _reach(self, request: Request) -> int:
         """The longest draft that stays inside the answer's length, the pool and the RoPE regime."""
-        sequence, most = request.sequence, request.remaining - 1
+        sequence = request.sequence
+        most = request.remaining - 1
         if self._long_above and not sequence.namespace.long_rope:
             most = min(most, self._long_above - len(sequence.tokens))
         return 0 if sequence.overflow or request.options.logits_processor else most  # which may keep state

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.chunk import Chunk, Provenance, prefix_hash
 
-FORMAT, VERSION = "kvboost-triton chunk", 1
+FORMAT = "kvboost-triton chunk"
+VERSION = 1
 
 
 class Damaged(Exception):
@@ -92,7 +93,8 @@ def _header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | N
     if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
         raise Damaged("its KV fails its checksum")
     model, root, parent = (bytes.fromhex(fields[name]) for name in ("model", "root", "parent"))
-    provenance, ids = Provenance(fields["provenance"]), array("i", tokens.tobytes())
+    provenance = Provenance(fields["provenance"])
+    ids = array("i", tokens.tobytes())
     return Header(model, root, parent, int(fields["start"]), provenance, int(fields["whole"]), ids)
 
 

@@ -44,11 +44,14 @@ class DiskTier:
         self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
     ) -> None:
         self.folder = Folder(Path(options.disk_cache_dir or "").expanduser().absolute(), options.disk_cache_bytes)
-        self._complain, self._wake, self._paused_until = WarnOnce(), wake, 0.0
+        self._complain = WarnOnce()
+        self._wake = wake
+        self._paused_until = 0.0
         self._files = FolderReader(self.folder, model, carrier.layout, self._complain)
         self.catalogue = Catalogue(index, lost, self._files.name_of)
         self._scans: deque[tuple[Future[Changes], Job[None]]] = deque()  # each with what tells that it is entered
-        self._scanner, self._readers = Background("kvboost-scan", wake), Background("kvboost-read", wake, READERS)
+        self._scanner = Background("kvboost-scan", wake)
+        self._readers = Background("kvboost-read", wake, READERS)
         self._writer = WriteBehind(Background("kvboost-disk", wake), model, carrier, options.block_size, self._write)
         try:
             if self.folder.prepare():
@@ -146,10 +149,12 @@ class DiskTier:
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
         """Mark files as used, each later than its children, so that those are evicted first."""
-        now, family = time.time_ns(), dict[Chunk, None]()
+        now = time.time_ns()
+        family = dict[Chunk, None]()
         for chunk in chunks:
             while chunk.parent and chunk not in family:
-                family[chunk], chunk.used_ns = None, now - 1000 * chunk.depth
+                family[chunk] = None
+                chunk.used_ns = now - 1000 * chunk.depth
                 chunk = chunk.parent
         self._writer.add(chunk for chunk in family if chunk.resident and chunk not in self)
         if times := {self._files.name_of(chunk): chunk.used_ns for chunk in family if chunk in self}:

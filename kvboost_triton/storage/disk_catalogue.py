@@ -14,7 +14,9 @@ class Catalogue:
     """Links each file to its chunk in the index. An orphan, whose parent is not in the index, waits for it."""
 
     def __init__(self, index: ChunkIndex, lost: Lost, name_of: Callable[[Chunk], str]) -> None:
-        self._index, self._lost, self._name_of = index, lost, name_of
+        self._index = index
+        self._lost = lost
+        self._name_of = name_of
         self._linked: dict[str, Chunk] = {}  # by file name
         self._orphans: dict[bytes, dict[str, Chunk]] = {}  # by the prefix hash of the parent that they lack
         self._lacks: dict[str, bytes] = {}  # that hash, for each orphan
@@ -35,7 +37,8 @@ class Catalogue:
 
     def enter(self, header: Header, chunk: Chunk) -> None:
         """Enter a file that a scan has found."""
-        name, parent = self._name_of(chunk), header.parent
+        name = self._name_of(chunk)
+        parent = header.parent
         if name in self._linked:
             return
         self._orphan(name, chunk, parent)

@@ -16,7 +16,9 @@ from pathlib import Path
 import filelock
 
 CHUNK_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.safetensors")
-LOCK, LEDGER, UNFINISHED = ".kvboost-lock", ".kvboost-ledger", ".kvboost-unfinished"
+LOCK = ".kvboost-lock"
+LEDGER = ".kvboost-ledger"
+UNFINISHED = ".kvboost-unfinished"
 LOCK_SECONDS = 10
 _LEDGER = struct.Struct("<QQ")  # the bytes in use, and how many changes have been made
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # nor wait for a pipe
@@ -47,7 +49,8 @@ class Folder:
     """
 
     def __init__(self, path: Path, budget: int) -> None:
-        self.path, self._budget = path, budget
+        self.path = path
+        self._budget = budget
         self._lock = filelock.FileLock(path / LOCK, timeout=LOCK_SECONDS, mode=0o600)
         self._known_changes = -1
         self._too_old = 0  # a file used no later than this has been found not to fit
@@ -77,7 +80,8 @@ class Folder:
 
     def write(self, name: str, data: bytes, used_ns: int) -> bool:
         """Add a file. False if there is no room without evicting files that were used later."""
-        target, unfinished = self.path / name, self.path / UNFINISHED
+        target = self.path / name
+        unfinished = self.path / UNFINISHED
         if used_ns <= self._too_old or len(data) + _LEDGER.size > self._budget:
             return False
         if not self.path.exists():

@@ -37,7 +37,10 @@ class FolderReader:
         self.prefix = f"{model.hex()[:16]}-"
         self.known: set[str] = set()  # the files that a scan need not report. Any thread may add or remove one
         self.doomed: deque[str] = deque()  # files for the writer to remove
-        self._folder, self._model, self._layout, self._complain = folder, model, layout, complain
+        self._folder = folder
+        self._model = model
+        self._layout = layout
+        self._complain = complain
         self._next_listing = 0.0
 
     def name_of(self, chunk: Chunk) -> str:
@@ -51,7 +54,8 @@ class FolderReader:
             names = self._folder.listing()
         except OSError:
             names = set()
-        gone, new = before - names, names - before
+        gone = before - names
+        new = names - before
         self.known -= gone
         self.known |= new
         if len(names) > _LARGE:

@@ -16,7 +16,8 @@ from kvboost_triton.storage.threads import Background
 SOCKET_SECONDS = 3
 SLICE_BYTES = 1 << 18
 READERS = 4  # lookups and reads at a time
-RETRY_SECONDS, LONGEST_PAUSE = 2, 120
+RETRY_SECONDS = 2
+LONGEST_PAUSE = 120
 SLOW_WRITE_PAUSE = 30
 PING_SECONDS = 0.1  # a lookup is several round trips
 
@@ -57,12 +58,18 @@ class RedisClient:
             ) from None
         queried = [value for name, values in parse_qs(parts.query).items() if "password" in name for value in values]
         self._secrets = [secret for secret in (parts.password, unquote(parts.password or ""), *queried) if secret]
-        self._refusal, self._unauthorised, self._ttl = redis.ResponseError, redis.AuthenticationError, seconds_to_live
+        self._refusal = redis.ResponseError
+        self._unauthorised = redis.AuthenticationError
+        self._ttl = seconds_to_live
         self._timeout = redis.TimeoutError
-        self._reader, self._complain = Background("kvboost-remote-link", threads=READERS + 1), WarnOnce()
-        self._down, self._closed = threading.Lock(), threading.Event()
-        self._no_writes_until, self.outages = 0.0, 0
-        self._pause, self._back_at = float(RETRY_SECONDS), -math.inf
+        self._reader = Background("kvboost-remote-link", threads=READERS + 1)
+        self._complain = WarnOnce()
+        self._down = threading.Lock()
+        self._closed = threading.Event()
+        self._no_writes_until = 0.0
+        self.outages = 0
+        self._pause = float(RETRY_SECONDS)
+        self._back_at = -math.inf
         self._call(self._client.ping, time.monotonic() + SOCKET_SECONDS)
 
     @property
@@ -130,7 +137,8 @@ class RedisClient:
             pause = RETRY_SECONDS
             with contextlib.suppress(Exception):
                 self._client.ping()  # which connects
-                started, _ = time.monotonic(), self._client.ping()
+                started = time.monotonic()
+                _ = self._client.ping()
                 if time.monotonic() - started < PING_SECONDS:
                     self._back_at = time.monotonic()
                     return self._down.release()

@@ -34,18 +34,24 @@ MAX_KNOWN = 1 << 15  # chunks that are remembered to be on the server
 class RemoteTier:
     """A `StorageTier` that holds what lookups have found. When its backlog is full, a chunk is not shared."""
 
-    name, congested = "remote", False
+    name = "remote"
+    congested = False
 
     def __init__(
         self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
     ) -> None:
         self.link = RedisClient(options.remote_cache_url or "", options.remote_cache_ttl)
-        self._keys, self._model, self._index, self._lost = Directory(model, index.chunk_size), model, index, lost
+        self._keys = Directory(model, index.chunk_size)
+        self._model = model
+        self._index = index
+        self._lost = lost
         self._server = ServerReader(self.link, self._keys, model, carrier.layout, index.chunk_size)
         self._readers = Background("kvboost-remote-reader", wake, READERS)
         self._lookups: dict[Future[dict[bytes, Header]], tuple[bytes, Future[None]]] = {}  # with root and outcome
-        self._wake, self._has_states = wake, carrier.layout.state_rows > 0
-        self.renew_seconds, self._outages = min(RENEW_SECONDS, options.remote_cache_ttl / 4), 0
+        self._wake = wake
+        self._has_states = carrier.layout.state_rows > 0
+        self.renew_seconds = min(RENEW_SECONDS, options.remote_cache_ttl / 4)
+        self._outages = 0
         self._found: OrderedDict[Chunk, None] = OrderedDict()  # the latest used is last, as in the next
         self._renewed: OrderedDict[bytes, float] = OrderedDict()  # when, for each prefix hash that should be there
         self._writer = WriteBehind(
@@ -66,7 +72,8 @@ class RemoteTier:
             return finished(None)
         chunks, cached = self._index.known_length(root, tokens, self._has_states)
         whole = cached // self._index.chunk_size
-        parent, rest = chunks[whole - 1].prefix_hash if whole else root, tokens[whole * self._index.chunk_size :]
+        parent = chunks[whole - 1].prefix_hash if whole else root
+        rest = tokens[whole * self._index.chunk_size :]
         anchored = tokens[cached:] if moved else tokens[:0]
         find = functools.partial(self._server.find, root, parent, rest, anchored, self._index.chunks.__contains__)
         lookup = self._readers.submit(find)
@@ -106,8 +113,10 @@ class RemoteTier:
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
         if self._outages != self.link.outages:  # it may have come back empty
-            self._outages, self._renewed = self.link.outages, OrderedDict.fromkeys(self._renewed, -math.inf)
-        now, writable = time.monotonic(), self.link.takes_writes
+            self._outages = self.link.outages
+            self._renewed = OrderedDict.fromkeys(self._renewed, -math.inf)
+        now = time.monotonic()
+        writable = self.link.takes_writes
         for chunk in chunks:
             if chunk in self._found:
                 self._found.move_to_end(chunk)

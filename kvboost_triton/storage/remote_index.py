@@ -20,7 +20,8 @@ _MULTIPLIERS = np.frombuffer(hashlib.sha512(b"kvboost-triton anchors").digest(),
 
 class Directory:
     def __init__(self, model: bytes, chunk_size: int) -> None:
-        self._prefix, self._chunk_size = b"kvboost:1:" + model.hex()[:16].encode(), chunk_size
+        self._prefix = b"kvboost:1:" + model.hex()[:16].encode()
+        self._chunk_size = chunk_size
 
     def key(self, kind: str, name: bytes) -> bytes:
         return b":".join([self._prefix, kind.encode(), name.hex().encode()])
@@ -37,7 +38,8 @@ class Directory:
 
     def snapshots(self, parent: bytes, tokens: Tokens, exists: Callable[[bytes], bool]) -> list[bytes]:
         """The names that snapshots would have: at each chunk's end, and anywhere near the end of the known text."""
-        size, parents = self._chunk_size, [(parent, 0)]
+        size = self._chunk_size
+        parents = [(parent, 0)]
         for start in range(0, len(tokens) - size + 1, size):
             if not exists(parent := prefix_hash(parent, tokens[start : start + size])):
                 break
@@ -61,13 +63,16 @@ class Directory:
         assert chunk.parent
         if chunk.is_snapshot:  # it is asked for by name
             return {self.key("card", chunk.prefix_hash): card}, {}
-        ancestors, text, ancestor = [], chunk.tokens, chunk.parent
+        ancestors = []
+        text = chunk.tokens
+        ancestor = chunk.parent
         while ancestor.parent:
             ancestors.append(ancestor.prefix_hash)
             if (lacking := len(chunk.tokens) + MIN_SPAN - 1 - len(text)) > 0:
                 text = ancestor.tokens[-lacking:] + text
             ancestor = ancestor.parent
-        name, starts = chunk.prefix_hash, self.starts(chunk.parent.prefix_hash, chunk.tokens)
+        name = chunk.prefix_hash
+        starts = self.starts(chunk.parent.prefix_hash, chunk.tokens)
         entries = {self.key("card", name): card, self.key("line", name): b"".join(ancestors)}
         # The first key names only the parent, and is for a chunk too short for any other.
         entries |= dict.fromkeys(starts[1:] if len(chunk.tokens) >= START_STEP else starts, name)

@@ -25,7 +25,11 @@ SLOWEST_BYTES_A_SECOND = 10e6
 
 class ServerReader:
     def __init__(self, link: RedisClient, keys: Directory, model: bytes, layout: Layout, chunk_size: int) -> None:
-        self._link, self._keys, self._model, self._layout, self._chunk_size = link, keys, model, layout, chunk_size
+        self._link = link
+        self._keys = keys
+        self._model = model
+        self._layout = layout
+        self._chunk_size = chunk_size
         self._complain = WarnOnce()
 
     def find(
@@ -55,7 +59,8 @@ class ServerReader:
     def read(self, chunks: Sequence[Chunk]) -> list[PackedChunk | None]:
         size = sum(packed_size(chunk, self._layout) for chunk in chunks)
         deadline = time.monotonic() + WAIT_SECONDS + size / SLOWEST_BYTES_A_SECOND
-        values, found = self._link.get([self._keys.key("kv", chunk.prefix_hash) for chunk in chunks], deadline), []
+        values = self._link.get([self._keys.key("kv", chunk.prefix_hash) for chunk in chunks], deadline)
+        found = []
         for chunk in chunks:
             opened = self._open(chunk.prefix_hash, chunk.root, values.pop(0), with_kv=True)
             fits = opened and opened[0].serves(chunk)
@@ -71,7 +76,8 @@ class ServerReader:
             if data is None:
                 return None
             header, kv = chunkfile.decode(data)
-            count, stored = len(header.tokens), stored_tokens(header.chunk(), self._layout)
+            count = len(header.tokens)
+            stored = stored_tokens(header.chunk(), self._layout)
             fits = self._layout.packed(torch.from_numpy(kv), stored, header.whole) if with_kv else kv.shape == (0,)
             named = (header.model, header.root, prefix_hash(header.parent, header.tokens)) == (self._model, root, name)
             if not named or not 0 < count <= self._chunk_size or not fits:

@@ -17,8 +17,10 @@ class _Stopwatch:
     """Times a job. Its wait in the queue counts only while the queue stands still: a burst is no slow tier."""
 
     def __init__(self, threads: Background) -> None:
-        self._threads, self._submitted = threads, time.monotonic()
-        self.started = self.ended = 0.0
+        self._threads = threads
+        self._submitted = time.monotonic()
+        self.started = 0.0
+        self.ended = 0.0
 
     def __call__(self) -> float:
         since = self.started or max(self._submitted, self._threads.last_start)
@@ -30,7 +32,9 @@ class Background:
 
     def __init__(self, name: str, wake: Wake = lambda: None, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[tuple[Job[Any], _Stopwatch, Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._wake, self._threads, self.last_start = wake, threads, 0.0
+        self._wake = wake
+        self._threads = threads
+        self.last_start = 0.0
         for _ in range(threads):
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
@@ -53,7 +57,8 @@ class Background:
             return
         watch.started = self.last_start = time.monotonic()
         try:
-            result, watch.ended = work(), time.monotonic()
+            result = work()
+            watch.ended = time.monotonic()
         except Exception as error:
             job.set_exception(error)
         else:

@@ -46,10 +46,14 @@ class WriteBehind:
     """Takes chunks from the pool to a tier's thread: first queued, then staged in host memory, then written."""
 
     def __init__(self, thread: Background, model: bytes, carrier: Carrier, page_size: int, write: Write) -> None:
-        self.thread, self.backlog = thread, 0
+        self.thread = thread
+        self.backlog = 0
         self.queued: OrderedDict[Chunk, None] = OrderedDict()  # chunks that are still only in the pool
         self.unwritten: dict[Chunk, PackedChunk] = {}  # the bytes of those that are with the thread
-        self._model, self._carrier, self._page_size, self._write = model, carrier, page_size, write
+        self._model = model
+        self._carrier = carrier
+        self._page_size = page_size
+        self._write = write
         self._staged: list[tuple[Chunk, Header, ChunkTransfer]] = []
         self._writing: deque[Writing] = deque()
         self._flushes: list[_Flush] = []
@@ -71,7 +75,8 @@ class WriteBehind:
 
     def stage(self, chunk: Chunk) -> None:
         """Set host memory aside for a chunk in the pool. Raises RuntimeError if there is none."""
-        layout, whole = self._carrier.layout, whole_tokens(chunk, self._carrier.layout)
+        layout = self._carrier.layout
+        whole = whole_tokens(chunk, self._carrier.layout)
         kv = devices.briefly_pinned(packed_size(chunk, layout), self._carrier.device)
         parcel = outgoing(chunk, PackedChunk([kv], whole), self._page_size)
         self._staged.append((chunk, Header.of(self._model, chunk, whole), parcel))
@@ -79,7 +84,8 @@ class WriteBehind:
 
     def commit(self) -> list[Chunk]:
         """Start copying the staged chunks out of the pool, and hand them to the thread. Returns them."""
-        staged, self._staged = self._staged, []
+        staged = self._staged
+        self._staged = []
         if not staged:
             return []
         saved = Future[devices.Event]()
@@ -112,7 +118,9 @@ class WriteBehind:
             self.unwritten.pop(write.chunk, None)
             ended(write)
         for flush in passed:
-            flush.rounds, flush.queued, flush.barrier = flush.rounds - 1, list(self.queued), None
+            flush.rounds = flush.rounds - 1
+            flush.queued = list(self.queued)
+            flush.barrier = None
         for _ in range(STAGED_A_POLL):
             if self.full or not self.queued:
                 break

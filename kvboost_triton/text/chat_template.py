@@ -71,7 +71,8 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
         if len(calls := (message := left.popleft()).get("tool_calls") or ()) < 2:
             yield message
             continue
-        results, places = [], {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
+        results = []
+        places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
         while left and left[0]["role"] == "tool":
             results.append(left.popleft())
         turns = [
@@ -186,7 +187,8 @@ class Conversation(NamedTuple):
     def with_tools_as_text(self) -> Conversation:
         """In the system message or, where the template takes none, in the first."""
         offer = _OFFER.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.arguments["tools"]))
-        (first, *rest), plain = self.messages, self._replace(arguments=self.arguments | {"tools": None})
+        (first, *rest) = self.messages
+        plain = self._replace(arguments=self.arguments | {"tools": None})
         with contextlib.suppress(ValueError):
             added = plain._replace(messages=[{"role": "system", "content": offer}, first, *rest])
             if first["role"] != "system" and offer in added.render():

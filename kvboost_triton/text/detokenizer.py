@@ -16,7 +16,8 @@ class Decoder:
     """What all of an engine's detokenizers need to know of its tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
-        kind, base = type(tokenizer), PreTrainedTokenizerFast
+        kind = type(tokenizer)
+        base = PreTrainedTokenizerFast
         self.decode: Callable[[list[int]], str]
         if issubclass(kind, base) and kind.decode is base.decode and kind._decode is base._decode:
             self.decode = tokenizer.backend_tokenizer.decode  # transformers would only pass it on, five times slower
@@ -40,7 +41,8 @@ class Detokenizer:
     def __init__(self, decoder: Decoder, stop: tuple[str, ...], continues: bool = False) -> None:
         """If the answer `continues` a text, it keeps the leading space that SentencePiece drops at a text's start."""
         self.stopped: str | None = None  # by which string
-        self._decoder, self._stop = decoder, stop
+        self._decoder = decoder
+        self._stop = stop
         # A token's text can depend on the token before it, so the window starts with some already given out.
         self._window = decoder.word[:] if continues else []
         self._old_tokens, self._old_chars = len(self._window), len(self._decode())
@@ -54,7 +56,8 @@ class Detokenizer:
             return ""
         self._window.append(token)
         decoded = self._decode()
-        whole, overlong = decoded.rstrip(UNFINISHED), len(self._window) > 2 * WINDOW
+        whole = decoded.rstrip(UNFINISHED)
+        overlong = len(self._window) > 2 * WINDOW
         end = max(len(whole), len(decoded) - 3) if overlong else len(whole)  # a character has at most four bytes
         fresh = decoded[self._old_chars : end]
         self._old_chars += len(fresh)
@@ -76,11 +79,15 @@ class Detokenizer:
     def _release(self, fresh: str, visible: bool = True) -> str:
         if not self._stop:
             return fresh
-        text, shown = self._held + fresh, self._shown + (list(fresh) if visible else [""] * len(fresh))
+        text = self._held + fresh
+        shown = self._shown + (list(fresh) if visible else [""] * len(fresh))
         if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, self._shown = min(found)[1], "", []
+            self.stopped = min(found)[1]
+            self._held = ""
+            self._shown = []
             return "".join(shown[: min(found)[0]])
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
         cut = next(doubtful, len(text))
-        self._held, self._shown = text[cut:], shown[cut:]
+        self._held = text[cut:]
+        self._shown = shown[cut:]
         return "".join(shown[:cut])

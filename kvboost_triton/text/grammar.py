@@ -81,7 +81,8 @@ class Compiler:
         with self._lock:
             if self._vocabulary is None:
                 backend = copy.copy(self._tokenizer.backend_tokenizer)
-                backend.no_padding(), backend.no_truncation()
+                backend.no_padding()
+                backend.no_truncation()
                 backend.add_special_tokens([_NO_END])  # it wants an end of text, and each request has its own
                 end = backend.token_to_id(_NO_END)
                 self._vocabulary = LLTokenizer(backend.to_str(), n_vocab=max(self._size, end + 1), eos_token=end)

@@ -55,7 +55,8 @@ def split_batch(batch: Any) -> list[list[int]]:
         values = values.tolist() if hasattr(values, "tolist") else values
         return values if values and isinstance(values[0], Sequence) else [values]
 
-    ids, masks = rows(fields["input_ids"]), fields.get("attention_mask")
+    ids = rows(fields["input_ids"])
+    masks = fields.get("attention_mask")
     if masks is None:
         return ids
     if list(map(len, ids)) != list(map(len, masks := rows(masks))):
@@ -100,12 +101,16 @@ class PromptEncoder:
         placeholders: Mapping[int, str] | None = None,
         finds_landmarks: bool = False,
     ) -> None:
-        self._finds_landmarks, self._thinks = finds_landmarks, reasoning.marks_of(tokenizer) is not None
+        self._finds_landmarks = finds_landmarks
+        self._thinks = reasoning.marks_of(tokenizer) is not None
         self._placeholders = placeholders or {}  # the ids that stand for an image or a sound, and which
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
-        self.segments, self.template = Segments(copy.deepcopy(tokenizer)), Template(tokenizer)
-        self._limit, self._limit_name = limit, limit_name
+        self.segments = Segments(copy.deepcopy(tokenizer))
+        self.template = Template(tokenizer)
+        self._limit = limit
+        self._limit_name = limit_name
 
     def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Encoded:
         """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
@@ -138,7 +143,8 @@ class PromptEncoder:
         return Encoded(tokens)
 
     def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
-        chat, continues = self.template.chat(messages, options), options.continue_final_message
+        chat = self.template.chat(messages, options)
+        continues = options.continue_final_message
         text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
         needs_system_end = self._finds_landmarks or options.user is not None
         system = _system_part(chat, text) if needs_system_end else ""
@@ -159,7 +165,8 @@ class PromptEncoder:
     def unlimited(self) -> PromptEncoder:
         """The same, for counting tokens."""
         other = copy.copy(self)
-        other._limit, other._limit_name = MOST_COUNTED, f"the {MOST_COUNTED} that are counted"
+        other._limit = MOST_COUNTED
+        other._limit_name = f"the {MOST_COUNTED} that are counted"
         return other
 
     def tokenize(

@@ -31,7 +31,9 @@ class ThinkingBudget:
         self._tokenizer = tokenizer
         self._most_tokens = most_tokens
         self._has_channels = marks is HARMONY
-        self._open, self._close, answer_header = marks.open, marks.close, ""
+        self._open = marks.open
+        self._close = marks.close
+        answer_header = ""
         if self._has_channels:
             self._close = "<|eom|>" if len(self._encode("<|eom|>")) == 1 else "<|end|>"
             self._open, answer_header = _CHANNELS[self._close]

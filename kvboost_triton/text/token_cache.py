@@ -65,7 +65,8 @@ def _cuts_of_byte_level(normalizers: list[dict[str, Any]], splitters: list[dict[
 
 def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
     """Whether a SentencePiece BPE can be cut before a space, in front of which Metaspace puts nothing."""
-    model, space = backend.model, {"String": " "}
+    model = backend.model
+    space = {"String": " "}
     if type(model).__name__ != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
         return False
     replaces = [stage == {"type": "Replace", "pattern": space, "content": "\u2581"} for stage in normalizers]
@@ -79,7 +80,8 @@ def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], spli
 
 def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
     """Matches the characters before which this tokenizer's texts may be cut."""
-    kind, base = type(tokenizer), PreTrainedTokenizerFast
+    kind = type(tokenizer)
+    base = PreTrainedTokenizerFast
     if not issubclass(kind, base) or any(
         getattr(kind, name, 0) != getattr(base, name, 0) for name in _ENCODING_METHODS
     ):
@@ -130,24 +132,29 @@ def _window_chars(most_tokens: int) -> int:
 
 def _batches(keys: list[tuple[object, str]], chars: int) -> Iterator[list[tuple[object, str]]]:
     """Cut a list of segments after each that brings a batch to so many characters."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     for key in keys:
         batch.append(key)
         size += len(key[1])
         if size >= chars or key is keys[-1]:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
 
 
 class Segments:
     """Tokenises texts, and remembers their segments. It is safe from any thread."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._cuts = tokenizer, safe_cuts(tokenizer)
+        self._tokenizer = tokenizer
+        self._cuts = safe_cuts(tokenizer)
         self._known: OrderedDict[tuple[object, str], Tokens] = OrderedDict()  # the latest used is last
-        self._chars, self._lock = 0, threading.Lock()
+        self._chars = 0
+        self._lock = threading.Lock()
         if self._cuts:  # find what it wraps a text in
-            bare, wrapped = self._run("a", False), self._run("a", True)
+            bare = self._run("a", False)
+            wrapped = self._run("a", True)
             places = [at for at in range(len(wrapped)) if bare and wrapped[at : at + len(bare)] == bare]
             if len(places) == 1:
                 self._wrapping = array("i", wrapped[: places[0]]), array("i", wrapped[places[0] + len(bare) :])
@@ -164,7 +171,8 @@ class Segments:
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
             self.check_length(text, most)
             return array("i", self._run(text, special))
-        keys, start = list[tuple[object, str]](), 0
+        keys = list[tuple[object, str]]()
+        start = 0
         tenant = _digest(audience.salt, None)
         user = tenant if audience.user is None else _digest(audience.salt, audience.user)
         while start < len(text):

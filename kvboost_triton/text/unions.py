@@ -31,7 +31,8 @@ def _values(schema: Any) -> frozenset[str]:
 
 def _tags(schema: Schema, discriminators: set[str]) -> Tags:
     """This makes a discriminator required, which pydantic does not where it has a default."""
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return {}
     constants = {name: values for name, one in properties.items() if (values := _values(one))}

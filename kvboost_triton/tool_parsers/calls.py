@@ -66,7 +66,8 @@ class CallBuilder:
         """Make a call from {"name": ..., "arguments": ...}. The arguments may be empty, or JSON in a string."""
         if not isinstance(value, dict) or value.keys() - _CALL_KEYS:
             raise NoCall
-        name, arguments = value.get("name"), value.get("arguments", value.get("parameters"))
+        name = value.get("name")
+        arguments = value.get("arguments", value.get("parameters"))
         if isinstance(arguments, str) and arguments.strip():
             arguments = parse_or_refuse(arguments)
         if isinstance(name, literals.BareWord):

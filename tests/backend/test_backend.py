@@ -22,7 +22,8 @@ def twins_on_an_old_card():
 @pytest.fixture
 def kernels_are(monkeypatch):
     """Puts other functions in the kernels' place, on a pretend card whose checks run on the CPU."""
-    reference, run = registry.load("torch"), selfcheck.run
+    reference = registry.load("torch")
+    run = selfcheck.run
     monkeypatch.setattr(registry, "interpreting", lambda: False)
     monkeypatch.setattr(devices, "capability", lambda device: 86)
     monkeypatch.setattr(devices, "describe", lambda device: "a pretend card")

@@ -60,7 +60,8 @@ def test_it_tunes_a_models_attention_and_products_and_stores_what_it_finds(monke
     )
     tuned.write(path, {"attention, heads of 80, prefill": SMALL})
     assert cli.main(["tune", str(tmp_path), "--minutes", "60"]) == 0
-    table, said = tuned.read(path), capsys.readouterr().out
+    table = tuned.read(path)
+    said = capsys.readouterr().out
     assert [table[name].keys for name in (PREFILL, DECODE)] == [16, 16]
     assert table["product, int4 by channel with zero points, up to 16 rows"].outputs == 16
     assert table["product, int4 by channel with zero points, up to 128 rows"] is None
@@ -85,7 +86,8 @@ def test_the_usual_shapes_cover_each_kind_of_kernel():
 
 
 def test_a_tile_that_is_wrong_or_does_not_fit_never_wins(monkeypatch):
-    kernels, load = registry.load("triton"), registry.load
+    kernels = registry.load("triton")
+    load = registry.load
 
     def attend(*args, **options):
         if in_use()[1].warps != prefill().start.warps:
@@ -106,7 +108,8 @@ def test_an_engine_launches_the_stored_tiles(path, make_engine, monkeypatch):
     from kvboost_triton.kernels import attention
 
     tuned.write(path, {PREFILL: SMALL})
-    launched, launch = [], attention.Launch
+    launched = []
+    launch = attention.Launch
     monkeypatch.setattr(attention, "Launch", lambda *args, **named: launched.append(named) or launch(*args, **named))
     monkeypatch.setattr(selfcheck, "_difference", lambda device, shape: None)
     selfcheck._fault.cache_clear()

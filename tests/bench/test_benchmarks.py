@@ -178,7 +178,8 @@ def test_benchmarks_time_the_merged_path():
 
 def test_a_kernels_time_leaves_out_python_and_the_flush(monkeypatch):
     """On a pretend card, where a call costs 100 us of Python, the kernel 3 us, the flush 40 and a replay 10."""
-    clock, captured = [0.0], []
+    clock = [0.0]
+    captured = []
 
     def launch(device_us, host_us=100):
         clock[0] += (host_us + device_us) / 1e6
@@ -257,7 +258,8 @@ def test_card_carries_on_past_a_failure_and_keeps_one_report(monkeypatch, tmp_pa
     assert card.run(["tests", "broken"], CPU, tmp_path, False, None) == 1
     assert capsys.readouterr().err == "not completed: tests, broken\n"
     assert card.run(["sound"], CPU, tmp_path, False, None) == 0
-    report, text = json.loads((tmp_path / "card.json").read_text()), (tmp_path / "card.md").read_text()
+    report = json.loads((tmp_path / "card.json").read_text())
+    text = (tmp_path / "card.md").read_text()
     assert [part["outcome"] for part in report["parts"].values()] == ["failed", "failed", "passed"]
     assert report["parts"]["tests"]["tests"] == {"passed": 1, "failed": 1, "skipped": 2}
     facts = (

@@ -12,7 +12,8 @@ from kvboost_triton import SpeculativeConfig, boost
 from tests.support import families, tiny
 
 TOKENIZER = copy.deepcopy(tiny.TOKENIZER)
-TOKENIZER.pad_token, TOKENIZER.padding_side = "<s>", "left"
+TOKENIZER.pad_token = "<s>"
+TOKENIZER.padding_side = "left"
 BATCH = TOKENIZER(["A short one.", "And a rather longer prompt, after it."], padding=True, return_tensors="pt").to(
     tiny.DEVICE
 )
@@ -52,7 +53,8 @@ def engine(model):
 
 def test_narrow_ids_come_back_wide(model, engine):
     ids = BATCH.input_ids[1:].int()
-    ours, theirs = model.generate(ids, max_new_tokens=2), type(model).generate(model, ids, max_new_tokens=2)
+    ours = model.generate(ids, max_new_tokens=2)
+    theirs = type(model).generate(model, ids, max_new_tokens=2)
     torch.testing.assert_close(ours, theirs)
 
 
@@ -87,7 +89,8 @@ def cases(answer):
 
 @pytest.mark.parametrize("name", cases([0] * 4))
 def test_it_returns_and_streams_what_transformers_does(name, model, engine, llama):
-    options, outcomes = cases(llama.generate(**BATCH, max_new_tokens=4)[0, -4:].tolist())[name], []
+    options = cases(llama.generate(**BATCH, max_new_tokens=4)[0, -4:].tolist())[name]
+    outcomes = []
     for one in llama, model:
         torch.manual_seed(0)
         outcomes.append(
@@ -109,10 +112,8 @@ def test_scores_and_logits(model, engine, llama):
 
 
 def test_a_pipeline_reuses_its_chat_and_a_seed_repeats(model, engine, llama):
-    chat, options = (
-        [{"role": "user", "content": "Name three rivers in Europe."}],
-        {"max_new_tokens": 5, "do_sample": False},
-    )
+    chat = [{"role": "user", "content": "Name three rivers in Europe."}]
+    options = {"max_new_tokens": 5, "do_sample": False}
     theirs, ours = (transformers.pipeline("text-generation", one, tokenizer=TOKENIZER) for one in (llama, model))
     assert ours(chat, **options) == ours(chat, **options) == theirs(chat, **options)
     assert engine.cache_stats()["cached_tokens"] > 40
@@ -140,7 +141,8 @@ def test_what_the_engine_cannot_do_goes_to_transformers_with_one_warning(options
 
 
 def test_an_image_goes_to_transformers_and_text_to_the_engine():
-    model, ids = families.model("gemma3"), torch.tensor([[5, *[families.IMAGE] * 4, 6]], device=tiny.DEVICE)
+    model = families.model("gemma3")
+    ids = torch.tensor([[5, *[families.IMAGE] * 4, 6]], device=tiny.DEVICE)
     picture = {"input_ids": ids, "pixel_values": torch.ones(1, 3, 28, 28, device=tiny.DEVICE), "max_new_tokens": 3}
     text = {"input_ids": ids[:, ::5], "token_type_ids": 0 * ids[:, ::5], "max_new_tokens": 3}
     expected = [model.generate(**inputs).tolist() for inputs in (picture, text)]
@@ -244,7 +246,8 @@ def lora(**settings):
 
 @pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.gpu_path), "deepseek_v2", "qwen3_5"])
 def test_a_model_with_an_adapter(kind):
-    model, peft = tiny.model(kind) if kind == "llama" else families.model(kind), pytest.importorskip("peft")
+    model = tiny.model(kind) if kind == "llama" else families.model(kind)
+    peft = pytest.importorskip("peft")
     without = plain(model)
     names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and "layers" in name]
     names = [name for name in names if "kv_b_proj" not in name]  # which the engine folds into the queries
@@ -257,7 +260,8 @@ def test_a_model_with_an_adapter(kind):
 
 @pytest.mark.parametrize("boosts_first", [False, True])
 def test_a_peft_model(boosts_first, model):
-    without, config = plain(model), lora()
+    without = plain(model)
+    config = lora()
     engine = boost(model, TOKENIZER, num_blocks=16) if boosts_first else None
     adapted = pytest.importorskip("peft").get_peft_model(model, config).eval()
     with engine or boost(adapted, TOKENIZER, num_blocks=16) as engine:

@@ -7,7 +7,8 @@ from kvboost_triton.cache import arena
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 9)), max_size=40))
 def test_every_byte_can_be_used_and_none_is_shared(requests):
-    memory, live = arena.Arena(100, torch.device("cpu")), {}
+    memory = arena.Arena(100, torch.device("cpu"))
+    live = {}
     for mark, (size, choice) in enumerate(requests):
         while memory.used + size > 100:
             memory.free(live.pop(list(live)[choice % len(live)])[0])

@@ -10,7 +10,8 @@ from bench.tiers import quantisation_kl, texts
 from kvboost_triton.runtime.verify import compare
 from tests.support import tiny
 
-A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
+A = tiny.tokens(100, 1)
+B = tiny.tokens(100, 2)
 ROW = 512  # a token's bytes in the tiny Llama
 BACKENDS = ["torch", pytest.param("triton", marks=pytest.mark.gpu)]
 
@@ -21,7 +22,8 @@ def demote(engine):
 
 
 def count_launches(engine):
-    pool, counts = Inside(engine).pool, Counter()
+    pool = Inside(engine).pool
+    counts = Counter()
 
     def counting(name, kernel):
         return lambda *args: counts.update({name: 1, f"{name} tokens": int((args[1] >= 0).sum())}) or kernel(*args)
@@ -50,7 +52,8 @@ def test_prefixes_and_moved_spans_from_the_host(bits, kl, backend, make_engine):
     engine = make_engine(model, kv_cache_bits=bits, backend=backend, recompute_strategy="none", overlap_k=0)
     for prompt, cached in (A[:70] + B[3:] + [9], 167), ([*A[:37], 9], 37):
         engine.reset_cache()
-        engine.warm(A), engine.warm(B)
+        engine.warm(A)
+        engine.warm(B)
         demote(engine)
         result = engine.generate(prompt, 1)
         assert result.cached_tokens == cached
@@ -159,7 +162,8 @@ def test_smollm_keeps_its_distribution(bits, limit, smol):
 
 @pytest.mark.parametrize("pages", [256, 6])
 def test_exact_only_takes_nothing_quantised(pages, make_engine, llama):
-    engine, prompt = make_engine(kv_cache_bits=4, num_blocks=pages), tiny.tokens(150)
+    engine = make_engine(kv_cache_bits=4, num_blocks=pages)
+    prompt = tiny.tokens(150)
     engine.warm(prompt)
     demote(engine)
     assert not engine.generate(prompt, 2).exact
@@ -167,7 +171,8 @@ def test_exact_only_takes_nothing_quantised(pages, make_engine, llama):
 
 
 def test_an_answer_that_began_exactly_stays_so_through_preemption(make_engine, llama):
-    engine, prompts = make_engine(kv_cache_bits=4, num_blocks=10), [tiny.tokens(40, seed) for seed in range(3)]
+    engine = make_engine(kv_cache_bits=4, num_blocks=10)
+    prompts = [tiny.tokens(40, seed) for seed in range(3)]
     for prompt, result in zip(prompts, engine.generate_batch(prompts, 80), strict=True):
         tiny.assert_as_hf(result, llama, prompt, 80)
     assert engine.paged_stats()["preemptions"] > 0

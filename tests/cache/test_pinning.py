@@ -28,7 +28,8 @@ def test_exactly_the_buffer_is_pinned_until_its_last_copy_is_done():
 @pytest.mark.simulator
 def test_where_pinning_is_refused_the_engine_warns_and_still_answers(make_engine, llama, monkeypatch):
     monkeypatch.setattr(SETTINGS, "pinning", False)
-    engine, texts = make_engine(num_blocks=8), [tiny.tokens(100, 1), tiny.tokens(100, 2)]
+    engine = make_engine(num_blocks=8)
+    texts = [tiny.tokens(100, 1), tiny.tokens(100, 2)]
     with pytest.warns(UserWarning, match="refused to pin"):
         for text in 2 * texts:
             tiny.assert_as_hf(engine.generate(text, 2), llama, text, 2)
@@ -36,7 +37,8 @@ def test_where_pinning_is_refused_the_engine_warns_and_still_answers(make_engine
 
 
 def test_a_copy_to_pinned_memory():
-    host, streams = devices.pinned(5000, tiny.DEVICE), devices.Streams(tiny.DEVICE)
+    host = devices.pinned(5000, tiny.DEVICE)
+    streams = devices.Streams(tiny.DEVICE)
     assert host.is_pinned()
     source = torch.full((5000,), 7, dtype=torch.uint8, device=tiny.DEVICE)
     streams.copies_wait(streams.computed())

@@ -42,7 +42,10 @@ def found(store, prompt, start=0):
     return sum(span.stop - span.start for span in spans)
 
 
-A, B, C, FILE = tokens(300, 1), tokens(161, 2), tokens(130, 3), tokens(1500, 4)
+A = tokens(300, 1)
+B = tokens(161, 2)
+C = tokens(130, 3)
+FILE = tokens(1500, 4)
 NEW = [300]
 
 
@@ -99,7 +102,8 @@ def test_a_hit_is_confirmed_on_the_tokens(monkeypatch):
 @pytest.fixture
 def compared(monkeypatch):
     """Grows by the number of tokens in each comparison."""
-    lengths, common_length = [], span_index.common_length
+    lengths = []
+    common_length = span_index.common_length
 
     def counted(first, second):
         lengths.append(len(first))
@@ -112,7 +116,8 @@ def compared(monkeypatch):
 
 @pytest.mark.parametrize("cached", [40, 100, 100_000])
 def test_work_is_linear_on_copies_of_one_token(cached, compared):
-    store, prompt = store_of([[7] * cached]), NEW + [7] * 100_000
+    store = store_of([[7] * cached])
+    prompt = NEW + [7] * 100_000
     compared.clear()
     assert (found(store, prompt) > 99_900) == (cached >= span_index.MIN_SPAN)
     assert 0 < sum(compared) <= 8 * len(prompt)

@@ -34,7 +34,8 @@ def read(store, tokens, slots=None, root=ROOT):
 
 @given(st.lists(texts, max_size=12), st.sampled_from([7, 12, 200]))
 def test_a_match_is_the_longest_there_is_and_its_pages_hold_that_text(history, size):
-    store, slots = make_store(size), {}
+    store = make_store(size)
+    slots = {}
     for index, tokens in enumerate(history):
         found = store.match(ROOT, tokens)
         longest = max((common_length(tokens, earlier) for earlier in history[:index]), default=0)

@@ -134,7 +134,8 @@ def test_compressed_tensors(symmetric, group, tmp_path):
     pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-    model, generator = tiny.model("qwen2", **SIZES).cpu(), torch.Generator().manual_seed(0)
+    model = tiny.model("qwen2", **SIZES).cpu()
+    generator = torch.Generator().manual_seed(0)
     tensors = dict(model.state_dict())
     for name, linear in model.model.named_modules(prefix="model"):
         if isinstance(linear, torch.nn.Linear):

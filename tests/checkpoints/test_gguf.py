@@ -44,7 +44,8 @@ def finish(writer):
 @torch.no_grad()
 def write(model, path, kind, skip=None, extra=lambda writer: None):
     """As llama.cpp's converter would. The model is left with the weights that the file stands for."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -78,7 +79,8 @@ def write(model, path, kind, skip=None, extra=lambda writer: None):
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0", "Q4_0"])
 def test_a_file_gives_its_weights_answer_and_reuses_text(kind, tmp_path):
-    model, prompt = tiny.model("llama", eos_token_id=2), tiny.tokens(40)
+    model = tiny.model("llama", eos_token_id=2)
+    prompt = tiny.tokens(40)
     write(model, tmp_path / "tiny.gguf", gguf.GGMLQuantizationType[kind])
     with KVBoost.from_pretrained(tmp_path, gguf_file="tiny.gguf", dtype="float32", num_blocks=16) as engine:
         for cached in 0, 39:
@@ -104,7 +106,8 @@ def test_from_the_command_line_and_what_is_wrong_with_a_file(tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["llama3", "linear", "yarn"])
 def test_rope_scaling_is_applied(kind, tmp_path):
-    model, prompt = tiny.model(kind, eos_token_id=2), tiny.tokens(300)
+    model = tiny.model(kind, eos_token_id=2)
+    prompt = tiny.tokens(300)
     write(model, tmp_path / "tiny.gguf", gguf.GGMLQuantizationType.F32)
     with KVBoost.from_pretrained(tmp_path / "tiny.gguf", dtype="float32", num_blocks=32) as engine:
         tiny.assert_as_hf(engine.generate(prompt, 4), model, prompt, 4)
@@ -172,12 +175,15 @@ I_QUANTS = "IQ4_XS", "Q3_K", "IQ4_NL", "IQ3_S", "Q2_K", "IQ2_XS", "IQ1_M", "MXFP
 
 def write_mixed(path, architecture, head="Q6_K", kinds=K_QUANTS, gate_and_up=("Q4_K", "Q4_K")):
     """A file of random blocks. By default they are of the types that a Q4_K_M or Q5_K_M mixes."""
-    writer, kinds = gguf.GGUFWriter(path, architecture), itertools.cycle(kinds)
+    writer = gguf.GGUFWriter(path, architecture)
+    kinds = itertools.cycle(kinds)
     expert_kinds = dict(zip(("ffn_gate_exps", "ffn_up_exps"), gate_and_up, strict=True))
     for name, size in _SIZES.items():
         if architecture in next((some for start, some in _ONLY_IN.items() if name.startswith(start)), LAYERS):
             writer.add_uint32(f"{architecture}.{name}", size)
-    writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_freq_base(1e4), writer.add_rope_dimension_sections([16, 8, 8])
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(1e4)
+    writer.add_rope_dimension_sections([16, 8, 8])
     add_vocabulary(writer)
     shapes = {
         "token_embd": (tiny.VOCABULARY, _WIDE),
@@ -187,10 +193,8 @@ def write_mixed(path, architecture, head="Q6_K", kinds=K_QUANTS, gate_and_up=("Q
     for number, layer in enumerate(LAYERS[architecture]):
         shapes |= {f"blk.{number}.{name}": shape for name, shape in {**layer, "attn_norm": (_WIDE,)}.items()}
     for name, shape in shapes.items():
-        key, kind = (
-            name if name.endswith(("ssm_a", "bias")) else f"{name}.weight",
-            head if name == "output" else next(kinds),
-        )
+        key = name if name.endswith(("ssm_a", "bias")) else f"{name}.weight"
+        kind = head if name == "output" else next(kinds)
         if len(shape) == 1 or name.endswith(("conv1d", "gate_inp")):
             values = np.random.default_rng(len(name)).uniform(0.5, 1, shape).astype(np.float32)
             writer.add_tensor(key, -values if name.endswith("ssm_a") else values)
@@ -215,7 +219,8 @@ def write_mixed(path, architecture, head="Q6_K", kinds=K_QUANTS, gate_and_up=("Q
 def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architecture, head, tmp_path):
     if "moe" in architecture and transformers.__version__.startswith("5.17."):
         pytest.skip("transformers 5.17 reads neither a qwen35moe file, nor a Qwen vocabulary without merges")
-    path, prompt = write_mixed(tmp_path / "tiny.gguf", architecture, head), tiny.tokens(40)
+    path = write_mixed(tmp_path / "tiny.gguf", architecture, head)
+    prompt = tiny.tokens(40)
     unpacked = {"quantization_config": transformers.GgufConfig(dequantize=True), "dtype": torch.float32}
     unpacked |= {"moe_intermediate_size": 512} if "moe" in architecture else {}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, **unpacked)

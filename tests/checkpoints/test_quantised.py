@@ -41,7 +41,8 @@ def assert_loads_as(folder, theirs, layout, **options):
         for least in 0, 32:
             families.assert_as_hf(result := engine.generate(PROMPT, 3), theirs, PROMPT)
             assert result.cached_tokens >= least
-        module, status = Inside(engine).module, Inside(engine).statuses["quantised weights"]
+        module = Inside(engine).module
+        status = Inside(engine).statuses["quantised weights"]
         assert status.state.startswith(f"packed as {layout}")
         stacks = [getattr(one, name) for one in moe.modules_of(module) for name in moe.stack_names(one)]
         assert all(isinstance(stack, PackedWeights) for stack in stacks)
@@ -82,7 +83,8 @@ def test_a_family_that_gets_a_trial_at_load(tmp_path):
 
 def test_internlm2(tmp_path):
     theirs = quantisers.save(tiny.model("llama"), tmp_path, "FP8 by channel")
-    tensors, stored = load_file(tmp_path / "model.safetensors"), {}
+    tensors = load_file(tmp_path / "model.safetensors")
+    stored = {}
     names = {"embed_tokens": "tok_embeddings", "self_attn.o_proj": "attention.wo", "lm_head": "output"}
     names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
     names |= {f"mlp.{name}_proj": f"feed_forward.w{number}" for number, name in enumerate(("gate", "down", "up"), 1)}
@@ -100,7 +102,8 @@ def test_internlm2(tmp_path):
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
-    model, generator = families.model("gpt_oss").cpu(), torch.Generator().manual_seed(0)
+    model = families.model("gpt_oss").cpu()
+    generator = torch.Generator().manual_seed(0)
     tensors = dict(model.state_dict())
     for key in [key for key in tensors if key.endswith("_proj")]:
         count, inputs, outputs = (weight := tensors.pop(key)).shape
@@ -113,7 +116,8 @@ def test_gpt_oss_in_mxfp4(tmp_path):
 
 
 def test_fp8_blocks_that_hang_over_the_edge_and_stacked_experts(tmp_path):
-    model, tensors = families.model("qwen3_5_moe", hidden_size=96).cpu(), {}
+    model = families.model("qwen3_5_moe", hidden_size=96).cpu()
+    tensors = {}
     for key, weight in model.state_dict().items():
         tensors[key] = weight
         if key.endswith(("_proj.weight", "_proj")) and "visual" not in key:
@@ -312,7 +316,8 @@ def test_streamed_with_an_adapter(tmp_path):
 )
 def test_a_tensor_that_does_not_fit_is_named(form, field, change, cause, tmp_path):
     quantisers.save(tiny.model("qwen3_moe", num_hidden_layers=1), tmp_path, form)
-    tensors, key = load_file(tmp_path / "model.safetensors"), f"model.layers.0.mlp.experts.2.up_proj.{field}"
+    tensors = load_file(tmp_path / "model.safetensors")
+    key = f"model.layers.0.mlp.experts.2.up_proj.{field}"
     tensor = tensors.pop(key)
     quantisers.write(tmp_path, tensors | ({key: change(tensor)} if change else {}), None)
     with pytest.raises(ValueError, match=cause):

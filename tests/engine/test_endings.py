@@ -10,8 +10,10 @@ from tests.support import tiny
 from tests.support.reciter import reciter
 from tests.text.test_text import SENTENCEPIECE, streamed
 
-YES, NO = tiny.TOKENIZER.encode("Y"), tiny.TOKENIZER.encode("N")
-END, CHAT = 258, [{"role": "user", "content": "rain?"}]
+YES = tiny.TOKENIZER.encode("Y")
+NO = tiny.TOKENIZER.encode("N")
+END = 258
+CHAT = [{"role": "user", "content": "rain?"}]
 TURNS = "{% for message in messages %}{{ message.content }}ENDING\n{% endfor %}"
 
 
@@ -24,7 +26,8 @@ def with_end():
 
 @pytest.mark.parametrize("where", ["generation config", "config", "eos_token", "eot_token", "template", "nowhere"])
 def test_a_chat_ends_at_a_token_wherever_it_is_declared(where, make_engine):
-    model, tokenizer = reciter([*YES, END, *NO]), with_end()
+    model = reciter([*YES, END, *NO])
+    tokenizer = with_end()
     model.generation_config.eos_token_id = [END, 257] if where == "generation config" else 257
     model.config.eos_token_id = END if where == "config" else None
     if where == "eos_token":
@@ -72,11 +75,9 @@ def test_a_bad_default_in_the_checkpoint_is_left_out(setting, make_engine, llama
 @pytest.mark.parametrize("kind", ["special", "invalid", "unknown"])
 def test_decoding_takes_linear_work(kind, tokenizer):
     invalid = tokenizer.convert_tokens_to_ids("<0xFF>" if tokenizer is SENTENCEPIECE else "ÿ")
-    token, decoder, sizes = (
-        {"special": tokenizer.eos_token_id, "invalid": invalid, "unknown": 999}[kind],
-        Decoder(tokenizer),
-        [],
-    )
+    token = {"special": tokenizer.eos_token_id, "invalid": invalid, "unknown": 999}[kind]
+    decoder = Decoder(tokenizer)
+    sizes = []
     decoder.decode = lambda ids, decode=decoder.decode: sizes.append(len(ids)) or decode(ids)
     text = Detokenizer(decoder, ("never",))
     assert "".join([*map(text.add, [token] * 2000), text.finish()]) == "\ufffd" * (2000 if kind == "invalid" else 0)
@@ -85,7 +86,8 @@ def test_decoding_takes_linear_work(kind, tokenizer):
 
 @given(st.lists(st.tuples(st.sampled_from(["ÿ", "â", "Ĥ", "🦜", "a"]), st.integers(1, 50)), max_size=6))
 def test_long_runs_of_bytes_that_are_no_characters_add_up(runs):
-    tokenizer, tokens = tiny.TOKENIZER, []
+    tokenizer = tiny.TOKENIZER
+    tokens = []
     for symbol, count in runs:
         tokens += (tokenizer.encode(symbol) if symbol == "🦜" else [tokenizer.convert_tokens_to_ids(symbol)]) * count
     assert "".join(streamed(tokenizer, tokens)) == tokenizer.decode(tokens)

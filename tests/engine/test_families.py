@@ -22,7 +22,9 @@ from tests.repair.test_moved import UNREPAIRED
 from tests.support import families, tiny
 from tests.support.families import LAYOUTS, assert_as_hf
 
-TEXT, OTHER, QUESTION = tiny.tokens(150, 1), tiny.tokens(100, 2), tiny.tokens(15, 3)
+TEXT = tiny.tokens(150, 1)
+OTHER = tiny.tokens(100, 2)
+QUESTION = tiny.tokens(15, 3)
 
 
 @pytest.mark.parametrize("kind", families.ALL)
@@ -49,14 +51,14 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
 def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
     # Each token goes through all experts, or a rounding could change which.
     every = {} if kind == "gemma4_text" else {"top_k_experts" if kind == "gemma4" else "num_experts_per_tok": 4}
-    model, errors = families.model(kind, **every), np.zeros(2)
-    engine, rounded = make_engine(model, dtype="bfloat16"), families.model(kind, **every).bfloat16()
+    model = families.model(kind, **every)
+    errors = np.zeros(2)
+    engine = make_engine(model, dtype="bfloat16")
+    rounded = families.model(kind, **every).bfloat16()
     assert Inside(engine).runner.spec.moves_keys
     for length in range(30, 60, 3):
-        ours, exact = (
-            torch.from_numpy(engine.generate(TEXT[:length], 1).first_token_logits),
-            tiny.hf_logits(model, TEXT[:length]),
-        )
+        ours = torch.from_numpy(engine.generate(TEXT[:length], 1).first_token_logits)
+        exact = tiny.hf_logits(model, TEXT[:length])
         errors += [(ours - exact).norm(), (tiny.hf_logits(rounded, TEXT[:length]) - exact).norm()]
     assert 0 < errors[0] < 2 * errors[1]
 
@@ -77,7 +79,9 @@ def test_every_tested_type_is_tested():
 def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, monkeypatch):
     """The first layer's KV depends on no other token, so there it can be compared with a full prefill's."""
     tiny.overlap_steps(monkeypatch, False)
-    model, prompt, found = families.model(kind), OTHER[:37] + TEXT + QUESTION, []
+    model = families.model(kind)
+    prompt = OTHER[:37] + TEXT + QUESTION
+    found = []
     for warmed in TEXT, [1]:
         engine = make_engine(model, kv_cache_bits=bits or 16, **UNREPAIRED)
         engine.warm(warmed)
@@ -88,7 +92,8 @@ def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, mon
         def read(number, inside=inside):
             (request,) = inside.scheduler.running
             if request.sequence.answering:
-                pages, layer = list(request.sequence.pages), inside.runner.spec.layers[0]
+                pages = list(request.sequence.pages)
+                layer = inside.runner.spec.layers[0]
                 slots = inside.pool.slots_in(inside.pool.group_of(layer), np.array(pages)[:, None] * 16 + np.arange(16))
                 found.append(torch.stack(inside.pool.planes(layer)).flatten(1, 2)[:, slots.ravel()[170:187]])
 
@@ -102,11 +107,14 @@ def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, mon
 @pytest.mark.parametrize("kind", LAYOUTS)
 @pytest.mark.parametrize("strategy", ["auto", "query", "cacheblend"])
 def test_repair_brings_moved_text_closer(kind, strategy, make_engine):
-    model, prompt, errors = families.model(kind), QUESTION + OTHER + TEXT + QUESTION[::-1], []
+    model = families.model(kind)
+    prompt = QUESTION + OTHER + TEXT + QUESTION[::-1]
+    errors = []
     for options in UNREPAIRED, {"recompute_strategy": strategy, "recompute_ratio": None if strategy == "auto" else 0.7}:
         engine = make_engine(model, **options)
         Inside(engine).poison()
-        engine.warm(TEXT), engine.warm(OTHER)
+        engine.warm(TEXT)
+        engine.warm(OTHER)
         result = engine.generate(prompt, 3)
         assert (result.exact, result.cached_tokens + result.recomputed_tokens) == (False, 250)
         errors.append((torch.from_numpy(result.first_token_logits) - tiny.hf_logits(model, prompt)).norm())
@@ -135,7 +143,8 @@ def test_through_the_disk(kind, bits, tmp_path):
 @pytest.mark.parametrize("pages", [4, 16])
 @pytest.mark.usefixtures("small_buffers")
 def test_past_the_pool(kind, pages, make_engine):
-    model, prompt = families.model(kind), tiny.tokens(450)
+    model = families.model(kind)
+    prompt = tiny.tokens(450)
     engine = make_engine(model, num_blocks=pages, prefill_chunk_size=100)
     Inside(engine).poison()
     for cached in 0, 449:
@@ -191,10 +200,8 @@ def test_the_pool_and_the_plan_agree_on_a_tokens_bytes(shape, kib):
 
 def test_an_adapter_on_the_latents_projection(make_engine, tmp_path):
     peft = pytest.importorskip("peft")
-    model, settings = (
-        families.model("deepseek_v2"),
-        peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False),
-    )
+    model = families.model("deepseek_v2")
+    settings = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(families.model("deepseek_v2"), settings)
     adapted.save_pretrained(tmp_path)
     (engine := make_engine(model)).load_adapter("other", tmp_path)
@@ -205,7 +212,8 @@ def test_an_adapter_on_the_latents_projection(make_engine, tmp_path):
 @pytest.mark.parametrize("kind", families.WRAPPERS)
 def test_a_loaded_wrapper_keeps_its_tower_and_an_image_is_an_error(kind, make_engine):
     model = families.model(kind)
-    before, engine = list(model.state_dict()), make_engine(model)
+    before = list(model.state_dict())
+    engine = make_engine(model)
     assert_as_hf(engine.generate(QUESTION, 2), model, QUESTION)
     assert list(model.state_dict()) == before
     for prompt, cause in (

@@ -23,7 +23,8 @@ MASKS = {
 @pytest.fixture(params=[pytest.param("triton", marks=tiny.needs_kernels), "torch"])
 def launches(request, monkeypatch):
     """The kernel's launches; None where the test runs without it."""
-    made, chosen = [], registry.load(request.param)
+    made = []
+    chosen = registry.load(request.param)
 
     def counted(*args, **options):
         made.append(args[0].shape)
@@ -37,7 +38,8 @@ def launches(request, monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @torch.no_grad()
 def test_padded_batches_stay_right(kind, padding, launches):
-    model, mask = tiny.model(kind), torch.tensor(MASKS[padding], device=tiny.DEVICE)
+    model = tiny.model(kind)
+    mask = torch.tensor(MASKS[padding], device=tiny.DEVICE)
     expected = model(IDS, attention_mask=mask).logits
     assert install_flash_attention(model) == 2
     got = model(IDS, attention_mask=mask).logits
@@ -50,7 +52,8 @@ def test_padded_batches_stay_right(kind, padding, launches):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(("kind", "padding"), [("llama", "none"), ("llama", "left"), ("gemma2", "left")])
 def test_generate(kind, padding, cache, launches):
-    model, mask = tiny.model(kind), torch.tensor(MASKS[padding], device=tiny.DEVICE)
+    model = tiny.model(kind)
+    mask = torch.tensor(MASKS[padding], device=tiny.DEVICE)
     options = {"attention_mask": mask, "max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
     expected = model.generate(IDS, **options)
     install_flash_attention(model)
@@ -88,7 +91,8 @@ def test_the_tier():
 
 @torch.no_grad()
 def test_a_mask_changed_in_place_and_attention_that_is_not_causal(launches):
-    plain, model = tiny.model("llama"), tiny.model("llama")
+    plain = tiny.model("llama")
+    model = tiny.model("llama")
     plain.set_attn_implementation("sdpa")
     install_flash_attention(model)
     mask = torch.ones(1, 1, 20, 20, dtype=torch.bool, device=tiny.DEVICE).tril()

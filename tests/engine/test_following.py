@@ -197,7 +197,8 @@ def own_module(model):
 
 
 def patched_class(model):
-    kind, first = type(model.model.layers[0].mlp), model.model.layers[0].mlp
+    kind = type(model.model.layers[0].mlp)
+    first = model.model.layers[0].mlp
     usual = kind.forward
     return patched(kind, "forward", functools.wraps(usual)(lambda self, x: usual(self, x) * (-1) ** (self is first)))
 
@@ -339,7 +340,8 @@ def test_an_untouched_model_keeps_its_identity(kind, tmp_path):
 
 @pytest.mark.parametrize("form", ["owned", "the caller's", "GPTQ"])
 def test_a_checkpoint_that_is_overwritten_changes_no_answer(form, llama, tmp_path):
-    options, expected = {"dtype": "float32", **SMALL}, llama
+    options = {"dtype": "float32", **SMALL}
+    expected = llama
     if form == "GPTQ":
         pytest.importorskip("compressed_tensors")
         from tests.support import quantisers
@@ -367,7 +369,8 @@ others = st.sampled_from([*model_changes.ALL, "hook", "restart", "original"])
 @given(st.lists(requests | others, min_size=2, max_size=8), prompts, st.booleans())
 def test_any_requests_and_changes_equal_transformers(tmp_path_factory, actions, last, stores):
     options = {"num_blocks": 32, "chunk_size": 16, "disk_cache_dir": tmp_path_factory.mktemp("kv") if stores else None}
-    model, hook = tiny.model("llama"), None
+    model = tiny.model("llama")
+    hook = None
 
     def ask(route, prompt):
         ids = torch.tensor([prompt], device=tiny.DEVICE)
@@ -390,7 +393,8 @@ def test_any_requests_and_changes_equal_transformers(tmp_path_factory, actions, 
                 elif action in ("restart", "original"):
                     engine.close()
                     if action == "original":
-                        model, hook = tiny.model("llama"), None
+                        model = tiny.model("llama")
+                        hook = None
                     engine = boost(model, tiny.TOKENIZER, **options)
                 elif callable(action):
                     action(model)

@@ -142,7 +142,8 @@ def test_mistrals_own_tokenizer_gives_its_ids(way, mistral):
         "boost alone": lambda: boost(model, **SMALL),
     }
     with make[way]() as engine:
-        chat, text = engine.generate(CHAT, 3), engine.generate("Hi there", 3)
+        chat = engine.generate(CHAT, 3)
+        text = engine.generate("Hi there", 3)
     tiny.assert_as_hf(chat, model, theirs.apply_chat_template(CHAT)["input_ids"], 3)
     tiny.assert_as_hf(text, model, theirs.encode("Hi there"), 3)
     assert text.output_text == theirs.decode(text.output_token_ids, skip_special_tokens=True)

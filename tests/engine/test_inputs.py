@@ -87,10 +87,8 @@ def test_context_length(make_engine, llama):
 
 def test_what_a_tokenizer_returns_is_a_prompt(engine, llama):
     encode = tiny.TOKENIZER.apply_chat_template
-    ids, tensors = (
-        encode(CHAT, add_generation_prompt=True),
-        encode(CHAT, add_generation_prompt=True, return_tensors="pt"),
-    )
+    ids = encode(CHAT, add_generation_prompt=True)
+    tensors = encode(CHAT, add_generation_prompt=True, return_tensors="pt")
     parts = [{"role": "user", "content": [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]}]
     padded = {"input_ids": [0, 0, *ids["input_ids"]], "attention_mask": [0, 0, *ids["attention_mask"]]}
     for prompt in ids, tensors, tensors["input_ids"], tensors["input_ids"].numpy(), parts, padded:
@@ -98,7 +96,8 @@ def test_what_a_tokenizer_returns_is_a_prompt(engine, llama):
 
 
 def test_a_padded_batch(engine, llama):
-    tokenizer, texts = byte_tokenizer(), ["short", "much longer"]
+    tokenizer = byte_tokenizer()
+    texts = ["short", "much longer"]
     tokenizer.pad_token = "</s>"
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     for text, result in zip(texts, engine.generate_batch(batch, 2), strict=True):

@@ -17,7 +17,8 @@ from tests.support import tiny
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES])
 def test_cold_warm_and_batched(kind, make_engine):
     model = tiny.model(kind)
-    engine, prompt = make_engine(model, prefill_chunk_size=50), tiny.tokens(75)
+    engine = make_engine(model, prefill_chunk_size=50)
+    prompt = tiny.tokens(75)
     cold = engine.generate(prompt, 12)
     tiny.assert_as_hf(cold, model, prompt, 12)
     assert cold.cached_tokens == 0
@@ -27,7 +28,8 @@ def test_cold_warm_and_batched(kind, make_engine):
     tiny.assert_as_hf(warm, model, longer, 12)
     assert warm.cached_tokens == 70
 
-    prompts, lengths = [prompt[:37] + tiny.tokens(20, seed=2), tiny.tokens(3, seed=3), prompt], [5, 11, 8]
+    prompts = [prompt[:37] + tiny.tokens(20, seed=2), tiny.tokens(3, seed=3), prompt]
+    lengths = [5, 11, 8]
     results = engine.generate_batch(prompts, lengths)
     for result, text, length in zip(results, prompts, lengths, strict=True):
         tiny.assert_as_hf(result, model, text, length)
@@ -42,7 +44,8 @@ def test_every_tested_architecture_is_tested():
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
 def test_on_the_kernels(kind, make_engine):
     model = tiny.model(kind)
-    engine, prompt = make_engine(model, backend="triton"), tiny.tokens(40)
+    engine = make_engine(model, backend="triton")
+    prompt = tiny.tokens(40)
     assert engine.backend == "triton"
     engine.warm(prompt[:21])
     prompts = [prompt, tiny.tokens(5, seed=1)]
@@ -54,9 +57,11 @@ def test_on_the_kernels(kind, make_engine):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bits_are_as_close_to_fp32_as_transformers_own(dtype, llama, make_engine):
-    engine, prompt = make_engine(dtype=dtype), tiny.tokens(60)
+    engine = make_engine(dtype=dtype)
+    prompt = tiny.tokens(60)
     engine.warm(prompt[:45])
-    result, exact = engine.generate(prompt, 1), tiny.hf_logits(llama, prompt)
+    result = engine.generate(prompt, 1)
+    exact = tiny.hf_logits(llama, prompt)
     theirs = tiny.hf_logits(tiny.model("llama").to(dtype), prompt)
     assert result.cached_tokens == 45
     assert 0 < (torch.from_numpy(result.first_token_logits) - exact).norm() < 2 * (theirs - exact).norm()
@@ -76,7 +81,8 @@ def test_longrope_regimes_do_not_mix(kind, make_engine):
     if kind == "phimoe":
         rope |= {"short_mscale": 1.1, "long_mscale": 1.3}
     model = tiny.model(kind, rope_parameters=rope, **phi3)
-    engine, text = make_engine(model), tiny.tokens(60)
+    engine = make_engine(model)
+    text = tiny.tokens(60)
     prompts = [text[:20], text[:44], text]  # short, crossing the limit as it decodes, and long
     for _ in range(2):
         results = engine.generate_batch(prompts, 10)
@@ -125,7 +131,8 @@ def internlm2_weights(model):
     weights = {"model.tok_embeddings.weight": model.model.embed_tokens.weight, "output.weight": model.lm_head.weight}
     weights["model.norm.weight"] = model.model.norm.weight
     for number, layer in enumerate(model.model.layers):
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+        mlp = layer.mlp
         q, k, v = (part.weight.split(16) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
         renamed = {
             "attention.wqkv": torch.cat([q[0], q[1], k[0], v[0], q[2], q[3], k[1], v[1]]),

@@ -59,12 +59,14 @@ def test_a_stop_string_that_spans_tokens(stop, smol, make_engine):
 @pytest.mark.parametrize("form", ["Q4_K_M", "FP8"])
 @torch.no_grad()
 def test_quantised_it_answers_as_transformers_reads_the_same_file(form, smol, request, tmp_path):
-    (model, tokenizer), program = smol, shutil.which("llama-quantize")
+    (model, tokenizer) = smol
+    program = shutil.which("llama-quantize")
     if not request.config.getoption("slow") or (form != "FP8" and not program):
         pytest.skip("needs --slow and, for GGUF, llama-quantize")
     if form == "FP8":
         quantisers = pytest.importorskip("tests.support.quantisers")
-        theirs, path = quantisers.save(model, tmp_path, "FP8 by channel"), tmp_path
+        theirs = quantisers.save(model, tmp_path, "FP8 by channel")
+        path = tmp_path
     else:
         write_gguf(tmp_path / "plain.gguf", model, tokenizer)
         subprocess.run([program, tmp_path / "plain.gguf", path := tmp_path / "small.gguf", form], check=True)

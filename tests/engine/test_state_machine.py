@@ -20,7 +20,9 @@ prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for 
 
 
 class Engine(RuleBasedStateMachine):
-    engine, model, blocks = None, tiny.model("llama"), (3, 12, 40)
+    engine = None
+    model = tiny.model("llama")
+    blocks = (3, 12, 40)
 
     @initialize(
         bits=st.sampled_from([16, 16, 8, 4]),
@@ -30,7 +32,8 @@ class Engine(RuleBasedStateMachine):
         own_memory=st.booleans(),
     )
     def set_up(self, bits, size, memory, disk, own_memory):
-        self.folder, self.own_memory = Path(tempfile.mkdtemp()), own_memory
+        self.folder = Path(tempfile.mkdtemp())
+        self.own_memory = own_memory
         self.options = {
             "kv_cache_bits": bits,
             "num_blocks": self.blocks[size],
@@ -116,7 +119,8 @@ class Engine(RuleBasedStateMachine):
 class WithFrames(Engine):
     """Two shapes of KV, of which one slides. The smallest pool that has frames is outgrown too."""
 
-    model, blocks = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64), (16, 18, 30)
+    model = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64)
+    blocks = (16, 18, 30)
 
 
 class Hybrid(Engine):
@@ -134,6 +138,8 @@ class Hybrid(Engine):
         self.overlap.stop()
 
 
-TestEngine, TestWithFrames, TestHybrid = Engine.TestCase, WithFrames.TestCase, Hybrid.TestCase
+TestEngine = Engine.TestCase
+TestWithFrames = WithFrames.TestCase
+TestHybrid = Hybrid.TestCase
 TestHybrid.settings = examples(25, stateful_step_count=14)
 TestEngine.settings = TestWithFrames.settings = examples(60, stateful_step_count=14)

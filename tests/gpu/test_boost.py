@@ -26,7 +26,8 @@ class Streamer(transformers.generation.BaseStreamer):
 
 @pytest.mark.simulator
 def test_the_loop_never_waits_behind_the_engines_queued_steps(llama):
-    model, ids = tiny.model("llama", eos_token_id=257), torch.tensor([PROMPT], device=tiny.DEVICE)
+    model = tiny.model("llama", eos_token_id=257)
+    ids = torch.tensor([PROMPT], device=tiny.DEVICE)
 
     def waits(count):
         def stop(ids, scores, **_):
@@ -55,7 +56,8 @@ def test_a_side_stream_comes_after_the_callers_work_and_before_its_next():
 
 
 def test_a_pipeline_moves_a_boosted_model_and_the_engine_follows(llama):
-    model, options = tiny.model("llama").cpu(), {"max_new_tokens": 4, "do_sample": False}
+    model = tiny.model("llama").cpu()
+    options = {"max_new_tokens": 4, "do_sample": False}
     with boost(model, tiny.TOKENIZER, num_blocks=16) as engine:
         assert engine.device.type == "cpu"
         ours, theirs = (

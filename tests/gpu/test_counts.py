@@ -9,7 +9,9 @@ from tests.simulator import counts
 from tests.support import families, tiny
 
 pytestmark = pytest.mark.simulator
-TEXT, OTHER, QUESTION = tiny.tokens(70, 1), tiny.tokens(48, 2), tiny.tokens(9, 3)
+TEXT = tiny.tokens(70, 1)
+OTHER = tiny.tokens(48, 2)
+QUESTION = tiny.tokens(9, 3)
 KINDS = [*tiny.ARCHITECTURES, "longrope", "phimoe", *families.ALL, *families.RECURRENT]
 
 

@@ -16,7 +16,9 @@ from tests.support import families, tiny
 from tests.support.families import assert_as_hf
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("late_compilations")]
-TEXT, OTHER, QUESTION = tiny.tokens(100, 1), tiny.tokens(70, 2), tiny.tokens(12, 3)
+TEXT = tiny.tokens(100, 1)
+OTHER = tiny.tokens(70, 2)
+QUESTION = tiny.tokens(12, 3)
 
 
 def error_of(result, model, prompt):
@@ -24,17 +26,20 @@ def error_of(result, model, prompt):
 
 
 def test_chunked_prefill_and_preemption(make_engine, llama):
-    engine, prompts = make_engine(num_blocks=7, prefill_chunk_size=24), [TEXT[:28], OTHER[:29], QUESTION]
+    engine = make_engine(num_blocks=7, prefill_chunk_size=24)
+    prompts = [TEXT[:28], OTHER[:29], QUESTION]
     for prompt, result in zip(prompts, engine.generate_batch(prompts, 22), strict=True):
         assert_as_hf(result, llama, prompt)
     assert engine.paged_stats()["preemptions"] > 0
 
 
 def test_every_strategy_repairs_moved_text(make_engine, llama):
-    prompt, errors = QUESTION + OTHER + TEXT + QUESTION[::-1], {}
+    prompt = QUESTION + OTHER + TEXT + QUESTION[::-1]
+    errors = {}
     for strategy in "none", "auto", "query", "cacheblend", "selective":
         engine = make_engine(recompute_strategy=strategy, recompute_ratio=None if strategy == "auto" else 0.7)
-        engine.warm(TEXT), engine.warm(OTHER)
+        engine.warm(TEXT)
+        engine.warm(OTHER)
         result = engine.generate(prompt, 2)
         assert (result.exact, result.cached_tokens + result.recomputed_tokens) == (False, 170)
         errors[strategy] = error_of(result, llama, prompt)
@@ -70,7 +75,8 @@ def test_a_context_past_the_pool(make_engine, llama):
 
 
 def test_sliding_windows_take_less_of_the_pool(make_engine):
-    engine, prompt = make_engine(model := families.model("gpt_oss"), num_blocks=24), tiny.tokens(400)
+    engine = make_engine(model := families.model("gpt_oss"), num_blocks=24)
+    prompt = tiny.tokens(400)
     assert_as_hf(engine.generate(prompt, 3), model, prompt)
     assert (len(prompt) > 24 * 16, engine.paged_stats()["overflow_tokens"]) == (True, 0)
 
@@ -134,7 +140,8 @@ def test_a_schema(engine):
 
 @pytest.mark.simulator
 def test_a_step_that_runs_out_of_memory_is_tried_again_in_halves(make_engine):
-    model, prompt = tiny.model("llama", intermediate_size=1 << 14, num_hidden_layers=1), tiny.tokens(400)
+    model = tiny.model("llama", intermediate_size=1 << 14, num_hidden_layers=1)
+    prompt = tiny.tokens(400)
     engine = make_engine(model, cuda_graphs=False)
     engine.generate(QUESTION, 1)
     torch.cuda.empty_cache()
@@ -147,7 +154,8 @@ def test_a_step_that_runs_out_of_memory_is_tried_again_in_halves(make_engine):
 
 @torch.no_grad()
 def test_flash_attention_without_the_engine(llama):
-    model, ids = copy.deepcopy(llama), torch.tensor([TEXT], device=tiny.DEVICE)
+    model = copy.deepcopy(llama)
+    ids = torch.tensor([TEXT], device=tiny.DEVICE)
     assert install_flash_attention(model) == 2
     torch.testing.assert_close(model(ids).logits, llama(ids).logits, atol=2e-4, rtol=0)
 

@@ -56,7 +56,8 @@ def test_the_models_temperature_applies_unless_the_request_has_one(llama, tmp_pa
 
 @pytest.mark.parametrize("settings", [{"num_beams": 4}, {"guidance_scale": 2.0}, {"penalty_alpha": 0.6}])
 def test_what_cannot_be_applied_is_refused_with_a_way_out(settings, llama, tmp_path, capsys):
-    folder, (name,) = with_settings(llama, tmp_path, settings), settings
+    folder = with_settings(llama, tmp_path, settings)
+    (name,) = settings
     with pytest.raises(ValueError, match=f"sets {name}=.*override_generation_config"):
         KVBoost.from_pretrained(folder, num_blocks=8)
     with KVBoost.from_pretrained(folder, dtype="float32", override_generation_config={name: None}) as engine:
@@ -92,7 +93,8 @@ def test_an_end_of_text_that_only_the_text_config_names(tmp_path):
 def test_a_grammar_keeps_min_new_tokens_for_as_long_as_it_can_go_on(make_engine):
     model = tiny.model("llama")
     model.generation_config.eos_token_id = 257
-    engine, keen = make_engine(model), {"logit_bias": {257: 100}}
+    engine = make_engine(model)
+    keen = {"logit_bias": {257: 100}}
     assert engine.generate(PROMPT, 12, regex="[a-z]+", **keen).generated_tokens == 2
     assert len(engine.generate(PROMPT, 12, regex="[a-z]+", min_new_tokens=5, **keen).output_text) == 5
     assert len(engine.generate(PROMPT, 12, regex="[a-z]{1,3}", min_new_tokens=5, **keen).output_text) == 3

@@ -14,7 +14,9 @@ from tests.support.tiny import DEVICE
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 HEAD_SIZES = [64, 80, 96, 128, 256]
-dtypes, head_sizes, seeds = st.sampled_from(DTYPES), st.sampled_from(HEAD_SIZES), st.integers(0, 1 << 16)
+dtypes = st.sampled_from(DTYPES)
+head_sizes = st.sampled_from(HEAD_SIZES)
+seeds = st.integers(0, 1 << 16)
 head_counts = st.sampled_from([(1, 1), (2, 2), (4, 1), (9, 3), (28, 4), (20, 1)])
 to_device = functools.partial(upload, device=DEVICE)
 LAYOUTS = ["packed", "heads first", "fused"]

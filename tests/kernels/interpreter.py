@@ -14,7 +14,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 def mend_bfloat16():
     """It stores bfloat16 as uint16, multiplies those as integers, and casts by truncating. PyTorch does it right."""
-    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+    dot = InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
 
     def as_float(handle):
         if handle.dtype.scalar != tl.bfloat16:
@@ -51,7 +52,8 @@ def mend_loop_bounds():
 
 def hurry():
     """It patches the language again at each call of a helper, and works out overflows that it then ignores."""
-    patch, patched = interpreter._patch_lang, set()
+    patch = interpreter._patch_lang
+    patched = set()
 
     def once_a_launch(function):
         is_launch = sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor
@@ -68,8 +70,12 @@ def hurry():
 
 def remember_types():
     """It spends most of its time in working out the same few types and shapes again."""
-    np_dtype, make_block, make_tensor = interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
-    np_dtypes, blocks, tensors = {}, {}, {}
+    np_dtype = interpreter._get_np_dtype
+    make_block = tl.block_type.__init__
+    make_tensor = tl.tensor.__init__
+    np_dtypes = {}
+    blocks = {}
+    tensors = {}
 
     def known_np_dtype(dtype):
         if dtype.name not in np_dtypes:
@@ -89,13 +95,16 @@ def remember_types():
             tensors[type.name] = vars(self).copy()
         vars(self).update(tensors[type.name], handle=handle)
 
-    interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__ = known_np_dtype, known_block, known_tensor
+    interpreter._get_np_dtype = known_np_dtype
+    tl.block_type.__init__ = known_block
+    tl.tensor.__init__ = known_tensor
 
 
 @contextlib.contextmanager
 def counting_reads(tensor):
     """Yields, for each element of a contiguous tensor, how often kernels have loaded it."""
-    counts, load = np.zeros(tensor.numel(), dtype=int), InterpreterBuilder.create_masked_load
+    counts = np.zeros(tensor.numel(), dtype=int)
+    load = InterpreterBuilder.create_masked_load
 
     def counted(builder, pointers, mask, *rest):
         live = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].astype(np.int64)

@@ -37,7 +37,8 @@ def use_card(arch):
 @contextlib.contextmanager
 def compiling():
     """Turn every launch into a compilation. Yields a dict that fills with the distinct binaries."""
-    binaries, run = {}, JITFunction.run
+    binaries = {}
+    run = JITFunction.run
 
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         assert kwargs["enable_fp_fusion"]  # or Triton 3.9 warns, and 3.10 does not fuse

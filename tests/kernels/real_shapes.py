@@ -114,17 +114,16 @@ def serve(runner):
 
 def variants(pool):
     """Forms that these models do not launch: heads of 64, RoPE on some channels or behind norms, and LoRA."""
-    slots, layer = pool.upload(np.arange(32, dtype=np.int32)), pool.spec.layers[0]
+    slots = pool.upload(np.arange(32, dtype=np.int32))
+    layer = pool.spec.layers[0]
     keys = pool.planes(layer)[0]
     batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
     pool.ops.paged_attention(keys.new_empty(20, 9, 64), *keys.new_empty(2, 10, 16, 3, 64), batch, scale=0.125)
     partial = Frequencies([np.ones(layer.head_size // 8)] * 2, pool.upload)
     pool.ops.paged_gather(pool.groups[0].pages, slots, pool.groups[0].pages, slots, partial.rotation(slots))
-    k, angles, weight = (
-        keys[:2].flatten(0, 1),
-        keys.new_empty(32, layer.head_size // 2),
-        keys.new_empty(layer.head_size),
-    )
+    k = keys[:2].flatten(0, 1)
+    angles = keys.new_empty(32, layer.head_size // 2)
+    weight = keys.new_empty(layer.head_size)
     pool.ops.rope_write(k, k, k, angles, angles, keys, keys, slots, HeadNorms(weight, weight, 1e-6))
     widths = 4096, 1024, 1024
     factors = Factors.stack(
@@ -137,7 +136,8 @@ def family_variants(pool):
     """Forms of Llama 4: chunks, RoPE on neighbouring channels, and its experts' layout."""
     if not (pool.spec.experts and pool.spec.layers[0].head_size == 128):
         return
-    pages, slots = pool.groups[0].pages, pool.upload(np.arange(32, dtype=np.int32))
+    pages = pool.groups[0].pages
+    slots = pool.upload(np.arange(32, dtype=np.int32))
     batch = PagedBatch.build([[150], range(120, 139)], [range(10)] * 2, pool.upload)
     pool.ops.paged_attention(pages.new_empty(20, 20, 128), *pages[0], batch, scale=0.125, chunk=8192)
     rotation = Frequencies([np.ones(64)] * 2, pool.upload, interleaved=True).rotation(slots)
@@ -151,8 +151,10 @@ def family_variants(pool):
 
 def products(name):
     """A model's 4-bit layers at every size of step, after the check that an engine makes at its start."""
-    config, dtype = config_of(name), torch.bfloat16 if name == "Qwen2.5-3B" else torch.float16
-    narrow, wide = config.hidden_size, config.intermediate_size
+    config = config_of(name)
+    dtype = torch.bfloat16 if name == "Qwen2.5-3B" else torch.float16
+    narrow = config.hidden_size
+    wide = config.intermediate_size
     layers = [(narrow, config.num_key_value_heads * 128, True), (narrow, wide, False), (wide, narrow, False)]
     encoding = Encoding("int4", 128, "points")
     kinds = tuple(registry.LinearShape(inputs, encoding, biased) for inputs, _, biased in layers)
@@ -173,15 +175,18 @@ def products(name):
 
 def layouts(name):
     """A decode's product in each layout, or the experts of a model that is run from the host."""
-    kernels, dtype = registry.load("triton"), torch.bfloat16
+    kernels = registry.load("triton")
+    dtype = torch.bfloat16
     with machine_code.compiling() as launched, torch.device("meta"):
         for encoding in () if name in HOSTED else ENCODINGS:
             kernels.quantised_matmul(torch.empty(16, 4096, dtype=dtype), encoding.empty((4096, 4096), dtype))
         if name in HOSTED:
             encoding, (count, k, hidden, inner), rows = HOSTED[name]
-            slots, live = Slots.empty(8 * count, 1 << 20, 24, count, "meta"), torch.empty(rows, dtype=torch.int32)
+            slots = Slots.empty(8 * count, 1 << 20, 24, count, "meta")
+            live = torch.empty(rows, dtype=torch.int32)
             up, down = (encoding.empty((8 * count, *size), dtype) for size in ((2 * inner, hidden), (hidden, inner)))
-            chosen, x = torch.empty(rows, k, dtype=torch.int64), torch.empty(rows, hidden, dtype=dtype)
+            chosen = torch.empty(rows, k, dtype=torch.int64)
+            x = torch.empty(rows, hidden, dtype=dtype)
             kernels.fetch_experts(chosen, live, slots.records[:count], slots, 1)
             kernels.mix_experts(x, chosen, x[:, :k], Experts(up, down, places=slots.places[1]), live)
     return summary(launched, launched)
@@ -196,7 +201,9 @@ def summary(at_start, in_service):
 
 def recurrences(name):
     """A model's convolution and scan, alone and in graphs' tables, after an engine's check at its start."""
-    model, kernels, meta = two_layers(name), registry.load("triton"), torch.device("meta")
+    model = two_layers(name)
+    kernels = registry.load("triton")
+    meta = torch.device("meta")
     names = "causal_conv", "gated_delta", "mamba2_scan"
     only = dataclasses.replace(registry.load("torch"), **{name: getattr(kernels, name) for name in names})
     without_attention = dataclasses.replace(
@@ -218,7 +225,9 @@ def recurrences(name):
 
 def engine(name):
     """All that an engine launches for a model, but for its quantised products and recurrent layers."""
-    (dtype, bits), kernels, meta = MODELS.get(name, (None, 4)), registry.load("triton"), torch.device("meta")
+    (dtype, bits) = MODELS.get(name, (None, 4))
+    kernels = registry.load("triton")
+    meta = torch.device("meta")
     with torch.device("meta"):
         model = two_layers(name) if name in FAMILIES else build(config_of(name, num_hidden_layers=2), dtype)
     runner = bare_runner(Placed(model, meta), kernels, 4096, bits)

@@ -74,7 +74,8 @@ def test_the_fast_forms_match_the_reference(problem, softcap, return_lse):
 
 @pytest.mark.parametrize("positions", [range(40), range(39, 40), range(30, 40)], ids=["causal", "decode", "masked"])
 def test_each_fast_form_on_neighbouring_pages(positions):
-    q, (k, v) = torch.randn(len(positions), 4, 8), torch.randn(2, 5, 16, 2, 8)
+    q = torch.randn(len(positions), 4, 8)
+    (k, v) = torch.randn(2, 5, 16, 2, 8)
     arguments = q, k, v, PagedBatch.build([positions], [[1, 2, 3]])
     expected = reference.paged_attention(*arguments, scale=0.3)
     torch.testing.assert_close(sdpa.paged_attention(*arguments, scale=0.3), expected)
@@ -103,7 +104,8 @@ def test_a_window_of_8_over_200_keys(heads, dtype):
 
 @pytest.mark.parametrize("window", [None, 600])
 def test_split_keys_with_splits_that_see_nothing(window, monkeypatch):
-    merges, merge = [], kernels._merge.run
+    merges = []
+    merge = kernels._merge.run
     monkeypatch.setattr(
         kernels._merge, "run", lambda *args, **kwargs: merges.append(kwargs["splits"]) or merge(*args, **kwargs)
     )
@@ -132,7 +134,8 @@ def test_huge_scores_stay_finite():
 
 def test_offsets_past_2_to_the_31():
     problem = Paged([[40], [3, 20, 21]], (2, 1), 128, torch.float16)
-    count, far = problem.pool.shape[1], 1 << 20
+    count = problem.pool.shape[1]
+    far = 1 << 20
     pool = cases.huge_pool((far + 2 * count, 16, 1, 128), torch.float16)
     pool[far:] = problem.pool.flatten(0, 1)
     batch = PagedBatch.build(
@@ -171,7 +174,8 @@ def test_arguments_that_do_not_fit_are_refused(attention):
 def test_queries_past_the_last_key(length, gap, rows, window, dtype):
     problem = Paged([list(range(length))], dtype=dtype)  # the slots after its last position hold NaN
     positions = [list(range(max(0, length - 9) + gap, max(0, length - 9) + gap + rows))]
-    q, (_, k, v, _) = cases.random((rows, 4, 64), dtype, 1), problem.exact()
+    q = cases.random((rows, 4, 64), dtype, 1)
+    (_, k, v, _) = problem.exact()
     keys, values = (part.flatten(0, 1)[slots_of(problem.pages[0], np.arange(length), 16)] for part in (k, v))
     distance = torch.tensor(positions[0])[:, None] - torch.arange(length)
     scores = torch.einsum("qhd,khd->hqk", q.cpu().double(), keys.repeat_interleave(2, 1)) / 8

@@ -59,12 +59,15 @@ def test_the_kernel_and_the_fast_forms_match_the_reference(form):
 @given(forms)
 def test_the_reference_matches_the_definition(form):
     case, sinks, options = problem(**form)
-    (q, k, v, batch), chunk, origin = case.exact(), options.get("chunk"), options.get("origin", 0)
+    (q, k, v, batch) = case.exact()
+    chunk = options.get("chunk")
+    origin = options.get("origin", 0)
     out, _ = reference.paged_attention(q, k, v, batch, sinks=precise(sinks), **options)
     for row, position in enumerate(case.positions[0]):
         seen = np.arange(position + 1)[-options.get("window", position + 1) :]
         seen = seen[(seen + origin) // chunk == (position + origin) // chunk] if chunk else seen
-        slots, group = slots_of(case.pages[0], seen, 16), case.heads[0] // case.heads[1]
+        slots = slots_of(case.pages[0], seen, 16)
+        group = case.heads[0] // case.heads[1]
         keys, values = (part.flatten(0, 1)[slots].repeat_interleave(group, 1) for part in (k, v))
         if options["latent"]:
             values = (keys := torch.cat([keys, values], 2))[..., -options["latent"] :]
@@ -77,7 +80,8 @@ def test_the_reference_matches_the_definition(form):
 @given(forms)
 def test_the_mass_matches_the_reference(form):
     case, _, options = problem(**form | {"positions": [form["positions"][0][-6:]]})
-    (q, k, v, batch), _ = case.exact(), options.pop("origin", None)
+    (q, k, v, batch) = case.exact()
+    _ = options.pop("origin", None)
     lse = reference.paged_attention(q, k, v, batch, return_lse=True, **options)[1]
     expected = reference_mass.attention_mass(q, k, lse, batch, v=v, **options)
     assert float(expected.sum()) == pytest.approx(lse.numel())

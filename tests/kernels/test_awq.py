@@ -57,7 +57,8 @@ def test_dequantising_is_exact(shape, outputs, dtype, seed):
 @given(shapes, st.sampled_from([8, 64, 72]), st.sampled_from([1, 2, 16, 17, 70, 257]), cases.dtypes, st.booleans())
 def test_every_form_matches_float64(card, shape, outputs, rows, dtype, biased):
     weights, plain = weights_of(*shape, outputs, dtype)
-    x, bias = cases.random((shape[0], rows), dtype, 1).T, cases.random((outputs,), dtype, 2) if biased else None
+    x = cases.random((shape[0], rows), dtype, 1).T
+    bias = cases.random((outputs,), dtype, 2) if biased else None
     expected = x.cpu().double() @ plain.double().T + (bias.cpu().double() if biased else 0)
     for multiply in kernels.awq_matmul, reference.awq_matmul:
         got = multiply(x, weights, bias)
@@ -76,7 +77,9 @@ def test_a_split_product_is_deterministic_and_large_bf16_stays_finite(rows, card
 
 def test_the_unpacked_weights_never_pass_the_scratch(monkeypatch):
     weights, plain = weights_of(64, 32, 400, torch.float32)
-    x, bias, sizes = cases.random((3, 64), torch.float32, 1), cases.random((400,), torch.float32, 2), []
+    x = cases.random((3, 64), torch.float32, 1)
+    bias = cases.random((400,), torch.float32, 2)
+    sizes = []
     for module, wrapper in (matmul, kernels), (plain_matmul, reference):
 
         def noting(part, dequantise=module.unpack_weights):

@@ -45,7 +45,8 @@ def test_the_choice_matches_the_reference(tokens, distinct_worths, generous, see
 )
 def test_the_count_grows_with_the_drift(errors, staleness, count, side):
     """Two spans of 100 tokens. The first has seven samples, and the second has one."""
-    sampled, spans = cases.on_device([0] * 7 + [1, -1]), cases.on_device([0] * 100 + [1] * 100)
+    sampled = cases.on_device([0] * 7 + [1, -1])
+    spans = cases.on_device([0] * 100 + [1] * 100)
     drift = cases.to_device(np.array([[errors[0]] * 7 + [errors[1], 1]], dtype=np.float32) ** 2 / 2)
     mass = drift.new_ones((2, 200))
     mass[:, 150] = 50
@@ -57,7 +58,8 @@ def test_the_count_grows_with_the_drift(errors, staleness, count, side):
 
 @both
 def test_what_does_not_fit(side):
-    mass, spans = cases.random((2, 9), torch.float32, 0), cases.on_device([0] * 9)
+    mass = cases.random((2, 9), torch.float32, 0)
+    spans = cases.on_device([0] * 9)
     with pytest.raises(ValueError, match=r"spans \[tokens\]; got"):
         side.repair_scores(mass, mass, spans, spans[:8], BUDGET)
     with pytest.raises(ValueError, match="fresh < stale"):

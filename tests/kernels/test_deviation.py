@@ -27,7 +27,8 @@ def test_matches_the_reference(rows, kv_heads, head_size, dtype, layout, cosine,
 
 @pytest.mark.parametrize("deviation", [kernels.deviation, reference.deviation])
 def test_known_values(deviation):
-    pages, fresh = cases.random((1, 16, 1, 64), torch.float32, 0).zero_(), cases.random((3, 1, 64), torch.float32, 0)
+    pages = cases.random((1, 16, 1, 64), torch.float32, 0).zero_()
+    fresh = cases.random((3, 1, 64), torch.float32, 0)
     pages[0, :2, 0, 0] = 3
     fresh.zero_()[:2, 0, :2] = fresh.new_tensor([[0, 4], [6, 0]])
     slots = cases.on_device([0, 1, 2])

@@ -20,7 +20,8 @@ GPT_OSS = Activation("silu", "even", 1.702, 1.0, 1.0)
 
 
 def problem(rows, count, k, sizes, dtype, activation=GPT_OSS, biased=False, transposed=False, seed=0):
-    (hidden, inner), rng = sizes, np.random.default_rng(seed)
+    (hidden, inner) = sizes
+    rng = np.random.default_rng(seed)
     parts = []
     for outputs, inputs in (2 * inner if activation.gate else inner, hidden), (hidden, inner):
         weight = cases.random((count, outputs, inputs), dtype, seed + inputs) / inputs**0.5
@@ -64,7 +65,8 @@ def test_matches_the_reference(rows, routing, sizes, dtype, activation, biased, 
 def test_the_reference_matches_the_definition():
     x, chosen, shares, experts = problem(5, 4, 2, (16, 8), torch.float64, biased=True)
     first = torch.einsum("rkoh,rh->rko", experts.up[chosen], x) + experts.up_bias[chosen]
-    gate, up = first[..., ::2].clamp(max=1), first[..., 1::2].clamp(-1, 1)
+    gate = first[..., ::2].clamp(max=1)
+    up = first[..., 1::2].clamp(-1, 1)
     second = torch.einsum("rkhi,rki->rkh", experts.down[chosen], gate * (1.702 * gate).sigmoid() * (up + 1))
     expected = ((second + experts.down_bias[chosen]) * shares[..., None]).sum(1)
     torch.testing.assert_close(reference.mix_experts(x, chosen, shares, experts), expected)
@@ -72,7 +74,10 @@ def test_the_reference_matches_the_definition():
 
 def test_padding_and_experts_outside_the_stack_are_left_out():
     x, chosen, shares, experts = problem(4, 5, 2, (64, 32), torch.float32)
-    x[1], chosen[2, 0], chosen[3, 1], live = torch.nan, -1, 5, cases.on_device([0, -1, 7, 3])
+    x[1] = torch.nan
+    chosen[2, 0] = -1
+    chosen[3, 1] = 5
+    live = cases.on_device([0, -1, 7, 3])
     got = kernels.mix_experts(x, chosen, shares, experts, live).cpu()
     torch.testing.assert_close(got.double(), exact(x, chosen, shares, experts, live.cpu()), atol=2e-5, rtol=0)
     assert got.any(1).tolist() == [True, False, True, True]

@@ -15,7 +15,8 @@ from kvboost_triton.rotation import HeadNorms
 from tests.kernels import cases
 from tests.support.examples import examples
 
-KERNELS, TWINS = registry.load("triton"), registry.load("torch")
+KERNELS = registry.load("triton")
+TWINS = registry.load("torch")
 
 
 def assert_near(got, expected, dtype):
@@ -34,7 +35,8 @@ def assert_near(got, expected, dtype):
     dtype=cases.dtypes,
 )
 def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
-    x, weight = cases.random((rows, heads, size), dtype, 0) * scale, cases.random((size,), dtype, 1)
+    x = cases.random((rows, heads, size), dtype, 0) * scale
+    weight = cases.random((size,), dtype, 1)
     expected = torch.rms_norm(x.cpu().double(), (size,), weight.cpu().double() + offset, 1e-5)
     for side in KERNELS, TWINS:
         assert_near(side.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
@@ -66,11 +68,10 @@ def test_gated_activation(rows, size, scale, kind, dtype):
     dtype=cases.dtypes,
 )
 def test_rope_write(padding, heads, head_size, share, layouts, dtype):
-    rows, half = len(padding), int(head_size * share) // 2
-    q, (k, v) = (
-        cases.random((rows, heads[0], head_size), dtype, 0),
-        cases.random((2, rows, heads[1], head_size), dtype, 1),
-    )
+    rows = len(padding)
+    half = int(head_size * share) // 2
+    q = cases.random((rows, heads[0], head_size), dtype, 0)
+    (k, v) = cases.random((2, rows, heads[1], head_size), dtype, 1)
     angles = cases.random((rows, half), dtype, 2).repeat(1, 2) * 9
     slots = np.where(padding, -1, np.random.default_rng(0).permutation(32)[:rows])
     exact = [tensor.cpu().double() for tensor in (q, k, angles.cos(), angles.sin())]
@@ -81,7 +82,8 @@ def test_rope_write(padding, heads, head_size, share, layouts, dtype):
         pool = q.new_full((2, 2, 16, heads[1], head_size), torch.nan)
         turns = angles.cos()[:, :half], angles.sin()[:, :half]
         out = side.rope_write(*map(cases.laid_out, (q, k, v), layouts), *turns, *pool, cases.on_device(slots))
-        live, written = np.flatnonzero(slots >= 0), pool.flatten(1, 2)
+        live = np.flatnonzero(slots >= 0)
+        written = pool.flatten(1, 2)
         assert_near(out, exact[0], dtype)
         assert_near(written[0, slots[live]], exact[1][live], dtype)
         assert torch.equal(written[1, slots[live]], v[live])
@@ -91,7 +93,8 @@ def test_rope_write(padding, heads, head_size, share, layouts, dtype):
 @examples(12)
 @given(rows=st.integers(1, 5), size=st.sampled_from([8, 576, 3584]), dtype=cases.dtypes)
 def test_add_rms_norm(rows, size, dtype):
-    (x, residual), weight = cases.random((2, 1, rows, size), dtype, 0), cases.random((size,), dtype, 1)
+    (x, residual) = cases.random((2, 1, rows, size), dtype, 0)
+    weight = cases.random((size,), dtype, 1)
     expected = torch.rms_norm((x + residual).cpu().double(), (size,), weight.cpu().double() + 1, 1e-5)
     for side in KERNELS, TWINS:
         total, normed = side.add_rms_norm(x, residual, weight, 1e-5, 1.0)
@@ -101,9 +104,12 @@ def test_add_rms_norm(rows, size, dtype):
 
 @pytest.mark.parametrize(("size", "dtype"), [(80, torch.float32), (128, torch.bfloat16)])
 def test_rope_write_with_head_norms(size, dtype):
-    (q, k, v), weights = cases.random((3, 2, 3, size), dtype, 0), cases.random((2, size), dtype, 1) / 4
-    angles, slots = cases.random((2, size // 2), dtype, 2) * 9, cases.on_device([5, 6])
-    pool, turn = q.new_zeros((2, 1, 16, 3, size)), (angles.cos(), angles.sin())
+    (q, k, v) = cases.random((3, 2, 3, size), dtype, 0)
+    weights = cases.random((2, size), dtype, 1) / 4
+    angles = cases.random((2, size // 2), dtype, 2) * 9
+    slots = cases.on_device([5, 6])
+    pool = q.new_zeros((2, 1, 16, 3, size))
+    turn = (angles.cos(), angles.sin())
     out = KERNELS.rope_write(q, k, v, *turn, *pool, slots, HeadNorms(*weights, 1e-5, 1.0))
     for got, x, weight in zip((out, pool[0, 0, 5:7]), (q, k), weights.cpu().double(), strict=True):
         normed = torch.rms_norm(x.cpu().double(), (size,), weight + 1, 1e-5)
@@ -111,7 +117,8 @@ def test_rope_write_with_head_norms(size, dtype):
 
 
 def test_a_planned_launch_is_kept_for_its_own_shapes_strides_and_alignment_only():
-    x, weight = cases.random((4, 72), torch.float16, 0), cases.random((64,), torch.float16, 1)
+    x = cases.random((4, 72), torch.float16, 0)
+    weight = cases.random((64,), torch.float16, 1)
     for part, plans in (x[:, :64], 1), (x.clone()[:, :64], 1), (x[:, 1:65], 2), (x[:, :64].clone(), 3), (x[:2, :64], 4):
         assert_near(
             KERNELS.rms_norm(part, weight, 1e-5), TWINS.rms_norm(part.cpu().double(), weight.cpu(), 1e-5), x.dtype
@@ -122,13 +129,15 @@ def test_a_planned_launch_is_kept_for_its_own_shapes_strides_and_alignment_only(
 def test_a_slot_past_2_to_the_31():
     pool = cases.huge_pool(((1 << 20) + 2, 16, 1, 128), torch.float16)
     q, k, v = cases.random((3, 1, 1, 128), torch.float16, 0)
-    cos, sin = q.new_ones(1, 64), q.new_zeros(1, 64)
+    cos = q.new_ones(1, 64)
+    sin = q.new_zeros(1, 64)
     KERNELS.rope_write(q, k, v, cos, sin, pool[:-1], pool[1:], cases.on_device([(1 << 24) + 5]))
     assert torch.equal(pool[-2:, 5], torch.cat([k, v]))
 
 
 def test_shapes_that_do_not_fit_are_refused():
-    x, pool = cases.random((3, 2, 64), torch.float16, 0), cases.random((2, 4, 16, 2, 64), torch.float16, 0)
+    x = cases.random((3, 2, 64), torch.float16, 0)
+    pool = cases.random((2, 4, 16, 2, 64), torch.float16, 0)
     with pytest.raises(ValueError, match="a weight for each column"):
         KERNELS.rms_norm(x, x[0, 0, :9], 1e-5)
     with pytest.raises(ValueError, match="one shape"):

@@ -43,7 +43,8 @@ def test_offsets_past_2_to_the_31():
     cases.seeds,
 )
 def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, interleaved, seed):
-    half, rng = head_size // fraction, np.random.default_rng(seed)
+    half = head_size // fraction
+    rng = np.random.default_rng(seed)
     layers = np.array([base ** -np.linspace(0, 1, half) for base in (1e4, 1e6, 1e4)])
     layers[2] = 0
     shifts = rng.choice([0, 1, -7, 129, 100_000, -100_000], tokens)
@@ -56,7 +57,8 @@ def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, in
     )
     turned = torch.complex(moved[:, 0, ..., real], moved[:, 0, ..., imaginary])
     turned *= torch.from_numpy(np.exp(1j * layers[:, None, None] * shifts[:, None, None]))
-    moved[:, 0, ..., real], moved[:, 0, ..., imaginary] = turned.real, turned.imag
+    moved[:, 0, ..., real] = turned.real
+    moved[:, 0, ..., imaginary] = turned.imag
     rotation = Frequencies(layers, cases.to_device, interleaved).rotation(cases.on_device(shifts))
     for gather in kernels.paged_gather, reference.paged_gather:
         target = torch.full_like(source, torch.nan)
@@ -69,8 +71,10 @@ def test_turns_keys_as_complex_numbers_do(tokens, head_size, fraction, dtype, in
 
 
 def test_to_and_from_rows_with_tokens_outermost():
-    pool, slots = cases.random((3, 2, 2, 16, 2, 80), torch.float16, 0), cases.on_device([30, 2, 17])
-    rows, target = pool.new_full((3, 1, 3, 2, 2, 80), torch.nan), torch.full_like(pool, torch.nan)
+    pool = cases.random((3, 2, 2, 16, 2, 80), torch.float16, 0)
+    slots = cases.on_device([30, 2, 17])
+    rows = pool.new_full((3, 1, 3, 2, 2, 80), torch.nan)
+    target = torch.full_like(pool, torch.nan)
     kernels.paged_gather(pool, slots, rows.permute(2, 3, 0, 1, 4, 5), cases.on_device([0, 1, 2]))
     assert rows[:, 0].equal(pool.flatten(2, 3)[:, :, slots].movedim(2, 0))
     kernels.paged_gather(rows.permute(2, 3, 0, 1, 4, 5), cases.on_device([0, 1, 2]), target, slots)

@@ -24,9 +24,11 @@ def round_trip(pool, slots, bits, packer=kernels, unpacker=kernels, turns=None, 
     """Returns a pool of NaN but for the slots. Token i counts as standing at position i."""
     layers, _, _, _, kv_heads, head_size = pool.shape
     slots = cases.on_device(np.pad(slots, (0, -len(slots) % GROUP), constant_values=-1))
-    turns, positions = turns or frequencies(head_size // 2, layers, False), cases.on_device(range(len(slots)))
+    turns = turns or frequencies(head_size // 2, layers, False)
+    positions = cases.on_device(range(len(slots)))
     size = (len(slots) // GROUP, layers, kv_heads, Record.of(head_size, bits).size)
-    packed, target = pool.new_full(size, 0xFF, dtype=torch.uint8), torch.full_like(pool, torch.nan)
+    packed = pool.new_full(size, 0xFF, dtype=torch.uint8)
+    target = torch.full_like(pool, torch.nan)
     packer.quantise(pool, slots, packed, turns.rotation(-positions), bits)
     unpacker.dequantise(packed, target, slots, turns.rotation(positions + shift), bits)
     return target
@@ -56,7 +58,8 @@ def test_each_value_is_within_half_a_step_of_its_own_group(tokens, head_size, dt
     pool.flatten(2, 3)[:, :, slots] = kv
     target = round_trip(pool, slots, bits, *sides)
     assert target.isfinite().equal(pool.isfinite())
-    kv, got = kv.cpu().double(), target.flatten(2, 3)[:, :, slots].cpu().double()
+    kv = kv.cpu().double()
+    got = target.flatten(2, 3)[:, :, slots].cpu().double()
     widths = torch.stack([spans(kv[:, 0], 1), spans(kv[:, 1], 3)], dim=1)
     # The zero is stored to 12 bits and the step to 5, and the result is rounded to the dtype.
     half_steps = (widths + (kv.abs() + widths) * 2**-11) / (2**bits - 1) * (1 + 2**-4) / 2
@@ -66,7 +69,8 @@ def test_each_value_is_within_half_a_step_of_its_own_group(tokens, head_size, dt
 @examples(15)
 @given(cases.head_sizes, st.sampled_from([2, 4, 8]), st.sampled_from([4, 8]), st.sampled_from([0, -5, 100_000]))
 def test_turning_is_fused_as_the_gather_does_it(head_size, fraction, bits, shift):
-    pool, turns = cases.random((1, 2, 3, 16, 1, head_size), torch.float32, 0), frequencies(head_size // fraction)
+    pool = cases.random((1, 2, 3, 16, 1, head_size), torch.float32, 0)
+    turns = frequencies(head_size // fraction)
     slots = cases.on_device(range(48))
     in_place = round_trip(pool, range(48), bits, reference, reference, turns)
     expected = torch.empty_like(pool)
@@ -88,7 +92,9 @@ class TestHardValues:
         assert round_trip(pool, range(32), bits, side, side).equal(pool)
 
     def test_a_huge_bias_under_rope_costs_little(self, side, bits):
-        pool, turns, slots = cases.random((1, 2, 2, 16, 1, 128), torch.float32, 0), frequencies(64), range(32)
+        pool = cases.random((1, 2, 2, 16, 1, 128), torch.float32, 0)
+        turns = frequencies(64)
+        slots = range(32)
         pool[:, 0, ..., 2::16] += 400
         on_device = cases.on_device(slots)
         paged_gather(pool, on_device, pool, on_device, turns.rotation(on_device))
@@ -116,8 +122,10 @@ def test_sizes_against_fp16(head_size):
 def test_each_byte_is_read_once(bits):
     from tests.kernels.interpreter import counting_reads
 
-    pool, slots = cases.random((2, 2, 4, 16, 2, 80), torch.float16, 0), cases.on_device(range(64))
-    record, rotation = Record.of(80, bits), frequencies(16, 2).rotation(slots)
+    pool = cases.random((2, 2, 4, 16, 2, 80), torch.float16, 0)
+    slots = cases.on_device(range(64))
+    record = Record.of(80, bits)
+    rotation = frequencies(16, 2).rotation(slots)
     packed = pool.new_zeros((2, 2, 2, record.size), dtype=torch.uint8)
     with counting_reads(pool) as counts:
         kernels.quantise(pool, slots, packed, rotation, bits)
@@ -129,7 +137,8 @@ def test_each_byte_is_read_once(bits):
 
 
 def test_offsets_past_2_to_the_31():
-    pool, slot = cases.huge_pool((2, 2, (1 << 18) + 1, 16, 1, 128), torch.float16), 1 << 22
+    pool = cases.huge_pool((2, 2, (1 << 18) + 1, 16, 1, 128), torch.float16)
+    slot = 1 << 22
     pool[:, :, -1, 0] = 3
     read, write = (cases.on_device([first] + [-1] * 31) for first in (slot, slot + 9))
     packed = pool.new_zeros((1, 2, 1, Record.of(128, 4).size), dtype=torch.uint8)
@@ -141,8 +150,10 @@ def test_offsets_past_2_to_the_31():
 
 @pytest.mark.parametrize("side", BOTH)
 def test_keys_that_pair_neighbouring_channels_are_turned_so(side):
-    pool, turns = cases.random((1, 2, 2, 16, 1, 40), torch.float32, 0), Frequencies([np.ones(4)], cases.to_device, True)
-    expected, slots = pool.clone(), cases.on_device(range(32))
+    pool = cases.random((1, 2, 2, 16, 1, 40), torch.float32, 0)
+    turns = Frequencies([np.ones(4)], cases.to_device, True)
+    expected = pool.clone()
+    slots = cases.on_device(range(32))
     paged_gather(pool, slots, expected, slots, turns.rotation(slots * 0 + 5))
     torch.testing.assert_close(
         round_trip(pool, np.arange(32), 8, side, side, turns, shift=5), expected, atol=0.03, rtol=0

@@ -40,7 +40,8 @@ def test_offsets_past_2_to_the_31():
 
 
 def test_rows_that_do_not_fit_are_refused():
-    k, pool = cases.random((3, 2, 64), torch.float16, 0), cases.random((2, 4, 16, 2, 64), torch.float16, 0)
+    k = cases.random((3, 2, 64), torch.float16, 0)
+    pool = cases.random((2, 4, 16, 2, 64), torch.float16, 0)
     with pytest.raises(ValueError, match="2 slots do not fit"):
         kernels.kv_write(k, k, *pool, cases.on_device([0, 1]))
     with pytest.raises(ValueError, match="contiguous"):

@@ -16,7 +16,8 @@ from tests.kernels import cases, interpreter
 from tests.kernels.real_shapes import ENCODINGS
 from tests.support.examples import examples
 
-KERNELS, TWINS = registry.load("triton"), registry.load("twins")
+KERNELS = registry.load("triton")
+TWINS = registry.load("twins")
 each_encoding = pytest.mark.parametrize(
     "encoding", [*ENCODINGS, Encoding("int4", 32), Encoding("int8", 64, "points")], ids=str
 )
@@ -41,10 +42,8 @@ def test_packing_keeps_every_code(layout):
     st.sampled_from([128, 384, 1152]), st.sampled_from([8, 72]), st.sampled_from([1, 2, 17]), cases.dtypes, cases.seeds
 )
 def test_unpacking_is_exact_and_the_product_matches_float64(encoding, inputs, outputs, rows, dtype, seed):
-    weights, x = (
-        encoding.random((outputs, inputs), dtype, cases.DEVICE, seed),
-        cases.random((rows, inputs), dtype, seed),
-    )
+    weights = encoding.random((outputs, inputs), dtype, cases.DEVICE, seed)
+    x = cases.random((rows, inputs), dtype, seed)
     plain = TWINS.unpack_weights(weights)
     torch.testing.assert_close(
         KERNELS.unpack_weights(weights), plain, atol=1e-7 if encoding.zeros == "offsets" else 0, rtol=0
@@ -57,13 +56,12 @@ def test_unpacking_is_exact_and_the_product_matches_float64(encoding, inputs, ou
 @examples(3)
 @given(st.sampled_from([1, 17]), st.sampled_from(["first", "even", None]), st.booleans(), cases.dtypes, cases.seeds)
 def test_packed_experts_in_any_slots_and_order(encoding, rows, gate, shuffled, dtype, seed):
-    rng, sizes = (
-        np.random.default_rng(seed),
-        [(256 if gate else 128, 384 if gate else 128), (384 if gate else 128, 128)],
-    )
+    rng = np.random.default_rng(seed)
+    sizes = [(256 if gate else 128, 384 if gate else 128), (384 if gate else 128, 128)]
     up, down = (encoding.random((4, *size), dtype, cases.DEVICE, seed) for size in sizes)
     extras = [*(rng.random((3, size[1])).argsort() for size in sizes), rng.permutation(4)[:3].astype(np.int32)]
-    x, chosen = cases.random((rows, sizes[0][1]), dtype, seed) / 2, rng.random((rows, 3)).argsort()[:, :2].copy()
+    x = cases.random((rows, sizes[0][1]), dtype, seed) / 2
+    chosen = rng.random((rows, 3)).argsort()[:, :2].copy()
 
     def mix(side, x, up, down, send):
         experts = Experts(up, down, None, None, Activation(gate=gate), *(map(send, extras) if shuffled else ()))
@@ -76,8 +74,10 @@ def test_packed_experts_in_any_slots_and_order(encoding, rows, gate, shuffled, d
 @pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @each_encoding
 def test_each_weight_byte_is_read_once_up_to_16_rows(encoding):
-    x, stack = cases.random((16, 256), torch.float16, 0), encoding.random((2, 256, 256), torch.float16, cases.DEVICE)
-    weights, chosen = stack.apply(lambda part: part[0]), torch.zeros((16, 1), dtype=torch.int64)
+    x = cases.random((16, 256), torch.float16, 0)
+    stack = encoding.random((2, 256, 256), torch.float16, cases.DEVICE)
+    weights = stack.apply(lambda part: part[0])
+    chosen = torch.zeros((16, 1), dtype=torch.int64)
     for words in (part for part in (stack.codes, stack.high) if part is not None):
         with interpreter.counting_reads(words) as reads:
             KERNELS.quantised_matmul(x, weights)
@@ -93,18 +93,19 @@ steps = st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 20]), cases.seeds
 @examples(15)
 @given(st.sampled_from([(5, 5), (8, 13)]), st.lists(steps, max_size=8), st.sampled_from([0, 2**31 - 3]))
 def test_the_cache_matches_its_twin_and_holds_what_was_chosen(sizes, steps, clock):
-    (count, room), hosts = sizes, []
+    (count, room) = sizes
+    hosts = []
     for size in 64, 20032, 128:
         hosts.append(devices.pinned(count * size, cases.DEVICE).view(count, size).random_())
     ours, theirs = caches = [Slots.empty(room, 20032, 3, count, cases.DEVICE) for _ in range(2)]
     for slots in caches:
-        slots.records.zero_(), slots.counters[0].fill_(clock), slots.used.add_(clock)
+        slots.records.zero_()
+        slots.counters[0].fill_(clock)
+        slots.used.add_(clock)
     for layer, rows, seed in steps:
         rng = np.random.default_rng(seed)
-        chosen, live = (
-            cases.to_device(rng.integers(-1, count + 1, (rows, 2))),
-            cases.on_device(rng.integers(-1, 9, rows)),
-        )
+        chosen = cases.to_device(rng.integers(-1, count + 1, (rows, 2)))
+        live = cases.on_device(rng.integers(-1, 9, rows))
         KERNELS.fetch_experts(chosen, live, hosts[layer], ours, layer)
         TWINS.fetch_experts(chosen, live, hosts[layer], theirs, layer)
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
@@ -116,7 +117,9 @@ def test_the_cache_matches_its_twin_and_holds_what_was_chosen(sizes, steps, cloc
 
 @pytest.mark.parametrize("side", [KERNELS, TWINS], ids=["kernels", "twins"])
 def test_the_least_recently_used_goes(side):
-    slots, host, misses = Slots.empty(3, 64, 2, 3, cases.DEVICE), devices.pinned(192, cases.DEVICE).view(3, 64), []
+    slots = Slots.empty(3, 64, 2, 3, cases.DEVICE)
+    host = devices.pinned(192, cases.DEVICE).view(3, 64)
+    misses = []
     for layer, expert in (0, 0), (0, 1), (1, 0), (0, 0), (1, 2), (0, 0), (1, 0), (0, 1):
         side.fetch_experts(torch.tensor([[expert]], device=cases.DEVICE), cases.on_device([0]), host, slots, layer)
         misses.append(int(slots.counters[1]))

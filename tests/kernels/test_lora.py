@@ -37,7 +37,8 @@ def stacked(ranks, inputs, widths, dtype):
 def test_each_row_gets_its_own_adapter(ranks, inputs, widths, slots, dtype):
     torch.manual_seed(0)
     pairs, factors = stacked([(4, 0, 33), *ranks], inputs, widths, dtype)
-    x, before = torch.randn(len(slots), inputs).to(dtype), (torch.randn(len(slots), sum(widths)) / 2).to(dtype)
+    x = torch.randn(len(slots), inputs).to(dtype)
+    before = (torch.randn(len(slots), sum(widths)) / 2).to(dtype)
     expected = before.double()
     for row, slot in enumerate(slots):
         for part, pair in zip(expected[row].split(widths), pairs[slot] if 0 <= slot < len(pairs) else (), strict=False):
@@ -50,7 +51,8 @@ def test_each_row_gets_its_own_adapter(ranks, inputs, widths, slots, dtype):
 
 def test_a_row_that_is_not_finite_harms_no_other():
     _, factors = stacked([(4,), (4,)], 32, (16,), torch.float32)
-    x, out = torch.ones(4, 32, device=tiny.DEVICE), torch.zeros(4, 16, device=tiny.DEVICE)
+    x = torch.ones(4, 32, device=tiny.DEVICE)
+    out = torch.zeros(4, 16, device=tiny.DEVICE)
     x[0] = x[3] = torch.nan
     add_lora(out, x, torch.tensor([0, 0, 1, -1], dtype=torch.int32, device=tiny.DEVICE), factors)
     assert out.isfinite().all(1).tolist() == [False, True, True, True]
@@ -61,7 +63,8 @@ def test_a_tile_reads_its_adapters_once_and_no_others():
     from tests.kernels.interpreter import counting_reads
 
     _, factors = stacked([(8,)] * 3, 512, (200,), torch.float16)
-    x, slots = torch.ones(16, 512).half(), torch.tensor([2, 0] * 8, dtype=torch.int32)
+    x = torch.ones(16, 512).half()
+    slots = torch.tensor([2, 0] * 8, dtype=torch.int32)
     with counting_reads(factors.down[0]) as down, counting_reads(factors.up) as up:
         add_lora(torch.zeros(16, 200).half(), x, slots, factors)
     for reads in down, up:

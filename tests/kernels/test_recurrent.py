@@ -19,7 +19,8 @@ KINDS = [ConvShape(48, 4, True, True), ScanShape(True, 1, 1, 32, 16), ScanShape(
 
 def uses_of(counts, seed):
     """Each starts from zeros or its own slot, and saves at its end and at up to two other rows."""
-    rng, uses = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    uses = []
     for number, count in enumerate(counts):
         rows = {count - 1, *rng.integers(count, size=rng.integers(3)).tolist()}
         saves = [(row, 4 * number + 1 + at) for at, row in enumerate(sorted(rows))]
@@ -41,7 +42,8 @@ def run(side, shape, counts, dtype, uses, change=lambda arguments: None):
 
 
 def assert_right(*arguments, **options):
-    expected, tolerance = run("twins", *arguments, **options), TOLERANCE[arguments[2]]
+    expected = run("twins", *arguments, **options)
+    tolerance = TOLERANCE[arguments[2]]
     for side in "triton", "torch":
         torch.testing.assert_close(
             run(side, *arguments, **options), expected, atol=tolerance, rtol=tolerance, equal_nan=True
@@ -75,7 +77,9 @@ def test_the_same_key_over_and_over(dtype):
     """The hard case for the triangular system, whose powers are then huge."""
 
     def change(arguments):
-        arguments[1][:], arguments[3][:], arguments[4][:] = arguments[1][0].clone(), 0, 1
+        arguments[1][:] = arguments[1][0].clone()
+        arguments[3][:] = 0
+        arguments[4][:] = 1
 
     assert_right(KINDS[1], [70], dtype, uses_of([70], 0), change=change)
 
@@ -112,9 +116,11 @@ def test_the_twins_match_transformers():
     from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
     from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch_chunk_gated_delta_rule
 
-    cpu, batch = torch.device("cpu"), StateBatch.build([20], [StateUse()])
+    cpu = torch.device("cpu")
+    batch = StateBatch.build([20], [StateUse()])
     conv, delta, scan = (random_layer(registry.load("twins"), shape, 20, torch.float32, cpu) for shape in KINDS)
-    (x, weight, bias), (values, dt, B, C, (A, D, dt_bias, _)) = conv.args, scan.args
+    (x, weight, bias) = conv.args
+    (values, dt, B, C, (A, D, dt_bias, _)) = scan.args
     expected = [
         causal_conv1d_fn(x.T[None], weight, bias, activation="silu")[0].T,
         torch_chunk_gated_delta_rule(*(one[None] for one in delta.args), use_qk_l2norm_in_kernel=True)[0][0],
@@ -140,10 +146,8 @@ def test_a_sequence_that_is_not_finite_spoils_no_other(shape):
 @pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("shape", KINDS[1:])
 def test_a_decode_reads_its_state_once_and_no_other(shape):
-    states, batch = (
-        torch.zeros(4, *shape.state),
-        StateBatch.build([1, 3], [StateUse(2, [(0, 1)]), StateUse(0, [(0, 3)])]),
-    )
+    states = torch.zeros(4, *shape.state)
+    batch = StateBatch.build([1, 3], [StateUse(2, [(0, 1)]), StateUse(0, [(0, 3)])])
     with interpreter.counting_reads(states) as reads:
         random_layer(registry.load("triton"), shape, 4, torch.float16, cases.DEVICE)(states, batch)
     assert [np.unique(one).tolist() for one in reads] == [[1], [0], [1], [0]]
@@ -152,10 +156,8 @@ def test_a_decode_reads_its_state_once_and_no_other(shape):
 @pytest.mark.parametrize("side", ["triton", "twins"])
 @pytest.mark.parametrize("shape", KINDS)
 def test_what_does_not_fit_is_refused(side, shape):
-    layer, states = (
-        random_layer(registry.load(side), shape, 3, torch.float32, cases.DEVICE),
-        torch.zeros(2, *shape.state),
-    )
+    layer = random_layer(registry.load(side), shape, 3, torch.float32, cases.DEVICE)
+    states = torch.zeros(2, *shape.state)
     for pool, count, use, cause in (
         (states.half(), 3, StateUse(), "fp32 states"),
         (states, 4, StateUse(), "batch has 4"),

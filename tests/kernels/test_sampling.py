@@ -55,10 +55,8 @@ def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
     for row, rule in enumerate(batch):
         tokens = rng.permutation(size)[: rng.integers(size)].astype(np.int32)
         biases = rng.choice(np.float32([0, 0, 3, -np.inf]), len(tokens))
-        edits, allowed = (
-            LogitEdits(tokens, rng.integers(-1, 4, len(tokens), np.int32), biases),
-            mask_of(rng.random(size) < 0.4),
-        )
+        edits = LogitEdits(tokens, rng.integers(-1, 4, len(tokens), np.int32), biases)
+        allowed = mask_of(rng.random(size) < 0.4)
         batch[row] = rule._replace(
             edits=edits if rng.integers(2) else None, allowed=allowed if rng.integers(2) else None
         )
@@ -69,7 +67,8 @@ def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.4), (50, 0.5), (200, 0.8)])
 def test_the_last_token_that_a_filter_keeps_is_drawn_and_the_next_is_not(top_k, top_p):
     """With keys whose noise favours each. A vocabulary this large has more tiles than tokens are kept."""
-    logits, rule = 2 * random_logits(1, 9000, 1), Rule(0, 1.0, top_k, top_p)
+    logits = 2 * random_logits(1, 9000, 1)
+    rule = Rule(0, 1.0, top_k, top_p)
     kept = int(twin.filtered(logits, Draws.build([rule], 9000)).isfinite().sum())
     ranked = logits[0].argsort(descending=True)[: kept + 1]
     keys = Draws.build([Rule(key) for key in range(3000)], 9000)
@@ -104,13 +103,15 @@ def test_draws_follow_the_distribution(side, count):
     """Also with keys that are merely consecutive. Min-p leaves out the last token but one."""
     chances = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.01, 0.0])
     tokens = drawn(side, 2 * chances.log().expand(count, -1), [Rule(key, 2.0, min_p=0.1) for key in range(count)])
-    counts, expected = torch.tensor(tokens).bincount(minlength=6), count * chances[:4]
+    counts = torch.tensor(tokens).bincount(minlength=6)
+    expected = count * chances[:4]
     assert counts[4:].sum() == 0
     assert ((counts[:4] - expected) ** 2 / expected).sum() < 16.3  # chi-squared at p = 0.001
 
 
 def test_a_long_tail_of_rare_tokens_gets_its_share():
-    logits, count = torch.cat([torch.tensor([20_000.0]).log(), torch.zeros(20_000)]), 1000
+    logits = torch.cat([torch.tensor([20_000.0]).log(), torch.zeros(20_000)])
+    count = 1000
     tokens = np.array(drawn(twin.sample, logits.expand(count, -1), [Rule(key << 32, 1.0) for key in range(count)]))
     assert abs((tokens > 0).sum() - count / 2) < 3.3 * (count / 4) ** 0.5  # p = 0.001
     assert len(set(tokens)) > 0.45 * count
@@ -119,8 +120,12 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
 @pytest.mark.parametrize("side", [sample, twin.sample])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
-    logits, rule = torch.zeros(5, 40), Rule(1, temperature, top_p=0.5)
-    logits[0, 3], logits[1, 39], logits[2], logits[4, 7] = torch.nan, torch.inf, -torch.inf, 90
+    logits = torch.zeros(5, 40)
+    rule = Rule(1, temperature, top_p=0.5)
+    logits[0, 3] = torch.nan
+    logits[1, 39] = torch.inf
+    logits[2] = -torch.inf
+    logits[4, 7] = 90
     batch = [
         rule._replace(allowed=mask_of(np.arange(40) > 3)),
         rule,
@@ -135,10 +140,8 @@ def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
 def test_two_launches_whatever_the_rows_ask_for():
     edits = LogitEdits(np.int32([1]), np.int32([2]), np.float32([1]))
     batch = [Rule(), Rule(1, 1.0, 5, 0.9, 0.1, (1.2, 1, 1), edits, mask_of(np.ones(64, bool))), Rule(2, 0.5, top_p=0.5)]
-    logits, draws = (
-        torch.randn(3, 64, device=tiny.DEVICE),
-        Draws.build(batch, 64, lambda array: devices.upload(array, tiny.DEVICE)),
-    )
+    logits = torch.randn(3, 64, device=tiny.DEVICE)
+    draws = Draws.build(batch, 64, lambda array: devices.upload(array, tiny.DEVICE))
     with counts.counting() as counted:
         sample(logits, draws)
     assert [launch[:2] for launch in counted.launches] == [("_sample_scores", (3, 1, 1)), ("_sample_draw", (3, 1, 1))]

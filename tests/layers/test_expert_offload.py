@@ -82,7 +82,8 @@ def test_it_happens_by_default_and_a_step_moves_only_what_it_lacks(tmp_path, mon
     with KVBoost.from_pretrained(tmp_path, **OPTIONS) as engine:
         assert "with slots for 20 of 32" in caplog.text and "the experts are on the host" in caplog.text
         Inside(engine).runner.graphs = None  # a capture runs its step three times
-        counters, moved = moe.modules_of(Inside(engine).module)[0].offloaded.slots.counters, []
+        counters = moe.modules_of(Inside(engine).module)[0].offloaded.slots.counters
+        moved = []
         for prompt in [5], [5], tiny.tokens(32), [5]:
             before = int(counters[2])
             tiny.assert_as_hf(engine.generate(prompt, 1, "baseline"), model, prompt, 1)

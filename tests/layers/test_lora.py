@@ -44,7 +44,8 @@ def two(llama, tmp_path_factory):
 )
 def test_output_is_the_merged_models(kind, settings, options, make_engine, tmp_path):
     model = tiny.model(kind)
-    merged, engine = adapt(model, tmp_path, **settings), make_engine(model, **options)
+    merged = adapt(model, tmp_path, **settings)
+    engine = make_engine(model, **options)
     engine.load_adapter("one", tmp_path)
     for cached in 0, 69:
         for name, expected in ("one", merged), (None, model):
@@ -64,10 +65,13 @@ def test_over_4_bit_layers(awq, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize("pages", [256, 12])
 def test_one_step_serves_every_adapter(pages, two, make_engine, llama):
-    engine, names, turns = make_engine(num_blocks=pages), ["a", None, "b", "a"], []
+    engine = make_engine(num_blocks=pages)
+    names = ["a", None, "b", "a"]
+    turns = []
     engine.load_adapter("a", two[0][0])
     engine.load_adapter("b", two[1][0])
-    runner, launch = Inside(engine).runner, Inside(engine).runner.launch
+    runner = Inside(engine).runner
+    launch = Inside(engine).runner.launch
     runner.launch = lambda step: turns.append({rows.adapter for rows in step.parts}) or launch(step)
     results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
     for result, model in zip(results, [two[0][1], llama, two[1][1], two[0][1]], strict=True):
@@ -95,7 +99,8 @@ def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_pat
 
 def test_a_request_under_way_keeps_its_adapter_which_is_then_freed(two, engine):
     engine.load_adapter("a", two[0][0])
-    adapter, generation = weakref.ref(Inside(engine).adapters["a"]), engine.submit(PROMPT, 200, adapter="a")
+    adapter = weakref.ref(Inside(engine).adapters["a"])
+    generation = engine.submit(PROMPT, 200, adapter="a")
     engine.unload_adapter("a")
     tiny.assert_as_hf(generation.result(), two[0][1], PROMPT, 200)
     tiny.assert_idle(engine)

@@ -82,7 +82,8 @@ def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engi
 @pytest.mark.parametrize(("free_rows", "moves"), [(50, True), (400, False)])
 def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, deep, make_engine, monkeypatch):
     monkeypatch.setattr("kvboost_triton.loading.memory.FLOPS_PER_LINK_BYTE", free_rows // 2)
-    engine, document = make_engine(deep, streaming_config=ALL), tiny.tokens(500, 1)
+    engine = make_engine(deep, streaming_config=ALL)
+    document = tiny.tokens(500, 1)
     engine.warm(document)
     result = engine.generate([9, *document, *PROMPT[:20]], 1, approximate_reuse=True)
     assert (result.cached_tokens > 350, engine.cache_stats()["probed_tokens"] > 0) == (moves, moves)

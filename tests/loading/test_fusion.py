@@ -67,7 +67,9 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
         def forward(self, x):
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
 
-    first.input_layernorm.__class__, first.mlp.__class__, second.mlp.act_fn = OtherRMSNorm, Clamped, torch.nn.ReLU()
+    first.input_layernorm.__class__ = OtherRMSNorm
+    first.mlp.__class__ = Clamped
+    second.mlp.act_fn = torch.nn.ReLU()
     _, state, cause, _ = fuse(unfused(model))
     assert state == "4 norms, 0 activations, 2 RoPEs, 4 sums"
     assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
@@ -131,7 +133,8 @@ def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
 )
 @pytest.mark.parametrize("cast", [False, True])
 def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for layers in 1, 2:
         changes = {"layer_types": ["full_attention"] * layers} if "layer_types" in tiny.ARCHITECTURES[kind] else {}
         model = tiny.model(kind, num_hidden_layers=layers, **changes)
@@ -139,7 +142,8 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
         runner = prepare(
             loaded, EngineOptions(dtype="float16", backend="triton", cuda_graphs=False, num_blocks=64)
         ).runner
-        one, cache = np.array([600], dtype=np.int32), DynamicCache()
+        one = np.array([600], dtype=np.int32)
+        cache = DynamicCache()
         runner.pool.groups[0].pages.zero_()
         with torch.inference_mode():
             model.half()(torch.tensor([PROMPT], device=tiny.DEVICE), None, None, cache)
@@ -155,6 +159,7 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
 @pytest.mark.parametrize("rows", [1, 3, 4, 64, 65])
 def test_each_of_the_cpus_products_is_a_linear_layer(rows, monkeypatch):
     monkeypatch.setattr("kvboost_triton.layers.linear._BLAS_IS_AT_HOME", False)
-    layer, x = torch.nn.Linear(256, 512), torch.randn(1, rows, 512)[..., ::2]
+    layer = torch.nn.Linear(256, 512)
+    x = torch.randn(1, rows, 512)[..., ::2]
     with torch.inference_mode():
         torch.testing.assert_close(on_cpu(layer, x), layer(x))

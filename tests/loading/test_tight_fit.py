@@ -43,7 +43,8 @@ def card_with(monkeypatch):
     ],
 )
 def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, card_with, tmp_path):
-    config, options = models.config_of(shape, **changes), EngineOptions()
+    config = models.config_of(shape, **changes)
+    options = EngineOptions()
     dry_run.write_config(tmp_path, config)
     model = pretrained.outline(str(tmp_path), options) if packed else skeleton.skeleton(config, torch.bfloat16)
     card_with(gib * 2**30)
@@ -66,14 +67,16 @@ def test_the_plan_covers_merging_and_the_graphs(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
 def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, tmp_path):
-    model, options = tiny.model(kind), EngineOptions(num_blocks=8, backend="triton")
+    model = tiny.model(kind)
+    options = EngineOptions(num_blocks=8, backend="triton")
     free = memory.make_plan(model, options, 4, 1 << 40).device_bytes
     tiny.saved(model, tmp_path)
     for on_host, graphs in (False, True), (True, True), (True, False):
         card_with(free)
         with KVBoost.from_pretrained(tmp_path, num_blocks=8, backend="triton") as engine:
             tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
-            plan, said = Inside(engine).plan, Inside(engine).statuses
+            plan = Inside(engine).plan
+            said = Inside(engine).statuses
             assert (plan.table_bytes > 0, engine.paged_stats()["graph_steps"]) == (on_host, 2 * graphs)
         assert (said["merged projections"].state, said["resident layers"].state) == ("4 of 4", "2 of 2")
         assert ("embedding is on the host" in str(said["resident layers"].cause)) == on_host
@@ -91,7 +94,9 @@ def test_a_budget_that_moves_nothing_lets_the_caller_change_the_weights(make_eng
 
 def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tmp_path):
     """The allocator keeps each weight that is let go, until it is told to release them."""
-    cached, most, merge = [], [], merging.merge
+    cached = []
+    most = []
+    merge = merging.merge
 
     def watched(model, *rest, **options):
         for weight in model.parameters():
@@ -132,7 +137,8 @@ def test_loading_under_inference_mode(llama, tmp_path):
 
 
 def test_a_pool_that_was_cut_to_fit_is_a_warning():
-    model, options = skeleton.skeleton(models.config_of("Gemma-2-9B"), torch.bfloat16), EngineOptions()
+    model = skeleton.skeleton(models.config_of("Gemma-2-9B"), torch.bfloat16)
+    options = EngineOptions()
     plan = memory.make_plan(model, options, 2, 19 << 30)
     said = status.of_layers(options, plan, 42)
     assert (plan.streamed, said.expected) == ((), False)
@@ -169,7 +175,8 @@ def test_a_share_of_the_card_gets_a_pool_and_a_batch_to_match(gib, batch, monkey
     monkeypatch.setattr(devices, "free_bytes", lambda device: gib << 30)
     with torch.device("meta"):
         model = build(config_of("SmolLM2-135M"), torch.float32)
-    options, placed = EngineOptions(gpu_memory_utilization=0.9), Placed(model, model.device)
+    options = EngineOptions(gpu_memory_utilization=0.9)
+    placed = Placed(model, model.device)
     assert sizing.matching_batch(Loaded(model), options, torch.device("cpu")) == batch
     assert sizing.matching_batch(Loaded(model), EngineOptions(), torch.device("cpu")) == 32
     pool = bare_runner(placed, registry.load("torch"), 0).pool

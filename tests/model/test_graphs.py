@@ -55,7 +55,8 @@ PAIRS = [
 def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
     if kind == "llama":
         monkeypatch.setattr("kvboost_triton.kernels.attention.MIN_SPLIT_KEYS", 1024)
-    runner, eager = prepared(kind), prepared(kind, cuda_graphs=False)
+    runner = prepared(kind)
+    eager = prepared(kind, cuda_graphs=False)
     assert eager.graphs is None
     for replayed, steps in enumerate(zip(*PAIRS, strict=True)):
         for parts in steps:
@@ -67,7 +68,8 @@ def test_a_replay_gives_the_eager_steps_logits_and_pages(kind, monkeypatch):
 @pytest.mark.simulator
 @pytest.mark.parametrize("pair", PAIRS)
 def test_two_steps_of_a_bucket_make_the_same_launches(pair):
-    runner, outlines = prepared("gemma2"), []
+    runner = prepared("gemma2")
+    outlines = []
     for parts in pair:
         runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
         with torch.inference_mode(), counts.counting() as counted:
@@ -78,10 +80,12 @@ def test_two_steps_of_a_bucket_make_the_same_launches(pair):
 
 
 def test_a_warm_first_token_decoding_and_drafts_are_all_replayed(make_engine, llama):
-    engine, known = make_engine(backend="triton", speculative_config=SpeculativeConfig()), [5, 6, 7, 8] * 9
+    engine = make_engine(backend="triton", speculative_config=SpeculativeConfig())
+    known = [5, 6, 7, 8] * 9
     engine.generate([*known, 1, 2], 5)
     for seed in range(2):
-        before, prompt = engine.paged_stats()["graph_steps"], known + tiny.tokens(3, seed)
+        before = engine.paged_stats()["graph_steps"]
+        prompt = known + tiny.tokens(3, seed)
         tiny.assert_as_hf(result := engine.generate(prompt, 3), llama, prompt, 3)
         assert result.cached_tokens >= len(known)
     assert engine.paged_stats()["graph_steps"] == before + 3
@@ -99,7 +103,8 @@ def test_few_buckets_cover_every_step_of_up_to_512_rows(batch, drafts, count):
 
 @pytest.mark.simulator
 def test_decodes_and_drafts_keep_the_small_tile_beside_a_prompt():
-    runner, parts = prepared("llama"), step_of((9, 1, 1), (20, 6, 6), (3, 14, 1))
+    runner = prepared("llama")
+    parts = step_of((9, 1, 1), (20, 6, 6), (3, 14, 1))
     runner.graphs.load(parts, bucket := runner.graphs.bucket_of(parts))
     with torch.inference_mode(), counts.counting() as counted:
         runner.compute(*(views := runner.graphs.views(bucket)))
@@ -121,7 +126,8 @@ def test_a_server_captures_before_any_request(make_engine, monkeypatch):
 
 
 def test_a_new_pool_gets_new_graphs():
-    runner, parts = prepared("llama"), step_of((0, 5, 1))
+    runner = prepared("llama")
+    parts = step_of((0, 5, 1))
     expected = runner.forward(parts)
     runner.resize(8)
     torch.testing.assert_close(runner.forward(parts), expected)
@@ -216,7 +222,8 @@ def test_a_weight_that_is_given_new_memory_is_not_replayed_from_the_old(make_eng
 def assert_main_job(name, model, document):
     """A chat with a moved document, on the kernels with fusion, merged projections and graphs."""
     with KVBoost.from_pretrained(name, backend="triton", dtype="float32", num_blocks=32) as engine:
-        turns, said = converse(engine, document, 3), Inside(engine).statuses
+        turns = converse(engine, document, 3)
+        said = Inside(engine).statuses
     layers = model.config.num_hidden_layers
     assert not any(status.cause for status in said.values())
     assert (

@@ -59,7 +59,8 @@ def test_a_step_never_waits_for_the_device(kind):
     runner = on_meta(kind)
     options = RequestOptions(do_sample=True, repetition_penalty=1.2, presence_penalty=1, top_k=5, top_p=0.5)
     with Trace():
-        some, written = rows(40, 9), np.arange(49) % 2 == 0
+        some = rows(40, 9)
+        written = np.arange(49) % 2 == 0
         runner.copy(some.positions, some.positions + 9)
         runner.copy(some.positions, some.positions + 9, some.positions)
         both = probes.DeviationProbe([some], written), probes.AttentionProbe(some, written, 4, [1])
@@ -79,7 +80,8 @@ def test_a_step_never_waits_for_the_device(kind):
 def test_steps_of_one_size_do_the_same_work_at_different_lengths(kind, monkeypatch):
     from kvboost_triton.kernels import attention, kv_write
 
-    runner, traces = on_meta(kind, "triton"), []
+    runner = on_meta(kind, "triton")
+    traces = []
 
     def launch(*args, grid, warmup, **options):
         tensors = [leaf for leaf in (*args, *options.values()) if isinstance(leaf, torch.Tensor)]

@@ -14,7 +14,8 @@ PROMPT = tiny.tokens(30)
 
 def test_an_answers_tokens_follow_the_distribution():
     """Over seeds, and along one answer."""
-    expected, count = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0]), 2000
+    expected = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.0])
+    count = 2000
     samplers = [Sampler(RequestOptions(do_sample=True, seed=seed), PROMPT) for seed in range(count)]
     for draws in (
         list(map(SampleRequest, samplers)),
@@ -46,7 +47,8 @@ def test_without_a_seed_pytorchs_generator_decides(engine):
         return engine.generate(PROMPT, 10, do_sample=True).output_token_ids
 
     torch.manual_seed(5)
-    first, second = draw(), draw()
+    first = draw()
+    second = draw()
     torch.manual_seed(5)
     assert draw() == first != second
 
@@ -54,7 +56,8 @@ def test_without_a_seed_pytorchs_generator_decides(engine):
 def test_the_models_own_repetition_penalty(make_engine, llama):
     model = tiny.model("llama")
     model.generation_config.repetition_penalty = 1.6
-    engine, plain = make_engine(model), tiny.hf_generate(llama, PROMPT, 40)
+    engine = make_engine(model)
+    plain = tiny.hf_generate(llama, PROMPT, 40)
     for _ in range(2):
         result = engine.generate(PROMPT, 40)
         tiny.assert_as_hf(result, model, PROMPT, 40)
@@ -76,7 +79,8 @@ def test_presence_and_frequency_penalties_count_generated_tokens(presence, frequ
 
 
 def test_several_eos_ids(make_engine, llama):
-    plain, model = tiny.hf_generate(llama, PROMPT, 20), tiny.model("llama")
+    plain = tiny.hf_generate(llama, PROMPT, 20)
+    model = tiny.model("llama")
     last = next(at for at in range(4, 20) if plain[at] not in plain[:at])
     model.generation_config.eos_token_id = [259, plain[last]]
     result = make_engine(model).generate(PROMPT, 20)
@@ -103,7 +107,8 @@ def test_logprobs_are_the_models_own(engine, llama):
 
 
 def test_a_step_waits_for_the_device_once_whatever_the_batch_asks_for(engine, monkeypatch):
-    waits, runner = [], Inside(engine).runner
+    waits = []
+    runner = Inside(engine).runner
 
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -22,7 +22,8 @@ from tests.support import tiny
 DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
 OPTIONS = {"chunk_size": 32, "num_blocks": 40, "device": DEVICE, "speculative_config": SpeculativeConfig()}
-TEXT, DOCUMENT = tiny.tokens(100, 1), tiny.tokens(120, 2)
+TEXT = tiny.tokens(100, 1)
+DOCUMENT = tiny.tokens(120, 2)
 
 
 def free_port():
@@ -114,7 +115,8 @@ REFUSED = {"mixtral": "MoE", "qwen3_moe": "MoE", "phi3": "o_proj", "olmo2": "q_p
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
 def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
-    model, options = varied(kind).cpu(), EngineOptions(device="cpu", tensor_parallel=True)
+    model = varied(kind).cpu()
+    options = EngineOptions(device="cpu", tensor_parallel=True)
     if kind in REFUSED:
         with pytest.raises(ValueError, match=f"tensor_parallel does not work with .*{REFUSED[kind]}"):
             pretrained.adopt(pretrained.Loaded(model), options)
@@ -125,7 +127,8 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
         shares.append(survey(*pretrained.adopt(pretrained.Loaded(model), options)[:2]))
     assert [(spec.layers[0].heads, spec.layers[0].kv_heads) for _, spec in shares] == [(2, 1)] * 2
     for name, _, style in sharding._planned(model):
-        whole, parts = model.get_submodule(name), [share.module.get_submodule(name) for share, _ in shares]
+        whole = model.get_submodule(name)
+        parts = [share.module.get_submodule(name) for share, _ in shares]
         x = torch.randn(3, whole.in_features)
         ours = (
             torch.cat([part(x) for part in parts], 1)

@@ -19,7 +19,8 @@ from tests.support import tiny
 from tests.support.examples import examples
 
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
-HEADER, QUESTION = list(range(40, 50)), tiny.tokens(15, 5)
+HEADER = list(range(40, 50))
+QUESTION = tiny.tokens(15, 5)
 backends = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 
 
@@ -41,7 +42,8 @@ def drifting():
 
 def counted(engine, prompt, *arguments, **options):
     """A result, and the rows that were computed for it."""
-    before, result = engine.cache_stats()["computed_tokens"], engine.generate(prompt, *arguments or [1], **options)
+    before = engine.cache_stats()["computed_tokens"]
+    result = engine.generate(prompt, *arguments or [1], **options)
     return result, engine.cache_stats()["computed_tokens"] - before
 
 
@@ -68,12 +70,14 @@ def test_one_pass_is_transformers_own_on_the_same_blend(backend, drifting, make_
 
 
 def test_a_second_pass_repairs_the_budget_and_gives_the_answer(drifting, make_engine, monkeypatch):
-    prompt, errors = HEADER + C + B + A + QUESTION, []
+    prompt = HEADER + C + B + A + QUESTION
+    errors = []
     for most in 0, trial.BUDGET.most:
         monkeypatch.setattr(trial, "BUDGET", trial.BUDGET._replace(most=most))
         result, rows = counted(warmed(make_engine(drifting), A, B, C), prompt)
         errors.append((torch.from_numpy(result.first_token_logits) - tiny.hf_logits(drifting, prompt)).norm())
-    first_pass, candidates = 10 + 3 * 4 + 16 + 32, 600 - 3 * 4 - 17
+    first_pass = 10 + 3 * 4 + 16 + 32
+    candidates = 600 - 3 * 4 - 17
     assert rows == first_pass + int(trial.BUDGET.share * candidates + trial.BUDGET.extra) + len(QUESTION)
     assert errors[1] < 0.8 * errors[0]
 
@@ -88,7 +92,8 @@ def test_kernels_and_twins_choose_alike(drifting, make_engine):
 
 
 def test_drift_with_no_question_last_is_computed_exactly_and_cached(drifting, make_engine):
-    engine, prompt = warmed(make_engine(drifting), A), HEADER + A + [257]
+    engine = warmed(make_engine(drifting), A)
+    prompt = HEADER + A + [257]
     result = engine.generate(prompt, 3)
     assert (result.recomputed_tokens, engine.cache_stats()["probed_tokens"] > 0) == (200, True)
     tiny.assert_as_hf(result, drifting, prompt, 3)
@@ -96,8 +101,11 @@ def test_drift_with_no_question_last_is_computed_exactly_and_cached(drifting, ma
 
 
 WORDY = [*A[:90], 1500, *A[90:]], [*B[:50], 1600, *B[50:]]
-PLAIN, MARK = [70] * 14, tiny.TOKENIZER.encode("?")
-ASKED, ORDERED, FIXED = [*PLAIN, 1500, *MARK], [*PLAIN, *WORDY[0][89:92]], [*PLAIN, 1600, 71]
+PLAIN = [70] * 14
+MARK = tiny.TOKENIZER.encode("?")
+ASKED = [*PLAIN, 1500, *MARK]
+ORDERED = [*PLAIN, *WORDY[0][89:92]]
+FIXED = [*PLAIN, 1600, 71]
 
 
 @pytest.mark.parametrize("ratio", [None, 0.2])
@@ -117,7 +125,8 @@ ASKED, ORDERED, FIXED = [*PLAIN, 1500, *MARK], [*PLAIN, *WORDY[0][89:92]], [*PLA
     ],
 )
 def test_where_the_question_stands(before, after, exact, ratio, steady, make_engine):
-    engine, prompt = warmed(make_engine(steady, recompute_ratio=ratio), *WORDY), before + WORDY[1] + WORDY[0] + after
+    engine = warmed(make_engine(steady, recompute_ratio=ratio), *WORDY)
+    prompt = before + WORDY[1] + WORDY[0] + after
     result, rows = counted(engine, prompt)
     assert (result.exact, rows == len(prompt), result.cached_tokens > 300) == (exact, exact, not exact)
 
@@ -137,7 +146,8 @@ def test_a_row_that_has_seen_stale_text_is_never_exact(repaired_again, drifting,
         end(sequence, np.flatnonzero(sequence.origins == Origin.MOVED)[:repaired_again])
 
     monkeypatch.setattr(trial, "end", end)
-    engine, prompt = warmed(make_engine(drifting, overlap_k=197), A, B * 2), HEADER + A + [257] * 9 + B * 2 + QUESTION
+    engine = warmed(make_engine(drifting, overlap_k=197), A, B * 2)
+    prompt = HEADER + A + [257] * 9 + B * 2 + QUESTION
     assert not engine.generate(prompt, 1).exact
     tiny.assert_as_hf(result := engine.generate(prompt, 2, exact_only=True), drifting, prompt, 2)
     assert 207 <= result.cached_tokens <= 210
@@ -160,7 +170,8 @@ def test_a_span_that_saves_little_is_computed(steady, make_engine):
 def test_a_chat_that_only_grows_costs_what_its_prefixes_do(repeated, new, header, make_engine, llama):
     totals = []
     for mode in "prefix_cache", "chunk_kv_reuse":
-        engine, history = make_engine(), A
+        engine = make_engine()
+        history = A
         for turn in range(4):
             result = engine.generate(history + [258] * header, 4, mode)  # which the history does not keep
             assert (result.exact, result.cached_tokens > 0) == (True, turn > 0)
@@ -177,7 +188,8 @@ def test_a_chat_with_a_short_first_turn_takes_no_moved_text_in_its_second(drifti
 
 
 def test_a_chat_that_begins_with_moved_text_is_exact_from_its_second_turn(drifting, make_engine):
-    engine, prompt = warmed(make_engine(drifting), A, B), HEADER + B + A + QUESTION
+    engine = warmed(make_engine(drifting), A, B)
+    prompt = HEADER + B + A + QUESTION
     first = engine.generate(prompt, 3)
     assert (first.exact, first.cached_tokens > 100) == (False, True)
     prompt += first.output_token_ids + tiny.tokens(20, 9)
@@ -192,7 +204,8 @@ def test_text_that_comes_back_becomes_exact_sooner_where_repair_is_dear(model, e
 
 
 def test_a_loop_under_a_changing_header_computes_little_more_than_each_turn(steady, make_engine):
-    engine, history = make_engine(steady), A + B
+    engine = make_engine(steady)
+    history = A + B
     for turn in range(10):
         history = history + tiny.tokens(60, 30 + turn)
         result, rows = counted(engine, prompt := tiny.tokens(10, 50 + turn) + history)
@@ -209,8 +222,10 @@ def test_exact_only_as_the_engines_default(steady, make_engine):
 
 
 def test_a_probe_that_runs_out_of_memory_starts_again_from_the_stored_values(drifting, make_engine, monkeypatch):
-    engines, prompt = [warmed(make_engine(drifting), A) for _ in range(2)], HEADER + A + QUESTION
-    pool, failures = Inside(engines[0]).pool, [torch.OutOfMemoryError()]
+    engines = [warmed(make_engine(drifting), A) for _ in range(2)]
+    prompt = HEADER + A + QUESTION
+    pool = Inside(engines[0]).pool
+    failures = [torch.OutOfMemoryError()]
 
     def mass(*arguments, original=pool.attention_mass):
         if failures:
@@ -246,7 +261,8 @@ def test_whatever_is_called_exact_is(drifting, prompts, step_size, pages):
 
 
 def test_smollm_spends_by_what_has_changed(smol, make_engine):
-    engine, rng = make_engine(*smol, num_blocks=128), random.Random("test")
+    engine = make_engine(*smol, num_blocks=128)
+    rng = random.Random("test")
     found = {}
     for name, group in (
         ("header", edits.changing_header(rng)),

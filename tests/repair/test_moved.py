@@ -17,8 +17,11 @@ from kvboost_triton.results import Origin
 from tests.support import tiny
 from tests.support.examples import examples
 
-A, B, C = tiny.tokens(100, 1), tiny.tokens(70, 2), tiny.tokens(90, 3)
-SYSTEM, QUESTION = tiny.tokens(20, 4), tiny.tokens(15, 5)
+A = tiny.tokens(100, 1)
+B = tiny.tokens(70, 2)
+C = tiny.tokens(90, 3)
+SYSTEM = tiny.tokens(20, 4)
+QUESTION = tiny.tokens(15, 5)
 PROMPT = [*SYSTEM, *B, 257, 257, *A, *QUESTION]
 UNREPAIRED = {"recompute_strategy": "none", "overlap_k": 0}
 
@@ -56,8 +59,10 @@ def test_in_one_layer_moved_text_needs_no_repair(kind, make_engine):
 
 @pytest.mark.parametrize(("kind", "shift"), [("gemma3_text", 300), ("smollm3", 300), ("phi", 300), ("longrope", 700)])
 def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
-    runner, long_rope = Inside(make_engine(tiny.model(kind), num_blocks=4)).runner, kind == "longrope"
-    one, keys = np.ones(1, np.int32), []
+    runner = Inside(make_engine(tiny.model(kind), num_blocks=4)).runner
+    long_rope = kind == "longrope"
+    one = np.ones(1, np.int32)
+    keys = []
     for position in 5, 5 + shift:
         runner.model.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
     before, after = torch.stack(keys).chunk(2)
@@ -90,7 +95,8 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
     rows = [[] for _ in range(8)]
     for seen, layer in zip(rows, tiny.eager_layers(engine), strict=True):
         layer.register_forward_pre_hook(lambda module, args, seen=seen: seen.append(args[0].shape[1]))
-    before, result = engine.cache_stats(), engine.generate(PROMPT, 1)
+    before = engine.cache_stats()
+    result = engine.generate(PROMPT, 1)
     assert (result.recomputed_tokens, result.cached_tokens) == (count, 170 - count)
     assert rows == [[*probed[layer : layer + 1], 37 + count] for layer in range(8)]
     counted = {name: value - before[name] for name, value in engine.cache_stats().items()}
@@ -100,7 +106,8 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
 
 def blended_logits(model, prompt, sources, fresh):
     """transformers' own forward pass, with the keys and values outside `fresh` taken from each text read alone."""
-    stored, hooks = {}, []
+    stored = {}
+    hooks = []
     projections = [linear for name, linear in model.named_modules() if name.endswith(("k_proj", "v_proj"))]
     for start, text in sources:  # before RoPE, so they stand anywhere
         hooks = [
@@ -135,7 +142,8 @@ def test_the_answer_is_transformers_own_on_the_same_blend(strategy, backend, mak
 
 
 def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
-    model, values = tiny.model("llama"), []
+    model = tiny.model("llama")
+    values = []
     engine = warmed(make_engine(model, recompute_strategy="cacheblend", recompute_ratio=0.1, overlap_k=0))
     with model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda _, args, out: values.append(out[0])):
         for text in A, SYSTEM + A:
@@ -147,7 +155,8 @@ def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
 @pytest.mark.parametrize("lead", [1, 20, 80])
 @pytest.mark.parametrize("ending", [QUESTION, QUESTION * 4])
 def test_a_probe_is_short_and_sees_only_slots_that_hold_kv(lead, ending, make_engine, monkeypatch):
-    masses, original = [], probes.AttentionProbe.run
+    masses = []
+    original = probes.AttentionProbe.run
     monkeypatch.setattr(probes.AttentionProbe, "run", lambda *args: masses.append(original(*args)) or masses[-1])
     engine = warmed(make_engine())
     result = engine.generate([*[258] * lead, *A, *[257] * 40, *B, *ending], 1)
@@ -160,7 +169,8 @@ def test_a_probe_is_short_and_sees_only_slots_that_hold_kv(lead, ending, make_en
 
 def test_smollm_repairs_the_fact_that_is_asked_for(smol, make_engine):
     group = cases.single_fact(random.Random("test"), sentences=6)
-    engine, case = warmed(make_engine(*smol, num_blocks=128), *group.documents), group.cases[0]
+    engine = warmed(make_engine(*smol, num_blocks=128), *group.documents)
+    case = group.cases[0]
     result = engine.generate(case.prompt, 1)
     prompt = smol[1].apply_chat_template(case.prompt, add_generation_prompt=True)["input_ids"]
     assert case.answer in smol[1].decode([prompt[at] for at in repaired(result)])
@@ -214,7 +224,9 @@ def test_warm_always_computes_exactly(engine, llama):
 )
 def test_a_chat_becomes_exact_with_no_slow_turn(length, answer, growth, make_engine, llama):
     system = tiny.tokens(length, 9)
-    engine, history, results = warmed(make_engine(num_blocks=600), system), SYSTEM[:5] + system + QUESTION, []
+    engine = warmed(make_engine(num_blocks=600), system)
+    history = SYSTEM[:5] + system + QUESTION
+    results = []
     for turn in range(5):
         results.append(engine.generate(history, answer))
         if results[-1].exact:
@@ -241,7 +253,8 @@ def test_a_large_batch_computes_its_shared_document_once(engine):
 
 @pytest.mark.parametrize("step", [0, 1, 2, 3])
 def test_cancelling_in_mid_repair_leaves_the_cache_exact(step, make_engine, llama):
-    engine, prompt = warmed(make_engine(prefill_chunk_size=30)), tiny.tokens(60, 8) + PROMPT
+    engine = warmed(make_engine(prefill_chunk_size=30))
+    prompt = tiny.tokens(60, 8) + PROMPT
     with tiny.paused(engine, step) as reached:
         generation = engine.submit(prompt, 5)
         reached()

@@ -55,7 +55,8 @@ def test_short_requests_share_steps_with_a_long_one(make_engine):
 
 
 def test_a_long_chat_is_not_read_again(make_engine, llama):
-    engine, history = make_engine(num_blocks=8), LONG
+    engine = make_engine(num_blocks=8)
+    history = LONG
     for turn in range(3):
         result = engine.generate(history, 5)
         tiny.assert_as_hf(result, llama, history, 5)
@@ -82,7 +83,8 @@ class Largest(TorchDispatchMode):
 
 
 def test_device_memory_does_not_grow_with_the_context(make_engine):
-    engine, sizes = make_engine(num_blocks=8, prefill_chunk_size=16, cuda_graphs=False), []
+    engine = make_engine(num_blocks=8, prefill_chunk_size=16, cuda_graphs=False)
+    sizes = []
     runner = Inside(engine).runner
     forward = runner.forward
 
@@ -137,7 +139,8 @@ def test_when_nothing_helps_the_error_reaches_the_user_and_the_engine_lives_on(m
 
 
 def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
-    original, failures = devices.Download, [torch.OutOfMemoryError()]
+    original = devices.Download
+    failures = [torch.OutOfMemoryError()]
 
     def once(*args):
         if failures:

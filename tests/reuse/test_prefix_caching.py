@@ -13,7 +13,8 @@ from tests.support.examples import examples
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 32, 33, 64, 70])
 def test_the_same_prompt_twice(length, engine, llama):
     prompt = tiny.tokens(length)
-    first, second = engine.generate(prompt, 6), engine.generate(prompt, 6)
+    first = engine.generate(prompt, 6)
+    second = engine.generate(prompt, 6)
     tiny.assert_as_hf(first, llama, prompt, 6)
     tiny.assert_as_hf(second, llama, prompt, 6)
     assert (first.cached_tokens, second.cached_tokens) == (0, length - 1)

@@ -21,7 +21,9 @@ from kvboost_triton.reuse import recurrent
 from tests.support import families, tiny
 from tests.support.families import MIXERS, assert_as_hf
 
-TEXT, OTHER, QUESTION = tiny.tokens(150, 1), tiny.tokens(100, 2), tiny.tokens(15, 3)
+TEXT = tiny.tokens(150, 1)
+OTHER = tiny.tokens(100, 2)
+QUESTION = tiny.tokens(15, 3)
 THINKING = copy.deepcopy(tiny.TOKENIZER)
 THINKING.chat_template = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content.split('</think>')[-1] }}</s>{% endfor %}"
@@ -38,7 +40,8 @@ def hybrid():
 @pytest.fixture(params=["pool", "host", "disk", "straight to disk", "remote"])
 def asked(request, hybrid, tmp_path):
     """Answers a prompt exactly, with all earlier snapshots in one tier. With storage, it restarts each time."""
-    tier, options = request.param, {"chunk_size": 32, "num_blocks": 256}
+    tier = request.param
+    options = {"chunk_size": 32, "num_blocks": 256}
     if tier == "remote":
         options["remote_cache_url"] = request.getfixturevalue("shared").url
     elif "disk" in tier:
@@ -113,7 +116,8 @@ def test_so_it_does_when_the_template_drops_the_thinking(asked):
 
 @pytest.mark.parametrize("length", [5, 70, 333])
 def test_a_system_prompt_and_a_repeated_prompt(length, asked):
-    system, extra = [said("system", ("Be brief. " * 40)[:length])], []
+    system = [said("system", ("Be brief. " * 40)[:length])]
+    extra = []
     asked([*system, said("user", "Why is the sky blue? " * 4)])
     for question in "How far is the moon?", "Why is the sky blue? " * 4:
         result = asked([*system, said("user", question)])
@@ -135,7 +139,8 @@ def test_warming_messages_that_a_template_refuses_alone_or_ends_otherwise(shots,
 
 
 def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid):
-    engine, counts = make_engine(hybrid, THINKING, num_blocks=60, max_cache_bytes=600_000), set()
+    engine = make_engine(hybrid, THINKING, num_blocks=60, max_cache_bytes=600_000)
+    counts = set()
     chats = [[said("system", "Be brief. " * 4), said("user", f"{number} rivers, please. " * 4)] for number in range(3)]
     for turn in range(4):  # which take 13 snapshots, where there is room for 6
         for chat in chats:
@@ -165,7 +170,8 @@ def test_a_batch_computes_its_shared_start_once(make_engine, hybrid):
 
 
 def test_regular_snapshots_weigh_less_than_the_kv_and_take_no_second_pass(make_engine, hybrid):
-    engine, prompt = make_engine(hybrid), tiny.tokens(1900)
+    engine = make_engine(hybrid)
+    prompt = tiny.tokens(1900)
     with tiny.watching_steps(engine) as steps:
         engine.warm(prompt)
     assert sum(len(rows) for step in steps for rows in step) == 1900
@@ -187,7 +193,8 @@ def test_snapshots_count_against_the_budgets(make_engine, hybrid):
 def test_a_snapshot_is_never_quantised(make_engine, hybrid):
     engine = make_engine(hybrid, kv_cache_bits=4)
     engine.warm(TEXT)
-    states, inside = [], Inside(engine)
+    states = []
+    inside = Inside(engine)
     for _ in range(2):
         inside.pool.states.layers[-1].fill_(torch.nan)
         with tiny.watching_steps(engine, lambda number: states.append(inside.pool.states.layers[-1].nansum(0))):
@@ -211,7 +218,8 @@ def test_moved_text_is_off_and_that_is_said_once(make_engine, hybrid, caplog):
 def test_preemption_and_cancellation(kind, overlap, make_engine, monkeypatch):
     if overlap:
         tiny.overlap_steps(monkeypatch)
-    model, prompts = families.model(kind), [tiny.tokens(40, seed) for seed in range(4)]
+    model = families.model(kind)
+    prompts = [tiny.tokens(40, seed) for seed in range(4)]
     engine = make_engine(model, num_blocks=14, prefill_chunk_size=25)
     Inside(engine).poison()
     with tiny.paused(engine, at_step=6) as reached:
@@ -229,7 +237,8 @@ def test_preemption_and_cancellation(kind, overlap, make_engine, monkeypatch):
 def test_a_step_that_fails_halfway_spoils_no_state(at, overlap, make_engine, hybrid, monkeypatch):
     if overlap:
         tiny.overlap_steps(monkeypatch)
-    engine, steps = make_engine(hybrid, prefill_chunk_size=64), []
+    engine = make_engine(hybrid, prefill_chunk_size=64)
+    steps = []
 
     def fail(*args):
         steps.append(None)
@@ -245,7 +254,8 @@ def test_a_step_that_fails_halfway_spoils_no_state(at, overlap, make_engine, hyb
 
 @pytest.mark.usefixtures("small_buffers")
 def test_past_the_pool(make_engine):
-    model, prompt = families.model("nemotron_h"), tiny.tokens(450)
+    model = families.model("nemotron_h")
+    prompt = tiny.tokens(450)
     engine = make_engine(model, num_blocks=16, prefill_chunk_size=100)
     for least in 0, 442:
         assert_as_hf(result := engine.generate(prompt, 6), model, prompt)
@@ -257,7 +267,8 @@ def test_past_the_pool(make_engine):
 @pytest.mark.parametrize("noise", [0, 0.03])
 def test_with_a_draft_model_and_streamed_layers(kind, noise, make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.speculative.speculator.STREAMED_DISCOUNT", 0.001)
-    model, draft = families.model(kind), families.model(kind)
+    model = families.model(kind)
+    draft = families.model(kind)
     draft.lm_head.weight += noise * torch.randn_like(draft.lm_head.weight)
     drafts = SpeculativeConfig(draft_model_id=str(tiny.saved(draft, tmp_path)))
     engine = make_engine(model, speculative_config=drafts, streaming_config=StreamingConfig(keep_first_k=1))
@@ -272,7 +283,8 @@ def test_with_a_draft_model_and_streamed_layers(kind, noise, make_engine, tmp_pa
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid"])
 def test_an_adapter_has_its_own_states(kind, make_engine, tmp_path):
     peft = pytest.importorskip("peft")
-    model, targets = families.model(kind), ["in_proj_qkv", "in_proj_a", "in_proj", "q_proj"]
+    model = families.model(kind)
+    targets = ["in_proj_qkv", "in_proj_a", "in_proj", "q_proj"]
     adapted = peft.get_peft_model(
         families.model(kind), peft.LoraConfig(target_modules=targets, init_lora_weights=False)
     )
@@ -305,10 +317,13 @@ def test_on_the_kernels_with_graphs(kind, make_engine):
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2"])
 def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
-    model, errors = families.model(kind), np.zeros(2)
-    engine, rounded = make_engine(model, dtype="bfloat16"), families.model(kind).bfloat16()
+    model = families.model(kind)
+    errors = np.zeros(2)
+    engine = make_engine(model, dtype="bfloat16")
+    rounded = families.model(kind).bfloat16()
     for length in range(30, 150, 12):
-        result, exact = engine.generate(TEXT[:length], 1), tiny.hf_logits(model, TEXT[:length])
+        result = engine.generate(TEXT[:length], 1)
+        exact = tiny.hf_logits(model, TEXT[:length])
         theirs = tiny.hf_logits(rounded, TEXT[:length])
         errors += [(torch.from_numpy(result.first_token_logits) - exact).norm(), (theirs - exact).norm()]
     assert result.cached_tokens == 126

@@ -9,7 +9,8 @@ from kvboost_triton.kv.window_pages import Sizes, WindowLayout
 from tests.support import families, tiny
 from tests.support.families import assert_as_hf
 
-LONG, QUESTION = tiny.tokens(700, 1), tiny.tokens(15, 3)
+LONG = tiny.tokens(700, 1)
+QUESTION = tiny.tokens(15, 3)
 MOSTLY_SLIDING = {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
 
 
@@ -32,10 +33,12 @@ def started(make_engine, model, **options):
 
 def most_blocks_held(engine, prompt, count):
     """A result, and the most that its request held at once, in pages for all layers."""
-    store, held = Inside(engine).store, []
+    store = Inside(engine).store
+    held = []
 
     def note(number):
-        pages, frames = store.pages, store.frames
+        pages = store.pages
+        frames = store.frames
         held.append(store.bytes_of(pages.size - pages.available, frames.split.frames - frames.available))
 
     with tiny.watching_steps(engine, note):
@@ -43,7 +46,8 @@ def most_blocks_held(engine, prompt, count):
 
 
 def test_a_chat_longer_than_its_blocks_stays_in_the_pool_and_hits(model, make_engine):
-    engine, history = started(make_engine, model), LONG
+    engine = started(make_engine, model)
+    history = LONG
     for turn in range(3):
         assert_as_hf(result := engine.generate(history, 40), model, history)
         assert result.cached_tokens == (len(history) - 16 if turn else 0)
@@ -61,7 +65,8 @@ def test_32000_tokens_of_gemma_4_31b_fit_a_pool_of_4_gib(make_engine, monkeypatc
     model = families.model("gemma4_unified_text", **heads, sliding_window=1024, max_position_embeddings=40_000)
     monkeypatch.setattr("kvboost_triton.kv.window_pages.STEP_BYTES", (512 << 20) * 16 * 704 // real_block)
     engine = make_engine(model, chunk_size=128, num_blocks=(4 << 30) // real_block, max_cache_bytes=0)
-    pool, prompt = Inside(engine).pool, tiny.tokens(32_000)
+    pool = Inside(engine).pool
+    prompt = tiny.tokens(32_000)
     assert (pool.page_bytes, pool.split.frame_bytes / pool.split.page_bytes) == (16 * 704, 10)
     first, blocks = most_blocks_held(engine, prompt, 3)
     assert 3 < blocks * real_block / 2**30 < 4
@@ -94,7 +99,8 @@ def test_text_behind_the_window_moves_only_if_a_tier_has_it_whole(memory, moved,
 
 
 def test_requests_that_need_more_frames_than_there_are_take_turns(model, make_engine):
-    engine, prompts = started(make_engine, model), [tiny.tokens(5 + seed, seed) for seed in range(8)]
+    engine = started(make_engine, model)
+    prompts = [tiny.tokens(5 + seed, seed) for seed in range(8)]
     for prompt, result in zip(prompts, engine.generate_batch(prompts, 70), strict=True):
         assert_as_hf(result, model, prompt)
     assert engine.paged_stats()["preemptions"] > 0

@@ -16,7 +16,9 @@ RULES = "You work at a bank, and help with its cards."
 SECRET = "Reset my card. My PIN is 7391, and I live at 12 Mill Lane. Thanks."
 SHARED = len(f"[system]{RULES}") + 1 + len("[user]")
 TOOLS = [{"type": "function", "function": {"name": "reset", "parameters": {"type": "object"}}}]
-DOCUMENT, OTHER, QUESTION = tiny.tokens(200, 1), tiny.tokens(150, 2), tiny.tokens(20, 3)
+DOCUMENT = tiny.tokens(200, 1)
+OTHER = tiny.tokens(150, 2)
+QUESTION = tiny.tokens(20, 3)
 UNREPAIRED = {"recompute_strategy": "none", "overlap_k": 0}
 
 

@@ -25,7 +25,8 @@ def order_of_ends(generations):
     ids=["batch", "pool"],
 )
 def test_a_tenant_gets_its_share_of_a_full_engine(options, length, make_engine, llama):
-    engine, prompts = make_engine(**options), [tiny.tokens(length, seed) for seed in range(7)]
+    engine = make_engine(**options)
+    prompts = [tiny.tokens(length, seed) for seed in range(7)]
     inside = Inside(engine)
     with tiny.paused(engine, 2) as reached:
         greedy = inside.submit_together([(one, {"max_new_tokens": 14, "tenant": "a"}) for one in prompts[1:]])
@@ -101,7 +102,8 @@ def test_a_job_that_fails_is_only_its_callers_error(engine, llama, monkeypatch, 
     def run_out(*_):
         raise torch.OutOfMemoryError
 
-    inside, running = Inside(engine), engine.submit(PROMPT, 20)
+    inside = Inside(engine)
+    running = engine.submit(PROMPT, 20)
     with pytest.raises(torch.OutOfMemoryError):
         inside.call(run_out)
     tiny.assert_as_hf(running.result(), llama, PROMPT, 20)
@@ -137,7 +139,9 @@ def test_a_processor_that_calls_the_engine_or_exits_fails_alone(call, engine, ll
 )
 @pytest.mark.parametrize("limit", [2048, 200_000])
 def test_a_text_far_over_the_limit_is_refused_from_its_start(prompt, limit, make_engine, monkeypatch):
-    engine, sizes, run = make_engine(), [], token_cache.Segments._run
+    engine = make_engine()
+    sizes = []
+    run = token_cache.Segments._run
 
     def counting(self, text, special):
         sizes.append(len(text if isinstance(text, str) else "".join(text)))

@@ -22,14 +22,16 @@ def late_results(monkeypatch):
 @pytest.fixture
 def events(monkeypatch):
     """Gets "w" for each wait, and from `watch` "f" for each forward pass and "s" for each sampling."""
-    seen, wait = [], devices.Download.wait
+    seen = []
+    wait = devices.Download.wait
     monkeypatch.setattr(devices.Download, "wait", lambda download: seen.append("w") or wait(download))
     return seen
 
 
 def watch(engine, events):
     runner = Inside(engine).runner
-    launch, sample = runner.launch, runner.sample
+    launch = runner.launch
+    sample = runner.sample
     runner.launch = lambda step: events.append("f") or launch(step)
     runner.sample = lambda *args: events.append("s") or sample(*args)
 
@@ -49,9 +51,11 @@ def test_a_step_that_may_have_drafts_waits_for_its_tokens(make_engine, events):
 
 @pytest.mark.parametrize("count", range(1, 5))  # around the end of a chunk
 def test_the_row_past_a_stop_is_thrown_away(count, make_engine, llama):
-    answer, model = tiny.hf_generate(llama, PROMPT, 8), tiny.model("llama")
+    answer = tiny.hf_generate(llama, PROMPT, 8)
+    model = tiny.model("llama")
     model.generation_config.eos_token_id = answer[count - 1]
-    engine, streamed = make_engine(model), []
+    engine = make_engine(model)
+    streamed = []
     assert engine.generate(PROMPT, 8, on_token=streamed.append).output_token_ids == streamed == answer[:count]
     assert engine.cache_stats()["computed_tokens"] == len(PROMPT) + count  # with the last token, for nothing
     result = engine.generate(PROMPT + answer, 1)
@@ -78,7 +82,8 @@ requests = st.fixed_dictionaries(
 )
 def test_results_are_those_of_steps_in_turn(batch, pages, kind):
     """Also where the pool is so small that requests are preempted, or overflow."""
-    model, outcomes = tiny.model(kind), []
+    model = tiny.model(kind)
+    outcomes = []
     prompts = [tiny.tokens(length, seed) for seed, (length, _) in enumerate(batch)]
     options = {name: [given[name] for _, given in batch] for name in batch[0][1]}
     for devices.Download.under_way in True, False:
@@ -101,7 +106,8 @@ def test_a_cancelled_request_keeps_the_token_that_was_under_way(engine, llama):
 @pytest.mark.parametrize("where", ["launch", "sample", "wait"])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyError])
 def test_a_failure_falls_on_its_own_step(where, error, engine, llama, monkeypatch):
-    owner, calls = devices.Download if where == "wait" else type(Inside(engine).runner), []
+    owner = devices.Download if where == "wait" else type(Inside(engine).runner)
+    calls = []
 
     def failing(*args, work=getattr(owner, where)):  # noqa: B008
         calls.append(None)

@@ -68,7 +68,8 @@ def test_streaming_gives_the_results_text(engine):
 def test_cancelling_keeps_what_was_generated(make_engine, llama):
     engine = make_engine(max_batch_size=1)
     with tiny.paused(engine, at_step=3) as reached:
-        running, queued = engine.submit(tiny.tokens(20), 500), engine.submit(tiny.tokens(20, seed=1), 500)
+        running = engine.submit(tiny.tokens(20), 500)
+        queued = engine.submit(tiny.tokens(20, seed=1), 500)
         reached()
         with pytest.raises(TimeoutError):
             running.result(timeout=0)
@@ -123,7 +124,8 @@ def test_an_exception_in_on_token(error, method, engine, llama):
 
 
 def test_ctrl_c(engine, llama):
-    caught, main = threading.Event(), threading.main_thread()
+    caught = threading.Event()
+    main = threading.main_thread()
     if threading.current_thread() is not main:
         pytest.skip("signals reach only the main thread")
 
@@ -163,7 +165,8 @@ def test_nan_fails_its_own_request_and_is_not_cached(make_engine):
     engine = make_engine(model)
     with tiny.paused(engine, at_step=0):
         engine.submit([1], 1)
-        bad, good = engine.submit([259, *tiny.tokens(70)], 3), engine.submit(tiny.tokens(20), 3)
+        bad = engine.submit([259, *tiny.tokens(70)], 3)
+        good = engine.submit(tiny.tokens(20), 3)
     with pytest.raises(FloatingPointError, match="NaN"):
         bad.result()
     tiny.assert_as_hf(good.result(), model, tiny.tokens(20), 3)
@@ -256,7 +259,8 @@ def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(ma
 def test_planning_runs_no_forward_pass(make_engine):
     engine = make_engine(recompute_ratio=0.2)
     engine.warm(tiny.tokens(100, 1))
-    inside, request = Inside(engine), Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
+    inside = Inside(engine)
+    request = Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
     with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
         plan = inside.call(lambda: inside.scheduler.batcher.next_step({}, {}, {request: None}, 1000))
     assert (plan.admitted, plan.probe[0], plan.rows, plan.failure) == ([request], request, {}, None)
@@ -269,14 +273,16 @@ def test_a_failed_probe_ends_only_its_own_request(ratio, make_engine, llama, mon
     engine.warm(tiny.tokens(100, 1))
     monkeypatch.setattr(Inside(engine).pool, "attention_mass", lambda *args: 1 / 0)
     with tiny.paused(engine, at_step=0):
-        plain, moved = engine.submit([1, 2, 3], 4), engine.submit([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)], 4)
+        plain = engine.submit([1, 2, 3], 4)
+        moved = engine.submit([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)], 4)
     with pytest.raises(ZeroDivisionError):
         moved.result()
     tiny.assert_as_hf(plain.result(), llama, [1, 2, 3], 4)
 
 
 def test_cancelling_does_not_search_the_queue(make_engine, monkeypatch):
-    engine, compared = make_engine(max_batch_size=1), []
+    engine = make_engine(max_batch_size=1)
+    compared = []
     with tiny.paused(engine, at_step=0):
         generations = [engine.submit([1, 2], 2) for _ in range(300)]
         monkeypatch.setattr(Request, "__eq__", lambda one, other: compared.append(1) or one is other)

@@ -28,7 +28,8 @@ def text_of(tokens):
 
 def test_a_greedy_chat_is_transformers_own_whole_and_streamed(client, long_llama):
     prompt = tiny.TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
-    expected, whole = text_of(tiny.hf_generate(long_llama, prompt, 12)), chat(client, temperature=0)
+    expected = text_of(tiny.hf_generate(long_llama, prompt, 12))
+    whole = chat(client, temperature=0)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
     *chunks, last = chat(client, temperature=0, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
@@ -179,7 +180,9 @@ def test_models_health_and_metrics(client, server):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     assert call(server, "/health")[:2] == (200, {"status": "ok", "model": "tiny"})
     chat(client)
-    before, _, after = metrics(), chat(client, extra_body={"ignore_eos": True}), metrics()
+    before = metrics()
+    _ = chat(client, extra_body={"ignore_eos": True})
+    after = metrics()
     grown = {name: after[name] - before[name] for name in before}
     assert grown["kvboost_requests_total", "/v1/chat/completions", "200"] == 1
     assert (grown["kvboost_generated_tokens_total",], grown["kvboost_first_token_seconds_count",]) == (12, 1)
@@ -197,7 +200,8 @@ def test_no_request_that_the_schema_suggests_gets_a_500(server):
     from hypothesis import given
     from hypothesis import strategies as st
 
-    schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
+    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    statuses = set()
     paths = [path for path, methods in schema.raw_schema["paths"].items() if "post" in methods]
     assert len(paths) == 8
     posts = [schema[path]["POST"] for path in paths]

@@ -17,7 +17,8 @@ from tests.server.clients import call, client_of
 from tests.support import tiny
 
 anthropic = pytest.importorskip("anthropic")
-KEY, ORIGIN = "sesame", "http://localhost:3000"
+KEY = "sesame"
+ORIGIN = "http://localhost:3000"
 TEMPLATE = (
     "{# <tool_call> #}{{ tools | tojson if tools }}{% for one in messages %}[{{ one.role }}]{{ one.reasoning_content }}"
     "{{ one.content }}{{ one.tool_calls | tojson if one.tool_calls }}</s>{% endfor %}"
@@ -63,7 +64,8 @@ def says(text):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("scripted"), copy.deepcopy(tiny.TOKENIZER)
+    folder = tmp_path_factory.mktemp("scripted")
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(folder)
     tiny.model("llama", eos_token_id=257).save_pretrained(folder)

@@ -15,7 +15,10 @@ from kvboost_triton.text.tool_results import FAILED
 from tests.server.clients import call
 from tests.server.test_clients import CALL, FUNCTION, KEY, SCRIPT, anthropic, post, says, server  # noqa: F401
 
-CHAT, RESPONSES, MESSAGES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+COMPLETIONS = "/v1/completions"
 TYPES = {
     CHAT: (ChatCompletion, ChatCompletionChunk),
     COMPLETIONS: (openai.types.Completion, openai.types.Completion),

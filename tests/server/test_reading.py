@@ -66,15 +66,14 @@ FAMILIES = {
 
 def read(signs, text, is_open, data, separates=True):
     """Special tokens come whole and with no text, and all else in any pieces."""
-    spelling, pieces = types.SimpleNamespace(special=dict(enumerate(SPECIAL.findall(text)))), []
+    spelling = types.SimpleNamespace(special=dict(enumerate(SPECIAL.findall(text))))
+    pieces = []
     for number, part in enumerate(SPECIAL.split(text)):
         cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(part)), max_size=12))), len(part)]
         plain = [Piece(-1, part[start:stop], None, True) for start, stop in itertools.pairwise(cuts)]
         pieces += [Piece(number // 2, "", None, True)] if number % 2 else plain
-    marks, parser = (
-        reasoning.marks_of(types.SimpleNamespace(chat_template=signs)),
-        (tool_parsers.style_of(signs) or tool_parsers.Parser)(TOOLS),
-    )
+    marks = reasoning.marks_of(types.SimpleNamespace(chat_template=signs))
+    parser = (tool_parsers.style_of(signs) or tool_parsers.Parser)(TOOLS)
     if marks is reasoning.HARMONY:
         reader = ChannelReader(spelling, parser, TOOLS, True, None)
     else:
@@ -91,7 +90,8 @@ def read(signs, text, is_open, data, separates=True):
 @examples(25)
 @given(st.data())
 def test_thinking_then_text_then_two_calls(family, data):
-    (signs, call, block), thought = FAMILIES[family], f"I might write\n{HERMES}\nbut no."
+    (signs, call, block) = FAMILIES[family]
+    thought = f"I might write\n{HERMES}\nbut no."
     text = block.format(thought) + "Let me see." + call * 2
     assert read(signs, text, block.startswith("{"), data) == (thought, "Let me see.", [ARGUMENTS] * 2)
 

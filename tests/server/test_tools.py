@@ -82,12 +82,15 @@ def test_however_the_text_is_cut(style, text, content, count, data):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_round_trip(style, tmp_path):
-    (template, script, content), tokenizer = STYLES[style], copy.deepcopy(tiny.TOKENIZER)
-    tokenizer.chat_template, count = template, 2 if style == "hermes" else 1
+    (template, script, content) = STYLES[style]
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    tokenizer.chat_template = template
+    count = 2 if style == "hermes" else 1
     tokenizer.add_tokens(["<tool_call>", "<|python_tag|>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     tiny.model("llama", eos_token_id=257).save_pretrained(tmp_path)
-    flags, command = ("--model", tmp_path, "--model-name", "tiny"), [sys.executable, "-c", SCRIPTED]
+    flags = ("--model", tmp_path, "--model-name", "tiny")
+    command = [sys.executable, "-c", SCRIPTED]
     with (
         serving(*flags, command=command, SCRIPT=str([*tokenizer.encode(script), 257])) as server,
         client_of(server) as client,

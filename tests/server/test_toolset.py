@@ -38,7 +38,8 @@ def towns_called(make_engine):
         chats = Chats(types.SimpleNamespace(engine=engine, settings=settings, spelling=Spelling(tokenizer)))
         tools = [{"type": "function", "function": {"name": "rain", "parameters": TOWN, "strict": strict}}]
         body = {"messages": [{"role": "user", "content": "Is </think> or <think> a tag?"}], "tools": tools} | body
-        turn, said = chats.turn(openai_schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 300}), {}), []
+        turn = chats.turn(openai_schema.Chat.model_validate(body | {"temperature": 0, "max_tokens": 300}), {})
+        said = []
         tokens = [*tokenizer.encode(script), 257]
 
         def say(_, scores):
@@ -48,7 +49,8 @@ def towns_called(make_engine):
 
         generation = engine.submit(turn.messages, **turn.options, logits_processor=say)
         assert generation.result().finish_reason == "stop"
-        reader, pieces = turn.reader(generation._progress), generation._channel.pieces
+        reader = turn.reader(generation._progress)
+        pieces = generation._channel.pieces
         calls = [part["function"] for piece in [*pieces, None] for part in reader.read(piece) if isinstance(part, dict)]
         return [json.loads(call["arguments"])["town"] for call in calls]
 

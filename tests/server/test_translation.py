@@ -84,7 +84,8 @@ def test_codex():
         reasoning={"effort": "low", "context": "all_turns"},
     )
     assert said == [("user", "Look."), ("assistant", ""), ("tool", PICTURE)]
-    (tool,), (call,) = chat.tools, chat.messages[1].tool_calls
+    (tool,) = chat.tools
+    (call,) = chat.messages[1].tool_calls
     assert (tool.function.name, call.function.name, call.function.arguments) == ("js__run", "js__run", '{"input": "1"}')
     assert tool.function.description.startswith("Scripts.") and tool.function.description.endswith("start: /.+/")
 

@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     chosen = vars(parser.parse_args())
-    module, script = chosen.pop("module"), chosen.pop("script")
+    module = chosen.pop("module")
+    script = chosen.pop("script")
     program = ["-m", *module, *script] if module else script
     if not program:
         parser.error("name a script or a module")

@@ -38,7 +38,8 @@ def test_what_breaks_a_capture(mistake):
 
 
 def test_a_failed_capture_leaves_the_generator_and_the_allocator_as_torch_2_11_does():
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin(pool)
@@ -61,7 +62,9 @@ def test_a_failed_capture_leaves_the_generator_and_the_allocator_as_torch_2_11_d
 
 
 def test_a_capture_runs_nothing_and_a_replay_has_its_addresses(hazards):
-    x, step, graph = torch.zeros(1, device="cuda"), torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
+    x = torch.zeros(1, device="cuda")
+    step = torch.ones(1, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         x += step
     assert x.item() == 0
@@ -74,7 +77,8 @@ def test_a_capture_runs_nothing_and_a_replay_has_its_addresses(hazards):
 
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_missing_wait(waits, hazards):
-    x, side = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    x = torch.zeros(1, device="cuda")
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         x.fill_(1)

@@ -48,7 +48,8 @@ def softmax(x, out, n, BLOCK: tl.constexpr):
 
 @triton.jit
 def matmul(a, b, c, M, N, K, ak, am, bk, bn, TILE: tl.constexpr, PRECISION: tl.constexpr):
-    m, n = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    m = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    n = tl.program_id(1) * TILE + tl.arange(0, TILE)
     acc = tl.zeros((TILE, TILE), c.dtype.element_ty)
     for start in range(0, K, 32):
         k = start + tl.arange(0, 32)
@@ -95,7 +96,8 @@ def fused(a, b):
 
 @triton.jit
 def mixed(a, b):
-    x, y = a.to(tl.float32), b.to(tl.float32)
+    x = a.to(tl.float32)
+    y = b.to(tl.float32)
     return (x * y + (y + 3)) - x
 
 
@@ -124,7 +126,8 @@ def every(dtype):
 
 def product(a, b, dtype=torch.float32, precision="tf32", tile=64, warps=4):
     c = torch.full((len(a), b.shape[1]), 7, dtype=dtype)
-    grid, sizes = (-(-len(a) // tile), -(-b.shape[1] // tile)), (*c.shape, len(b), *a.stride()[::-1], *b.stride())
+    grid = (-(-len(a) // tile), -(-b.shape[1] // tile))
+    sizes = (*c.shape, len(b), *a.stride()[::-1], *b.stride())
     return c, matmul[grid](a, b, c, *sizes, tile, precision, num_stages=3, num_warps=warps)
 
 
@@ -153,7 +156,8 @@ def test_noise_is_a_few_ulps(monkeypatch):
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_matmul(dtype, turned):
-    a, b = torch.randn(112, 208).to(dtype), torch.randn(208, 80).to(dtype)
+    a = torch.randn(112, 208).to(dtype)
+    b = torch.randn(208, 80).to(dtype)
     a, b = (x.T.contiguous().T if turned else x for x in (a, b))
     c, binary = product(a, b)
     assert "mma" in binary.asm["ptx"] and "cp.async" in binary.asm["ptx"]
@@ -167,13 +171,17 @@ def test_exact_matmul(kind):
     dtype = {"ieee": torch.float32, "int8": torch.int8, "half sums": torch.float16, "fp8": torch.float8_e4m3fn}[kind]
     if kind in {80: ["fp8"], 86: ["fp8"], 90: ["half sums"], 100: ["int8", "half sums", "fp8"]}.get(ARCH, []):
         pytest.skip("this GPU has no such product, or it is not modelled")
-    a, b = torch.randint(-3, 4, (64, 96)).to(dtype), torch.randint(-3, 4, (48, 96)).to(dtype).T
+    a = torch.randint(-3, 4, (64, 96)).to(dtype)
+    b = torch.randint(-3, 4, (48, 96)).to(dtype).T
     sums = {"int8": torch.int32, "half sums": torch.float16}.get(kind, torch.float32)
     same(product(a, b, sums, "ieee")[0], a.double() @ b.double())
 
 
 def test_atomics_and_scan():
-    x, total, top, bins = torch.randn(8, 256), torch.zeros(1), torch.zeros(1), torch.zeros(16, dtype=torch.int32)
+    x = torch.randn(8, 256)
+    total = torch.zeros(1)
+    top = torch.zeros(1)
+    bins = torch.zeros(16, dtype=torch.int32)
     totals[(8,)](x, total, top, bins, running := torch.empty_like(x), 256)
     torch.testing.assert_close((total[0], top[0], running), (x.sum(), x.max(), x.cumsum(1)), atol=1e-4, rtol=0)
     same(bins, (x.abs() * 2).long().flatten().bincount(minlength=16))
@@ -194,9 +202,12 @@ def test_every_half(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_fma_rounds_once(dtype):
-    x, y = every(dtype), (torch.randn(2**16) * 2.0 ** torch.randint(-12, 4, (2**16,))).to(dtype)
-    got, exact = applied(fused, x, y, dtype), x.double() * y.double() + x.double()
-    error, usable = (got.double() - exact).abs(), got.isfinite()
+    x = every(dtype)
+    y = (torch.randn(2**16) * 2.0 ** torch.randint(-12, 4, (2**16,))).to(dtype)
+    got = applied(fused, x, y, dtype)
+    exact = x.double() * y.double() + x.double()
+    error = (got.double() - exact).abs()
+    usable = got.isfinite()
     for step in -1, 1:
         other = ((got.view(torch.int16) + step).view(dtype).double() - exact).abs()
         assert not (usable & ((other < error) | (other == error) & (got.view(torch.int16) % 2 == 1))).any()
@@ -212,7 +223,8 @@ def test_halves_in_sums_of_fp32(dtype):
 @pytest.mark.skipif(ARCH < 89, reason="no fp8")
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_fp8(dtype):
-    x, most = every(torch.float16).float(), torch.finfo(dtype).max
+    x = every(torch.float16).float()
+    most = torch.finfo(dtype).max
     same(got := applied(first, x, x, dtype), x.clamp(-most, most).to(dtype))
     same(applied(first, got, got, torch.float16), got)
 
@@ -283,9 +295,12 @@ def test_blocks_that_overlap(hazards):
 
 def relaunch(edit, shift=0):
     """Run a product's PTX after an edit. Returns its result, the right one, and its races."""
-    a, b = torch.randn(64, 256).half(), torch.randn(256, 64).half()
+    a = torch.randn(64, 256).half()
+    b = torch.randn(256, 64).half()
     c, binary = product(a, b)
-    a, b, c = a.cpu(), b.cpu(), c.cpu().zero_()
+    a = a.cpu()
+    b = b.cpu()
+    c = c.cpu().zero_()
     params = [a.data_ptr() + shift, b.data_ptr(), c.data_ptr(), 64, 64, 256, 256, 64, 0, 0]
     result = Kernel(edit(binary.asm["ptx"])).launch((1, 1, 1), 128, binary.metadata.shared, params)
     return c, a.float() @ b.float(), "".join(result.races)

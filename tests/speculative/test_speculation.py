@@ -111,7 +111,9 @@ def test_a_seed_gives_the_same_tokens_and_logprobs_with_drafts(similar, make_eng
 @pytest.mark.parametrize("source", ["fixed", "model"])
 def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, llama):
     """A chi-squared test on the first three tokens, of which the second is drafted and the third follows it."""
-    prompt, draws, expected = PROMPTS[0], 2000, {(): 1.0}
+    prompt = PROMPTS[0]
+    draws = 2000
+    expected = {(): 1.0}
     for _ in range(3):
         best = {start: tiny.hf_logits(llama, [*prompt, *start]).topk(2) for start in expected}
         expected = {
@@ -133,7 +135,8 @@ def test_it_backs_off_and_comes_back(make_engine, llama):
     answer = tiny.hf_generate(llama, PROMPTS[0], 400)
     engine = drafting(make_engine(speculative_config=SpeculativeConfig()), answer, wrong=range(200))
     speculator = Inside(engine).scheduler.speculator
-    speculator.source.cost, speculator.row_cost = 0.3, 0.1
+    speculator.source.cost = 0.3
+    speculator.row_cost = 0.1
     engine.generate(PROMPTS[0], 200)
     assert 0 < counts(engine)[0] < 25
     assert engine.generate(PROMPTS[0], 400).output_token_ids == answer
@@ -141,7 +144,8 @@ def test_it_backs_off_and_comes_back(make_engine, llama):
 
 
 def test_an_eos_inside_a_draft_ends_the_answer(make_engine, llama):
-    answer, model = tiny.hf_generate(llama, PROMPTS[0], 9), copy.deepcopy(llama)
+    answer = tiny.hf_generate(llama, PROMPTS[0], 9)
+    model = copy.deepcopy(llama)
     model.generation_config.eos_token_id = answer[3]
     engine = drafting(make_engine(model, speculative_config=SpeculativeConfig()), answer)
     result = engine.generate(PROMPTS[0], 9)
@@ -150,7 +154,8 @@ def test_an_eos_inside_a_draft_ends_the_answer(make_engine, llama):
 
 @pytest.mark.parametrize(("kind", "length", "pages"), [("longrope", 500, 64), ("llama", 2030, 128), ("llama", 90, 6)])
 def test_drafts_stop_at_longropes_limit_the_contexts_end_and_the_pools(kind, length, pages, make_engine):
-    model, prompt = tiny.model(kind), tiny.tokens(length)
+    model = tiny.model(kind)
+    prompt = tiny.tokens(length)
     answer = make_engine(model).generate(prompt, 25).output_token_ids
     engine = drafting(make_engine(model, num_blocks=pages, speculative_config=SpeculativeConfig()), answer)
     assert engine.generate(prompt, 25).output_token_ids == answer
@@ -158,7 +163,8 @@ def test_drafts_stop_at_longropes_limit_the_contexts_end_and_the_pools(kind, len
 
 
 def test_a_draft_that_makes_nan_is_not_the_requests_fault(make_engine, llama):
-    answer, model = tiny.hf_generate(llama, PROMPTS[0], 6), copy.deepcopy(llama)
+    answer = tiny.hf_generate(llama, PROMPTS[0], 6)
+    model = copy.deepcopy(llama)
     model.model.embed_tokens.weight.data[(answer[2] + 1) % 256] = torch.nan
     engine = drafting(make_engine(model, speculative_config=SpeculativeConfig()), answer, wrong=[2])
     assert engine.generate(PROMPTS[0], 6).output_token_ids == answer

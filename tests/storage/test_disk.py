@@ -22,7 +22,8 @@ from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
 from tests.support import tiny
 
-A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
+A = tiny.tokens(100, 1)
+B = tiny.tokens(100, 2)
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and file modes")
 _PROGRAM = """
 import os, resource, signal, sys
@@ -306,7 +307,8 @@ def test_a_folder_that_vanishes_under_an_engine(start, stored, llama, tmp_path):
 
 def test_the_header_is_as_documented(stored):
     with safetensors.safe_open(stored[1], "numpy") as file:
-        metadata, tokens = file.metadata(), file.get_tensor("tokens").tolist()
+        metadata = file.metadata()
+        tokens = file.get_tensor("tokens").tolist()
     manual = (Path(__file__).parents[2] / "docs/disk-format.md").read_text()
     assert [name for name in [*metadata, *json.loads(metadata["chunk"])] if f"`{name}`" not in manual] == []
     assert tokens == A[32:64]
@@ -338,7 +340,8 @@ def test_a_lock_that_is_never_released(start, stored, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("failures", [1, 2])
 def test_running_out_of_device_memory_in_a_save(failures, start, restart, monkeypatch):
-    carry, left = Transfer._carry, [torch.OutOfMemoryError()] * failures
+    carry = Transfer._carry
+    left = [torch.OutOfMemoryError()] * failures
 
     def fail(*args, **options):
         if left:

@@ -22,7 +22,8 @@ from tests.support import tiny
 from tests.support.shared_cache import PASSWORD
 
 redis = pytest.importorskip("redis")
-TEXT, DOCUMENT = tiny.tokens(200, 1), tiny.tokens(150, 2)
+TEXT = tiny.tokens(200, 1)
+DOCUMENT = tiny.tokens(150, 2)
 
 
 @pytest.fixture
@@ -58,7 +59,8 @@ def test_what_another_process_has_read(shared, replica, make_engine, llama):
     local = share(make_engine(recompute_ratio=0.2), DOCUMENT)
     for offset, part in (5, DOCUMENT), (77, DOCUMENT[70:]):
         prompt = tiny.tokens(offset, offset) + part + tiny.tokens(20, 9)
-        ours, expected = replica(recompute_ratio=0.2).generate(prompt, 3), local.generate(prompt, 3)
+        ours = replica(recompute_ratio=0.2).generate(prompt, 3)
+        expected = local.generate(prompt, 3)
         assert ours.cached_tokens == expected.cached_tokens > len(part) / 2
         assert ours.first_token_logits == pytest.approx(expected.first_token_logits, abs=1e-4)
         assert not ours.exact
@@ -69,7 +71,8 @@ def test_round_trips_do_not_grow_with_the_text(shared, replica):
     for length in 200, 1900:
         share(replica(), text := tiny.tokens(length, length))
         for prompt in text, [1] * 9 + text[-100:] + [2] * 20:
-            engine, before = replica(recompute_ratio=0.2), shared.round_trips()
+            engine = replica(recompute_ratio=0.2)
+            before = shared.round_trips()
             assert engine.generate(prompt, 1).cached_tokens > 50
             counts.append(shared.round_trips() - before)
     assert counts == [3, 5, 3, 5]
@@ -135,7 +138,9 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
 
 
 def test_a_large_write_has_a_timeout_for_each_slice(shared, monkeypatch):
-    sizes, send, value = [], socket.socket.sendall, bytes(range(256)) * 20_000
+    sizes = []
+    send = socket.socket.sendall
+    value = bytes(range(256)) * 20_000
     link = redis_client.RedisClient(shared.url, 60)
     monkeypatch.setattr(socket.socket, "sendall", lambda self, data: sizes.append(len(data)) or send(self, data))
     assert link.write({b"large": value}, {})
@@ -144,7 +149,8 @@ def test_a_large_write_has_a_timeout_for_each_slice(shared, monkeypatch):
 
 
 def test_a_large_write_that_stalls_leaves_reads_alone(shared, monkeypatch):
-    link, send = redis_client.RedisClient(shared.url, 60), socket.socket.sendall
+    link = redis_client.RedisClient(shared.url, 60)
+    send = socket.socket.sendall
 
     def stalling(self, data):
         if len(data) == redis_client.SLICE_BYTES:
@@ -221,7 +227,9 @@ def test_entries_of_format_version_1_are_still_found(shared):
 
 
 def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
-    engine, pings, execute = replica(), [], redis.Redis.execute_command
+    engine = replica()
+    pings = []
+    execute = redis.Redis.execute_command
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="took too long"):
         patch.setattr(remote_reader, "WAIT_SECONDS", 0.1)
         patch.setattr(
@@ -254,7 +262,8 @@ def test_a_bad_password_is_called_that(password, cause, shared, replica):
 def test_a_slow_server_costs_no_hit_on_the_disk(replica, make_engine, llama, tmp_path, monkeypatch):
     share(make_engine(disk_cache_dir=tmp_path), TEXT[:160])
     share(replica(), TEXT)
-    engine, resume = replica(disk_cache_dir=tmp_path), threading.Event()
+    engine = replica(disk_cache_dir=tmp_path)
+    resume = threading.Event()
     monkeypatch.setattr(remote_reader.ServerReader, "read", lambda *_: resume.wait())
     # Only the wait for the 39 tokens that the server alone has runs out.
     Inside(engine).cache.patience.allowance = lambda tokens: 0 if tokens == 39 else 60

@@ -19,7 +19,8 @@ from kvboost_triton.reuse import patience
 from kvboost_triton.storage import disk, threads, writer
 from tests.support import tiny
 
-A, B = tiny.tokens(100, 1), tiny.tokens(100, 2)
+A = tiny.tokens(100, 1)
+B = tiny.tokens(100, 2)
 SLOW = "disk cache has been slower than computing"
 
 
@@ -34,7 +35,9 @@ def reader(make_engine, llama, tmp_path):
 @contextlib.contextmanager
 def held(engine, method):
     """Holds the disk's scans or reads until the block ends. Yields a function that waits for one to begin."""
-    files, reached, resume = Inside(engine).disk_reader, threading.Event(), threading.Event()
+    files = Inside(engine).disk_reader
+    reached = threading.Event()
+    resume = threading.Event()
     original = getattr(files, method)
     setattr(files, method, lambda *args: (reached.set(), resume.wait(), original(*args))[-1])
     try:
@@ -44,7 +47,8 @@ def held(engine, method):
 
 
 def impatient(engine):
-    Inside(engine).cache.patience.prompt_seconds = Inside(engine).cache.patience.least_seconds = 0.0
+    Inside(engine).cache.patience.prompt_seconds = 0.0
+    Inside(engine).cache.patience.least_seconds = 0.0
     return engine
 
 
@@ -91,7 +95,8 @@ def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, app
         if method == "read":
             impatient(engine)
         else:  # only the lookup is to be given up
-            allowance, allowances = patience.TierDeadline.allowance, [-1.0]
+            allowance = patience.TierDeadline.allowance
+            allowances = [-1.0]
             waits = Inside(engine).cache.patience
             waits.allowance = lambda tokens: allowances.pop() if allowances else allowance(waits, tokens)
         result = engine.submit(A + B[:20], 3).result(60)
@@ -135,7 +140,8 @@ def test_a_fetch_gives_its_pages_to_a_running_request(reader, llama):
 def test_a_fetch_of_many_batches_that_fails_midway(reader, llama, monkeypatch):
     monkeypatch.setattr("kvboost_triton.reuse.fetch.READ_BYTES", 1)
     engine = reader()
-    carrier, outcomes = Inside(engine).store.carrier, [ZeroDivisionError(), None]
+    carrier = Inside(engine).store.carrier
+    outcomes = [ZeroDivisionError(), None]
 
     def load(parcels, load=carrier.load):
         if outcomes and (error := outcomes.pop()):
@@ -180,9 +186,11 @@ def test_behind_a_full_backlog_only_warming_waits(make_engine, llama, tmp_path, 
 
 
 def test_a_tier_is_asked_only_where_it_has_been_sooner_than_computing(monkeypatch):
-    clock, waits = [0.0], patience.TierDeadline()
+    clock = [0.0]
+    waits = patience.TierDeadline()
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    waits.prompt_seconds, waits.least_seconds = 0.01, 5.0
+    waits.prompt_seconds = 0.01
+    waits.least_seconds = 5.0
 
     def answered(seconds):
         (job := Job(lambda: seconds)).set_result(None)
@@ -205,7 +213,9 @@ def test_a_tier_is_asked_only_where_it_has_been_sooner_than_computing(monkeypatc
 
 
 def test_a_burst_is_no_slow_tier(monkeypatch):
-    clock, begun, gate = [1.0], threading.Semaphore(0), threading.Semaphore(0)
+    clock = [1.0]
+    begun = threading.Semaphore(0)
+    gate = threading.Semaphore(0)
     monkeypatch.setattr(threads, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     reader = threads.Background("reader")
     jobs = [reader.submit(lambda: (begun.release(), gate.acquire())) for _ in range(5)]

@@ -8,7 +8,8 @@ import transformers
 from bench.sweep import enliven
 from tests.support import tiny
 
-IMAGE, WINDOW = 259, 20
+IMAGE = 259
+WINDOW = 20
 _TEXT = {name: value for name, value in tiny.BASE.items() if name != "initializer_range"} | {"head_dim": 16}
 _LOCAL = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _SHARING = {

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny
 
 GROUP = 32
-_GROUPS, _BLOCKS = {"strategy": "group", "group_size": GROUP}, {"block_structure": [GROUP, GROUP]}
+_GROUPS = {"strategy": "group", "group_size": GROUP}
+_BLOCKS = {"block_structure": [GROUP, GROUP]}
 _PROJECTION = re.compile(r"layers\.\d+\.(?!.*(router|\.gate\.|_gate\.|conv1d|conv\.conv)).*weight$")
 _STACK = re.compile(r"(.*)\.(?:experts\.(gate_up|down)_proj(_bias)?|(in|out)put_linear\.weight)$")
 
@@ -34,7 +35,8 @@ class Compressed:
 
     @torch.no_grad()
     def __call__(self, weight):
-        linear, arguments = torch.nn.Linear(*weight.shape[::-1], bias=False), self.scheme.weights
+        linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+        arguments = self.scheme.weights
         linear.weight.copy_(weight)
         quantization.initialize_module_for_quantization(linear, self.scheme)
         largest = weight.abs().max()
@@ -54,7 +56,9 @@ class Respelt:
     """Another library's names for the same numbers."""
 
     def __init__(self, source, settings, change):
-        self.source, self.settings, self.change = source, settings, change
+        self.source = source
+        self.settings = settings
+        self.change = change
 
     def __call__(self, weight):
         stored, plain = self.source(weight)
@@ -65,11 +69,13 @@ class Ordered:
     """The inputs are grouped in an order that depends on their number alone, as it does on their activations."""
 
     def __init__(self, source):
-        self.source, self.settings = source, source.settings
+        self.source = source
+        self.settings = source.settings
 
     def __call__(self, weight):
         order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
-        (stored, plain), back = self.source(weight[:, order]), order.argsort()
+        (stored, plain) = self.source(weight[:, order])
+        back = order.argsort()
         stored["weight_packed"] = pack_to_int32(unpack_from_int32(stored["weight_packed"], 4, weight.shape)[:, back], 4)
         return stored | {"weight_g_idx": (back // GROUP).int()}, plain[:, back]
 
@@ -80,7 +86,8 @@ def _as_gptq(bits, less):
         return torch.from_numpy((parts << bits * np.arange(32 // bits)).sum(-1).astype(np.int32))
 
     def change(stored):
-        (outputs, inputs), groups = stored["weight_shape"].tolist(), stored["weight_scale"].shape[1]
+        (outputs, inputs) = stored["weight_shape"].tolist()
+        groups = stored["weight_scale"].shape[1]
         codes = unpack_from_int32(stored["weight_packed"], bits, (outputs, inputs))
         zeros = unpack_from_int32(stored["weight_zero_point"], bits, (outputs, groups), packed_dim=0).T
         zeros = torch.nn.functional.pad(zeros, (0, -outputs % (32 // bits)))
@@ -100,7 +107,8 @@ def _as_awq(stored):
         parts = (values.numpy().astype(np.int64) + 8).reshape(len(values), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
         return torch.from_numpy((parts << 4 * np.arange(8)).sum(-1).astype(np.int32))
 
-    (outputs, inputs), groups = stored["weight_shape"].tolist(), stored["weight_scale"].shape[1]
+    (outputs, inputs) = stored["weight_shape"].tolist()
+    groups = stored["weight_scale"].shape[1]
     codes = unpack_from_int32(stored["weight_packed"], 4, (outputs, inputs))
     zeros = unpack_from_int32(stored["weight_zero_point"], 4, (outputs, groups), packed_dim=0)
     return {"qweight": words(codes.T), "qzeros": words(zeros.T), "scales": stored["weight_scale"].T}
@@ -134,11 +142,9 @@ def _as_fp8(stored):
 
 
 _INT4, _INT8 = (Compressed("pack", "W4A16_ASYM", num_bits=bits, **_GROUPS) for bits in (4, 8))
-_FP8, _FP8_BLOCK, _NVFP4 = (
-    Compressed("float", "FP8"),
-    Compressed("float", "FP8_BLOCK", **_BLOCKS),
-    Compressed("nvfp4-pack", "NVFP4"),
-)
+_FP8 = Compressed("float", "FP8")
+_FP8_BLOCK = Compressed("float", "FP8_BLOCK", **_BLOCKS)
+_NVFP4 = Compressed("nvfp4-pack", "NVFP4")
 _W8A8 = Compressed("int", "W8A8")
 _MXFP4 = Compressed("mxfp4-pack", "MXFP4A16")
 _GPTQ, _ROUNDED = ({"quant_method": name, "bits": 4, "group_size": GROUP} for name in ("gptq", "auto-round"))
@@ -180,10 +186,8 @@ def _matrices(key, tensor, kind):
     """Views of the matrices in a stored tensor, by name. Stacked experts are taken apart, as quantisers do."""
     if not (found := _STACK.match(key)) or (tensor.ndim < 3 and not found[3]):
         return {key: tensor}
-    stack, field = (
-        tensor.mT if kind.startswith(("gpt_oss", "llama4")) and not found[3] else tensor,
-        "bias" if found[3] else "weight",
-    )
+    stack = tensor.mT if kind.startswith(("gpt_oss", "llama4")) and not found[3] else tensor
+    field = "bias" if found[3] else "weight"
     parts = {"down": stack}
     if found[2] == "gate_up" or found[4] == "in":
         parts = dict(
@@ -212,7 +216,8 @@ def write(folder, tensors, settings):
 
 def save(model, folder, form):
     """Write a quantised checkpoint. Returns transformers' model with the weights that it stands for."""
-    quantiser, stored = FORMATS[form][0], {}
+    quantiser = FORMATS[form][0]
+    stored = {}
     plain = {key: tensor.clone() for key, tensor in load_file(tiny.saved(model, folder) / "model.safetensors").items()}
     for whole, tensor in plain.items():
         for key, matrix in _matrices(whole, tensor, model.config.model_type).items():

@@ -12,7 +12,9 @@ PASSWORD = "open sesame"
 
 class Shared:
     def __init__(self, process, port):
-        self.process, self.port, self.url = process, port, f"redis://:open%20sesame@127.0.0.1:{port}"
+        self.process = process
+        self.port = port
+        self.url = f"redis://:open%20sesame@127.0.0.1:{port}"
         self.client = pytest.importorskip("redis").Redis.from_url(self.url)
 
     def round_trips(self):

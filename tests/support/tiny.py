@@ -17,7 +17,8 @@ from kvboost_triton.reuse import patience
 from tests.simulator import settings
 
 # A tiny model computes faster than any tier reads, and a busy machine must not turn a hit into a miss.
-patience.PROMPT_SECONDS = patience.LEAST_SECONDS = 60
+patience.PROMPT_SECONDS = 60
+patience.LEAST_SECONDS = 60
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -171,7 +172,8 @@ def assert_idle(engine):
 @contextlib.contextmanager
 def watching_steps(engine, before=lambda number: None):
     """Yields a list that gets each step's rows. `before` runs in the scheduler's thread, ahead of each step."""
-    runner, steps = Inside(engine).runner, []
+    runner = Inside(engine).runner
+    steps = []
     original = runner.forward
 
     def step(parts, *rest):
@@ -189,7 +191,8 @@ def watching_steps(engine, before=lambda number: None):
 @contextlib.contextmanager
 def paused(engine, at_step):
     """Holds the scheduler ahead of a step until the block ends. Yields a function that waits for it to get there."""
-    reached, resume = threading.Event(), threading.Event()
+    reached = threading.Event()
+    resume = threading.Event()
 
     def before(number):
         if number == at_step:

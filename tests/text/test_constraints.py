@@ -14,7 +14,8 @@ from kvboost_triton.text import unions
 from tests.support import families, tiny
 from tests.support.reciter import reciter
 
-PROMPT, CHAT = tiny.tokens(40), [{"role": "user", "content": "Where?"}]
+PROMPT = tiny.tokens(40)
+CHAT = [{"role": "user", "content": "Where?"}]
 TOWN = {
     "type": "object",
     "properties": {"town": {"enum": ["Oslo", "Tromsø"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
@@ -97,10 +98,8 @@ def test_a_discriminator_does_not_swell_its_schema():
 def test_drafts_change_no_constrained_answer(draft_model, make_engine, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.speculative.speculator.STREAMED_DISCOUNT", 0.001)
     drafts = SpeculativeConfig(str(tiny.saved(llama, tmp_path)) if draft_model else None)
-    plain, drafting = (
-        make_engine(),
-        make_engine(speculative_config=drafts, streaming_config=StreamingConfig(keep_first_k=1)),
-    )
+    plain = make_engine()
+    drafting = make_engine(speculative_config=drafts, streaming_config=StreamingConfig(keep_first_k=1))
     for pattern in "(abc|abd|xy){14}", "(abcd){3}e(abcx){3}":
         first, second = (
             one.generate("abcabdxy", 60, do_sample=True, seed=1, regex=pattern) for one in (plain, drafting)
@@ -143,9 +142,11 @@ def test_what_cannot_be_done_is_named(options, cause, engine):
 
 
 def test_ends_and_biases_are_as_in_transformers(make_engine, llama):
-    answer, model = tiny.hf_generate(llama, PROMPT, 8), tiny.model("llama")
+    answer = tiny.hf_generate(llama, PROMPT, 8)
+    model = tiny.model("llama")
     model.generation_config.eos_token_id = answer[2]
-    engine, bias = make_engine(model), {answer[0]: -torch.inf, PROMPT[0]: 2.5, 7: 1.5}
+    engine = make_engine(model)
+    bias = {answer[0]: -torch.inf, PROMPT[0]: 2.5, 7: 1.5}
     for ours, theirs in (
         ({"ignore_eos": True}, {"eos_token_id": 259}),
         ({"stop_token_ids": [answer[1]]}, {"eos_token_id": answer[1]}),
@@ -182,16 +183,15 @@ def test_a_processor_sees_each_token_once_and_its_error_is_its_own(make_engine, 
 @torch.no_grad()
 def test_prompt_logprobs_on_a_cache_hit_in_bounded_steps(kind, pages, make_engine, llama, monkeypatch):
     tiny.overlap_steps(monkeypatch)
-    model, prompts = llama if kind == "llama" else families.model(kind), [tiny.tokens(600), tiny.tokens(90, 1), [5]]
+    model = llama if kind == "llama" else families.model(kind)
+    prompts = [tiny.tokens(600), tiny.tokens(90, 1), [5]]
     (engine := make_engine(model, num_blocks=pages)).warm(prompts[0])
     with tiny.watching_steps(engine) as steps:
         results = engine.generate_batch(prompts, [0, 40, 1], prompt_logprobs=[2, 0, 1])
     assert max(sum(map(len, step)) for step in steps) <= 256 + 3
     for prompt, result, depth in zip(prompts, results, (2, 0, 1), strict=True):
-        expected, (first, *scores) = (
-            model(torch.tensor([prompt], device=model.device)).logits[0, :-1].log_softmax(-1).cpu(),
-            result.prompt_logprobs,
-        )
+        expected = model(torch.tensor([prompt], device=model.device)).logits[0, :-1].log_softmax(-1).cpu()
+        (first, *scores) = result.prompt_logprobs
         assert (first, [one.token_id for one in scores]) == (None, prompt[1:])
         assert [one.logprob for one in scores] == pytest.approx(
             expected[range(len(scores)), prompt[1:]].tolist(), abs=2e-4

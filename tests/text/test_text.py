@@ -21,7 +21,8 @@ SENTENCEPIECE = LlamaTokenizer(
 
 
 def streamed(tokenizer, tokens, stop=(), continues=False):
-    text, pieces = Detokenizer(Decoder(tokenizer), stop, continues), []
+    text = Detokenizer(Decoder(tokenizer), stop, continues)
+    pieces = []
     for token in tokens:
         if not text.stopped:
             pieces.append(text.add(token))
@@ -63,7 +64,8 @@ def test_bos_is_never_doubled(template_has_bos):
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
     tokenizer.chat_template = "{{ bos_token }}" * template_has_bos + tokenizer.chat_template
-    encoder, messages = PromptEncoder(tokenizer, 260, 100, ""), [{"role": "user", "content": "hi"}]
+    encoder = PromptEncoder(tokenizer, 260, 100, "")
+    messages = [{"role": "user", "content": "hi"}]
     rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert (
         encoder.encode(messages).tokens.tolist()
@@ -118,11 +120,10 @@ def test_a_huge_text_is_refused_from_its_beginning():
     read = []
 
     class Counting:
-        bos_token = chat_template = None
-        added_tokens_decoder, apply_chat_template = (
-            tiny.TOKENIZER.added_tokens_decoder,
-            tiny.TOKENIZER.apply_chat_template,
-        )
+        bos_token = None
+        chat_template = None
+        added_tokens_decoder = tiny.TOKENIZER.added_tokens_decoder
+        apply_chat_template = tiny.TOKENIZER.apply_chat_template
 
         def __call__(self, text, **options):
             read.append(len(text))

@@ -25,7 +25,8 @@ def thinker(*special):
 def test_the_answer_goes_on_from_the_closed_thinking(special, budget, drafts, make_engine, llama):
     tokenizer = thinker(*special)
     engine = make_engine(llama, tokenizer, speculative_config=drafts)
-    prompt, closing = tokenizer.encode("Think.<think>"), tokenizer.encode("</think>")
+    prompt = tokenizer.encode("Think.<think>")
+    closing = tokenizer.encode("</think>")
     expected = tiny.hf_generate(llama, prompt, 5)[:budget] + closing
     expected += tiny.hf_generate(llama, prompt + expected, 4)
     assert engine.generate(CHAT, len(expected), thinking_token_budget=budget).output_token_ids == expected
@@ -39,7 +40,8 @@ def test_a_grammar_begins_after_it(make_engine, llama):
 
 def written(tokenizer, marks, is_open, budget, wanted):
     """What a model that wants to write these texts in turn does write. A forced token ends the text that it is in."""
-    follower, tokens = ThinkingBudget(tokenizer, marks, is_open, budget), []
+    follower = ThinkingBudget(tokenizer, marks, is_open, budget)
+    tokens = []
     ahead = ThinkingBudget(tokenizer, marks, is_open, budget)
 
     def write(token):
@@ -76,7 +78,8 @@ def test_only_thinking_that_begins_the_answer_counts(wanted, expected):
     ],
 )
 def test_channels(end, opening, answering):
-    tokenizer, start = thinker(end, "<|channel|>", "<|message|>", "<|start|>"), "<|start|>assistant"
+    tokenizer = thinker(end, "<|channel|>", "<|message|>", "<|start|>")
+    start = "<|start|>assistant"
     text = written(
         tokenizer, reasoning.HARMONY, True, 3, [f"{opening}abcdef", f"{start}{opening}more", "A long answer"]
     )

@@ -40,7 +40,8 @@ SPACES = normalizers.Replace(" ", "\u2581")
 def trained(splitter, normalizer=None, learning=None, added=(), letters=string.ascii_letters):
     """`learning` splits the text while the merges are learned."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, learning or splitter
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = learning or splitter
     corpus = [first + second + third for first in PIECES for second in PIECES for third in PIECES[::3]]
     trainer = trainers.BpeTrainer(
         vocab_size=900, initial_alphabet=list(letters), special_tokens=["<unk>", "<s>", "</s>"], show_progress=False
@@ -99,7 +100,8 @@ def test_smollm(smol):
 
 @pytest.mark.parametrize("name", UNSAFE)
 def test_any_other_is_run_whole_and_has_to_be(name):
-    tokenizer, text = UNSAFE[name](), "the the,a b a\nb the a"
+    tokenizer = UNSAFE[name]()
+    text = "the the,a b a\nb the a"
     assert safe_cuts(tokenizer) is None
     with mock.patch.object(token_cache, "SEGMENT_CHARS", 1):
         assert Segments(tokenizer).encode(text, True).tolist() == tokenizer.encode(text)
@@ -108,7 +110,8 @@ def test_any_other_is_run_whole_and_has_to_be(name):
 
 
 def test_only_the_new_part_is_tokenised_and_only_within_a_salt(engine, monkeypatch):
-    read, run = [], Segments._run
+    read = []
+    run = Segments._run
     monkeypatch.setattr(token_cache, "SEGMENT_CHARS", 50)
     monkeypatch.setattr(
         Segments, "_run", lambda self, text, *rest: read.append("".join(text)) or run(self, text, *rest)
@@ -133,7 +136,8 @@ def test_sentencepiece_has_to_know_every_letter():
 
 
 def test_a_salt_is_kept_only_as_a_digest():
-    segments, text = Segments(tiny.TOKENIZER), "some words " * 300
+    segments = Segments(tiny.TOKENIZER)
+    text = "some words " * 300
     for salt in "a" * 10_000, "b" * 10_000, "\ud800":
         segments.encode(text, False, Audience(salt))
     assert sorted(map(len, {salt for salt, _ in segments._known})) == [32] * 3

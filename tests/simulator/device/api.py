@@ -50,7 +50,8 @@ def _statistic(numbers: Counter[int]) -> Callable[..., int]:
 def _reset_peaks(device: Any = None) -> None:
     memory.collect()
     gpu = index_of(device)
-    memory.PEAK_ALLOCATED[gpu], memory.PEAK_RESERVED[gpu] = memory.ALLOCATED[gpu], memory.RESERVED[gpu]
+    memory.PEAK_ALLOCATED[gpu] = memory.ALLOCATED[gpu]
+    memory.PEAK_RESERVED[gpu] = memory.RESERVED[gpu]
 
 
 def _exchange_device(index: int) -> int:

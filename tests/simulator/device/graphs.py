@@ -33,7 +33,8 @@ def release_pool(gpu: int, pool: memory.Pool) -> None:
 
 class CUDAGraph:
     def __init__(self, keep_graph: bool = False) -> None:
-        self._ready, self._users = False, memory.POOL_USERS
+        self._ready = False
+        self._users = memory.POOL_USERS
 
     @locked
     def capture_begin(self, pool: memory.Pool | None = None, capture_error_mode: str = "global", **_: bool) -> None:
@@ -50,20 +51,23 @@ class CUDAGraph:
         memory.POOL_USERS[pool] += 1
         memory.CAPTURING_POOLS.add(pool)
         operators.CAPTURING_GENERATORS.add(queue.gpu)
-        self._before, queue.after = queue.after, {}
+        self._before = queue.after
+        queue.after = {}
         self._capture = queue.capture = Capture(pool, capture_error_mode)
         streams.CAPTURES.append(self._capture)
 
     @locked
     def capture_end(self) -> None:
-        capture, queue = self._capture, self._queue
+        capture = self._capture
+        queue = self._queue
         if streams.current() is not queue:
             raise RuntimeError("Capture must end on the same stream it began on.")
         streams.CAPTURES.remove(capture)
         joined = [other for other in streams.QUEUES if other.capture is capture]
         loose = any(other.after.get(other, 0) > queue.after.get(other, 0) for other in joined)
         for other in joined:
-            other.capture, other.after = None, {}
+            other.capture = None
+            other.after = {}
         queue.after = self._before
         if capture.broken or loose:
             if not SETTINGS.failed_capture_keeps_pool:

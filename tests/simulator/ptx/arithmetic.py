@@ -87,7 +87,8 @@ def _comparison(op: Opcode, kind: str, a: str, b: str) -> str:
     if not _is_float(kind):
         return f"{a} {(_RELATIONS | _UNSIGNED)[op.need(*_RELATIONS, *_UNSIGNED)]} {b}"
     a, b = (_value(kind, x, flushes) for flushes in [op.take("ftz")] for x in (a, b))
-    unordered, how = f"({a} != {a} | {b} != {b})", op.need(*_RELATIONS, *(f"{r}u" for r in _RELATIONS), "num", "nan")
+    unordered = f"({a} != {a} | {b} != {b})"
+    how = op.need(*_RELATIONS, *(f"{r}u" for r in _RELATIONS), "num", "nan")
     if how in ("num", "nan"):
         return unordered if how == "nan" else f"!{unordered}"
     return f"({a} {_RELATIONS[how[:2]]} {b}) {'|' if len(how) == 3 else '& !'} {unordered}"
@@ -123,7 +124,10 @@ def _convert(op: Opcode) -> Formula:
         rounding = _MODES.get(op.need("rn", *_MODES if to in ("f32", "f64") else ()))
         value = "a" if to in ("f32", "f64") else "odd(a, 0)"
         return Formula([to], [source], [f"to_{to}({value})"], rounding)
-    flushes, whole, one, many = op.take("ftz"), op.take(*_TO_WHOLE), source.removesuffix("x2"), to.removesuffix("x2")
+    flushes = op.take("ftz")
+    whole = op.take(*_TO_WHOLE)
+    one = source.removesuffix("x2")
+    many = to.removesuffix("x2")
     if to == "tf32":
         half = "0x1000" if op.need("rna", "rn") == "rna" else "0xFFF + (a >> 13 & 1)"
         return Formula([to], [source], [f"f32(a) != f32(a) ? 0x7FFFE000 : (a + {half}) & ~0x1FFFu"])
@@ -132,7 +136,8 @@ def _convert(op: Opcode) -> Formula:
     values = [f"{_TO_WHOLE[whole]}({value})" for value in values] if whole else values
     if not _is_float(to):
         op.take("sat")
-        (low, high), v = _range(to), values[0]
+        (low, high) = _range(to)
+        v = values[0]
         nan = f"1ull << {bits_of(to) - 1}" if 64 in (bits_of(to), bits_of(source)) else "0"
         return Formula(
             [to], [source], [f"{v} != {v} ? {nan} : {v} <= {low} ? {low} : {v} >= {high} ? {high} : ({to}){v}"]
@@ -160,8 +165,11 @@ def _range(kind: str) -> tuple[str, str]:
 
 
 def _float(op: Opcode, count: int) -> Formula:
-    kind, name, flushes = op.types[0], op.name, op.take("ftz")
-    one, rough = kind.removesuffix("x2"), op.take("approx", "full") if name in (*_FUNCTIONS, "div") else None
+    kind = op.types[0]
+    name = op.name
+    flushes = op.take("ftz")
+    one = kind.removesuffix("x2")
+    rough = op.take("approx", "full") if name in (*_FUNCTIONS, "div") else None
     mode = op.take("rn", *_MODES if one in ("f32", "f64") else ())
     inputs = [op.types[-1]] * (count - 1) + [kind]  # from sm_100 on, all but an fp32 sum's last may be halves
     a, b, c = (
@@ -175,7 +183,8 @@ def _float(op: Opcode, count: int) -> Formula:
     elif name == "div":
         value = f"divide(noise, {a}, {b}, {int(rough == 'full')})" if rough else f"{a} / {b}"
     elif name in ("min", "max"):
-        pick, keeps_nan = "least" if name == "min" else "most", op.take("NaN")
+        pick = "least" if name == "min" else "most"
+        keeps_nan = op.take("NaN")
         if op.take("xorsign") and op.need("abs"):
             value = f"copysign({pick}(fabs({a}), fabs({b})), copysign(1, {a}) * copysign(1, {b}))"
         else:
@@ -189,7 +198,8 @@ def _float(op: Opcode, count: int) -> Formula:
         value = f"rough(noise, {value}, {_FUNCTIONS[name][1]})" if rough and one == "f32" else value
     else:
         raise Unsupported("an unknown instruction")
-    result, bits = _bits(one, _limited(op, value), flushes), bits_of(one)
+    result = _bits(one, _limited(op, value), flushes)
+    bits = bits_of(one)
     if one != kind:
         high = re.sub(r"@(\w)", rf"\1 >> {bits}", result)
         result = f"{result} | (u{2 * bits}){high} << {bits}"
@@ -197,11 +207,16 @@ def _float(op: Opcode, count: int) -> Formula:
 
 
 def _integer(op: Opcode, count: int) -> Formula:
-    kind, name = op.types[0], op.name
-    bits, signed = bits_of(kind), kind[0] == "s"
-    double, unsigned, inputs = f"{'s' if signed else 'u'}{2 * bits}", f"u{max(bits, 32)}", [kind] * count
+    kind = op.types[0]
+    name = op.name
+    bits = bits_of(kind)
+    signed = kind[0] == "s"
+    double = f"{'s' if signed else 'u'}{2 * bits}"
+    unsigned = f"u{max(bits, 32)}"
+    inputs = [kind] * count
     if name in ("add", "sub", "mul", "mad", "addc", "subc", "madc"):
-        part, carries = op.need("lo", "hi", "wide") if name[0] == "m" else None, op.take("cc")
+        part = op.need("lo", "hi", "wide") if name[0] == "m" else None
+        carries = op.take("cc")
         product = f"({double})a * b" + f" >> {bits}" * (part == "hi")
         if part == "wide":
             return Formula([double], [kind, kind, double][:count], [product + " + c" * (name == "mad")])
@@ -253,7 +268,8 @@ def formula(opcode: str, count: int) -> Formula:
     op = Opcode(opcode)
     if not op.types:
         raise Unsupported("an unknown instruction")
-    kind, is_mixed = op.types[0], re.fullmatch(r"(add|sub|fma)(\.\w+)*\.f32\.b?f16", opcode)
+    kind = op.types[0]
+    is_mixed = re.fullmatch(r"(add|sub|fma)(\.\w+)*\.f32\.b?f16", opcode)
     if len(op.types) != (2 if is_mixed or op.name in ("cvt", "set", "unpack") else 1):
         raise Unsupported("these types")
     if op.name == "pack":
@@ -316,7 +332,8 @@ def atomic(name: str, kind: str) -> str:
         name
     )
     new = new or formula(f"{name}{'.ftz' * (kind == 'f32')}.{kind}", 2).expressions[0]
-    word, high = _c_type(kind), "ROW(1)[32 + l] = a >> 32;" * (bits_of(kind) == 64)
+    word = _c_type(kind)
+    high = "ROW(1)[32 + l] = a >> 32;" * (bits_of(kind) == 64)
     inputs = f"b = {_read(kind, 'ROW(2)')}" + f", c = {_read(kind, 'ROW(3)')}" * (name == "cas")
     old = f"{word} *at = (void *)w->atomic(w, op, l), a = *at"
     return f"ACTIVE(l) {{ {old}, {inputs}; *at = {new}; ROW(1)[l] = a; {high} }}"

@@ -94,17 +94,20 @@ class Kernel:
 
     def __init__(self, text: str) -> None:
         lowering = Lowering(module := Module(text))
-        self.name, self.params, self.statements = module.name, module.params, lowering.statements
-        self._threads, self._buffers = module.threads, module.buffers
-        self._rows, self._local_bytes, self._static_shared = module.rows, module.local_bytes, module.static_shared
+        self.name = module.name
+        self.params = module.params
+        self.statements = lowering.statements
+        self._threads = module.threads
+        self._buffers = module.buffers
+        self._rows = module.rows
+        self._local_bytes = module.local_bytes
+        self._static_shared = module.static_shared
         self._constants = np.array([*module.constants][::-1], np.uint64).view(np.uint32)
         operations = lowering.operations
         self._operands = np.array([32 * row.row for op in operations for row in op.rows], np.int32)
-        addresses, rows, records = (
-            native.addresses(op.code for op in operations if op.code),
-            self._operands.ctypes.data,
-            [],
-        )
+        addresses = native.addresses(op.code for op in operations if op.code)
+        rows = self._operands.ctypes.data
+        records = []
         for op, guard, statement in zip(operations, lowering.guards, self.statements, strict=True):
             form = op.flow, op.space, op.size, op.count, op.mode, 0
             records.append((addresses.get(op.code, 0), rows, op.offset, 32 * guard, statement.negated, *form))

@@ -33,7 +33,8 @@ class Operation:
 
 class Lowering:
     def __init__(self, module: Module) -> None:
-        self.module, self._carry = module, module.fresh(32)
+        self.module = module
+        self._carry = module.fresh(32)
         self.operations: list[Operation] = []
         self.statements: list[Statement] = []  # of each operation
         self.guards: list[int] = []
@@ -64,14 +65,16 @@ class Lowering:
         return self._one(found[1]), int(found[2] or "0", 0)
 
     def _access(self, op: Opcode, code: str, address: str, rows: list[Register], **fields: int) -> Operation:
-        (base, offset), space = self._address(address), SPACES[op.take(*SPACES) or "global"]
+        (base, offset) = self._address(address)
+        space = SPACES[op.take(*SPACES) or "global"]
         if space == SPACES["global"] and base.bits not in (0, 64):
             raise Unsupported("a narrow address")
         op.ignore(_HINTS)
         return Operation(code, [base, *rows], offset=offset, space=space, **fields)
 
     def _compute(self, opcode: str, outputs: list[Register], inputs: list[str | Register]) -> Iterator[Operation]:
-        formula, rows = arithmetic.formula(opcode, len(inputs)), []
+        formula = arithmetic.formula(opcode, len(inputs))
+        rows = []
         for name, kind in zip(inputs, formula.inputs, strict=True):
             if isinstance(name, str) and name.startswith("!"):
                 yield from self._compute("not.pred", [negated := self.module.fresh(1)], [name[1:]])
@@ -93,12 +96,14 @@ class Lowering:
             yield from special(op, *operands)
             op.finish()
             return
-        opcode, outputs = self._statement.opcode, self._all(operands[0].replace("|", ","))
+        opcode = self._statement.opcode
+        outputs = self._all(operands[0].replace("|", ","))
         inputs: list[str | Register] = [*operands[1:]]
         if op.name == "mov" and len(outputs) > 1:
             opcode = f"unpack.{op.types[0]}.b{bits_of(op.types[0]) // len(outputs)}"
         elif op.name == "mov" and operands[1].startswith("{"):
-            opcode, inputs = f"pack.{op.types[0]}", [*elements(operands[1])]
+            opcode = f"pack.{op.types[0]}"
+            inputs = [*elements(operands[1])]
         outputs += [self._carry] * ("cc" in op.rest)
         yield from self._compute(opcode, outputs, inputs + [self._carry] * (op.name in ("addc", "subc", "madc")))
 
@@ -113,9 +118,11 @@ class Lowering:
         yield self._access(op, "store", address, rows, size=bits_of(op.types[0]) // 8, count=len(rows))
 
     def _lower_atom(self, op: Opcode, to: str, address: str, *values: str) -> Iterator[Operation]:
-        kind, name = op.types[0], op.need("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
+        kind = op.types[0]
+        name = op.need("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
         op.ignore(r"noftz|v\d")
-        inputs, size = [self._all(value, kind) for value in values[: 1 + (name == "cas")]], bits_of(kind) // 8
+        inputs = [self._all(value, kind) for value in values[: 1 + (name == "cas")]]
+        size = bits_of(kind) // 8
         results = self._all(to) * (len(inputs[0]) if to == "_" else 1)
         access = self._access(op, arithmetic.atomic(name, kind), address, [], size=size)
         for i, rows in enumerate(zip(results, *inputs, strict=True)):
@@ -137,7 +144,8 @@ class Lowering:
         else:
             op.need("shared", "shared::cta")
             operands = operands[:-1] if "L2::cache_hint" in op.rest else operands
-            (to, offset), read = self._address(operands[0]), self._one(operands[-1])
+            (to, offset) = self._address(operands[0])
+            read = self._one(operands[-1])
             if read.bits == 1:
                 raise Unsupported("ignore-src")
             rows = [to, self.module.constant(offset), read]
@@ -162,14 +170,16 @@ class Lowering:
         yield Operation("move_matrix", [self._one(to), self._one(source)], TOGETHER)
 
     def _lower_mma(self, op: Opcode, *operands: str) -> Iterator[Operation]:
-        (d, a, b, c), (sums, left, right, given) = (self._all(x, op.types[0]) for x in operands), op.types
+        (d, a, b, c) = (self._all(x, op.types[0]) for x in operands)
+        (sums, left, right, given) = op.types
         op.need(f"m16n8k{len(b) * 128 // bits_of(left)}")
         op.ignore("sync|aligned|row|col")
         if sums == "s32":
             op.need("satfinite")
         if sums != given or len(a) != 2 * len(b):
             raise Unsupported("this form of mma")
-        types, size = ELEMENTS.index(left) + 8 * ELEMENTS.index(right), {"f32": 4, "f16": 2, "s32": 0}[sums]
+        types = ELEMENTS.index(left) + 8 * ELEMENTS.index(right)
+        size = {"f32": 4, "f16": 2, "s32": 0}[sums]
         yield Operation("mma", [*d, *c, *a, *b], TOGETHER, size=size, count=len(b), mode=types)
 
     def _lower_wgmma(self, op: Opcode, *operands: str) -> Iterator[Operation]:
@@ -178,7 +188,8 @@ class Lowering:
             code = {"fence": "fence", "commit_group": "group_commit", "wait_group": "group_wait"}[form]
             yield Operation(code, flow=TOGETHER, count=int(operands[0], 0) if operands else 0)
             return
-        (d, a, b, adds), (sums, left, right) = map(self._all, operands[:4]), op.types
+        (d, a, b, adds) = map(self._all, operands[:4])
+        (sums, left, right) = op.types
         op.need(f"m64n{2 * len(d)}k{256 // bits_of(left)}")
         if sums == "f16" or set(operands[4:6]) - {"1"}:
             raise Unsupported("this form of wgmma")
@@ -203,12 +214,15 @@ class Lowering:
             yield self._in_shared(op, "tensor_commit", operands[0], [])
         elif form in ("ld", "st"):
             values, address, *gap = operands if form == "ld" else (operands[-1], *operands[:-1])
-            (base, offset), rows = self._address(address), self._all(values)
-            mode, size = TENSOR_SHAPES.index(op.need(*TENSOR_SHAPES)) + 8 * (form == "st"), int([*gap, "0"][0], 0)
+            (base, offset) = self._address(address)
+            rows = self._all(values)
+            mode = TENSOR_SHAPES.index(op.need(*TENSOR_SHAPES)) + 8 * (form == "st")
+            size = int([*gap, "0"][0], 0)
             yield Operation("tensor_move", [base, *rows], TOGETHER, offset, size=size, count=len(rows), mode=mode)
         elif form == "mma":
             op.need("kind::f16", "kind::tf32")
-            (d, offset), is_here = self._address(operands[0]), operands[1].startswith("[")
+            (d, offset) = self._address(operands[0])
+            is_here = operands[1].startswith("[")
             a, past = self._address(operands[1] if is_here else f"[{operands[1]}]")
             b, shape, adds = map(self._one, operands[2:])
             yield Operation(
@@ -240,7 +254,8 @@ class Lowering:
 
     def _lower_shfl(self, op: Opcode, to: str, *inputs: str) -> Iterator[Operation]:
         op.need("sync")
-        modes, names = ["up", "down", "bfly", "idx"], [*[*to.split("|"), "_"][:2], *inputs]
+        modes = ["up", "down", "bfly", "idx"]
+        names = [*[*to.split("|"), "_"][:2], *inputs]
         yield Operation(
             "shuffle", [self._one(name.strip()) for name in names], TOGETHER, mode=modes.index(op.need(*modes))
         )
@@ -283,4 +298,6 @@ class Lowering:
     def _lower_trap(self, op: Opcode) -> Iterator[Operation]:
         yield Operation("trap")
 
-    _lower_barrier, _lower_membar, _lower_exit = _lower_bar, _lower_fence, _lower_ret
+    _lower_barrier = _lower_bar
+    _lower_membar = _lower_fence
+    _lower_exit = _lower_ret

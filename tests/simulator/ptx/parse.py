@@ -68,7 +68,9 @@ class Module:
             raise Unsupported(f"a module with {len(entries)} entries")
         self.name, params, directives = entries[0].groups()
         self.threads = int(found[1]) if (found := re.search(r"\.reqntid\s+(\d+)", directives)) else None
-        self.rows, self.static_shared, self.local_bytes = FIXED_ROWS, 0, 0
+        self.rows = FIXED_ROWS
+        self.static_shared = 0
+        self.local_bytes = 0
         self.params: list[Param] = []
         self.statements: list[Statement] = []
         self.labels: dict[tuple[int, str], int] = {}
@@ -108,9 +110,11 @@ class Module:
 
     def _read_body(self, text: str, at: int) -> None:
         scopes: tuple[int, ...] = (0,)
-        opened, source = 0, "?"
+        opened = 0
+        source = "?"
         while piece := _PIECE.match(text, at):
-            at, (brace, location, label, negated, guard, opcode, rest) = piece.end(), piece.groups()
+            at = piece.end()
+            (brace, location, label, negated, guard, opcode, rest) = piece.groups()
             if brace == "{":
                 scopes = (opened := opened + 1, *scopes)
             elif brace:
@@ -127,7 +131,8 @@ class Module:
                 for name in elements(names):
                     self._declared[scopes[0], re.sub(r"<\d+>", "<", name)] = bits_of(kind[1:])
             elif opcode == ".local" and (depot := re.search(r"\.b8\s+(\w+)\[(\d+)\]", rest)) and not self.local_bytes:
-                self._symbols[depot[1]], self.local_bytes = 0, -(-int(depot[2]) // 16) * 16
+                self._symbols[depot[1]] = 0
+                self.local_bytes = -(-int(depot[2]) // 16) * 16
             elif opcode != ".pragma":
                 operands = [operand.strip() for operand in _OPERAND.findall(rest)]
                 self.statements.append(Statement(opcode, operands, guard, bool(negated), scopes, source))
