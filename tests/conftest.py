@@ -19,10 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kvboost_triton import KVBoost
 from kvboost_triton.backend import registry, selfcheck
 from tests.simulator import counts
-from tests.support import (
-    shared_cache,
-    tiny,
-)
+from tests.support import examples, shared_cache, tiny  # noqa: F401 (examples registers the profiles)
 
 if registry.interpreting():
     from tests.kernels import interpreter

@@ -66,7 +66,11 @@ def activation_of(module: Any) -> Activation | None:
     """Find by trial what a module does between its products; None if the kernel cannot do the same."""
     if type(module).__name__ == _LLAMA4_EXPERTS:
         gated = True
-        theirs = lambda x: module.act_fn(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+
+        def theirs(x: Tensor) -> Tensor:
+            gate, up = x.chunk(2, 1)
+            return module.act_fn(gate) * up
+
     else:
         gated = module.has_gate
         theirs = module._apply_gate if module.has_gate else module.act_fn
