@@ -36,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     chosen = models.ops_for(device)
-    dtype = torch.float16 if on_card else torch.float32
+    dtype = torch.float16 if on_gpu else torch.float32
     rows = []
-    for shape in arguments.shapes or (["Qwen2.5-3B", "Llama-3-8B", models.LARGE] if on_card else ["SmolLM2-135M"]):
+    for shape in arguments.shapes or (["Qwen2.5-3B", "Llama-3-8B", models.LARGE] if on_gpu else ["SmolLM2-135M"]):
         config = models.config_of(shape)
         narrow = config.hidden_size
         wide = config.intermediate_size
@@ -68,4 +68,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                         "speed-up": ms["peer"] / ms["ours"],
                     }
                 )
-    return "Beside fp16 cuBLAS" if on_card else "The PyTorch reference, fp32 (no card, so no Triton kernel ran)", rows
+    return "Beside fp16 cuBLAS" if on_gpu else "The PyTorch reference, fp32 (no card, so no Triton kernel ran)", rows

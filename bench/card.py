@@ -33,7 +33,7 @@ OUTPUT_CHARACTERS = 6000
 
 class Part(NamedTuple):
     command: str  # the arguments of `python -m`
-    on_card: str = ""  # more of them
+    on_gpu: str = ""  # more of them
     toy: str = ""
 
 
@@ -137,7 +137,7 @@ def _test_processes(device: torch.device) -> int:
 
 
 def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: float) -> dict[str, Any]:
-    command = f"{part.command} {part.toy if toy else part.on_card if device.type == 'cuda' else ''}".split()
+    command = f"{part.command} {part.toy if toy else part.on_gpu if device.type == 'cuda' else ''}".split()
     started = time.monotonic()
     found = dict[str, Any]()
     if command[0] == "pytest":

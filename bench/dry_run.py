@@ -143,8 +143,8 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         assert placed.plan
         quantised_linear.use(placed.module, registry.load("triton"))
         merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
-        runner = bare_runner(placed, registry.load("triton"), placed.plan.pages, seats=0)
-        runner.pool.states.resize(placed.plan.seats)
+        runner = bare_runner(placed, registry.load("triton"), placed.plan.pages, max_states=0)
+        runner.pool.states.resize(placed.plan.max_states)
         ends = [*range(options.prefill_chunk_size, context - 1, options.prefill_chunk_size), context - 1]
         for positions in np.split(np.arange(context, dtype=np.int32), ends):
             runner.forward([ScheduledSequence(positions % 100, positions, range(context // 16), 1)])

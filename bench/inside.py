@@ -98,11 +98,11 @@ class Inside:
         return self._engine._start([self.request(prompt, **options) for prompt, options in requests])
 
 
-def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, seats: int = 16) -> Runner:
+def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, max_states: int = 16) -> Runner:
     """A runner without the trials that need values, so that it also works on the meta device."""
     model, spec = inspection.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
     moe.use(placed.module, ops)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))
     runner.resize(pages)
-    runner.pool.states.resize(seats)
+    runner.pool.states.resize(max_states)
     return runner

@@ -265,24 +265,24 @@ def _rows(cases: Cases | FamilyCases, lengths: list[int], ceilings: dict[str, fl
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     chosen = models.ops_for(device)
     flex = arguments.flex
-    shapes = arguments.shapes or ([*models.SHAPES[2:], *models.FAMILIES] if on_card else [models.default(device)])
+    shapes = arguments.shapes or ([*models.SHAPES[2:], *models.FAMILIES] if on_gpu else [models.default(device)])
     makers = {
         shape: FamilyCases(chosen, two_layers(shape), device)
         if shape in models.FAMILIES
-        else Cases(chosen, models.config_of(shape), device, on_card if flex is None else flex)
+        else Cases(chosen, models.config_of(shape), device, on_gpu if flex is None else flex)
         for shape in shapes
     }
-    ceilings = Cases(chosen, None, device).ceilings(arguments.ceiling_size or (8192 if on_card else 1024))
-    lengths = arguments.keys or ([2048, 16384] if on_card else [1024])
+    ceilings = Cases(chosen, None, device).ceilings(arguments.ceiling_size or (8192 if on_gpu else 1024))
+    lengths = arguments.keys or ([2048, 16384] if on_gpu else [1024])
     rows = (
         {**row, "case": f"{shape}, {row['case']}"}
         for shape, cases in makers.items()
         for row in _rows(cases, lengths, ceilings, arguments.rounds)
     )
-    what = "Triton kernels, bf16" if on_card else "The PyTorch twins, fp32 (no card, so no Triton kernel ran)"
+    what = "Triton kernels, bf16" if on_gpu else "The PyTorch twins, fp32 (no card, so no Triton kernel ran)"
     return f"{what}. Ceilings: " + ", ".join(f"{rate:.3g} {unit}" for unit, rate in ceilings.items()), rows
 
 

@@ -37,7 +37,7 @@ def _link_bytes_per_second(device: torch.device) -> float:
     return 1000 * len(host) / statistics.median(times)
 
 
-def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tuple[MemoryPlan, int, dict[str, float]]:
+def _on_gpu(folder: str, budget: int, context: int, device: torch.device) -> tuple[MemoryPlan, int, dict[str, float]]:
     link = _link_bytes_per_second(device)
     stamps = list[float]()
     torch.cuda.empty_cache()
@@ -66,13 +66,13 @@ def _on_card(folder: str, budget: int, context: int, device: torch.device) -> tu
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     budget = int(arguments.budget * 2**30)
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         size = dry_run.write_checkpoint(Path(folder), models.config_of(arguments.shape))
-        if on_card and size > (host := devices.free_bytes(torch.device("cpu"))):
+        if on_gpu and size > (host := devices.free_bytes(torch.device("cpu"))):
             raise Skipped(f"the model has {size / 1e9:.0f} GB, and the host {host / 1e9:.0f}")
-        if on_card:
-            plan, peak, measured = _on_card(folder, budget, arguments.context, device)
+        if on_gpu:
+            plan, peak, measured = _on_gpu(folder, budget, arguments.context, device)
         else:
             (plan, peak, *_) = dry_run.on_meta(Path(folder), budget, arguments.context)
             measured = {}
@@ -85,6 +85,6 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         "device GiB, peak": peak / 2**30,
         **measured,
     }
-    where = "" if on_card else ", on the meta device (no card, so no speed)"
+    where = "" if on_gpu else ", on the meta device (no card, so no speed)"
     title = f"{arguments.shape}, quantised, in {arguments.budget} GiB, {arguments.context} tokens{where}"
     return title, [{"measure": name, "value": value} for name, value in figures.items()]

@@ -164,11 +164,11 @@ def plot(rows: list[Row]) -> Any:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
-    on_card = (devices.capability(device) or 0) >= 80  # an older one runs the twins, as a CPU does
+    on_gpu = (devices.capability(device) or 0) >= 80  # an older one runs the twins, as a CPU does
     name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
-    roomy = on_card and devices.free_bytes(device) > ROOM_FOR_16000
+    roomy = on_gpu and devices.free_bytes(device) > ROOM_FOR_16000
     lengths = arguments.cached or [1350, 4000, 16000][: 3 if roomy else 2]
     engine = models.engine(model, tokenizer)
 
@@ -177,7 +177,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
             workloads = Workloads(model, engine, arguments.rounds)
             for length in lengths:
                 yield from workloads.warm(length)
-            for length in lengths if on_card else lengths[:1]:
+            for length in lengths if on_gpu else lengths[:1]:
                 yield from workloads.cold(length + NEW_TOKENS)
             for length in arguments.shuffled:
                 yield from workloads.shuffled(length)

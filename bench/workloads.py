@@ -105,7 +105,7 @@ def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, lis
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None
@@ -119,7 +119,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                 # Nobody pays for first calls. With graphs, that takes every size of step.
                 for workload in (
                     workloads[: None if isinstance(peer, peers.Ours | peers.Vllm) else 1]
-                    if on_card
+                    if on_gpu
                     else [Workload("", ["Hi"], ())]
                 ):
                     _measure(peer, workload, arguments.tokens)

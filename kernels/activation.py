@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 
 BLOCK = 1024
 # Both activations are x * sigmoid(x * (a + b * x * x)).
@@ -55,7 +55,7 @@ def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
     return Launch(_gated_activation, (len(gate), -(-size // BLOCK)), **strides, size=size, a=a, b=b, BLOCK=BLOCK)
 
 
-@needs_card
+@needs_gpu
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
     """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
     out = gate.new_empty(shape := gate.shape)

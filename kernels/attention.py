@@ -24,13 +24,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, Segment, check_options, check_shapes
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import (
     DECODE_ROWS,
     attention_name,
     attention_tiles,
-    current_card,
+    current_gpu,
     padded,
     tuned,
     turned_width,
@@ -287,7 +287,7 @@ def _merge(
 
 def _splits(segment: Segment, tiles: int, kv_heads: int, reach: int, row_floats: int) -> int:
     """Among how many programs a tile's keys are divided, so that they fill the card."""
-    wanted = (4 if segment.short else 2) * current_card().processors // (tiles * kv_heads)
+    wanted = (4 if segment.short else 2) * current_gpu().processors // (tiles * kv_heads)
     return max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS, SCRATCH_FLOATS // (segment.rows * row_floats)))
 
 
@@ -305,7 +305,7 @@ def _plan(
     window = window or chunk
     page_size, kv_heads = k.shape[1:3]
     group = heads // kv_heads
-    arch = current_card().arch
+    arch = current_gpu().arch
     width = padded(head_size)
     tiles = attention_tiles(arch, head_size, q.dtype)
     reach = min(page_table.shape[1] * page_size, window or NO_WINDOW)
@@ -356,7 +356,7 @@ def _plan(
     return _AttentionLaunches(launches, (rows, heads, head_size), floats)
 
 
-@needs_card
+@needs_gpu
 def paged_attention(
     q: Tensor,
     k: Tensor,

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.words import MIXERS, ROW_WORDS, as_words
 
 TILE_ROWS = 4
@@ -59,7 +59,7 @@ def _checksum(
     tl.atomic_add(sums + index, tl.sum(tl.sum(total, 0) * _multipliers(columns, FIRST, SECOND)), sem="relaxed")
 
 
-@needs_card
+@needs_gpu
 def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """Return an int64 for each tensor, which changes if any of its bytes changes or moves. All are on one device."""
     sums = torch.zeros(len(tensors), dtype=torch.int64, device=tensors[0].device)

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.budget import PASSAGE, PHRASE, Budget
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 
 TOKENS = 128  # of one program
 SEARCH_TOKENS = 4096  # that the one choosing program holds at a time
@@ -148,7 +148,7 @@ def _repair_choose(
         ties -= tl.sum(tied)
 
 
-@needs_card
+@needs_gpu
 def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, budget: Budget) -> Tensor:
     """[2, tokens]: how stale each token is, and what its repair is worth. Both are 0 where it is in no span."""
     budget.check(mass, drift, sampled, spans)
@@ -171,7 +171,7 @@ def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, b
     return scores
 
 
-@needs_card
+@needs_gpu
 def choose_repair(scores: Tensor, budget: Budget) -> Tensor:
     """[tokens] int8: 1 for the stale tokens of most worth, as many as the budget has. Of equals, the earlier win."""
     if scores.ndim != 2 or len(scores) != 2 or scores.dtype != torch.float32 or not scores.is_contiguous():

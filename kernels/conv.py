@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.recurrence import StateBatch, conv_shape
 
 ROWS = tl.constexpr(8)
@@ -74,7 +74,7 @@ def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, silu: 
     return Launch(_causal_conv, grid, rows=rows, **strides, CHANNELS=channels, WIDTH=width, SILU=silu)
 
 
-@needs_card
+@needs_gpu
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, batch: StateBatch, silu: bool = False
 ) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import check_slots
 from kvboost_triton.kernels.arguments import slots_within
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 
@@ -61,7 +61,7 @@ def _deviation(
     tl.store(out + row, result, mask=row < rows)
 
 
-@needs_card
+@needs_gpu
 @slots_within(slots="pages")
 def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
     """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""

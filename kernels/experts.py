@@ -23,7 +23,7 @@ from torch import Tensor
 
 from kvboost_triton.kernels import decoding
 from kvboost_triton.kernels.decoding import load_weights
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.kernels.tiles import experts_name, experts_tile, tuned
 from kvboost_triton.moe import Activation, Experts, Stack
 
@@ -230,7 +230,7 @@ def _experts_sum(
     tl.store(out + row * HIDDEN + channels, total.to(out.dtype.element_ty), mask=channels < HIDDEN)
 
 
-@needs_card
+@needs_gpu
 def mix_experts(
     x: Tensor, chosen: Tensor, shares: Tensor | None, experts: Experts, live: Tensor | None = None
 ) -> Tensor:

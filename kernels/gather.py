@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import check_slots
 from kvboost_triton.kernels.arguments import slots_within
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -24,13 +24,13 @@ TILE_ELEMENTS = 2048
 
 @triton.jit
 def rotate(
-    keys: tl.tensor, turns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
+    keys: tl.tensor, cos_sin: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    """Turn a [rows, width] tile of keys. `turns` points at each row's cosines, which its sines follow."""
+    """Turn a [rows, width] tile of keys. `cos_sin` points at each row's cosines, which its sines follow."""
     if INTERLEAVED:
         even, odd = tl.split(tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // 2, 2)))
         pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
-        at = turns[:, None] + pairs
+        at = cos_sin[:, None] + pairs
         mask = live[:, None] & (pairs < HALF)
         cos = tl.load(at, mask=mask, other=1.0)
         sin = tl.load(at + HALF, mask=mask, other=0.0)
@@ -39,14 +39,14 @@ def rotate(
         runs = tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // (2 * HALF), 2, HALF))
         low, high = tl.split(tl.permute(runs, (0, 1, 3, 2)))
         pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
-        at = turns[:, None] + pairs
+        at = cos_sin[:, None] + pairs
         mask = live[:, None] & (pairs < HALF)
         cos = tl.reshape(tl.load(at, mask=mask, other=1.0), low.shape)
         sin = tl.reshape(tl.load(at + HALF, mask=mask, other=0.0), low.shape)
         return tl.reshape(tl.permute(tl.join(low * cos - high * sin, high * cos + low * sin), (0, 1, 3, 2)), keys.shape)
     else:
         channels = tl.arange(0, keys.shape[1])[None, :]
-        at = turns[:, None] + channels % HALF
+        at = cos_sin[:, None] + channels % HALF
         mask = live[:, None] & (channels < 2 * HALF)
         cos = tl.load(at, mask=mask, other=1.0)
         sin = tl.load(at + HALF, mask=mask, other=0.0)
@@ -73,7 +73,7 @@ def _paged_gather(
     target: tl.tensor,
     source_slots: tl.tensor,
     target_slots: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     kinds: tl.tensor,
     source_plane: tl.tensor,
     source_slot: tl.tensor,
@@ -106,8 +106,8 @@ def _paged_gather(
     keys = tl.load(source, mask, other=0.0)
     values = tl.load(source + source_plane.to(tl.int64) * kv_heads * HEAD, mask, other=0.0)
     if HALF:
-        token_turns = turns + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
-        keys = rotate(keys, token_turns, live, HALF, INTERLEAVED).to(keys.dtype)
+        token_cos_sin = cos_sin + (token.to(tl.int64) * kind_count + tl.load(kinds + layer)) * (2 * HALF)
+        keys = rotate(keys, token_cos_sin, live, HALF, INTERLEAVED).to(keys.dtype)
     tl.store(target, keys, mask)
     tl.store(target + target_plane.to(tl.int64) * kv_heads * HEAD, values, mask)
 
@@ -121,7 +121,7 @@ def _strides(pages: Tensor) -> tuple[int, int]:
     raise ValueError("the pages must be contiguous, with either layers or tokens outermost")
 
 
-@needs_card
+@needs_gpu
 @slots_within(source_slots="source", target_slots="target", padded=False)
 def paged_gather(
     source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
@@ -150,10 +150,10 @@ def paged_gather(
         tokens=tokens,
         layers=layers,
         kv_heads=kv_heads,
-        kind_count=rotation.turns.shape[1] if rotation else 0,
+        kind_count=rotation.cos_sin.shape[1] if rotation else 0,
         HEAD=head_size,
         WIDTH=width,
-        HALF=rotation.turns.shape[3] if rotation else 0,
+        HALF=rotation.cos_sin.shape[3] if rotation else 0,
         INTERLEAVED=rotation is not None and rotation.interleaved,
         PAIRS=pairs,
     )

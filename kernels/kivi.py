@@ -19,7 +19,7 @@ from torch import Tensor
 from kvboost_triton import packing
 from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.gather import rotate
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import Rotation
 
@@ -79,7 +79,7 @@ def _kivi(
     slots: tl.tensor,
     packed: tl.tensor,
     words: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     kinds: tl.tensor,
     pool_size: tl.tensor,
     layers: tl.tensor,
@@ -107,7 +107,7 @@ def _kivi(
     mask = (slot >= 0)[:, None] & (channels < HEAD)
     keys_at = pool + (((2 * layer * pool_size + slot) * kv_heads + head) * HEAD)[:, None] + channels
     values_at = keys_at + pool_size.to(tl.int64) * kv_heads * HEAD
-    turns += (token * kind_count + tl.load(kinds + layer)) * (2 * HALF)
+    cos_sin += (token * kind_count + tl.load(kinds + layer)) * (2 * HALF)
     packed = packed + record * RECORD
     words = words + record * (RECORD // 4)
 
@@ -117,7 +117,7 @@ def _kivi(
     key_words = words + KEY_SCALES // 4 + channels
     value_words = words + VALUE_SCALES // 4 + tl.arange(0, GROUP)[:, None, None] * GROUPS + groups
     if PACK:
-        keys = rotate(tl.load(keys_at, mask, other=0.0), turns, slot >= 0, HALF, INTERLEAVED)
+        keys = rotate(tl.load(keys_at, mask, other=0.0), cos_sin, slot >= 0, HALF, INTERLEAVED)
         codes, word = _encode(keys, mask, 0, BITS)
         _store_codes(packed, codes, BITS, HEAD)
         tl.store(key_words, word, channels < HEAD)
@@ -127,7 +127,7 @@ def _kivi(
         tl.store(value_words, word, groups < GROUPS)
     else:  # the top code can lie half a step past the largest value, and so past the dtype's
         zero, step = _decode(tl.load(key_words, channels < HEAD, other=0))
-        keys = rotate(zero + step * _load_codes(packed, BITS, HEAD, WIDTH), turns, slot >= 0, HALF, INTERLEAVED)
+        keys = rotate(zero + step * _load_codes(packed, BITS, HEAD, WIDTH), cos_sin, slot >= 0, HALF, INTERLEAVED)
         tl.store(keys_at, tl.clamp(keys, -LARGEST, LARGEST).to(pool.dtype.element_ty), mask)
         zero, step = _decode(tl.load(value_words, groups < GROUPS, other=0))
         codes = tl.reshape(_load_codes(packed + VALUE_CODES, BITS, HEAD, WIDTH), (GROUP, WIDTH // SPAN, SPAN))
@@ -149,12 +149,12 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
         pool_size=pages * page_size,
         layers=layers,
         kv_heads=kv_heads,
-        kind_count=rotation.turns.shape[1],
+        kind_count=rotation.cos_sin.shape[1],
         PACK=pack,
         BITS=bits,
         HEAD=head_size,
         WIDTH=width,
-        HALF=rotation.turns.shape[3],
+        HALF=rotation.cos_sin.shape[3],
         INTERLEAVED=rotation.interleaved,
         LARGEST=torch.finfo(pool.dtype).max,
         VALUE_CODES=record.value_codes,
@@ -165,14 +165,14 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
     )
 
 
-@needs_card
+@needs_gpu
 @slots_within(slots="pool")
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
     """Fill `packed` from the tokens in `slots`, with their keys turned first."""
     _launch(True, pool, slots, packed, rotation, bits)
 
 
-@needs_card
+@needs_gpu
 @slots_within(slots="pool")
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
     """Write the tokens of `packed` to `slots`, with their keys turned last."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import check_slots
 from kvboost_triton.kernels.arguments import slots_within
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.tiles import padded
 
 TILE_ELEMENTS = 2048
@@ -72,7 +72,7 @@ def _plan(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor)
     return Launch(_kv_write, (-(-rows * kv_heads // pairs),), k_strides=k.stride(), v_strides=v.stride(), **sizes)
 
 
-@needs_card
+@needs_gpu
 @slots_within(slots="k_pages")
 def kv_write(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor) -> None:
     """Store row `i` of `k` and `v` in slot `slots[i]`, unless that is negative."""

@@ -73,7 +73,7 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
     return remembered
 
 
-def needs_card(launcher: Callable[P, T]) -> Callable[P, T]:
+def needs_gpu(launcher: Callable[P, T]) -> Callable[P, T]:
     """Replace the complaint about a missing driver or a wrong argument with an error that says what to do."""
 
     @functools.wraps(launcher)

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
-from kvboost_triton.kernels.tiles import current_card
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
+from kvboost_triton.kernels.tiles import current_gpu
 from kvboost_triton.lowrank import Factors
 
 ROWS = tl.constexpr(16)
@@ -137,7 +137,7 @@ def _plan(
     tiles = -(-rows // ROWS.value)
     turns = min(ROWS.value, count, rows)
     columns = len(widths) * rank_blocks
-    splits = max(1, min(2 * current_card().processors // (tiles * columns), MAX_SPLITS, inputs // (2 * BLOCK.value)))
+    splits = max(1, min(2 * current_gpu().processors // (tiles * columns), MAX_SPLITS, inputs // (2 * BLOCK.value)))
     shared = {"rows": rows, "count": count, "rank_blocks": rank_blocks}
     ends = (*itertools.accumulate((*widths, 0, 0)),)[:3]
     shrink = Launch(_lora_shrink, (tiles * turns, columns, splits), **shared, ranks=len(up), turns=turns, inputs=inputs)
@@ -147,7 +147,7 @@ def _plan(
     return shrink, expand, splits * columns * rows * RANKS.value
 
 
-@needs_card
+@needs_gpu
 def add_lora(out: Tensor, x: Tensor, slots: Tensor, factors: Factors) -> None:
     """Add to each row of `out` what the adapter in its slot makes of its row of `x`. A negative slot has none."""
     if not len(slots):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, oldest_key
 from kvboost_triton.kernels.attention import NO_WINDOW
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
 from kvboost_triton.kernels.tiles import padded
 
@@ -82,7 +82,7 @@ def _attention_mass(
     tl.store(out_ptr + kv_head.to(tl.int64) * length + keys, tl.sum(mass, 0), mask=keys < length)
 
 
-@needs_card
+@needs_gpu
 def attention_mass(
     q: Tensor,
     k: Tensor,

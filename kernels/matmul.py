@@ -22,8 +22,8 @@ from torch import Tensor
 
 from kvboost_triton.kernels import decoding
 from kvboost_triton.kernels.decoding import load_weights
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
-from kvboost_triton.kernels.tiles import current_card, matmul_tile, product_name, tuned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
+from kvboost_triton.kernels.tiles import current_gpu, matmul_tile, product_name, tuned
 from kvboost_triton.quantised import Quantised
 from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
 
@@ -153,7 +153,7 @@ def _plan_unpacking(*parts: Any) -> Launch:
     return Launch(_unpack_weights, grid, outputs=outputs, OUTPUTS=tile, **given)
 
 
-@needs_card
+@needs_gpu
 def unpack_weights(weights: Quantised) -> Tensor:
     """Returns [outputs, inputs], in the dtype of the activations."""
     launch = _plan_unpacking(*weights)
@@ -164,7 +164,7 @@ def unpack_weights(weights: Quantised) -> Tensor:
 @planned
 def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch | None, int] | None:
     (weights := Quantised(*parts)).check(x, bias)
-    card = current_card()
+    card = current_gpu()
     rows = len(x)
     (outputs, inputs) = weights.shape
     tile = tuned(product_name(weights.encoding, rows), matmul_tile(card.arch, rows, weights.encoding))
@@ -190,7 +190,7 @@ def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch |
     return product, Launch(_add_splits, (-(-size // 512),), size=size, splits=splits, BLOCK=512), splits * size
 
 
-@needs_card
+@needs_gpu
 def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, for x of [rows, inputs]."""
     x = x.contiguous()

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 
@@ -84,7 +84,7 @@ def _plan(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset
     )
 
 
-@needs_card
+@needs_gpu
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """Normalise the last dimension. Gemma keeps its weights less one, and so takes an `offset` of 1."""
     out = x.new_empty(x.shape)
@@ -93,7 +93,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
     return out
 
 
-@needs_card
+@needs_gpu
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
     """Returns x + residual, and that sum normalised."""
     x = x.contiguous()

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from kvboost_triton.kernels.arguments import slots_within
 from kvboost_triton.kernels.kv_write import TILE_ELEMENTS, check_pages
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.rotation import HeadNorms
 
@@ -143,7 +143,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: An
     )
 
 
-@needs_card
+@needs_gpu
 @slots_within(slots="k_pages")
 def rope_write(
     q: Tensor,

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from kvboost_triton import draws as rules
 from kvboost_triton.draws import Draws
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 
 TILE = tl.constexpr(128)
 BLOCK = tl.constexpr(2048)
@@ -221,7 +221,7 @@ def _plan(logits: Tensor) -> tuple[Launch, Launch, int]:
     return score, Launch(_sample_draw, (rows,), PADDED=padded, num_warps=8, maxnreg=255), padded
 
 
-@needs_card
+@needs_gpu
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     """Draw a token from each row, as int32; -1 where a row has NaN or +inf, or no token that may be drawn."""
     draws.check(logits)

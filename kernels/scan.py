@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvboost_triton.kernels.launch import Launch, needs_card, planned
+from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.scores import load_rows
 from kvboost_triton.kernels.tiles import padded
 from kvboost_triton.recurrence import LEAST_DECAY, NORM_EPS, Mamba2, ScanShape, StateBatch, scan_shape
@@ -326,13 +326,13 @@ def _scan(
     return out
 
 
-@needs_card
+@needs_gpu
 def gated_delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
     """S = exp(g) S; S += beta k (v - k S); out = q S / sqrt(key size). q and k are normalised first."""
     return _scan((q, k, v), g, beta, None, states, batch)
 
 
-@needs_card
+@needs_gpu
 def mamba2_scan(
     x: Tensor, dt: Tensor, B: Tensor, C: Tensor, layer: Mamba2, states: Tensor, batch: StateBatch
 ) -> Tensor:

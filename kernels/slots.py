@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvboost_triton.kernels.experts import expert_of
-from kvboost_triton.kernels.launch import needs_card, on_grid
+from kvboost_triton.kernels.launch import needs_gpu, on_grid
 from kvboost_triton.moe import LONG_AGO, Slots
 
 PAIRS = tl.constexpr(32)
@@ -93,7 +93,7 @@ def _slots_fetch(
         tl.store(records + tl.load(places + expert).to(tl.int64) * slot_size + word, words, mask=word < size)
 
 
-@needs_card
+@needs_gpu
 def fetch_experts(chosen: Tensor, live: Tensor, host: Tensor, slots: Slots, layer: int) -> None:
     """Give each expert that a live row has chosen a slot, in place of the least recently used. See `Slots.places`."""
     slots.check(chosen, live, host, layer)

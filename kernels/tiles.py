@@ -13,7 +13,7 @@ from kvboost_triton.quantised import Encoding
 T = TypeVar("T")
 
 
-class Card(NamedTuple):
+class GPU(NamedTuple):
     arch: int  # compute capability: 86 for sm_86
     processors: int
 
@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     decode: Tile
 
 
-A100 = Card(80, 108)
+A100 = GPU(80, 108)
 MAX_HEAD_SIZE = 512
 DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
 PLANS: dict[tuple[Any, ...], Any] = {}  # launches that have been worked out, with the tiles of their time
@@ -94,15 +94,15 @@ def current_device() -> int | None:
         return None
 
 
-def current_card() -> Card:
+def current_gpu() -> GPU:
     """That card; an A100 where there is no driver."""
-    return A100 if (index := current_device()) is None else _card(index)
+    return A100 if (index := current_device()) is None else _gpu(index)
 
 
 @functools.cache
-def _card(index: int) -> Card:
+def _gpu(index: int) -> GPU:
     driver = triton.runtime.driver.active
-    return Card(driver.get_current_target().arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
+    return GPU(driver.get_current_target().arch, driver.utils.get_device_properties(index)["multiprocessor_count"])
 
 
 def tuned(name: str, static: T) -> T:

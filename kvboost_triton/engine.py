@@ -81,7 +81,7 @@ class KVBoost:
         self._given_options = options
         self._hub = loaded.hub
         self._adapter_files: dict[str, adapters.AdapterFiles] = {}  # kept only where the model may change
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
         self._following = threading.RLock()  # held while the model is checked, and while the engine is built again
         self._checked_at = 0.0
         self._failure: _Failure | None = None  # of the latest attempt to build it
@@ -141,12 +141,12 @@ class KVBoost:
             self._limit,
             limit_name,
             loaded.placeholders or multimodal.placeholders(module.config),
-            finds_landmarks=bool(spec.states),
+            finds_turn_boundaries=bool(spec.states),
         )
 
         with devices.using(spec.device):
             inbox = Inbox()
-            storage = storage_for(runner, parsed, functools.partial(wake, inbox), self._complain)
+            storage = storage_for(runner, parsed, functools.partial(wake, inbox), self._warn_once)
             cache = make_cache(runner, parsed, tokenizer, storage)
             draft_model = DraftModel(draft[0], make_cache(*draft, tokenizer), spec) if draft else None
             scheduler = Scheduler(runner, cache, parsed, draft_model)
@@ -515,7 +515,7 @@ class KVBoost:
         return generations
 
     def _fallback_for(self, hooked: _Hooked) -> TransformersWorker:
-        self._complain("hooks", f"the model has {hooked.hook}, so it runs on transformers, without the cache")
+        self._warn_once("hooks", f"the model has {hooked.hook}, so it runs on transformers, without the cache")
         return TransformersWorker(hooked.model, self._closed)
 
     def _canceller(self, worker: Worker | TransformersWorker, request: Request) -> Callable[[], None]:

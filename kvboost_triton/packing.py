@@ -1,6 +1,6 @@
 """The form that KV has outside the pool. docs/disk-format.md describes it byte by byte.
 
-A chunk's first `whole` tokens are rows, with [2, kv_heads, head_size] of each stored layer in the model's dtype.
+A chunk's first `unquantised_tokens` tokens are rows, with [2, kv_heads, head_size] of each stored layer in the model's dtype.
 The rest are quantised, in blocks of `GROUP` tokens.
 """
 
@@ -54,22 +54,22 @@ class Layout(NamedTuple):
     expanded: Layout | None = None  # where stored chunks may also hold every head's KV for every layer
     state_rows: int = 0  # a snapshot of recurrent state is stored as so many whole rows
 
-    def size(self, tokens: int, whole: int) -> int:
-        return whole * self.row_bytes + -(-(tokens - whole) // GROUP) * self.block_bytes
+    def size(self, tokens: int, unquantised_tokens: int) -> int:
+        return unquantised_tokens * self.row_bytes + -(-(tokens - unquantised_tokens) // GROUP) * self.block_bytes
 
-    def packed(self, kv: Tensor, tokens: int, whole: int) -> PackedChunk | None:
+    def packed(self, kv: Tensor, tokens: int, unquantised_tokens: int) -> PackedChunk | None:
         """A stored chunk's bytes; None if they have the wrong size."""
-        if kv.shape == (self.size(tokens, whole),):
-            return PackedChunk([kv], whole)
-        fits = self.expanded is not None and kv.shape == (self.expanded.size(tokens, whole),)
-        return PackedChunk([kv], whole, tokens) if fits else None
+        if kv.shape == (self.size(tokens, unquantised_tokens),):
+            return PackedChunk([kv], unquantised_tokens)
+        fits = self.expanded is not None and kv.shape == (self.expanded.size(tokens, unquantised_tokens),)
+        return PackedChunk([kv], unquantised_tokens, tokens) if fits else None
 
 
 class PackedChunk(NamedTuple):
     """A chunk's bytes in host memory."""
 
     views: list[Tensor]  # uint8, to be read one after another
-    whole: int
+    unquantised_tokens: int
     expanded_tokens: int = 0  # its length, if it has the expanded layout
 
 

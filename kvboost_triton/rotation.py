@@ -18,7 +18,7 @@ _TURN = 1 << 38
 class Rotation(NamedTuple):
     """Channel `c` of a key turns with channel `c + half`, for `c < half`. Channels from `2 * half` on stay."""
 
-    turns: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
+    cos_sin: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
     kinds: Tensor  # [layers] int32, which kind of turn each layer takes
 
     @property
@@ -27,13 +27,13 @@ class Rotation(NamedTuple):
 
     def of_layer(self, layer: int) -> Tensor:
         """[tokens, 2, half]"""
-        return self.turns.index_select(1, self.kinds[layer : layer + 1])[:, 0]
+        return self.cos_sin.index_select(1, self.kinds[layer : layer + 1])[:, 0]
 
     def check(self, tokens: int, layers: int, head_size: int) -> None:
-        fits = len(self.turns) == tokens and len(self.kinds) == layers and 2 * self.turns.shape[3] <= head_size
-        if not (fits and self.turns.is_contiguous() and self.turns.dtype == torch.float32):
+        fits = len(self.cos_sin) == tokens and len(self.kinds) == layers and 2 * self.cos_sin.shape[3] <= head_size
+        if not (fits and self.cos_sin.is_contiguous() and self.cos_sin.dtype == torch.float32):
             raise ValueError(
-                f"a rotation of {list(self.turns.shape)} for {len(self.kinds)} layers does not fit "
+                f"a rotation of {list(self.cos_sin.shape)} for {len(self.kinds)} layers does not fit "
                 f"{tokens} tokens, {layers} layers and heads of {head_size}"
             )
 

@@ -31,12 +31,12 @@ class Storage(NamedTuple):
     wake: Wake
 
 
-def storage_for(runner: Runner, options: EngineOptions, wake: Wake, complain: WarnOnce) -> Storage | None:
+def storage_for(runner: Runner, options: EngineOptions, wake: Wake, warn_once: WarnOnce) -> Storage | None:
     """Hash the model, if its cache is to be stored and it has an identity to be stored under."""
     if not options.has_storage:
         return None
     if cause := identity.obstacle(runner.model.module):
-        complain("identity", f"this model's cache is not kept on disk or on a server, since {cause}")
+        warn_once("identity", f"this model's cache is not kept on disk or on a server, since {cause}")
         return None
     guard = IdentityGuard(runner.shared.tensors, runner.pool.ops)
     return Storage(identity.identify(runner, options.chunk_size), guard, wake)

@@ -8,11 +8,11 @@ from torch import Tensor
 from kvboost_triton.rotation import Rotation
 
 
-def rotate(keys: Tensor, turns: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn `keys`, [tokens, kv_heads, head_size], by `turns`, [tokens, 2, half]. The result is fp32 or wider."""
-    cos = turns[:, :1]
-    sin = turns[:, 1:]
-    half = turns.shape[2]
+def rotate(keys: Tensor, cos_sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Turn `keys`, [tokens, kv_heads, head_size], by `cos_sin`, [tokens, 2, half]. The result is fp32 or wider."""
+    cos = cos_sin[:, :1]
+    sin = cos_sin[:, 1:]
+    half = cos_sin.shape[2]
     if interleaved:
         even = keys[..., 0 : 2 * half : 2]
         odd = keys[..., 1 : 2 * half : 2]

@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("simulator") and not tiny.SIMULATED:
             item.add_marker(pytest.mark.skip(reason="needs the simulated GPU: run make test-gpu-path"))
-        if item.get_closest_marker("gpu") and (tiny.DEVICE.type != "cuda" or tiny.OLD_CARD):
+        if item.get_closest_marker("gpu") and (tiny.DEVICE.type != "cuda" or tiny.OLD_GPU):
             item.add_marker(pytest.mark.skip(reason="needs a GPU of sm_80 or newer: run make test-gpu-path"))
         if item.get_closest_marker("simulator") or item.get_closest_marker("gpu") or item.path.parent.name == "kernels":
             item.add_marker(pytest.mark.gpu_path)
@@ -78,9 +78,9 @@ def hazards():
 
 
 @pytest.fixture(autouse=True)
-def twins_on_an_old_card(monkeypatch):
+def reference_on_an_old_gpu(monkeypatch):
     """Without the warning that says so, which would be an error here."""
-    if tiny.OLD_CARD:
+    if tiny.OLD_GPU:
         choose = selfcheck.choose
         monkeypatch.setattr(selfcheck, "choose", lambda name, *rest: choose(name.replace("auto", "torch"), *rest))
 

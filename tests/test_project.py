@@ -28,7 +28,7 @@ def test_imports_point_one_way():
 
 @tiny.needs_triton
 def test_each_kernel_has_a_twin_with_its_signature():
-    kernels, twins, fast = (vars(registry.load(name)) for name in ("triton", "twins", "torch"))
+    kernels, twins, fast = (vars(registry.load(name)) for name in ("triton", "reference", "torch"))
     for name in kernels.keys() - {"name"}:
         assert inspect.signature(kernels[name]) == inspect.signature(twins[name]) == inspect.signature(fast[name])
 

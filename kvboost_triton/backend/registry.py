@@ -131,7 +131,7 @@ class Ops:
 
 @functools.cache
 def load(name: str) -> Ops:
-    """The "triton" kernels, their plain "twins", or "torch": the twins, with the faster forms of some."""
+    """The "triton" kernels, their plain "reference", or "torch": the twins, with the faster forms of some."""
     package = "kvboost_triton.kernels" if name == "triton" else "kvboost_triton.reference"
     homes = _HOMES | _FASTER if name == "torch" else _HOMES
     return Ops(name, **{op: getattr(importlib.import_module(f"{package}.{home}"), op) for op, home in homes.items()})

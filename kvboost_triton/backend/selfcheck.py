@@ -51,7 +51,9 @@ def _fault(device: torch.device, shape: Shape) -> str | None:
 def _difference(device: torch.device, shape: Shape) -> str | None:
     try:
         failed = [
-            outcome for outcome in run(registry.load("triton"), registry.load("twins"), device, shape) if not outcome.ok
+            outcome
+            for outcome in run(registry.load("triton"), registry.load("reference"), device, shape)
+            if not outcome.ok
         ]
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, and must not be remembered

@@ -78,7 +78,7 @@ def _attention(shape: Shape, device: torch.device) -> Iterator[Problem]:
         options: dict[str, Any] = {"scale": 3 * q.shape[2] ** -0.5, "softcap": shape.softcap, "latent": shape.latent}
         return lambda ops: ops.paged_attention(q, k, v, batch, **options)[0]
 
-    static = tiles.attention_tiles(tiles.current_card().arch, size, shape.dtype)
+    static = tiles.attention_tiles(tiles.current_gpu().arch, size, shape.dtype)
     choices = {"keys": (16, 32, 64, 128), "warps": (4, 8), "stages": (3, 5, 7)}
     name = functools.partial(tiles.attention_name, size, bool(shape.latent))
     prefills, decodes = (lambda sizes=sizes: [work(*one) for one in sizes] for sizes in (PREFILLS, DECODES))
@@ -97,7 +97,7 @@ def _products(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.devi
         return [work(rows, matrix) for matrix in matrices]
 
     encoding = matrices[0].encoding
-    arch = tiles.current_card().arch
+    arch = tiles.current_gpu().arch
     for rows in tiles.PRODUCT_ROWS:
         choices: dict[str, Sequence[int]] = {"outputs": (16, 32, 64, 128), "inputs": (64, 128, 256, 512)}
         choices |= {"warps": (4, 8), "stages": (2, 3, 4, 5)}

@@ -34,7 +34,7 @@ def search(problem: Problem, device: torch.device, timer: Timer, deadline: float
     """The static tile is always timed, and no other is begun after the deadline, on `time.monotonic`."""
     works = problem.make_works()
     kernels = registry.load("triton")
-    expected = [work(registry.load("twins")) for work in works]
+    expected = [work(registry.load("reference")) for work in works]
 
     def cost(tile: AnyTile) -> float:
         tuned.use(device, {problem.name: tile})

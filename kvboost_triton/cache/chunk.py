@@ -34,7 +34,7 @@ def prefix_hash(previous: bytes, tokens: Tokens) -> bytes:
     return hashlib.sha256(b"prefix" + previous + tokens.tobytes()).digest()
 
 
-def loose_root(root: bytes) -> bytes:
+def after_moved_root(root: bytes) -> bytes:
     """Where text that was computed after a moved span hangs. No prefix is ever looked for under it."""
     return hashlib.sha256(b"loose" + root).digest()
 

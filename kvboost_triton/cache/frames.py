@@ -16,8 +16,8 @@ from kvboost_triton.kv.window_pages import WindowLayout
 class Frames:
     """A frame is in use while a request's window holds its page, idle while only a chunk has it, or else free."""
 
-    def __init__(self, split: WindowLayout, frame_of: Ints) -> None:
-        self.split, self.of = split, frame_of  # by page; negative where it has none. The pool reads this
+    def __init__(self, split: WindowLayout, window_page_of: Ints) -> None:
+        self.split, self.of = split, window_page_of  # by page; negative where it has none. The pool reads this
         self.holders = np.zeros(split.pages, dtype=np.int32)
         self._free = list(range(split.frames))  # a heap
         # The pages of idle frames, each in the order of eviction. A request is likely to resume after those kept.

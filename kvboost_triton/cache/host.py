@@ -27,7 +27,7 @@ class HostTier:
         self._copies: dict[Chunk, tuple[list[Run], int]] = {}  # each with its number of whole tokens
         self._leaving: dict[Chunk, ChunkTransfer] = {}
         self._order = EvictionOrder(options.recency_window_chunks)
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
 
     def __contains__(self, chunk: Chunk) -> bool:
         return chunk in self._copies
@@ -46,7 +46,7 @@ class HostTier:
         try:
             self._copies[chunk] = self.arena.allocate(size), whole
         except OSError as error:
-            self._complain("memory", f"the host has no memory for more of the cache: {error}")
+            self._warn_once("memory", f"the host has no memory for more of the cache: {error}")
             return
         self._leaving[chunk] = outgoing(chunk, self._packed(chunk), self._page_size)
         self._order.use(chunk)
@@ -58,7 +58,7 @@ class HostTier:
             if leaving:
                 self._carrier.save(list(leaving.values()))
         except RuntimeError as error:
-            self._complain("copy", f"cached text could not be copied to the host, and is lost: {error}")
+            self._warn_once("copy", f"cached text could not be copied to the host, and is lost: {error}")
             for chunk in leaving:
                 self._give_up(chunk)
 

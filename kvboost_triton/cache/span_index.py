@@ -33,7 +33,7 @@ class Span(NamedTuple):
     chunks: list[tuple[Chunk, int]]  # each with the position in the prompt that its first token lines up with
 
     @property
-    def is_loose(self) -> bool:
+    def is_after_moved(self) -> bool:
         """Whether it was itself computed after moved text. Its chunks then do not reach back to a prompt's start."""
         return self.chunks[0][0].depth < self.chunks[0][0].start
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, Provenance, common_length, loose_root, prefix_hash, snapshot_tokens
+from kvboost_triton.cache.chunk import Chunk, Provenance, after_moved_root, common_length, prefix_hash, snapshot_tokens
 from kvboost_triton.cache.eviction import EvictionOrder
 from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.host import HostTier
@@ -127,7 +127,7 @@ class ChunkStore:
         tip = cursor.tip
         if tip is None or tip not in self.index:
             tip = self.index.top(
-                loose_root(cursor.root) if cursor.provenance == Provenance.MOVED else cursor.root, cursor.root
+                after_moved_root(cursor.root) if cursor.provenance == Provenance.MOVED else cursor.root, cursor.root
             )
         for start in range(cursor.start + tip.depth + len(tip.tokens), stop, self.chunk_size):
             piece = tokens[start : min(start + self.chunk_size, stop)]
@@ -194,7 +194,7 @@ class ChunkStore:
         self.host.wanted = ()
         return self.pages.allocate(count)
 
-    def take_frames(self, pages: Sequence[int], wanted: Collection[Chunk] = ()) -> None:
+    def take_window_pages(self, pages: Sequence[int], wanted: Collection[Chunk] = ()) -> None:
         """Give a request frames for its own pages. It has made sure that so many are available."""
         assert self.frames
         self.host.wanted = wanted
@@ -202,7 +202,7 @@ class ChunkStore:
         self.host.wanted = ()
         self.frames.hold(pages)
 
-    def release_frame(self, page: int, keep: bool) -> None:
+    def release_window_page(self, page: int, keep: bool) -> None:
         assert self.frames
         self.frames.release(page, keep)
         if not self.pages.chunks[page]:
@@ -210,7 +210,7 @@ class ChunkStore:
 
     def bytes_of(self, pages: int, frames: int) -> int:
         if self.frames:
-            return pages * self.frames.split.page_bytes + frames * self.frames.split.frame_bytes
+            return pages * self.frames.split.page_bytes + frames * self.frames.split.window_page_bytes
         return pages * self.page_size * self.carrier.layout.row_bytes
 
     def trim(self) -> None:

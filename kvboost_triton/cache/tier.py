@@ -33,9 +33,9 @@ class Carrier(Protocol):
     device: torch.device
     identity_held_until: Callable[[float], bool]  # whether KV from before this time may be stored. It may wait
 
-    def save(self, parcels: Sequence[ChunkTransfer]) -> Event: ...
+    def save(self, chunk_transfers: Sequence[ChunkTransfer]) -> Event: ...
     def wait(self, event: Event) -> None: ...
-    def load(self, parcels: Sequence[ChunkTransfer]) -> None: ...
+    def load(self, chunk_transfers: Sequence[ChunkTransfer]) -> None: ...
 
     def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None: ...
 
@@ -123,6 +123,6 @@ def packed_size(chunk: Chunk, layout: Layout) -> int:
 
 
 def outgoing(chunk: Chunk, packed: PackedChunk, page_size: int) -> ChunkTransfer:
-    count = 0 if not chunk.pages else packed.whole if chunk.is_snapshot else len(chunk.tokens)
+    count = 0 if not chunk.pages else packed.unquantised_tokens if chunk.is_snapshot else len(chunk.tokens)
     slots = slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
     return ChunkTransfer(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)

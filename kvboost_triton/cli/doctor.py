@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'backend':<16}torch: Triton is not installed, so there are no kernels to check")
         return 0
     print(f"{'build tools':<16}{registry.missing_build_tools() or 'found: Triton needs a C compiler and Python.h'}")
-    on_card = (devices.capability(device) or 0) >= 80
-    if not on_card:
+    on_gpu = (devices.capability(device) or 0) >= 80
+    if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     if registry.interpreting() and (cause := registry.interpreter_fault()):
         print(f"{'backend':<16}torch. The kernels are not checked: there is no card for them, and {cause}")
@@ -44,9 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\nEach kernel against its reference, {where}:")
     # The interpreter's bfloat16 arithmetic is wrong, whatever the kernel.
     dtypes = [torch.float16, torch.float32] + ([] if registry.interpreting() else [torch.bfloat16])
-    sound = all([_check(device if on_card else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
-    reason = "the kernels need an NVIDIA card, sm_80 or newer" if not on_card else "a kernel failed its check"
-    print(f"\n{'backend':<16}{'triton' if on_card and sound else f'torch: {reason}'}")
+    sound = all([_check(device if on_gpu else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
+    reason = "the kernels need an NVIDIA card, sm_80 or newer" if not on_gpu else "a kernel failed its check"
+    print(f"\n{'backend':<16}{'triton' if on_gpu and sound else f'torch: {reason}'}")
     return int(not sound)
 
 
@@ -59,7 +59,7 @@ def _check(device: torch.device, dtype: torch.dtype) -> bool:
     )
     name = str(dtype).removeprefix("torch.")
     try:
-        outcomes = selfcheck.run(registry.load("triton"), registry.load("twins"), device, shape)
+        outcomes = selfcheck.run(registry.load("triton"), registry.load("reference"), device, shape)
     except Exception as error:  # reporting it is the point
         print(f"  {name:<10}FAILED to run: {type(error).__name__}: {error}")
         return False

@@ -86,7 +86,7 @@ def _statuses(
         merging.merge(model, HOST, (), bool(plan and plan.streamed)),
         *status.of_weights(model),
         *status.of_experts(model, plan),
-        *status.of_states(options, footprint.state_bytes(model), plan.seats if plan else options.max_batch_size),
+        *status.of_states(options, footprint.state_bytes(model), plan.max_states if plan else options.max_batch_size),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
 
@@ -98,7 +98,7 @@ def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options
     layers = layers_of(model) or ()
     widths = [footprint.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
     reaches = {
-        layer.number: reach for layer in spec.stored_layers if (reach := spec.reach_of(layer)) and not spec.states
+        layer.number: reach for layer in spec.stored_layers if (reach := spec.window_of(layer)) and not spec.states
     }
     framed = sum(widths[number] for number in reaches)
     context = options.context_length or spec.context_length

@@ -82,7 +82,7 @@ def make_groups(spec: ModelSpec, pages: int, frames: int, page_size: int, bits: 
     """With `frames`, the layers that see only so far back get that many, in groups of their own."""
     alike: dict[tuple[bool, int, int, int], list[LayerSpec]] = {}
     for layer in spec.stored_layers:
-        framed = bool(frames and spec.reach_of(layer))
+        framed = bool(frames and spec.window_of(layer))
         half = len(spec.frequencies[False][layer.number])
         alike.setdefault((framed, layer.kv_heads, layer.head_size, half), []).append(layer)
     return [

@@ -22,16 +22,16 @@ from kvboost_triton.recurrence import StateBatch
 
 
 @dataclass(frozen=True)
-class FramedBatch(PagedBatch):
+class WindowedBatch(PagedBatch):
     """A batch, and the same once more for the layers that are kept in frames."""
 
     framed: PagedBatch
-    frame_slots: Tensor  # [rows] int32
+    window_slots: Tensor  # [rows] int32
 
 
 def _in_frames(batch: PagedBatch) -> tuple[PagedBatch, Tensor]:
-    assert isinstance(batch, FramedBatch)
-    return batch.framed, batch.frame_slots
+    assert isinstance(batch, WindowedBatch)
+    return batch.framed, batch.window_slots
 
 
 class KVPool:
@@ -61,7 +61,7 @@ class KVPool:
         self._homes: list[tuple[Group, tuple[Tensor, ...]]] = []
         self.size, self.split = blocks, self._split(blocks)
         pages, frames = self.split[:2] if self.split else (blocks, 0)
-        self.frame_of = np.full(pages if frames else 0, -1, dtype=np.int32)  # by page. The cache writes it
+        self.window_page_of = np.full(pages if frames else 0, -1, dtype=np.int32)  # by page. The cache writes it
         self.groups = make_groups(self.spec, pages, frames, self.page_size, self.layout.bits)
         homes = {
             layer.number: (group, planes.unbind())
@@ -84,14 +84,14 @@ class KVPool:
 
     def frames_of(self, pages: Sequence[int] | Ints) -> Ints:
         """A page table for the layers in frames. No query looks into a page that has none, so any may stand for it."""
-        return np.maximum(self.frame_of[np.asarray(pages)], 0)
+        return np.maximum(self.window_page_of[np.asarray(pages)], 0)
 
     def slots_in(self, group: Group, slots: Ints) -> Ints:
         """Where slots are in a group. They are negative where they were, and where the page has no frame."""
-        return self.frame_slots(slots) if group.framed else slots
+        return self.window_slots(slots) if group.framed else slots
 
-    def frame_slots(self, slots: Ints) -> Ints:
-        frames = np.where(slots < 0, -1, self.frame_of[slots // self.page_size])
+    def window_slots(self, slots: Ints) -> Ints:
+        frames = np.where(slots < 0, -1, self.window_page_of[slots // self.page_size])
         return np.where(frames < 0, -1, frames * self.page_size + slots % self.page_size).astype(np.int32)
 
     def batch(
@@ -102,10 +102,10 @@ class KVPool:
         batch = PagedBatch.pack(positions, tables, self.upload, short_rows)
         if not self.split:
             return batch
-        frames = [self.frame_slots(np.asarray(one)).clip(0) if by_slot else self.frames_of(one) for one in tables]
+        frames = [self.window_slots(np.asarray(one)).clip(0) if by_slot else self.frames_of(one) for one in tables]
         slots = [slots_of(*pair, 1 if by_slot else self.page_size) for pair in zip(frames, positions, strict=True)]
         framed = PagedBatch.pack(positions, frames, self.upload, short_rows)
-        return FramedBatch(**vars(batch), framed=framed, frame_slots=self.upload(np.concatenate(slots)))
+        return WindowedBatch(**vars(batch), framed=framed, window_slots=self.upload(np.concatenate(slots)))
 
     def attend(
         self,
@@ -169,7 +169,7 @@ class KVPool:
 
     def _split(self, blocks: int) -> WindowLayout | None:
         spec = self.spec
-        reaches = [(layer, reach) for layer in spec.stored_layers if (reach := spec.reach_of(layer))]
+        reaches = [(layer, reach) for layer in spec.stored_layers if (reach := spec.window_of(layer))]
         reach = max((reach for _, reach in reaches), default=0) if self._chunk_size else 0
         framed = self.page_size * sum(token_bytes(layer, spec.dtype) for layer, _ in reaches)
         return WindowLayout.of(

@@ -111,7 +111,7 @@ class ModelSpec:
         is_plain = len(dict(pairs)) == len(pairs) and not any(layer.latent for layer in self.layers)
         return self.moves_keys and is_plain and not self.interleaved
 
-    def reach_of(self, stored: LayerSpec) -> int | None:
+    def window_of(self, stored: LayerSpec) -> int | None:
         """How far back any layer reads a stored layer's keys, if there is a limit."""
         reaches = [layer.reach or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
         return max(reaches) if all(reaches) else None

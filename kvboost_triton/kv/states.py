@@ -12,8 +12,8 @@ from kvboost_triton.kv.spec import ModelSpec
 SPARE_SLOTS = 2  # for the snapshots that a step takes on its way
 
 
-def slot_count(seats: int, spares: int = SPARE_SLOTS) -> int:
-    return 2 * seats + spares
+def slot_count(max_states: int, scratch_slots: int = SPARE_SLOTS) -> int:
+    return 2 * max_states + scratch_slots
 
 
 class StatePool:
@@ -25,12 +25,12 @@ class StatePool:
         self._size = self.rows * row_bytes
         self.resize(0, 0)
 
-    def resize(self, seats: int, spares: int = SPARE_SLOTS) -> None:
-        self.seats = seats
-        self.spares = range(2 * seats, slot_count(seats, spares))
+    def resize(self, max_states: int, scratch_slots: int = SPARE_SLOTS) -> None:
+        self.max_states = max_states
+        self.scratch_slots = range(2 * max_states, slot_count(max_states, scratch_slots))
         sizes = [math.prod(shape.state) for shape in self._spec.states]
         with torch.inference_mode(False):
-            self._slots = torch.empty((self.spares.stop, -(-self._size // 512) * 128), device=self._spec.device)
+            self._slots = torch.empty((self.scratch_slots.stop, -(-self._size // 512) * 128), device=self._spec.device)
             *states, padding = self._slots.split([*sizes, self._slots.shape[1] - sum(sizes)], dim=1)
             padding.zero_()
             self.layers = [

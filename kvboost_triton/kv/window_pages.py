@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     context: int
     reach: int  # of the widest window; 0 if no layer has one
     page_bytes: int  # without the layers that have a window
-    frame_bytes: int
+    window_page_bytes: int
 
 
 class WindowLayout(NamedTuple):
@@ -35,17 +35,17 @@ class WindowLayout(NamedTuple):
     reach: int
     step_rows: int  # the most that one request computes in a step
     page_bytes: int
-    frame_bytes: int
+    window_page_bytes: int
 
     @classmethod
     def of(cls, blocks: int, sizes: Sizes) -> WindowLayout | None:
         """Divide the bytes of `blocks` pages for all layers. None where that is not worth it."""
-        page, chunk, context, reach, page_bytes, frame_bytes = sizes
+        page, chunk, context, reach, page_bytes, window_page_bytes = sizes
         if not reach or context <= reach * (LEAST_WINDOWS if page_bytes else 1):
             return None
 
         def frames_beside(tokens: int) -> int:
-            return blocks - math.ceil((-(-tokens // page) + 1 - blocks) * page_bytes / frame_bytes)
+            return blocks - math.ceil((-(-tokens // page) + 1 - blocks) * page_bytes / window_page_bytes)
 
         frames = int(min(max(frames_beside(context), USUAL_FRAMES * blocks), MOST_FRAMES * blocks))
         if context >= LONG_CONTEXT and FEWEST_FRAMES * blocks <= frames_beside(LONG_CONTEXT) < frames:
@@ -53,9 +53,9 @@ class WindowLayout(NamedTuple):
         # A request also holds the chunk in which its window begins, and may borrow one and a page to copy from.
         least = -(-(reach + SLACK + 2 * chunk) // page) + 2
         frames = max(frames, least + 2 * chunk // page)
-        more = (blocks - frames) * frame_bytes // max(page_bytes, 1)
+        more = (blocks - frames) * window_page_bytes // max(page_bytes, 1)
         if (pages := min(blocks + more, MOST_PAGES * blocks, ((1 << 31) - 1) // page)) <= blocks:
             return None
         frames = frames if page_bytes else blocks
-        step_pages = max(1, min((frames - least) // 2, STEP_BYTES // frame_bytes))
-        return cls(pages, frames, reach, step_pages * page, page_bytes, frame_bytes)
+        step_pages = max(1, min((frames - least) // 2, STEP_BYTES // window_page_bytes))
+        return cls(pages, frames, reach, step_pages * page, page_bytes, window_page_bytes)

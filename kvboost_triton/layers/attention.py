@@ -54,14 +54,14 @@ class ForwardPass:
     long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
     positions: Tensor  # [rows]
     live: Tensor  # [rows], negative where a row is only padding
-    attend_unturned: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `DeferredRope`
+    attend_pre_rope: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `DeferredRope`
     adapters: Tensor | None = None  # [rows], each row's slot
     keep: Tensor = _NOTHING  # the rows that the head sees
     recur: Callable[..., Tensor] | None = None  # takes a state's number, an operation's name and its arguments
     # What one module leaves for another:
     state_shapes: list[StateShape] = field(default_factory=list)  # of the recurrent operations so far
     angles: tuple[Tensor, ...] = ()  # those of the current layer's RoPE
-    turns: dict[int, tuple[Tensor, ...]] = field(
+    cos_sin: dict[int, tuple[Tensor, ...]] = field(
         default_factory=dict
     )  # a cos and its `DeferredRope`'s tables, by its id
     normed: tuple[nn.Module, Tensor, Tensor] | None = None  # a norm, its input and its output
@@ -92,13 +92,13 @@ def _turn(module: Any, form: AttentionConfig, forward_pass: ForwardPass) -> Defe
     """Take what the current layer has left undone."""
     angles = forward_pass.angles
     forward_pass.angles = ()
-    if id(angles[0]) not in forward_pass.turns:
+    if id(angles[0]) not in forward_pass.cos_sin:
         width = angles[0].shape[2]
         half = width // 2 if width // 2 in form.halves else width
         # The kernel needs contiguous rows, and some releases of transformers hand over transposed tables.
         tables = (table if table.stride(2) == 1 else table.contiguous() for table in angles)
-        forward_pass.turns[id(angles[0])] = angles[0], *(table[0, :, :half] for table in tables)
-    _, cos, sin = forward_pass.turns[id(angles[0])]
+        forward_pass.cos_sin[id(angles[0])] = angles[0], *(table[0, :, :half] for table in tables)
+    _, cos, sin = forward_pass.cos_sin[id(angles[0])]
     return DeferredRope(
         cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms)
     )
@@ -129,8 +129,8 @@ def _attention(
         q = q * form.temperature.of(forward_pass.positions, q.dtype)
     if form.is_latent:
         return mla.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
-    if forward_pass.angles and forward_pass.attend_unturned:
-        return forward_pass.attend_unturned(layer, q, k, v, _turn(module, form, forward_pass)).contiguous()[None], None
+    if forward_pass.angles and forward_pass.attend_pre_rope:
+        return forward_pass.attend_pre_rope(layer, q, k, v, _turn(module, form, forward_pass)).contiguous()[None], None
     return forward_pass.attend(layer, q, k, v).contiguous()[None], None  # some models take a view of it
 
 

@@ -46,7 +46,7 @@ def norm_after_sum(module: Any, x: Tensor) -> Tensor:
 
 def norm_before_rope(module: Any, x: Tensor) -> Tensor:
     """A head's norm, which is left to the KV write along with RoPE."""
-    return x if current_pass().attend_unturned else norm(module, x)
+    return x if current_pass().attend_pre_rope else norm(module, x)
 
 
 class Addend:
@@ -146,7 +146,7 @@ def deferring_rope(forward: Forward) -> Forward | None:
 
     def defer(q: Tensor, k: Tensor, *angles: Any, **others: Any) -> Any:
         forward_pass = current_pass()
-        if forward_pass.attend_unturned is None or len(angles) != 2 or others:
+        if forward_pass.attend_pre_rope is None or len(angles) != 2 or others:
             return original(q, k, *angles, **others)
         forward_pass.angles = angles
         return q, k

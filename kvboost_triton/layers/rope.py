@@ -81,20 +81,22 @@ class PackedRotary(nn.Module):
         # Some models look these up on the module.
         self.config = getattr(rotary, "config", None)
         self.rope_type = getattr(rotary, "rope_type", None)
-        self.brief = _frozen(rotary, 0, device)
-        self.extended = None if long_above is None else _frozen(rotary, long_above, device)
+        self.short_rope = _frozen(rotary, 0, device)
+        self.long_rope = None if long_above is None else _frozen(rotary, long_above, device)
 
     @property
     def layer_types(self) -> Any:
         """The kinds of layer that have a RoPE of their own. LFM3 asks for the angles of each."""
-        return self.brief.layer_types
+        return self.short_rope.layer_types
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        brief = self.brief(*args, **kwargs)
-        if self.extended is None:
-            return brief
+        short_rope = self.short_rope(*args, **kwargs)
+        if self.long_rope is None:
+            return short_rope
         long_rows: Tensor = current_pass().long_rows[:, None].bool()
-        return tuple(torch.where(long_rows, *pair) for pair in zip(self.extended(*args, **kwargs), brief, strict=True))
+        return tuple(
+            torch.where(long_rows, *pair) for pair in zip(self.long_rope(*args, **kwargs), short_rope, strict=True)
+        )
 
 
 def install(model: PreTrainedModel, device: torch.device) -> int | None:
@@ -120,7 +122,7 @@ def _frequency_buffers(model: PreTrainedModel, long_rope: bool) -> list[Tensor]:
         buffer
         for module in model.modules()
         if isinstance(module, PackedRotary)
-        for name, buffer in (module.extended if long_rope and module.extended else module.brief).named_buffers()
+        for name, buffer in (module.long_rope if long_rope and module.long_rope else module.short_rope).named_buffers()
         if name.endswith("inv_freq") and "original" not in name
     ]
 

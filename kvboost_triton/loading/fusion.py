@@ -172,7 +172,7 @@ def _fuse_rope(model: PackedModel, spec: ModelSpec, ops: Ops, with_norms: bool) 
             change_forward(module.q_norm, fused.norm_before_rope)
             change_forward(module.k_norm, fused.norm_before_rope)
     try:
-        model.trial(compare, tokens, positions, attend_unturned=compare)
+        model.trial(compare, tokens, positions, attend_pre_rope=compare)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError):  # its angles or its arguments have another form

@@ -191,9 +191,11 @@ def _fit_frequencies(
     layers = []
     for kv, still in zip(seen, spec.frequencies[long_rope], strict=True):
         candidates = [table for table in held.values() if len(table) <= len(still)] + [still]
-        turns = [Frequencies([candidate]).rotation(torch.from_numpy(shifts)).turns[:, 0] for candidate in candidates]
+        cos_sin = [
+            Frequencies([candidate]).rotation(torch.from_numpy(shifts)).cos_sin[:, 0] for candidate in candidates
+        ]
         keys, values = kv[:, :_TURNED_TOKENS].repeat(1, len(shifts) // _TURNED_TOKENS, 1, 1)
-        errors = [float((rotate(keys, turn, interleaved) - kv[0]).norm()) for turn in turns]
+        errors = [float((rotate(keys, turn, interleaved) - kv[0]).norm()) for turn in cos_sin]
         limits = _KEY_TOLERANCE[spec.dtype] * kv.flatten(1).norm(dim=1)
         if not (min(errors) <= limits[0] and (values - kv[1]).norm() <= limits[1]):
             break

@@ -36,7 +36,7 @@ class MemoryPlan(NamedTuple):
     free_rows: int  # a step of up to so many rows takes no longer than the copies do
     graphs: bool  # whether it has room for them
     short: bool = False  # whether the budget has cost it a layer, the embedding, pages or graphs
-    seats: int = 1  # the requests that have room for a recurrent state
+    max_states: int = 1  # the requests that have room for a recurrent state
     expert_slots: int = 0  # where the experts live on the host
     host_experts: HostExperts = HostExperts()
 
@@ -53,7 +53,7 @@ class _Division(NamedTuple):
     graphs: bool = False
     streamed: tuple[int, ...] = ()
     expert_slots: int = 0
-    seats: int = 1
+    max_states: int = 1
 
 
 class _Planner:
@@ -118,7 +118,7 @@ class _Planner:
             **({"slots for experts": slots * max(away.records)} if slots else {}),
             "head and other weights": self._other_bytes - division.table_bytes,
             "KV pool": division.pages * self._page_bytes,
-            **({"recurrent states": slot_count(division.seats) * self._state_bytes} if self._state_bytes else {}),
+            **({"recurrent states": slot_count(division.max_states) * self._state_bytes} if self._state_bytes else {}),
             "activations": self._activation_bytes,
             "CUDA graphs": self._graph_bytes if division.graphs else 0,
             "buffers and workspace": self._scratch_bytes,
@@ -137,12 +137,12 @@ class _Planner:
     def room(self, division: _Division) -> int:
         return self.budget - self.plan(division).device_bytes
 
-    def with_seats(self, division: _Division) -> _Division:
+    def with_max_states(self, division: _Division) -> _Division:
         """Up to half of what is left goes to more requests at once, but less where it could hold experts."""
         if not self._state_bytes:
             return division
         room = self.room(division) // (8 if division.expert_slots else 2)
-        return division._replace(seats=min(self._options.max_batch_size, 1 + room // (2 * self._state_bytes)))
+        return division._replace(max_states=min(self._options.max_batch_size, 1 + room // (2 * self._state_bytes)))
 
     def with_slots(self, division: _Division) -> _Division:
         """Experts get all that is left but the pool's tenth: a context past the pool would share the link with them."""
@@ -184,7 +184,7 @@ def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, fre
     planner = _Planner(model, options, itemsize, free)
     for rank, division in enumerate(planner.divisions()):
         if planner.room(division) >= 0:
-            grown = planner.with_pages(planner.with_slots(planner.with_seats(division)), is_short=rank > 0)
+            grown = planner.with_pages(planner.with_slots(planner.with_max_states(division)), is_short=rank > 0)
             return planner.plan(grown)._replace(short=rank > 0)
     raise planner.refusal()
 

@@ -85,12 +85,17 @@ def prepare(
 
         # Other ranks would not know which page has which frame, and a draft model's pool is too small to gain.
         # A recurrent state's snapshot takes whole pages.
-        has_frames = role == "model" and not (options.tensor_parallel or spec.states)
-        pool = KVPool(spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_frames else 0)
+        has_window_pages = role == "model" and not (options.tensor_parallel or spec.states)
+        pool = KVPool(
+            spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_window_pages else 0
+        )
         if spec.states and role == "model":
-            pool.states.resize(sizing.seats(placed, pool, options))
+            pool.states.resize(sizing.max_states(placed, pool, options))
         elif spec.states:  # each sequence drafts in a spare slot
-            pool.states.resize(seats := sizing.seats(placed, pool, options, sizing.DRAFT_POOL_SHARE), spares=seats)
+            pool.states.resize(
+                max_states := sizing.max_states(placed, pool, options, sizing.DRAFT_POOL_SHARE),
+                scratch_slots=max_states,
+            )
         pages = size_pool(placed, pool, options)
         ranks = Ranks(device) if options.tensor_parallel else None
         if ranks:
@@ -110,7 +115,7 @@ def prepare(
         merged,
         *status.of_weights(module, loaded.checkpoint),
         *status.of_experts(module, plan),
-        *status.of_states(options, spec.state_bytes, pool.states.seats),
+        *status.of_states(options, spec.state_bytes, pool.states.max_states),
     ]
     statuses.append(status.of_layers(options, plan, module.config.get_text_config().num_hidden_layers))
     status.announce(f"kvboost-triton: {model_type} {role} on {devices.describe(device)}", statuses)

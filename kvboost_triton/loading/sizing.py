@@ -22,7 +22,7 @@ OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
 TOKENS_PER_REQUEST, LARGEST_BATCH = 1024, 256  # of a batch that is made to match the memory
 
 
-def card_share(options: EngineOptions, device: torch.device) -> float | None:
+def gpu_share(options: EngineOptions, device: torch.device) -> float | None:
     return options.memory_share if devices.has_own_memory(device) else None
 
 
@@ -30,7 +30,7 @@ def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device)
     """How many requests run at once, where the caller has not said: a power of two that the pool has room for."""
     model = loaded.model
     batch = options.max_batch_size
-    if not (share := card_share(options, device)) or options.tensor_parallel or not layers_of(model):
+    if not (share := gpu_share(options, device)) or options.tensor_parallel or not layers_of(model):
         return batch
     itemsize = (getattr(torch, options.dtype) if options.dtype else model.dtype).itemsize
     config = model.config
@@ -57,10 +57,10 @@ def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
     return options.max_batch_size * -(-pool.spec.context_length // pool.page_size)
 
 
-def seats(placed: Placed, pool: KVPool, options: EngineOptions, share: float = STATE_SHARE) -> int:
+def max_states(placed: Placed, pool: KVPool, options: EngineOptions, share: float = STATE_SHARE) -> int:
     """How many requests get room for a recurrent state."""
     if placed.plan:
-        return placed.plan.seats
+        return placed.plan.max_states
     room = int(share * devices.free_bytes(placed.device)) // (2 * pool.spec.state_bytes)
     return max(1, min(options.max_batch_size, room))
 
@@ -78,7 +78,7 @@ def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
         return options.num_blocks
     activations = activation_bytes(placed.module, options, pool.spec.dtype.itemsize)
     room = int(max(free - activations, free / 4) * POOL_SHARE) // pool.page_bytes
-    if (share := card_share(options, placed.device)) and room:
+    if (share := gpu_share(options, placed.device)) and room:
         spec = pool.spec
         graphs = graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
         usable = free - activations - graphs - WORKSPACE_BYTES

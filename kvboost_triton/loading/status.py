@@ -61,9 +61,9 @@ def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[S
     return [Status("experts", state + cached)] if count else []
 
 
-def of_states(options: EngineOptions, state_bytes: int, seats: int) -> list[Status]:
+def of_states(options: EngineOptions, state_bytes: int, max_states: int) -> list[Status]:
     """A row for a model with recurrent layers."""
-    state = f"{state_bytes / 2**20:.3g} MiB each, for {seats} of {options.max_batch_size} requests at once"
+    state = f"{state_bytes / 2**20:.3g} MiB each, for {max_states} of {options.max_batch_size} requests at once"
     cause = "moved text is off for such models, so only prefixes are reused"
     return (
         [Status("recurrent states", state, cause, options.exact_only or not options.approximate_reuse)]

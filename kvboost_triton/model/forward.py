@@ -77,7 +77,7 @@ class PackedModel:
         tokens: Ints,
         positions: Ints,
         long_rope: bool = False,
-        attend_unturned: Callable[..., Tensor] | None = None,
+        attend_pre_rope: Callable[..., Tensor] | None = None,
         adapter: str | None = None,
     ) -> list[StateShape]:
         """Run the model for what `attend` does, which may cut it short. Returns the recurrent states that it met."""
@@ -89,7 +89,7 @@ class PackedModel:
             ]
         )
         inputs = self.inputs(flat, len(tokens), adapter is not None)
-        forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_unturned)
+        forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_pre_rope)
         with contextlib.suppress(attention.StopForward):
             self.run(forward_pass, inputs)
         return forward_pass.state_shapes

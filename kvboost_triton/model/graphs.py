@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.batch import SHORT_ROWS, Extent, Ints, PagedBatch, Segment, page_table
-from kvboost_triton.kv.pool import FramedBatch, KVPool
+from kvboost_triton.kv.pool import KVPool, WindowedBatch
 from kvboost_triton.layers import moe
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.model.step import COLUMNS, Inputs, ScheduledSequence, StepOutput, flatten, is_adapted
@@ -105,7 +105,7 @@ class Graphs:
         self._recorder: devices.Recorder | None = None
         self._pauses: dict[Bucket, int] = {}  # the latest of each bucket whose capture has failed
         self._eager_steps: Counter[Bucket] = Counter()  # what is left of them
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
         self._views = {bucket: self._view(bucket) for buckets in self.buckets.values() for bucket in buckets}
         self.clear()
 
@@ -199,7 +199,7 @@ class Graphs:
         pieces = [flat, starts, np.array([0, short, len(parts)], "i")]
         if self._pool.split:
             tables = np.concatenate([tables, self._pool.frames_of(tables)])
-            pieces.append(self._pool.frame_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
+            pieces.append(self._pool.window_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
         sent = devices.upload(np.concatenate([*pieces, tables.ravel()]), self._device)
         self._flat[: len(sent) - tables.size] = sent[: -tables.size]
         self._tables[tuple(map(slice, tables.shape))] = sent[-tables.size :].view(tables.shape)
@@ -211,10 +211,10 @@ class Graphs:
 
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         """The part of the graphs' inputs that a bucket's graph reads."""
-        inputs, (batch, *framed), frame_slots = self._views[bucket]
+        inputs, (batch, *framed), window_slots = self._views[bucket]
         if self._pool.split:
             fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-            batch = FramedBatch(**fields, framed=framed[0], frame_slots=frame_slots)
+            batch = WindowedBatch(**fields, framed=framed[0], window_slots=window_slots)
         return inputs, batch
 
     def _sequences(self, bucket: Bucket) -> int:
@@ -233,7 +233,7 @@ class Graphs:
         rows = bucket.rows
         count = self._sequences(bucket)
         sizes = [COLUMNS * rows + bucket.keep, count + 1, 3, rows]
-        flat, starts, bounds, frame_slots = self._flat[: sum(sizes)].split(sizes)
+        flat, starts, bounds, window_slots = self._flat[: sum(sizes)].split(sizes)
         inputs = Inputs.of(flat, rows, None if self._embedded is None else self._embedded[:rows], bucket.adapted)
         if self._states is not None:
             _, short, long = self._state_sizes(bucket)
@@ -249,7 +249,7 @@ class Graphs:
             PagedBatch(inputs.positions, starts, table[:count], *unknown, segments=segments, bounds=bounds)
             for table in self._tables
         ]
-        return inputs, batches, frame_slots
+        return inputs, batches, window_slots
 
     def _capture(self, bucket: Bucket, compute: Compute, eager: StepOutput) -> None:
         """Capture the loaded step, and raise unless a replay gives what it gave eagerly."""
@@ -281,7 +281,7 @@ class Graphs:
         self._drop([bucket])
         self._pauses[bucket] = min(2 * self._pauses.get(bucket, FIRST_PAUSE // 2), LONGEST_PAUSE)
         self._eager_steps[bucket] = self._pauses[bucket]
-        self._complain(
+        self._warn_once(
             "graphs",
             f"a capture failed, so some steps run without CUDA graphs until it is tried again: {_describe(error)}",
         )

@@ -36,26 +36,26 @@ class Expanded:
         self._factors: dict[int, Tensor] = {}
 
     @torch.inference_mode()
-    def convert(self, parcel: ChunkTransfer) -> ChunkTransfer:
+    def convert(self, chunk_transfer: ChunkTransfer) -> ChunkTransfer:
         """The same tokens as whole rows of the pool's layout."""
-        kv = self._unpack(parcel)
+        kv = self._unpack(chunk_transfer)
         parts = [
             self._compress(layer.number, *kv[layer.number]) if layer.latent else kv[layer.number].transpose(0, 1)
             for layer in self._spec.stored_layers
         ]
         rows = torch.cat([part.flatten(1) for part in parts], dim=1).to("cpu", self._spec.dtype)
-        return parcel._replace(packed=PackedChunk([rows.flatten().view(torch.uint8)], len(rows)))
+        return chunk_transfer._replace(packed=PackedChunk([rows.flatten().view(torch.uint8)], len(rows)))
 
     def _expanded(self, layer: LayerSpec) -> LayerSpec:
         if layer.latent:
             return layer._replace(kv_heads=layer.heads, head_size=self._latent[layer.number].v_head_dim)
         return layer
 
-    def _unpack(self, parcel: ChunkTransfer) -> Tensor:
+    def _unpack(self, chunk_transfer: ChunkTransfer) -> Tensor:
         """[layers, 2, tokens, kv_heads, head_size]"""
         assert self.layout
         spec = self._spec
-        ((stored,), whole, tokens) = parcel.packed
+        ((stored,), whole, tokens) = chunk_transfer.packed
         head = self._layers[0]
         rows, blocks = stored.to(spec.device).tensor_split([whole * self.layout.row_bytes])
         count = len(blocks) // self.layout.block_bytes
@@ -65,8 +65,8 @@ class Expanded:
             return kv
         rest = kv.new_empty((len(spec.layers), 2, count, GROUP, *shape))
         slots = torch.arange(count * GROUP, dtype=torch.int32, device=spec.device)
-        turns = slots + (parcel.position - parcel.shift + whole) if spec.undoes_rope else slots * 0
-        rotation = Frequencies(spec.frequencies[parcel.long_rope], self._upload).rotation(turns)
+        cos_sin = slots + (chunk_transfer.position - chunk_transfer.shift + whole) if spec.undoes_rope else slots * 0
+        rotation = Frequencies(spec.frequencies[chunk_transfer.long_rope], self._upload).rotation(cos_sin)
         dequantise(blocks.view(count, len(spec.layers), head.kv_heads, -1), rest, slots, rotation, self._bits)
         return torch.cat([kv, rest.flatten(2, 3)], dim=2)[:, :, :tokens]
 

@@ -31,7 +31,7 @@ class ScheduledSequence(NamedTuple):
     long_rope: bool = False
     overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
     adapter: str | None = None  # its digest
-    fed: bool = False  # its one token is the number of a draw of the step before; such parts come first
+    token_on_device: bool = False  # its one token is the number of a draw of the step before; such parts come first
     state: StateUse = StateUse()  # of a recurrent model
     scored: Sequence[int] = ()  # for each of its first rows, the token whose log-probability is wanted
     depth: int = 0  # and of how many likeliest ones
@@ -86,7 +86,7 @@ class Inputs(NamedTuple):
 
     def feed(self, parts: Sequence[ScheduledSequence], drawn: Tensor | None) -> None:
         """Give the fed rows the tokens that the step before has drawn, which the host has yet to see."""
-        if count := sum(part.fed for part in parts):
+        if count := sum(part.token_on_device for part in parts):
             assert drawn is not None
             torch.clamp(drawn.index_select(0, self.tokens[:count]), min=0, out=self.tokens[:count])
 

@@ -76,7 +76,7 @@ def end(sequence: SequenceState, stale: NDArray[np.intp]) -> None:
 def _is_seamless(span: Span, previous_stop: int) -> bool:
     """Whether a span was computed straight after moved text, and follows moved text again."""
     chunk, origin = span.chunks[0]
-    return span.is_loose and chunk.depth == 0 and previous_stop == span.start == origin
+    return span.is_after_moved and chunk.depth == 0 and previous_stop == span.start == origin
 
 
 def _samples(sequence: SequenceState, kept: NDArray[np.intp]) -> Ints:

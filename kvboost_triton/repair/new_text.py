@@ -46,7 +46,7 @@ def read(tokens: Tokens, cached: int, spans: Sequence[Span], known_ending: int, 
         is_above = tokens[max(0, span.start - 2 * NEAR) : span.start]
         removed = set(was_above[-NEAR:]).difference(is_above)
         arrived = set(is_above[-NEAR:]).difference(was_above)
-        rearranged |= not span.is_loose and len(removed) + len(arrived) >= OTHER_PLACE
+        rearranged |= not span.is_after_moved and len(removed) + len(arrived) >= OTHER_PLACE
         for word in filter(lexicon.is_word, removed | arrived.intersection(gap)):
             changed_at.setdefault(word, span.start)
         gaps.append(gap)

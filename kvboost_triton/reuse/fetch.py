@@ -162,11 +162,11 @@ class Fetch:
         packed = dict(zip(slices, copies, strict=True))
         long_rope = self.admission.namespace.long_rope
         for group, slots in self._destinations(slices):
-            parcels = []
+            chunk_transfers = []
             for part, targets in zip(group, slots, strict=True):
                 wanted = np.pad(targets, (part.low, 0), constant_values=-1)
-                parcels.append(ChunkTransfer(packed[part], wanted, part.origin, long_rope, part.shift))
-            self._store.carrier.load(parcels)
+                chunk_transfers.append(ChunkTransfer(packed[part], wanted, part.origin, long_rope, part.shift))
+            self._store.carrier.load(chunk_transfers)
         for part in (part for part in slices if part.chunk.is_snapshot):
             self._store.carrier.load(
                 [ChunkTransfer(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)]

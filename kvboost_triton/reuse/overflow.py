@@ -45,7 +45,7 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
         pages = store.allocate(count)
         stop = min(start + size, computed)
         if store.frames:
-            store.take_frames(pages)
+            store.take_window_pages(pages)
         try:
             if cursor.tip and cursor.tip not in store.index:
                 return
@@ -54,5 +54,5 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
             store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
         finally:
             for page in pages if store.frames else ():
-                store.release_frame(page, keep=True)
+                store.release_window_page(page, keep=True)
             store.pages.release(pages)

@@ -41,7 +41,7 @@ class TierDeadline:
         self._lookups: defaultdict[str, _Timings] = defaultdict(_Timings)  # by tier
         self._latency: defaultdict[str, _Timings] = defaultdict(_Timings)
         self._byte_seconds: defaultdict[str, _Timings] = defaultdict(_Timings)
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
 
     def note_prefill(self, rows: int, seconds: float) -> None:
         self._seconds = DECAY * self._seconds + seconds
@@ -84,4 +84,4 @@ class TierDeadline:
         return False
 
     def _note_slow(self, tier: str) -> None:
-        self._complain(tier, f"the {tier} cache has been slower than computing, so some text is computed instead")
+        self._warn_once(tier, f"the {tier} cache has been slower than computing, so some text is computed instead")

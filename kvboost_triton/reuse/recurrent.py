@@ -19,14 +19,14 @@ def spacing(state_rows: int, chunk_size: int) -> int:
 
 
 def choose_marks(
-    resumed: int, length: int, landmarks: TurnBoundaries, branches: Iterable[int], every: int
+    resumed: int, length: int, turn_boundaries: TurnBoundaries, branches: Iterable[int], every: int
 ) -> list[int]:
     """Where to take snapshots of a prompt past `resumed`. Of two that are near, the first serves for both."""
-    end = length - MARGIN if landmarks.header_start is None else landmarks.header_start
+    end = length - MARGIN if turn_boundaries.header_start is None else turn_boundaries.header_start
     marks = [resumed]
-    wanted = {*range(every, end, every), landmarks.system_end, *branches, end}
+    wanted = {*range(every, end, every), turn_boundaries.system_end, *branches, end}
     for mark in sorted(mark for mark in wanted if resumed < mark <= end):
-        if mark >= (marks[-1] + NEAR if marks[-1] else FIRST) or mark == landmarks.header_start:
+        if mark >= (marks[-1] + NEAR if marks[-1] else FIRST) or mark == turn_boundaries.header_start:
             marks.append(mark)
     return marks[1:]
 
@@ -42,18 +42,20 @@ class StateSlots:
         self.slot = 2 * number if resumed else -1  # holds the state after all that has been committed
         self.is_invalid = False
 
-    def reach(self, first: int, count: int, spares: int) -> int:
+    def reach(self, first: int, count: int, scratch_slots: int) -> int:
         """How many of `count` rows from position `first` one step can take, with so many slots for its snapshots."""
         inside = [mark - first for mark in self.marks if first < mark < first + count]
-        return inside[spares] if len(inside) > spares else count
+        return inside[scratch_slots] if len(inside) > scratch_slots else count
 
     def use(
-        self, first: int, count: int, before: StateUse | None = None, spares: Iterator[int] | None = None
+        self, first: int, count: int, before: StateUse | None = None, scratch_slots: Iterator[int] | None = None
     ) -> StateUse:
         """The slots for rows from position `first`, of which `count` are to last. They may follow a step under way."""
         source = before.saves[-1][1] if before else self.slot
         rows = (mark - first - 1 for mark in self.marks if first < mark < first + count)
-        return StateUse(source, [*zip(rows, spares or (), strict=False), (count - 1, max(source, 2 * self.number) ^ 1)])
+        return StateUse(
+            source, [*zip(rows, scratch_slots or (), strict=False), (count - 1, max(source, 2 * self.number) ^ 1)]
+        )
 
     def advance(self, first: int, use: StateUse) -> list[tuple[int, int]]:
         """Take a step in. Returns the position and the slot of each snapshot that it has made."""

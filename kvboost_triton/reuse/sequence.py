@@ -79,11 +79,11 @@ def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
 class SequenceState:
     """A sequence's place in the pool and the cache. Only its own methods change it."""
 
-    def __init__(self, prompt: Tokens, policy: ReusePolicy, landmarks: TurnBoundaries | None = None) -> None:
+    def __init__(self, prompt: Tokens, policy: ReusePolicy, turn_boundaries: TurnBoundaries | None = None) -> None:
         self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
         self.keys = policy.scope.keys(self.tokens)  # for the cache. With no scope, it is the same array
         self.exact = True
-        self.landmarks = landmarks or TurnBoundaries()
+        self.turn_boundaries = turn_boundaries or TurnBoundaries()
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
         self._scored = 0  # of the prompt's positions
         self.looked_up = False
@@ -175,12 +175,12 @@ class SequenceState:
         self,
         positions: NDArray[np.integer],
         before: ScheduledSequence | None = None,
-        spares: Iterator[int] | None = None,
+        scratch_slots: Iterator[int] | None = None,
     ) -> ScheduledSequence:
-        """Rows that may follow those of a step under way. `spares` are slots for the snapshots among them."""
+        """Rows that may follow those of a step under way. `scratch_slots` are slots for the snapshots among them."""
         tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
         wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
-        rows = self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, spares)
+        rows = self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, scratch_slots)
         if not self.is_scoring:
             return rows
         following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
@@ -195,25 +195,35 @@ class SequenceState:
         tokens = np.array([*self.tokens[first:], *draft], np.int32)
         return self._with_state(self._rows(tokens, np.arange(first, first + len(tokens), dtype="i"), 1 + len(draft)))
 
-    def fed_rows(self, draw: int, before: ScheduledSequence) -> ScheduledSequence:
+    def rows_with_token_on_device(self, draw: int, before: ScheduledSequence) -> ScheduledSequence:
         """The token that the step under way is drawing, with logits."""
-        rows = self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, fed=True)
+        rows = self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, token_on_device=True)
         return self._with_state(rows, before)
 
     def _with_state(
-        self, rows: ScheduledSequence, before: ScheduledSequence | None = None, spares: Iterator[int] | None = None
+        self,
+        rows: ScheduledSequence,
+        before: ScheduledSequence | None = None,
+        scratch_slots: Iterator[int] | None = None,
     ) -> ScheduledSequence:
         if not self.seat:
             return rows
         lasting = len(rows.tokens) - max(0, rows.wants_logits - 1)
         return rows._replace(
-            state=self.seat.use(int(rows.positions[0]), lasting, before.state if before else None, spares)
+            state=self.seat.use(int(rows.positions[0]), lasting, before.state if before else None, scratch_slots)
         )
 
-    def _rows(self, tokens: Ints, positions: Ints, wanted: int, fed: bool = False) -> ScheduledSequence:
+    def _rows(self, tokens: Ints, positions: Ints, wanted: int, token_on_device: bool = False) -> ScheduledSequence:
         overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
         return ScheduledSequence(
-            tokens, positions, self.pages, wanted, self.namespace.long_rope, overflow, self.policy.adapter, fed
+            tokens,
+            positions,
+            self.pages,
+            wanted,
+            self.namespace.long_rope,
+            overflow,
+            self.policy.adapter,
+            token_on_device,
         )
 
     def append(self, token: int) -> None:

@@ -13,7 +13,7 @@ from kvboost_triton.kv.window_pages import SLACK
 
 
 def frames_of(pool: KVPool) -> Frames | None:
-    return Frames(pool.split, pool.frame_of) if pool.split else None
+    return Frames(pool.split, pool.window_page_of) if pool.split else None
 
 
 def resumable(prefix: Prefix, store: ChunkStore, is_whole: Callable[[Chunk], bool], resident: int) -> Prefix:
@@ -84,23 +84,23 @@ class WindowAllocation:
         self._frames.keep(page for chunk in sources for page in chunk.pages)
         high = page_count if sources else min(page_count, self._pages(self._cached + self._step_rows))
         self._extend(table.tolist(), high, wanted)
-        self._store.take_frames(borrowed := table[page_count:].tolist(), wanted)
+        self._store.take_window_pages(borrowed := table[page_count:].tolist(), wanted)
         self._borrowed += borrowed
 
     def end_copy(self) -> None:
         while self._source:
-            self._store.release_frame(self._source.pop(), keep=True)
+            self._store.release_window_page(self._source.pop(), keep=True)
 
     def end_fill(self) -> None:
         while self._borrowed:
-            self._store.release_frame(self._borrowed.pop(), keep=True)
+            self._store.release_window_page(self._borrowed.pop(), keep=True)
 
     def slide(self, pages: Sequence[int], computed: int, length: int, ahead: int) -> bool:
         """Let go of what is behind the window, and take frames for the next step. False if there are too few."""
         for index in range(self.low, low := max(self.low, self._first_page(computed - SLACK))):
             if index in self._held:
                 keep = any(index in kept for kept in self._worth_keeping)
-                self._store.release_frame(self._held.pop(index), keep)
+                self._store.release_window_page(self._held.pop(index), keep)
         self.low, high = low, min(len(pages), self._pages(min(length, computed + self._step_rows) + ahead))
         if high - max(self.high, low) > self._frames.available:
             return False
@@ -111,12 +111,12 @@ class WindowAllocation:
     def end(self) -> None:
         self.end_fill()
         for page in self._held.values():
-            self._store.release_frame(page, keep=True)
+            self._store.release_window_page(page, keep=True)
         self._held.clear()
 
     def _extend(self, pages: Sequence[int], high: int, wanted: Collection[Chunk]) -> None:
         fresh = {index: pages[index] for index in range(max(self.low, self.high), high) if index not in self._held}
-        self._store.take_frames(list(fresh.values()), wanted)
+        self._store.take_window_pages(list(fresh.values()), wanted)
         self._held = self._held | fresh
         self.high = max(self.high, high)
 

@@ -22,9 +22,9 @@ class Snapshots:
     """Also hands out the seats."""
 
     def __init__(self, states: StatePool, store: ChunkStore) -> None:
-        self.spares = states.spares
+        self.scratch_slots = states.scratch_slots
         self._store = store
-        self.free_seats = list(reversed(range(states.seats)))
+        self.free_seats = list(reversed(range(states.max_states)))
         self._every = recurrent.spacing(states.rows, store.chunk_size)
 
     def resumable(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
@@ -48,14 +48,14 @@ class Snapshots:
             alike = (one for one in waiting if one.uses_cache and (one.policy.salt, one.policy.adapter) == kind)
             branches = [match.known, *map(sequence.shared_length, alike)]
             marks = recurrent.choose_marks(
-                match.prefix.length, sequence.prompt_length, sequence.landmarks, branches, self._every
+                match.prefix.length, sequence.prompt_length, sequence.turn_boundaries, branches, self._every
             )
         return StateSlots(self.free_seats.pop(), match.prefix.length, marks, match.snapshot)
 
     def take(self, sequence: SequenceState, position: int, slot: int) -> None:
         """Cache the state in a slot, which is that after `position` published tokens."""
         source = sequence.seat and sequence.seat.source
-        (system_end, header_start, _) = sequence.landmarks
+        (system_end, header_start, _) = sequence.turn_boundaries
         is_last_turns = source and position == header_start and system_end < source.stop < position
         if is_last_turns and source and source.uses <= 2 and source in self._store.index:  # no other has used it
             self._store.touch([source], superseded=True)
@@ -70,6 +70,6 @@ class Snapshots:
         position = sequence.computed
         assert seat
         least = min(seat.last_snapshot + recurrent.NEAR, max(seat.last_snapshot, sequence.prompt_length) + 1)
-        is_lost = sequence.landmarks.drops_header and finished
+        is_lost = sequence.turn_boundaries.drops_header and finished
         if position >= max(least, recurrent.FIRST) and not (seat.is_invalid or is_lost):
             self.take(sequence, position, seat.slot)

@@ -79,11 +79,13 @@ class Batcher:
         fetching: Queue,
         waiting: Queue,
         row_limit: int,
-        flight: InFlightStep | None = None,
+        in_flight: InFlightStep | None = None,
         waiting_tenants: Collection[Tenant] = (),
     ) -> Schedule:
-        """Plan a step of at most `row_limit` rows, to follow the one in `flight`. Each queue is in its order."""
-        drawing = {request for request in running if flight and (rows := flight.rows_of(request)) and rows.wants_logits}
+        """Plan a step of at most `row_limit` rows, to follow the one in `in_flight`. Each queue is in its order."""
+        drawing = {
+            request for request in running if in_flight and (rows := in_flight.rows_of(request)) and rows.wants_logits
+        }
         for request in running:
             if not self._cache.grow(request.sequence, ahead=1 if request in drawing and request.remaining > 1 else 0):
                 return Schedule(preempted=fairness.victim(fetching or running))
@@ -92,7 +94,9 @@ class Batcher:
         budget = self._prompt_budget(sum(one.sequence.answering or one in drawing for one in running), row_limit)
         tenants = {*waiting_tenants, *(tenant_of(one) for one in running if not one.sequence.answering)}
         allowance = max(budget // max(1, len(tenants)), LEAST_ALLOWANCE)
-        self._share_rows(plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, allowance, flight)
+        self._share_rows(
+            plan, running, newcomers, len(waiting) + len(fetching), row_limit, budget, allowance, in_flight
+        )
         if len(running) >= self._options.max_batch_size:
             plan.blocked = self._next_in_line(running, fetching, waiting)
         if plan.probe or plan.failure or plan.complete:
@@ -134,7 +138,7 @@ class Batcher:
         room: int,
         budget: int,
         allowance: int,
-        flight: InFlightStep | None,
+        in_flight: InFlightStep | None,
     ) -> None:
         """Share out a step's rows, oldest request first. A long prompt leaves a quarter to those behind it.
 
@@ -144,13 +148,13 @@ class Batcher:
         most = self.prefill_rows(room)
         reserve = 0 if self._spec.streams_layers else budget // 4
         queue = deque(running)
-        spares = self._spare_slots(flight)
+        scratch_slots = self._spare_slots(in_flight)
         while room and (request := queue.popleft() if queue else next(newcomers, None) if budget else None):
             sequence = request.sequence
-            launched = flight.rows_of(request) if flight else None
-            if flight and launched and launched.wants_logits:
+            launched = in_flight.rows_of(request) if in_flight else None
+            if in_flight and launched and launched.wants_logits:
                 if request.remaining > 1:
-                    plan.rows[request] = sequence.fed_rows(flight.first_draws[request], launched)
+                    plan.rows[request] = sequence.rows_with_token_on_device(in_flight.first_draws[request], launched)
                     room = room - 1
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
@@ -177,23 +181,23 @@ class Batcher:
                 if sequence.is_scoring:
                     positions = positions[: max(0, SCORED_ROWS - sum(len(rows.scored) for rows in plan.rows.values()))]
                 if sequence.seat and len(positions):
-                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
+                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(scratch_slots))]
                 budget -= len(positions)
                 taken[tenant_of(request)] += len(positions)
             if len(positions):
-                plan.rows[request] = sequence.rows(positions, launched, iter(spares))
+                plan.rows[request] = sequence.rows(positions, launched, iter(scratch_slots))
                 room = room - len(positions)
-                del spares[: max(0, len(plan.rows[request].state.saves) - 1)]
+                del scratch_slots[: max(0, len(plan.rows[request].state.saves) - 1)]
             elif sequence.computed == len(sequence.tokens):
                 plan.complete = request
                 return
 
-    def _spare_slots(self, flight: InFlightStep | None) -> list[int]:
+    def _spare_slots(self, in_flight: InFlightStep | None) -> list[int]:
         """The slots for this step's snapshots. Those of the step under way have not been cached yet."""
         if not self._cache.snapshots:
             return []
-        taken = {slot for rows in (flight.step.parts if flight else ()) for _, slot in rows.state.saves}
-        return [slot for slot in self._cache.snapshots.spares if slot not in taken]
+        taken = {slot for rows in (in_flight.step.parts if in_flight else ()) for _, slot in rows.state.saves}
+        return [slot for slot in self._cache.snapshots.scratch_slots if slot not in taken]
 
     def _admit(self, plan: Schedule, running: Queue, fetching: Queue, waiting: Queue) -> Iterator[Request]:
         """Yields requests as they become ready to run: first those whose fetch has ended, and then waiting ones."""

@@ -29,19 +29,19 @@ class Committer:
         self._cache = cache
         self._speculator = speculator
 
-    def commit(self, flight: InFlightStep, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
+    def commit(self, in_flight: InFlightStep, result: StepResult) -> Iterator[tuple[Request, Exception | None]]:
         """Yields each request that this step ends, with its error if it has one."""
-        stats.count_step(self._cache.counts, flight.step, result)
+        stats.count_step(self._cache.counts, in_flight.step, result)
         all_norms = np.minimum(result.norms, 1e30)
         all_choices = iter(result.choices)
         start = 0
         all_finite = _finite(all_norms, result.choices)
         all_scores = iter(result.scores)
-        for request, rows in flight.parts.items():
+        for request, rows in in_flight.parts.items():
             norms = all_norms[start : (start := start + len(rows.tokens))]
             choices = list(itertools.islice(all_choices, rows.wants_logits))
             scores = list(itertools.islice(all_scores, len(rows.scored))) if rows.scored else []
-            if request in flight.dropped:
+            if request in in_flight.dropped:
                 continue
             if not all_finite and not _finite(norms, choices):
                 if error := self._not_finite(request, rows):

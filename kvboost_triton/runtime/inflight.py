@@ -15,7 +15,7 @@ from kvboost_triton.runtime.request import Request
 
 def _place(rows: ScheduledSequence) -> tuple[bool, ...]:
     """Fed rows come first, then other decodes, then short parts, and rows past the pool last."""
-    return rows.overflow is not None, len(rows.tokens) > SHORT_ROWS, len(rows.tokens) > 1, not rows.fed
+    return rows.overflow is not None, len(rows.tokens) > SHORT_ROWS, len(rows.tokens) > 1, not rows.token_on_device
 
 
 class InFlightStep:
@@ -27,7 +27,7 @@ class InFlightStep:
             SampleRequest(
                 request.sampler,
                 rows.tokens[1 - rows.wants_logits :][:ahead].tolist() if ahead else (),
-                first=not (request.sequence.answering or rows.fed),
+                first=not (request.sequence.answering or rows.token_on_device),
             )
             for request, rows in self.parts.items()
             for ahead in range(rows.wants_logits)

@@ -34,10 +34,10 @@ class Request:
         constraint: Constraint | None = None,
         opens_thinking: bool = False,
     ) -> None:
-        prompt, _, landmarks = encoded
+        prompt, _, turn_boundaries = encoded
         digest = adapter.digest if adapter else None
         generates = options.max_new_tokens > 0
-        shared_length = landmarks.system_end if landmarks else 0
+        shared_length = turn_boundaries.system_end if turn_boundaries else 0
         policy = ReusePolicy(
             mode=options.mode,
             salt=options.cache_salt,
@@ -48,7 +48,7 @@ class Request:
             approximate_reuse=options.approximate_reuse,
             scope=NO_SCOPE if options.user is None else KeyScope(options.user, shared_length),
         )
-        self.sequence = SequenceState(prompt, policy, landmarks)
+        self.sequence = SequenceState(prompt, policy, turn_boundaries)
         self.options = options
         self.adapter = adapter
         self.sampler = Sampler(options, prompt, eos, constraint)

@@ -56,9 +56,9 @@ class Scheduler:
         self._committer = Committer(runner.spec, cache, self.speculator)
         self._committed_at = 0.0
         self.batcher = Batcher(runner.spec, options, cache)
-        self._pressure = OomBackoff(runner.pool.size)
+        self._oom_backoff = OomBackoff(runner.pool.size)
         self._max_batch_size = options.max_batch_size
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
 
     @property
     def busy(self) -> bool:
@@ -68,13 +68,13 @@ class Scheduler:
         """Plan, launch and commit. False if there was nothing to do but to wait for storage."""
         self._check_weights()
         if not self._can_overlap():
-            self.land()
-        flight = self._flights[0] if self._flights else None
-        plan = self.batcher.next_step(*self._queues(), self._pressure.rows, flight, self.waiting.tenants)
+            self.drain()
+        in_flight = self._flights[0] if self._flights else None
+        plan = self.batcher.next_step(*self._queues(), self._oom_backoff.rows, in_flight, self.waiting.tenants)
         if self._stepwise and self._make_room_from_paused(plan):
             return True
-        if flight and plan.preempted:  # the step under way may yet free some pages
-            self.land()
+        if in_flight and plan.preempted:  # the step under way may yet free some pages
+            self.drain()
             return True
         self._update_queues(plan)
         if plan.probe:
@@ -82,15 +82,15 @@ class Scheduler:
         elif plan.rows:
             self._run_step(plan)
         else:
-            self.land()
+            self.drain()
         if plan.blocked:
             self._give_way_to(plan.blocked)
         self._drop_unloaded_adapters()
         if not plan.preempted:  # which first gets the chance to take its own text back, before that is evicted
             self.cache.poll()
-        return bool(flight) or not plan.is_empty or self.cache.has_fetched
+        return bool(in_flight) or not plan.is_empty or self.cache.has_fetched
 
-    def land(self) -> None:
+    def drain(self) -> None:
         """Wait for the step under way, if there is one, and commit it."""
         while self._flights:
             self._commit(self._flights.popleft())
@@ -124,7 +124,7 @@ class Scheduler:
 
     def invalidate_cache(self) -> None:
         """Use no KV that has been computed so far. Call it when the shared weights have changed."""
-        self.land()
+        self.drain()
         self.runner.shared.were_written()
         self.cache.start_afresh()
         for request in reversed([*self.running, *self.fetching]):
@@ -132,7 +132,7 @@ class Scheduler:
 
     def cancel(self, request: Request) -> None:
         if request in self.running:
-            self.land()
+            self.drain()
         self._finish(request)
         self.cache.store.trim()
 
@@ -158,7 +158,7 @@ class Scheduler:
         """Cancel every request, and flush."""
         for request in [*self.running, *self.fetching, *self.waiting]:
             self.cancel(request)
-        self.land()
+        self.drain()
         return self.flush()
 
     def free(self) -> None:
@@ -204,7 +204,7 @@ class Scheduler:
     def _give_way_to(self, blocked: Request) -> None:
         """Preempt a request of a tenant that has more than its share of the batch."""
         if fairness.victim_for(blocked, self.running):
-            self.land()
+            self.drain()
             if victim := fairness.victim_for(blocked, self.running):
                 self._preempt(victim)
                 self.cache.counts["preemptions"] += 1
@@ -230,11 +230,11 @@ class Scheduler:
             self._fail([request], error, len(request.sequence.tokens))
 
     def _run_probe(self, request: Request, probe: Probe) -> None:
-        self.land()
+        self.drain()
         if request not in self.running:
             return
         sequence = request.sequence
-        most = self.batcher.prefill_rows(self._pressure.rows)
+        most = self.batcher.prefill_rows(self._oom_backoff.rows)
         with self._failing([request], lambda: min(most, len(sequence.tokens))):
             self._hold_adapters([request])
             scores = self.runner.probe(probe).wait()
@@ -248,37 +248,37 @@ class Scheduler:
             if self.speculator:
                 drafting = {request: rows for request, rows in plan.rows.items() if request not in self._stepwise}
                 plan.rows |= self.speculator.draft(drafting, self._draft_room(plan.row_count))
-            flight = InFlightStep(plan.rows, plan.drift)
-            launched = self.runner.launch(flight.step)
-            self._flights.append(flight)
+            in_flight = InFlightStep(plan.rows, plan.drift)
+            launched = self.runner.launch(in_flight.step)
+            self._flights.append(in_flight)
             if len(self._flights) > 1:
                 self._commit(self._flights.popleft())
-            if flight in self._flights:
-                flight.pending = self.runner.sample(flight.step, launched)
+            if in_flight in self._flights:
+                in_flight.pending = self.runner.sample(in_flight.step, launched)
         if not self._can_overlap():
-            self.land()
+            self.drain()
 
     def _draft_room(self, rows: int) -> int:
         """Drafts do not take a step past the largest graph."""
         fits = self.runner.graphs and rows <= graphs.MOST_ROWS
-        return min(self._pressure.rows, graphs.MOST_ROWS if fits else self._pressure.rows) - rows
+        return min(self._oom_backoff.rows, graphs.MOST_ROWS if fits else self._oom_backoff.rows) - rows
 
     def _can_overlap(self) -> bool:
         """Whether a step is under way that the next can be launched behind. A draft would need its tokens."""
         if not self._flights or self.speculator or self._stepwise or not self.runner.can_feed:
             return False
-        (flight,) = self._flights
-        return bool(flight.pending and flight.pending.download.under_way and flight.is_predictable)
+        (in_flight,) = self._flights
+        return bool(in_flight.pending and in_flight.pending.download.under_way and in_flight.is_predictable)
 
-    def _commit(self, flight: InFlightStep) -> None:
+    def _commit(self, in_flight: InFlightStep) -> None:
         """Wait for a step, and end the requests that it ends."""
-        if flight.pending is None:  # its sampling failed, so its rows are computed again
+        if in_flight.pending is None:  # its sampling failed, so its rows are computed again
             return
-        with self._failing(flight.parts.keys() - flight.dropped, lambda: flight.row_count):
+        with self._failing(in_flight.parts.keys() - in_flight.dropped, lambda: in_flight.row_count):
             try:
-                self._take_in(flight, flight.pending.wait())
+                self._take_in(in_flight, in_flight.pending.wait())
             except Exception:  # the step behind it may have written over the states that it began with
-                for seat in filter(None, (request.sequence.seat for request in flight.parts)):
+                for seat in filter(None, (request.sequence.seat for request in in_flight.parts)):
                     seat.spoil()
                 raise
         self._preempt_across_rope_regimes()
@@ -288,14 +288,14 @@ class Scheduler:
             if self.runner.spec.uses_long_rope(len(request.sequence.tokens)) != request.sequence.namespace.long_rope:
                 self._preempt(request)  # its KV belongs to the other regime
 
-    def _take_in(self, flight: InFlightStep, result: StepResult) -> None:
+    def _take_in(self, in_flight: InFlightStep, result: StepResult) -> None:
         before = self._committed_at
         self._committed_at = time.perf_counter()
         if len(result.norms) > len(result.choices):
-            self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, flight.started))
-        for request, error in self._committer.commit(flight, result):
+            self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, in_flight.started))
+        for request, error in self._committer.commit(in_flight, result):
             self._finish(request, error)
-        self._pressure.succeeded()
+        self._oom_backoff.succeeded()
 
     @contextlib.contextmanager
     def _failing(self, requests: Iterable[Request], rows: Callable[[], int]) -> Iterator[None]:
@@ -310,7 +310,7 @@ class Scheduler:
         if devices.is_lost(self.runner.spec.device):
             raise error
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-        self.land()  # an earlier step counts, and a later one, which is not sampled yet, is thrown away
+        self.drain()  # an earlier step counts, and a later one, which is not sampled yet, is thrown away
         if not (isinstance(error, torch.OutOfMemoryError) and self._recover_from_oom(rows)):
             for request in requests:
                 self._finish(request, error)
@@ -319,7 +319,7 @@ class Scheduler:
         """Prepare to try again with less memory. False if nothing is left to try."""
         before = self.runner.pool.size
         device = self.runner.spec.device
-        if (pages := self._pressure.failed(rows, before)) is None:
+        if (pages := self._oom_backoff.failed(rows, before)) is None:
             return False
         self.cache.counts["out_of_memory_retries"] += 1
         for request in reversed([*self.running, *self.fetching]):
@@ -330,7 +330,7 @@ class Scheduler:
                 self._preempt(request)
         if pages < before:
             self.cache.shrink(pages)
-            self._complain("pool", f"{device} ran out of memory, so the pool of {before} pages has shrunk")
+            self._warn_once("pool", f"{device} ran out of memory, so the pool of {before} pages has shrunk")
         devices.release_cached(device)
         return True
 
@@ -345,8 +345,8 @@ class Scheduler:
         self.cache.abandon(request.sequence)
         if request in self.running:
             del self.running[request]
-            for flight in self._flights:
-                flight.dropped.add(request)
+            for in_flight in self._flights:
+                in_flight.dropped.add(request)
             self.cache.release(request.sequence, publish=publish, finished=request.finish_reason is not None)
         if self.speculator:
             self.speculator.forget(request)

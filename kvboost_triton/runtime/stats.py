@@ -89,9 +89,9 @@ def paged_stats(cache: CacheManager) -> dict[str, float]:
     pages = cache.store.pages
     frames = cache.store.frames
 
-    def blocks(spare_pages: int, spare_frames: int) -> int:
+    def blocks(spare_pages: int, spare_window_pages: int) -> int:
         """All but these, as pages for all layers."""
-        held = store.bytes_of(pages.size - spare_pages, frames.split.frames - spare_frames if frames else 0)
+        held = store.bytes_of(pages.size - spare_pages, frames.split.frames - spare_window_pages if frames else 0)
         return -(-held // store.bytes_of(1, 1))
 
     used = blocks(pages.free, frames.free if frames else 0)

@@ -78,7 +78,7 @@ class Worker:
 
         def run(scheduler: Scheduler) -> None:
             try:
-                scheduler.land()
+                scheduler.drain()
                 answer.set_result(job(scheduler))
             except Exception as error:
                 if devices.is_lost(scheduler.runner.spec.device):

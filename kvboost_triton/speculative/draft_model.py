@@ -42,14 +42,14 @@ class DraftModel:
         for request, count in wanted.items():
             if room and (sequence := self._follow(request, count)):
                 positions = sequence.pending()[:room]
-                spares = (
-                    [self.cache.snapshots.spares[sequence.seat.number]]
+                scratch_slots = (
+                    [self.cache.snapshots.scratch_slots[sequence.seat.number]]
                     if self.cache.snapshots and sequence.seat
                     else []
                 )
                 if sequence.seat:
-                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(spares))]
-                parts[request] = sequence.rows(positions, spares=iter(spares))
+                    positions = positions[: sequence.seat.reach(int(positions[0]), len(positions), len(scratch_slots))]
+                parts[request] = sequence.rows(positions, scratch_slots=iter(scratch_slots))
                 room -= len(parts[request].tokens)
         drafts: dict[Request, list[int]] = {}
         while parts:
@@ -80,7 +80,7 @@ class DraftModel:
         if not (sequence.seat and self.cache.snapshots):
             return rows
         source = before.state.saves[-1][1]
-        spare = self.cache.snapshots.spares[sequence.seat.number]
+        spare = self.cache.snapshots.scratch_slots[sequence.seat.number]
         return rows._replace(state=StateUse(source, [(0, sequence.seat.slot ^ 1 if source == spare else spare)]))
 
     def _follow(self, request: Request, ahead: int) -> SequenceState | None:
@@ -97,7 +97,7 @@ class DraftModel:
         if sequence is None:
             mode = GenerationMode.PREFIX_CACHE if followed.uses_cache else GenerationMode.BASELINE
             policy = ReusePolicy(mode, followed.policy.salt, scope=followed.policy.scope)
-            sequence = SequenceState(array("i", new), policy, followed.landmarks)
+            sequence = SequenceState(array("i", new), policy, followed.turn_boundaries)
             if not self.cache.admit(sequence, self.cache.look_up(sequence), spare=0):
                 return None
             self._sequences[request] = sequence

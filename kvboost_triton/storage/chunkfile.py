@@ -37,13 +37,15 @@ class Header(NamedTuple):
     parent: bytes  # its prefix hash
     start: int
     provenance: Provenance
-    whole: int
+    unquantised_tokens: int
     tokens: Tokens
 
     @classmethod
-    def of(cls, model: bytes, chunk: Chunk, whole: int) -> Header:
+    def of(cls, model: bytes, chunk: Chunk, unquantised_tokens: int) -> Header:
         assert chunk.parent
-        return cls(model, chunk.root, chunk.parent.prefix_hash, chunk.start, chunk.provenance, whole, chunk.tokens)
+        return cls(
+            model, chunk.root, chunk.parent.prefix_hash, chunk.start, chunk.provenance, unquantised_tokens, chunk.tokens
+        )
 
     def chunk(self) -> Chunk:
         """The chunk that it describes, not yet in any index."""
@@ -57,6 +59,8 @@ class Header(NamedTuple):
 
 def _checksum(description: str, tokens: NDArray[Any]) -> str:
     return str(zlib.crc32(tokens.data, zlib.crc32(description.encode())))
+
+    fields["whole"] = fields.pop("unquantised_tokens")  # its name in format 1
 
 
 def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:

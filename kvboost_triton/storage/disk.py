@@ -44,10 +44,10 @@ class DiskTier:
         self, model: bytes, options: EngineOptions, carrier: Carrier, index: ChunkIndex, lost: Lost, wake: Wake
     ) -> None:
         self.folder = Folder(Path(options.disk_cache_dir or "").expanduser().absolute(), options.disk_cache_bytes)
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
         self._wake = wake
         self._paused_until = 0.0
-        self._files = FolderReader(self.folder, model, carrier.layout, self._complain)
+        self._files = FolderReader(self.folder, model, carrier.layout, self._warn_once)
         self.catalogue = Catalogue(index, lost, self._files.name_of)
         self._scans: deque[tuple[Future[Changes], Job[None]]] = deque()  # each with what tells that it is entered
         self._scanner = Background("kvboost-scan", wake)
@@ -55,12 +55,12 @@ class DiskTier:
         self._writer = WriteBehind(Background("kvboost-disk", wake), model, carrier, options.block_size, self._write)
         try:
             if self.folder.prepare():
-                self._complain("unfinished", f"removed {self.folder.path / UNFINISHED}, an interrupted write")
+                self._warn_once("unfinished", f"removed {self.folder.path / UNFINISHED}, an interrupted write")
         except OSError as error:
             self._pause(error)
         self._enter(self._files.scan(), math.inf)
         if self._files.holds_only_other_models():
-            self._complain(
+            self._warn_once(
                 "model",
                 f"{self.folder.path} holds no cache for this model yet: its files are for other weights, "
                 "or another config, dtype, kv_cache_bits or chunk_size",
@@ -133,7 +133,7 @@ class DiskTier:
         if not self._writer.take(chunk) or not chunk.resident or time.monotonic() < self._paused_until:
             return
         if self._writer.backlog >= MOST_BACKLOG_BYTES:
-            self._complain("slow", f"the disk cache in {self.folder.path} cannot keep up, so some text is not kept")
+            self._warn_once("slow", f"the disk cache in {self.folder.path} cannot keep up, so some text is not kept")
             return
         try:
             self._writer.stage(chunk)
@@ -214,10 +214,10 @@ class DiskTier:
                 self.folder.remove(names)
                 self._files.known.difference_update(names)
         except OSError as error:
-            self._complain("write", f"cannot remove files from the disk cache in {self.folder.path}: {error}")
+            self._warn_once("write", f"cannot remove files from the disk cache in {self.folder.path}: {error}")
 
     def _pause(self, error: BaseException) -> None:
         self._paused_until = time.monotonic() + RETRY_SECONDS
-        self._complain(
+        self._warn_once(
             "write", f"cannot write to the disk cache in {self.folder.path}, so new text is not kept there: {error}"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kvboost_triton.cache.chunk import Chunk, loose_root
+from kvboost_triton.cache.chunk import Chunk, after_moved_root
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.tier import Lost
 from kvboost_triton.storage.chunkfile import Header
@@ -42,7 +42,7 @@ class Catalogue:
         if name in self._linked:
             return
         self._orphan(name, chunk, parent)
-        if parent in (header.root, loose_root(header.root)):
+        if parent in (header.root, after_moved_root(header.root)):
             self.attach_children(self._index.top(parent, header.root))
         elif parent in self._index.chunks:
             self.attach_children(self._index.chunks[parent])

@@ -33,14 +33,14 @@ class Changes(NamedTuple):
 
 
 class FolderReader:
-    def __init__(self, folder: Folder, model: bytes, layout: Layout, complain: WarnOnce) -> None:
+    def __init__(self, folder: Folder, model: bytes, layout: Layout, warn_once: WarnOnce) -> None:
         self.prefix = f"{model.hex()[:16]}-"
         self.known: set[str] = set()  # the files that a scan need not report. Any thread may add or remove one
         self.doomed: deque[str] = deque()  # files for the writer to remove
         self._folder = folder
         self._model = model
         self._layout = layout
-        self._complain = complain
+        self._warn_once = warn_once
         self._next_listing = 0.0
 
     def name_of(self, chunk: Chunk) -> str:
@@ -78,11 +78,11 @@ class FolderReader:
         header, kv = self._open(self.name_of(chunk), with_kv=True)
         if not header or kv is None or not header.serves(chunk):
             return None
-        return self._layout.packed(torch.from_numpy(kv), stored_tokens(chunk, self._layout), header.whole)
+        return self._layout.packed(torch.from_numpy(kv), stored_tokens(chunk, self._layout), header.unquantised_tokens)
 
     def _header(self, name: str) -> Header | None:
         if not CHUNK_NAME.fullmatch(name):
-            self._complain("foreign", f"{self._folder.path / name} is not a cache file, and is left alone")
+            self._warn_once("foreign", f"{self._folder.path / name} is not a cache file, and is left alone")
             return None
         return self._open(name, with_kv=False)[0] if name.startswith(self.prefix) else None
 
@@ -95,10 +95,10 @@ class FolderReader:
                     raise Damaged("it holds another chunk than its name says")
                 return header, kv
         except Damaged as error:
-            self._complain("damaged", f"{path} is damaged, so its text will be computed again: {error}")
+            self._warn_once("damaged", f"{path} is damaged, so its text will be computed again: {error}")
             self.doomed.append(name)
         except NewerFormat as error:
-            self._complain("newer", f"{path} is not used: {error}")
+            self._warn_once("newer", f"{path} is not used: {error}")
         except OSError as error:
-            self._complain("read", f"cannot read {path}: {error}")
+            self._warn_once("read", f"cannot read {path}: {error}")
         return None, None

@@ -63,7 +63,7 @@ class RedisClient:
         self._ttl = seconds_to_live
         self._timeout = redis.TimeoutError
         self._reader = Background("kvboost-remote-link", threads=READERS + 1)
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
         self._down = threading.Lock()
         self._closed = threading.Event()
         self._no_writes_until = 0.0
@@ -148,4 +148,4 @@ class RedisClient:
         cause = str(error).rpartition("caused error: ")[2] or "it took too long"
         for secret in self._secrets:
             cause = cause.replace(secret, "***")
-        self._complain(what, f"the shared cache at {self._where} {what}: {cause:.200}")
+        self._warn_once(what, f"the shared cache at {self._where} {what}: {cause:.200}")

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, Provenance, loose_root
+from kvboost_triton.cache.chunk import Chunk, Provenance, after_moved_root
 from kvboost_triton.cache.index import ChunkIndex
 from kvboost_triton.cache.tier import Carrier, Job, Lost, finished
 from kvboost_triton.options import EngineOptions
@@ -71,9 +71,9 @@ class RemoteTier:
         if not self.link.up:
             return finished(None)
         chunks, cached = self._index.known_length(root, tokens, self._has_states)
-        whole = cached // self._index.chunk_size
-        parent = chunks[whole - 1].prefix_hash if whole else root
-        rest = tokens[whole * self._index.chunk_size :]
+        unquantised_tokens = cached // self._index.chunk_size
+        parent = chunks[unquantised_tokens - 1].prefix_hash if unquantised_tokens else root
+        rest = tokens[unquantised_tokens * self._index.chunk_size :]
         anchored = tokens[cached:] if moved else tokens[:0]
         find = functools.partial(self._server.find, root, parent, rest, anchored, self._index.chunks.__contains__)
         lookup = self._readers.submit(find)
@@ -86,7 +86,7 @@ class RemoteTier:
         for name, card in cards.items():
             if name not in self._index.chunks:  # it may have been computed while the server was asked
                 children.setdefault(card.parent, []).append(name)
-        parents = [self._index.top(key, root) for key in (root, loose_root(root))]
+        parents = [self._index.top(key, root) for key in (root, after_moved_root(root))]
         parents += [self._index.chunks[key] for key in children if key in self._index.chunks]
         for parent in parents:
             for name in (

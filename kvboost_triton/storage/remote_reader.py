@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kvboost_triton.batch import Tokens
-from kvboost_triton.cache.chunk import Chunk, loose_root, prefix_hash
+from kvboost_triton.cache.chunk import Chunk, after_moved_root, prefix_hash
 from kvboost_triton.cache.tier import packed_size, stored_tokens
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.packing import Layout, PackedChunk
@@ -30,7 +30,7 @@ class ServerReader:
         self._model = model
         self._layout = layout
         self._chunk_size = chunk_size
-        self._complain = WarnOnce()
+        self._warn_once = WarnOnce()
 
     def find(
         self, root: bytes, parent: bytes, rest: Tokens, anchored: Tokens, indexed: Callable[[bytes], bool]
@@ -47,7 +47,7 @@ class ServerReader:
             return {name: found[0] for name, value in values if (found := self._open(name, root, value, with_kv=False))}
 
         cards = cards_of(self._link.get(keys, deadline))
-        known = {root, loose_root(root), *cards}
+        known = {root, after_moved_root(root), *cards}
         orphans = [name for name, card in cards.items() if card.parent not in known and not indexed(card.parent)]
         lines = filter(None, self._link.get([self._keys.key("line", name) for name in orphans], deadline))
         ancestors = {line[at : at + HASH_BYTES] for line in lines for at in range(0, len(line), HASH_BYTES)}
@@ -65,7 +65,9 @@ class ServerReader:
             opened = self._open(chunk.prefix_hash, chunk.root, values.pop(0), with_kv=True)
             fits = opened and opened[0].serves(chunk)
             found.append(
-                self._layout.packed(torch.from_numpy(opened[1]), stored_tokens(chunk, self._layout), opened[0].whole)
+                self._layout.packed(
+                    torch.from_numpy(opened[1]), stored_tokens(chunk, self._layout), opened[0].unquantised_tokens
+                )
                 if opened and fits
                 else None
             )
@@ -78,11 +80,15 @@ class ServerReader:
             header, kv = chunkfile.decode(data)
             count = len(header.tokens)
             stored = stored_tokens(header.chunk(), self._layout)
-            fits = self._layout.packed(torch.from_numpy(kv), stored, header.whole) if with_kv else kv.shape == (0,)
+            fits = (
+                self._layout.packed(torch.from_numpy(kv), stored, header.unquantised_tokens)
+                if with_kv
+                else kv.shape == (0,)
+            )
             named = (header.model, header.root, prefix_hash(header.parent, header.tokens)) == (self._model, root, name)
             if not named or not 0 < count <= self._chunk_size or not fits:
                 raise Damaged("it holds another chunk than its key says")
             return header, kv
         except (Damaged, NewerFormat) as error:
-            self._complain("damaged", f"an entry of the shared cache is not used, and will be computed again: {error}")
+            self._warn_once("damaged", f"an entry of the shared cache is not used, and will be computed again: {error}")
             return None

@@ -76,10 +76,10 @@ class WriteBehind:
     def stage(self, chunk: Chunk) -> None:
         """Set host memory aside for a chunk in the pool. Raises RuntimeError if there is none."""
         layout = self._carrier.layout
-        whole = whole_tokens(chunk, self._carrier.layout)
+        unquantised_tokens = whole_tokens(chunk, self._carrier.layout)
         kv = devices.briefly_pinned(packed_size(chunk, layout), self._carrier.device)
-        parcel = outgoing(chunk, PackedChunk([kv], whole), self._page_size)
-        self._staged.append((chunk, Header.of(self._model, chunk, whole), parcel))
+        chunk_transfer = outgoing(chunk, PackedChunk([kv], unquantised_tokens), self._page_size)
+        self._staged.append((chunk, Header.of(self._model, chunk, unquantised_tokens), chunk_transfer))
         self.backlog += len(kv)
 
     def commit(self) -> list[Chunk]:
@@ -90,12 +90,12 @@ class WriteBehind:
             return []
         saved = Future[devices.Event]()
         try:
-            saved.set_result(self._carrier.save([parcel for *_, parcel in staged]))
-            self.unwritten.update((chunk, parcel.packed) for chunk, _, parcel in staged)
+            saved.set_result(self._carrier.save([chunk_transfer for *_, chunk_transfer in staged]))
+            self.unwritten.update((chunk, chunk_transfer.packed) for chunk, _, chunk_transfer in staged)
         except RuntimeError as error:
             saved.set_exception(error)
-        for chunk, header, parcel in staged:
-            (kv,) = parcel.packed.views
+        for chunk, header, chunk_transfer in staged:
+            (kv,) = chunk_transfer.packed.views
             write = functools.partial(self._write_once_saved, chunk, header, kv.numpy(), saved, time.monotonic())
             self.submit(chunk, write, len(kv))
         return [chunk for chunk, *_ in staged]

@@ -40,7 +40,7 @@ class TurnBoundaries(NamedTuple):
 class Encoded(NamedTuple):
     tokens: Tokens
     ending: str | None = None  # what a chat's prompt has of the assistant's turn
-    landmarks: TurnBoundaries | None = None
+    turn_boundaries: TurnBoundaries | None = None
 
 
 def split_batch(batch: Any) -> list[list[int]]:
@@ -99,9 +99,9 @@ class PromptEncoder:
         limit: int,
         limit_name: str,
         placeholders: Mapping[int, str] | None = None,
-        finds_landmarks: bool = False,
+        finds_turn_boundaries: bool = False,
     ) -> None:
-        self._finds_landmarks = finds_landmarks
+        self._finds_turn_boundaries = finds_turn_boundaries
         self._thinks = reasoning.marks_of(tokenizer) is not None
         self._placeholders = placeholders or {}  # the ids that stand for an image or a sound, and which
         self._tokenizer = tokenizer
@@ -146,7 +146,7 @@ class PromptEncoder:
         chat = self.template.chat(messages, options)
         continues = options.continue_final_message
         text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
-        needs_system_end = self._finds_landmarks or options.user is not None
+        needs_system_end = self._finds_turn_boundaries or options.user is not None
         system = _system_part(chat, text) if needs_system_end else ""
 
         def tokenize(part: str) -> Tokens:
@@ -154,13 +154,15 @@ class PromptEncoder:
 
         tokens = self._checked(tokenize(text))
         ending = chat.ending(text, continues) if reply and self._thinks else ""
-        landmarks = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
-        if self._finds_landmarks and reply and not continues:
-            landmarks = landmarks._replace(drops_header=_drops_header(chat, text, options))
+        turn_boundaries = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
+        if self._finds_turn_boundaries and reply and not continues:
+            turn_boundaries = turn_boundaries._replace(drops_header=_drops_header(chat, text, options))
             if (history := chat.tried()) is not None:
                 before_header = tokenize(os.path.commonprefix([text, history]))  # noqa: RUF071
-                landmarks = landmarks._replace(header_start=min(_common_tokens(before_header, tokens), len(tokens) - 1))
-        return Encoded(tokens, ending, landmarks)
+                turn_boundaries = turn_boundaries._replace(
+                    header_start=min(_common_tokens(before_header, tokens), len(tokens) - 1)
+                )
+        return Encoded(tokens, ending, turn_boundaries)
 
     def unlimited(self) -> PromptEncoder:
         """The same, for counting tokens."""

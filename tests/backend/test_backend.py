@@ -15,7 +15,7 @@ pytestmark = tiny.needs_triton
 
 
 @pytest.fixture
-def twins_on_an_old_card():
+def reference_on_an_old_gpu():
     """Here the warning is what is tested."""
 
 
@@ -31,7 +31,7 @@ def kernels_are(monkeypatch):
 
     def replace(**functions):
         kernels = dataclasses.replace(reference, name="triton", **functions)
-        monkeypatch.setattr(registry, "load", {"torch": reference, "twins": reference, "triton": kernels}.get)
+        monkeypatch.setattr(registry, "load", {"torch": reference, "reference": reference, "triton": kernels}.get)
 
     selfcheck._fault.cache_clear()
     yield replace

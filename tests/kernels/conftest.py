@@ -10,8 +10,8 @@ collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*"]
 
 
 @pytest.fixture(autouse=True)
-def not_on_an_old_card():
-    if tiny.OLD_CARD:
+def not_on_an_old_gpu():
+    if tiny.OLD_GPU:
         pytest.skip("the kernels need sm_80 or newer")
 
 

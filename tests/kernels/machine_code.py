@@ -22,7 +22,7 @@ PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
 _measured = {}
 
 
-def use_card(arch):
+def use_gpu(arch):
     properties = {"max_shared_mem": SHARED_BYTES[arch], "multiprocessor_count": PROCESSORS[arch]}
     driver = SimpleNamespace(
         get_current_device=lambda: arch,  # Triton and the launchers both cache by device
@@ -31,7 +31,7 @@ def use_card(arch):
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
-    assert tiles.current_card() == (arch, PROCESSORS[arch])
+    assert tiles.current_gpu() == (arch, PROCESSORS[arch])
 
 
 @contextlib.contextmanager

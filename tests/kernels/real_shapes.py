@@ -252,7 +252,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    machine_code.use_card(int(sys.argv[1]))
+    machine_code.use_gpu(int(sys.argv[1]))
     devices.pinned = lambda size, device: torch.empty(size, dtype=torch.uint8, device="meta")
     reports = {"triton": triton.__file__}
     for part, _, some in (argument.partition(":") for argument in sys.argv[2:]):

@@ -32,7 +32,7 @@ def weights_of(inputs, group, outputs, dtype, seed=0):
 
 @pytest.fixture(params=[86, 90])
 def card(request, monkeypatch):
-    monkeypatch.setattr(matmul, "current_card", lambda: tiles.Card(request.param, 8))
+    monkeypatch.setattr(matmul, "current_gpu", lambda: tiles.GPU(request.param, 8))
 
 
 def test_the_order_of_the_nibbles():

@@ -16,7 +16,7 @@ from tests.kernels import cases
 from tests.support.examples import examples
 
 KERNELS = registry.load("triton")
-TWINS = registry.load("torch")
+REFERENCE = registry.load("torch")
 
 
 def assert_near(got, expected, dtype):
@@ -38,7 +38,7 @@ def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
     x = cases.random((rows, heads, size), dtype, 0) * scale
     weight = cases.random((size,), dtype, 1)
     expected = torch.rms_norm(x.cpu().double(), (size,), weight.cpu().double() + offset, 1e-5)
-    for side in KERNELS, TWINS:
+    for side in KERNELS, REFERENCE:
         assert_near(side.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
 
 
@@ -53,8 +53,8 @@ def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
 def test_gated_activation(rows, size, scale, kind, dtype):
     both = cases.random((1, rows, 2 * size), dtype, 0)
     both[..., :size] *= scale
-    expected = TWINS.gated_activation(*both.cpu().double().chunk(2, dim=-1), kind)
-    for side in KERNELS, TWINS:
+    expected = REFERENCE.gated_activation(*both.cpu().double().chunk(2, dim=-1), kind)
+    for side in KERNELS, REFERENCE:
         assert_near(side.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
 
 
@@ -78,10 +78,10 @@ def test_rope_write(padding, heads, head_size, share, layouts, dtype):
     exact[0][..., : 2 * half], exact[1][..., : 2 * half] = apply_rotary_pos_emb(
         *(tensor[..., : 2 * half] for tensor in exact)
     )
-    for side in KERNELS, TWINS:
+    for side in KERNELS, REFERENCE:
         pool = q.new_full((2, 2, 16, heads[1], head_size), torch.nan)
-        turns = angles.cos()[:, :half], angles.sin()[:, :half]
-        out = side.rope_write(*map(cases.laid_out, (q, k, v), layouts), *turns, *pool, cases.on_device(slots))
+        cos_sin = angles.cos()[:, :half], angles.sin()[:, :half]
+        out = side.rope_write(*map(cases.laid_out, (q, k, v), layouts), *cos_sin, *pool, cases.on_device(slots))
         live = np.flatnonzero(slots >= 0)
         written = pool.flatten(1, 2)
         assert_near(out, exact[0], dtype)
@@ -96,7 +96,7 @@ def test_add_rms_norm(rows, size, dtype):
     (x, residual) = cases.random((2, 1, rows, size), dtype, 0)
     weight = cases.random((size,), dtype, 1)
     expected = torch.rms_norm((x + residual).cpu().double(), (size,), weight.cpu().double() + 1, 1e-5)
-    for side in KERNELS, TWINS:
+    for side in KERNELS, REFERENCE:
         total, normed = side.add_rms_norm(x, residual, weight, 1e-5, 1.0)
         assert torch.equal(total, x + residual)
         assert_near(normed, expected, dtype)
@@ -121,7 +121,7 @@ def test_a_planned_launch_is_kept_for_its_own_shapes_strides_and_alignment_only(
     weight = cases.random((64,), torch.float16, 1)
     for part, plans in (x[:, :64], 1), (x.clone()[:, :64], 1), (x[:, 1:65], 2), (x[:, :64].clone(), 3), (x[:2, :64], 4):
         assert_near(
-            KERNELS.rms_norm(part, weight, 1e-5), TWINS.rms_norm(part.cpu().double(), weight.cpu(), 1e-5), x.dtype
+            KERNELS.rms_norm(part, weight, 1e-5), REFERENCE.rms_norm(part.cpu().double(), weight.cpu(), 1e-5), x.dtype
         )
         assert len(tiles.PLANS) == plans
 

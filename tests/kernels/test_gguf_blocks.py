@@ -16,7 +16,7 @@ from tests.support.gguf_blocks import FACTORS, random_blocks
 gguf = pytest.importorskip("gguf")
 
 KERNELS = registry.load("triton")
-REFERENCE = registry.load("twins")
+REFERENCE = registry.load("reference")
 KINDS = [kind for kind in PACKED if kind in gguf.GGMLQuantizationType.__members__]
 ROWS = 16
 INPUTS = 512

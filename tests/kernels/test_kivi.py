@@ -20,17 +20,17 @@ def frequencies(half, layers=1, turning=True):
     return Frequencies([turning * 1e4 ** -np.linspace(0, 1, half)] * layers, cases.to_device)
 
 
-def round_trip(pool, slots, bits, packer=kernels, unpacker=kernels, turns=None, shift=0):
+def round_trip(pool, slots, bits, packer=kernels, unpacker=kernels, cos_sin=None, shift=0):
     """Returns a pool of NaN but for the slots. Token i counts as standing at position i."""
     layers, _, _, _, kv_heads, head_size = pool.shape
     slots = cases.on_device(np.pad(slots, (0, -len(slots) % GROUP), constant_values=-1))
-    turns = turns or frequencies(head_size // 2, layers, False)
+    cos_sin = cos_sin or frequencies(head_size // 2, layers, False)
     positions = cases.on_device(range(len(slots)))
     size = (len(slots) // GROUP, layers, kv_heads, Record.of(head_size, bits).size)
     packed = pool.new_full(size, 0xFF, dtype=torch.uint8)
     target = torch.full_like(pool, torch.nan)
-    packer.quantise(pool, slots, packed, turns.rotation(-positions), bits)
-    unpacker.dequantise(packed, target, slots, turns.rotation(positions + shift), bits)
+    packer.quantise(pool, slots, packed, cos_sin.rotation(-positions), bits)
+    unpacker.dequantise(packed, target, slots, cos_sin.rotation(positions + shift), bits)
     return target
 
 
@@ -70,14 +70,14 @@ def test_each_value_is_within_half_a_step_of_its_own_group(tokens, head_size, dt
 @given(cases.head_sizes, st.sampled_from([2, 4, 8]), st.sampled_from([4, 8]), st.sampled_from([0, -5, 100_000]))
 def test_turning_is_fused_as_the_gather_does_it(head_size, fraction, bits, shift):
     pool = cases.random((1, 2, 3, 16, 1, head_size), torch.float32, 0)
-    turns = frequencies(head_size // fraction)
+    cos_sin = frequencies(head_size // fraction)
     slots = cases.on_device(range(48))
-    in_place = round_trip(pool, range(48), bits, reference, reference, turns)
+    in_place = round_trip(pool, range(48), bits, reference, reference, cos_sin)
     expected = torch.empty_like(pool)
-    paged_gather(in_place, slots, expected, slots, turns.rotation(slots * 0 + shift))
-    torch.testing.assert_close(round_trip(pool, range(48), bits, reference, kernels, turns, shift), expected)
+    paged_gather(in_place, slots, expected, slots, cos_sin.rotation(slots * 0 + shift))
+    torch.testing.assert_close(round_trip(pool, range(48), bits, reference, kernels, cos_sin, shift), expected)
     # The two packers may round a near tie differently, and no more than that.
-    differences = (round_trip(pool, range(48), bits, kernels, reference, turns) - in_place).abs()
+    differences = (round_trip(pool, range(48), bits, kernels, reference, cos_sin) - in_place).abs()
     assert (differences > 1e-5).double().mean() < 0.01
 
 
@@ -93,13 +93,13 @@ class TestHardValues:
 
     def test_a_huge_bias_under_rope_costs_little(self, side, bits):
         pool = cases.random((1, 2, 2, 16, 1, 128), torch.float32, 0)
-        turns = frequencies(64)
+        cos_sin = frequencies(64)
         slots = range(32)
         pool[:, 0, ..., 2::16] += 400
         on_device = cases.on_device(slots)
-        paged_gather(pool, on_device, pool, on_device, turns.rotation(on_device))
+        paged_gather(pool, on_device, pool, on_device, cos_sin.rotation(on_device))
         errors = [
-            (round_trip(pool, slots, bits, side, side, rotation) - pool).abs().max() for rotation in (turns, None)
+            (round_trip(pool, slots, bits, side, side, rotation) - pool).abs().max() for rotation in (cos_sin, None)
         ]
         assert errors[0] < 6 / (2**bits - 1) < errors[1] / 20
 
@@ -151,10 +151,10 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.parametrize("side", BOTH)
 def test_keys_that_pair_neighbouring_channels_are_turned_so(side):
     pool = cases.random((1, 2, 2, 16, 1, 40), torch.float32, 0)
-    turns = Frequencies([np.ones(4)], cases.to_device, True)
+    cos_sin = Frequencies([np.ones(4)], cases.to_device, True)
     expected = pool.clone()
     slots = cases.on_device(range(32))
-    paged_gather(pool, slots, expected, slots, turns.rotation(slots * 0 + 5))
+    paged_gather(pool, slots, expected, slots, cos_sin.rotation(slots * 0 + 5))
     torch.testing.assert_close(
-        round_trip(pool, np.arange(32), 8, side, side, turns, shift=5), expected, atol=0.03, rtol=0
+        round_trip(pool, np.arange(32), 8, side, side, cos_sin, shift=5), expected, atol=0.03, rtol=0
     )

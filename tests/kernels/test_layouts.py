@@ -17,7 +17,7 @@ from tests.kernels.real_shapes import ENCODINGS
 from tests.support.examples import examples
 
 KERNELS = registry.load("triton")
-TWINS = registry.load("twins")
+REFERENCE = registry.load("reference")
 each_encoding = pytest.mark.parametrize(
     "encoding", [*ENCODINGS, Encoding("int4", 32), Encoding("int8", 64, "points")], ids=str
 )
@@ -44,7 +44,7 @@ def test_packing_keeps_every_code(layout):
 def test_unpacking_is_exact_and_the_product_matches_float64(encoding, inputs, outputs, rows, dtype, seed):
     weights = encoding.random((outputs, inputs), dtype, cases.DEVICE, seed)
     x = cases.random((rows, inputs), dtype, seed)
-    plain = TWINS.unpack_weights(weights)
+    plain = REFERENCE.unpack_weights(weights)
     torch.testing.assert_close(
         KERNELS.unpack_weights(weights), plain, atol=1e-7 if encoding.zeros == "offsets" else 0, rtol=0
     )
@@ -67,7 +67,7 @@ def test_packed_experts_in_any_slots_and_order(encoding, rows, gate, shuffled, d
         experts = Experts(up, down, None, None, Activation(gate=gate), *(map(send, extras) if shuffled else ()))
         return side.mix_experts(x, send(chosen), None, experts).cpu().double()
 
-    expected = mix(TWINS, x.cpu().double(), exact(up), exact(down), torch.from_numpy)
+    expected = mix(REFERENCE, x.cpu().double(), exact(up), exact(down), torch.from_numpy)
     torch.testing.assert_close(mix(KERNELS, x, up, down, cases.to_device), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
@@ -107,7 +107,7 @@ def test_the_cache_matches_its_twin_and_holds_what_was_chosen(sizes, steps, cloc
         chosen = cases.to_device(rng.integers(-1, count + 1, (rows, 2)))
         live = cases.on_device(rng.integers(-1, 9, rows))
         KERNELS.fetch_experts(chosen, live, hosts[layer], ours, layer)
-        TWINS.fetch_experts(chosen, live, hosts[layer], theirs, layer)
+        REFERENCE.fetch_experts(chosen, live, hosts[layer], theirs, layer)
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
         for expert in set(chosen[live >= 0].flatten().tolist()) & set(range(count)):
             assert torch.equal(
@@ -115,7 +115,7 @@ def test_the_cache_matches_its_twin_and_holds_what_was_chosen(sizes, steps, cloc
             )
 
 
-@pytest.mark.parametrize("side", [KERNELS, TWINS], ids=["kernels", "twins"])
+@pytest.mark.parametrize("side", [KERNELS, REFERENCE], ids=["kernels", "reference"])
 def test_the_least_recently_used_goes(side):
     slots = Slots.empty(3, 64, 2, 3, cases.DEVICE)
     host = devices.pinned(192, cases.DEVICE).view(3, 64)

@@ -29,20 +29,20 @@ def uses_of(counts, seed):
 
 
 def run(side, shape, counts, dtype, uses, change=lambda arguments: None):
-    """The outputs and all states. Slots that are no source start as NaN. "twins" computes in float64."""
+    """The outputs and all states. Slots that are no source start as NaN. "reference" computes in float64."""
     layer = random_layer(registry.load(side), shape, sum(counts), dtype, cases.DEVICE)
     change(arguments := list(layer.args))
     states = torch.full((4 * len(counts), *shape.state), torch.nan, device=cases.DEVICE)
     states[::4] = cases.random(states[::4].shape, torch.float32, 1) / 4
-    if side == "twins":
+    if side == "reference":
         arguments = [one.double() if torch.is_tensor(one) else one for one in arguments]
     out = layer.func(*arguments, states, StateBatch.build(counts, uses, cases.to_device), **layer.keywords)
-    assert out.dtype == (torch.float64 if side == "twins" else dtype)
+    assert out.dtype == (torch.float64 if side == "reference" else dtype)
     return out.double(), states
 
 
 def assert_right(*arguments, **options):
-    expected = run("twins", *arguments, **options)
+    expected = run("reference", *arguments, **options)
     tolerance = TOLERANCE[arguments[2]]
     for side in "triton", "torch":
         torch.testing.assert_close(
@@ -118,7 +118,7 @@ def test_the_twins_match_transformers():
 
     cpu = torch.device("cpu")
     batch = StateBatch.build([20], [StateUse()])
-    conv, delta, scan = (random_layer(registry.load("twins"), shape, 20, torch.float32, cpu) for shape in KINDS)
+    conv, delta, scan = (random_layer(registry.load("reference"), shape, 20, torch.float32, cpu) for shape in KINDS)
     (x, weight, bias) = conv.args
     (values, dt, B, C, (A, D, dt_bias, _)) = scan.args
     expected = [
@@ -153,7 +153,7 @@ def test_a_decode_reads_its_state_once_and_no_other(shape):
     assert [np.unique(one).tolist() for one in reads] == [[1], [0], [1], [0]]
 
 
-@pytest.mark.parametrize("side", ["triton", "twins"])
+@pytest.mark.parametrize("side", ["triton", "reference"])
 @pytest.mark.parametrize("shape", KINDS)
 def test_what_does_not_fit_is_refused(side, shape):
     layer = random_layer(registry.load(side), shape, 3, torch.float32, cases.DEVICE)

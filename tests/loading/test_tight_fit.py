@@ -25,7 +25,7 @@ QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}
 
 
 @pytest.fixture
-def card_with(monkeypatch):
+def gpu_with(monkeypatch):
     """Makes the device a card with so many bytes free, which has none of the weights yet."""
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
     monkeypatch.setattr(placement, "_is_there", lambda model, device: False)
@@ -42,12 +42,12 @@ def card_with(monkeypatch):
         ("Qwen2.5-32B", {}, False, 78.6, True),
     ],
 )
-def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, card_with, tmp_path):
+def test_real_models_with_default_options(shape, changes, packed, gib, embedding_fits, gpu_with, tmp_path):
     config = models.config_of(shape, **changes)
     options = EngineOptions()
     dry_run.write_config(tmp_path, config)
     model = pretrained.outline(str(tmp_path), options) if packed else skeleton.skeleton(config, torch.bfloat16)
-    card_with(gib * 2**30)
+    gpu_with(gib * 2**30)
     plan = placement._plan(model, options, tiny.DEVICE, model.dtype)
     assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
     assert memory.graph_obstacle(model, options, plan) is None
@@ -66,13 +66,13 @@ def test_the_plan_covers_merging_and_the_graphs(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
-def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, card_with, tmp_path):
+def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, gpu_with, tmp_path):
     model = tiny.model(kind)
     options = EngineOptions(num_blocks=8, backend="triton")
     free = memory.make_plan(model, options, 4, 1 << 40).device_bytes
     tiny.saved(model, tmp_path)
     for on_host, graphs in (False, True), (True, True), (True, False):
-        card_with(free)
+        gpu_with(free)
         with KVBoost.from_pretrained(tmp_path, num_blocks=8, backend="triton") as engine:
             tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
             plan = Inside(engine).plan

@@ -227,7 +227,7 @@ def test_a_program_that_never_closes_its_engine_exits_cleanly():
         "engine = KVBoost(tiny.model('llama').double(), tiny.TOKENIZER, dtype='float32', backend=sys.argv[1]);"
         "next(iter(engine.submit('text', 2000)))"
     )
-    command = [sys.executable, "-c", program, "torch" if tiny.OLD_CARD else "auto"]  # with nothing to warn of
+    command = [sys.executable, "-c", program, "torch" if tiny.OLD_GPU else "auto"]  # with nothing to warn of
     ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, "")
 

@@ -143,10 +143,10 @@ def test_a_fetch_of_many_batches_that_fails_midway(reader, llama, monkeypatch):
     carrier = Inside(engine).store.carrier
     outcomes = [ZeroDivisionError(), None]
 
-    def load(parcels, load=carrier.load):
+    def load(chunk_transfers, load=carrier.load):
         if outcomes and (error := outcomes.pop()):
             raise error
-        load(parcels)
+        load(chunk_transfers)
 
     carrier.load = load
     with pytest.raises(ZeroDivisionError):

@@ -26,8 +26,8 @@ SIMULATED = settings.ACTIVE and DEVICE.type == "cuda"
 TOKENIZER = byte_tokenizer()
 VOCABULARY = 260
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-OLD_CARD = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
-needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_CARD else needs_triton
+OLD_GPU = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_GPU else needs_triton
 
 
 def needs(package):
@@ -166,7 +166,7 @@ def assert_idle(engine):
     assert not inside.scheduler.busy
     inside.call(lambda: assert_sound(inside.store, []))
     if snapshots := inside.cache.snapshots:
-        assert sorted(snapshots.free_seats) == list(range(inside.pool.states.seats))
+        assert sorted(snapshots.free_seats) == list(range(inside.pool.states.max_states))
 
 
 @contextlib.contextmanager
