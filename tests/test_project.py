@@ -49,9 +49,9 @@ def test_only_a_sequence_writes_its_state():
 def test_a_kernel_with_no_card_says_what_to_do():
     program = """
 import pytest, torch
-from kvboost_triton import ops
+from kvboost_triton.backend import registry
 from kvboost_triton.kernels.norm import rms_norm
-assert all(hasattr(op, "__wrapped__") for op in vars(ops.load("triton")).values() if callable(op))
+assert all(hasattr(op, "__wrapped__") for op in vars(registry.load("triton")).values() if callable(op))
 with pytest.raises(RuntimeError, match="NVIDIA card.*kvboost_triton.reference.norm.rms_norm.*TRITON_INTERPRET=1"):
     rms_norm(torch.ones(2, 8), torch.ones(8), 1e-6)
 """

@@ -60,9 +60,9 @@ class Header(NamedTuple):
 def _checksum(description: str, tokens: NDArray[Any]) -> str:
     return str(zlib.crc32(tokens.data, zlib.crc32(description.encode())))
 
+
+
     fields["whole"] = fields.pop("unquantised_tokens")  # its name in format 1
-
-
 def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
     fields = {name: value.hex() if isinstance(value, bytes) else value for name, value in header._asdict().items()}
     tokens = np.array(fields.pop("tokens"), dtype="<i4")
