@@ -61,10 +61,9 @@ def _checksum(description: str, tokens: NDArray[Any]) -> str:
     return str(zlib.crc32(tokens.data, zlib.crc32(description.encode())))
 
 
-
-    fields["whole"] = fields.pop("unquantised_tokens")  # its name in format 1
 def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
     fields = {name: value.hex() if isinstance(value, bytes) else value for name, value in header._asdict().items()}
+    fields["whole"] = fields.pop("unquantised_tokens")  # its name in format 1
     tokens = np.array(fields.pop("tokens"), dtype="<i4")
     description = json.dumps({**fields, "kv_crc32": zlib.crc32(kv.data)})
     metadata = {
