@@ -25,16 +25,17 @@ class Inside:
     """Reading is safe while the engine is idle. Whatever changes its state goes through `call`."""
 
     def __init__(self, engine: KVBoost) -> None:
-        self._engine = engine
-        self.scheduler = engine._worker.call(lambda scheduler: scheduler)
+        self._supervisor = engine._supervisor
+        core = self._supervisor.core
+        self.scheduler = core.worker.call(lambda scheduler: scheduler)
         self.runner = self.scheduler.runner
         self.cache = self.scheduler.cache
         self.pool = self.runner.pool
         self.store = self.cache.store
-        self.plan = engine._prepared.plan
-        self.statuses = {row.feature: row for row in engine._prepared.statuses}
+        self.plan = core.prepared.plan
+        self.statuses = {row.feature: row for row in core.prepared.statuses}
         self.adapters = self.scheduler.adapters
-        self.eos = engine._defaults.eos
+        self.eos = core.inputs.defaults.eos
 
     @property
     def kv(self) -> Tensor:
@@ -62,11 +63,11 @@ class Inside:
 
     def call(self, job: Callable[[], T]) -> T:
         """Run a job in the scheduler's thread, between two steps."""
-        return self._engine._worker.call(lambda scheduler: job())
+        return self._supervisor.core.worker.call(lambda scheduler: job())
 
     def follow_model(self) -> None:
         """Check the caller's model, as each call does first."""
-        self._engine._follow_model()
+        self._supervisor.check_model()
 
     def poison(self) -> None:
         """Fill the pool with NaN, so that reading what was never written shows."""
@@ -87,15 +88,15 @@ class Inside:
         return next(tier for tier in self.store.tiers if tier.name == name)
 
     def tokens_of(self, prompt: Any, options: dict[str, Any]) -> list[int]:
-        return self._engine._count(prompt, options)
+        return self._supervisor.core.inputs.tokenize_prompt(prompt, options)
 
     def request(self, prompt: Any, **options: Any) -> Any:
         """A request that is not submitted."""
-        return self._engine._request(prompt, options, 0.0)
+        return self._supervisor.core.inputs.make_request(prompt, options, 0.0)
 
     def submit_together(self, requests: list[tuple[Any, dict[str, Any]]]) -> list[Any]:
         """Start prompts, each with its options, in the same step."""
-        return self._engine._start([self.request(prompt, **options) for prompt, options in requests])
+        return self._supervisor.start([self.request(prompt, **options) for prompt, options in requests])
 
 
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, max_states: int = 16) -> Runner:

@@ -67,7 +67,7 @@ class GenerationResult:
     first_token_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
     prompt_logprobs: list[TokenLogprob | None] | None = field(default=None, repr=False)  # the first token has none
-    _origins: NDArray[np.uint8] = field(repr=False, compare=False)
+    prompt_origins: NDArray[np.uint8] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

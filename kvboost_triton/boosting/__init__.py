@@ -5,7 +5,6 @@ transformers still reads the arguments, and builds the processors and stopping c
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -18,25 +17,30 @@ from kvboost_triton.loading import pretrained
 
 
 class _BoostedEngine(KVBoost):
-    _restore: Callable[[], None] | None = None
+    """An engine that stands behind a model's own `generate` until it is closed."""
 
-    def _first_build(self, loaded: pretrained.Loaded) -> None:
-        """A model that other libraries have added to may have to run on transformers, until it changes."""
+    _generate: BoostedGenerate | None = None
+
+    def take_over(self, model: Any) -> None:
+        self._generate = BoostedGenerate(model, self, self._supervisor)
+        model.generate = self._generate
+
+    def _build(self, loaded: pretrained.Loaded) -> None:
+        """Build the engine if that can be done. A model with hooks or PEFT's layers may run on transformers instead."""
         model = loaded.model
-        support.check_config(model.config, self._options.strict)
+        support.check_config(model.config, self._supervisor.options.strict)
         try:
-            self._build(loaded)
+            super()._build(loaded)
         except Exception as error:
             if not (hooks.foreign_hook(model) or foreign_code.has_peft_layers(model)):
                 raise
-            self._note_failure(model, error)
+            self._supervisor.note_failure(model, error)
 
     def close(self) -> None:
-        """Also give the model its own `generate` back."""
-        restore = self._restore
-        self._restore = None
-        if restore:
-            restore()
+        """Give the model its own `generate` back, and close the engine."""
+        if self._generate:
+            self._generate.restore()
+        self._generate = None
         super().close()
 
 
@@ -50,11 +54,10 @@ def boost(model: Any, tokenizer: Any = None, **options: Any) -> KVBoost:
         model = model.model
     model = hooks.unwrapped(model)
     pretrained.check_kind(model)
-    tokenizer = tokenizers.for_engine(model, tokenizer, _BoostedEngine._parse(options))
+    tokenizer = tokenizers.for_engine(model, tokenizer, _BoostedEngine._parse_options(options))
     if isinstance(boosted := vars(model).get("generate"), BoostedGenerate):
         boosted.engine.close()
 
     engine = _BoostedEngine(model, tokenizer, **options)
-    model.generate = BoostedGenerate(model, engine)
-    engine._restore = model.generate.restore
+    engine.take_over(model)
     return engine

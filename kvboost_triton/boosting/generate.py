@@ -12,43 +12,44 @@ import torch
 from torch import Tensor
 
 from kvboost_triton.boosting.loop import decode
+from kvboost_triton.core.supervisor import Supervisor
 from kvboost_triton.engine import KVBoost
 
 _CACHES = "cache", "past_key_values", "cache_params"
-_OF_THE_LOOP = {*_CACHES, "attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
+_LOOP_ARGUMENTS = {*_CACHES, "attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 
 
 class BoostedGenerate:
     """Stands in for one model's `generate`."""
 
-    def __init__(self, model: Any, engine: KVBoost) -> None:
+    def __init__(self, model: Any, engine: KVBoost, supervisor: Supervisor) -> None:
         functools.update_wrapper(self, model.generate, updated=())
         self.engine = engine
         self._model = model
-        self._earlier = vars(model).get("generate")
+        self._previous_generate = vars(model).get("generate")
         self._warned: set[str] = set()
 
-        class Looped(type(model)):  # type: ignore[misc]
+        class WithOurLoop(type(model)):  # type: ignore[misc]
             def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
                 self.obstacle = (
                     _obstacle_in_call(self.given, **arguments)
-                    or _obstacle_in_model(engine)
-                    or ("a prompt past its context length" if input_ids.shape[1] > engine._limit else None)
+                    or _obstacle_in_model(supervisor)
+                    or _obstacle_in_prompt(supervisor, input_ids)
                 )
                 if not self.obstacle:
-                    return decode(engine, input_ids, **arguments)
+                    return decode(supervisor, input_ids, **arguments)
                 return type(model)._sample(model, input_ids, **arguments)
 
-        Looped.__name__ = type(model).__name__
-        Looped.__module__ = type(model).__module__
-        self._looped = Looped
+        WithOurLoop.__name__ = type(model).__name__
+        WithOurLoop.__module__ = type(model).__module__
+        self._class_with_our_loop = WithOurLoop
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if self._earlier and getattr(self._earlier, "func", None) is not type(self._model).generate:
+        if self._previous_generate and getattr(self._previous_generate, "func", None) is not type(self._model).generate:
             self._warn_once("a model whose generate had been replaced")
-            return self._earlier(*args, **named)
+            return self._previous_generate(*args, **named)
         stand_in = copy.copy(self._model)  # which shares all that the model has
-        stand_in.__class__ = self._looped
+        stand_in.__class__ = self._class_with_our_loop
         stand_in.given = named
         stand_in.obstacle = "beam search, an assistant or a custom loop"  # unless it comes to our loop
         vars(stand_in).pop("generate", None)
@@ -65,7 +66,7 @@ class BoostedGenerate:
         """Give the model the `generate` that it had."""
         if vars(self._model).get("generate") is self:
             del self._model.generate
-            vars(self._model).update({"generate": self._earlier} if self._earlier else {})
+            vars(self._model).update({"generate": self._previous_generate} if self._previous_generate else {})
 
     def _warn_once(self, cause: str) -> None:
         if cause not in self._warned:
@@ -73,20 +74,25 @@ class BoostedGenerate:
             warnings.warn(f"the engine does not take {cause}, so such calls run on transformers", stacklevel=3)
 
 
-def _obstacle_in_model(engine: KVBoost) -> str | None:
-    """Bring the engine up to date with its model. Returns why it cannot run that model, if it cannot."""
+def _obstacle_in_model(supervisor: Supervisor) -> str | None:
+    """Bring the engine up to date with its model. Return why it cannot run that model, if it cannot."""
     try:
-        hooked = engine._follow_model()
+        hooked = supervisor.check_model()
     except Exception as error:  # whatever has kept the engine from being built, transformers may still run the model
-        return f"the model as it is now ({engine._failure.cause if engine._failure else error})"
+        return f"the model as it is now ({supervisor.failure.cause if supervisor.failure else error})"
     return f"a model with {hooked.hook}" if hooked else None
 
 
+def _obstacle_in_prompt(supervisor: Supervisor, input_ids: Tensor) -> str | None:
+    is_too_long = input_ids.shape[1] > supervisor.core.inputs.max_model_len
+    return "a prompt past its context length" if is_too_long else None
+
+
 def _obstacle_in_call(given: Mapping[str, Any], generation_config: Any, **arguments: Any) -> str | None:
-    """What in a call the engine cannot do."""
-    loops = {"logits_processor", "stopping_criteria", "streamer", "tokenizer", *_OF_THE_LOOP}
+    """Return the first argument of a call that the engine cannot take, if there is one."""
+    supported = {"logits_processor", "stopping_criteria", "streamer", "tokenizer", *_LOOP_ARGUMENTS}
     mask = arguments.get("attention_mask")
-    others = [name for name, value in arguments.items() if name not in loops and (torch.is_tensor(value) or value)]
+    others = [name for name, value in arguments.items() if name not in supported and (torch.is_tensor(value) or value)]
     others = [name for name in others if not (name.endswith("token_type_ids") and not arguments[name].any())]
     others += [name for name in (*_CACHES, "position_ids") if given.get(name) is not None]
     others += [name for name in ("output_attentions", "output_hidden_states") if getattr(generation_config, name)]

@@ -57,7 +57,7 @@ class _FirstToken:
 def _plain(model: Any, engine: KVBoost, messages: Messages) -> _PlainAnswer:
     clock = _FirstToken()
     tokenizer = engine.tokenizer
-    eos = sorted(engine._defaults.chat_eos) or None
+    eos = sorted(engine.inputs.defaults.chat_eos) or None
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
     output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False, eos_token_id=eos, streamer=clock)
     return _PlainAnswer(output[0, inputs["input_ids"].shape[1] :].tolist(), clock.milliseconds)
@@ -89,9 +89,9 @@ def _coloured(engine: KVBoost, messages: Messages, result: GenerationResult) -> 
     tokens = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     text = Text("The last prompt with moved text. ")
     for origin, (name, style) in STYLES.items():
-        text.append(f"{name}: {(result._origins == origin).sum()}", style).append("  ")
+        text.append(f"{name}: {(result.prompt_origins == origin).sum()}", style).append("  ")
     text.append("\n\n")
-    for origin, run in itertools.groupby(zip(result._origins, tokens, strict=True), key=lambda pair: pair[0]):
+    for origin, run in itertools.groupby(zip(result.prompt_origins, tokens, strict=True), key=lambda pair: pair[0]):
         text.append(engine.tokenizer.decode([token for _, token in run]), STYLES[origin][1])
     return text
 
@@ -113,7 +113,7 @@ def _show(scenario: Scenario, engine: KVBoost, model: Any, settings: list[bool],
             if number not in plain_answers:
                 plain_answers[number] = _plain(model, engine, messages)
             table.add_row(str(number), *_compare(engine, messages, answer, result, plain_answers[number], console))
-            if (result._origins == Origin.MOVED).any():
+            if (result.prompt_origins == Origin.MOVED).any():
                 moved_prompt = _coloured(engine, messages, result)
         if moved_prompt:
             console.print(moved_prompt)
@@ -142,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")
     model.to(devices.resolve(arguments.device))
-    with KVBoost(model, tokenizer, _loaded=loaded, **options) as engine:
+    with KVBoost(loaded, tokenizer, **options) as engine:
         console.print(f"{arguments.model} on {devices.describe(engine.device)}, backend {engine.backend}", markup=False)
         hello = [{"role": "user", "content": "Hello"}]  # neither side should pay for its first call
         engine.generate(hello, 2, mode="baseline")

@@ -131,7 +131,7 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
     with KVBoost.from_pretrained(arguments.model, **options) as engine:
         for adapter, path in adapters.items():
             engine.load_adapter(adapter, path)
-        capacity = engine._get_ready_to_serve() + arguments.max_queue_size
+        capacity = engine.prepare_to_serve() + arguments.max_queue_size
         settings = Settings(
             name=name,
             keys=keys,

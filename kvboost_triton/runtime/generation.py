@@ -38,7 +38,7 @@ class Channel:
                 waker()
 
     def poll(self, waker: Callable[[], object]) -> Iterator[Piece | None]:
-        """Yields every piece, and None whenever the reader should wait for `waker` to be called."""
+        """Yield every piece, and None whenever the reader should wait for `waker` to be called."""
         self._wakers.add(waker)
         try:
             read = 0
@@ -64,7 +64,7 @@ class Generation:
         self._channel = channel
         self._cancel = cancel
         self._outcome = channel.outcome
-        self._progress = channel.progress
+        self.progress = channel.progress
 
     def result(self, timeout: float | None = None) -> GenerationResult:
         """Wait for the end. Ctrl-C cancels the request; a timeout leaves it running."""
@@ -78,7 +78,7 @@ class Generation:
         self._cancel()
 
     def __iter__(self) -> Iterator[str]:
-        yield from (piece.text for piece in self._pieces() if piece.text)
+        yield from (piece.text for piece in self.iter_pieces() if piece.text)
         self.result()
 
     async def __aiter__(self) -> AsyncIterator[str]:
@@ -88,37 +88,39 @@ class Generation:
                     yield piece.text
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
-        """Yields each token as it comes. Once this ends, `result()` does not wait."""
-        news = asyncio.Event()
+        """Yield each token as it comes. Once this ends, `result()` does not wait."""
+        arrival = asyncio.Event()
         with self._cancelling_on(asyncio.CancelledError):
             for piece in self._channel.poll(
-                functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+                functools.partial(asyncio.get_running_loop().call_soon_threadsafe, arrival.set)
             ):
                 if piece is None:
-                    await news.wait()
-                    news.clear()
+                    await arrival.wait()
+                    arrival.clear()
                 else:
                     yield piece
             await asyncio.shield(asyncio.wrap_future(self._outcome))
 
-    def _pieces(self) -> Iterator[Piece]:
-        news = threading.Event()
-        for piece in self._channel.poll(news.set):
+    def iter_pieces(self) -> Iterator[Piece]:
+        """Yield each token as it comes, as `pieces` does, for a caller that has no event loop."""
+        arrival = threading.Event()
+        for piece in self._channel.poll(arrival.set):
             if piece is None:
                 self._before_waiting()
                 with self._cancelling_on(KeyboardInterrupt):
-                    news.wait()
-                news.clear()
+                    arrival.wait()
+                arrival.clear()
             else:
                 yield piece
 
-    def _deliver(self, on_token: Callable[[int], object], *, background: bool) -> None:
+    def deliver_tokens(self, on_token: Callable[[int], object], *, background: bool) -> None:
         """Call `on_token` with each token, off the scheduler's thread, so that it can be slow or use the engine."""
-        outcome = self._outcome = Future()
+        outcome: Future[GenerationResult] = Future()
+        self._outcome = outcome
 
         def work() -> None:
             try:
-                for piece in self._pieces():
+                for piece in self.iter_pieces():
                     if piece.token is not None:
                         on_token(piece.token)
                 outcome.set_result(self._channel.outcome.result())

@@ -132,5 +132,5 @@ class Request:
             first_token_logits=self._first_logits,
             logprobs=None if self.options.logprobs is None else self._logprobs,
             prompt_logprobs=None if self.options.prompt_logprobs is None else self.channel.progress.prompt_logprobs,
-            _origins=sequence.prompt_origins,
+            prompt_origins=sequence.prompt_origins,
         )

@@ -69,12 +69,12 @@ def create_app(service: Service) -> FastAPI:
             "object": "model",
             "created": started,
             "owned_by": "kvboost-triton",
-            "max_model_len": engine._limit,
+            "max_model_len": engine.inputs.max_model_len,
             "type": "model",
             "display_name": name,
             "created_at": datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat(),
             "lifecycle": "active",
-            "max_input_tokens": engine._limit,
+            "max_input_tokens": engine.inputs.max_model_len,
         }
 
     def check_alive() -> None:
@@ -130,7 +130,7 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic.CountTokensRequest, request: Request) -> dict[str, int]:
         messages, options, _ = await translated(body, request)
-        return {"input_tokens": len(await off_the_loop(request, engine._count, messages, options))}
+        return {"input_tokens": len(await off_the_loop(request, engine.inputs.tokenize_prompt, messages, options))}
 
     @app.post("/tokenize")
     async def tokenize(body: openai_schema.Tokenize, request: Request) -> Response:
@@ -139,20 +139,26 @@ def create_app(service: Service) -> FastAPI:
         options = addressed(body, request) | templated(body) | {"continue_final_message": body.continue_final_message}
         if body.messages:
             reply = body.add_generation_prompt or body.continue_final_message
-            tokens = await off_the_loop(request, engine._count, chats.messages(body.messages), options, reply)
+            tokens = await off_the_loop(
+                request, engine.inputs.tokenize_prompt, chats.messages(body.messages), options, reply
+            )
         else:
-            tokens = await off_the_loop(request, engine._count_text, body.prompt, body.add_special_tokens is not False)
+            tokens = await off_the_loop(
+                request, engine.inputs.tokenize_text, body.prompt, body.add_special_tokens is not False
+            )
         names = (
             await off_the_loop(request, engine.tokenizer.convert_ids_to_tokens, tokens)
             if body.return_token_strs
             else None
         )
-        return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens, "token_strs": names})
+        return Json(
+            {"count": len(tokens), "max_model_len": engine.inputs.max_model_len, "tokens": tokens, "token_strs": names}
+        )
 
     @app.post("/detokenize")
     async def detokenize(body: openai_schema.Detokenize, request: Request) -> Response:
         service.route(body.model)
-        if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine._vocab_size):
+        if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine.inputs.vocab_size):
             raise ApiError(400, f"token id {largest} is out of range", "tokens")
         return Json({"prompt": await off_the_loop(request, service.decode, body.tokens)})
 

@@ -52,7 +52,7 @@ class BlockReply(Reply):
 
     @property
     def progress(self) -> Progress:
-        return self._generations[0]._progress
+        return self._generations[0].progress
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
         """Without a result, the answer before it has begun."""

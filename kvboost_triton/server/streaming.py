@@ -227,7 +227,7 @@ class CompletionResponse(Reply):
         if self._score_depth is None:
             return
         choices = self._request.n
-        tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
+        tokens = sum(len(generation.progress.prompt) for generation in self._generations[::choices])
         if (count := tokens * choices * (self._score_depth + 1)) > MAX_PROMPT_LOGPROBS:
             message = (
                 f"echo with logprobs would return at least {count} log-probabilities of prompts, and the limit is "
@@ -257,7 +257,7 @@ class CompletionResponse(Reply):
 
     async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[openai_chat.ChoiceJson]:
         if number not in self._choices:
-            progress = self._generations[number]._progress
+            progress = self._generations[number].progress
             prompt = self._submissions[number][0]
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
@@ -266,7 +266,7 @@ class CompletionResponse(Reply):
                     if isinstance(prompt, str)
                     else await self._service.in_thread(self._tenant, self._service.decode, prompt)
                 )
-                scored = self._generations[self._first_choice(number)]._progress
+                scored = self._generations[self._first_choice(number)].progress
                 for chunk in self._choices[number].echo(text, scored):
                     yield chunk
                     await asyncio.sleep(ECHO_PAUSE_SECONDS if self._request.n > 1 else 0)
@@ -276,7 +276,7 @@ class CompletionResponse(Reply):
     def _usage(self, answered: int) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
         return openai_chat.usage(
-            [generation._progress for generation in self._generations[:: self._request.n]], answered
+            [generation.progress for generation in self._generations[:: self._request.n]], answered
         )
 
     async def answer(self, send: Send) -> Response | None:

@@ -313,7 +313,7 @@ def test_a_config_that_no_longer_fits_its_layers_is_refused_until_it_does(monkey
         with pytest.raises(ValueError, match="sliding_window"):
             engine.generate(PROMPT, 1)
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="sliding_window"):
-            patch.delattr("kvboost_triton.engine.prepare")  # it does not try again
+            patch.delattr("kvboost_triton.core.build.prepare")  # it does not try again
             engine.generate(PROMPT, 1)
         model.model.layers[0].self_attn.sliding_window = 4
         assert_follows(engine, model, [0])

@@ -156,14 +156,14 @@ def test_a_row_that_has_seen_stale_text_is_never_exact(repaired_again, drifting,
 def test_the_echoes_of_an_edit_are_repaired(steady, make_engine):
     text = [*A[:60], 1500, *A[60:], 1600, *B[:100], 1700, *B[100:]]
     result = warmed(make_engine(steady), [*HEADER, 1500, *text]).generate([*HEADER, 1600, *text, 257], 1)
-    repairs = [result._origins[11 + text.index(word) :][:10] == Origin.REPAIRED for word in (1500, 1600, 1700)]
+    repairs = [result.prompt_origins[11 + text.index(word) :][:10] == Origin.REPAIRED for word in (1500, 1600, 1700)]
     assert [marks.all() for marks in repairs] == [True, True, False]
 
 
 def test_a_span_that_saves_little_is_computed(steady, make_engine):
     engine = warmed(make_engine(steady), A[:64], B)
     result = engine.generate(HEADER + A[:64] + tiny.tokens(400, 9) + B + QUESTION, 1)
-    assert np.flatnonzero(result._origins != Origin.NEW).tolist() == list(range(474, 674))
+    assert np.flatnonzero(result.prompt_origins != Origin.NEW).tolist() == list(range(474, 674))
 
 
 @pytest.mark.parametrize(("repeated", "new", "header"), [(64, 500, 0), (300, 20, 0), (100, 100, 0), (300, 20, 6)])

@@ -45,7 +45,7 @@ def assert_close_to_hf(result, model, prompt):
 
 
 def repaired(result):
-    return np.flatnonzero(result._origins == Origin.REPAIRED).tolist()
+    return np.flatnonzero(result.prompt_origins == Origin.REPAIRED).tolist()
 
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES])

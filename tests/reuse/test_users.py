@@ -192,7 +192,7 @@ def test_auto_repairs_a_users_text_as_it_does_any(make_engine):
         engine = make_engine(model, approximate_reuse=True)
         engine.warm(before, user=user)
         result = engine.generate(after, 1, user=user)
-        origins.append(result._origins.tolist())
+        origins.append(result.prompt_origins.tolist())
         assert result.cached_tokens > 200
     assert origins[0] == origins[1]
 

@@ -28,17 +28,17 @@ TEMPLATE = (
 SCRIPTED = """
 import sys, torch
 from kvboost_triton.cli import main
-from kvboost_triton.engine import KVBoost
-make = KVBoost._request
-def scripted(engine, prompt, options, *rest):
+from kvboost_triton.runtime.inputs import InputProcessor
+make = InputProcessor.make_request
+def scripted(engine, prompt, options, *rest, **named):
     asked = str([one["content"] for one in prompt if isinstance(one, dict)]).split("~")
     script, lengths = [*engine.tokenizer.encode(asked[-2]), 257] if len(asked) > 2 else [], []
     def say(ids, scores):
         lengths.append(ids.shape[1])
         scores[0, script[min(lengths[-1] - lengths[0], len(script) - 1)]] += 1000
         return scores
-    return make(engine, prompt, {**options, "logits_processor": say if script else None}, *rest)
-KVBoost._request = scripted
+    return make(engine, prompt, {**options, "logits_processor": say if script else None}, *rest, **named)
+InputProcessor.make_request = scripted
 main(["serve", *sys.argv[1:]])
 """
 

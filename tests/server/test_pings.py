@@ -15,14 +15,14 @@ from tests.support import tiny
 # It waits while a file exists that has the name of the stage: "submit", or the number of tokens that it has written.
 STOPPABLE = """
 import os, time
-from kvboost_triton.engine import KVBoost
-from kvboost_triton.server import reply
-reply.PING_SECONDS = 0.01
+from kvboost_triton.runtime.inputs import InputProcessor
+from kvboost_triton.server import streaming
+streaming.PING_SECONDS = 0.01
 def wait(stage):
     while os.path.exists(f"{os.environ['STAGES']}/{stage}"):
         time.sleep(0.005)
-request = KVBoost._request
-def stoppable(engine, prompt, options, *rest):
+request = InputProcessor.make_request
+def stoppable(engine, prompt, options, *rest, **named):
     wait("submit")
     written = []
     def step(ids, scores):
@@ -30,8 +30,8 @@ def stoppable(engine, prompt, options, *rest):
         written.append(None)
         return scores
     processors = [step, *filter(None, [options["logits_processor"]])]
-    return request(engine, prompt, {**options, "logits_processor": processors}, *rest)
-KVBoost._request = stoppable
+    return request(engine, prompt, {**options, "logits_processor": processors}, *rest, **named)
+InputProcessor.make_request = stoppable
 """
 CALL = '~</think><tool_call>{"name": "book", "arguments": {}}</tool_call>~'
 BODIES = {

@@ -1,0 +1,97 @@
+"""The one place where an engine's parts are put together."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+from typing import Any, NamedTuple
+
+from kvboost_triton import device as devices
+from kvboost_triton.chat_templates import without_mark
+from kvboost_triton.hf import multimodal
+from kvboost_triton.loading import sizing
+from kvboost_triton.loading.draft import load as load_draft
+from kvboost_triton.loading.prepare import Prepared, prepare
+from kvboost_triton.loading.pretrained import Loaded
+from kvboost_triton.loading.watch import ModelWatch
+from kvboost_triton.log import WarnOnce
+from kvboost_triton.model.shared_weights import IdentityGuard
+from kvboost_triton.model.tensor_parallel import place_in_job
+from kvboost_triton.options import EngineOptions
+from kvboost_triton.runtime.inputs import InputProcessor
+from kvboost_triton.runtime.scheduler import Scheduler
+from kvboost_triton.runtime.worker import Inbox, Worker, wake
+from kvboost_triton.speculative.draft_model import DraftModel
+from kvboost_triton.text.prompts import PromptEncoder
+from kvboost_triton.tiers import make_cache, storage_for
+
+
+class EngineCore(NamedTuple):
+    """All parts of an engine that depend on its model. A model that changes gets a new core."""
+
+    options: EngineOptions  # with the batch size that was chosen
+    prepared: Prepared
+    inputs: InputProcessor
+    worker: Worker
+    watch: ModelWatch | None  # None where only the engine can change the model
+    guard: IdentityGuard | None  # None where no KV is stored on disk or on a server
+
+    def stop(self) -> None:
+        """Cancel the requests under way, finish writing to storage, and free the memory."""
+        self.worker.close()
+        if self.guard:
+            self.guard.close()
+
+
+def build_core(loaded: Loaded, options: EngineOptions, chooses_batch_size: bool, warn_once: WarnOnce) -> EngineCore:
+    """Prepare a model, make its cache and its scheduler, and start the scheduler's thread."""
+    model = loaded.model
+    draft = None
+    config = options.speculative_config
+    # A draft model is loaded first, so that a model which has to be streamed is fitted to what it leaves.
+    if config and config.draft_model_id and not (options.tensor_parallel and place_in_job()[0]):
+        device = devices.resolve(options.device or model.device)
+        draft = load_draft(os.fspath(config.draft_model_id), options, device, loaded.tokenizer, loaded.hub)
+    if chooses_batch_size:
+        batch = sizing.matching_batch(loaded, options, devices.resolve(options.device or model.device))
+        options = dataclasses.replace(options, max_batch_size=batch)
+    prepared = prepare(loaded, options)
+    runner = prepared.runner
+    spec = runner.spec
+    watch = None if loaded.owned else ModelWatch(model, runner, follows_device=options.device in (None, "auto"))
+
+    tokenizer = _with_chat_template(loaded.tokenizer, options)
+    max_model_len, limit_name = sizing.length_limit(runner.pool, options)
+    prompts = PromptEncoder(
+        tokenizer,
+        spec.vocab_size,
+        max_model_len,
+        limit_name,
+        loaded.placeholders or multimodal.placeholders(runner.model.module.config),
+        finds_turn_boundaries=bool(spec.states),
+    )
+    inputs = InputProcessor(tokenizer, prompts, max_model_len, spec, options)
+    inputs.read_defaults(model, tuple(loaded.turn_ends))
+    if loaded.owned:
+        inputs.defaults.check(samples=False)
+
+    with devices.using(spec.device):
+        inbox = Inbox()
+        storage = storage_for(runner, options, functools.partial(wake, inbox), warn_once)
+        cache = make_cache(runner, options, tokenizer, storage)
+        draft_model = DraftModel(draft[0], make_cache(*draft, tokenizer), spec) if draft else None
+        scheduler = Scheduler(runner, cache, options, draft_model)
+    inputs.adapters = scheduler.adapters
+    return EngineCore(options, prepared, inputs, Worker(scheduler, inbox), watch, storage.guard if storage else None)
+
+
+def _with_chat_template(tokenizer: Any, options: EngineOptions) -> Any:
+    """Return the tokenizer with the template that is to be used. The caller's own object is left as it is."""
+    own = getattr(tokenizer, "chat_template", None)
+    template = options.chat_template or without_mark(own)
+    if template != own:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer
