@@ -1,4 +1,7 @@
-"""The accelerator's side of things: which device, how much memory, streams, events, graphs and pinned memory."""
+"""Wraps what the engine needs of CUDA: devices, free memory, streams, graphs and pinned memory.
+
+Each function also works on a CPU, so no other module has to ask which kind of device it runs on.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def resolve(name: str | torch.device | None) -> torch.device:
-    """The device of that name, with its index; without a name, the best one present."""
+    """Return the device of this name, with its index. Without a name, return the best one present."""
     if name is None or name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -43,12 +46,12 @@ def resolve(name: str | torch.device | None) -> torch.device:
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make a card current in this thread. Triton launches on the current card, wherever its tensors are."""
+    """Make a GPU current in this thread. Triton launches on the current GPU, wherever its tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether PyTorch's allocator, the driver or cuBLAS has found no memory. Only the first has an error of its own."""
+    """Return whether an error says that memory ran out. The driver and cuBLAS say so only in its text."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
 
 
@@ -102,7 +105,7 @@ def _gnu_openmp() -> ctypes.CDLL | None:
 
 
 def is_lost(device: torch.device) -> bool:
-    """Whether a fault, such as an illegal access, has ended the CUDA context. Then every later call fails."""
+    """Return whether a fault, such as an illegal access, has ended the CUDA context. Every later call then fails."""
     try:
         synchronize(device)
     except RuntimeError:
@@ -116,6 +119,7 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def send(host: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to the device, through pinned memory where the driver allows that."""
     if device.type == "cuda":
         with contextlib.suppress(RuntimeError):  # the driver may refuse to pin any more
             return host.pin_memory().to(device, non_blocking=True)
@@ -126,7 +130,7 @@ Event: TypeAlias = Any  # a point in a stream; None where all work is in order a
 
 
 class Streams:
-    """A stream for copies, beside the current one, which computes. Without CUDA, a copy is done when it returns."""
+    """Runs copies on a second stream, beside the one that computes. Without CUDA, a copy is done when it returns."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -142,11 +146,11 @@ class Streams:
             tensor.record_stream(self._copies)
 
     def copied(self) -> Event:
-        """An event at the end of the copies so far."""
+        """Return an event that marks the end of the copies so far."""
         return self._copies.record_event() if self._copies is not None else None
 
     def computed(self) -> Event:
-        """An event at the end of the computing so far."""
+        """Return an event that marks the end of the computing so far."""
         return torch.cuda.current_stream(self._device).record_event() if self._copies is not None else None
 
     def copies_wait(self, event: Event) -> None:
@@ -202,10 +206,10 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -
             torch._C._cuda_releasePool(device.index, pool)
         # Only a capture that succeeds tells the default random generator that it is no longer being captured.
         scratch = torch.empty(1, device=device)
-        mending = torch.cuda.CUDAGraph()
-        _begin_capture(mending, None)
+        empty_graph = torch.cuda.CUDAGraph()
+        _begin_capture(empty_graph, None)
         scratch.zero_()
-        mending.capture_end()
+        empty_graph.capture_end()
         raise
 
 
@@ -235,7 +239,7 @@ def _record(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, work: 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all engines, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """Return the stream for captures. All engines share it, since cuBLAS keeps a workspace for every stream."""
     return torch.cuda.Stream(device, priority=-1)  # or PyTorch, which has 32 a priority, would hand it out again
 
 
@@ -252,7 +256,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Runs `work` once. Returns what replays its launches, on the current stream."""
+        """Run `work` once, and return a function that replays its launches on the current stream."""
         graph = torch.cuda.CUDAGraph()
         current = torch.cuda.current_stream()
         with _CAPTURING:  # which also keeps other engines off the stream
@@ -269,7 +273,7 @@ class Recorder:
 
 
 class Download:
-    """One copy of tensors to the host, as fp32, which holds any token id. It is started, and not waited for."""
+    """Starts one copy of several tensors to the host, without waiting. They go as fp32, which holds any token id."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._flat = torch.cat([tensor.flatten().float() for tensor in tensors])
@@ -283,7 +287,7 @@ class Download:
 
     @property
     def under_way(self) -> bool:
-        """Whether the host has time for other work before it arrives."""
+        """True until the copy has arrived, so that the host has time for other work."""
         return self._copied is not None and not self._copied.query()
 
     def wait(self) -> list[NDArray[np.float32]]:
@@ -295,7 +299,7 @@ class Download:
 
 
 def pinned(size: int, device: torch.device) -> Tensor:
-    """Allocate host bytes that a card can copy by itself. PyTorch would round the size up to a power of two."""
+    """Allocate pinned host memory of exactly this size. PyTorch would round the size up to a power of two."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # whole pages, which nothing else shares
     array = np.frombuffer(memory, np.uint8)
     with torch.inference_mode(False):
@@ -323,6 +327,7 @@ def briefly_pinned(size: int, device: torch.device) -> Tensor:
 
 
 def has_own_memory(device: torch.device) -> bool:
+    """Return whether the device's memory is apart from the host's."""
     return device.type == "cuda"
 
 
@@ -334,7 +339,7 @@ def release_cached(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """The memory that new tensors can still take; on the host, all of the machine's or the container's."""
+    """Return the bytes that new tensors can still take. For a CPU that is all of the machine's or container's."""
     if device.type == "cuda":
         release_cached(device)  # what the allocator still holds then are holes, which no large tensor fits
         return torch.cuda.mem_get_info(device)[0]
@@ -347,7 +352,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def capability(device: torch.device) -> int | None:
-    """The compute capability, as 86 for sm_86; None for anything that is not an NVIDIA card."""
+    """Return the compute capability, as 86 for sm_86, or None for anything that is not an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)
@@ -356,8 +361,8 @@ def capability(device: torch.device) -> int | None:
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        return f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+        gpu = torch.cuda.get_device_properties(device)
+        return f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
     if device.type == "mps":
         return "Apple GPU (MPS)"
     name = "CPU"

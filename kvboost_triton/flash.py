@@ -1,4 +1,4 @@
-"""The attention kernel for a model that stays in transformers' hands, with transformers' own cache."""
+"""`install_flash_attention` runs a model's attention on our kernel, with no engine and transformers' own cache."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PREVIOUS = "_attention_before_kvboost_triton"
 
 
 def get_flash_attn_tier() -> str:
-    """What attention runs on here: "kvboost_cuda" (the Triton kernel), "torch_flash" (SDPA on a GPU) or "vanilla"."""
+    """Return what attention runs on: "kvboost_cuda" (our kernel), "torch_flash" (SDPA on a GPU) or "vanilla"."""
     device = devices.resolve(None)
     if device.type != "cuda":
         return "vanilla"
@@ -38,7 +38,7 @@ def flash_attention_available() -> bool:
 
 
 def install_flash_attention(model: PreTrainedModel) -> int:
-    """Route the model's attention through the kernel, wherever that can run. Returns the number of layers."""
+    """Route the model's attention through the kernel, wherever that can run. Return the number of layers."""
     support.check_config(model.config, strict=False)
     if model.config.model_type not in PLAIN or not getattr(model, "_supports_attention_backend", False):
         raise UnsupportedModel(model.config, "install_flash_attention takes only " + ", ".join(sorted(PLAIN)))
@@ -58,25 +58,26 @@ class _DenseLayout(NamedTuple):
     """A dense batch seen as pages of one token, with the padding left out of the page tables."""
 
     batch: PagedBatch
-    kept: Tensor | None  # the rows that see any key; None if all do
+    live_rows: Tensor | None  # the rows that see any key; None if all do
 
 
-# The layers of one forward pass share their masks, so its plans are kept by the mask's identity.
-_plans: dict[tuple[Any, ...], tuple[weakref.ref[Tensor] | None, _DenseLayout | None]] = {}
+# The layers of one forward pass share their masks, so its layouts are live_rows by the mask's identity.
+_layouts: dict[tuple[Any, ...], tuple[weakref.ref[Tensor] | None, _DenseLayout | None]] = {}
 
 
-def _plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
+def _layout_for(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
     identity = (id(mask), query.shape, key.shape, key.device, window)
-    source, plan = _plans.get(identity, (None, None))
-    if plan is None if source is None else source() is not mask:
-        plan = _make_plan(mask, query, key, window)
-        _plans[identity] = (None if mask is None else weakref.ref(mask), plan)
-    return plan
+    source, layout = _layouts.get(identity, (None, None))
+    is_known = layout is not None if source is None else source() is mask
+    if not is_known:
+        layout = _make_layout(mask, query, key, window)
+        _layouts[identity] = (None if mask is None else weakref.ref(mask), layout)
+    return layout
 
 
-def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
-    """Lay a dense batch out as pages. None if the mask says more than causality, a window and padding can."""
-    (size, kv_heads, keys, _) = key.shape
+def _make_layout(mask: Tensor | None, query: Tensor, key: Tensor, window: int | None) -> _DenseLayout | None:
+    """Lay a dense batch out as pages. Return None if the mask says more than causality, a window and padding can."""
+    size, kv_heads, keys, _ = key.shape
     rows = query.shape[2]
     if mask is None:  # as SDPA has it: one query sees every key, and several begin at the first
         live = np.ones((size, keys), dtype=bool)
@@ -92,15 +93,15 @@ def _make_plan(mask: Tensor | None, query: Tensor, key: Tensor, window: int | No
             return None
         live = used.cpu().numpy()
         positions = latest[..., 0].cpu().numpy()
-    kept = positions >= 0
-    if not kept.any(1).all():
+    live_rows = positions >= 0
+    if not live_rows.any(1).all():
         return None
     upload = functools.partial(devices.upload, device=key.device)
     tables = [
         (index * kv_heads * keys + np.flatnonzero(mask_row)).astype(np.int32) for index, mask_row in enumerate(live)
     ]
     batch = PagedBatch.pack([row[row >= 0] for row in positions], tables, upload)
-    return _DenseLayout(batch, None if kept.all() else upload(np.flatnonzero(kept)))
+    return _DenseLayout(batch, None if live_rows.all() else upload(np.flatnonzero(live_rows)))
 
 
 @functools.cache
@@ -119,19 +120,21 @@ def _attention(
     training = options.get("dropout") or query.requires_grad or key.requires_grad or value.requires_grad
     causal = options.get("is_causal") is not False
     if module.layer_idx == 0:
-        _plans.clear()  # a mask may have been changed in place since the last pass
+        _layouts.clear()  # a mask may have been changed in place since the last pass
     if causal and not training and query.dtype == key.dtype == value.dtype != torch.float64:
         chosen = _ops(query.device, Shape(query.dtype, heads, kv_heads, head_size, 1, softcap))
-        if chosen.name == "triton" and (plan := _plan(mask, query, key, window)):
+        if chosen.name == "triton" and (layout := _layout_for(mask, query, key, window)):
             shape = ((size - 1) * kv_heads * keys + keys, 1, kv_heads, head_size)
             strides = (head_size, head_size, keys * head_size, 1)
             k, v = (part.contiguous().as_strided(shape, strides) for part in (key, value))
             q = query.transpose(1, 2).flatten(0, 1)
             with devices.using(query.device):
-                queries = q if plan.kept is None else q[plan.kept]
-                out, _ = chosen.paged_attention(queries, k, v, plan.batch, scale=scale, window=window, softcap=softcap)
-            if plan.kept is not None:
-                out = out.new_zeros(q.shape).index_copy_(0, plan.kept, out)
+                queries = q if layout.live_rows is None else q[layout.live_rows]
+                out, _ = chosen.paged_attention(
+                    queries, k, v, layout.batch, scale=scale, window=window, softcap=softcap
+                )
+            if layout.live_rows is not None:
+                out = out.new_zeros(q.shape).index_copy_(0, layout.live_rows, out)
             return out.unflatten(0, (size, rows)), None
     if not softcap:
         return sdpa_attention_forward(module, query, key, value, mask, **options)

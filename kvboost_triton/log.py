@@ -1,4 +1,4 @@
-"""Warnings from threads that must carry on."""
+"""Warns once of a fault, from a thread that has to carry on."""
 
 from __future__ import annotations
 

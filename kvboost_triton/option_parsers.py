@@ -19,6 +19,7 @@ from kvboost_triton import chat_templates, user_text
 
 Check = Callable[[Any], Any]
 _SIZE = re.compile(r"(.*?)\s*((?:[kmgt]i?)?(?:b|bytes)?)\s*", re.IGNORECASE | re.DOTALL)  # a number and a unit
+_DTYPE_ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}
 
 
 class _Expected(Exception):
@@ -49,7 +50,7 @@ def number(low: float, high: float = math.inf, *, above: bool = False) -> Check:
 
 
 def parse_size(name: str, value: Any, least: int = 0) -> int:
-    """A number of bytes, from a number or from a text such as 8GB, 8 GiB or 4e9."""
+    """Return a number of bytes, from a number or from a text such as 8GB, 8 GiB or 4e9."""
     return checked(name, size(least), value)
 
 
@@ -60,7 +61,7 @@ def size(least: int) -> Check:
 
             # It is given the unit alone: it would take 8 pages for PiB, and refuse 4e9.
             with contextlib.suppress(ValueError):
-                value = float(parts[1]) * humanfriendly.parse_size(f"1 {parts[2]}", binary=True)  # a card's GB are GiB
+                value = float(parts[1]) * humanfriendly.parse_size(f"1 {parts[2]}", binary=True)  # a GPU's GB are GiB
         if not isinstance(value, numbers.Real) or isinstance(value, bool) or not least <= float(value) < math.inf:
             raise _Expected(f"a size such as 8GB, 500 MiB or 4e9{f', of at least {least} byte' if least else ''}")
         return int(float(value))
@@ -89,9 +90,7 @@ def auto_or(check: Check) -> Check:
 
 def dtype(value: Any) -> str | None:
     name = str(value).strip().lower().removeprefix("torch.")
-    name = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}.get(
-        name, name
-    )
+    name = _DTYPE_ALIASES.get(name, name)
     return None if name == "auto" else choice("float16", "bfloat16", "float32")(name)
 
 
@@ -157,7 +156,7 @@ def ids(value: Any) -> tuple[int, ...]:
 
 
 def biases(value: Any) -> dict[int, float]:
-    """JSON has its keys as strings."""
+    """Parse `logit_bias`. Its keys may be strings, as they are in JSON."""
     with contextlib.suppress(_Expected, AttributeError, ValueError):
         tokens = ids([int(key) if isinstance(key, str) else key for key in value.keys()])  # noqa: SIM118
         return {
@@ -202,6 +201,7 @@ flag = choice(True, False)
 
 
 def checked(name: str, parse: Check, value: Any) -> Any:
+    """Parse a value. If that fails, raise a ValueError that names the option."""
     try:
         return parse(value)
     except _Expected as expected:
@@ -209,11 +209,12 @@ def checked(name: str, parse: Check, value: Any) -> Any:
 
 
 def option(default: Any, parse: Check, meaning: str = "") -> Any:
+    """Declare an option. `meaning` is its text in `--help`."""
     return field(default=default, metadata={"parse": parse, "help": meaning})
 
 
 def _opposed(given: str, known: str) -> bool:
-    """Whether two similar names ask for opposite things, as min_new_tokens and max_new_tokens do."""
+    """Return whether two similar names ask for opposite things, as min_new_tokens and max_new_tokens do."""
     opposites = ("min", "max"), ("first", "last"), ("top", "bottom")
     if any(one in given and other in known for pair in opposites for one, other in (pair, pair[::-1])):
         return True
@@ -225,6 +226,8 @@ def _opposed(given: str, known: str) -> bool:
 
 @dataclass(frozen=True)
 class Validated:
+    """The base of a dataclass whose fields are made with `option`."""
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check each value. None stands for the default."""

@@ -13,9 +13,11 @@ from kvboost_triton.option_parsers import Validated, checked, option
 
 DEFAULT_CACHE_BYTES = 2 << 30
 DEFAULT_RATIO = 0.2
-AUTO_MEMORY_SHARE, AUTO_POOL_TOKENS = 0.9, 32_768  # of gpu_memory_utilization="auto"
+# gpu_memory_utilization="auto" takes this share of the free memory, or more until the pool holds so many tokens.
+AUTO_MEMORY_SHARE = 0.9
+AUTO_POOL_TOKENS = 32_768
 # The request options that are lists, with the types of their items.
-_ITEMS: dict[str, Any] = {
+_LIST_ITEM_TYPES: dict[str, Any] = {
     "stop": str,
     "tools": Mapping,
     "stop_token_ids": int,
@@ -50,20 +52,13 @@ class StreamingConfig:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
-                object.__setattr__(
-                    self,
-                    name,
-                    checked(
-                        name,
-                        option_parsers.size(1) if name == "vram_budget_bytes" else option_parsers.integer(0),
-                        value,
-                    ),
-                )
+                parse = option_parsers.size(1) if name == "vram_budget_bytes" else option_parsers.integer(0)
+                object.__setattr__(self, name, checked(name, parse, value))
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Where drafts come from: a smaller model with the same tokenizer or, with none, the text so far."""
+    """Turns on speculative decoding, with a draft model or, if none is named, with prompt lookup (n-grams)."""
 
     draft_model_id: str | os.PathLike[str] | None = None
     draft_k: int = 5  # the most tokens in a draft
@@ -78,6 +73,8 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class EngineOptions(Validated):
+    """The keyword arguments of an engine, which are also the flags of the command line."""
+
     device: str | None = option(
         None, option_parsers.device, "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
     )
@@ -90,8 +87,10 @@ class EngineOptions(Validated):
         None, option_parsers.integer(1), "the most tokens in a request (default: the model's)"
     )
     chunk_size: int = option(128, option_parsers.integer(1), "tokens in a chunk, the unit of hashing and eviction")
-    block_size: int = option(16, option_parsers.choice(*(1 << power for power in range(9))), "tokens in a page")
-    num_blocks: int | None = option(None, option_parsers.integer(1), "pages in the pool (default: by free memory)")
+    block_size: int = option(
+        16, option_parsers.choice(*(1 << power for power in range(9))), "tokens in a page (a KV block)"
+    )
+    num_blocks: int | None = option(None, option_parsers.integer(1), "pages in the KV pool (default: by free memory)")
     gpu_memory_utilization: float | str | None = option(
         None,
         option_parsers.auto_or(option_parsers.number(0, 1, above=True)),
@@ -103,10 +102,12 @@ class EngineOptions(Validated):
     )
     max_batch_size: int = option(32, option_parsers.integer(1), "the most requests that run at once")
     max_cache_bytes: int | None = option(
-        None, option_parsers.size(0), "the most host memory kept for cached text (default: 2 GiB)"
+        None, option_parsers.size(0), "the most host memory for KV that has left the GPU (default: 2 GiB)"
     )
     kv_cache_bits: int = option(
-        16, option_parsers.choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole"
+        16,
+        option_parsers.choice(16, 8, 4),
+        "8 or 4 to quantise KV on the host, on disk and on a shared server; 16 to leave it unquantised",
     )
     disk_cache_dir: str | None = option(None, option_parsers.path, "a folder in which the cache outlives the process")
     disk_cache_bytes: int = option(16 << 30, option_parsers.size(0), "the most bytes in that folder")
@@ -119,7 +120,7 @@ class EngineOptions(Validated):
         },
     )
     remote_cache_ttl: int = option(
-        86_400, option_parsers.integer(1, 1 << 31), "the seconds for which it keeps text that is not used"
+        86_400, option_parsers.integer(1, 1 << 31), "the seconds for which that server keeps unused KV"
     )
     max_chunks: int | None = option(
         None, option_parsers.integer(0), "the most chunks kept in memory (default: no limit)"
@@ -128,29 +129,31 @@ class EngineOptions(Validated):
     approximate_reuse: bool = option(
         False,
         option_parsers.flag,
-        "also reuse cached text away from the prefix, which can change an answer. "
+        "also reuse cached KV away from the prefix, which can change an answer. "
         "Naming a recompute strategy or ratio turns this on",
     )
     recompute_strategy: RecomputeStrategy = option(
         RecomputeStrategy.AUTO,
         option_parsers.choice(*RecomputeStrategy),
-        "which moved tokens are repaired: auto, query, cacheblend, selective or none",
+        "which tokens approximate reuse recomputes: auto, query, cacheblend, selective or none",
     )
     recompute_ratio: float | None = option(
         None,
         option_parsers.number(0, 1),
-        "the share of moved tokens to repair (default: auto measures it; otherwise 0.2)",
+        "the share of approximately reused tokens to recompute (default: auto measures it; otherwise 0.2)",
     )
-    exact_only: bool = option(False, option_parsers.flag, "use nothing moved or quantised from the cache")
+    exact_only: bool = option(False, option_parsers.flag, "use no approximate or quantised KV from the cache")
     recompute_overlap: int = option(
-        16, option_parsers.integer(0), "the tokens that selective repairs on each side of a seam"
+        16, option_parsers.integer(0), "the tokens that selective recomputes at each edge of a span"
     )
-    overlap_k: int = option(4, option_parsers.integer(0), "the first tokens of a moved span, which are always repaired")
+    overlap_k: int = option(
+        4, option_parsers.integer(0), "the first tokens of a reused span, which are always recomputed"
+    )
     sink_tokens: int = option(
-        4, option_parsers.integer(0), "the first tokens of a prompt, which never come from a moved span"
+        4, option_parsers.integer(0), "the first tokens of a prompt, which are never reused approximately"
     )
     chunk_boundary_window: int = option(
-        0, option_parsers.integer(0), "a moved span's edges retreat to punctuation this near"
+        0, option_parsers.integer(0), "shrink a reused span to punctuation that is within so many tokens"
     )
     streaming_config: StreamingConfig | None = option(None, option_parsers.instance(StreamingConfig))
     speculative_config: SpeculativeConfig | None = option(None, option_parsers.instance(SpeculativeConfig))
@@ -176,8 +179,10 @@ class EngineOptions(Validated):
     def respell(given: Mapping[str, Any]) -> dict[str, Any]:
         """Turn transformers' `torch_dtype` and `device_map` into `dtype` and `device`."""
         options = dict(given)
-        if isinstance(places := options.get("device_map"), Mapping):
-            if len(devices := set(map(option_parsers.device, places.values()))) != 1:
+        places = options.get("device_map")
+        if isinstance(places, Mapping):
+            devices = set(map(option_parsers.device, places.values()))
+            if len(devices) != 1:
                 raise ValueError(f"device_map must name one device, not {sorted(devices)}: see tensor_parallel")
             options["device_map"] = devices.pop()
         elif places == "auto":  # it says only that the library is to choose
@@ -186,7 +191,9 @@ class EngineOptions(Validated):
             ("torch_dtype", "dtype", option_parsers.dtype),
             ("device_map", "device", option_parsers.device),
         ):
-            if (value := options.pop(alias, None)) is not None and (value := checked(alias, parse, value)):
+            value = options.pop(alias, None)
+            value = None if value is None else checked(alias, parse, value)
+            if value:
                 stated = options.get(name)
                 if stated is not None and checked(name, parse, stated) not in (None, value):
                     raise ValueError(f"{alias} is another name for {name}, and the two differ: {value} and {stated}")
@@ -232,6 +239,8 @@ class EngineOptions(Validated):
 
 @dataclass(frozen=True)
 class RequestOptions(Validated):
+    """The keyword arguments of `generate` and `submit`."""
+
     max_new_tokens: int = option(64, option_parsers.integer(0), "the most tokens to generate")
     mode: GenerationMode = option(
         GenerationMode.CHUNK_KV_REUSE,
@@ -256,7 +265,7 @@ class RequestOptions(Validated):
         0.0, option_parsers.number(-2, 2), "taken off the logit of each token already generated"
     )
     frequency_penalty: float = option(
-        0.0, option_parsers.number(-2, 2), "the same, for each time that it was generated"
+        0.0, option_parsers.number(-2, 2), "taken off a token's logit for each time that it was generated"
     )
     seed: int | None = option(None, option_parsers.integer(-(1 << 63), (1 << 64) - 1), "makes sampling repeatable")
     stop: tuple[str, ...] = option((), option_parsers.stop, "end the answer before this text")
@@ -292,10 +301,10 @@ class RequestOptions(Validated):
 
     @staticmethod
     def spread(given: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-        """The options of each prompt in a batch. A list holds a value for each, unless the option is one."""
+        """Return the options of each prompt in a batch. A list has a value for each, unless the option takes a list."""
         spread: list[dict[str, Any]] = [{} for _ in range(count)]
         for name, value in given.items():
-            item = _ITEMS.get(name)
+            item = _LIST_ITEM_TYPES.get(name)
             listed = isinstance(value, list | tuple) and not (item and all(isinstance(entry, item) for entry in value))
             if listed and len(value) != count:
                 raise ValueError(f"{name} has {len(value)} values for {count} prompts")

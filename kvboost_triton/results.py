@@ -19,20 +19,20 @@ class PromptTooLong(ValueError):
 
 
 class GrammarFailed(ValueError):
-    """An answer's grammar has met one of its limits on the way."""
+    """Following an answer's grammar has taken more work than its limits allow."""
 
 
 class Origin(IntEnum):
     """Where the KV of a prompt's token came from."""
 
-    NEW = 0
-    PREFIX = 1
-    MOVED = 2
-    REPAIRED = 3
+    NEW = 0  # computed
+    PREFIX = 1  # from a cached prefix
+    MOVED = 2  # from another position, by approximate reuse
+    REPAIRED = 3  # from another position, and then recomputed
 
 
 class TokenLogprob(NamedTuple):
-    """One token under the model's own distribution, before penalties and temperature."""
+    """A token's log-probability under the model's own distribution, before penalties and temperature."""
 
     token_id: int
     logprob: float
@@ -41,7 +41,7 @@ class TokenLogprob(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A token of an answer under way, and the text that it lets out."""
+    """One streamed token, and the text that can be sent with it."""
 
     token: int | None  # None in the last piece, which has the text that was held back
     text: str
@@ -51,6 +51,8 @@ class Piece:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationResult:
+    """A finished answer, with its timings and how much of its prompt came from the cache."""
+
     output_text: str
     output_token_ids: list[int]
     generated_tokens: int
@@ -67,19 +69,20 @@ class GenerationResult:
     first_token_logits: NDArray[np.float32] | None = field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
     prompt_logprobs: list[TokenLogprob | None] | None = field(default=None, repr=False)  # the first token has none
-    prompt_origins: NDArray[np.uint8] = field(repr=False, compare=False)
+    prompt_origins: NDArray[np.uint8] = field(repr=False, compare=False)  # an `Origin` for each token of the prompt
 
 
 @dataclass(frozen=True, kw_only=True)
 class WarmResult:
+    """What `warm` has read and cached."""
+
     chunks_stored: int
     token_count: int
 
-    def __int__(self) -> int:
-        return self.chunks_stored
-
 
 class PromptCheck(NamedTuple):
+    """How one prompt's answer from the cache compares with its answer without it."""
+
     match: bool  # the same greedy tokens with and without the cache
     kl: float  # of the first token's distribution
     reuse: float  # the share of the prompt that came from the cache

@@ -25,7 +25,9 @@ _ON_THE_KERNEL: dict[type, str | None] = {
 def kernel_options(processors: Sequence[Any], config: Any, length: int, ends: list[int]) -> dict[str, Any] | None:
     """Return the request options that do what these processors do after a prompt of this length; None if none do."""
     kinds = list(map(type, processors))
-    if kinds != [kind for kind in _ON_THE_KERNEL if kind in kinds] or not all(_is_plain(p, length) for p in processors):
+    if kinds != [kind for kind in _ON_THE_KERNEL if kind in kinds] or not all(
+        _kernel_can_apply(p, length) for p in processors
+    ):
         return None
     options: dict[str, Any] = {"min_new_tokens": 0}
     for processor in processors:
@@ -48,8 +50,8 @@ def penalised(rows: list[list[int]], processors: Sequence[Any]) -> list[list[int
     return [row[start:] for row, start in zip(rows, starts, strict=True)]
 
 
-def _is_plain(processor: Any, length: int) -> bool:
-    """Whether a processor has none of the settings that the kernel lacks."""
+def _kernel_can_apply(processor: Any, length: int) -> bool:
+    """Return whether a processor has none of the settings that the kernel lacks."""
     skipped = getattr(processor, "prompt_ignore_length", None)
     return (
         getattr(processor, "min_tokens_to_keep", 1) == 1

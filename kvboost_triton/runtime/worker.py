@@ -21,7 +21,8 @@ from kvboost_triton.runtime.scheduler import Scheduler
 
 T = TypeVar("T")
 Job = Callable[[Scheduler], Any]
-Inbox = queue.SimpleQueue[Job | None]  # it is re-entrant, as it must be: garbage collection can call close() anywhere
+# A SimpleQueue is re-entrant, as this one must be: garbage collection can call close() anywhere. None means "close".
+Inbox = queue.SimpleQueue[Job | None]
 REENTRY = "a logits_processor or a hook runs inside a step of its engine, and so cannot call that engine or wait for it"
 TICK_SECONDS = 0.01  # how often deadlines are looked at, while all that is left to do waits for storage
 # On a lost device, freeing a tensor that a second stream has used aborts the process. So these are never freed.
@@ -112,6 +113,7 @@ class Worker:
             self._thread.join()
 
     def _expect(self, future: Future[Any], fail: Callable[[Exception], None]) -> None:
+        """Note that a caller waits for a future, so that `fail` can tell it if the engine ends first."""
         if os.getpid() != self._process:
             raise RuntimeError("an engine does not survive fork(): make it in the process that uses it")
         with self._lock:
@@ -127,6 +129,7 @@ class Worker:
         return error
 
     def _serve(self, scheduler: Scheduler) -> None:
+        """Run jobs and steps until the engine closes or fails. Then free its memory, and tell all who wait."""
         failure = None
         try:
             with devices.using(scheduler.runner.spec.device), torch.inference_mode():
@@ -150,14 +153,17 @@ class Worker:
             with contextlib.suppress(RuntimeError):  # the device itself may be what failed
                 scheduler.free()
         with self._lock:
-            self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+            if failure:
+                self._ended.set_exception(failure)
+            else:
+                self._ended.set_result(None)
         if failure:
             logging.getLogger("kvboost_triton").error(self._why_ended(), exc_info=failure)
         for fail in self._pending.copy().values():
             fail(self._why_ended())
 
     def _read_inbox(self, scheduler: Scheduler, working: bool) -> bool:
-        """Run the jobs that have come, waiting for one if the scheduler has nothing to do. False once closed."""
+        """Run the jobs that have come, waiting for one if the scheduler is idle. Return False once closed."""
         for _ in range(self._inbox.qsize() if working else max(1, self._inbox.qsize())):
             try:
                 job = self._inbox.get(timeout=TICK_SECONDS if scheduler.busy else None)

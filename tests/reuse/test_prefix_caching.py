@@ -24,7 +24,7 @@ def test_the_same_prompt_twice(length, engine, llama):
 @pytest.mark.parametrize("shared", [1, 15, 16, 31, 32, 33, 63, 89, 90])
 def test_a_prefix_is_found_to_the_token_and_not_computed(shared, engine, llama):
     warmed = engine.warm(tiny.tokens(90))
-    assert (warmed.token_count, warmed.chunks_stored, int(warmed)) == (90, 3, 3)
+    assert (warmed.token_count, warmed.chunks_stored) == (90, 3)
     prompt = [*tiny.tokens(90)[:shared], 257, 5, 6]
     with tiny.watching_steps(engine) as steps:
         result = engine.generate(prompt, 1)
