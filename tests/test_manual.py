@@ -47,7 +47,7 @@ def test_the_kernels_examples_run_and_cover_every_kernel():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "memory", "models", "reuse", "speed"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "boost", "memory", "models", "reuse", "speed"))]
 )
 def test_the_engines_examples_run(page, tmp_path, monkeypatch):
     model = tiny.model("llama", max_position_embeddings=4096)
