@@ -1,4 +1,4 @@
-"""What was found out about a model at load. Nothing changes it afterwards."""
+"""Describes a model to the rest of the engine. These records are built at load, and never change."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from kvboost_triton.rotation import HeadNorms
 
 
 class UnsupportedModel(ValueError):
+    """Raised at load for a model that the engine cannot run, with the reason."""
+
     def __init__(self, config: PreTrainedConfig, reason: str) -> None:
         super().__init__(f"{config.model_type} models are not supported: {reason}")
 
 
 class LayerSpec(NamedTuple):
-    """How one layer attends."""
+    """Describes one attention layer."""
 
     number: int
     scale: float
@@ -33,13 +35,13 @@ class LayerSpec(NamedTuple):
     kv_heads: int
     head_size: int  # of what is stored: a latent layer keeps one head's first half as its keys, and the rest as values
     chunk: int | None = None  # a query sees only its own chunk of so many positions
-    sinks: Tensor | None = None  # a logit for each head. It is empty in a `ModelSpec`, which holds no weights
-    latent: int = 0  # MLA: so many last channels of a key are its value
-    source: int | None = None  # the earlier layer whose keys and values it reads. Only a `ModelSpec` knows that
+    sinks: Tensor | None = None  # a logit for each head. It is empty in `ModelTraits`, which hold no weights
+    latent: int = 0  # MLA: the value is the last so many channels of the key
+    source: int | None = None  # the earlier layer whose keys and values it reads. It is set only in `ModelTraits`
 
     @property
     def reach(self) -> int | None:
-        """The most positions that a query sees, if there is a limit."""
+        """The most positions that a query sees, if a sliding window or chunked attention sets a limit."""
         return self.window or self.chunk
 
     @property
@@ -55,19 +57,19 @@ class LayerSpec(NamedTuple):
 
 
 class DeferredRope(NamedTuple):
-    """What a layer has left undone to its queries and keys, for the KV write to do."""
+    """Holds the RoPE and the head norms that a layer has left for the KV write to apply to its queries and keys."""
 
     cos: Tensor
     sin: Tensor
     norms: HeadNorms | None
 
 
-Attend = Callable[[LayerSpec, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [rows, heads, head_size]
+Attend = Callable[[LayerSpec, Tensor, Tensor, Tensor], Tensor]  # q, k, v and the result are [tokens, heads, head_size]
 
 
 @dataclass(frozen=True, eq=False)
-class ModelSpec:
-    """All that the steps need to know about a model."""
+class ModelTraits:
+    """Holds what the dry runs at load have shown about a model."""
 
     device: torch.device
     dtype: torch.dtype
@@ -78,29 +80,25 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     # Each layer's RoPE frequencies, by whether the long factors are in use. All zero unless `moves_keys`.
     frequencies: Mapping[bool, Sequence[np.ndarray]]
-    moves_keys: bool = False  # whether cached keys can be turned to another position
+    moves_keys: bool = False  # whether cached keys can be re-rotated to another position
     interleaved: bool = False  # whether RoPE pairs neighbouring channels, and not the two halves
     experts: tuple[ExpertsShape, ...] = ()  # of the layers that the engine computes itself
     states: tuple[StateShape, ...] = ()  # of its recurrent operations, in their order
-    max_step_rows: int | None = None  # the most prompt tokens in a step that the memory plan has room for
-    streams_layers: bool = False
-    free_rows: int = 0  # a step of up to so many rows takes no longer than streaming its layers does
-    copies_weights: bool = False  # the plan has put copies on the host, which do not follow the caller's changes
-    capturable: bool = False  # whether its steps can be CUDA graphs
 
     @property
     def stored_layers(self) -> list[LayerSpec]:
-        """Those with keys and values of their own."""
+        """The layers that have KV of their own, and do not read another layer's."""
         return [layer for layer in self.layers if layer.source is None]
 
     @property
     def moves_text(self) -> bool:
-        """Whether text can be reused at another position. A recurrent state holds all that came before it."""
+        """Whether KV can be reused at another position. A recurrent state cannot: it sums up all tokens before it."""
         return self.moves_keys and not self.states
 
     @property
     def state_bytes(self) -> int:
-        return 4 * sum(math.prod(shape.state) for shape in self.states)
+        """The size of one sequence's recurrent state."""
+        return torch.float32.itemsize * sum(math.prod(shape.state) for shape in self.states)
 
     @property
     def undoes_rope(self) -> bool:
@@ -108,13 +106,30 @@ class ModelSpec:
         pairs = {
             (layer.head_size, len(table)) for layer, table in zip(self.layers, self.frequencies[False], strict=True)
         }
-        is_plain = len(dict(pairs)) == len(pairs) and not any(layer.latent for layer in self.layers)
-        return self.moves_keys and is_plain and not self.interleaved
+        has_one_width_per_head_size = len(dict(pairs)) == len(pairs)
+        has_mla = any(layer.latent for layer in self.layers)
+        return self.moves_keys and has_one_width_per_head_size and not has_mla and not self.interleaved
 
     def window_of(self, stored: LayerSpec) -> int | None:
-        """How far back any layer reads a stored layer's keys, if there is a limit."""
-        reaches = [layer.reach or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
-        return max(reaches) if all(reaches) else None
+        """Return how far back any layer reads a stored layer's KV, or None if there is no limit."""
+        windows = [layer.reach or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
+        return max(windows) if all(windows) else None
 
     def uses_long_rope(self, length: int) -> bool:
         return self.long_above is not None and length > self.long_above
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec(ModelTraits):
+    """Holds all that the steps need to know about a model: its traits, and how this engine runs it."""
+
+    max_step_rows: int | None = None  # the most prompt tokens in a step that the memory plan has room for
+    streams_layers: bool = False
+    free_rows: int = 0  # a step of up to so many tokens takes no longer than streaming its layers does
+    copies_weights: bool = False  # the plan has put copies on the host, which do not follow the caller's changes
+    capturable: bool = False  # whether its steps can be CUDA graphs
+
+    @classmethod
+    def of(cls, traits: ModelTraits, **fields: Any) -> ModelSpec:
+        """Return a spec with these traits. `fields` add to them, or take their place."""
+        return cls(**(vars(traits) | fields))

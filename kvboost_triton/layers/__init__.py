@@ -1,1 +1,1 @@
-"""Our modules inside the transformers model."""
+"""Holds the modules and forward functions that the engine puts inside a transformers model."""

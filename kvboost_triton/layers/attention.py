@@ -1,29 +1,26 @@
-"""The attention function that the engine registers with transformers."""
+"""Provides the attention function that the engine registers with transformers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from kvboost_triton.kv.spec import Attend, DeferredRope, LayerSpec
+from kvboost_triton.kv.spec import DeferredRope, LayerSpec
 from kvboost_triton.layers import mla
-from kvboost_triton.recurrence import StateShape
+from kvboost_triton.layers.context import ForwardPass, current_pass
 from kvboost_triton.rotation import HeadNorms
 
 NAME = "kvboost_triton_engine"
-FORM = "kvboost_form"
+CONFIG_KEY = "kvboost_attention_config"  # the attribute that holds a module's `AttentionConfig`
 _WINDOW_IN_MASK = {"phimoe"}  # every layer has the config's window, and none passes it to the attention function
-_NOTHING = torch.empty(0, device="cpu")
 
 
 class Temperature(NamedTuple):
-    """Llama 4 sharpens the attention of its layers without RoPE, by a step every `every` positions."""
+    """Holds Llama 4's query scale for layers without RoPE, which rises by a step every `every` positions."""
 
     every: int
     strength: float
@@ -33,6 +30,8 @@ class Temperature(NamedTuple):
 
 
 class AttentionConfig(NamedTuple):
+    """Holds what the attention function needs to know about a module, and transformers does not pass to it."""
+
     number: int  # among the layers that attend
     chunk: int | None = None
     temperature: Temperature | None = None
@@ -46,62 +45,28 @@ class StopForward(Exception):
     """Raised by an `Attend` that needs no more layers."""
 
 
-@dataclass(slots=True)
-class ForwardPass:
-    """What the model's modules need to know about the forward pass that they are in."""
-
-    attend: Attend
-    long_rows: Tensor  # [rows], not zero where the row's request uses longrope's long factors
-    positions: Tensor  # [rows]
-    live: Tensor  # [rows], negative where a row is only padding
-    attend_pre_rope: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `DeferredRope`
-    adapters: Tensor | None = None  # [rows], each row's slot
-    keep: Tensor = _NOTHING  # the rows that the head sees
-    recur: Callable[..., Tensor] | None = None  # takes a state's number, an operation's name and its arguments
-    # What one module leaves for another:
-    state_shapes: list[StateShape] = field(default_factory=list)  # of the recurrent operations so far
-    angles: tuple[Tensor, ...] = ()  # those of the current layer's RoPE
-    cos_sin: dict[int, tuple[Tensor, ...]] = field(
-        default_factory=dict
-    )  # a cos and its `DeferredRope`'s tables, by its id
-    normed: tuple[nn.Module, Tensor, Tensor] | None = None  # a norm, its input and its output
-    products: dict[nn.Module, tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)  # merged, by input
-
-
-# Some architectures drop unknown keywords on the way down to attention, so this travels beside the call.
-CURRENT: ContextVar[ForwardPass] = ContextVar("forward_pass")
-
-
-def current_pass() -> ForwardPass:
-    try:
-        return CURRENT.get()
-    except LookupError:
-        raise RuntimeError("this is an engine's private copy of the model; call the engine's methods") from None
-
-
-def _by_row(x: Tensor) -> Tensor:
-    """From [1, heads, rows, head_size] to [rows, heads, head_size], in one call."""
-    (batch, heads, rows, size) = x.shape
-    (_, by_head, by_row, by_channel) = x.stride()
+def _token_major(x: Tensor) -> Tensor:
+    """Return [1, heads, tokens, head_size] as a view of [tokens, heads, head_size], in one call."""
+    batch, heads, num_tokens, head_size = x.shape
+    _, head_stride, token_stride, channel_stride = x.stride()
     if batch != 1:
         raise NotImplementedError("its attention has a batch of its own")
-    return x.as_strided((rows, heads, size), (by_row, by_head, by_channel))
+    return x.as_strided((num_tokens, heads, head_size), (token_stride, head_stride, channel_stride))
 
 
-def _turn(module: Any, form: AttentionConfig, forward_pass: ForwardPass) -> DeferredRope:
-    """Take what the current layer has left undone."""
+def _take_deferred_rope(module: Any, config: AttentionConfig, forward_pass: ForwardPass) -> DeferredRope:
+    """Return the RoPE that the current layer has skipped, and clear it from the forward pass."""
     angles = forward_pass.angles
     forward_pass.angles = ()
     if id(angles[0]) not in forward_pass.cos_sin:
         width = angles[0].shape[2]
-        half = width // 2 if width // 2 in form.halves else width
+        half = width // 2 if width // 2 in config.halves else width
         # The kernel needs contiguous rows, and some releases of transformers hand over transposed tables.
         tables = (table if table.stride(2) == 1 else table.contiguous() for table in angles)
         forward_pass.cos_sin[id(angles[0])] = angles[0], *(table[0, :, :half] for table in tables)
     _, cos, sin = forward_pass.cos_sin[id(angles[0])]
-    return DeferredRope(
-        cos, sin, form.head_norms and HeadNorms(module.q_norm.weight, module.k_norm.weight, *form.head_norms)
-    )
+    norms = HeadNorms(module.q_norm.weight, module.k_norm.weight, *config.head_norms) if config.head_norms else None
+    return DeferredRope(cos, sin, norms)
 
 
 def _attention(
@@ -117,48 +82,56 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
-    q = _by_row(query)
-    k = _by_row(key)
-    v = _by_row(value)
+    q = _token_major(query)
+    k = _token_major(key)
+    v = _token_major(value)
     _, heads, head_size = q.shape
     scale = head_size**-0.5 if scaling is None else scaling
-    form, forward_pass = vars(module).get(FORM) or AttentionConfig(module.layer_idx), current_pass()  # type: ignore[arg-type]
-    window = form.window or sliding_window
-    layer = LayerSpec(form.number, scale, window, softcap, heads, k.size(1), k.size(2), form.chunk, others.get("s_aux"))
-    if form.temperature:
-        q = q * form.temperature.of(forward_pass.positions, q.dtype)
-    if form.is_latent:
-        return mla.attend(module, layer, q, k, v, forward_pass.attend).contiguous()[None], None
-    if forward_pass.angles and forward_pass.attend_pre_rope:
-        return forward_pass.attend_pre_rope(layer, q, k, v, _turn(module, form, forward_pass)).contiguous()[None], None
-    return forward_pass.attend(layer, q, k, v).contiguous()[None], None  # some models take a view of it
+    config = vars(module).get(CONFIG_KEY) or AttentionConfig(module.layer_idx)  # type: ignore[arg-type]
+    forward_pass = current_pass()
+    window = config.window or sliding_window
+    layer = LayerSpec(
+        config.number, scale, window, softcap, heads, k.size(1), k.size(2), config.chunk, others.get("s_aux")
+    )
+    if config.temperature:
+        q = q * config.temperature.of(forward_pass.positions, q.dtype)
+    if config.is_latent:
+        out = mla.attend(module, layer, q, k, v, forward_pass.attend)
+    elif forward_pass.angles and forward_pass.attend_pre_rope:
+        out = forward_pass.attend_pre_rope(layer, q, k, v, _take_deferred_rope(module, config, forward_pass))
+    else:
+        out = forward_pass.attend(layer, q, k, v)
+    return out.contiguous()[None], None  # some models take a view of it
 
 
 def install(model: PreTrainedModel) -> None:
     """Route a model's attention here, and note on each module what transformers does not pass to the function."""
     config = model.config.get_text_config()
-    config._attn_implementation, kinds = NAME, getattr(config, "layer_types", None) or ()
+    config._attn_implementation = NAME
+    layer_types = getattr(config, "layer_types", None) or ()
     halves = {len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     modules: list[Any] = [module for module in model.modules() if getattr(module, "layer_idx", None) is not None]
     window = config.sliding_window if config.model_type in _WINDOW_IN_MASK else None
     for module in modules:
         # Phi-4's image embedding has a layer_idx too, which counts back from the end of its tower.
-        is_chunked = 0 <= module.layer_idx < len(kinds) and kinds[module.layer_idx] == "chunked_attention"
+        is_chunked = 0 <= module.layer_idx < len(layer_types) and layer_types[module.layer_idx] == "chunked_attention"
         temperature = None
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            # The module would take a row's index for its position.
+            # The module would take a token's index in the batch for its position.
             temperature = Temperature(module.floor_scale, module.attn_scale)
             module.attn_temperature_tuning = False
         chunk = config.attention_chunk_size if is_chunked else None
         is_latent = mla.keep_compressed(module)
-        vars(module)[FORM] = AttentionConfig(module.layer_idx, chunk, temperature, is_latent, halves, window=window)
+        vars(module)[CONFIG_KEY] = AttentionConfig(
+            module.layer_idx, chunk, temperature, is_latent, halves, window=window
+        )
 
 
 def renumber(model: nn.Module, attending: Sequence[int]) -> None:
-    """Count only these of a model's layers from now on."""
+    """Number the attention modules from 0, counting only the layers in `attending`."""
     for module in model.modules():
-        if (form := vars(module).get(FORM)) and form.number in attending:
-            vars(module)[FORM] = form._replace(number=attending.index(form.number))
+        if (config := vars(module).get(CONFIG_KEY)) and config.number in attending:
+            vars(module)[CONFIG_KEY] = config._replace(number=attending.index(config.number))
 
 
 AttentionInterface.register(NAME, _attention)

@@ -1,4 +1,7 @@
-"""Experts that live in pinned host memory, and come to a cache of slots on the device when a step chooses them."""
+"""Keeps MoE experts in pinned host memory, and caches on the device those that the steps choose.
+
+An expert's weights lie end to end in one record, and a slot of the cache holds one record.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from kvboost_triton.quantised import OUTPUT_AXES
 
 
 class Offloaded(NamedTuple):
-    """What a layer's experts module needs, to run from the cache."""
+    """Holds what a layer's experts module needs to run from the cache."""
 
     slots: Slots
     layer: int
@@ -26,12 +29,12 @@ class Offloaded(NamedTuple):
 
 
 def stacked(module: Any) -> Binding:
-    """The tensors that make up the records. Biases and orders are small, and stay on the device."""
+    """Return the tensors that make up the records. Biases and input orders are small, and stay on the device."""
     found = Binding()
     for name in moe.stack_names(module):
-        table, fields = (
-            (module._modules[name]._buffers, OUTPUT_AXES) if name in module._modules else (module._parameters, [name])
-        )
+        is_quantised = name in module._modules
+        table = module._modules[name]._buffers if is_quantised else module._parameters
+        fields = OUTPUT_AXES if is_quantised else [name]
         found += [(table, field, table[field]) for field in fields if table[field] is not None]
     return found
 
@@ -39,8 +42,9 @@ def stacked(module: Any) -> Binding:
 def to_host(module: Any, device: torch.device) -> Tensor:
     """Move a layer's experts into one pinned buffer, with a record for each."""
     loaded = stacked(module)
-    count = len(loaded[0][2])
-    host = devices.pinned(count * sum(aligned(tensor.nbytes // count) for *_, tensor in loaded), device).view(count, -1)
+    num_experts = len(loaded[0][2])
+    record_bytes = sum(aligned(tensor.nbytes // num_experts) for *_, tensor in loaded)
+    host = devices.pinned(num_experts * record_bytes, device).view(num_experts, -1)
     if device.type == "cuda" and not host.is_pinned():
         raise RuntimeError(
             "the driver refused to pin host memory for the experts, from where a kernel has to read them. "
@@ -50,11 +54,12 @@ def to_host(module: Any, device: torch.device) -> Tensor:
     return host
 
 
-def connect(layers: Sequence[tuple[Any, Tensor]], count: int, device: torch.device) -> None:
-    """Give these modules, each with its records, a cache of so many slots."""
-    slots = Slots.empty(count, max(host.shape[1] for _, host in layers), len(layers), len(layers[0][1]), device)
+def connect(layers: Sequence[tuple[Any, Tensor]], num_slots: int, device: torch.device) -> None:
+    """Give these modules one shared cache on the device. Each comes with its records on the host."""
+    slots = Slots.empty(num_slots, max(host.shape[1] for _, host in layers), len(layers), len(layers[0][1]), device)
     for layer, (module, host) in enumerate(layers):
-        bind(laid_out(at_rest := stacked(module), slots.records))
+        on_host = stacked(module)
+        bind(laid_out(on_host, slots.records))  # for a moment, so that `stack_of` returns views of the cache
         up, down = (moe.stack_of(module, name) for name in moe.stack_names(module))
         module.offloaded = Offloaded(slots, layer, host, up, down)
-        bind(at_rest)
+        bind(on_host)

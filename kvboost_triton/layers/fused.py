@@ -1,4 +1,4 @@
-"""Forwards that launch one kernel in place of a module's many.
+"""Provides forward functions that launch one kernel in place of a module's many.
 
 A module keeps its tensors under their names and only changes its class. So streaming finds them as before, and the
 model's identity on disk does not depend on what was fused.
@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
 
@@ -37,20 +37,24 @@ def norm(module: Any, x: Tensor) -> Tensor:
 
 
 def norm_after_sum(module: Any, x: Tensor) -> Tensor:
-    """A norm whose result an `Addend` has usually made already."""
+    """Return the norm of a residual sum. An `Addend` has usually computed it already."""
     forward_pass = current_pass()
     normed = forward_pass.normed
     forward_pass.normed = None
-    return normed[2] if normed and normed[0] is module and normed[1] is x else norm(module, x)
+    if normed:
+        fused_norm, total, output = normed
+        if fused_norm is module and total is x:
+            return output
+    return norm(module, x)
 
 
 def norm_before_rope(module: Any, x: Tensor) -> Tensor:
-    """A head's norm, which is left to the KV write along with RoPE."""
+    """Return a head's norm, or its input if the KV write will apply the norm along with RoPE."""
     return x if current_pass().attend_pre_rope else norm(module, x)
 
 
 class Addend:
-    """Stands in for a block's output, whose only use is to be added to the residual ahead of a norm."""
+    """Stands in for a block's output. Adding it to the residual also computes the next norm, in one launch."""
 
     __slots__ = "_norm", "_x"
 
@@ -82,14 +86,14 @@ def call_directly(module: nn.Module) -> None:
 
 
 def call_linear(module: Any, x: Tensor) -> Tensor:
-    """An nn.Linear's `__call__`, with fewer lookups."""
+    """Replace an nn.Linear's `__call__`, with fewer lookups."""
     if module._forward_hooks or module._forward_pre_hooks:
         return module._call_impl(x)
     return nn.functional.linear(x, module._parameters["weight"], module._parameters.get("bias"))
 
 
 def call_for_addend(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """A block's `__call__`, so that its hooks still see a tensor."""
+    """Call a block, and wrap its output in an `Addend`. This replaces `__call__`, so hooks still see a tensor."""
     out = (module._call_impl if _has_hooks(module) else module.forward)(*args, **kwargs)
     if type(out) is tuple:
         return Addend(out[0], module.next_norm[0]), *out[1:]
@@ -97,20 +101,22 @@ def call_for_addend(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def weightless_norm(module: Any, x: Tensor) -> Tensor:
-    if (size := x.shape[-1]) not in (ones := vars(module).setdefault("ones", {})):  # by size. The trial makes them
+    size = x.shape[-1]
+    ones = vars(module).setdefault("ones", {})  # by size. The self-test makes them
+    if size not in ones:
         ones[size] = x.new_ones(size)
     return module.fused(x, ones[size])
 
 
 def norm_then_gate(module: Any, x: Tensor, gate: Tensor) -> Tensor:
-    """A gated delta net's norm."""
+    """Apply a gated delta net's norm."""
     normalise, activate = module.fused
     return activate(gate, normalise(x, module._parameters["weight"]))
 
 
 def gate_then_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
-    """Mamba-2's norm, which may take its channels in groups."""
-    (normalise, activate) = module.fused
+    """Apply Mamba-2's norm, which may take its channels in groups."""
+    normalise, activate = module.fused
     weight = module._parameters["weight"]
     gated = activate(gate, x)
     size = getattr(module, "group_size", None) or len(weight)
@@ -120,24 +126,25 @@ def gate_then_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def _mlp(*names: str) -> Forward:
-    """The forward of a gated MLP whose projections have these names: gate and up, or one for both, and then down."""
-    *firsts, last = names
+    """Return the forward of a gated MLP whose projections have these names: gate and up, or one for both, then down."""
+    *input_names, down_name = names
 
     def mlp(module: Any, x: Tensor) -> Tensor:
         linears = module._modules
-        parts = [linears[name](x) for name in firsts]
-        return linears[last](module.fused(*(parts if len(parts) == 2 else parts[0].chunk(2, dim=-1))))
+        parts = [linears[name](x) for name in input_names]
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
+        return linears[down_name](module.fused(gate, up))
 
     return mlp
 
 
-_SPELLINGS = "gate_proj up_proj down_proj", "gate_up_proj down_proj", "w1 w3 w2", "input_linear output_linear"
-MLPS = {_mlp(*names.split()): set(names.split()) for names in _SPELLINGS}
+_MLP_NAMES = "gate_proj up_proj down_proj", "gate_up_proj down_proj", "w1 w3 w2", "input_linear output_linear"
+MLPS = {_mlp(*names.split()): set(names.split()) for names in _MLP_NAMES}
 
 
 @functools.cache
 def deferring_rope(forward: Forward) -> Forward | None:
-    """Copy an attention module's forward, so that its RoPE hands the angles to the forward pass if that wants them."""
+    """Return a copy of an attention module's forward that can leave RoPE to the KV write, or None if it has no RoPE."""
     plain = inspect.unwrap(forward)
     if not isinstance(plain, types.FunctionType) or ROPE_FUNCTION not in plain.__code__.co_names:
         return None
@@ -155,7 +162,7 @@ def deferring_rope(forward: Forward) -> Forward | None:
 
 
 def with_globals(function: Any, changes: dict[str, Any]) -> Forward:
-    """A copy of a function, for which some names of its module mean something else."""
+    """Return a copy of a function in which some global names mean something else."""
     names = {**function.__globals__, **changes}
     copied = types.FunctionType(
         function.__code__, names, function.__name__, function.__defaults__, function.__closure__

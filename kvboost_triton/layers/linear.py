@@ -1,4 +1,4 @@
-"""Linear layers: merged with their siblings, or in a faster form for a CPU."""
+"""Provides forward functions for linear layers that are merged with their siblings, or that run on a CPU."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from kvboost_triton.device import describe
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 
-FEW_ROWS = 3
-SOME_ROWS = 64
+FEW_ROWS = 3  # up to which a product is bound by reading the weights
+SOME_ROWS = 64  # up to which oneDNN repacks the input, and not the weights
 SMALL_WEIGHTS = 1 << 17  # for which compiling a oneDNN kernel would never pay
-_BLAS_IS_AT_HOME = "Intel" in describe(torch.device("cpu"))  # only there does MKL spread a few rows over its threads
+_IS_INTEL_CPU = "Intel" in describe(torch.device("cpu"))  # only there does MKL spread a few rows over its threads
 
 
 def on_cpu(module: Any, x: Tensor) -> Tensor:
-    """An fp32 product in the form that is fastest for its number of rows. BLAS would repack the weights each time."""
+    """Compute an fp32 product in the fastest way for its number of rows. BLAS would repack the weights each time."""
     weight = module._parameters["weight"]
     bias = module._parameters["bias"]
-    (outputs, inputs) = weight.shape
+    outputs, inputs = weight.shape
     rows = x.numel() // x.shape[-1]
-    if rows <= (FEW_ROWS if _BLAS_IS_AT_HOME else 0) or outputs * inputs < SMALL_WEIGHTS:
+    if rows <= (FEW_ROWS if _IS_INTEL_CPU else 0) or outputs * inputs < SMALL_WEIGHTS:
         return nn.functional.linear(x, weight, bias)
     flat = x.reshape(rows, inputs).contiguous()
     if rows <= FEW_ROWS:  # a slice of the weights for each thread
@@ -41,14 +41,19 @@ def _onednn(first: Tensor, second: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(first, second, None, "none", [], "")
 
 
+def merged_linears(model: nn.Module) -> set[Any]:
+    """Return the linear layers into which a model's projections were merged. They are not among its modules."""
+    return {vars(module)["merged_into"][0] for module in model.modules() if hasattr(module, "merged_into")}
+
+
 def share_of_merged(module: Any, x: Tensor) -> Tensor:
-    """Take this layer's part of a merged product. The first sibling to see an input multiplies for all."""
-    whole, sizes, index = module.merged_into
+    """Return this layer's part of a merged product. The first sibling to see an input multiplies for all."""
+    merged, sizes, index = module.merged_into
     products = current_pass().products
-    seen, parts = products.get(whole, (None, {}))
-    if seen is not x or index not in parts:
-        parts = dict(enumerate(whole(x).split_with_sizes(sizes, -1)))
-        products[whole] = x, parts
+    last_input, parts = products.get(merged, (None, {}))
+    if last_input is not x or index not in parts:
+        parts = dict(enumerate(merged(x).split_with_sizes(sizes, -1)))
+        products[merged] = x, parts
     if len(parts) == 1:
-        del products[whole]
+        del products[merged]
     return parts.pop(index)

@@ -1,6 +1,6 @@
-"""LoRA adapters, as hooks on the model's linear layers. One step serves any mix of them.
+"""Applies LoRA adapters through hooks on the model's linear layers. One step serves any mix of them.
 
-A hook adds to a layer's output and needs nothing of its weights, so it works over packed, streamed and merged layers.
+A hook adds to a layer's output and never reads its weights, so it works over quantised, streamed and merged layers.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kvboost_triton import device as devices
 from kvboost_triton.layers import mla
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 from kvboost_triton.lowrank import Factors, Pair
 
 AddLora = Callable[[Tensor, Tensor, Tensor, Factors], None]
@@ -23,12 +23,14 @@ AddLora = Callable[[Tensor, Tensor, Tensor, Factors], None]
 
 @dataclasses.dataclass(eq=False)
 class Adapter:
+    """Holds one LoRA adapter's weights."""
+
     digest: str  # of all that it does to the model, which goes into the cache's root hash
     factors: dict[str, Pair]  # by module, on the host
 
 
 class LoraSlots:
-    """The factors of some adapters, stacked on the device, and the hooks that apply them."""
+    """Holds some adapters' factors, stacked on the device, and the hooks that apply them."""
 
     def __init__(self, model: Any, slots: dict[str | None, int], add: AddLora, device: torch.device) -> None:
         self.slots = slots  # by digest
@@ -41,7 +43,7 @@ class LoraSlots:
         """Hold these adapters and no others. If that fails, it holds none."""
         self.clear()
         distinct = {adapter.digest: adapter.factors for adapter in adapters}
-        sites: dict[nn.Module, list[list[Pair | None]]] = {}  # for each product, each slot's pair for each of its parts
+        sites: dict[nn.Module, list[list[Pair | None]]] = {}  # by linear layer: a pair for each adapter and merged part
         widths: dict[nn.Module, Sequence[int]] = {}
         for slot, factors in enumerate(distinct.values()):
             for name, pair in factors.items():
@@ -49,7 +51,9 @@ class LoraSlots:
                 parent = self._model.get_submodule(name.rpartition(".")[0])
                 if name.endswith("kv_b_proj") and mla.is_latent(parent):
                     linear = parent
-                site, widths[site], part = getattr(linear, "merged_into", (linear, [pair[1].shape[1]], 0))
+                unmerged = linear, [pair[1].shape[1]], 0
+                site, part_widths, part = getattr(linear, "merged_into", unmerged)
+                widths[site] = part_widths
                 if site not in sites:
                     sites[site] = [[None] * len(widths[site]) for _ in distinct]
                 sites[site][slot][part] = pair
@@ -68,6 +72,7 @@ class LoraSlots:
             self._removals.pop()()
 
     def _hook(self, site: Any, pairs: list[list[Pair | None]], widths: Sequence[int]) -> Callable[[], object]:
+        """Make a module apply these factors, and return the function that undoes it."""
         if mla.is_latent(site):
             stacks = [
                 Factors.stack(*side, self._send) for side in mla.factors_by_head(site, [pair for (pair,) in pairs])
@@ -75,19 +80,20 @@ class LoraSlots:
             site.adapt = [functools.partial(_add_by_head, self._add, factors) for factors in stacks]
             return functools.partial(delattr, site, "adapt")
         is_head = site is self._model.get_output_embeddings()
-        hook = functools.partial(_add_by_row, self._add, Factors.stack(pairs, widths, self._send), is_head)
+        hook = functools.partial(_add_by_token, self._add, Factors.stack(pairs, widths, self._send), is_head)
         return site.register_forward_hook(hook).remove
 
 
-def _add_by_row(
+def _add_by_token(
     add: AddLora, factors: Factors, is_head: bool, _: nn.Module, args: tuple[Tensor], out: Tensor
 ) -> Tensor:
+    """Add each token's adapter to a linear layer's output. This is a forward hook."""
     forward_pass = current_pass()
     x = args[0]
     if (slots := forward_pass.adapters) is None:
         return out
     slots = slots.index_select(0, forward_pass.keep) if is_head else slots
-    if x.numel() != len(slots) * x.shape[-1]:  # it has several vectors for each row, before or behind the rows' axis
+    if x.numel() != len(slots) * x.shape[-1]:  # it has several vectors for each token, before or after the tokens' axis
         slots = (slots if x.shape[-2] == len(slots) else slots[:, None]).expand(x.shape[:-1]).flatten()
     out = out.contiguous()
     add(out.view(-1, out.shape[-1]), x.contiguous().view(-1, x.shape[-1]), slots.contiguous(), factors)
@@ -95,7 +101,7 @@ def _add_by_row(
 
 
 def _add_by_head(add: AddLora, factors: Factors, out: Tensor, x: Tensor) -> Tensor:
-    """For [rows, heads, channels], with a slot for each head of each adapter."""
+    """Add the adapters to [tokens, heads, channels]. The factors have a slot for each head of each adapter."""
     if (slots := current_pass().adapters) is None:
         return out
     out = out.contiguous()

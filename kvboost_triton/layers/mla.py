@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA) on the latent itself, so that no head's keys and values are ever made.
+"""Runs multi-head latent attention (MLA) on the latent itself, so that no head's keys and values are ever made.
 
 A head's key is `W_k @ latent`, so `q @ key` is `(q @ W_k) @ latent`. Likewise `W_v` is applied after the softmax.
 """
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from kvboost_triton.kv.spec import Attend, LayerSpec
 from kvboost_triton.lowrank import Pair
 
-_PLAIN = (lambda out, x: out,) * 2  # where no adapter changes the up-projection
+_NO_ADAPTERS = (lambda out, x: out,) * 2  # where no adapter changes the up-projection
 
 
 def is_latent(module: Any) -> bool:
-    """Whether a module is MLA in the form that is handled here."""
+    """Return whether a module is MLA in the form that is handled here."""
     up = getattr(module, "kv_b_proj", None)
     if not (hasattr(module, "expand_kv") and isinstance(up, nn.Linear) and up.bias is None):
         return False
@@ -26,25 +26,25 @@ def is_latent(module: Any) -> bool:
 
 
 def keep_compressed(module: Any) -> bool:
-    """Make an MLA module hand over its latent, and not keys and values. False for any other module."""
+    """Make an MLA module hand over its latent, and not keys and values. Return False for any other module."""
     if is_latent(module):
         module.expand_kv = _in_halves
     return is_latent(module)
 
 
-def _in_halves(latent: Tensor, turned: Tensor) -> tuple[Tensor, ...]:
-    """A token's one key, cut in two so that it is stored as any keys and values are. RoPE's channels come first."""
-    return torch.cat([turned, latent], dim=-1).chunk(2, dim=-1)
+def _in_halves(latent: Tensor, rope_part: Tensor) -> tuple[Tensor, ...]:
+    """Return a token's one key in two halves, which are stored like any keys and values. RoPE's channels come first."""
+    return torch.cat([rope_part, latent], dim=-1).chunk(2, dim=-1)
 
 
 def _by_head(module: Any, outputs: Tensor) -> list[Tensor]:
-    """Cut the first axis, of the up-projection's outputs, into [heads, a key's unturned channels] and the values'."""
+    """Split the up-projection's outputs, on the first axis, into [heads, key channels] and [heads, value channels]."""
     sizes = [module.qk_nope_head_dim, module.v_head_dim]
     return list(outputs.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1))
 
 
 def factors_by_head(module: Any, pairs: Sequence[Pair | None]) -> list[tuple[list[list[Pair | None]], list[int]]]:
-    """What adapters of the up-projection do to each head's query, and to its output. Each with its width."""
+    """Return the LoRA factors that act on each head's query, and those that act on its output, with their widths."""
     heads = module.kv_b_proj.out_features // (module.qk_nope_head_dim + module.v_head_dim)
     queries = list[list[Pair | None]]()
     outputs = list[list[Pair | None]]()
@@ -56,10 +56,13 @@ def factors_by_head(module: Any, pairs: Sequence[Pair | None]) -> list[tuple[lis
 
 
 def attend(module: Any, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, attend_paged: Attend) -> Tensor:
-    (keys, values) = _by_head(module, module.kv_b_proj.weight)
-    (adapt_queries, adapt_outputs) = vars(module).get("adapt", _PLAIN)
-    unturned, turned = q.tensor_split([module.qk_nope_head_dim], dim=2)
-    absorbed = adapt_queries(torch.bmm(unturned.transpose(0, 1), keys).transpose(0, 1), unturned)
-    size = keys.shape[2]
-    out = attend_paged(layer._replace(latent=size), torch.cat([turned, absorbed], dim=2), k, v)[..., -size:]
-    return adapt_outputs(torch.bmm(out.transpose(0, 1), values.mT).transpose(0, 1), out)
+    """Absorb `W_k` into the queries, attend over the latents, and apply `W_v`."""
+    w_k, w_v = _by_head(module, module.kv_b_proj.weight)
+    adapt_queries, adapt_outputs = vars(module).get("adapt", _NO_ADAPTERS)
+    nope_part, rope_part = q.tensor_split([module.qk_nope_head_dim], dim=2)
+    absorbed = adapt_queries(torch.bmm(nope_part.transpose(0, 1), w_k).transpose(0, 1), nope_part)
+    latent_size = w_k.shape[2]
+    out = attend_paged(layer._replace(latent=latent_size), torch.cat([rope_part, absorbed], dim=2), k, v)[
+        ..., -latent_size:
+    ]
+    return adapt_outputs(torch.bmm(out.transpose(0, 1), w_v.mT).transpose(0, 1), out)

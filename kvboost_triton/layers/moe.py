@@ -1,4 +1,4 @@
-"""The experts function that the engine registers with transformers, and the trial of which layers it suits."""
+"""Provides the experts function that the engine registers with transformers, and finds which MoE layers it suits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from kvboost_triton.backend.registry import Ops
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 from kvboost_triton.layers.fused import change_forward
 from kvboost_triton.layers.parts import layers_of
 from kvboost_triton.layers.quantised_linear import PackedWeights
@@ -20,22 +20,27 @@ from kvboost_triton.moe import ACTIVATIONS, Activation, Experts, Stack
 from kvboost_triton.reference.experts import activate
 
 NAME = "kvboost_triton_engine"
-_LLAMA4_EXPERTS, _LLAMA4_BLOCK = "Llama4TextExperts", "Llama4TextMoe"  # which do not use transformers' interface
+# These two do not use transformers' experts interface.
+_LLAMA4_EXPERTS = "Llama4TextExperts"
+_LLAMA4_BLOCK = "Llama4TextMoe"
+_TEST_VALUES = 1024
+_SHUFFLE_STRIDE = 389  # coprime with _TEST_VALUES
 
 
 def chosen_per_token(config: PreTrainedConfig) -> int:
-    """How many experts a token goes through; 0 for a dense model."""
+    """Return how many experts a token goes through, or 0 for a dense model."""
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
 
 
 def modules_of(model: nn.Module) -> list[Any]:
+    """Return the modules that each hold one layer's experts."""
     return [
         module for module in model.modules() if hasattr(module, "has_gate") or type(module).__name__ == _LLAMA4_EXPERTS
     ]
 
 
 def by_layer(model: PreTrainedModel) -> dict[int, Any]:
-    """The experts' module of each decoder layer that has one."""
+    """Return the experts module of each decoder layer that has one, by the layer's number."""
     return {number: module for number, layer in enumerate(layers_of(model) or ()) for module in modules_of(layer)}
 
 
@@ -44,14 +49,16 @@ def stack_names(module: Any) -> tuple[str, str]:
 
 
 def is_transposed(module: Any) -> bool:
-    """Whether its plain weights are [experts, inputs, outputs]."""
+    """Return whether a module's unquantised weights are [experts, inputs, outputs]."""
     return getattr(module, "is_transposed", type(module).__name__ == _LLAMA4_EXPERTS)
 
 
 def stack_of(module: Any, name: str) -> Stack:
-    """Read each time, since a streamed layer's weights move."""
+    """Return one projection of all experts. It is read on every call, since a streamed layer's weights move."""
     stack = getattr(module, name)
-    return stack.weights if isinstance(stack, PackedWeights) else stack.mT if is_transposed(module) else stack
+    if isinstance(stack, PackedWeights):
+        return stack.weights
+    return stack.mT if is_transposed(module) else stack
 
 
 def weights_of(module: Any) -> Experts:
@@ -63,36 +70,37 @@ def weights_of(module: Any) -> Experts:
 
 
 def activation_of(module: Any) -> Activation | None:
-    """Find by trial what a module does between its products; None if the kernel cannot do the same."""
+    """Return the kernel's activation that matches the module's own in a self-test, or None if none does."""
     if type(module).__name__ == _LLAMA4_EXPERTS:
         gated = True
 
-        def theirs(x: Tensor) -> Tensor:
+        def own_activation(x: Tensor) -> Tensor:
             gate, up = x.chunk(2, 1)
             return module.act_fn(gate) * up
 
     else:
         gated = module.has_gate
-        theirs = module._apply_gate if module.has_gate else module.act_fn
+        own_activation = module._apply_gate if module.has_gate else module.act_fn
     weights = dict(module.named_parameters())
     if any("." in name for name in weights) or getattr(module, "has_post_expert_norm", False):
         return None
-    ramp = torch.linspace(-7, 7, 1024, device="cpu").sinh()  # up to 550, past any clamp
-    x = ramp[torch.arange(1024, device="cpu") * 389 % 1024].view(-1, 8)
+    ramp = torch.linspace(-7, 7, _TEST_VALUES, device="cpu").sinh()  # up to 550, past any clamp
+    x = ramp[torch.arange(_TEST_VALUES, device="cpu") * _SHUFFLE_STRIDE % _TEST_VALUES].view(-1, 8)
     limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
     alpha = getattr(module, "alpha", None) or getattr(module, "swiglu_alpha", None) or 1.0
-    expected = theirs(x.clone())
+    expected = own_activation(x.clone())
     for values in itertools.product(
         ACTIVATIONS, ("first", "even") if gated else [None], {1.0, alpha}, {None, limit}, (0.0, 1.0)
     ):
-        ours = activate(x, candidate := Activation(*values))
-        if ours.shape == expected.shape and torch.allclose(ours, expected, rtol=1e-5, atol=1e-5):
+        candidate = Activation(*values)
+        actual = activate(x, candidate)
+        if actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-5, atol=1e-5):
             return candidate
     return None
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
-    """Why a model's experts stay transformers' own; None if they do not, or if it has none."""
+    """Return why a model's experts must run on transformers' own code, or None if nothing forces that."""
     modules = modules_of(model)
     if not modules and any(
         type(module).__name__.endswith(("Experts", "MoE", "MoeBlock")) for module in model.modules()
@@ -108,7 +116,9 @@ def install(model: PreTrainedModel, mix: Callable[..., Tensor]) -> None:
     if obstacle(model):
         return
     for module in modules_of(model):
-        module.mix, module.fetch, module.activation_form = mix, None, activation_of(module)
+        module.mix = mix
+        module.fetch = None
+        module.activation_form = activation_of(module)
         if type(module).__name__ != _LLAMA4_EXPERTS:
             module.config._experts_implementation = NAME
     for module in model.modules():
@@ -117,7 +127,7 @@ def install(model: PreTrainedModel, mix: Callable[..., Tensor]) -> None:
 
 
 def use(model: nn.Module, ops: Ops) -> None:
-    """Change what `install` has put in."""
+    """Give the chosen kernels to the modules that `install` has taken over."""
     for module in modules_of(model):
         if hasattr(module, "mix"):
             module.mix = ops.mix_experts
@@ -131,19 +141,23 @@ def _experts(module: Any, *args: Tensor, **named: Tensor) -> Tensor:
 
 def _mix(module: Any, x: Tensor, chosen: Tensor, shares: Tensor | None, live: Tensor) -> Tensor:
     weights = weights_of(module)
-    if away := getattr(module, "offloaded", None):
-        weights = weights._replace(up=away.up, down=away.down, places=away.slots.places[away.layer])
+    if offloaded := getattr(module, "offloaded", None):
+        weights = weights._replace(up=offloaded.up, down=offloaded.down, places=offloaded.slots.places[offloaded.layer])
         if module.fetch:
-            module.fetch(chosen, live, away.host, away.slots, away.layer)
+            module.fetch(chosen, live, offloaded.host, offloaded.slots, offloaded.layer)
     return module.mix(x.to(weights.up.dtype), chosen, shares, weights, live)
 
 
 def _llama4_block(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Llama 4 scales an expert's input by its share. Its own forward sends every token through every expert."""
+    """Run Llama 4's MoE block, which scales an expert's input by its routing weight.
+
+    Its own forward would send every token through every expert.
+    """
     x = x.reshape(-1, x.shape[-1])
     experts = block.experts
     k = block.top_k
-    scores, chosen = (logits := nn.functional.linear(x, block.router.weight)).topk(k, dim=1)
+    logits = nn.functional.linear(x, block.router.weight)
+    scores, chosen = logits.topk(k, dim=1)
     scaled = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1)
     live = current_pass().live[:, None].expand(-1, k)
     routed = _mix(experts, scaled, chosen.view(-1, 1), None, live.flatten())

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 
 def decoder_of(model: PreTrainedModel) -> Any:
-    """The module that takes tokens to hidden states. For Llama 4, transformers names the one with the head."""
+    """Return the module that takes tokens to hidden states. For Llama 4, `get_decoder` includes the head."""
     decoder = model.get_decoder()
     if isinstance(decoder, nn.Linear):  # ModernBERT calls its head `decoder`
         return model.base_model
@@ -22,14 +22,16 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
 
 
 def is_tied(model: PreTrainedModel) -> bool:
-    """Whether the head uses the embedding's table, which then has to be on the device."""
+    """Return whether the head uses the embedding's table, which then has to be on the device."""
     head = model.get_output_embeddings()
     return head is not None and not set(tensors(head)).isdisjoint(tensors(model.get_input_embeddings()))
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:
     """Return the rows of the embedding, which PEFT may have wrapped."""
-    return next(one.num_embeddings for one in model.get_input_embeddings().modules() if hasattr(one, "num_embeddings"))
+    return next(
+        module.num_embeddings for module in model.get_input_embeddings().modules() if hasattr(module, "num_embeddings")
+    )
 
 
 def tensors(module: nn.Module) -> list[Tensor]:

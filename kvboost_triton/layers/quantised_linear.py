@@ -1,4 +1,4 @@
-"""Modules whose weights stay quantised. They are made empty, on the meta device."""
+"""Provides the modules whose weights stay quantised. They are made empty, on the meta device."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ from torch import Tensor, nn
 from kvboost_triton.backend import registry
 from kvboost_triton.quantised import OUTPUT_AXES, Encoding, Quantised
 
+_TOKEN_MULTIPLE = 16  # Triton compiles again for a count that this does not divide
+
 
 class PackedWeights(nn.Module):
-    """One matrix, or a stack of experts'. With an `order`, stored input i is the model's input `order[i]`."""
+    """Holds one quantised matrix, or one for each expert.
+
+    With an `order`, stored input i is the model's input `order[i]`.
+    """
 
     codes: Tensor
     order: Tensor | None
 
     def hold(self, encoding: Encoding, shape: Sequence[int], dtype: torch.dtype, ordered: bool = False) -> Any:
+        """Register empty buffers for weights of this encoding and shape, and return the module."""
         self.layout = encoding.layout
         self.ops = registry.load("torch")
         weights = encoding.empty(shape, dtype)
@@ -37,7 +43,7 @@ class PackedWeights(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """No weights, in the right dtype and on the right device, which is what some models ask it for."""
+        """An empty tensor of the weights' dtype and device, which is all that some models read from `weight`."""
         weights = self.weights
         return weights.scales[:0].to(weights.dtype)
 
@@ -60,17 +66,16 @@ class PackedLinear(PackedWeights):
         rows = x.reshape(-1, self.in_features)
         order = self._buffers["order"]
         rows = rows if order is None else rows.index_select(1, order)
-        return self.ops.quantised_matmul(rows, self.weights, self._buffers["bias"]).view(
-            *x.shape[:-1], self.out_features
-        )
+        out = self.ops.quantised_matmul(rows, self.weights, self._buffers["bias"])
+        return out.view(*x.shape[:-1], self.out_features)
 
 
 class PackedEmbedding(PackedWeights, nn.Embedding):  # type: ignore[override]
-    """Takes nn.Embedding's place among a module's classes, so that Gemma's still scales what it looks up."""
+    """Looks up quantised rows. It is mixed in below a model's own class, so Gemma's still scales the result."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         count = tokens.numel()
-        rows = nn.functional.pad(tokens.flatten(), (0, -count % 16))  # so that Triton compiles only once
+        rows = nn.functional.pad(tokens.flatten(), (0, -count % _TOKEN_MULTIPLE))
         return self.ops.unpack_weights(self.weights.take(rows))[:count].view(*tokens.shape, -1)
 
 
@@ -86,7 +91,7 @@ def pack_embedding(module: Any, encoding: Encoding, dtype: torch.dtype) -> None:
 
 
 def use(model: nn.Module, chosen: registry.Ops, but: nn.Module | None = None) -> None:
-    """Give a model's packed modules these operations."""
+    """Give the chosen kernels to all quantised modules of a model, except `but`."""
     for module in model.modules():
         if isinstance(module, PackedWeights) and module is not but:
             module.ops = chosen

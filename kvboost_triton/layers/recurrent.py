@@ -1,4 +1,4 @@
-"""Recurrent mixers: gated delta nets, Mamba-2 and short convolutions.
+"""Routes recurrent layers to the engine's kernels: gated delta nets, Mamba-2 and short convolutions.
 
 With no cache, each of transformers' mixers ends in a few functions of its module. A copy of its forward calls ours in
 their place, so its projections, gates and norms stay its own. States are handed out in the order of those calls.
@@ -14,13 +14,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 from kvboost_triton.layers.fused import change_forward, with_globals
 from kvboost_triton.recurrence import Mamba2, StateShape, conv_shape, scan_shape
 
 
 def _recur(shape: StateShape, values: Tensor, name: str, *arguments: Any, **options: Any) -> Tensor:
-    """Run an operation on the next state. In a trial there is none, and each row keeps its values."""
+    """Run an operation on the next state. In a dry run there is none, and each token keeps its values."""
     forward_pass = current_pass()
     forward_pass.state_shapes.append(shape)
     if forward_pass.recur is None:
@@ -52,8 +52,8 @@ def _delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **others: A
 def _mamba2(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **others: Any) -> Tensor:
     if not others.get("dt_softplus") or others.get("z") is not None or others.get("D") is None:
         raise NotImplementedError("its scan is not Mamba-2's usual one")
-    least, most = others.get("dt_limit") or (0.0, math.inf)
-    layer = Mamba2(A, others["D"], others["dt_bias"], (least, most))
+    dt_min, dt_max = others.get("dt_limit") or (0.0, math.inf)
+    layer = Mamba2(A, others["D"], others["dt_bias"], (dt_min, dt_max))
     x = x[0]
     dt = dt[0]
     B = B[0]
@@ -61,19 +61,19 @@ def _mamba2(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **others: An
     return _recur(scan_shape(C, B, x, [dt], layer), x, "mamba2_scan", x, dt, B, C, layer)[None]
 
 
-_OURS = {"causal_conv1d_fn": _conv, "torch_chunk_gated_delta_rule": _delta, "mamba2_chunk_scan": _mamba2}
-_ON_THE_WAY = {"causal_conv1d_forward", "mamba2_scan_forward"}  # to those, in later releases of transformers
+_REPLACEMENTS = {"causal_conv1d_fn": _conv, "torch_chunk_gated_delta_rule": _delta, "mamba2_chunk_scan": _mamba2}
+_WRAPPERS = {"causal_conv1d_forward", "mamba2_scan_forward"}  # call those, in later releases of transformers
 
 
 @functools.cache
 def _rerouted(function: Any) -> Callable[..., Any] | None:
-    """A copy of a function that ends in our operations; None if it calls none of their kind."""
+    """Return a copy of a function that calls our operations, or None if it calls none that we replace."""
     if isinstance(function, nn.Module):  # as the `kernels` package makes of a function
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     plain = inspect.unwrap(function)
     names = set(plain.__code__.co_names).intersection(plain.__globals__) if inspect.isfunction(plain) else set()
-    changes: dict[str, Any] = {name: _OURS[name] for name in names & _OURS.keys()}
-    changes |= {name: found for name in names & _ON_THE_WAY if (found := _rerouted(plain.__globals__[name]))}
+    changes: dict[str, Any] = {name: _REPLACEMENTS[name] for name in names & _REPLACEMENTS.keys()}
+    changes |= {name: found for name in names & _WRAPPERS if (found := _rerouted(plain.__globals__[name]))}
     return with_globals(plain, changes) if changes else None
 
 
@@ -84,7 +84,7 @@ def install(decoder: nn.Module) -> None:
 
 
 def state_floats(layer: nn.Module) -> int:
-    """The size of a layer's states, from its attributes alone."""
+    """Return how many floats a layer's states have, from its attributes alone."""
     total = 0
     modules = list[Any](layer.modules())
     for module in modules:

@@ -1,6 +1,6 @@
-"""RoPE for a packed row of tokens from many requests.
+"""Computes RoPE for a batch in which the tokens of many requests are packed into one sequence.
 
-transformers picks longrope and dynamic frequencies from the largest position in the row. Here that
+transformers picks longrope and dynamic frequencies from the largest position in the sequence. Here that
 position may belong to another request, so the choice is taken out of its hands.
 """
 
@@ -15,20 +15,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvboost_triton.kv.spec import UnsupportedModel
-from kvboost_triton.layers.attention import current_pass
+from kvboost_triton.layers.context import current_pass
 from kvboost_triton.layers.fused import change_forward
 from kvboost_triton.layers.parts import decoder_of
 
 
 def _parameter_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
-    return (
-        [parameters] if "rope_type" in parameters else [kind for kind in parameters.values() if isinstance(kind, dict)]
-    )
+    if "rope_type" in parameters:
+        return [parameters]
+    return [of_layer_type for of_layer_type in parameters.values() if isinstance(of_layer_type, dict)]
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    """The most tokens in a sequence. For dynamic RoPE, that is where its frequencies would begin to change."""
+    """Return the most tokens in a sequence. For dynamic RoPE, that is where its frequencies would begin to change."""
     stretched = [
         int(rope["original_max_position_embeddings"] * rope["factor"])
         for rope in _parameter_sets(config)
@@ -44,21 +44,24 @@ def _frozen(rotary: nn.Module, position: int, device: torch.device) -> nn.Module
     positions = torch.tensor([[position]], device=device)
     if hasattr(frozen, "mrope_section"):  # a multimodal RoPE takes a position for each of its three axes
         positions = positions.expand(3, 1, 1)
-    kinds = getattr(frozen, "rope_type", "default")
+    rope_type = getattr(frozen, "rope_type", "default")
     if device.type != "meta":  # where there are no frequencies to pick from
-        if isinstance(kinds, dict):
-            for layer_type in kinds:
+        if isinstance(rope_type, dict):
+            for layer_type in rope_type:
                 frozen(x, positions, layer_type)
-        elif kinds != "default":
+        elif rope_type != "default":
             frozen(x, positions)
-    frozen.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+    frozen.rope_type = dict.fromkeys(rope_type, "default") if isinstance(rope_type, dict) else "default"
     if type(rotary).__name__ == "PhimoeRotaryEmbedding":
         _freeze_phimoe(frozen, position, device)
     return frozen
 
 
 def _freeze_phimoe(rotary: Any, position: int, device: torch.device) -> None:
-    """Its forward reads the largest position back to pick a scale, and makes its frequencies anew on the host."""
+    """Fix PhiMoE's frequencies and scale.
+
+    Its own forward waits for the device to pick a scale, and computes its frequencies again on the host.
+    """
     frequencies, scale = rotary.rope_init_fn(rotary.config)
     settings = rotary.config.rope_parameters
     if settings["rope_type"] != "default":
@@ -74,7 +77,7 @@ def _fixed_angles(rotary: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor,
 
 
 class PackedRotary(nn.Module):
-    """Stands in for a model's rotary module, with each row in its own request's regime."""
+    """Stands in for a model's rotary module. Each token gets the short or long factors, as its own request needs."""
 
     def __init__(self, rotary: nn.Module, long_above: int | None, device: torch.device) -> None:
         super().__init__()
@@ -100,7 +103,7 @@ class PackedRotary(nn.Module):
 
 
 def install(model: PreTrainedModel, device: torch.device) -> int | None:
-    """Swap the model's rotary modules. Returns the length above which a request uses longrope's long factors."""
+    """Swap the model's rotary modules, and return the length above which a request uses longrope's long factors."""
     config = model.config.get_text_config()
     limits = {
         rope["original_max_position_embeddings"]
@@ -132,10 +135,10 @@ def has_rope(model: PreTrainedModel) -> bool:
 
 
 def half_width(model: PreTrainedModel, head_size: int) -> int:
-    """The most pairs of channels that RoPE turns in a head of this size."""
+    """Return the most pairs of channels that RoPE rotates in a head of this size."""
     return max((len(buffer) for buffer in _frequency_buffers(model, False) if 2 * len(buffer) <= head_size), default=1)
 
 
 def frequencies(model: PreTrainedModel, long_rope: bool) -> list[np.ndarray]:
-    """Each set of frequencies that the model holds, rounded as the model has them."""
+    """Return each set of frequencies that the model holds, rounded as the model has them."""
     return [buffer.cpu().double().numpy() for buffer in _frequency_buffers(model, long_rope)]

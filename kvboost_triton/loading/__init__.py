@@ -1,1 +1,1 @@
-"""What runs once, at load."""
+"""Turns a model into a `Runner`, once, at load. Start reading at `prepare`."""

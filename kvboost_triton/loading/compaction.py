@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
+from kvboost_triton.layers.linear import merged_linears
 from kvboost_triton.layers.parts import layers_of, tensors
 from kvboost_triton.layers.streaming import aligned
 
@@ -29,12 +30,11 @@ def compact(model: PreTrainedModel, device: torch.device, shared: Collection[Ten
 
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
-    merged = {vars(module)["merged_into"][0] for module in layer.modules() if hasattr(module, "merged_into")}
-    return list(dict.fromkeys(tensor for module in (layer, *merged) for tensor in tensors(module)))
+    return list(dict.fromkeys(tensor for module in (layer, *merged_linears(layer)) for tensor in tensors(module)))
 
 
 def _move_together(weights: list[Tensor], device: torch.device) -> None:
-    """Tensors that are views of one storage stay so."""
+    """Copy tensors into one new buffer. Those that are views of one storage stay so."""
     by_storage: dict[torch.UntypedStorage, list[Tensor]] = {}
     for weight in weights:
         by_storage.setdefault(weight.untyped_storage(), []).append(weight)

@@ -16,7 +16,7 @@ from kvboost_triton.hf.module_tree import attributes, frozen
 
 
 class Unnameable(Exception):
-    """A model has parts of its caller's, so nothing can tell whether another process has the same model."""
+    """Raised for a model that holds its caller's code, since nothing can tell whether another process has the same."""
 
 
 def find(model: PreTrainedModel) -> dict[str, Any]:
@@ -27,10 +27,12 @@ def find(model: PreTrainedModel) -> dict[str, Any]:
     built = dict(skeleton.of_class(type(model), copy.deepcopy(model.config)).named_modules())
     found: dict[str, Any] = dict.fromkeys(built.keys() - dict(model.named_modules()).keys())
     for name, module in model.named_modules():
-        usual = built.get(name)
-        if usual is None or type(usual) is not type(module):
+        expected_module = built.get(name)
+        if expected_module is None or type(expected_module) is not type(module):
             found[name] = [name_of(type(module)), frozen(attributes(module), name_of), _buffers(module, None)]
-        elif changes := frozen(_changed_attributes(module, usual), name_of) | _buffers(module, usual):
+        elif changes := frozen(_changed_attributes(module, expected_module), name_of) | _buffers(
+            module, expected_module
+        ):
             found[name] = changes
     return found
 
@@ -59,17 +61,21 @@ def _buffer_differs(name: str, buffer: Tensor, usual: Tensor) -> bool:
         usual = torch.view_as_real(usual)
     if not name.endswith("inv_freq"):
         usual = usual.to(buffer.dtype)
-    elif not torch.equal(buffer.half(), usual.half()):  # as the identity has RoPE's frequencies, so it shows this
-        return False
-    return not torch.allclose(buffer.double(), usual.double(), rtol=1e-5, atol=1e-12)  # as devices may differ
+    elif not torch.equal(buffer.half(), usual.half()):
+        return False  # the identity hashes RoPE's frequencies in fp16, so it has this difference already
+    return not torch.allclose(buffer.double(), usual.double(), rtol=1e-5, atol=1e-12)  # devices round differently
 
 
 def _differs(value: Any, usual: Any) -> bool:
+    """Return whether two attributes differ. Functions are compared by their code, and other objects by their type."""
+
     def outline(item: Any) -> Any:
         if isinstance(item, Tensor):
             return item.tolist()
         function = getattr(item, "__func__", item)
-        return function.__code__ if inspect.isfunction(function) else item if inspect.isbuiltin(item) else type(item)
+        if inspect.isfunction(function):
+            return function.__code__
+        return item if inspect.isbuiltin(item) else type(item)
 
     return frozen(value, outline) != frozen(usual, outline)
 

@@ -1,4 +1,4 @@
-"""How many bytes each part of a model takes on the device. It needs only shapes."""
+"""Estimates how many bytes each part of a model takes on the device. It needs only shapes."""
 
 from __future__ import annotations
 
@@ -17,19 +17,22 @@ from kvboost_triton.layers.streaming import aligned
 from kvboost_triton.model import graphs
 from kvboost_triton.options import EngineOptions
 
-PLANNED_ROWS = 8192  # in a step, where prefill_chunk_size sets no limit
+PLANNED_STEP_TOKENS = 8192  # in a step, where prefill_chunk_size sets no limit
 WORKSPACE_BYTES = 256 << 20  # for cuBLAS, compiled kernels, and gaps in the allocator's memory
 # For the graphs' stream, which cuBLAS gives a workspace too, and an allowance for the driver's copy of each launch.
 GRAPH_BYTES = 32 << 20
 GRAPH_LAYER_BYTES = 2 << 20
+_NORM_BYTES_PER_CHANNEL = 24  # the norms' fp32 temporaries
+_SAMPLING_BYTES_PER_LOGIT = 24
+_FP32_BYTES = 4
 
 
 class HostExperts(NamedTuple):
-    """The sizes of a model's experts, as they would be kept on the host."""
+    """Holds the sizes of a model's experts, as they would be kept on the host."""
 
     per_layer: int = 0
     records: tuple[int, ...] = ()  # the bytes of one expert, for each layer that has any
-    weights: int = 0  # in all of them
+    weights: int = 0  # the number of weights in all experts
 
     @property
     def total(self) -> int:
@@ -41,30 +44,37 @@ class HostExperts(NamedTuple):
 
 
 def module_bytes(module: nn.Module, dtype: torch.dtype, itemsize: int) -> int:
-    """The size of a module's tensors, once those of `dtype` are cast to `itemsize` bytes."""
-    return sum(_size(tensor, dtype, itemsize) for tensor in tensors(module))
+    """Return the size of a module's tensors, once those of `dtype` are cast to `itemsize` bytes."""
+    return sum(aligned(cast_bytes(tensor, dtype, itemsize)) for tensor in tensors(module))
 
 
-def _size(tensor: Tensor, dtype: torch.dtype, itemsize: int, parts: int = 1) -> int:
-    return aligned(tensor.numel() // parts * (itemsize if tensor.dtype == dtype else tensor.itemsize))
+def cast_bytes(tensor: Tensor, dtype: torch.dtype, itemsize: int) -> int:
+    """Return a tensor's size. If it is of `dtype`, that is its size after a cast to `itemsize` bytes."""
+    return tensor.numel() * (itemsize if tensor.dtype == dtype else tensor.itemsize)
 
 
 def weight_count(module: nn.Module) -> int:
-    packed = (math.prod(one.weights.shape) for one in module.modules() if isinstance(one, PackedWeights))
+    """Return the number of a module's weights, quantised or not."""
+    packed = (math.prod(part.weights.shape) for part in module.modules() if isinstance(part, PackedWeights))
     return sum(packed) + sum(weight.numel() for weight in module.parameters())
 
 
 def host_experts(model: PreTrainedModel, itemsize: int) -> HostExperts:
-    modules = moe.modules_of(model)
-    layers = [] if moe.obstacle(model) else [[part for *_, part in expert_offload.stacked(one)] for one in modules]
-    if len({len(parts[0]) for parts in layers}) != 1:
+    """Return the sizes of a model's experts. They are all zero if the experts cannot be offloaded."""
+    if moe.obstacle(model):
         return HostExperts()
-    records = (sum(_size(part, model.dtype, itemsize, len(part)) for part in parts) for parts in layers)
+    modules = moe.modules_of(model)
+    layers = [[stack for *_, stack in expert_offload.stacked(module)] for module in modules]
+    if len({len(stacks[0]) for stacks in layers}) != 1:  # there are none, or the layers differ in their number
+        return HostExperts()
+    records = [
+        sum(aligned(cast_bytes(stack, model.dtype, itemsize) // len(stack)) for stack in stacks) for stacks in layers
+    ]
     return HostExperts(len(layers[0][0]), tuple(records), sum(map(weight_count, modules)))
 
 
-def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
-    """A bound on what a step holds at once for each row: the MLP's three products, and the norms in fp32."""
+def _activation_bytes_per_token(config: PreTrainedConfig, itemsize: int) -> int:
+    """Return a bound on what a step holds at once for each token: the MLP's three products, and the norms in fp32."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     inner = max(inner) if isinstance(inner, list) else inner
     if chosen := moe.chosen_per_token(config):
@@ -73,11 +83,11 @@ def _row_bytes(config: PreTrainedConfig, itemsize: int) -> int:
         inner *= 2
     inner = max(inner, config.num_attention_heads * (getattr(config, "kv_lora_rank", None) or 0))  # MLA's queries
     inner += config.num_hidden_layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
-    return 4 * inner * itemsize + 24 * config.hidden_size
+    return 4 * inner * itemsize + _NORM_BYTES_PER_CHANNEL * config.hidden_size
 
 
 def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
-    """How many numbers a decoder layer stores for each token."""
+    """Return how many numbers a decoder layer stores for each token."""
     modules: list[Any] = list(layer.modules())
     for module in modules:
         if mla.is_latent(module):
@@ -92,21 +102,31 @@ def kv_width(layer: nn.Module, config: PreTrainedConfig) -> int:
     return 2 * head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
 
 
+def token_bytes(model: PreTrainedModel, itemsize: int) -> int:
+    """Return the size of one token's KV, over all layers."""
+    config = model.config.get_text_config()
+    return itemsize * sum(kv_width(layer, config) for layer in layers_of(model) or ())
+
+
 def state_bytes(model: PreTrainedModel) -> int:
-    """The size of one sequence's recurrent state."""
-    return 4 * sum(map(recurrent.state_floats, layers_of(model) or ()))
+    """Return the size of one sequence's recurrent state."""
+    return _FP32_BYTES * sum(map(recurrent.state_floats, layers_of(model) or ()))
 
 
 def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
-    """A bound on what an eager step and its sampling hold at once."""
+    """Return a bound on what an eager step and its sampling hold at once."""
     config = model.config.get_text_config()
-    rows = options.prefill_chunk_size or PLANNED_ROWS
-    return rows * _row_bytes(config, itemsize) + options.max_batch_size * config.vocab_size * 24
+    num_tokens = options.prefill_chunk_size or PLANNED_STEP_TOKENS
+    sampling = options.max_batch_size * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
+    return num_tokens * _activation_bytes_per_token(config, itemsize) + sampling
 
 
 def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
-    """A bound on what the graphs keep for good. Their pool holds twice the largest step, as sizes do not pack well."""
+    """Return a bound on the memory that CUDA graphs keep.
+
+    Their pool holds twice the largest step, since steps of different sizes do not pack well.
+    """
     config = model.config.get_text_config()
     logits = graphs.Limits.of(options).padded_logits * config.vocab_size * itemsize
-    pool = 2 * (graphs.MOST_ROWS * _row_bytes(config, itemsize) + logits)
+    pool = 2 * (graphs.MOST_ROWS * _activation_bytes_per_token(config, itemsize) + logits)
     return pool + logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers

@@ -1,4 +1,4 @@
-"""A name for all that a model's KV depends on, which stays the same from process to process."""
+"""Computes a model's identity: a hash of all that its KV depends on, which is the same in every process."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from kvboost_triton.model.runner import Runner
 from kvboost_triton.quantised import OUTPUT_AXES
 
 _PIECE_BYTES = 64 << 20
+_MAX_THREADS = 8
+# Attributes of the engine's copy of a model, which keep what would be lost before it is hashed.
 _NOTED = "noted_digests"
 _DEPARTURES = "noted_departures"
-_IRRELEVANT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+_IGNORED_SETTINGS = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
 def _digest(weight: Tensor) -> str:
@@ -33,8 +35,9 @@ def _digest(weight: Tensor) -> str:
 
 
 def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
-    """Let towers that have been taken out of a model count in its identity, as they would in `dtype`."""
-    digests = vars(model)[_NOTED] = {}
+    """Record the digests of vision and audio towers that were removed from a model, as if cast to `dtype`."""
+    digests: dict[str, str] = {}
+    vars(model)[_NOTED] = digests
     for name, tower in towers.items():
         for key, weight in tower.state_dict(prefix=f"{name}.", keep_vars=True).items():
             is_cast = isinstance(weight, nn.Parameter) and weight.dtype == model.dtype
@@ -42,7 +45,7 @@ def note_dropped(model: Any, towers: Mapping[str, nn.Module], dtype: torch.dtype
 
 
 def note_departures(model: Any) -> None:
-    """Let what a caller has changed in a model's modules count in its identity, or leave the model without one."""
+    """Record what a caller has changed in a model's modules, or why the model can have no identity."""
     try:
         vars(model)[_DEPARTURES] = departures.find(model)
     except departures.Unnameable as cause:
@@ -50,18 +53,19 @@ def note_departures(model: Any) -> None:
 
 
 def obstacle(model: Any) -> str | None:
-    """Why a model has no identity; None if it has one."""
+    """Return why a model has no identity, or None if it has one."""
     noted = vars(model).get(_DEPARTURES)
     return noted if isinstance(noted, str) else None
 
 
 def note_unpacked(model: Any, read: Callable[[str], Tensor]) -> None:
-    """Let a model's packed weights count in its identity as they would unpacked, which is how GGUF files are named."""
+    """Record the digests that quantised weights have when dequantised. A GGUF model is identified by those."""
     digests = vars(model).setdefault(_NOTED, {})
     for name, module in model.named_modules():
         if isinstance(module, PackedWeights):
             key = name if type(module) is PackedWeights else f"{name}.weight"
-            digests |= {key: _digest(read(key))} | dict.fromkeys(f"{name}.{field}" for field in (*OUTPUT_AXES, "order"))
+            digests[key] = _digest(read(key))
+            digests |= dict.fromkeys(f"{name}.{field}" for field in (*OUTPUT_AXES, "order"))  # None leaves them out
 
 
 def identify(runner: Runner, chunk_size: int) -> bytes:
@@ -74,19 +78,19 @@ def identify(runner: Runner, chunk_size: int) -> bytes:
     config = {
         name: value
         for name, value in settings.to_dict().items()
-        if value != defaults.get(name) and name not in _IRRELEVANT and not name.startswith("_")
+        if value != defaults.get(name) and name not in _IGNORED_SETTINGS and not name.startswith("_")
     }
     noted = vars(module).get(_NOTED, {})
     weights = {key: weight for key, weight in module.state_dict().items() if key not in noted}
     # Rounded, since devices differ in the last bit.
     frequencies = [table.astype(np.float16).tolist() for table in rope.frequencies(module, False)]
-    # Stored caches are named by these facts. A new one may enter only for models that differ from those so far.
+    # Stored caches are named by these facts, so a new fact may be added only for models that have none stored yet.
     layers = [[layer.number, layer.scale, layer.window, layer.softcap] for layer in spec.layers]
     rest = [layers, frequencies, spec.undoes_rope, str(spec.dtype), runner.pool.layout.bits, chunk_size]
     if changes := vars(module).get(_DEPARTURES):
         rest.append(changes)
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
         digests = dict(zip(weights, threads.map(_digest, weights.values()), strict=True))
     facts = [settings.model_type, config, digests | {key: digest for key, digest in noted.items() if digest}, *rest]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

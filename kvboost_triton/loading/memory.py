@@ -1,18 +1,25 @@
-"""Which layers stay on the device, and which are streamed, within a budget of bytes. It needs only shapes."""
+"""Makes the `MemoryPlan`, which says where the weights live, and how large the pool, the states and the batch are.
+
+Every engine has one. Where memory is short or the caller has set a budget, `make_plan` fits all of it to that budget
+before any weight is moved, from shapes alone. Otherwise all weights go to the device, and `sizing.complete_plan` then
+measures what they have left.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedModel
 
+from kvboost_triton import device as devices
 from kvboost_triton import w4
 from kvboost_triton.kv import staging
 from kvboost_triton.kv.states import slot_count
 from kvboost_triton.layers import moe
 from kvboost_triton.layers.parts import is_tied, layers_of
-from kvboost_triton.layers.streaming import SLOTS
+from kvboost_triton.layers.streaming import NUM_BUFFERS
 from kvboost_triton.loading import footprint
 from kvboost_triton.loading.footprint import HostExperts
 from kvboost_triton.model import graphs
@@ -20,33 +27,110 @@ from kvboost_triton.moe import MOST_SLOTS
 from kvboost_triton.options import EngineOptions, StreamingConfig
 
 POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
-LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
-# A pass costs the longer of its copies and its arithmetic. 50 TFLOP/s over 12.5 GB/s is a typical gaming card.
+MIN_POOL_TOKENS = 1024  # to which the pool shrinks, if that keeps every layer on the device
+# A pass costs the longer of its copies and its arithmetic. 50 TFLOP/s over 12.5 GB/s is a typical gaming GPU.
 FLOPS_PER_LINK_BYTE = 4000
+FLOPS_PER_WEIGHT = 2  # for each token
+TIGHT_SHARE = 0.9  # of the free memory. An engine that would take this much is held to a budget
+STATE_SLOTS_PER_REQUEST = slot_count(1, scratch_slots=0)
+STREAMING_BUFFERS = "slots for streamed layers"  # a key of `MemoryPlan.parts`
+
+# What a layout leaves of the budget is handed out in these shares, in this order.
+_STATE_SHARE = 1 / 2
+_STATE_SHARE_BESIDE_EXPERTS = 1 / 8
+_POOL_SHARE_BESIDE_EXPERTS = 0.1
+_POOL_SHARE = 1 / 2
 
 
 class MemoryPlan(NamedTuple):
-    budget: int
-    layers: int
-    streamed: tuple[int, ...]
-    parts: dict[str, int]  # the bytes on the device, by what they are for
-    pages: int
-    table_bytes: int  # of the embedding, where that stays on the host
-    bytes_per_pass: int  # of streamed layers, or of the experts that one token chooses
-    free_rows: int  # a step of up to so many rows takes no longer than the copies do
-    graphs: bool  # whether it has room for them
-    short: bool = False  # whether the budget has cost it a layer, the embedding, pages or graphs
+    """Holds how an engine divides its memory. By default all weights are on the device, and there is no budget."""
+
+    max_batch_size: int = 1
+    pages: int = 0  # of the KV pool
     max_states: int = 1  # the requests that have room for a recurrent state
-    expert_slots: int = 0  # where the experts live on the host
+    graphs: bool = True  # whether there is room for CUDA graphs
+
+    # What stays on the host:
+    streamed: tuple[int, ...] = ()  # the numbers of the streamed layers
+    table_bytes: int = 0  # of the embedding, if it stays there
+    expert_slots: int = 0  # the size of the device's cache of experts, if they stay there
     host_experts: HostExperts = HostExperts()
+    bytes_per_pass: int = 0  # of streamed layers, or of the experts that one token chooses
+    free_tokens: int = 0  # a step of up to so many tokens takes no longer than those copies do
+
+    # Only a budgeted plan has these:
+    budget: int = 0
+    layers: int = 0
+    parts: Mapping[str, int] = {}  # the bytes on the device, by what they are for
+    short: bool = False  # whether the budget has cost it a layer, the embedding, pages or graphs
+
+    @property
+    def is_budgeted(self) -> bool:
+        return self.budget > 0
+
+    @property
+    def embeds_on_host(self) -> bool:
+        return self.table_bytes > 0
 
     @property
     def device_bytes(self) -> int:
         return sum(self.parts.values())
 
 
-class _Division(NamedTuple):
-    """One way to divide a model between the device and the host."""
+def initial_plan(
+    model: PreTrainedModel, options: EngineOptions, device: torch.device, dtype: torch.dtype
+) -> MemoryPlan:
+    """Return the plan by which the weights are placed. It is budgeted if the caller asks, or if memory is tight."""
+    free = devices.free_bytes(device)
+    if options.streaming_config:
+        return make_plan(model, options, dtype.itemsize, free)
+    can_offload = devices.has_own_memory(device) and not options.tensor_parallel and layers_of(model) is not None
+    if can_offload and not _is_on_device(model, device):
+        plan = make_plan(model, options, dtype.itemsize, free)
+        if plan.short or plan.device_bytes >= TIGHT_SHARE * free:
+            return plan
+    return MemoryPlan(options.max_batch_size)
+
+
+def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> MemoryPlan:
+    """Return a budgeted plan: the best layout that fits, with what it leaves given to states, experts and pages."""
+    planner = _Planner(model, options, itemsize, free)
+    for rank, layout in enumerate(planner.layouts()):
+        if planner.spare_bytes(layout) >= 0:
+            is_short = rank > 0
+            layout = planner.grow_states(layout)
+            layout = planner.grow_expert_cache(layout)
+            layout = planner.grow_pool(layout, is_short)
+            return planner.plan(layout)._replace(short=is_short)
+    raise planner.refusal()
+
+
+def graph_obstacle(model: PreTrainedModel, options: EngineOptions, plan: MemoryPlan) -> str | None:
+    """Return why a model on the Triton kernels runs without CUDA graphs, or None if it has them."""
+    if cause := graphs.obstacle(model, options):
+        return cause
+    if plan.graphs:
+        return None
+    if plan.streamed:
+        return "streamed layers are scheduled from the host"
+    return "there is no memory for them; a smaller prefill_chunk_size or max_batch_size leaves more"
+
+
+def pages_for(num_tokens: int, options: EngineOptions) -> int:
+    return -(-num_tokens // options.block_size)
+
+
+def pages_within_share(options: EngineOptions, usable: int, outside_share: int, page_bytes: int) -> int:
+    """Return the pages in `usable` bytes, less those bytes that `gpu_memory_utilization` asks to leave free."""
+    return (usable - options.spare_bytes(outside_share, usable, page_bytes)) // page_bytes
+
+
+def _is_on_device(model: PreTrainedModel, device: torch.device) -> bool:
+    return all(weight.device == device for weight in model.parameters())
+
+
+class _Layout(NamedTuple):
+    """Holds one way to divide a model between the device and the host. Its fields are those of `MemoryPlan`."""
 
     pages: int
     table_bytes: int
@@ -57,142 +141,151 @@ class _Division(NamedTuple):
 
 
 class _Planner:
+    """Lists the layouts of one model, and counts the bytes of each."""
+
     def __init__(self, model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> None:
+        config = model.config.get_text_config()
+        layers = layers_of(model)
+        if layers is None:
+            raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
         self._options = options
         self._free = free
-        config = model.config.get_text_config()
-        self._asked = options.streaming_config or StreamingConfig()
-        self.budget = min(self._asked.vram_budget_bytes or free, free)
-        if (layers := layers_of(model)) is None:
-            raise ValueError(f"{config.model_type} models cannot be streamed: their decoder has no list of layers")
+        self._streaming = options.streaming_config or StreamingConfig()
+        self._budget = min(self._streaming.vram_budget_bytes or free, free)
+
         self._layer_bytes = [footprint.module_bytes(layer, model.dtype, itemsize) for layer in layers]
         self._other_bytes = footprint.module_bytes(model, model.dtype, itemsize) - sum(self._layer_bytes)
-        stays = is_tied(model) or config.model_type.startswith(("gemma3n", "gemma4"))  # which use the table themselves
-        self._table_bytes = 0 if stays else footprint.module_bytes(model.get_input_embeddings(), model.dtype, itemsize)
-        self._page_bytes = options.block_size * sum(footprint.kv_width(layer, config) for layer in layers) * itemsize
+        # Gemma 3n and 4 read the embedding's table themselves.
+        needs_table = is_tied(model) or config.model_type.startswith(("gemma3n", "gemma4"))
+        embedding = model.get_input_embeddings()
+        self._table_bytes = 0 if needs_table else footprint.module_bytes(embedding, model.dtype, itemsize)
+        self._page_bytes = options.block_size * footprint.token_bytes(model, itemsize)
         self._state_bytes = footprint.state_bytes(model)
         self._activation_bytes = footprint.activation_bytes(model, options, itemsize)
         self._graph_bytes = 0 if graphs.obstacle(model, options) else footprint.graph_bytes(model, options, itemsize)
         self._scratch_bytes = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + footprint.WORKSPACE_BYTES
-        self._context_pages = -(-(options.context_length or config.max_position_embeddings) // options.block_size)
-        self._weights = footprint.weight_count(layers)
-        self._experts = footprint.host_experts(model, itemsize)
-        self._chosen = moe.chosen_per_token(config)
 
-    def divisions(self) -> Iterator[_Division]:
-        """The best first. They give up in turn the embedding, most of the pool, experts, graphs and layers."""
-        asked = self._asked
-        options = self._options
-        layers = len(self._layer_bytes)
-        usual, few = (
-            options.num_blocks or min(self._context_pages, -(-tokens // options.block_size))
-            for tokens in (POOL_TOKENS, LEAST_POOL_TOKENS)
-        )
-        division = _Division(usual, self._table_bytes)
-        between = range(asked.keep_first_k or 0, layers - (asked.keep_last_k or 0))
-        if between and not self._chooses_layers:
-            yield division._replace(streamed=tuple(between))
+        self._context_pages = pages_for(options.context_length or config.max_position_embeddings, options)
+        self._num_weights = footprint.weight_count(layers)
+        self._experts = footprint.host_experts(model, itemsize)
+        self._experts_per_token = moe.chosen_per_token(config)
+
+    def layouts(self) -> Iterator[_Layout]:
+        """Yield the best layout first. They give up in turn the embedding, most pages, experts, graphs and layers."""
+        num_layers = len(self._layer_bytes)
+        usual_pages = self._pages(POOL_TOKENS)
+        min_pages = self._pages(MIN_POOL_TOKENS)
+        eager = _Layout(usual_pages, self._table_bytes)
+        not_kept = range(self._streaming.keep_first_k or 0, num_layers - (self._streaming.keep_last_k or 0))
+        if not_kept and not self._chooses_layers:
+            yield eager._replace(streamed=tuple(not_kept))
             return
-        resident = division._replace(graphs=self._graph_bytes > 0)
-        yield from (resident._replace(table_bytes=0), resident)
-        for one in dict.fromkeys([resident, division]):
-            yield one._replace(pages=few)
+
+        with_graphs = eager._replace(graphs=self._graph_bytes > 0)
+        yield with_graphs._replace(table_bytes=0)
+        yield with_graphs
+        for layout in dict.fromkeys([with_graphs, eager]):
+            yield layout._replace(pages=min_pages)
             if self._experts.total:
-                yield from (one._replace(pages=pages, expert_slots=self._experts.per_layer) for pages in (usual, few))
-        # Evenly spread, so that the link always has a layer to copy while a resident one computes.
-        for count in range(1, layers + 1) if self._chooses_layers else ():
-            yield division._replace(streamed=tuple(index * layers // count for index in range(count)))
+                yield layout._replace(pages=usual_pages, expert_slots=self._experts.per_layer)
+                yield layout._replace(pages=min_pages, expert_slots=self._experts.per_layer)
+        if self._chooses_layers:
+            # Evenly spread, so that the link always has a layer to copy while a resident one computes.
+            for count in range(1, num_layers + 1):
+                yield eager._replace(streamed=tuple(index * num_layers // count for index in range(count)))
+
+    def _pages(self, num_tokens: int) -> int:
+        return self._options.num_blocks or min(self._context_pages, pages_for(num_tokens, self._options))
 
     @property
     def _chooses_layers(self) -> bool:
-        return self._asked.keep_first_k is None and self._asked.keep_last_k is None
+        """Whether the caller has left it to the planner which layers are streamed."""
+        return self._streaming.keep_first_k is None and self._streaming.keep_last_k is None
 
-    def plan(self, division: _Division) -> MemoryPlan:
-        away = self._experts
-        slots = division.expert_slots
-        streamed = [self._layer_bytes[at] for at in division.streamed]
-        on_host = away.bytes if slots else sum(streamed)
-        parts = {
-            "resident layers": sum(self._layer_bytes) - on_host,
-            "slots for streamed layers": SLOTS * max(streamed, default=0),
-            **({"slots for experts": slots * max(away.records)} if slots else {}),
-            "head and other weights": self._other_bytes - division.table_bytes,
-            "KV pool": division.pages * self._page_bytes,
-            **({"recurrent states": slot_count(division.max_states) * self._state_bytes} if self._state_bytes else {}),
-            "activations": self._activation_bytes,
-            "CUDA graphs": self._graph_bytes if division.graphs else 0,
-            "buffers and workspace": self._scratch_bytes,
-        }
-        unused = away.weights - away.weights * self._chosen // away.per_layer if slots else 0  # by any one row
+    def plan(self, layout: _Layout) -> MemoryPlan:
+        """Return a layout's plan, with the bytes of every part."""
+        experts = self._experts
+        streamed_bytes = [self._layer_bytes[number] for number in layout.streamed]
+        if layout.expert_slots:
+            host_bytes = experts.bytes
+            bytes_per_pass = self._experts_per_token * sum(experts.records)
+            unused_weights = experts.weights - experts.weights * self._experts_per_token // experts.per_layer
+        else:
+            host_bytes = sum(streamed_bytes)
+            bytes_per_pass = host_bytes
+            unused_weights = 0
+        flops_per_token = FLOPS_PER_WEIGHT * (self._num_weights - unused_weights)
+
+        parts = {"resident layers": sum(self._layer_bytes) - host_bytes}
+        parts[STREAMING_BUFFERS] = NUM_BUFFERS * max(streamed_bytes, default=0)
+        if layout.expert_slots:
+            parts["slots for experts"] = layout.expert_slots * max(experts.records)
+        parts["head and other weights"] = self._other_bytes - layout.table_bytes
+        parts["KV pool"] = layout.pages * self._page_bytes
+        if self._state_bytes:
+            parts["recurrent states"] = slot_count(layout.max_states) * self._state_bytes
+        parts["activations"] = self._activation_bytes
+        parts["CUDA graphs"] = self._graph_bytes if layout.graphs else 0
+        parts["buffers and workspace"] = self._scratch_bytes
         return MemoryPlan(
-            budget=self.budget,
+            max_batch_size=self._options.max_batch_size,
+            budget=self._budget,
             layers=len(self._layer_bytes),
             parts=parts,
-            bytes_per_pass=self._chosen * sum(away.records) if slots else on_host,
-            free_rows=FLOPS_PER_LINK_BYTE * on_host // (2 * (self._weights - unused)),
-            host_experts=away,
-            **division._asdict(),
+            bytes_per_pass=bytes_per_pass,
+            free_tokens=FLOPS_PER_LINK_BYTE * host_bytes // flops_per_token,
+            host_experts=experts,
+            **layout._asdict(),
         )
 
-    def room(self, division: _Division) -> int:
-        return self.budget - self.plan(division).device_bytes
+    def spare_bytes(self, layout: _Layout) -> int:
+        """Return what a layout leaves of the budget. It is negative if the layout does not fit."""
+        return self._budget - self.plan(layout).device_bytes
 
-    def with_max_states(self, division: _Division) -> _Division:
-        """Up to half of what is left goes to more requests at once, but less where it could hold experts."""
+    def grow_states(self, layout: _Layout) -> _Layout:
+        """Make room for more requests' recurrent states, but for fewer where the memory could cache experts."""
         if not self._state_bytes:
-            return division
-        room = self.room(division) // (8 if division.expert_slots else 2)
-        return division._replace(max_states=min(self._options.max_batch_size, 1 + room // (2 * self._state_bytes)))
+            return layout
+        share = _STATE_SHARE_BESIDE_EXPERTS if layout.expert_slots else _STATE_SHARE
+        more = int(share * self.spare_bytes(layout)) // (STATE_SLOTS_PER_REQUEST * self._state_bytes)
+        return layout._replace(max_states=min(self._options.max_batch_size, layout.max_states + more))
 
-    def with_slots(self, division: _Division) -> _Division:
-        """Experts get all that is left but the pool's tenth: a context past the pool would share the link with them."""
-        if not division.expert_slots:
-            return division
+    def grow_expert_cache(self, layout: _Layout) -> _Layout:
+        """Give offloaded experts most of what is left.
+
+        The pool gets a little too, since a context that overflows it would share the link with the experts.
+        """
+        if not layout.expert_slots:
+            return layout
         if not self._options.num_blocks:
-            division = division._replace(pages=division.pages + self.room(division) // 10 // self._page_bytes)
-        slots = division.expert_slots + self.room(division) // max(self._experts.records)
-        return division._replace(expert_slots=min(slots, self._experts.total, MOST_SLOTS))
+            more_pages = int(_POOL_SHARE_BESIDE_EXPERTS * self.spare_bytes(layout)) // self._page_bytes
+            layout = layout._replace(pages=layout.pages + more_pages)
+        slots = layout.expert_slots + self.spare_bytes(layout) // max(self._experts.records)
+        return layout._replace(expert_slots=min(slots, self._experts.total, MOST_SLOTS))
 
-    def with_pages(self, division: _Division, is_short: bool) -> _Division:
-        """Where memory is short the pool gets all that is left, and otherwise its share."""
-        if self._options.num_blocks:
-            return division
+    def grow_pool(self, layout: _Layout, is_short: bool) -> _Layout:
+        """Give the pool all that is left where memory is short, and otherwise its share."""
         options = self._options
-        room = self.room(division)
-        if not is_short and (share := options.memory_share):
-            usable = room + division.pages * self._page_bytes
-            spare = options.spare_bytes(self.budget - int(share * self._free), usable, self._page_bytes)
-            room = max(0, room - spare)
-        elif not is_short:
-            room //= 2
-        most = self._options.max_batch_size * self._context_pages
-        return division._replace(pages=min(division.pages + room // self._page_bytes, most))
+        if options.num_blocks:
+            return layout
+        spare = self.spare_bytes(layout)
+        if is_short:
+            pages = layout.pages + spare // self._page_bytes
+        elif options.memory_share:
+            usable = spare + layout.pages * self._page_bytes
+            outside_share = self._budget - int(options.memory_share * self._free)
+            pages = max(layout.pages, pages_within_share(options, usable, outside_share, self._page_bytes))
+        else:
+            pages = layout.pages + int(_POOL_SHARE * spare) // self._page_bytes
+        return layout._replace(pages=min(pages, options.max_batch_size * self._context_pages))
 
     def refusal(self) -> ValueError:
-        least = min(self.plan(division).device_bytes for division in self.divisions())
-        is_asked = self.budget == self._asked.vram_budget_bytes
-        what = f"the budget of {self.budget} bytes" if is_asked else f"the free memory, {self._free} bytes,"
-        knobs = "" if self._chooses_layers else "keep_first_k, keep_last_k, "
+        """Return the error for a budget that no layout fits."""
+        needed = min(self.plan(layout).device_bytes for layout in self.layouts())
+        is_callers = self._budget == self._streaming.vram_budget_bytes
+        limit = f"the budget of {self._budget} bytes" if is_callers else f"the free memory, {self._free} bytes,"
+        keep_options = "" if self._chooses_layers else "keep_first_k, keep_last_k, "
         return ValueError(
-            f"{what} is too small: this model needs at least {least} ({least / 2**30:.2f} GiB) on the device. "
-            f"A smaller {knobs}prefill_chunk_size, num_blocks or max_batch_size lowers that"
+            f"{limit} is too small: this model needs at least {needed} ({needed / 2**30:.2f} GiB) on the device. "
+            f"A smaller {keep_options}prefill_chunk_size, num_blocks or max_batch_size lowers that"
         )
-
-
-def make_plan(model: PreTrainedModel, options: EngineOptions, itemsize: int, free: int) -> MemoryPlan:
-    """Take the best division that fits the budget, and hand out what it leaves over."""
-    planner = _Planner(model, options, itemsize, free)
-    for rank, division in enumerate(planner.divisions()):
-        if planner.room(division) >= 0:
-            grown = planner.with_pages(planner.with_slots(planner.with_max_states(division)), is_short=rank > 0)
-            return planner.plan(grown)._replace(short=rank > 0)
-    raise planner.refusal()
-
-
-def graph_obstacle(model: PreTrainedModel, options: EngineOptions, plan: MemoryPlan | None) -> str | None:
-    """Why a model on the Triton kernels runs without graphs; None if it has them."""
-    if (cause := graphs.obstacle(model, options)) or plan is None or plan.graphs:
-        return cause
-    if plan.streamed:
-        return "streamed layers are scheduled from the host"
-    return "there is no memory for them; a smaller prefill_chunk_size or max_batch_size leaves more"

@@ -1,12 +1,11 @@
-"""From a transformers model to a runner: place, survey, choose the kernels, fuse, and agree with the other ranks."""
+"""Turns a loaded model into a `Runner`. `prepare` is the place to start reading this package."""
 
 from __future__ import annotations
 
 import dataclasses
-import sys
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +14,7 @@ from kvboost_triton.backend import selfcheck
 from kvboost_triton.backend.registry import Ops
 from kvboost_triton.hf import foreign_code, module_tree, support
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.kv.spec import ModelSpec, ModelTraits
 from kvboost_triton.layers import moe, quantised_linear
 from kvboost_triton.loading import (
     compaction,
@@ -24,6 +23,7 @@ from kvboost_triton.loading import (
     inspection,
     memory,
     merging,
+    placement,
     pretrained,
     sharding,
     sizing,
@@ -33,120 +33,166 @@ from kvboost_triton.loading import (
 from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
+from kvboost_triton.loading.sizing import LengthLimit
 from kvboost_triton.loading.status import Status
+from kvboost_triton.model.forward import PackedModel
 from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.tensor_parallel import Ranks
 from kvboost_triton.options import EngineOptions
 
-SizePool = Callable[[Placed, KVPool, EngineOptions], int]
+DRAFT_CACHE_SHARE = 1 / 8  # of max_cache_bytes, and on top of it
+_OPTIONS_SHARED_WITH_DRAFT = "dtype", "backend", "strict", "chunk_size", "block_size", "max_batch_size", "cuda_graphs"
+_UNQUANTISED_BITS = 16
 
 
 class Prepared(NamedTuple):
+    """Holds a model that is ready to run, and all that was decided for it at load."""
+
     runner: Runner
-    plan: MemoryPlan | None
+    options: EngineOptions  # as given, but with the plan's max_batch_size
+    plan: MemoryPlan
+    length_limit: LengthLimit
     statuses: list[Status]
+    # This process is a tensor-parallel rank other than 0. It has followed rank 0 until that closed, and should exit.
+    is_follower: bool = False
 
 
 def prepare(
-    loaded: Loaded, options: EngineOptions, role: str = "model", size_pool: SizePool = sizing.pool_pages
+    loaded: Loaded, options: EngineOptions, *, choose_batch_size: bool = False, is_draft: bool = False
 ) -> Prepared:
-    """Make a model ready, and log what is on. Ranks other than 0 do not return: they follow it, and exit with it."""
-    placed = pretrained.adopt(loaded, options)
-    model_type = loaded.model.config.model_type
-    module, device, plan, shared = placed
-    has_peft_layers = foreign_code.has_peft_layers(module)
+    """Make a model ready to run, and log which speed-ups are on.
+
+    With `choose_batch_size`, `max_batch_size` grows to match the GPU's memory.
+    On a tensor-parallel rank other than 0, this repeats rank 0's steps, and returns only when rank 0 has closed.
+    """
+    if choose_batch_size:
+        batch_size = sizing.batch_size(loaded.model, options, devices.resolve(options.device or loaded.model.device))
+        options = dataclasses.replace(options, max_batch_size=batch_size)
+    placed = placement.adopt(loaded, options)
+    module = placed.module
+    device = placed.device
+    is_untested = foreign_code.has_peft_layers(module) or not support.is_tested(module.config)
+
     with devices.using(device), torch.autocast(device.type, enabled=False):
         with support.refusing_failures(module.config):
-            model, spec = inspection.survey(module, device, embeds_on_host=bool(plan and plan.table_bytes))
-            spec = inspection.with_frequencies(model, spec)
-        shapes = inspection.kernel_shapes(module, spec, options)
+            model, traits = inspection.survey(module, device, placed.plan.embeds_on_host, find_rope=True)
+        shapes = inspection.kernel_shapes(module, traits, options)
         ops = selfcheck.choose(options.backend, device, shapes)
-        merged = _speed_up_linears(placed, ops)
-        with support.refusing_failures(module.config):
-            fused = fusion.install(model, spec, ops, bool(plan and plan.streamed))
-        if devices.has_own_memory(device):
-            compaction.compact(module, device, shared)
-        if has_peft_layers or not support.is_tested(module.config):
-            original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else module_tree.clone(loaded.model)
-            with support.refusing_failures(module.config):
-                inspection.check_untested(model, KVPool(spec, ops, options.block_size, 16), original, options.strict)
+        speed_ups = _speed_up(placed, model, traits, ops)
+
+        ranks = Ranks(device) if options.tensor_parallel else None
+        why_no_graphs = _why_no_graphs(placed, ops, options)
+        spec = _build_spec(traits, placed.plan, options, ranks, capturable=why_no_graphs is None)
+        if is_untested:
+            _compare_with_original(loaded, model, spec, ops, options)
         if options.approximate_reuse and not (spec.moves_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
                 stacklevel=2,
             )
-        if options.context_length:
-            if options.context_length > spec.context_length:
-                raise ValueError(f"context_length is {options.context_length}, over the model's {spec.context_length}")
-            spec = dataclasses.replace(spec, context_length=options.context_length)
-        why_no_graphs = _why_no_graphs(placed, ops, options)
-        spec = dataclasses.replace(_with_plan(spec, plan, options), capturable=why_no_graphs is None)
 
-        # Other ranks would not know which page has which frame, and a draft model's pool is too small to gain.
-        # A recurrent state's snapshot takes whole pages.
-        has_window_pages = role == "model" and not (options.tensor_parallel or spec.states)
-        pool = KVPool(
-            spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_window_pages else 0
-        )
-        if spec.states and role == "model":
-            pool.states.resize(sizing.max_states(placed, pool, options))
-        elif spec.states:  # each sequence drafts in a spare slot
-            pool.states.resize(
-                max_states := sizing.max_states(placed, pool, options, sizing.DRAFT_POOL_SHARE),
-                scratch_slots=max_states,
-            )
-        pages = size_pool(placed, pool, options)
-        ranks = Ranks(device) if options.tensor_parallel else None
+        pool = _empty_pool(spec, ops, options, is_draft)
+        plan = sizing.complete_plan(placed, pool, options, is_draft)
         if ranks:
-            pages, moves_keys = ranks.least(pages, spec.moves_keys)
-            spec = dataclasses.replace(spec, moves_keys=bool(moves_keys))
+            (pages,) = ranks.least(plan.pages)
+            plan = plan._replace(pages=pages)
             sharding.connect(module, ranks)
-        runner = Runner(spec, model, pool, Limits.of(options), shared, ranks)
+        runner = Runner(spec, model, pool, Limits.of(options), placed.shared, ranks)
         if ranks and ranks.rank:
             ranks.follow(runner)
-            sys.exit(0)
-        runner.resize(pages)
+            return Prepared(runner, options, plan, sizing.length_limit(pool, options), [], is_follower=True)
+        runner.resize(plan.pages)
         if device.type == "cuda":
             why_no_graphs = warmup.warm_up(runner) or why_no_graphs
-    statuses = [status.of_kernels(options, device, shapes), status.of_graphs(options, device, why_no_graphs)]
-    statuses += [
-        fused,
-        merged,
+
+    statuses = [
+        status.of_kernels(options, device, shapes),
+        status.of_graphs(options, device, why_no_graphs),
+        *speed_ups,
         *status.of_weights(module, loaded.checkpoint),
         *status.of_experts(module, plan),
-        *status.of_states(options, spec.state_bytes, pool.states.max_states),
+        *status.of_states(plan, options, spec.state_bytes),
+        status.of_layers(options, plan, module.config.get_text_config().num_hidden_layers),
     ]
-    statuses.append(status.of_layers(options, plan, module.config.get_text_config().num_hidden_layers))
-    status.announce(f"kvboost-triton: {model_type} {role} on {devices.describe(device)}", statuses)
-    return Prepared(runner, plan, statuses)
+    role = "draft model" if is_draft else "model"
+    status.announce(f"kvboost-triton: {loaded.model.config.model_type} {role} on {devices.describe(device)}", statuses)
+    return Prepared(runner, options, plan, sizing.length_limit(pool, options), statuses)
 
 
-def _speed_up_linears(placed: Placed, ops: Ops) -> Status:
+def prepare_draft(
+    name: str, target_options: EngineOptions, device: torch.device, tokenizer: Any, hub: Mapping[str, Any]
+) -> Prepared:
+    """Load and prepare the draft model for speculative decoding. `tokenizer` is the target model's."""
+    inherited = {option: getattr(target_options, option) for option in _OPTIONS_SHARED_WITH_DRAFT}
+    cache_bytes = int(target_options.host_bytes * DRAFT_CACHE_SHARE)
+    options = EngineOptions(**inherited, device=str(device), max_cache_bytes=cache_bytes)
+    loaded = pretrained.load(name, options, hub, is_draft=True)
+    target_ids = tokenizer.get_vocab()
+    added = loaded.tokenizer.get_added_vocab()  # a family's special tokens may differ
+    if any(target_ids.get(token) != id_ for token, id_ in loaded.tokenizer.get_vocab().items() if token not in added):
+        raise ValueError(f"the draft model {name} has another tokenizer than the model, so its drafts are of no use")
+    return prepare(loaded, options, is_draft=True)
+
+
+def _speed_up(placed: Placed, model: PackedModel, traits: ModelTraits, ops: Ops) -> list[Status]:
+    """Give the modules their kernels, then merge, fuse and compact them. Return the statuses of fusion and merging."""
     module, device, plan, shared = placed
-    quantised_linear.use(module, ops, but=module.get_input_embeddings() if plan and plan.table_bytes else None)
+    streams = bool(plan.streamed)
+    quantised_linear.use(module, ops, but=module.get_input_embeddings() if plan.embeds_on_host else None)
     moe.use(module, ops)
-    merged = merging.merge(module, device, shared, streams=bool(plan and plan.streamed))
+    merged = merging.merge(module, device, shared, streams=streams)
     if device.type == "cpu" and module.dtype == torch.float32:
         merging.suit_to_cpu(module)
-    return merged
+    with support.refusing_failures(module.config):
+        fused = fusion.install(model, traits, ops, streams)
+    if devices.has_own_memory(device):
+        compaction.compact(module, device, shared)
+    return [fused, merged]
 
 
 def _why_no_graphs(placed: Placed, ops: Ops, options: EngineOptions) -> str | None:
     if not devices.has_graphs(placed.device):
-        return "they need an NVIDIA card"
-    cause = memory.graph_obstacle(placed.module, options, placed.plan)
-    return cause or (None if ops.name == "triton" else "they need the Triton kernels")
+        return "they need an NVIDIA GPU"
+    if cause := memory.graph_obstacle(placed.module, options, placed.plan):
+        return cause
+    return None if ops.name == "triton" else "they need the Triton kernels"
 
 
-def _with_plan(spec: ModelSpec, plan: MemoryPlan | None, options: EngineOptions) -> ModelSpec:
-    """Copy what the scheduler needs of a memory plan into the spec."""
-    if plan is None:
-        return spec
-    return dataclasses.replace(
-        spec,
-        max_step_rows=options.prefill_chunk_size or footprint.PLANNED_ROWS,
+def _build_spec(
+    traits: ModelTraits, plan: MemoryPlan, options: EngineOptions, ranks: Ranks | None, capturable: bool
+) -> ModelSpec:
+    """Return the engine's one `ModelSpec`: the model's traits, within the limits of the options, plan and ranks."""
+    context_length = options.context_length or traits.context_length
+    if context_length > traits.context_length:
+        raise ValueError(f"context_length is {context_length}, over the model's {traits.context_length}")
+    # Each rank has looked at its own heads only.
+    moves_keys = bool(ranks.least(traits.moves_keys)[0]) if ranks else traits.moves_keys
+    planned_tokens = options.prefill_chunk_size or footprint.PLANNED_STEP_TOKENS
+    return ModelSpec.of(
+        traits,
+        context_length=context_length,
+        moves_keys=moves_keys,
+        max_step_rows=planned_tokens if plan.is_budgeted else None,
         streams_layers=bool(plan.streamed),
-        free_rows=plan.free_rows,
-        copies_weights=bool(plan.streamed or plan.table_bytes or plan.expert_slots),
+        free_rows=plan.free_tokens,
+        copies_weights=bool(plan.streamed or plan.embeds_on_host or plan.expert_slots),
+        capturable=capturable,
     )
+
+
+def _compare_with_original(
+    loaded: Loaded, model: PackedModel, spec: ModelSpec, ops: Ops, options: EngineOptions
+) -> None:
+    """Refuse an untested model unless the engine's copy gives the logits of transformers' own forward pass."""
+    original = loaded.checkpoint.unpacked_model() if loaded.checkpoint else module_tree.clone(loaded.model)
+    with support.refusing_failures(model.module.config):
+        pool = KVPool(spec, ops, options.block_size, _UNQUANTISED_BITS)
+        inspection.check_untested(model, pool, original, options.strict)
+
+
+def _empty_pool(spec: ModelSpec, ops: Ops, options: EngineOptions, is_draft: bool) -> KVPool:
+    # There are no window pages where they cannot work or gain nothing: other ranks would not know their table,
+    # a recurrent state's snapshot takes whole pages, and a draft model's pool is small.
+    has_window_pages = not (options.tensor_parallel or spec.states or is_draft)
+    return KVPool(spec, ops, options.block_size, options.kv_cache_bits, options.chunk_size if has_window_pages else 0)

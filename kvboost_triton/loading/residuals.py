@@ -1,4 +1,4 @@
-"""Finds by trial the residual sums that a norm follows, and makes each one launch with that norm."""
+"""Traces a dry run to find each residual sum that a norm follows, and fuses the two into one launch."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import functools
 from collections import Counter
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kvboost_triton.backend.registry import Ops
 from kvboost_triton.layers import fused
+from kvboost_triton.loading.inspection import dry_run_on_zeros
 from kvboost_triton.model.forward import PackedModel
 
 _SUMS = Tensor.add, Tensor.__add__
 
 
-class _Uses(TorchFunctionMode):
-    """Notes which module each tensor came from, how often it is used after that, and what is added up."""
+class _Tracer(TorchFunctionMode):
+    """Records which module each tensor came from, how often it is used after that, and which tensors are added."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,10 +39,13 @@ class _Uses(TorchFunctionMode):
         return result
 
     def note(self, module: nn.Module, args: tuple[Any, ...], out: Any) -> None:
+        """Record a module's call. This is a forward hook."""
         self.calls[module] += 1
         if type(module).forward is fused.norm and args:
             self.normed.append((module, args[0]))
-        if isinstance(out := out[0] if type(out) is tuple else out, Tensor):
+        if type(out) is tuple:
+            out = out[0]
+        if isinstance(out, Tensor):
             # A dropout returns what it was given, so a use before it counts too.
             passed = any(out is arg for arg in args)
             self.sources[out] = module
@@ -52,28 +54,27 @@ class _Uses(TorchFunctionMode):
 
 def fuse(model: PackedModel, ops: Ops) -> int:
     """Fuse each such sum, and return how many there are. The norms must have been fused."""
-
-    def trial() -> None:
-        model.trial(lambda layer, q, k, v: torch.zeros_like(q), *np.zeros((2, 2), dtype=np.int32))
-
-    uses = _Uses()
-    handles = [module.register_forward_hook(uses.note) for module in model.module.modules()]
+    tracer = _Tracer()
+    handles = [module.register_forward_hook(tracer.note) for module in model.module.modules()]
     try:
-        with uses:
-            trial()
+        with tracer:
+            dry_run_on_zeros(model, num_tokens=2)
     finally:
         for handle in handles:
             handle.remove()
-    pairs: dict[Any, Any] = {}
-    for norm, total in uses.normed:
-        addends = [part for part in uses.sums.pop(total, ()) if part in uses.sources and uses.counts[part] == 1]
-        if addends and uses.calls[block := uses.sources[addends[-1]]] == uses.calls[norm] == 1:
-            pairs[block] = norm
-    for block, norm in pairs.items():
-        block.next_norm = (norm,)
+    norm_after: dict[Any, Any] = {}
+    for norm, total in tracer.normed:
+        addends = [part for part in tracer.sums.pop(total, ()) if part in tracer.sources and tracer.counts[part] == 1]
+        if not addends:
+            continue
+        block = tracer.sources[addends[-1]]
+        if tracer.calls[block] == tracer.calls[norm] == 1:
+            norm_after[block] = norm
+    for block, norm in norm_after.items():
+        block.next_norm = (norm,)  # in a tuple, so that it does not become a submodule
         norm.fused_sum = functools.partial(ops.add_rms_norm, **norm.fused.keywords)
         fused.change_forward(block, fused.call_for_addend, "__call__")
         fused.change_forward(norm, fused.norm_after_sum)
-    if pairs:
-        trial()  # which compiles their kernel
-    return len(pairs)
+    if norm_after:
+        dry_run_on_zeros(model, num_tokens=2)  # compiles their kernel
+    return len(norm_after)

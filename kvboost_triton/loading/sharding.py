@@ -1,6 +1,6 @@
-"""Cuts a model's linear layers among the ranks, as its own `tp_plan` says.
+"""Shards a model's linear layers among the ranks, as its own `tp_plan` says.
 
-The shares are plain tensors rather than DTensors, so that everything else treats a rank's model as any other.
+The shards are plain tensors rather than DTensors, so that everything else treats a rank's model as any other.
 """
 
 from __future__ import annotations
@@ -29,20 +29,20 @@ def _refuse(what: str) -> ValueError:
 
 
 def on_own_device(options: EngineOptions) -> EngineOptions:
-    """Set the device to the card of this rank's number."""
+    """Return the options with `device` set to this rank's GPU."""
     place_in_job()
     if devices.resolve(options.device).type == "mps":
         raise _refuse("Apple GPUs")
     if devices.resolve(options.device).type == "cpu":
         return dataclasses.replace(options, device="cpu")
-    card = f"cuda:{os.environ['LOCAL_RANK']}"
-    if options.device not in (None, "auto", "cuda", card):
-        raise _refuse(f"device={options.device!r}: each rank takes its own card. Choose them with CUDA_VISIBLE_DEVICES")
-    return dataclasses.replace(options, device=str(devices.resolve(card)))
+    gpu = f"cuda:{os.environ['LOCAL_RANK']}"
+    if options.device not in (None, "auto", "cuda", gpu):
+        raise _refuse(f"device={options.device!r}: each rank takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES")
+    return dataclasses.replace(options, device=str(devices.resolve(gpu)))
 
 
 def _planned(model: PreTrainedModel) -> Iterator[tuple[str, Any, str]]:
-    """The layers' modules that the plan cuts. The embedding and the head stay whole on every rank."""
+    """Yield the name, module and style of each module to shard. The embedding and the head stay whole."""
     for name, module in model.named_modules():
         style = (model.tp_plan or {}).get(re.sub(r"\.\d+\.", ".*.", name), "replicated")
         if ".layers." in name and not style.startswith("replicated"):
@@ -50,34 +50,34 @@ def _planned(model: PreTrainedModel) -> Iterator[tuple[str, Any, str]]:
 
 
 def shard(model: PreTrainedModel, device: torch.device, quantised: bool) -> None:
-    """Leave this rank's share in the engine's own copy of a model."""
-    (rank, size) = place_in_job()
+    """Replace the weights in the engine's copy of a model with this rank's shards."""
+    rank, world_size = place_in_job()
     config = model.config.get_text_config()
     planned = list(_planned(model))
     if quantised:
         raise _refuse("quantised checkpoints")
     if chosen_per_token(config):
         raise _refuse("MoE models")
-    whole = next((f"its plan has {name} as {style}" for name, _, style in planned if style not in _AXES), None)
-    if whole or not planned or config.model_type not in PLAIN:
-        raise _refuse(f"{config.model_type} models: {whole or 'there is no tested tp_plan for them'}")
+    obstacle = next((f"its plan has {name} as {style}" for name, _, style in planned if style not in _AXES), None)
+    if obstacle or not planned or config.model_type not in PLAIN:
+        raise _refuse(f"{config.model_type} models: {obstacle or 'there is no tested tp_plan for them'}")
     for name in "num_attention_heads", "num_key_value_heads", "intermediate_size":
-        if (count := getattr(config, name, None) or 0) % size:
-            raise _refuse(f"{size} ranks for this model: its {name}, {count}, does not divide among them")
+        if (count := getattr(config, name, None) or 0) % world_size:
+            raise _refuse(f"{world_size} ranks for this model: its {name}, {count}, does not divide among them")
     for _, module, style in planned:
         bias = module.bias if style == "colwise" or rank == 0 else None  # a sum over the ranks must have it once
         for name, whole_tensor in ("weight", module.weight), ("bias", bias):
-            share = None if whole_tensor is None else whole_tensor.detach()
-            if share is not None and share.ndim > _AXES[style]:
-                share = share.chunk(size, _AXES[style])[rank].to(
+            part = None if whole_tensor is None else whole_tensor.detach()
+            if part is not None and part.ndim > _AXES[style]:
+                part = part.chunk(world_size, _AXES[style])[rank].to(
                     device, memory_format=torch.contiguous_format, copy=True
                 )
-            setattr(module, name, None if share is None else nn.Parameter(share, False))
+            setattr(module, name, None if part is None else nn.Parameter(part, False))
         module.out_features, module.in_features = module.weight.shape
 
 
 def connect(model: PreTrainedModel, ranks: Ranks) -> None:
-    """Sum the layers' outputs over the ranks. The trials at load come before this, each on its rank's share."""
+    """Sum the layers' outputs over the ranks. The dry runs at load come before this, each on one shard."""
     for _, module, style in _planned(model):
         if style == "rowwise":
             module.register_forward_hook(lambda module, args, output: ranks.total(output))

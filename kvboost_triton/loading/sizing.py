@@ -1,105 +1,87 @@
-"""How large the pool is, and how long a context can be beside it."""
+"""Sizes the batch, the recurrent states and the KV pool from the memory that is free. See `memory` for the plan."""
 
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.layers.parts import layers_of, tensors
-from kvboost_triton.loading.footprint import WORKSPACE_BYTES, activation_bytes, graph_bytes, kv_width, state_bytes
-from kvboost_triton.loading.memory import LEAST_POOL_TOKENS
+from kvboost_triton.loading import footprint, memory
+from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.loading.placement import Placed
-from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions
 
 POOL_SHARE = 0.5  # of the memory that the weights and a step's activations leave
-STATE_SHARE = 0.3  # the most of the free memory, for recurrent states
-DRAFT_POOL_SHARE = 1 / 32  # of the device's free memory
+MAX_ACTIVATION_SHARE = 0.75  # of the free memory. The estimate for activations is a bound, and may exceed all of it
+STATE_SHARE = 0.3  # of the free memory, at most, for recurrent states
+DRAFT_SHARE = 1 / 32  # of the free memory, for a draft model's pool, and as much for its recurrent states
 OVERFLOW_SHARE = 0.5  # of the host's memory, for one context
-TOKENS_PER_REQUEST, LARGEST_BATCH = 1024, 256  # of a batch that is made to match the memory
+TOKENS_PER_REQUEST = 1024  # for which the pool must have room, when the batch size is chosen
+MAX_CHOSEN_BATCH_SIZE = 256
+MAX_POOL_TOKENS = (1 << 31) - 1  # a token's slot is an int32
 
 
-def gpu_share(options: EngineOptions, device: torch.device) -> float | None:
-    return options.memory_share if devices.has_own_memory(device) else None
+class LengthLimit(NamedTuple):
+    """Holds the most tokens that a sequence can have, and the words for that limit in an error message."""
+
+    tokens: int
+    description: str
 
 
-def matching_batch(loaded: Loaded, options: EngineOptions, device: torch.device) -> int:
-    """How many requests run at once, where the caller has not said: a power of two that the pool has room for."""
-    model = loaded.model
-    batch = options.max_batch_size
-    if not (share := gpu_share(options, device)) or options.tensor_parallel or not layers_of(model):
-        return batch
+def batch_size(model: PreTrainedModel, options: EngineOptions, device: torch.device) -> int:
+    """Return `max_batch_size`, doubled for as long as the pool would have room for that many requests.
+
+    It grows only under `gpu_memory_utilization`. This comes before the plan, whose activations and graphs depend on it.
+    """
+    size = options.max_batch_size
+    share = _gpu_share(options, device)
+    if not share or options.tensor_parallel or not layers_of(model):
+        return size
     itemsize = (getattr(torch, options.dtype) if options.dtype else model.dtype).itemsize
-    config = model.config
-    weights = [
-        (tensor.device, tensor.numel() * (itemsize if tensor.dtype == model.dtype else tensor.itemsize))
-        for tensor in tensors(model)
-    ]
-    free = devices.free_bytes(device) + sum(size for place, size in weights if place == device)
+    weights = [(tensor.device, footprint.cast_bytes(tensor, model.dtype, itemsize)) for tensor in tensors(model)]
+    free = devices.free_bytes(device) + sum(num_bytes for place, num_bytes in weights if place == device)
     budget = options.streaming_config and options.streaming_config.vram_budget_bytes
-    room = min(share * free, budget or free) - sum(size for _, size in weights)
-    token = itemsize * sum(kv_width(layer, config.get_text_config()) for layer in layers_of(model) or ())
-    while batch < LARGEST_BATCH:
-        larger = dataclasses.replace(options, max_batch_size=2 * batch)
-        pool = room - activation_bytes(model, larger, itemsize) - graph_bytes(model, larger, itemsize)
+    room = min(share * free, budget or free) - sum(num_bytes for _, num_bytes in weights)
+    token_bytes = footprint.token_bytes(model, itemsize)
+    request_bytes = TOKENS_PER_REQUEST * token_bytes + memory.STATE_SLOTS_PER_REQUEST * footprint.state_bytes(model)
+    while size < MAX_CHOSEN_BATCH_SIZE:
+        doubled = dataclasses.replace(options, max_batch_size=2 * size)
+        pool_bytes = room - footprint.activation_bytes(model, doubled, itemsize)
+        pool_bytes -= footprint.graph_bytes(model, doubled, itemsize)
         if options.num_blocks:
-            pool = min(pool, options.num_blocks * options.block_size * token)
-        if pool < 2 * batch * (TOKENS_PER_REQUEST * token + 2 * state_bytes(model)):
+            pool_bytes = min(pool_bytes, options.num_blocks * options.block_size * token_bytes)
+        if pool_bytes < doubled.max_batch_size * request_bytes:
             break
-        batch *= 2
-    return batch
+        size = doubled.max_batch_size
+    return size
 
 
-def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
-    return options.max_batch_size * -(-pool.spec.context_length // pool.page_size)
+def complete_plan(placed: Placed, pool: KVPool, options: EngineOptions, is_draft: bool = False) -> MemoryPlan:
+    """Return the plan with its state slots and pages, and allocate the state slots.
+
+    A budgeted plan has both numbers already. Any other takes them from the memory that is free now that the weights
+    are in place. The states are allocated first, so that the pages get a share of what they leave.
+    """
+    plan = placed.plan
+    if pool.spec.states:
+        if not plan.is_budgeted:
+            plan = plan._replace(max_states=_max_states(pool, options, DRAFT_SHARE if is_draft else STATE_SHARE))
+        if is_draft:  # each sequence drafts in a scratch slot
+            pool.states.resize(plan.max_states, scratch_slots=plan.max_states)
+        else:
+            pool.states.resize(plan.max_states)
+    if plan.is_budgeted:
+        return plan
+    return plan._replace(pages=_draft_pages(pool, options) if is_draft else _pool_pages(placed, pool, options))
 
 
-def max_states(placed: Placed, pool: KVPool, options: EngineOptions, share: float = STATE_SHARE) -> int:
-    """How many requests get room for a recurrent state."""
-    if placed.plan:
-        return placed.plan.max_states
-    room = int(share * devices.free_bytes(placed.device)) // (2 * pool.spec.state_bytes)
-    return max(1, min(options.max_batch_size, room))
-
-
-def pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
-    if placed.plan:
-        return placed.plan.pages
-    free = devices.free_bytes(placed.device)
-    most = min(free // pool.page_bytes, ((1 << 31) - 1) // pool.page_size)
-    if options.num_blocks:
-        if options.num_blocks > most:
-            raise ValueError(
-                f"num_blocks={options.num_blocks} does not fit on {placed.device}: there is room for {most} at most"
-            )
-        return options.num_blocks
-    activations = activation_bytes(placed.module, options, pool.spec.dtype.itemsize)
-    room = int(max(free - activations, free / 4) * POOL_SHARE) // pool.page_bytes
-    if (share := gpu_share(options, placed.device)) and room:
-        spec = pool.spec
-        graphs = graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
-        usable = free - activations - graphs - WORKSPACE_BYTES
-        spare = options.spare_bytes(int((1 - share) * (free + spec.weight_bytes)), usable, pool.page_bytes)
-        least = -(-min(LEAST_POOL_TOKENS, spec.context_length) // pool.page_size)
-        return min(most, max((usable - spare) // pool.page_bytes, min(room, least)))
-    if room < 1:
-        raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
-    cache = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // pool.page_bytes
-    return min(room, most, cache + _full_batch_pages(pool, options))
-
-
-def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
-    if placed.plan:
-        return placed.plan.pages
-    room = int(devices.free_bytes(placed.device) * DRAFT_POOL_SHARE) // pool.page_bytes
-    return max(1, min(room, _full_batch_pages(pool, options)))
-
-
-def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
-    """The most tokens in a sequence, and what to call that limit."""
+def length_limit(pool: KVPool, options: EngineOptions) -> LengthLimit:
+    """Return the context length or, if it is less, the number of tokens whose KV fits in memory."""
     spec = pool.spec
     in_pool = (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
@@ -109,8 +91,57 @@ def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
     else:
         capacity = in_pool + on_host if devices.has_own_memory(spec.device) else max(in_pool, on_host)
         where = "the pool and half of the host's memory"
-    limiter = "the engine's context_length" if options.context_length else "the model's context length"
+    source = "the engine's context_length" if options.context_length else "the model's context length"
     return min(
-        (spec.context_length, f"{limiter} of {spec.context_length}"),
-        (capacity, f"the {capacity} whose KV fits {where}"),
+        LengthLimit(spec.context_length, f"{source} of {spec.context_length}"),
+        LengthLimit(capacity, f"the {capacity} whose KV fits {where}"),
     )
+
+
+def _gpu_share(options: EngineOptions, device: torch.device) -> float | None:
+    return options.memory_share if devices.has_own_memory(device) else None
+
+
+def _full_batch_pages(pool: KVPool, options: EngineOptions) -> int:
+    """Return the pages of a full batch in which every request fills the context."""
+    return options.max_batch_size * memory.pages_for(pool.spec.context_length, options)
+
+
+def _max_states(pool: KVPool, options: EngineOptions, share: float) -> int:
+    """Return how many requests get room for a recurrent state in this share of the free memory."""
+    request_bytes = memory.STATE_SLOTS_PER_REQUEST * pool.spec.state_bytes
+    fitting = int(share * devices.free_bytes(pool.spec.device)) // request_bytes
+    return max(1, min(options.max_batch_size, fitting))
+
+
+def _pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
+    """Return the pool's size: from `num_blocks`, from `gpu_memory_utilization`, or else half of what is free."""
+    spec = pool.spec
+    free = devices.free_bytes(placed.device)
+    max_pages = min(free // pool.page_bytes, MAX_POOL_TOKENS // pool.page_size)
+    if options.num_blocks:
+        if options.num_blocks > max_pages:
+            raise ValueError(
+                f"num_blocks={options.num_blocks} does not fit on {placed.device}: "
+                f"there is room for {max_pages} at most"
+            )
+        return options.num_blocks
+
+    activations = footprint.activation_bytes(placed.module, options, spec.dtype.itemsize)
+    default_pages = int((free - min(activations, free * MAX_ACTIVATION_SHARE)) * POOL_SHARE) // pool.page_bytes
+    if default_pages < 1:
+        raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
+    if share := _gpu_share(options, placed.device):
+        graphs = footprint.graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
+        usable = free - activations - graphs - footprint.WORKSPACE_BYTES
+        outside_share = int((1 - share) * (free + spec.weight_bytes))
+        pages = memory.pages_within_share(options, usable, outside_share, pool.page_bytes)
+        min_pages = min(default_pages, memory.pages_for(min(memory.MIN_POOL_TOKENS, spec.context_length), options))
+        return min(max_pages, max(pages, min_pages))
+    cache_pages = (options.max_cache_bytes or DEFAULT_CACHE_BYTES) // pool.page_bytes
+    return min(default_pages, max_pages, cache_pages + _full_batch_pages(pool, options))
+
+
+def _draft_pages(pool: KVPool, options: EngineOptions) -> int:
+    fitting = int(devices.free_bytes(pool.spec.device) * DRAFT_SHARE) // pool.page_bytes
+    return max(1, min(fitting, _full_batch_pages(pool, options)))

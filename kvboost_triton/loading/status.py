@@ -1,4 +1,4 @@
-"""What makes an engine fast, whether each part is on, and why not."""
+"""Builds the table that an engine logs at start-up: which speed-ups are on, and why the others are not."""
 
 from __future__ import annotations
 
@@ -21,17 +21,22 @@ from kvboost_triton.options import EngineOptions
 
 
 class Status(NamedTuple):
+    """Holds one row of the table."""
+
     feature: str
     state: str
     cause: str | None = None  # of whatever is off
-    expected: bool = False  # the caller has asked for that, or has no card
+    expected: bool = False  # the caller has asked for that, or has no GPU
 
 
 def of_kernels(options: EngineOptions, device: torch.device, shapes: Iterable[Shape]) -> Status:
     cause = selfcheck.why_not_kernels(options.backend, device, shapes)
-    state = "plain PyTorch" if cause else "Triton, in its interpreter" if registry.interpreting() else "Triton"
-    if not cause and (path := importlib.import_module("kvboost_triton.kernels.tuned").source(device)):
-        state += f", with the tiles in {path}"
+    if cause:
+        state = "plain PyTorch"
+    else:
+        state = "Triton, in its interpreter" if registry.interpreting() else "Triton"
+        if path := importlib.import_module("kvboost_triton.kernels.tuned").source(device):
+            state += f", with the tiles in {path}"
     return Status("kernels", state, cause, options.backend == "torch" or device.type != "cuda")
 
 
@@ -41,7 +46,7 @@ def of_graphs(options: EngineOptions, device: torch.device, cause: str | None) -
 
 
 def of_weights(model: PreTrainedModel, checkpoint: Checkpoint | None = None) -> list[Status]:
-    """A row for a quantised model."""
+    """Return a status for a quantised model, and none for any other."""
     layouts = sorted({module.layout for module in model.modules() if isinstance(module, PackedWeights)})
     state = f"packed as {', '.join(layouts)}" if layouts else "unpacked"
     if checkpoint and checkpoint.has_activation_scales:
@@ -50,47 +55,46 @@ def of_weights(model: PreTrainedModel, checkpoint: Checkpoint | None = None) -> 
     return [Status("quantised weights", state, "; ".join(causes))] if layouts or causes else []
 
 
-def of_experts(model: PreTrainedModel, plan: MemoryPlan | None = None) -> list[Status]:
-    """A row for a model with experts, and none for a dense one."""
+def of_experts(model: PreTrainedModel, plan: MemoryPlan) -> list[Status]:
+    """Return a status for a model with experts, and none for a dense one."""
     if cause := moe.obstacle(model):
         return [Status("experts", "transformers' own", cause)]
-    state = f"{(count := len(moe.modules_of(model)))} layers grouped"
-    cached = ""
-    if plan and plan.expert_slots:
-        cached = f", with slots for {plan.expert_slots} of {plan.host_experts.total}"
-    return [Status("experts", state + cached)] if count else []
+    num_layers = len(moe.modules_of(model))
+    state = f"{num_layers} layers grouped"
+    if plan.expert_slots:
+        state += f", with slots for {plan.expert_slots} of {plan.host_experts.total}"
+    return [Status("experts", state)] if num_layers else []
 
 
-def of_states(options: EngineOptions, state_bytes: int, max_states: int) -> list[Status]:
-    """A row for a model with recurrent layers."""
-    state = f"{state_bytes / 2**20:.3g} MiB each, for {max_states} of {options.max_batch_size} requests at once"
+def of_states(plan: MemoryPlan, options: EngineOptions, state_bytes: int) -> list[Status]:
+    """Return a status for a model with recurrent layers, and none for any other."""
+    if not state_bytes:
+        return []
+    state = f"{state_bytes / 2**20:.3g} MiB each, for {plan.max_states} of {plan.max_batch_size} requests at once"
     cause = "moved text is off for such models, so only prefixes are reused"
-    return (
-        [Status("recurrent states", state, cause, options.exact_only or not options.approximate_reuse)]
-        if state_bytes
-        else []
-    )
+    return [Status("recurrent states", state, cause, options.exact_only or not options.approximate_reuse)]
 
 
-def of_layers(options: EngineOptions, plan: MemoryPlan | None, layers: int) -> Status:
-    state = f"{layers - len(plan.streamed if plan else ())} of {layers}"
-    causes = []
-    if plan and plan.streamed:
-        causes.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
-    if plan and plan.expert_slots:
-        causes.append(f"the experts are on the host, from where a token takes up to {plan.bytes_per_pass / 1e9:.2f} GB")
-    if plan and plan.table_bytes:
-        causes.append("the embedding is on the host")
-    if plan and plan.short and not options.num_blocks and (tokens := plan.pages * options.block_size) < POOL_TOKENS:
-        causes.append(f"a context past {tokens} tokens runs from the host, without graphs")
-    if plan and causes:
-        reason = (
-            f"the model does not fit {plan.budget / 2**30:.1f} GiB"
-            if plan.short
-            else "streaming_config names the layers to keep"
-        )
-        return Status("resident layers", state, f"{reason}, so {' and '.join(causes)}", bool(options.streaming_config))
-    return Status("resident layers", state)
+def of_layers(options: EngineOptions, plan: MemoryPlan, num_layers: int) -> Status:
+    """Return how many layers are on the device, and what the memory plan has given up."""
+    state = f"{num_layers - len(plan.streamed)} of {num_layers}"
+    costs = []
+    if plan.streamed:
+        costs.append(f"{plan.bytes_per_pass / 1e9:.1f} GB cross the PCIe link in every step")
+    if plan.expert_slots:
+        costs.append(f"the experts are on the host, from where a token takes up to {plan.bytes_per_pass / 1e9:.2f} GB")
+    if plan.embeds_on_host:
+        costs.append("the embedding is on the host")
+    pool_tokens = plan.pages * options.block_size
+    if plan.short and not options.num_blocks and pool_tokens < POOL_TOKENS:
+        costs.append(f"a context past {pool_tokens} tokens runs from the host, without graphs")
+    if not costs:
+        return Status("resident layers", state)
+    if plan.short:
+        reason = f"the model does not fit {plan.budget / 2**30:.1f} GiB"
+    else:
+        reason = "streaming_config names the layers to keep"
+    return Status("resident layers", state, f"{reason}, so {' and '.join(costs)}", bool(options.streaming_config))
 
 
 def table(statuses: Sequence[Status]) -> str:

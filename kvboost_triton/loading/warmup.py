@@ -13,25 +13,24 @@ from kvboost_triton.model.step import ScheduledSequence
 
 
 def _step(num_tokens: int, pool: KVPool) -> list[ScheduledSequence]:
-    """One sequence of zeros in the first pages. Nothing is cached yet, and nobody reads the result."""
+    """Return a step of one sequence of zeros. It may use the first pages, since nothing is cached yet."""
     num_tokens = min(num_tokens, pool.size * pool.page_size, pool.spec.context_length)
     positions = np.arange(num_tokens, dtype=np.int32)
-    return [
-        ScheduledSequence(np.zeros_like(positions), positions, range(-(-num_tokens // pool.page_size)), wants_logits=1)
-    ]
+    pages = range(-(-num_tokens // pool.page_size))
+    return [ScheduledSequence(np.zeros_like(positions), positions, pages, wants_logits=1)]
 
 
 @torch.inference_mode()
 def warm_up(runner: Runner) -> str | None:
-    """Compile the launches of a decode step and a prefill. Returns why the graphs cannot be used, if they cannot."""
+    """Compile the kernels of a decode step and a prefill. Return why CUDA graphs cannot be used, if they cannot."""
     cause = None
     steps = [_step(num_tokens, runner.pool) for num_tokens in (1, SHORT_ROWS + 1)]
     graphs = runner.graphs
     runner.graphs = None
-    for parts in steps:
-        runner.forward(parts)
+    for sequences in steps:
+        runner.forward(sequences)
         if graphs and not cause:
-            cause = graphs.try_capture(parts, runner.compute)
+            cause = graphs.try_capture(sequences, runner.compute)
     if not cause:
         runner.graphs = graphs
     devices.release_cached(runner.spec.device)

@@ -1,7 +1,7 @@
 """Notices what the caller does to the model that an engine was made from.
 
-Version counters prove nothing: fused optimisers and writes through `.data` pass them by. So each check compares the
-whole tree of modules, and a checksum of every tensor.
+Version counters prove nothing: fused optimisers and writes through `.data` do not advance them. So each check
+compares the whole tree of modules, and a checksum of every tensor.
 """
 
 from __future__ import annotations
@@ -20,13 +20,15 @@ from kvboost_triton.model.runner import Runner
 
 
 class Change(enum.Enum):
+    """Says what a caller has changed in a model."""
+
     NONE = enum.auto()
     VALUES = enum.auto()  # only of parameters that the engine shares, so it computes with the new ones already
     MODEL = enum.auto()  # of anything else, so the engine has to be built again
 
 
 class Outline(NamedTuple):
-    """A model at one moment, but for the values in its tensors."""
+    """Describes a model at one moment, except for the values in its tensors."""
 
     description: list[Any]  # which refers to no part of the model
     tensors: list[Tensor]
@@ -40,7 +42,8 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
     def of_object(value: Any) -> Any:
         if isinstance(value, Tensor):
             tensors.update((id(plain), plain) for plain in plain_tensors(value))
-            place = (id(value), value.data_ptr()) if id(value) in shared else with_devices and value.device
+            device = value.device if with_devices else None
+            place = (id(value), value.data_ptr()) if id(value) in shared else device
             return value.dtype, value.shape, value.stride(), place
         if isinstance(value, PreTrainedConfig):
             if id(value) not in configs:
@@ -61,7 +64,7 @@ def outline(model: nn.Module, shared: frozenset[int] = frozenset(), with_devices
 
 
 class ModelWatch:
-    """Compares a model with what it was when a runner was made from it, or when none could be made."""
+    """Compares a model with what it was when a runner was made from it, or when that failed."""
 
     def __init__(self, model: PreTrainedModel, runner: Runner | None = None, follows_device: bool = True) -> None:
         self._shared = frozenset(map(id, runner.shared.tensors if runner else ()))
@@ -82,7 +85,7 @@ class ModelWatch:
         return None if model is None or all(weight.is_meta for weight in model.parameters()) else model
 
     def check(self, model: PreTrainedModel) -> Change:
-        """Say what has changed. New values of shared parameters are reported once."""
+        """Return what has changed. New values of shared parameters are reported once."""
         description, tensors = outline(model, self._shared, self._follows_device)
         if description != self._description:
             return Change.MODEL

@@ -41,7 +41,7 @@ def test_phi4_multimodal_runs_for_text(way, tmp_path):
                 engine.generate([5, token])
 
 
-def test_a_model_that_passes_the_trial_is_not_refused_for_its_attention(make_engine):
+def test_a_model_that_passes_the_dry_run_is_not_refused_for_its_attention(make_engine):
     """Falcon-H1 uses the attention interface, though its class does not declare that."""
     sizes = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
     model = tiny.model("falcon_h1", **sizes)
@@ -76,7 +76,7 @@ def test_a_model_that_returns_the_logits_of_every_row_is_refused(make_engine):
 
 
 @pytest.mark.parametrize("rows", [1, 12, 20], ids=["layers", "positions", "logits"])
-def test_an_error_in_any_trial_is_a_refusal(rows, make_engine):
+def test_an_error_in_any_dry_run_is_a_refusal(rows, make_engine):
     class Failing(torch.nn.Module):
         def forward(self, x):
             if x.shape[1] == rows:
@@ -85,7 +85,7 @@ def test_an_error_in_any_trial_is_a_refusal(rows, make_engine):
 
     model = tiny.model("cohere")
     model.model.layers[0].mlp.act_fn = Failing()
-    with pytest.raises(UnsupportedModel, match=r"a trial step raised .*these rows do not suit"):
+    with pytest.raises(UnsupportedModel, match=r"a dry run raised .*these rows do not suit"):
         make_engine(model)
 
 
@@ -93,5 +93,5 @@ def test_no_unlisted_type_is_wrong_or_ends_in_a_raw_error(request):
     if not request.config.getoption("slow"):
         pytest.skip("needs --slow")
     rows = [sweep.examine(kind) for kind in UNLISTED if kind != "blt"]  # whose tables of hashes do not shrink
-    assert [row for row in rows if row["outcome"] in ("wrong", "failed") or "a trial step" in row["cause"]] == []
+    assert [row for row in rows if row["outcome"] in ("wrong", "failed") or "a dry run" in row["cause"]] == []
     assert sum(row["outcome"] == "refused" for row in rows) > 40

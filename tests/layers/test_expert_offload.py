@@ -78,7 +78,7 @@ def test_it_happens_by_default_and_a_step_moves_only_what_it_lacks(tmp_path, mon
     free = budget_for(tmp_path, 20)
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
     monkeypatch.setattr(devices, "free_bytes", lambda device: free)
-    monkeypatch.setattr("kvboost_triton.loading.placement._is_there", lambda model, device: False)
+    monkeypatch.setattr("kvboost_triton.loading.memory._is_on_device", lambda model, device: False)
     with KVBoost.from_pretrained(tmp_path, **OPTIONS) as engine:
         assert "with slots for 20 of 32" in caplog.text and "the experts are on the host" in caplog.text
         Inside(engine).runner.graphs = None  # a capture runs its step three times

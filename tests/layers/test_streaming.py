@@ -112,8 +112,8 @@ def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypat
     with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=ALL) as engine:
         least = Inside(engine).plan.device_bytes
     monkeypatch.setattr("kvboost_triton.device.has_own_memory", lambda device: True)
-    monkeypatch.setattr("kvboost_triton.loading.placement.devices.free_bytes", lambda device: least)
-    monkeypatch.setattr("kvboost_triton.loading.placement._is_there", lambda model, device: False)
+    monkeypatch.setattr("kvboost_triton.device.free_bytes", lambda device: least)
+    monkeypatch.setattr("kvboost_triton.loading.memory._is_on_device", lambda model, device: False)
     with KVBoost.from_pretrained(tmp_path, num_blocks=8) as engine:
         assert len(Inside(engine).plan.streamed) == 7
         tiny.assert_as_hf(engine.generate(PROMPT, 3), deep, PROMPT, 3)
@@ -181,7 +181,7 @@ def test_the_pool_gives_way_before_a_layer_does_and_takes_only_half_of_plenty():
 
 
 def test_a_step_is_no_larger_than_was_planned(deep, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.loading.footprint.PLANNED_ROWS", 50)
+    monkeypatch.setattr("kvboost_triton.loading.footprint.PLANNED_STEP_TOKENS", 50)
     engine = make_engine(deep, streaming_config=ALL, prefill_chunk_size=0)
     with tiny.watching_steps(engine) as steps:
         engine.warm(PROMPT)

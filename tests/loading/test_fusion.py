@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from bench.inside import Inside, bare_runner
 from kvboost_triton.backend import registry
 from kvboost_triton.layers.linear import on_cpu
-from kvboost_triton.loading import fusion, merging, pretrained
+from kvboost_triton.loading import fusion, merging, placement, pretrained
 from kvboost_triton.loading.identity import identify
 from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.step import ScheduledSequence
@@ -32,7 +32,7 @@ def varied(kind, **changes):
 
 
 def unfused(model, **options):
-    return bare_runner(pretrained.adopt(pretrained.Loaded(model), EngineOptions(**options)), registry.load("torch"), 0)
+    return bare_runner(placement.adopt(pretrained.Loaded(model), EngineOptions(**options)), registry.load("torch"), 0)
 
 
 def fuse(runner):
@@ -72,17 +72,19 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
     second.mlp.act_fn = torch.nn.ReLU()
     _, state, cause, _ = fuse(unfused(model))
     assert state == "4 norms, 0 activations, 2 RoPEs, 4 sums"
-    assert set(cause.split("; ")) == {f"1 {name} failed the trial" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")}
+    assert set(cause.split("; ")) == {
+        f"1 {name} failed its self-test" for name in ("OtherRMSNorm", "Clamped", "LlamaMLP")
+    }
     tiny.assert_as_hf(make_engine(model).generate(PROMPT, 4), model, PROMPT, 4)
 
 
-def test_an_mlp_that_overflows_on_the_trials_large_rows_is_still_fused():
+def test_an_mlp_that_overflows_on_the_self_tests_large_rows_is_still_fused():
     model = varied("llama")
     model.model.layers[0].mlp.down_proj.weight.data *= 3000
     assert fuse(unfused(model, dtype="float16"))[1:3] == ("5 norms, 2 activations, 2 RoPEs, 4 sums", "")
 
 
-def test_ropes_trial_goes_through_the_operation_that_will_run():
+def test_ropes_self_test_goes_through_the_operation_that_will_run():
     runner = unfused(varied("llama"))
     rope_write = runner.pool.ops.rope_write
     wrong = dataclasses.replace(runner.pool.ops, rope_write=lambda *args: -rope_write(*args))
@@ -158,7 +160,7 @@ def test_the_launches_of_a_layers_decode(kind, unmerged, merged, cast):
 
 @pytest.mark.parametrize("rows", [1, 3, 4, 64, 65])
 def test_each_of_the_cpus_products_is_a_linear_layer(rows, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.layers.linear._BLAS_IS_AT_HOME", False)
+    monkeypatch.setattr("kvboost_triton.layers.linear._IS_INTEL_CPU", False)
     layer = torch.nn.Linear(256, 512)
     x = torch.randn(1, rows, 512)[..., ::2]
     with torch.inference_mode():

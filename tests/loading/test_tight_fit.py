@@ -13,9 +13,8 @@ from kvboost_triton import device as devices
 from kvboost_triton.backend import registry
 from kvboost_triton.hf import skeleton
 from kvboost_triton.hf.skeleton import build
-from kvboost_triton.loading import memory, merging, placement, pretrained, sizing, status
+from kvboost_triton.loading import memory, merging, pretrained, sizing, status
 from kvboost_triton.loading.placement import Placed
-from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import EngineOptions
 from tests.checkpoints.test_awq import save
 from tests.support import tiny
@@ -26,9 +25,9 @@ QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}
 
 @pytest.fixture
 def gpu_with(monkeypatch):
-    """Makes the device a card with so many bytes free, which has none of the weights yet."""
+    """Makes the device a GPU with so many bytes free, which has none of the weights yet."""
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
-    monkeypatch.setattr(placement, "_is_there", lambda model, device: False)
+    monkeypatch.setattr(memory, "_is_on_device", lambda model, device: False)
     return lambda free: monkeypatch.setattr(devices, "free_bytes", lambda device: int(free))
 
 
@@ -48,7 +47,7 @@ def test_real_models_with_default_options(shape, changes, packed, gib, embedding
     dry_run.write_config(tmp_path, config)
     model = pretrained.outline(str(tmp_path), options) if packed else skeleton.skeleton(config, torch.bfloat16)
     gpu_with(gib * 2**30)
-    plan = placement._plan(model, options, tiny.DEVICE, model.dtype)
+    plan = memory.initial_plan(model, options, tiny.DEVICE, model.dtype)
     assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
     assert memory.graph_obstacle(model, options, plan) is None
     assert plan.parts["CUDA graphs"] > 0
@@ -66,7 +65,7 @@ def test_the_plan_covers_merging_and_the_graphs(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])  # whose embedding is scaled
-def test_what_a_shrinking_card_gives_up_and_in_what_order(kind, gpu_with, tmp_path):
+def test_what_a_shrinking_gpu_gives_up_and_in_what_order(kind, gpu_with, tmp_path):
     model = tiny.model(kind)
     options = EngineOptions(num_blocks=8, backend="triton")
     free = memory.make_plan(model, options, 4, 1 << 40).device_bytes
@@ -169,7 +168,7 @@ def test_4_bit_layers_with_merged_projections_and_graphs(tmp_path):
 
 
 @pytest.mark.parametrize(("gib", "batch"), [(2, 32), (12, 128), (80, 256)])
-def test_a_share_of_the_card_gets_a_pool_and_a_batch_to_match(gib, batch, monkeypatch):
+def test_a_share_of_the_gpu_gets_a_pool_and_a_batch_to_match(gib, batch, monkeypatch):
     """SmolLM2-135M in fp32 takes 0.5 GiB, and 45 MiB for 1,024 tokens."""
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
     monkeypatch.setattr(devices, "free_bytes", lambda device: gib << 30)
@@ -177,11 +176,11 @@ def test_a_share_of_the_card_gets_a_pool_and_a_batch_to_match(gib, batch, monkey
         model = build(config_of("SmolLM2-135M"), torch.float32)
     options = EngineOptions(gpu_memory_utilization=0.9)
     placed = Placed(model, model.device)
-    assert sizing.matching_batch(Loaded(model), options, torch.device("cpu")) == batch
-    assert sizing.matching_batch(Loaded(model), EngineOptions(), torch.device("cpu")) == 32
+    assert sizing.batch_size(model, options, torch.device("cpu")) == batch
+    assert sizing.batch_size(model, EngineOptions(), torch.device("cpu")) == 32
     pool = bare_runner(placed, registry.load("torch"), 0).pool
     generous, modest = (
-        sizing.pool_pages(placed, pool, one) * pool.page_bytes / 2**30 for one in (options, EngineOptions())
+        sizing.complete_plan(placed, pool, one).pages * pool.page_bytes / 2**30 for one in (options, EngineOptions())
     )
     assert 0.9 * gib - 0.6 < generous < 0.9 * gib
     assert modest < 0.5 * gib
