@@ -1,6 +1,6 @@
 """Completes the config that transformers reads from a GGUF file, which leaves many keys at its class's defaults.
 
-A setting is changed only where it differs from the file, since the config is part of the name that stored KV goes by.
+A setting is changed only where it differs from the file, since the config is part of the model's identity in the cache.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def head_dim(config: PreTrainedConfig, layer_type: str = "full_attention") -> in
 
 
 def _epsilon(config: PreTrainedConfig, keys: ModelKeys) -> Settings:
-    """A file may state both kinds of norm, and then the model's own kind counts."""
+    """Return the norms' epsilon. A file may state one for each kind of norm, and then the model's own kind counts."""
     rms = keys.take("attention.layer_norm_rms_epsilon")
     plain = keys.take("attention.layer_norm_epsilon")
     epsilon = (plain or rms) if keys.architecture in _WITH_LAYER_NORM else (rms or plain)
@@ -82,7 +82,10 @@ def _epsilon(config: PreTrainedConfig, keys: ModelKeys) -> Settings:
 
 
 def _soft_caps(config: PreTrainedConfig, keys: ModelKeys) -> Settings:
-    """A cap of 0 is none. Gemma 3's config has a cap for attention too, which its model does not use."""
+    """Return the logits' soft caps, where 0 is none.
+
+    Gemma 3's config has one for attention too, which its model does not use.
+    """
     names = ["final_logit_softcapping"] if hasattr(config, "final_logit_softcapping") else []
     names += ["attn_logit_softcapping"] if keys.architecture == "gemma2" else []
     return {name: cap or None for name in names if (cap := keys.take(name)) is not None}
@@ -109,7 +112,10 @@ def _by_layer(keys: ModelKeys, key: str, layers: int) -> list[bool] | None:
 
 
 def _windows(config: PreTrainedConfig, keys: ModelKeys, layers: int) -> Settings:
-    """Gemma 2 has a window unless the file says otherwise. Any other model has one only if the file says so."""
+    """Return the sliding-window settings.
+
+    Gemma 2 has a window unless the file says otherwise. Any other model has one only if the file says so.
+    """
     is_gemma = keys.architecture.startswith("gemma")
     window = keys.take("attention.sliding_window", config.sliding_window if keys.architecture == "gemma2" else 0)
     slides = _by_layer(keys, "attention.sliding_window_pattern", layers)
@@ -125,7 +131,7 @@ def _windows(config: PreTrainedConfig, keys: ModelKeys, layers: int) -> Settings
     if keys.architecture in _WINDOW_IN_ALL_LAYERS and all(slides or ()):
         return settings | ({"model_type": "mistral"} if config.model_type == "llama" else {})
     if keys.architecture in _WINDOW_IN_SOME_LAYERS and slides:
-        return settings | {"layer_types": ["sliding_attention" if one else "full_attention" for one in slides]}
+        return settings | {"layer_types": ["sliding_attention" if flag else "full_attention" for flag in slides]}
     if has_usual_pattern:
         return settings
     raise keys.refusal("attention.sliding_window_pattern" if slides else "attention.sliding_window")
@@ -140,11 +146,11 @@ def _recurrent_layers(config: PreTrainedConfig, keys: ModelKeys, layers: int) ->
         counts = keys.per_layer("attention.head_count_kv")
         by_heads = [count == 0 for count in counts] if 0 in counts else None
     recurs = _by_layer(keys, "attention.recurrent_layers", layers) or by_heads or by_interval
-    return {"layer_types": ["linear_attention" if one else "full_attention" for one in recurs]} if recurs else {}
+    return {"layer_types": ["linear_attention" if flag else "full_attention" for flag in recurs]} if recurs else {}
 
 
 def _check_fixed(config: PreTrainedConfig, keys: ModelKeys) -> None:
-    """Hold the file to what transformers' model does without a setting."""
+    """Refuse keys that contradict what transformers' model always does."""
     scalar = 1 if keys.architecture == "gemma4" else getattr(config, "query_pre_attn_scalar", head_dim(config))
     keys.expect("attention.scale", 0, getattr(config, "attention_multiplier", scalar**-0.5))
     keys.expect("hidden_activation", getattr(config, "hidden_activation", getattr(config, "hidden_act", None)))

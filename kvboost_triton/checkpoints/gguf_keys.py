@@ -1,4 +1,7 @@
-"""Keeps count of a GGUF file's settings, so that none is passed over. Keys are without the architecture's prefix."""
+"""Tracks which of a GGUF file's settings have been applied, so that none is silently ignored.
+
+Keys are given without the architecture's prefix.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +69,7 @@ def is_same(stored: Any, configured: Any) -> bool:
 
 
 class ModelKeys:
-    """The keys of a file's architecture. Whoever applies one takes it, and `finish` judges those that are left."""
+    """Holds the keys of a file's architecture. Whoever applies one takes it, and `finish` judges the rest."""
 
     def __init__(self, reader: Any) -> None:
         self.architecture: str = reader.get_field("general.architecture").contents()
@@ -81,6 +84,7 @@ class ModelKeys:
         self._taken: set[str] = set()
 
     def take(self, key: str, default: Any = None) -> Any:
+        """Return a key's value, and count the key as applied."""
         self._taken.add(key)
         return self._values.get(key, default)
 
@@ -115,7 +119,7 @@ class ModelKeys:
     def expect(self, key: str, *allowed: Any) -> None:
         """Take a key that the model has no setting for, and refuse it unless it says what the model does anyway."""
         value = self.take(key)
-        if value is not None and not any(is_same(value, one) for one in allowed):
+        if value is not None and not any(is_same(value, option) for option in allowed):
             raise self.refusal(key)
 
     def refusal(self, key: str) -> ValueError:

@@ -38,6 +38,7 @@ _UNREADABLE = (
 
 @contextlib.contextmanager
 def naming_file(file: Path) -> Iterator[None]:
+    """Add the file's name to the errors that show it to be unreadable."""
     try:
         yield
     except _UNREADABLE as error:
@@ -62,7 +63,8 @@ def build(file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
         pieces = defaultdict[str, list[WeightShard]](list)
         tensors = list(gguf_layouts.tensors(reader, config, keys.take("nextn_predict_layers", 0)))
         for tensor in tensors:
-            if hasattr(config, setting := _UNREAD_SIZES.get(tensor.name.split(".", 2)[-1], "")):
+            setting = _UNREAD_SIZES.get(tensor.name.split(".", 2)[-1])
+            if setting and hasattr(config, setting):
                 setattr(config, setting, int(tensor.shape[0]))
         model = skeleton.skeleton(config, getattr(torch, dtype))
         for key, piece in gguf_names.pieces(tensors, keys.architecture, model):
@@ -76,5 +78,5 @@ def build(file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
         stated = model.generation_config.eos_token_id
         ends = [stated] if isinstance(stated, int) else stated or []
         model.generation_config.eos_token_id = ends + [token for token in listed.contents() if token not in ends]
-    source = Checkpoint(str(file), model, dict(pieces), lambda: None, is_named_unpacked=True)
-    return model, source
+    checkpoint = Checkpoint(str(file), model, dict(pieces), lambda: None, is_named_unpacked=True)
+    return model, checkpoint

@@ -42,12 +42,15 @@ _MORE_PLACES = {
 
 
 class Mapped(NamedTuple):
+    """Holds a tensor's name in the model, and how to undo what the converter has done to it."""
+
     key: str | None
     change: Callable[[Tensor], Tensor]  # to the model's form. It only reorders the rows of a matrix
     order: Tensor | None = None  # of a matrix's inputs
 
 
 def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
+    """Return the mapping by transformers' tensor processors, which cover most architectures."""
     kind = older.TENSOR_PROCESSORS.get(_CONVERTED_AS.get(architecture, architecture), older.TensorProcessor)
     processor = kind(config=model.config.to_dict())
     keys = older.get_gguf_hf_weights_map(model, processor, architecture)
@@ -61,6 +64,7 @@ def _older_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
 
 
 def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
+    """Return the mapping by transformers' conversion rules."""
     rules = newer.get_gguf_conversion_mapping(architecture, model.config)
     rename = renamer(rules)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -80,16 +84,17 @@ def _newer_rules(architecture: str, model: PreTrainedModel) -> Callable[[str], M
 
 
 def _rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]:
-    relative = _CONVERTED_AS.get(architecture, architecture)
-    theirs = (
-        _newer_rules(relative, model) if newer.is_gguf_arch_supported(relative) else _older_rules(architecture, model)
-    )
+    converted_as = _CONVERTED_AS.get(architecture, architecture)
+    if newer.is_gguf_arch_supported(converted_as):
+        by_transformers = _newer_rules(converted_as, model)
+    else:
+        by_transformers = _older_rules(architecture, model)
     places = _MORE_PLACES.get(architecture, {})
 
     def mapped(name: str) -> Mapped:
         if (found := IN_LAYER.fullmatch(name)) and found[2] in places:
             return Mapped(f"model.layers.{found[1]}.{places[found[2]]}", lambda tensor: tensor)
-        return theirs(name)
+        return by_transformers(name)
 
     return mapped
 
@@ -113,10 +118,10 @@ def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) ->
     shapes = model.state_dict()
     mapped = _rules(architecture, model)
     names = {module: name for name, module in model.named_modules()}
-    grouped = moe.by_layer(model)
+    experts_modules = moe.by_layer(model)
     for tensor in tensors:
         found = _OF_ALL_EXPERTS.fullmatch(tensor.name) or _OF_ONE_EXPERT.fullmatch(tensor.name)
-        if found and (module := grouped.get(int(found["layer"]))):
+        if found and (module := experts_modules.get(int(found["layer"]))):
             for field, piece in _expert_pieces(tensor, found, module):
                 if (stack := f"{names[module]}.{field}") not in shapes:
                     raise _no_use(tensor, model)
@@ -127,7 +132,8 @@ def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) ->
             if tensor.name.startswith(_OF_TEXT_MODEL) and not (key or "").startswith("mtp."):
                 raise _no_use(tensor, model)
         elif shapes[key].ndim == tensor.data.ndim == 2 and len(tensor.data) > 1 and key.endswith("weight"):
-            sources = change(index := torch.arange(len(tensor.data))[:, None])
+            index = torch.arange(len(tensor.data))[:, None]
+            sources = change(index)  # shows how the rows are reordered, without reading them
             places = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
             yield key, WeightShard(stored_matrix(tensor, tensor.data, order), None, places)
         else:

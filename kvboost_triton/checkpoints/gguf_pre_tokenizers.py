@@ -1,4 +1,4 @@
-"""What each name in a GGUF file's `tokenizer.ggml.pre` stands for: how a byte-level BPE cuts text into words."""
+"""Says how a byte-level BPE cuts text into words, for each name in a GGUF file's `tokenizer.ggml.pre`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Applies what a GGUF file says of RoPE: its base, how much of a head it turns, and its scaling."""
+"""Applies what a GGUF file says of RoPE: its base, how much of a head it rotates, and its scaling."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from transformers import PreTrainedConfig
 from kvboost_triton.checkpoints.gguf_config import head_dim
 from kvboost_triton.checkpoints.gguf_keys import ModelKeys, is_same
 
-_PARTIAL = "minimax-m2", "nemotron", "phi3", "qwen35", "qwen35moe", "stablelm"  # the others turn whole heads
+_PARTIAL = "minimax-m2", "nemotron", "phi3", "qwen35", "qwen35moe", "stablelm"  # the others rotate whole heads
 _YARN = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
-_STILL = 1e20  # a divisor this large stands for a pair of channels that does not turn
+_UNROTATED = 1e20  # a divisor this large stands for a pair of channels that is not rotated
 
 
 def apply(config: PreTrainedConfig, keys: ModelKeys, reader: Any) -> Tensor | float:
-    """Change the config's `rope_parameters`. Returns what the full-attention frequencies must still be divided by."""
+    """Change the config's `rope_parameters`. Return what the full-attention frequencies must still be divided by."""
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     _set(rope, "rope_theta", keys.take("rope.freq_base"))
     width = _width(config, keys, rope)
     layer_types = getattr(config, "layer_types", None)
+    has_windows = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
     if "sliding_attention" in config.rope_parameters and "sliding_attention" in (layer_types or ()):
         _set(config.rope_parameters["sliding_attention"], "rope_theta", keys.take("rope.freq_base_swa"))
         keys.expect("rope.dimension_count_swa", head_dim(config, "sliding_attention"))
-    elif "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None):
+    elif has_windows:
         keys.expect("rope.freq_base_swa", rope["rope_theta"])
         keys.expect("rope.dimension_count_swa", width)
     else:
@@ -38,8 +39,8 @@ def apply(config: PreTrainedConfig, keys: ModelKeys, reader: Any) -> Tensor | fl
             raise ValueError(f"{name} has {len(table)} values, where its RoPE has {width // 2} frequencies")
     divisors = tables.pop("rope_freqs.weight", None)
     if divisors and rope["rope_type"] == "proportional":  # Gemma 4's
-        turning = max((index + 1 for index, divisor in enumerate(divisors) if divisor < _STILL), default=0)
-        _set(rope, "partial_rotary_factor", turning / len(divisors))
+        rotated_pairs = max((index + 1 for index, divisor in enumerate(divisors) if divisor < _UNROTATED), default=0)
+        _set(rope, "partial_rotary_factor", rotated_pairs / len(divisors))
     factor = _scale(config, keys, rope, tables)
     return factor * torch.tensor(divisors) if divisors else factor
 
@@ -65,7 +66,7 @@ def _width(config: PreTrainedConfig, keys: ModelKeys, rope: dict[str, Any]) -> i
 
 
 def _scale(config: PreTrainedConfig, keys: ModelKeys, rope: dict[str, Any], tables: dict[str, list[float]]) -> float:
-    """Put YaRN or longrope into `rope`. Returns the factor of linear scaling."""
+    """Put YaRN or longrope into `rope`. Return the factor of linear scaling."""
     kind = keys.take("rope.scaling.type", "linear")
     older_factor = keys.take("rope.scale_linear")
     factor = keys.take("rope.scaling.factor") or older_factor or 1.0

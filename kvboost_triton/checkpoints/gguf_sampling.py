@@ -47,6 +47,6 @@ def read(reader: Any) -> dict[str, Any]:
 
 
 def _value(field: Any) -> Any:
-    """A float as it was before the converter put it into 32 bits: 0.95, and not 0.949999988."""
+    """Return a field's value. A float is as it was before it was put into 32 bits: 0.95, and not 0.949999988."""
     value = field.contents()
     return float(str(np.float32(value))) if isinstance(value, float) else value

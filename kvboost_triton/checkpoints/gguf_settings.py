@@ -24,10 +24,8 @@ def read(file: Path, reader: Any, keys: ModelKeys) -> Settings:
     """Return the arguments of the model's config. `file` is on this machine, and holds the keys."""
     names = {tensor.name for tensor in reader.tensors}
     is_mixtral = keys.architecture == "llama" and keys.peek("expert_count")
-    if own_reading := _mixtral if is_mixtral else _OWN_READINGS.get(keys.architecture):
-        settings = _common(reader, keys) | own_reading(keys)
-    else:
-        settings = _read_by_transformers(file)
+    own_reading = _mixtral if is_mixtral else _OWN_READINGS.get(keys.architecture)
+    settings = (_common(reader, keys) | own_reading(keys)) if own_reading else _read_by_transformers(file)
     if keys.architecture == "gpt-oss":
         settings["eos_token_id"] = _gpt_oss_ends(reader, settings["eos_token_id"])
     if keys.architecture == "gemma4":
@@ -177,7 +175,7 @@ def _gemma_4(keys: ModelKeys, names: set[str]) -> Settings:
 
 
 def _gemma_4_mlp(keys: ModelKeys) -> Settings:
-    """In E2B, the layers that share KV have an MLP of twice the width."""
+    """Return the MLP's width. In E2B, the layers that share KV have twice that."""
     widths = keys.per_layer("feed_forward_length")
     if len(set(widths)) == 1:
         return {"intermediate_size": widths[0]}
@@ -188,7 +186,10 @@ def _gemma_4_mlp(keys: ModelKeys) -> Settings:
 
 
 def _gemma_4_heads(keys: ModelKeys, names: set[str]) -> Settings:
-    """From 12B up, the full-attention layers have fewer KV heads, and project their keys and values alike."""
+    """Return the numbers of KV heads.
+
+    From 12B up, the full-attention layers have fewer, and use one projection for keys and values.
+    """
     counts = keys.per_layer("attention.head_count_kv")
     has_no_values = any(
         f"blk.{layer}.attn_k.weight" in names and f"blk.{layer}.attn_v.weight" not in names

@@ -65,7 +65,7 @@ def _build(reader: JoinedReader, vocabulary_only: bool) -> PreTrainedTokenizerFa
 
 
 class _FileVocabulary:
-    """A file's tokens, without those at the end that only pad them to the size of the embedding."""
+    """Holds a file's tokens, without those at the end that only pad them to the size of the embedding."""
 
     def __init__(self, reader: JoinedReader, default_ids: dict[str, int]) -> None:
         self._reader = reader
@@ -154,7 +154,10 @@ def _byte_level(vocabulary: _FileVocabulary, pre_tokenizer: PreTokenizer) -> Tok
 
 
 def _sentencepiece(vocabulary: _FileVocabulary, adds_space: bool, after_added_tokens: bool) -> Tokenizer:
-    """`adds_space` puts a space before the text, and with `after_added_tokens` before each stretch between those."""
+    """Return a BPE that acts as SentencePiece does.
+
+    `adds_space` puts a space before the text, and with `after_added_tokens` before each stretch between added tokens.
+    """
     merges = vocabulary.listed_merges() or vocabulary.merges_from_scores()
     unknown = vocabulary.special_tokens.get("unk_token")
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))

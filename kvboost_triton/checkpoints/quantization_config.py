@@ -1,4 +1,4 @@
-"""What a checkpoint's config says of its quantisation, and which kinds are refused."""
+"""Reads a checkpoint's `quantization_config`, and refuses by name what the engine cannot apply."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from kvboost_triton.quantised import Encoding
 
-TAKEN = (
+SUPPORTED = (
     "the engine takes AWQ in 4 bits; GPTQ, AutoRound and compressed-tensors in 4 or 8; and FP8, int8, MXFP4 and NVFP4"
 )
+_DEFAULT_BLOCK = 128, 128
+_DEFAULT_GROUP = 128
 _NVFP4 = Encoding("fp4", 16)
 _MXFP4 = Encoding("fp4", 32)
 _MODELOPT = {
@@ -46,18 +48,18 @@ _BY_LAYER = "extra_config", "dynamic", "quantized_layers", "config_groups"
 
 
 class Scheme(NamedTuple):
-    """The conventions that a checkpoint's tensors cannot show. For all else, they are trusted over it."""
+    """Holds the conventions that a checkpoint's tensors cannot show. Where the two disagree, the tensors count."""
 
     packing: str  # of a `qweight`: "gemm", "gemv", "gptq", or "gptq_v2", whose zeros are not one too small
     encoding: Encoding  # of most matrices
     skipped: tuple[str, ...] = ()  # patterns of those that are not quantised
-    block: tuple[int, int] = 128, 128
+    block: tuple[int, int] = _DEFAULT_BLOCK  # the outputs and inputs that share a scale, where scales are by block
     symmetric: bool = True  # whether compressed-tensors may have left zeros out
-    ordered: bool = False
+    ordered: bool = False  # whether it has activation order (GPTQ's desc_act)
     groups: tuple[int, ...] = ()  # every group size that the config names, for any layer
 
     def skips(self, name: str) -> bool:
-        """A checkpoint may have the text model under another prefix."""
+        """Return whether a module is left unquantised. The checkpoint may have the text model under another prefix."""
         tail = name[max(0, name.find("layers.")) :]
         spellings = [
             prefix + tail for prefix in ("model.", "model.language_model.", "language_model.model.", "backbone.")
@@ -66,19 +68,20 @@ class Scheme(NamedTuple):
 
 
 def refusal(what: str) -> ValueError:
-    return ValueError(f"checkpoints with {what} are not supported: {TAKEN}")
+    return ValueError(f"checkpoints with {what} are not supported: {SUPPORTED}")
 
 
 def _patterns(names: Iterable[str] | None) -> tuple[str, ...]:
-    """Each library has its own: a regular expression after `re:` or `-:`, a glob, or a part of a name."""
-    return tuple(
-        name.partition(":")[2]
-        if name.startswith(("re:", "-:"))
-        else fnmatch.translate(f"*{name}*")
-        if "*" in name
-        else rf"{re.escape(name)}\b"
-        for name in names or ()
-    )
+    return tuple(map(_pattern, names or ()))
+
+
+def _pattern(name: str) -> str:
+    """Return a regular expression for a config's entry: one after `re:` or `-:`, a glob, or a part of a name."""
+    if name.startswith(("re:", "-:")):
+        return name.partition(":")[2]
+    if "*" in name:
+        return fnmatch.translate(f"*{name}*")
+    return rf"{re.escape(name)}\b"
 
 
 def _sections(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -86,7 +89,9 @@ def _sections(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield settings
     parts = [settings.get(name) for name in ("quantization", "meta", "weights")]
     for name in _BY_LAYER:
-        parts += table.values() if isinstance(table := settings.get(name), Mapping) else ()
+        table = settings.get(name)
+        if isinstance(table, Mapping):
+            parts += table.values()
     for part in parts:
         if isinstance(part, Mapping):
             yield from _sections(part)
@@ -110,21 +115,25 @@ def _integers(bits: Any, group: Any, allowed: tuple[int, ...] = (4, 8)) -> Encod
 def _awq(settings: Mapping[str, Any]) -> Scheme:
     version = settings.get("version") or settings.get("format") or settings.get("checkpoint_format")
     packing = str(version or "gemm").lower()
-    if packing not in ("gemm", "gemv") or settings.get("backend") == "llm-awq":
-        raise refusal(f"the AWQ version {settings.get('backend') if packing in ('gemm', 'gemv') else packing!r}")
+    if packing not in ("gemm", "gemv"):
+        raise refusal(f"the AWQ version {packing!r}")
+    if settings.get("backend") == "llm-awq":
+        raise refusal("the AWQ version 'llm-awq'")
     bits = settings.get("bits", settings.get("w_bit", 4))
-    group = settings.get("group_size", settings.get("q_group_size", 128))
+    group = settings.get("group_size", settings.get("q_group_size", _DEFAULT_GROUP))
     return Scheme(packing, _integers(bits, group, (4,)), _patterns(settings.get("modules_to_not_convert")))
 
 
 def _gptq(settings: Mapping[str, Any], packing: str | None = None) -> Scheme:
     packing = packing or str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    if packing not in ("gptq", "gptq_v2", "gemm") or settings.get("is_marlin_format"):
-        raise refusal(f"the GPTQ format {'marlin' if settings.get('is_marlin_format') else packing!r}")
+    if settings.get("is_marlin_format"):
+        raise refusal("the GPTQ format 'marlin'")
+    if packing not in ("gptq", "gptq_v2", "gemm"):
+        raise refusal(f"the GPTQ format {packing!r}")
     skipped = [name for name in settings.get("dynamic") or () if name.startswith("-:")]
     skipped += [name for name, layer in (settings.get("extra_config") or {}).items() if layer.get("bits", 4) >= 16]
     skipped += settings.get("modules_to_not_convert") or ()
-    encoding = _integers(settings.get("bits", 4), settings.get("group_size", 128))
+    encoding = _integers(settings.get("bits", 4), settings.get("group_size", _DEFAULT_GROUP))
     return Scheme(packing, encoding, _patterns(skipped), ordered=bool(settings.get("desc_act")))
 
 
@@ -135,7 +144,9 @@ def _auto_round(settings: Mapping[str, Any]) -> Scheme:
     for name, layer in (settings.get("extra_config") or {}).items():
         if layer.get("bits", 4) < 16 and not str(layer.get("data_type") or "int").startswith("int"):
             raise refusal(f"AutoRound's {layer['data_type']} weights, as in {name},")
-    return _gptq(settings, "gemm" if "awq" in packing else "gptq" if re.search("gptq(?!model)", packing) else "gptq_v2")
+    if "awq" in packing:
+        return _gptq(settings, "gemm")
+    return _gptq(settings, "gptq" if re.search("gptq(?!model)", packing) else "gptq_v2")
 
 
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
@@ -144,13 +155,14 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
         raise refusal("config_groups that only name a preset")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise refusal(f"the sparse format {sparsity!r}")
-    of_activations = bool(groups or settings.get("kv_cache_scheme"))
+    quantises_something = bool(groups or settings.get("kv_cache_scheme"))
     groups = [section for section in groups if section.get("weights")]
-    if not groups and of_activations and settings.get("format") == "dense":  # all weights are plain
+    if not groups and quantises_something and settings.get("format") == "dense":  # all weights are plain
         return Scheme("", Encoding("fp8", None), skipped=(".",))
     formats = {section.get("format") or settings.get("format") for section in groups or [settings]}
     known = {f"{kind}-quantized" for kind in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")}
-    if (unknown := formats - known) or not groups:
+    unknown = formats - known
+    if unknown or not groups:
         lacking = "" if groups else " and no config_groups for weights"
         raise refusal(f"the compressed-tensors format {min(map(str, unknown or formats))!r}{lacking}")
     specs = [section["weights"] for section in groups]
@@ -160,12 +172,12 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     encodings = [_integers(spec.get("num_bits"), spec.get("group_size") or (block and block[1])) for spec in specs]
     first = encodings[0]
     return Scheme(
-        "",
-        Encoding(f"fp{first.bits}", first.group) if specs[0].get("type") == "float" else first,
-        _patterns(settings.get("ignore")),
-        block or (128, 128),
-        any(spec.get("symmetric", True) for spec in specs),
-        any(spec.get("actorder") in ("group", "dynamic", True) for spec in specs),
+        packing="",
+        encoding=Encoding(f"fp{first.bits}", first.group) if specs[0].get("type") == "float" else first,
+        skipped=_patterns(settings.get("ignore")),
+        block=block or _DEFAULT_BLOCK,
+        symmetric=any(spec.get("symmetric", True) for spec in specs),
+        ordered=any(spec.get("actorder") in ("group", "dynamic", True) for spec in specs),
     )
 
 
@@ -200,10 +212,13 @@ def _read(settings: Mapping[str, Any]) -> Scheme:
     skipped = _patterns(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
     if method == "fp8":
         block = settings.get("weight_block_size")
-        return Scheme("", Encoding("fp8", block and block[1]), skipped, (block[0], block[1]) if block else (128, 128))
+        return Scheme(
+            "", Encoding("fp8", block and block[1]), skipped, (block[0], block[1]) if block else _DEFAULT_BLOCK
+        )
     if method == "mxfp4":
         return Scheme("", _MXFP4, (r"^(?!.*\.experts)",))
     readers = {"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}
-    if not (reader := _modelopt if is_modelopt else readers.get(method)):
+    reader = _modelopt if is_modelopt else readers.get(method)
+    if not reader:
         raise refusal(f"the quant_method {method!r}")
     return reader(settings)

@@ -23,10 +23,14 @@ from kvboost_triton.layers.quantised_linear import PackedLinear, PackedWeights, 
 from kvboost_triton.quantised import OUTPUT_AXES, Encoding
 
 HOST = torch.device("cpu")
+# Tensors are read in slices, and the files' pages are released now and then. Both sizes go by `w4.SCRATCH_WEIGHTS`.
+_SLICES_PER_SCRATCH = 4
+_SCRATCHES_PER_RELEASE = 4
+_ROW_MULTIPLE = 32  # of a matrix's slices
 
 
 class WeightShard(NamedTuple):
-    """A stored tensor, and which rows of the model's it becomes."""
+    """Holds a stored tensor, and says which rows of a model's tensor it becomes."""
 
     stored: StoredTensor
     expert: int | None = None
@@ -34,7 +38,10 @@ class WeightShard(NamedTuple):
 
 
 class ParamInfo(NamedTuple):
-    """One of the model's tensors. Experts' weights count as [experts, outputs, inputs], however the module has them."""
+    """Describes one of the model's tensors.
+
+    Experts' weights count as [experts, outputs, inputs], however the module has them.
+    """
 
     owner: str
     field: str
@@ -45,23 +52,24 @@ class ParamInfo(NamedTuple):
 
 
 def targets_of(model: PreTrainedModel) -> dict[str, ParamInfo]:
+    """Describe every tensor that a checkpoint has to fill, by its name in the model."""
     modules = dict(model.named_modules())
-    grouped = set(moe.modules_of(model))
+    experts_modules = set(moe.modules_of(model))
     has_kernel = not moe.obstacle(model)
-    precise = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    folded = {module.kv_b_proj for module in modules.values() if mla.is_latent(module)}  # into the queries
+    kept_in_fp32 = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    # MLA multiplies by these weights itself, and does not call their modules.
+    folded = {module.kv_b_proj for module in modules.values() if mla.is_latent(module)}
     found = {}
     for key, tensor in model.state_dict().items():
         owner, _, field = key.rpartition(".")
         module = modules[owner]
-        is_stack = module in grouped and field in moe.stack_names(module)
+        is_stack = module in experts_modules and field in moe.stack_names(module)
         is_matrix = field == "weight" and (type(module) is nn.Linear or isinstance(module, nn.Embedding))
         transposed = is_stack and moe.is_transposed(module)
-        dtype = torch.float32 if any(re.search(name, key) for name in precise) else tensor.dtype
+        dtype = torch.float32 if any(re.search(name, key) for name in kept_in_fp32) else tensor.dtype
         packs = (is_stack and has_kernel) or (is_matrix and module not in folded)
-        found[key] = ParamInfo(
-            owner, field, tuple((tensor.mT if transposed else tensor).shape), dtype, transposed, packs
-        )
+        shape = tensor.mT.shape if transposed else tensor.shape
+        found[key] = ParamInfo(owner, field, tuple(shape), dtype, transposed, packs)
     return found
 
 
@@ -72,26 +80,26 @@ def pack(model: PreTrainedModel, target: ParamInfo, encoding: Encoding, ordered:
         pack_embedding(module, encoding, target.dtype)
     elif isinstance(module, nn.Linear):
         outputs, inputs = target.shape
-        model.set_submodule(
-            target.owner, PackedLinear(inputs, outputs, encoding, module.bias is not None, target.dtype, ordered)
-        )
+        linear = PackedLinear(inputs, outputs, encoding, module.bias is not None, target.dtype, ordered)
+        model.set_submodule(target.owner, linear)
     else:
         delattr(module, target.field)
         module.add_module(target.field, PackedWeights().hold(encoding, target.shape, target.dtype, ordered))
 
 
 def _all_ordered(pieces: list[WeightShard]) -> list[WeightShard]:
-    """If any piece has an order, give one to all. An expert that saw no calibration data has none."""
+    """Give every piece an input order, if any has one. An expert that saw no calibration data has none."""
     if all(piece.stored.order is None for piece in pieces):
         return pieces
     plain = torch.arange(pieces[0].stored.shape[-1], device=HOST)
     return [
-        one if one.stored.order is not None else one._replace(stored=one.stored._replace(order=plain)) for one in pieces
+        piece if piece.stored.order is not None else piece._replace(stored=piece.stored._replace(order=plain))
+        for piece in pieces
     ]
 
 
 def _why_unpacked(pieces: Sequence[WeightShard], target: ParamInfo, encoding: Encoding | None) -> str | None:
-    """Why a tensor with quantised pieces cannot stay so. `encoding` is one that holds them all, if there is one."""
+    """Return why a tensor cannot stay quantised, or None if it can. `encoding` holds all its pieces, if any does."""
     if not target.packs:
         return "transformers' own code reads them"
     orders = dict[int | None, Any]()
@@ -105,9 +113,10 @@ def _why_unpacked(pieces: Sequence[WeightShard], target: ParamInfo, encoding: En
 
 
 class Checkpoint:
-    """`pieces` are by the model's own names. `release` lets go of the files' pages that have been read.
+    """Fills an empty model from stored tensors. Making one gives the model its quantised modules.
 
-    With `is_named_unpacked`, as for GGUF, the model's identity is that of its unpacked weights.
+    `pieces` are keyed by the model's own names. `release` lets go of the files' pages that have been read. With
+    `is_named_unpacked`, as for GGUF, the model's identity is that of its dequantised weights.
     """
 
     def __init__(
@@ -126,12 +135,12 @@ class Checkpoint:
         self.is_named_unpacked = is_named_unpacked
         self._config = copy.deepcopy(model.config)
         self._dtype = model.dtype
-        self._read = 0
+        self._weights_read = 0
         self._buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
-        self._shape(model)
+        self._shape_model(model)
         release()
 
-    def _shape(self, model: PreTrainedModel) -> None:
+    def _shape_model(self, model: PreTrainedModel) -> None:
         """Give an empty model the packed modules that this checkpoint has, and check that every tensor fits."""
         for name, module in model.named_modules():  # some quantisers add a bias to every layer
             if isinstance(module, nn.Linear) and module.bias is None and f"{name}.bias" in self.pieces:
@@ -146,10 +155,12 @@ class Checkpoint:
                 continue
             encoding = self._encoding_of(parts)
             if cause := _why_unpacked(self.pieces[key], target, encoding):
-                self.unpacked.update([cause] if "kv_b_proj" not in key else [])
+                if "kv_b_proj" not in key:  # which is always unpacked, and so is not worth a warning
+                    self.unpacked[cause] += 1
             else:
                 pack(model, target, encoding, parts[0].order is not None)  # type: ignore[arg-type]
-        if tied and isinstance(embedding := model.get_input_embeddings(), PackedWeights):
+        embedding = model.get_input_embeddings()
+        if tied and isinstance(embedding, PackedWeights):
             model.get_output_embeddings()._buffers.update({name: embedding._buffers[name] for name in OUTPUT_AXES})
 
     def _encoding_of(self, parts: Sequence[StoredTensor]) -> Encoding | None:
@@ -173,56 +184,65 @@ class Checkpoint:
         if len(found) == 2 and not found[0][0].stored.equals(found[1][0].stored):
             head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
             return False
-        self.pieces.update(dict.fromkeys(keys, found[0]) if found else {})
+        if found:
+            self.pieces.update(dict.fromkeys(keys, found[0]))
         return True
 
     def _check(self, key: str, target: ParamInfo) -> None:
-        for stored, expert, rows in (pieces := self.pieces.get(key, [])):
+        """Raise unless the stored pieces have the right shapes, and add up to the model's tensor."""
+        pieces = self.pieces.get(key, [])
+        num_experts = target.shape[0] if target.shape else 1
+        for stored, expert, rows in pieces:
             wanted = self._shape_of(target, expert)
             if wanted:
                 wanted = len(rows if isinstance(rows, Tensor) else range(wanted[0])[rows]), *wanted[1:]
-            if stored.shape != wanted or not 0 <= (expert or 0) < (*target.shape, 1)[0]:
+            if stored.shape != wanted or not 0 <= (expert or 0) < num_experts:
                 raise ValueError(
                     f"{stored.name} in {self.name} is {list(stored.shape)}, where the model has {list(wanted)}"
                 )
-        if (size := sum(math.prod(piece.stored.shape) for piece in pieces)) != math.prod(target.shape):
-            what = "holds too much for" if size > math.prod(target.shape) else "lacks a part of" if size else "lacks"
-            raise ValueError(f"{self.name} {what} the tensor {key}")
+        size = sum(math.prod(piece.stored.shape) for piece in pieces)
+        if size > math.prod(target.shape):
+            raise ValueError(f"{self.name} holds too much for the tensor {key}")
+        if size < math.prod(target.shape):
+            raise ValueError(f"{self.name} {'lacks a part of' if size else 'lacks'} the tensor {key}")
 
     @staticmethod
     def _shape_of(target: ParamInfo, expert: int | None) -> tuple[int, ...]:
-        """A whole plain stack is stored as the module has it."""
+        """Return the stored shape of a tensor, or of one expert in it. A whole stack is stored as the module has it."""
         if expert is None and target.transposed:
             return target.shape[0], target.shape[2], target.shape[1]
         return target.shape if expert is None else target.shape[1:]
 
     def _slices(self, key: str, device: torch.device) -> Iterator[tuple[WeightShard, Any, Tensor | Codes]]:
-        """A tensor's pieces, some rows at a time, each with the rows that it becomes."""
+        """Yield a tensor's pieces, some rows at a time, each with the rows that it becomes."""
         for piece in self.pieces[key]:
             count, *others = piece.stored.shape or (1,)
-            step = max(1, w4.SCRATCH_WEIGHTS // 4 // math.prod(others))
-            step = step if len(others) > 1 else -(-step // 32) * 32
-            places = (
-                piece.rows
-                if isinstance(piece.rows, Tensor)
-                else range((*self._shape_of(self._targets[key], piece.expert), 1)[0])[piece.rows]
-            )
+            step = max(1, w4.SCRATCH_WEIGHTS // _SLICES_PER_SCRATCH // math.prod(others))
+            if len(others) <= 1:
+                step = -(-step // _ROW_MULTIPLE) * _ROW_MULTIPLE
+            target_rows, *_ = self._shape_of(self._targets[key], piece.expert) or (1,)
+            places = piece.rows if isinstance(piece.rows, Tensor) else range(target_rows)[piece.rows]
             for start in range(0, count, step):
                 rows = places[start : start + step]
                 index = rows.to(device) if isinstance(rows, Tensor) else slice(rows.start, rows.stop, rows.step)
                 yield piece, index, piece.stored.read(slice(start, min(count, start + step)), device)
-                self._read += min(step, count) * math.prod(others)
-                if self._read > 4 * w4.SCRATCH_WEIGHTS:  # so that a large tensor is never in memory twice
-                    self._read = 0
+                self._weights_read += min(step, count) * math.prod(others)
+                if (
+                    self._weights_read > _SCRATCHES_PER_RELEASE * w4.SCRATCH_WEIGHTS
+                ):  # so that a large tensor is never in memory twice
+                    self._weights_read = 0
                     self._release()
         self._release()
 
     def read(self, key: str, device: torch.device = HOST) -> Tensor:
-        """One of the model's tensors, unpacked."""
+        """Return one of the model's tensors, dequantised."""
         target = self._targets[key]
         whole = torch.empty(self._shape_of(target, None), dtype=target.dtype, device=device)
         for (stored, expert, _), rows, part in self._slices(key, device):
-            into = torch.atleast_1d(whole) if expert is None else (whole.mT if target.transposed else whole)[expert]
+            if expert is None:
+                into = torch.atleast_1d(whole)
+            else:
+                into = whole.mT[expert] if target.transposed else whole[expert]
             into[rows] = (part.unpacked(stored) if isinstance(part, Codes) else part).to(target.dtype)
         return whole
 
@@ -231,10 +251,11 @@ class Checkpoint:
         if isinstance(module, PackedWeights) and module.codes is not None:  # a tied head has none of its own
             self._fill_packed(module, name if name in self.pieces else f"{name}.weight", device)
         for table in module._parameters, module._buffers:
-            for field, hollow in table.items():
-                if hollow is not None and (key := f"{name}.{field}".lstrip(".")) in self._targets:
+            for field, placeholder in table.items():
+                key = f"{name}.{field}".lstrip(".")
+                if placeholder is not None and key in self._targets:
                     tensor = self.read(key, device)
-                    table[field] = nn.Parameter(tensor, False) if isinstance(hollow, nn.Parameter) else tensor  # type: ignore[assignment]
+                    table[field] = nn.Parameter(tensor, False) if isinstance(placeholder, nn.Parameter) else tensor  # type: ignore[assignment]
 
     def _fill_packed(self, module: PackedWeights, key: str, device: torch.device) -> None:
         whole = module.weights.apply(lambda part: torch.empty_like(part, device=device))
@@ -243,18 +264,18 @@ class Checkpoint:
         for (stored, expert, _), rows, part in self._slices(key, device):
             assert isinstance(part, Codes) and encoding
             packed = part.packed(stored) if stored.encoding == encoding else part.widened(stored, encoding)
-            at = () if expert is None else (expert,)
+            expert_index = () if expert is None else (expert,)
             for into, given, axis in zip(whole.tensors, packed.tensors, OUTPUT_AXES.values(), strict=True):
                 if into is not None and given is not None:
-                    into[at].transpose(0, axis)[rows] = given.transpose(0, axis).to(into.dtype)
+                    into[expert_index].transpose(0, axis)[rows] = given.transpose(0, axis).to(into.dtype)
             if order is not None and stored.order is not None:
-                order[at].copy_(stored.order)
+                order[expert_index].copy_(stored.order)
         if device.type != "meta" and not whole.scales.isfinite().all():
             raise ValueError(f"the scales of {key} in {self.name} are not finite in {whole.dtype}")
         module._buffers.update(zip(OUTPUT_AXES, whole.tensors, strict=True), order=order)
 
     def unpacked_model(self, lazily: bool = True) -> PreTrainedModel:
-        """transformers' own model on the host. A lazy one holds a layer's weights only while it runs."""
+        """Return transformers' own model, dequantised, on the host. A lazy one holds a layer only while that runs."""
         model = skeleton.skeleton(self._config, self._dtype)
         names = {module: name for name, module in model.named_modules()}
         layers = (lazily and layers_of(model)) or ()

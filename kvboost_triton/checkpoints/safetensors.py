@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, as one table of tensors."""
+"""Presents a checkpoint's safetensors files as one table of tensors."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class Entry(NamedTuple):
 
 
 class Shards:
+    """Lists the tensors in all of a checkpoint's files, maps them on demand, and records which have been used."""
+
     def __init__(self, name: str, hub: Mapping[str, Any]) -> None:
         self.name = name
         self.entries = dict[str, Entry]()
@@ -50,6 +52,7 @@ class Shards:
         self._files.clear()
 
     def plain(self, key: str) -> StoredTensor:
+        """Return an unquantised tensor, and count it as used."""
         self.used.add(key)
         return StoredTensor(
             key, self.entries[key].shape, lambda rows, device: torch.atleast_1d(self.read(key))[rows].to(device)
@@ -57,14 +60,15 @@ class Shards:
 
 
 class QuantTensors(NamedTuple):
-    """The tensors of one quantised matrix, which may be one expert of a stack. Each one looked at counts as used."""
+    """Finds the tensors of one quantised matrix, or of one expert in a stack. Each one looked at counts as used."""
 
     shards: Shards
     name: str
-    form: str  # for errors
+    form: str  # the format's name, for errors
     expert: int | None = None
 
     def key(self, field: str) -> str:
+        """Return the checkpoint's name for a field, such as `scales`, in whichever spelling it has."""
         spellings = f"{self.name}.{field}", f"{self.name}_{field}", self.name + field.removeprefix("weight")
         return next((key for key in spellings if key in self.shards.entries), spellings[0])
 
@@ -74,7 +78,8 @@ class QuantTensors(NamedTuple):
     def _entry(self, field: str) -> Entry:
         if not self.has(field):
             raise ValueError(f"{self.shards.name} lacks the tensor {self.key(field)}")
-        self.shards.used.add(key := self.key(field))
+        key = self.key(field)
+        self.shards.used.add(key)
         return self.shards.entries[key]
 
     def dtype(self, field: str) -> str:
@@ -87,6 +92,7 @@ class QuantTensors(NamedTuple):
         return shape
 
     def expect(self, field: str, shape: Sequence[int], dtypes: Collection[str]) -> None:
+        """Raise unless a field has this shape and one of these dtypes."""
         if self.shape(field) != tuple(shape) or self.dtype(field) not in dtypes:
             raise ValueError(
                 f"{self.key(field)} in {self._entry(field).path} is {self.dtype(field)} {list(self.shape(field))}, "

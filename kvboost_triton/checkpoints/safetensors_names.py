@@ -30,19 +30,23 @@ _OF_EXPERT = re.compile(r"layers\.(\d+)\.(?:.*\.)?experts\.(?:(\d+)\.(\w+)|(\w+)
 _IN_LAYER = re.compile(r"layers\.(\d+)\.")
 _PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
-Make = Callable[
-    [int, int | None], StoredTensor
-]  # from the matrix's number of inputs, and which expert of a stack it is
+# Makes a stored tensor, given the matrix's number of inputs, and which expert of a stack it is.
+MakeTensor = Callable[[int, int | None], StoredTensor]
 
 
 def renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, Any]]:
-    """By transformers' rules, a stored name's new one, and the pattern of any converter that the tensor needs."""
+    """Return a function that renames a stored tensor by transformers' rules.
+
+    It also returns the pattern of any converter that the tensor needs.
+    """
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     return functools.partial(rename_source_key, weight_renamings=renamings, weight_converters=converters)
 
 
-class _Places:
+class _NameMap:
+    """Maps the names of a checkpoint's tensors to the model's tensors, and to rows or experts within them."""
+
     def __init__(self, model: PreTrainedModel, shards: Shards, is_internlm2: bool) -> None:
         self.targets = targets_of(model)
         self._model = model
@@ -59,9 +63,15 @@ class _Places:
         self._gate = functools.cache(lambda module: getattr(moe.activation_of(module), "gate", "first"))
 
     def is_past_last_layer(self, key: str) -> bool:
-        """Whether a tensor belongs to a layer that the config leaves out, such as one for multi-token prediction."""
+        """Return whether a tensor is in a layer that the config leaves out, as for multi-token prediction."""
         found = _IN_LAYER.search(key)
         return found is not None and int(found[1]) >= self._layer_count
+
+    def is_in_model(self, key: str) -> bool:
+        """Return whether a stored tensor belongs to a layer or a module that the model has."""
+        if _IN_LAYER.search(key):
+            return not self.is_past_last_layer(key)
+        return self.renamed(f"{key.rpartition('.')[0]}.weight") in self.targets
 
     def _operation(self, key: str) -> Any:
         """Return what transformers does to a stored tensor, if that is a single operation."""
@@ -69,7 +79,10 @@ class _Places:
         return converter.operations[0] if converter and len(converter.operations) == 1 else None
 
     def is_stored_transposed(self, key: str) -> bool:
-        """Whether a stack of experts has its inputs first, as Qwen3-VL's has. transformers tells by the shape too."""
+        """Return whether a stack of experts has its inputs first, as Qwen3-VL's has.
+
+        transformers also goes by the shape.
+        """
         operation = self._operation(key)
         if not (isinstance(operation, Transpose) and operation.check_dims and key in self._shards.entries):
             return False
@@ -96,7 +109,7 @@ class _Places:
         return slice(sum(sizes[:place]), sum(sizes[: place + 1]))
 
     def renamed(self, key: str) -> str:
-        """A stored name as the model would have it."""
+        """Return a stored name as the model would have it."""
         key = internlm.llama_name(key) if self._is_internlm2 else key
         renamed, converted = self._rename(key)
         if converted and key not in self.targets:
@@ -106,10 +119,13 @@ class _Places:
                 raise refusal(f"tensors that transformers has to rearrange, such as {key},")
         prefix = self._model.base_model_prefix
         spellings = renamed, key, f"{prefix}.{renamed}", renamed.removeprefix(f"{prefix}.")
-        return next(filter(None, (multimodal.in_text_model(one, self.targets) for one in spellings)), renamed)
+        return next(filter(None, (multimodal.in_text_model(spelling, self.targets) for spelling in spellings)), renamed)
 
-    def find(self, key: str, make: Make, quantised: bool) -> Iterator[tuple[str, WeightShard]]:
-        if (found := _OF_EXPERT.search(key)) and (module := self._experts.get(int(found[1]))):
+    def find(self, key: str, make: MakeTensor, quantised: bool) -> Iterator[tuple[str, WeightShard]]:
+        """Yield the pieces of a stored tensor, each with the name of the model's tensor that it goes into."""
+        found = _OF_EXPERT.search(key)
+        module = self._experts.get(int(found[1])) if found else None
+        if found and module:
             yield from self._of_expert(module, int(found[2] or found[5]), found[3] or found[4], found[6], make)
         elif self._is_internlm2 and ".wqkv." in key:
             whole = make(self._model.config.hidden_size, None)
@@ -118,20 +134,23 @@ class _Places:
         elif target := self.targets.get(name := self.renamed(key)):
             stacked = range(target.shape[0]) if quantised and len(target.shape) == 3 else [None]
             rows = self._joined_rows(key) or slice(None)
-            yield from ((name, WeightShard(make((1, *target.shape)[-1], expert), expert, rows)) for expert in stacked)
+            inputs = target.shape[-1] if target.shape else 1
+            for expert in stacked:
+                yield name, WeightShard(make(inputs, expert), expert, rows)
         elif name.endswith(".bias") and name.replace(".bias", ".weight") in self.targets:
             yield name, WeightShard(make(0, None))
 
     def _of_expert(
-        self, module: Any, expert: int, part: str, field: str, make: Make
+        self, module: Any, expert: int, part: str, field: str, make: MakeTensor
     ) -> Iterator[tuple[str, WeightShard]]:
         part = _PARTS.get(part, part)
-        (up, down) = moe.stack_names(module)
+        up, down = moe.stack_names(module)
         name = f"{self._names[module]}.{down if part == down else up}{'_bias' if field == 'bias' else ''}"
         if part not in (up, down, "gate_proj", "up_proj"):
             return
         if not (target := self.targets.get(name)):
-            if (bias := make(0, None)).read(slice(None), "cpu").any():  # type: ignore[arg-type, union-attr]
+            bias = make(0, None)
+            if bias.read(slice(None), "cpu").any():  # type: ignore[arg-type, union-attr]
                 raise ValueError(f"{bias.name} is not zero, and this model's experts have no bias")
             return
         rows = slice(None)
@@ -145,7 +164,7 @@ class _Places:
 
 
 def _codes_in(shards: Shards, key: str) -> tuple[str, str] | None:
-    """The matrix and the field, if a tensor holds quantised codes."""
+    """Return the matrix's name and the field if a tensor holds quantised codes, and otherwise None."""
     if found := _CODES.fullmatch(key):
         return found[1], found[2]
     entry = shards.entries[key]
@@ -178,17 +197,17 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Read the headers, and give the empty model its packed modules."""
     shards = Shards(name, hub)
-    places = _Places(model, shards, is_internlm2)
+    name_map = _NameMap(model, shards, is_internlm2)
     pieces = defaultdict[str, list[WeightShard]](list)
     ignored = _ignored(model)
     wanted = [
         key
         for key in shards.entries
-        if key in places.targets or not (ignored.search(key) or multimodal.is_tower_tensor(key))
+        if key in name_map.targets or not (ignored.search(key) or multimodal.is_tower_tensor(key))
     ]
     form = f"{scheme.encoding.bits}-bit {scheme.packing or scheme.encoding.layout}"
     for key in wanted:
-        if places.is_stored_transposed(key):
+        if name_map.is_stored_transposed(key):
             shards.transpose(key)
             if _codes_in(shards, key):
                 _transpose_scales(shards, key)
@@ -199,21 +218,17 @@ def open_checkpoint(
             def make(inputs: int, expert: int | None, matrix: str = matrix, field: str = field) -> StoredTensor:
                 return formats.matrix(QuantTensors(shards, matrix, form, expert), field, scheme, inputs)
 
-            found = list(places.find(matrix if is_bare else f"{matrix}.weight", make, True))
-            if is_bare and field != "blocks" and found and places.targets[found[0][0]].transposed:
+            found = list(name_map.find(matrix if is_bare else f"{matrix}.weight", make, True))
+            if is_bare and field != "blocks" and found and name_map.targets[found[0][0]].transposed:
                 raise refusal(f"stacks of experts that are stored transposed, such as {key},")
         else:
-            found = list(places.find(key, lambda *_, key=key: shards.plain(key), False))
+            found = list(name_map.find(key, lambda *_, key=key: shards.plain(key), False))
         for target, piece in found:
             pieces[target].append(piece)
     checkpoint = Checkpoint(name, model, dict(pieces), shards.release)
     unused = [key for key in wanted if key not in shards.used and not _OF_ACTIVATIONS.search(key)]
     for key in unused:
-        if (
-            not places.is_past_last_layer(key)
-            if _IN_LAYER.search(key)
-            else places.renamed(f"{key.rpartition('.')[0]}.weight") in places.targets
-        ):
+        if name_map.is_in_model(key):
             raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use")
     if unused:  # another head, say, or more layers than the config asks for
         warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""A tensor as a file has it. Each format only says how to get its codes, scales and zeros."""
+"""Describes a tensor in a file, whatever its format. A format only says how to get its codes, scales and zeros."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from kvboost_triton.quantised import BITS, Encoding, Quantised, decode, middle
 
 
 class StoredTensor(NamedTuple):
+    """Describes a tensor in a file, and reads its rows on demand."""
+
     name: str
     shape: tuple[int, ...]
     read: Callable[[slice, torch.device], Tensor | Codes]  # some of its rows
     layout: str | None = None  # None for plain floats
     group: int = 0  # the last may be shorter
-    zeros: str | None = None
+    zeros: str | None = None  # as in `Encoding`
     order: Tensor | None = None  # stored input i is the model's input `order[i]`
     fp32_scales: bool = False
 
     @property
     def encoding(self) -> Encoding | None:
-        """Groups that do not divide the inputs are split into some that do."""
+        """How the kernels would hold it, or None for floats. Groups that do not divide the inputs are split up."""
         if not self.layout:
             return None
         inputs = self.shape[-1]
@@ -38,10 +40,10 @@ class StoredTensor(NamedTuple):
         )
 
     def equals(self, other: StoredTensor) -> bool:
-        """Whether both are the same plain floats."""
+        """Return whether both are the same unquantised tensor."""
         if self.layout or other.layout or self.shape != other.shape:
             return False
-        first, second = (one.read(slice(0, self.shape[0]), torch.device("cpu")) for one in (self, other))
+        first, second = (stored.read(slice(0, self.shape[0]), torch.device("cpu")) for stored in (self, other))
         return torch.equal(first, second)  # type: ignore[arg-type]
 
 
@@ -57,20 +59,21 @@ def common_encoding(encodings: Sequence[Encoding]) -> Encoding:
 
 
 class Codes(NamedTuple):
-    """Some rows of a quantised matrix. They mean what those of a `Quantised` do."""
+    """Holds some rows of a quantised matrix. The fields mean what those of a `Quantised` do."""
 
     codes: Tensor  # [rows, inputs] uint8
     scales: Tensor  # [rows, groups]
     zeros: Tensor | None = None  # [rows, groups]
 
     def _regrouped(self, stored: StoredTensor) -> tuple[str, Tensor, Tensor | None]:
+        """Return the layout, and the scales and zeros repeated for the groups of `stored.encoding`."""
         encoding = stored.encoding
         inputs = stored.shape[-1]
         assert encoding
-        times = stored.group // (encoding.group or stored.group)
-        count = inputs // (encoding.group or inputs)
-        zeros = None if self.zeros is None else self.zeros.repeat_interleave(times, 1)[:, :count]
-        return encoding.layout, self.scales.float().repeat_interleave(times, 1)[:, :count], zeros
+        repeats = stored.group // (encoding.group or stored.group)
+        num_groups = inputs // (encoding.group or inputs)
+        zeros = None if self.zeros is None else self.zeros.repeat_interleave(repeats, 1)[:, :num_groups]
+        return encoding.layout, self.scales.float().repeat_interleave(repeats, 1)[:, :num_groups], zeros
 
     def packed(self, stored: StoredTensor) -> Quantised:
         layout, scales, zeros = self._regrouped(stored)
@@ -95,12 +98,13 @@ class Codes(NamedTuple):
         return Quantised.pack(encoding.layout, codes, scales.repeat_interleave(repeats, 1).T, offsets)
 
     def unpacked(self, stored: StoredTensor) -> Tensor:
-        """In fp32, and with the inputs in the model's order."""
+        """Return the weights in fp32, with the inputs in the model's order."""
         layout, scales, zeros = self._regrouped(stored)
         values = decode(layout, self.codes).unflatten(1, (scales.shape[1], -1))
         scales = scales[..., None]
         if zeros is not None and zeros.is_floating_point():
             weights = (values * scales - zeros[..., None]).flatten(1)
         else:
-            weights = ((values - (middle(layout) if zeros is None else zeros[..., None])) * scales).flatten(1)
+            zero_points = middle(layout) if zeros is None else zeros[..., None]
+            weights = ((values - zero_points) * scales).flatten(1)
         return weights if stored.order is None else weights[:, stored.order.argsort().to(weights.device)]

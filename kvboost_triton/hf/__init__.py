@@ -1,1 +1,1 @@
-"""What the engine knows of transformers and the Hugging Face Hub."""
+"""Holds what the engine knows of transformers and the Hugging Face Hub."""

@@ -23,11 +23,14 @@ from kvboost_triton.layers.quantised_linear import PackedLinear
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
 _ANY_NUMBER = option_parsers.number(-1e30)
+_ROWS_AT_ONCE = 4096
+_BF16_EPSILON = 2**-7
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# The settings of a LoraConfig that may differ from their defaults. Any other one is refused.
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 _IN_THE_WEIGHTS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_OF_NO_EFFECT = {"base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"}
-_OF_TRAINING = {
+_METADATA = {"base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"}
+_TRAINING_ONLY = {
     "lora_dropout",
     "init_lora_weights",
     "eva_config",
@@ -35,11 +38,11 @@ _OF_TRAINING = {
     "megatron_core",
     "qalora_group_size",
 }
-_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the model's own weights
+_PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"  # the others change the model's own weights
 
 
 class AdapterFiles(NamedTuple):
-    """An adapter as PEFT has stored it."""
+    """Holds an adapter as PEFT has stored it."""
 
     path: str
     config: Any
@@ -47,9 +50,10 @@ class AdapterFiles(NamedTuple):
 
 
 def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
+    """Read an adapter from a folder or the Hub, and refuse anything but plain LoRA."""
     path = files.locate(path)
     if hub.get("local_files_only") and not Path(path).exists():  # PEFT would ask the Hub all the same
-        path = files.cached_folder(path, "adapter_config.json", hub)
+        path = files.cached_folder(path, _CONFIG_FILE, hub)
     try:
         import peft
     except ImportError:
@@ -58,7 +62,7 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
     config = _read_config(path, hub)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"{path} is a {type(config).__name__} adapter, and only LoRA is supported")
-    known = _APPLIED | _IN_THE_WEIGHTS | _OF_NO_EFFECT | _OF_TRAINING
+    known = _APPLIED | _IN_THE_WEIGHTS | _METADATA | _TRAINING_ONLY
     plain = peft.LoraConfig()
     changed = [
         name
@@ -69,7 +73,7 @@ def read(path: str, hub: Mapping[str, Any]) -> AdapterFiles:
         raise ValueError(
             f"{path} adapts parameters such as MoE experts (target_parameters); only linear layers are supported"
         )
-    if config.init_lora_weights not in _PLAIN_STARTS:
+    if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
         changed.append("init_lora_weights")
     if changed:
         raise ValueError(f"{path} sets {changed[0]}={getattr(config, changed[0])!r}, and only plain LoRA is supported")
@@ -113,17 +117,17 @@ def _check_numbers(path: str, config: Any) -> None:
         ("lora_alpha", "alpha_pattern", _ANY_NUMBER),
     ):
         option_parsers.checked(f"{name} {where}", parse, getattr(config, name))
-        setattr(
-            config,
-            pattern,
-            option_parsers.checked(f"{pattern} {where}", option_parsers.named, getattr(config, pattern) or {}),
-        )
-        for value in getattr(config, pattern).values():
+        by_module = option_parsers.checked(f"{pattern} {where}", option_parsers.named, getattr(config, pattern) or {})
+        setattr(config, pattern, by_module)
+        for value in by_module.values():
             option_parsers.checked(f"each value of {pattern} {where}", parse, value)
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """The layers that an adapter can change. A router or a single expert does not see each row once."""
+    """Return the inputs and outputs of each layer that an adapter can change.
+
+    Routers and single experts are left out, since they do not see each token once.
+    """
     linears = (
         (name, module)
         for name, module in model.named_modules()
@@ -134,12 +138,14 @@ def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
 
 
 def is_head(model: Any, weight: Tensor) -> bool:
-    """Whether a weight equals the model's head, within the rounding of the narrowest type in use."""
+    """Return whether a weight equals the model's head, within the rounding of the narrowest type in use."""
     head = getattr(model.get_output_embeddings(), "weight", None)
     if head is None or head.shape != weight.shape:
         return False
-    pieces = zip(head.split(4096), weight.split(4096), strict=True)
-    return all(torch.allclose(ours.float().cpu(), theirs.float(), rtol=2**-7, atol=1e-7) for ours, theirs in pieces)
+    pieces = zip(head.split(_ROWS_AT_ONCE), weight.split(_ROWS_AT_ONCE), strict=True)
+    return all(
+        torch.allclose(ours.float().cpu(), theirs.float(), rtol=_BF16_EPSILON, atol=1e-7) for ours, theirs in pieces
+    )
 
 
 def fit(
@@ -168,20 +174,21 @@ def fit(
         target = multimodal.in_text_model(name, shapes)
         # A tower's factors are not applied. They count in the digest, as the tower does in the model's identity.
         inputs, outputs = shapes[target] if target else (given.get("A", (0,))[-1], given.get("B", (0,))[0])
-        if given != (expected := {"A": (rank, inputs), "B": (outputs, rank)}):
+        expected = {"A": (rank, inputs), "B": (outputs, rank)}
+        if given != expected:
             raise ValueError(f"{path} is for another model: {name} needs factors of {expected}, not {given}")
         scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
         down, up = (factor.T.contiguous().to(dtype) for factor in (pair["A"], pair["B"] * scale))
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ValueError(f"the factors of {name} in {path} are not finite in {dtype}")
-        digest.update(
-            f"{name} {rank} ".encode()
-            + b"".join(factor.flatten().view(torch.uint8).numpy().tobytes() for factor in (down, up))
-        )
+        digest.update(f"{name} {rank} ".encode())
+        for factor in down, up:
+            digest.update(factor.flatten().view(torch.uint8).numpy().tobytes())
         if target:
             factors[target] = down, up
     if not factors:
         raise ValueError(f"{path} adapts only a tower, and the engine takes only text")
-    if any(name.endswith("kv_b_proj") for name in factors):  # no latent can be had from KV that it has added to
+    # Expanded MLA KV that was stored under such an adapter cannot be turned back into latents, so it must not be found.
+    if any(name.endswith("kv_b_proj") for name in factors):
         digest.update(b"latent")
     return Adapter(digest.hexdigest(), factors)

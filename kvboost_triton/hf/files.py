@@ -30,7 +30,7 @@ _TOKENIZER_FILES = (
 
 
 class MissingFolder(FileNotFoundError, ValueError):
-    """A path leads nowhere. It is both of the errors that the libraries below raise for that."""
+    """Raised for a path that does not exist. The libraries below raise either of its base classes for that."""
 
 
 def locate(name: str | os.PathLike[str]) -> str:
@@ -85,7 +85,8 @@ def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
     if path := optional_file(name, single, hub):
         return [path]
     if index := optional_file(name, f"{single}.index.json", hub):
-        if not isinstance(listed := read_json(index), dict) or "weight_map" not in listed:
+        listed = read_json(index)
+        if not isinstance(listed, dict) or "weight_map" not in listed:
             raise OSError(f"{index} is damaged: it has no weight_map")
         return [cached_file(name, shard, **hub) for shard in sorted(set(listed["weight_map"].values()))]
     return []
@@ -106,7 +107,7 @@ def open_safetensors(path: str) -> Any:
 
 
 def check_tokenizer_files(name: str, hub: Mapping[str, Any]) -> None:
-    """Raise the name of a tokenizer's file that is damaged, if there is one."""
+    """Raise an error that names a tokenizer's damaged file, if there is one."""
     for file in *_TOKENIZER_FILES, "chat_template.jinja":
         try:
             path = optional_file(name, file, hub)
@@ -153,7 +154,8 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
     unused = sorted(report["unexpected_keys"])
     for key in unused:
         layer = re.match(r".*?layers\.\d+(?=\.)", key)
-        if (owner := layer[0] if layer else key.rpartition(".")[0]) and owner in modules:
+        owner = layer[0] if layer else key.rpartition(".")[0]
+        if owner and owner in modules:
             raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use; {hint}")
     if unused:  # another head, say, or more layers than the config asks for
         warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)

@@ -30,12 +30,12 @@ def find(model: PreTrainedModel) -> str | None:
             name = getattr(config, setting, None)
             if name in functions and not _packages(functions[name]) <= trusted:
                 return f"its own implementation {name!r}"
-    kinds: set[Any] = {type(module) for module in model.modules()}
-    methods = [(kind, "forward") for kind in kinds] + [(type(model), "prepare_inputs_for_generation")]
-    for kind, method in methods:
-        function = getattr(kind, method)
+    classes: set[Any] = {type(module) for module in model.modules()}
+    methods = [(cls, "forward") for cls in classes] + [(type(model), "prepare_inputs_for_generation")]
+    for cls, method in methods:
+        function = getattr(cls, method)
         if not _packages(function) <= trusted:
-            return f"its own code in {kind.__name__}.{method}"
+            return f"its own code in {cls.__name__}.{method}"
         for name in _helper_names(function):
             if not _packages(inspect.unwrap(function).__globals__.get(name)) <= trusted:
                 return f"its own code in place of {name}"
@@ -47,7 +47,7 @@ def trusted_packages(model: PreTrainedModel) -> frozenset[str]:
 
 
 def is_of_transformers(function: Any) -> bool:
-    """Whether a function or a method is transformers' own, or a checkpoint's that transformers has loaded."""
+    """Return whether a function or a method is transformers' own, or a checkpoint's that transformers has loaded."""
     packages = _packages(getattr(function, "__func__", function))
     return bool(packages) and packages <= {"transformers", "transformers_modules"}
 
@@ -62,10 +62,11 @@ def package_of(module_name: str | None) -> str:
 
 def _packages(function: Any) -> set[str]:
     """Return the packages that define a function and those that it wraps. `functools.wraps` does not hide them."""
-    return {package_of(one.__globals__.get("__name__")) for one in _layers(function)}
+    return {package_of(inner.__globals__.get("__name__")) for inner in _unwrap_chain(function)}
 
 
-def _layers(function: Any) -> Iterator[Any]:
+def _unwrap_chain(function: Any) -> Iterator[Any]:
+    """Yield a function, and each function inside its partials and decorators."""
     while function is not None:
         if inspect.isfunction(function):
             yield function
@@ -79,14 +80,14 @@ def _helper_names(method: Any) -> frozenset[str]:
     if not inspect.isfunction(function) or package_of(function.__module__) != "transformers":
         return frozenset()
     names = set[str]()
-    left = [function]
-    for one in left:
-        for name in set(one.__code__.co_names) - names:
+    queue = [function]
+    for caller in queue:
+        for name in set(caller.__code__.co_names) - names:
             helper = function.__globals__.get(name)
             if isinstance(helper, nn.Module):  # as transformers makes of a function that a kernel may replace
                 helper = inspect.getclosurevars(type(helper).forward).nonlocals.get("func")
             if inspect.isfunction(helper):
                 names.add(name)
                 if inspect.unwrap(helper).__globals__ is function.__globals__:
-                    left.append(inspect.unwrap(helper))
+                    queue.append(inspect.unwrap(helper))
     return frozenset(names)

@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: where an answer ends, and how its tokens are chosen.
+"""Reads a model's generation config: where an answer ends, and how its tokens are chosen.
 
 Each setting that changes what transformers generates is applied, or refused by name. The exceptions are the arguments
 of a call, which have defaults of their own: `do_sample`, and the length and the number of the answers.
@@ -55,6 +55,8 @@ _ANSWER = "An answer."
 
 
 class GenerationDefaults(NamedTuple):
+    """Holds what a model's generation config means for its requests."""
+
     settings: Mapping[str, Any] = {}  # those of the generation config that are set
     options: Mapping[str, Any] = {}  # the defaults of request options
     eos: frozenset[int] = frozenset()  # as transformers has it
@@ -62,7 +64,8 @@ class GenerationDefaults(NamedTuple):
 
     def check(self, samples: bool) -> None:
         """Refuse the settings that would change a greedy or a sampled answer, and that the engine cannot apply."""
-        for name, neutral in (_REFUSED | _REFUSED_IN_SAMPLING if samples else _REFUSED).items():
+        refused = _REFUSED | _REFUSED_IN_SAMPLING if samples else _REFUSED
+        for name, neutral in refused.items():
             if self.settings.get(name, neutral) != neutral:
                 raise ValueError(
                     f"the model's generation config sets {name}={self.settings[name]!r}, which the engine cannot "
@@ -83,7 +86,7 @@ class GenerationDefaults(NamedTuple):
         return options
 
     def _processors(self, max_length: int, device: torch.device) -> Iterator[Callable[..., Any]]:
-        """Yield them in transformers' order."""
+        """Yield the logits processors that the settings ask for, in transformers' order."""
         settings = self.settings
         if settings.get("sequence_bias"):
             yield transformers.SequenceBiasLogitsProcessor(settings["sequence_bias"])
@@ -129,7 +132,7 @@ def read(
     declared: Iterable[int] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> GenerationDefaults:
-    """Gather a model's defaults. `declared` are more tokens that end a turn."""
+    """Return a model's defaults. `declared` are more tokens that end a turn."""
     settings = settings_of(model, overrides)
     given = {option: settings[name] for name, option in _OPTIONS.items() if name in settings}
     options = {name: value for name, value in given.items() if _is_usable(name, value)}
@@ -144,10 +147,13 @@ def _plain(value: Any) -> Any:
     """Return a value without tensors, and a copy of it if it could be changed in place."""
     if isinstance(value, list):
         return list(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value.copy() if isinstance(value, dict) else value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value.copy() if isinstance(value, dict) else value
 
 
 def _is_usable(name: str, value: Any) -> bool:
+    """Return whether a default is valid as a request option, and warn if it is not."""
     if (name, value) == ("top_k", -1):  # vLLM's way to say that it is off
         return False
     try:
@@ -163,7 +169,7 @@ def _ids(given: Any) -> frozenset[int]:
 
 
 def _end_of_turn(tokenizer: Any, special: Mapping[int, str]) -> list[int]:
-    """The special token that the chat template puts straight after an answer, if there is one."""
+    """Return the special token that the chat template puts straight after an answer, if there is one."""
     chat = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _ANSWER}]
     try:
         _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_ANSWER)

@@ -1,4 +1,4 @@
-"""What other libraries attach to a transformers model: wrappers, hooks and replaced methods."""
+"""Finds what other libraries attach to a transformers model: wrappers, hooks and replaced methods."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from kvboost_triton.hf import foreign_code
 
-_TABLES = "_forward_pre_hooks", "_forward_hooks"
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 _METHODS = "forward", "prepare_inputs_for_generation"
-OF_ACCELERATE = "_hf_hook", "_old_forward", "_original_forward"  # which only moves tensors, or turns autocast on
+OF_ACCELERATE = "_hf_hook", "_old_forward", "_original_forward"  # accelerate only moves tensors, or turns autocast on
 
 
 def unwrapped(model: Any) -> Any:
@@ -50,7 +50,7 @@ def bare_attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's attributes as the engine's copy gets them: without hooks, and bound to no other module."""
     left_out = {*_METHODS, *OF_ACCELERATE, "generate", "_compiled_call_impl"}
     state = {name: value for name, value in vars(module).items() if name not in left_out}
-    for table in _TABLES:
+    for table in _HOOK_TABLES:
         state[table] = type(state[table])(
             item for item in state[table].items() if foreign_code.is_of_transformers(item[1])
         )
@@ -58,12 +58,12 @@ def bare_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_of_accelerate(method: Any) -> bool:
-    """Whether a method is the wrapper with which accelerate turns mixed precision on."""
+    """Return whether a method is the wrapper with which accelerate turns mixed precision on."""
     return getattr(getattr(method, "__func__", method), "__globals__", {}).get("__name__", "").startswith("accelerate.")
 
 
 def _is_replaced(module: nn.Module, name: str) -> bool:
-    """Whether an attribute hides a method, with anything but that method itself, compiled or not."""
+    """Return whether an attribute hides a method with anything but that method itself, compiled or not."""
     if "_orig_mod" in module._modules:
         return False
     method = vars(module)[name]

@@ -1,4 +1,4 @@
-"""InternLM checkpoints, read as the Llama models that they are.
+"""Reads InternLM checkpoints as the Llama models that they are.
 
 Their own modelling code comes with the checkpoint and does not use transformers' attention interface.
 """
@@ -62,33 +62,34 @@ def llama_config(settings: Mapping[str, Any]) -> LlamaConfig:
 
 
 def llama_name(name: str) -> str:
-    for theirs, ours in _LLAMA_NAMES.items():
-        name = name.replace(theirs, ours)
+    for internlm_part, llama_part in _LLAMA_NAMES.items():
+        name = name.replace(internlm_part, llama_part)
     return name.replace("output.", "lm_head.") if name.startswith("output.") else name
 
 
 def split_attention(name: str, config: LlamaConfig) -> Iterator[tuple[str, int, slice]]:
-    """`wqkv` holds each KV head's queries, key and value in turn. Yields each part's name, first row and new rows."""
+    """Yield the Llama name of each part of `wqkv`, its first row there, and its rows in that projection.
+
+    `wqkv` holds each KV head's queries, key and value in turn.
+    """
     start = 0
     group = config.num_attention_heads // config.num_key_value_heads
     for head in range(config.num_key_value_heads):
         for letter, size in zip("qkv", (group * config.head_dim, config.head_dim, config.head_dim), strict=True):
-            yield (
-                name.replace(".attention.wqkv.", f".self_attn.{letter}_proj."),
-                start,
-                slice(head * size, (head + 1) * size),
-            )
+            projection = name.replace(".attention.wqkv.", f".self_attn.{letter}_proj.")
+            yield projection, start, slice(head * size, (head + 1) * size)
             start += size
 
 
 def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: Any) -> LlamaForCausalLM:
+    """Return a Llama model with an InternLM checkpoint's weights."""
     config = llama_config(settings)
     mapped = {}
     parts = defaultdict(list)
     for name, weight in weights.items():
         if ".attention.wqkv." in name:
-            for ours, start, rows in split_attention(name, config):
-                parts[ours].append(weight[start : start + rows.stop - rows.start])
+            for projection, start, rows in split_attention(name, config):
+                parts[projection].append(weight[start : start + rows.stop - rows.start])
         elif not name.endswith("inv_freq"):
             mapped[llama_name(name)] = weight
     mapped |= {name: torch.cat(heads) for name, heads in parts.items()}

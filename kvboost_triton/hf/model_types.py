@@ -1,4 +1,4 @@
-"""The model types that load by default."""
+"""Lists the model types that load by default."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -11,7 +11,7 @@ PLAIN = _names("""
     smollm3 stablelm
 """)
 
-# The tests hold these to transformers, in the forms that their real checkpoints have.
+# The tests compare these with transformers, in the forms that their real checkpoints have.
 TESTED = PLAIN | _names("""
     cohere2 deepseek_v2 gemma3 gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm4_moe
     glm4_moe_lite gpt_oss llama4 llama4_text ministral3 mistral3 muse_glimmer muse_glimmer_text olmo3 qwen2_5_vl
@@ -20,7 +20,7 @@ TESTED = PLAIN | _names("""
     qwen3_next
 """)
 
-# `python -m bench sweep` has found these right, in their default forms. Each model also gets a trial at load.
+# `python -m bench sweep` has found these right, in their default forms. Each model is checked again at load.
 SWEPT = _names("""
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam bitnet codegen cohere cohere2_moe cwm deepseek_v3 dots1 emu3
     ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon flex_olmo flint fuyu glm glm4 got_ocr2 gpt_neox gptj

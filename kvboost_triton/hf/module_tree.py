@@ -61,7 +61,10 @@ def state(module: nn.Module) -> dict[str, Any]:
 
 
 def frozen(value: Any, of_object: Callable[[Any], Any]) -> Any:
-    """Return a value that later changes to this one do not reach. `of_object` is for all but numbers and containers."""
+    """Return a snapshot of a value, which later changes do not reach.
+
+    `of_object` describes whatever is neither a scalar nor a container.
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, float):

@@ -1,4 +1,7 @@
-"""Checkpoints with a vision or audio tower, which the engine runs for text alone."""
+"""Runs multimodal checkpoints for text alone.
+
+Such a model is a wrapper around a text model and some towers, which are its vision and audio encoders.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
 
 
 def needs_model_class(config: PreTrainedConfig) -> bool:
-    """Whether `model_class` has to pick a config's class. transformers lists Mistral 4 only as a model for images."""
+    """Return whether `model_class` has to pick a config's class, because `AutoModelForCausalLM` cannot.
+
+    That holds for wrappers, and for Mistral 4, which transformers lists only as a model for images.
+    """
     is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return is_wrapper(config) or not (is_listed or hasattr(config, "auto_map"))
 
@@ -33,13 +39,13 @@ def is_tower_tensor(name: str) -> bool:
 
 
 def in_text_model(name: str, names: Collection[str]) -> str | None:
-    """What a module of a wrapper is called in a model with these modules, which may be the text class alone."""
+    """Return a wrapper's module's name among `names`, which may be those of the text class alone."""
     spellings = name, name.removeprefix("language_model."), name.replace("model.language_model.", "model.", 1)
     return next((spelling for spelling in spellings if spelling in names), None)
 
 
 def placeholders(config: PreTrainedConfig) -> dict[int, str]:
-    """The tokens that a processor puts in place of what is not text."""
+    """Return the tokens that a processor puts in place of images, videos and sounds, with a word for each."""
     holders = [config]
     if config.model_type == "phi4_multimodal":  # which names them in its towers' configs
         holders = [config.vision_config, config.audio_config]
@@ -48,32 +54,34 @@ def placeholders(config: PreTrainedConfig) -> dict[int, str]:
 
 
 def model_class(config: PreTrainedConfig, with_towers: bool = False) -> tuple[Any, PreTrainedConfig]:
-    """The class that reads a wrapper's checkpoint for text, and the config to give it."""
+    """Return the class that reads a wrapper's checkpoint for text, and the config to give it."""
     if config.model_type == "gemma3n":  # whose vision tower cannot be built without timm
         return transformers.Gemma3nForCausalLM, config.get_text_config()
     for mapping in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         if type(config) in mapping:
-            kind = mapping[type(config)]
-            if not isinstance(config, kind.config_class):  # a class for the text alone
-                return kind, config.get_text_config()
-            return kind if with_towers or not is_wrapper(config) else _without_towers(kind), config
+            cls = mapping[type(config)]
+            if not isinstance(config, cls.config_class):  # a class for the text alone
+                return cls, config.get_text_config()
+            if with_towers or not is_wrapper(config):
+                return cls, config
+            return _without_towers(cls), config
     raise UnsupportedModel(config, "transformers has no class that generates text with it")
 
 
 @functools.cache
-def _without_towers(kind: Any) -> type:
-    """A wrapper that drops its towers while they are still empty, so that their weights are never read."""
+def _without_towers(cls: Any) -> type:
+    """Return a subclass that drops its towers while they are still empty, so that their weights are never read."""
 
     def __init__(self: PreTrainedModel, *args: Any, **options: Any) -> None:
-        kind.__init__(self, *args, **options)
+        cls.__init__(self, *args, **options)
         strip(self)
         self._keys_to_ignore_on_load_unexpected |= {_TOWER.pattern}  # or transformers would report each as a fault
 
-    return type(kind.__name__, (kind,), {"__init__": __init__, "__module__": kind.__module__})
+    return type(cls.__name__, (cls,), {"__init__": __init__, "__module__": cls.__module__})
 
 
 def strip(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Take a wrapper's towers out of it. Returns them, by name."""
+    """Take a wrapper's towers out of it, and return them by name."""
     inner = getattr(model, "model", None)
     if not is_wrapper(model.config) or inner is None or decoder_of(model) not in inner.children():
         return {}
@@ -86,7 +94,7 @@ def strip(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def guard_layer_embeddings(model: PreTrainedModel) -> None:
-    """Gemma 3n has no per-layer embedding for its towers' tokens. Give them token 0's, as its wrapper does."""
+    """Give the tokens of Gemma 3n's towers the per-layer embedding of token 0, as its wrapper does. They have none."""
     table = getattr(decoder_of(model), "embed_tokens_per_layer", None)
     if table is not None and table.num_embeddings < model.get_input_embeddings().num_embeddings:
         table.register_forward_pre_hook(_within_table)

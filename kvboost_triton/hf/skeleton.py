@@ -1,4 +1,4 @@
-"""Models made from a config alone."""
+"""Builds models from a config alone."""
 
 from __future__ import annotations
 
@@ -14,31 +14,31 @@ from kvboost_triton.hf import multimodal
 
 
 def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """A model whose parameters are on the meta device. Its buffers, which no checkpoint holds, are real."""
+    """Return a model whose parameters are on the meta device. Its buffers, which no checkpoint holds, are real."""
     with _parameters_on_meta():
         return build(config, dtype)
 
 
-def of_class(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
-    """The same for a given class, with its buffers on the CPU. It leaves the random generator as it was."""
+def of_class(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """Return a skeleton of a given class, with its buffers on the CPU. The random generator is left as it was."""
     with _parameters_on_meta(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        return kind(config)
+        return model_class(config)
 
 
 def _parameters_on_meta() -> contextlib.AbstractContextManager[Any]:
     thread = threading.get_ident()
 
-    def hollow(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         if threading.get_ident() == thread and not weight.is_meta:
             return nn.Parameter(torch.empty_like(weight, device="meta"), requires_grad=False)
         return None
 
-    return nn.modules.module.register_module_parameter_registration_hook(hollow)  # type: ignore[arg-type]
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
 
 
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """A model for text, with random weights."""
+    """Return a model for text, with random weights."""
     if not multimodal.needs_model_class(config):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    kind, config = multimodal.model_class(config)
-    return kind._from_config(config, dtype=dtype).eval()
+    model_class, config = multimodal.model_class(config)
+    return model_class._from_config(config, dtype=dtype).eval()

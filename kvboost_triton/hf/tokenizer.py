@@ -1,4 +1,4 @@
-"""Loads a tokenizer from a folder or the Hub, and makes one that the engine can use of Mistral's own."""
+"""Loads a tokenizer from a folder or the Hub, and converts Mistral's own tokenizer to one that the engine can use."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ def load_named(name: str, hub: Mapping[str, Any]) -> Any:
 
 
 def has_vocabulary(tokenizer: Any) -> bool:
-    """For a folder without its files, transformers makes some tokenizers from their special tokens alone."""
+    """Return whether a tokenizer has more than its special tokens.
+
+    In a folder without a tokenizer's files, transformers makes some from those alone.
+    """
     return len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
 
 

@@ -74,7 +74,7 @@ def test_an_expert_whose_inputs_are_in_order_among_others_that_are_not(tmp_path)
     assert_loads_as(quantisers.write(tmp_path / "ordered", ordered, None), theirs, "int4")
 
 
-def test_a_family_that_gets_a_trial_at_load(tmp_path):
+def test_a_family_that_gets_a_dry_run_at_load(tmp_path):
     model = sweep.enliven(
         tiny.model("qwen2_moe", num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=32)
     )
