@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from kvboost_triton.checkpoints import gguf_config, gguf_layouts, gguf_names, gguf_rope, gguf_sampling, gguf_settings
 from kvboost_triton.checkpoints.gguf_keys import ModelKeys
+from kvboost_triton.checkpoints.gguf_parts import value_of
 from kvboost_triton.checkpoints.reader import Checkpoint, WeightShard
 from kvboost_triton.hf import skeleton, support
 from kvboost_triton.options import EngineOptions
@@ -25,6 +26,7 @@ _UNREAD_SIZES = {
     "ffn_down_exps.weight": "moe_intermediate_size",
     "ffn_down_shexp.weight": "shared_expert_intermediate_size",
 }
+_GEMMA_4_ENDS = "<eos>", "<turn|>", "<|tool_response>"  # the last follows a tool call
 _UNREADABLE = (
     ValueError,
     LookupError,
@@ -74,9 +76,21 @@ def build(file: Path, name: str, reader: Any, dtype: str, options: EngineOptions
             frequencies.copy_(frequencies / divisors)
     for setting, value in gguf_sampling.read(reader).items():
         setattr(model.generation_config, setting, value)
-    if listed := reader.get_field("tokenizer.ggml.eos_token_ids"):  # Ollama's
+    if more_ends := _more_end_tokens(reader, keys.architecture):
         stated = model.generation_config.eos_token_id
         ends = [stated] if isinstance(stated, int) else stated or []
-        model.generation_config.eos_token_id = ends + [token for token in listed.contents() if token not in ends]
+        model.generation_config.eos_token_id = list(dict.fromkeys(ends + more_ends))
     checkpoint = Checkpoint(str(file), model, dict(pieces), lambda: None, is_named_unpacked=True)
     return model, checkpoint
+
+
+def _more_end_tokens(reader: Any, architecture: str) -> list[int]:
+    """Return the tokens that end an answer, beside the one that every file states.
+
+    They go into the generation config alone, since the model's config is part of its identity in the cache.
+    """
+    ends = value_of(reader, "tokenizer.ggml.eos_token_ids", [])  # Ollama's
+    if architecture == "gemma4":
+        tokens = value_of(reader, "tokenizer.ggml.tokens", [])
+        ends += [id_ for id_, token in enumerate(tokens) if token in _GEMMA_4_ENDS]
+    return ends

@@ -263,3 +263,10 @@ def test_a_missing_key_is_named(tmp_path):
     path = llama_cpp.write(tmp_path / "tiny.gguf", {"general.architecture": "granite", "granite.block_count": 2}, {})
     with pytest.raises(ValueError, match=r"tiny\.gguf .*lacks the key granite\.embedding_length; convert"):
         KVBoost.from_pretrained(path)
+
+
+def test_gemma_4_ends_a_turn_at_a_tool_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "SPECIAL_TOKENS", ["<|tool_response>", "<eos>"])
+    model = pretrained.outline(str(convert(build("Gemma 4 E2B", "Q8_0"), tmp_path)), EngineOptions())
+    assert model.generation_config.eos_token_id == [1, 0]
+    assert model.config.eos_token_id == 1  # which is part of the model's identity
