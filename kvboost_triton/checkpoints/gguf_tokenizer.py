@@ -6,6 +6,7 @@ GPT-2's. That of 5.17 also cuts up tokens such as `<think>`.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -25,6 +26,16 @@ _SPACE = "\u2581"  # as SentencePiece writes it
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where the file does not say
 _PHI3_KEEPS_SPACE_AFTER = "<unk>", "<s>", "<|endoftext|>"
+# Special in Gemma 4's own tokenizer, but typed as user-defined in its files. A message could forge any that is not.
+_GEMMA_4_MARKS = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def build(reader: JoinedReader, vocabulary_only: bool = False) -> PreTrainedTokenizerFast:
@@ -53,7 +64,8 @@ def _build(reader: JoinedReader, vocabulary_only: bool) -> PreTrainedTokenizerFa
         adds_space = value_of(reader, "tokenizer.ggml.add_space_prefix", not is_gemma)
         backend = _sentencepiece(vocabulary, adds_space, after_added_tokens=is_phi3)
         adds_bos = True
-    backend.add_tokens(vocabulary.added_tokens(strip_space_after=is_phi3))
+    marks = _GEMMA_4_MARKS if kind == "gemma4" else ()
+    backend.add_tokens(vocabulary.added_tokens(strip_space_after=is_phi3, also_special=marks))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=_chat_template(reader),
@@ -93,13 +105,14 @@ class _FileVocabulary:
             raise ValueError(f"its tokenizer.ggml.{key} has {len(values)} entries for {count} tokens")
         return values[:count]
 
-    def added_tokens(self, strip_space_after: bool) -> list[AddedToken]:
+    def added_tokens(self, strip_space_after: bool, also_special: Collection[str]) -> list[AddedToken]:
         """Return the tokens that stay whole wherever they stand in a text."""
+        special = {*self.special_tokens.values(), *also_special}
         return [
             AddedToken(
                 token,
                 normalized=False,
-                special=type_ != _USER_DEFINED or token in self.special_tokens.values(),
+                special=type_ != _USER_DEFINED or token in special,
                 rstrip=strip_space_after and token not in _PHI3_KEEPS_SPACE_AFTER,
             )
             for token, type_ in self._types.items()

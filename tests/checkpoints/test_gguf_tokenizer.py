@@ -203,3 +203,10 @@ def test_mistrals_words_are_those_of_tekken(build):
     ours = build(**byte_level(pre="tekken")).backend_tokenizer.pre_tokenizer
     for text in texts():
         assert [span for _, span in ours.pre_tokenize_str(text)] == [span for _, span in theirs.pre_tokenize_str(text)]
+
+
+def test_gemma_4s_marks_for_tools_are_special_so_that_a_message_cannot_forge_them(build):
+    keys = sentencepiece(model="gemma4", merges=["a b"])
+    keys["tokens"][keys["tokens"].index("<think>")] = "<|tool_response>"
+    special = {token.content: token.special for token in build("gemma4", **keys).added_tokens_decoder.values()}
+    assert (special["<|tool_response>"], special["  "]) == (True, False)
