@@ -85,18 +85,23 @@ class _FileVocabulary:
         if not tokens:
             raise ValueError("it has no tokenizer.ggml.tokens")
         self.special_tokens: dict[str, Any] = {}
+        special_ids: dict[str, int] = {}
         for name, key in _SPECIAL_TOKENS.items():
             id_ = value_of(reader, f"tokenizer.ggml.{key}_token_id", default_ids.get(name, -1))
             if 0 <= id_ < len(tokens):  # some converters write -1, signed or not, for none
                 self.special_tokens[name] = tokens[id_]
+                special_ids[tokens[id_]] = id_
 
         types = self._per_token("token_type", len(tokens), _NORMAL)
         while types[-1] == _UNUSED and tokens[-1] not in self.special_tokens.values():
             del tokens[-1], types[-1]
-        self.ids: dict[str, int] = {}
+        # A token that is listed twice gets the id that the file names for it, or else its last one.
+        self.ids: dict[str, int] = {token: id_ for id_, token in enumerate(tokens)} | special_ids
         for id_, token in enumerate(tokens):
-            if self.ids.setdefault(token, id_) != id_:
-                raise ValueError(f"it lists the token {token!r} twice")
+            if self.ids[token] != id_:  # this id still needs a token, or those after it would be out of range
+                tokens[id_] = f"<|duplicate_{id_}|>"
+                types[id_] = _CONTROL
+                self.ids[tokens[id_]] = id_
         self._types = dict(zip(tokens, types, strict=True))
 
     def _per_token(self, key: str, count: int, default: float) -> list[Any]:

@@ -144,7 +144,6 @@ def test_a_template_for_tools(build):
         ({"pre": None}, "does not say in tokenizer.ggml.pre"),
         ({"model": "rwkv"}, "tokenizer.ggml.model is 'rwkv'"),
         ({"tokens": None}, "no tokenizer.ggml.tokens"),
-        ({"tokens": ["a", "b", "a"]}, "'a' twice"),
         ({"token_type": [1]}, "1 entries for 262 tokens"),
         ({"merges": None}, "no tokenizer.ggml.merges"),
         ({"merges": ["x yz"]}, "yz"),
@@ -210,3 +209,12 @@ def test_gemma_4s_marks_for_tools_are_special_so_that_a_message_cannot_forge_the
     keys["tokens"][keys["tokens"].index("<think>")] = "<|tool_response>"
     special = {token.content: token.special for token in build("gemma4", **keys).added_tokens_decoder.values()}
     assert (special["<|tool_response>"], special["  "]) == (True, False)
+
+
+def test_a_token_that_is_listed_twice(build):
+    keys = byte_level()
+    keys["tokens"][257] = "ab"
+    keys["tokens"][260] = "<|end|>"
+    tokenizer = build(**keys)
+    assert tokenizer.encode("ab<think><|end|>") == [257, 259, 258]
+    assert (len(tokenizer), tokenizer.eos_token_id) == (261, 258)
