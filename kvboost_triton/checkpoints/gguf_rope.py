@@ -89,6 +89,8 @@ def _scale(config: PreTrainedConfig, keys: ModelKeys, rope: dict[str, Any], tabl
         raise ValueError(f"it holds {min(tables)}, and longrope needs both the long and the short factors")
     elif kind == "yarn":
         scaling = {"rope_type": "yarn", "factor": factor, **yarn}
+        if keys.architecture == "gpt-oss":
+            scaling["truncate"] = False  # as in every gpt-oss. GGUF has no key for it
     else:
         raise keys.refusal("rope.scaling.type")
     if rope["rope_type"] == "proportional":

@@ -89,10 +89,7 @@ def _mixtral(keys: ModelKeys) -> Settings:
 
 
 def _gpt_oss(keys: ModelKeys) -> Settings:
-    settings: Settings = _like_llama(keys) | _local_experts(keys) | {"model_type": "gpt_oss"}
-    if keys.peek("rope.scaling.type") == "yarn":
-        settings["rope_parameters"]["truncate"] = False  # as in every gpt-oss. GGUF has no key for it
-    return settings
+    return _like_llama(keys) | _local_experts(keys) | {"model_type": "gpt_oss"}
 
 
 def _gpt_oss_ends(reader: Any, stated: int | None) -> list[int]:
@@ -168,6 +165,9 @@ _OWN_READINGS: dict[str, Callable[[ModelKeys], Settings]] = {
 def _gemma_4(keys: ModelKeys, names: set[str]) -> Settings:
     """Return what sets the sizes of Gemma 4 apart, none of which transformers reads."""
     settings = _gemma_4_mlp(keys) | _gemma_4_heads(keys, names)
+    if isinstance(keys.peek("attention.sliding_window_pattern"), list):  # transformers would warn of its own default
+        pattern = keys.per_layer("attention.sliding_window_pattern")
+        settings["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     if keys.peek("expert_count"):
         settings["enable_moe_block"] = True
         settings["top_k_experts"] = keys.require("expert_used_count")

@@ -270,3 +270,13 @@ def test_gemma_4_ends_a_turn_at_a_tool_call(tmp_path, monkeypatch):
     model = pretrained.outline(str(convert(build("Gemma 4 E2B", "Q8_0"), tmp_path)), EngineOptions())
     assert model.generation_config.eos_token_id == [1, 0]
     assert model.config.eos_token_id == 1  # which is part of the model's identity
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Gemma 4 E2B"])
+def test_transformers_has_no_warning_about_the_config(name, tmp_path, caplog, monkeypatch):
+    path = convert(build(name, "Q8_0"), tmp_path)
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    caplog.clear()
+    pretrained.outline(str(path), EngineOptions())
+    assert "Unrecognized keys" not in caplog.text
+    assert "Forcing last layer" not in caplog.text
