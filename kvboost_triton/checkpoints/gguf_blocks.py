@@ -164,8 +164,10 @@ PACKED = {
 }
 
 
-def stored_matrix(tensor: Any, data: np.ndarray, order: Tensor | None = None) -> StoredTensor:
-    """Return one matrix of a GGUF tensor. `data` has a row for each output."""
+def stored_matrix(
+    tensor: Any, data: np.ndarray, order: Tensor | None = None, scale: float | None = None
+) -> StoredTensor:
+    """Return one matrix of a GGUF tensor. `data` has a row for each output. `scale` multiplies NVFP4's."""
     import gguf
 
     tensor_type = tensor.tensor_type
@@ -174,9 +176,11 @@ def stored_matrix(tensor: Any, data: np.ndarray, order: Tensor | None = None) ->
 
         def codes(rows: slice, device: torch.device) -> Any:
             _, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
-            return block.codes(torch.tensor(data[rows], device=device).unflatten(1, (-1, block_bytes)))
+            part = block.codes(torch.tensor(data[rows], device=device).unflatten(1, (-1, block_bytes)))
+            return part if scale is None else part._replace(scales=part.scales * scale)
 
-        return StoredTensor(tensor.name, shape, codes, block.layout, block.group, block.zeros, order, block.fp32_scales)
+        fp32_scales = block.fp32_scales or scale is not None  # the products would be rounded, or underflow, in 16 bits
+        return StoredTensor(tensor.name, shape, codes, block.layout, block.group, block.zeros, order, fp32_scales)
     if tensor_type.name not in ("F32", "F16", "BF16"):
         raise ValueError(
             f"{tensor.name} is of the type {tensor_type.name}, which the engine does not read; use another quantisation"

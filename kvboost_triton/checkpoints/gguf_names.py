@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,30 +100,37 @@ def _rules(architecture: str, model: PreTrainedModel) -> Callable[[str], Mapped]
     return mapped
 
 
-def _expert_pieces(tensor: Any, found: re.Match[str], module: Any) -> Iterator[tuple[str, WeightShard]]:
+def _expert_pieces(
+    tensor: Any, found: re.Match[str], module: Any, scales: Sequence[float]
+) -> Iterator[tuple[str, WeightShard]]:
     """Yield each expert's part of a tensor, with the name of the module's weight that it goes into."""
     up, down = moe.stack_names(module)
     key = (down if found["part"] == "down" else up) + ("_bias" if found["field"] == "bias" else "")
     by_expert = [(int(found["expert"]), tensor.data)] if found.re is _OF_ONE_EXPERT else enumerate(tensor.data)
-    for expert, data in by_expert:
+    for index, (expert, data) in enumerate(by_expert):
         if module.is_concatenated:
             rows = {"gate": slice(len(data)), "up": slice(-len(data), None)}
         else:  # gpt-oss alternates them
             rows = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-        stored = stored_matrix(tensor, data) if found["field"] == "weight" else _stored(tensor, _floats(tensor, data))
+        if found["field"] == "weight":
+            stored = stored_matrix(tensor, data, scale=scales[index] if scales else None)
+        else:
+            stored = _stored(tensor, _floats(tensor, data))
         yield key, WeightShard(stored, expert, rows.get(found["part"], slice(None)))
 
 
-def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) -> Iterator[tuple[str, WeightShard]]:
+def pieces(tensors: Sequence[Any], architecture: str, model: PreTrainedModel) -> Iterator[tuple[str, WeightShard]]:
     """Yield the tensors' parts, each with its name in the model, and refuse a text model's tensor that has none."""
     shapes = model.state_dict()
     mapped = _rules(architecture, model)
     names = {module: name for name, module in model.named_modules()}
     experts_modules = moe.by_layer(model)
+    tensors, scales_by_name = _take_nvfp4_scales(tensors, architecture)
     for tensor in tensors:
+        scales = scales_by_name.get(tensor.name, ())
         found = _OF_ALL_EXPERTS.fullmatch(tensor.name) or _OF_ONE_EXPERT.fullmatch(tensor.name)
         if found and (module := experts_modules.get(int(found["layer"]))):
-            for field, piece in _expert_pieces(tensor, found, module):
+            for field, piece in _expert_pieces(tensor, found, module, scales):
                 if (stack := f"{names[module]}.{field}") not in shapes:
                     raise _no_use(tensor, model)
                 yield stack, piece
@@ -135,12 +143,37 @@ def pieces(tensors: Iterable[Any], architecture: str, model: PreTrainedModel) ->
             index = torch.arange(len(tensor.data))[:, None]
             sources = change(index)  # shows how the rows are reordered, without reading them
             places = slice(None) if torch.equal(sources, index) else sources[:, 0].argsort()
-            yield key, WeightShard(stored_matrix(tensor, tensor.data, order), None, places)
+            yield key, WeightShard(stored_matrix(tensor, tensor.data, order, *scales), None, places)
         else:
-            small = change(_floats(tensor, tensor.data))
+            small = change(_floats(tensor, tensor.data) * math.prod(scales))
             if small.squeeze().shape == shapes[key].squeeze().shape:  # converters differ in the axes of size 1
                 small = small.reshape(shapes[key].shape)
             yield key, WeightShard(_stored(tensor, small))
+
+
+def _take_nvfp4_scales(tensors: Sequence[Any], architecture: str) -> tuple[list[Any], dict[str, list[float]]]:
+    """Return the tensors without those that go with NVFP4 weights, and the scale of each such matrix or expert.
+
+    `.scale` multiplies a matrix. `.input_scale` is for quantising activations, which the engine does not do.
+    """
+    nvfp4 = {tensor.name: tensor for tensor in tensors if tensor.tensor_type.name == "NVFP4"}
+    others = []
+    scales = {}
+    for tensor in tensors:
+        module, _, field = tensor.name.rpartition(".")
+        weight = nvfp4.get(f"{module}.weight")
+        if weight is None or field not in ("scale", "input_scale"):
+            others.append(tensor)
+        elif field == "scale":
+            values = _floats(tensor, tensor.data).flatten().tolist()
+            num_matrices = math.prod(weight.data.shape[:-2])
+            if len(values) != num_matrices:
+                raise ValueError(f"{tensor.name} has {len(values)} values, where {weight.name} needs {num_matrices}")
+            scales[weight.name] = values
+            # Gemma 4's router has a scale for each expert under the same name. It is in the weights now.
+            if tensor.name.split(".", 2)[-1] in _MORE_PLACES.get(architecture, {}):
+                others.append(tensor._replace(data=np.ones_like(tensor.data)))
+    return others, scales
 
 
 def _no_use(tensor: Any, model: PreTrainedModel) -> ValueError:

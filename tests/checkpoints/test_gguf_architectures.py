@@ -12,6 +12,7 @@ from kvboost_triton.layers.quantised_linear import PackedWeights
 from kvboost_triton.loading import pretrained
 from kvboost_triton.options import EngineOptions
 from tests.support import families, llama_cpp, tiny
+from tests.support.gguf_blocks import random_blocks
 
 PROMPT = tiny.tokens(40)
 
@@ -280,3 +281,55 @@ def test_transformers_has_no_warning_about_the_config(name, tmp_path, caplog, mo
     pretrained.outline(str(path), EngineOptions())
     assert "Unrecognized keys" not in caplog.text
     assert "Forcing last layer" not in caplog.text
+
+
+def write_nvfp4(path, keys, tensors, extra_scale_values=0):
+    """Write the MLPs and experts as random NVFP4 blocks with the converter's scales. Return the tensors as floats."""
+    gguf = llama_cpp.gguf
+    nvfp4 = gguf.GGMLQuantizationType.NVFP4
+    writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    for key, value in keys.items():
+        if key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    llama_cpp.add_vocabulary(writer)
+    floats = dict(tensors)
+    stored = dict(tensors)
+    for name, values in tensors.items():
+        if ".ffn_" in name and llama_cpp.is_quantised(name, values) and values.shape[-1] % 64 == 0:
+            blocks = random_blocks("NVFP4", values.shape)
+            unscaled = gguf.dequantize(blocks, nvfp4)
+            scales = np.linspace(0.05, 0.1, len(values) if values.ndim == 3 else 1, dtype=np.float32) / unscaled.std()
+            floats[name] = unscaled * scales.reshape(-1, *[1] * (values.ndim - 1))
+            scale_name = name.replace(".weight", ".scale")
+            scales = scales * tensors.get(scale_name, 1)  # Gemma 4's scale for each expert has the same name
+            stored[scale_name] = np.pad(scales, (0, extra_scale_values))
+            stored[name.replace(".weight", ".input_scale")] = 7 * scales
+            del stored[name]
+            writer.add_tensor(name, blocks, raw_dtype=nvfp4)
+    for name, values in stored.items():
+        writer.add_tensor(name, np.ascontiguousarray(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return floats
+
+
+@pytest.mark.gpu_path
+@pytest.mark.parametrize("name", ["Granite", "Gemma 4 26B-A4B"])
+def test_nvfp4_with_a_scale_for_each_matrix_and_expert(name, tmp_path):
+    model_type, settings = MODELS[name]
+    sizes = {"intermediate_size": 64} | ({"moe_intermediate_size": 64} if "num_experts" in settings else {})
+    keys, tensors = llama_cpp.contents(convert(enliven(tiny.model(model_type, **settings | sizes)), tmp_path))
+    llama_cpp.write(tmp_path / "floats.gguf", keys, write_nvfp4(tmp_path / "nvfp4.gguf", keys, tensors))
+    logits = []
+    for file in "floats.gguf", "nvfp4.gguf":
+        with KVBoost.from_pretrained(tmp_path / file, dtype="float32", num_blocks=16) as engine:
+            logits.append(engine.generate(PROMPT, 1).first_token_logits)
+            statuses = Inside(engine).statuses
+    assert statuses["quantised weights"].state == "packed as fp4"
+    np.testing.assert_allclose(*logits, atol=1e-4)
+
+    write_nvfp4(tmp_path / "damaged.gguf", keys, tensors, extra_scale_values=1)
+    with pytest.raises(ValueError, match=r"damaged\.gguf .*\.scale has \d values, where .* needs"):
+        KVBoost.from_pretrained(tmp_path / "damaged.gguf")
