@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 
 from kvboost_triton import user_text
 
+_GGUF_MAGIC = b"GGUF"
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -43,6 +44,22 @@ def locate(name: str | os.PathLike[str]) -> str:
             kind = "file" if path.endswith(".gguf") else "folder"
             raise MissingFolder(f"there is no {kind} {Path(path).absolute()}") from None
     return path
+
+
+def is_gguf(name: str) -> bool:
+    """Return whether a path is a GGUF file, by its name or by its first bytes. Ollama's blobs have no extension."""
+    if not Path(name).is_file():
+        return False
+    with Path(name).open("rb") as file:
+        return name.endswith(".gguf") or file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+
+
+def missing_config(name: str, hub: Mapping[str, Any]) -> MissingFolder:
+    """Return the error for a checkpoint without a config.json. It lists any GGUF files in a local folder."""
+    message = f"{name} has no {Path(hub.get('subfolder', ''), 'config.json')}"
+    if gguf_files := sorted(path.name for path in Path(name).glob("*.gguf")):
+        message += f". To load a GGUF file in it, pass gguf_file= (--gguf-file) with one of: {', '.join(gguf_files)}"
+    return MissingFolder(message)
 
 
 @contextlib.contextmanager

@@ -52,10 +52,12 @@ def _read_config(name: str, options: EngineOptions, hub: dict[str, Any]) -> tupl
     """Return config.json's contents, transformers' config object, and the quantisation scheme if there is one."""
     trusted = bool(hub.get("trust_remote_code"))
     hub = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    if Path(name).is_file():
+        raise ValueError(f"{name} is a file, and not in GGUF's format: name the folder that holds the checkpoint")
     with files.folder_or_hub(name):
         settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
     if not settings:
-        raise files.MissingFolder(f"{name} has no {Path(hub.get('subfolder', ''), 'config.json')}")
+        raise files.missing_config(name, hub)
     if settings.get("model_type") in internlm.MODEL_TYPES:
         config: PreTrainedConfig = internlm.llama_config(settings)
     else:
@@ -89,11 +91,11 @@ def outline(name: str, options: EngineOptions) -> PreTrainedModel:
 
     The shapes come from the weight files' headers if those are local, and otherwise from the config.
     """
-    if name.endswith(".gguf"):
-        path = Path(files.locate(name))
+    name = files.locate(name)
+    if name.endswith(".gguf") or files.is_gguf(name):
+        path = Path(name)
         hub = {"gguf_file": path.name}
         return gguf_file.open_checkpoint(str(path.parent), options.dtype or "bfloat16", options, hub)[0]
-    name = files.locate(name)
     settings, config, scheme = _read_config(name, options, {})
     dtype = _dtype(settings, scheme, options, torch.device("meta"))
     with torch.device("meta"):
@@ -135,7 +137,7 @@ def load(
 
     if "subfolder" in hub and Path(name).exists():
         name = files.locate(Path(name, hub.pop("subfolder")).absolute())
-    if name.endswith(".gguf") and Path(name).is_file() and "gguf_file" not in hub:
+    if "gguf_file" not in hub and files.is_gguf(name):
         hub["gguf_file"] = Path(name).name
         name = str(Path(name).parent)
     if "gguf_file" in hub:

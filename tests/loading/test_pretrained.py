@@ -1,0 +1,32 @@
+"""`from_pretrained` finds a checkpoint's files, or says which one is wrong and what to do about it."""
+
+import pytest
+
+from kvboost_triton import KVBoost
+from kvboost_triton.loading import pretrained
+from kvboost_triton.options import EngineOptions
+from tests.support import downloads, tiny
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    downloads.forbid_requests(monkeypatch)
+
+
+@pytest.fixture
+def gguf_path(llama, tmp_path):
+    return pytest.importorskip("tests.support.llama_cpp").convert(llama, tmp_path)
+
+
+def test_a_gguf_file_without_an_extension(gguf_path, llama):
+    blob = gguf_path.rename(gguf_path.with_name("sha256-abc"))
+    assert pretrained.outline(str(blob), EngineOptions()).config.model_type == "llama"
+    with KVBoost.from_pretrained(blob, dtype="float32", num_blocks=8) as engine:
+        tiny.assert_as_hf(engine.generate(tiny.tokens(5), 2), llama, tiny.tokens(5), 2)
+
+
+def test_a_folder_of_gguf_files_and_a_file_of_another_format(gguf_path):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json.*gguf_file=.*converted\.gguf"):
+        KVBoost.from_pretrained(gguf_path.parent)
+    with pytest.raises(ValueError, match=r"model\.safetensors is a file.*name the folder"):
+        KVBoost.from_pretrained(gguf_path.parent / "safetensors" / "model.safetensors")
