@@ -167,6 +167,12 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
     hint = "if it is quantised, config.json has to say so"
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks the tensor {min(report['missing_keys'])}; {hint}")
+    if report["mismatched_keys"]:
+        key, stored, expected = min(report["mismatched_keys"])
+        raise ValueError(
+            f"{key} in {name} is {list(stored)}, where its config.json makes it {list(expected)}. "
+            f"Use the config.json that was saved with these weights; {hint}"
+        )
     modules = dict(model.named_modules())
     unused = sorted(report["unexpected_keys"])
     for key in unused:

@@ -97,7 +97,7 @@ def as_llama(settings: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: 
     for name in [name for name in mapped if config.attention_bias and ".self_attn." in name]:
         mapped.setdefault(name.replace(".weight", ".bias"), mapped[name].new_zeros(len(mapped[name])))
     model, report = LlamaForCausalLM.from_pretrained(
-        None, config=config, state_dict=mapped, dtype=dtype, output_loading_info=True
+        None, config=config, state_dict=mapped, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
     check_tensors(f"the {settings['model_type']} checkpoint", model, report)
     return model

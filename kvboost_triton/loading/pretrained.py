@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -61,7 +63,7 @@ def _read_config(name: str, options: EngineOptions, hub: dict[str, Any]) -> tupl
     if settings.get("model_type") in internlm.MODEL_TYPES:
         config: PreTrainedConfig = internlm.llama_config(settings)
     else:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
+        config = _auto_config(name, settings, trusted, hub)
     support.check_config(config, options.strict)
     quantisation = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
     if not quantisation and (path := files.optional_file(name, "hf_quant_config.json", hub)):
@@ -70,6 +72,23 @@ def _read_config(name: str, options: EngineOptions, hub: dict[str, Any]) -> tupl
     for holder in config, config.get_text_config():
         vars(holder).pop("quantization_config", None)
     return settings, config, scheme_of(quantisation) if quantisation else None
+
+
+def _auto_config(name: str, settings: dict[str, Any], trusted: bool, hub: dict[str, Any]) -> PreTrainedConfig:
+    """Return transformers' config object. Its own errors name neither the file nor a way out."""
+    file = Path(name, hub.get("subfolder", ""), "config.json")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub)
+    except StrictDataclassError as error:
+        raise ValueError(f"transformers refuses a setting in {file}. Mend it, or download it again: {error}") from error
+    except ValueError as error:
+        model_type = settings.get("model_type")
+        if "auto_map" in settings or str(model_type) in CONFIG_MAPPING:
+            raise
+        raise ValueError(
+            f"{file} has the model_type {model_type!r}, which this release of transformers does not know. "
+            "Upgrade transformers, or mend the file"
+        ) from error
 
 
 def _dtype(settings: dict[str, Any], scheme: Scheme | None, options: EngineOptions, device: torch.device) -> str:
@@ -211,7 +230,13 @@ def _read_model(
         del arguments["trust_remote_code"]
     with files.naming_damage(name, hub):
         model, report = model_class.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, generation_config=GenerationConfig(), **arguments, **hub
+            name,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that `check_tensors` can name them
+            generation_config=GenerationConfig(),
+            **arguments,
+            **hub,
         )
     if is_wrapper:
         if any(map(multimodal.is_tower_tensor, report["missing_keys"])):

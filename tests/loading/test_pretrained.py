@@ -1,5 +1,7 @@
 """`from_pretrained` finds a checkpoint's files, or says which one is wrong and what to do about it."""
 
+import json
+
 import pytest
 
 from kvboost_triton import KVBoost
@@ -30,3 +32,18 @@ def test_a_folder_of_gguf_files_and_a_file_of_another_format(gguf_path):
         KVBoost.from_pretrained(gguf_path.parent)
     with pytest.raises(ValueError, match=r"model\.safetensors is a file.*name the folder"):
         KVBoost.from_pretrained(gguf_path.parent / "safetensors" / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": "64"}, r"(?s)checkpoint.config\.json\. Mend it.*hidden_size"),
+        ({"model_type": "novel"}, r"checkpoint.config\.json has the model_type 'novel'.*Upgrade transformers"),
+        ({"intermediate_size": 32}, r"down_proj\.weight in .*checkpoint is \[64, 96\], .*config\.json .* \[64, 32\]"),
+    ],
+)
+def test_what_is_wrong_with_a_config(changes, cause, llama, tmp_path):
+    file = tiny.saved(llama, tmp_path / "checkpoint") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(ValueError, match=cause):
+        KVBoost.from_pretrained(file.parent)
