@@ -123,6 +123,10 @@ def open_safetensors(path: str) -> Any:
         raise _damaged(path, error) from error
 
 
+def has_tokenizer_files(name: str, hub: Mapping[str, Any]) -> bool:
+    return any(optional_file(name, file, hub) for file in (*_TOKENIZER_FILES, "tokenizer.model"))
+
+
 def check_tokenizer_files(name: str, hub: Mapping[str, Any]) -> None:
     """Raise an error that names a tokenizer's damaged file, if there is one."""
     for file in *_TOKENIZER_FILES, "chat_template.jinja":

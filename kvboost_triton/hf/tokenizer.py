@@ -42,9 +42,13 @@ def load_named(name: str, hub: Mapping[str, Any]) -> Any:
         raise ValueError(f"tokenizer= takes a folder or a name on the Hub, and {name} is a file")
     with files.folder_or_hub(name):
         tokenizer = load(name, hub)
+    check_has_vocabulary(name, tokenizer)
+    return tokenizer
+
+
+def check_has_vocabulary(name: str, tokenizer: Any) -> None:
     if not has_vocabulary(tokenizer):
         raise ValueError(f"{name} has no tokenizer's files, such as tokenizer.json. {_WAY_OUT}")
-    return tokenizer
 
 
 def has_vocabulary(tokenizer: Any) -> bool:

@@ -37,6 +37,8 @@ _SHARED_OPTIONS = "cache_dir", "token", "trust_remote_code", "local_files_only"
 HUB_OPTIONS = (*_SHARED_OPTIONS, "revision", "subfolder", "gguf_file")
 _PATH_OPTIONS = "cache_dir", "subfolder", "gguf_file"
 
+_Location = tuple[str, dict[str, Any]]  # a folder or a repository, and its Hub options
+
 
 class Loaded(NamedTuple):
     """Holds a model and what was read with it. The defaults describe a model that the caller has loaded."""
@@ -154,6 +156,7 @@ def load(
     elif tokenizer is not None:
         tokenizer = tokenizers.usable(tokenizer)
 
+    root = (name, shared | {"revision": hub.get("revision")}) if "subfolder" in hub else None
     if "subfolder" in hub and Path(name).exists():
         name = files.locate(Path(name, hub.pop("subfolder")).absolute())
     if "gguf_file" not in hub and files.is_gguf(name):
@@ -162,7 +165,7 @@ def load(
     if "gguf_file" in hub:
         loaded = _load_gguf(name, options, hub, tokenizer, is_draft)
     else:
-        loaded = _load_folder(name, options, hub, tokenizer)
+        loaded = _load_folder(name, options, hub, tokenizer, root, is_draft)
     return loaded._replace(hub=shared, owned=True)
 
 
@@ -190,7 +193,16 @@ def _load_gguf(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer
     return Loaded(unpacked, tokenizer, turn_ends=turn_ends)
 
 
-def _load_folder(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any) -> Loaded:
+def _own_tokenizer(name: str, hub: dict[str, Any], config: PreTrainedConfig, root: _Location | None) -> Any:
+    """Load a checkpoint's tokenizer. If it lies in a subfolder that has none, that of the `root` is taken."""
+    if root and not files.has_tokenizer_files(name, {key: hub[key] for key in hub.keys() - {"trust_remote_code"}}):
+        name, hub = root
+    return tokenizers.load(name, hub, config)
+
+
+def _load_folder(
+    name: str, options: EngineOptions, hub: dict[str, Any], tokenizer: Any, root: _Location | None, is_draft: bool
+) -> Loaded:
     """Read a model in Hugging Face's format, from a local folder or a repository on the Hub."""
     if hub.get("local_files_only") and not Path(name).exists():  # transformers would still ask the Hub for an adapter
         name = files.cached_folder(name, "config.json", hub)
@@ -198,7 +210,9 @@ def _load_folder(name: str, options: EngineOptions, hub: dict[str, Any], tokeniz
     settings, config, scheme = _read_config(name, options, hub)
     dtype = _dtype(settings, scheme, options, devices.resolve(options.device))
     if tokenizer is None:
-        tokenizer = tokenizers.load(name, hub, config)
+        tokenizer = _own_tokenizer(name, hub, config, root)
+        if not is_draft:  # a draft model never reads text
+            tokenizers.check_has_vocabulary(name, tokenizer)
     trusted = bool(hub.pop("trust_remote_code", False))
     checkpoint = None
     generation = generation_config.stored(name, settings, hub)

@@ -47,3 +47,19 @@ def test_what_is_wrong_with_a_config(changes, cause, llama, tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(ValueError, match=cause):
         KVBoost.from_pretrained(file.parent)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])  # for Qwen2, transformers makes up an empty tokenizer
+def test_a_checkpoint_without_a_tokenizer_takes_the_roots(kind, tmp_path):
+    root = tmp_path / "repository"
+    tiny.model(kind).save_pretrained(root / "inner")
+    with pytest.raises(ValueError, match=r"(?s)repository.*tokenizer="):
+        KVBoost.from_pretrained(root, subfolder="inner")
+    tiny.TOKENIZER.save_pretrained(root)
+    downloads.put_in_cache(root, tmp_path / "cache", "some/model", "v2")
+    cached = {"cache_dir": tmp_path / "cache", "revision": "v2", "local_files_only": True}
+    for name, hub in (str(root), {}), ("some/model", cached):
+        loaded = pretrained.load(name, EngineOptions(), hub | {"subfolder": "inner"})
+        assert loaded.tokenizer.encode("text", add_special_tokens=False) == tiny.TOKENIZER.encode(
+            "text", add_special_tokens=False
+        )
