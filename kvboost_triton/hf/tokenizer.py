@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from kvboost_triton.hf import files
 
+_MAX_RESPELT_SHARE = 0.05  # converters respell a few tokens, such as runs of spaces
 _WAY_OUT = "Pass the name or folder of the model's tokenizer as tokenizer= (--tokenizer on the command line)"
 
 
@@ -57,6 +58,32 @@ def has_vocabulary(tokenizer: Any) -> bool:
     In a folder without a tokenizer's files, transformers makes some from those alone.
     """
     return len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
+
+
+def check_fits(tokenizer: Any, vocab_size: int) -> None:
+    """Refuse a tokenizer whose ordinary tokens the model lacks. Added ones may lie past the end, as in Gemma 3."""
+    last_id = max(_ordinary_tokens(tokenizer), default=0)
+    if last_id >= vocab_size:
+        raise ValueError(
+            f"the tokenizer is another model's: its ids go up to {last_id}, and this model has {vocab_size} tokens. "
+            f"{_WAY_OUT}"
+        )
+
+
+def check_matches(tokenizer: Any, tokens: Sequence[str], file: Path) -> None:
+    """Refuse a tokenizer whose ordinary tokens are not those that a GGUF file lists, in the order of their ids."""
+    ordinary = _ordinary_tokens(tokenizer)
+    differing = [id_ for id_, token in ordinary.items() if id_ >= len(tokens) or tokens[id_] != token]
+    if len(differing) > _MAX_RESPELT_SHARE * len(ordinary):
+        raise ValueError(
+            f"the tokenizer is another model's: {len(differing)} of its {len(ordinary)} tokens differ from those in "
+            f"{file}, the first at the id {min(differing)}. {_WAY_OUT}"
+        )
+
+
+def _ordinary_tokens(tokenizer: Any) -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder
+    return {id_: token for token, id_ in tokenizer.get_vocab().items() if id_ not in added}
 
 
 def usable(tokenizer: Any) -> Any:

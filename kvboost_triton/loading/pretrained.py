@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from kvboost_triton import device as devices
-from kvboost_triton.checkpoints import gguf_file, gguf_tokenizer, reader, safetensors_names
+from kvboost_triton.checkpoints import gguf_file, gguf_parts, gguf_tokenizer, reader, safetensors_names
 from kvboost_triton.checkpoints.gguf_file import BF16_CAPABILITY
 from kvboost_triton.checkpoints.quantization_config import Scheme, scheme_of
 from kvboost_triton.checkpoints.reader import Checkpoint
@@ -185,6 +185,8 @@ def _load_gguf(name: str, options: EngineOptions, hub: dict[str, Any], tokenizer
     model, checkpoint, gguf = gguf_file.open_checkpoint(name, gguf_file.default_dtype(options), options, hub)
     if tokenizer is None:
         tokenizer = gguf_tokenizer.build(gguf, vocabulary_only=is_draft)
+    elif tokens := gguf_parts.value_of(gguf, "tokenizer.ggml.tokens"):
+        tokenizers.check_matches(tokenizer, tokens, gguf.paths[0])
     turn_ends = gguf_file.turn_ends(gguf)
     if not options.tensor_parallel:
         return Loaded(model, tokenizer, checkpoint, turn_ends=turn_ends)
@@ -213,6 +215,8 @@ def _load_folder(
         tokenizer = _own_tokenizer(name, hub, config, root)
         if not is_draft:  # a draft model never reads text
             tokenizers.check_has_vocabulary(name, tokenizer)
+    else:
+        tokenizers.check_fits(tokenizer, config.get_text_config().vocab_size)
     trusted = bool(hub.pop("trust_remote_code", False))
     checkpoint = None
     generation = generation_config.stored(name, settings, hub)

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import tokenizers
+import transformers
 
 from kvboost_triton import KVBoost
 from kvboost_triton.loading import pretrained
@@ -63,3 +65,24 @@ def test_a_checkpoint_without_a_tokenizer_takes_the_roots(kind, tmp_path):
         assert loaded.tokenizer.encode("text", add_special_tokens=False) == tiny.TOKENIZER.encode(
             "text", add_special_tokens=False
         )
+
+
+def word_tokenizer(words, added=()):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, words[0]))
+    backend.add_tokens(list(added))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def test_a_tokenizer_must_have_the_tokens_of_a_gguf_file(gguf_path):
+    vocabulary = pretrained.load(str(gguf_path), EngineOptions(), {}).tokenizer.get_vocab()
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    pretrained.load(str(gguf_path), EngineOptions(), {}, word_tokenizer(["respelt", *tokens[1:-10]], ["<added>"]))
+    with pytest.raises(ValueError, match=r"another model's: 260 of its 260 tokens .*converted\.gguf.*tokenizer="):
+        KVBoost.from_pretrained(gguf_path, tokenizer=word_tokenizer(tokens[::-1]))
+
+
+def test_a_tokenizer_must_not_have_more_ordinary_tokens_than_the_model(llama, tmp_path):
+    words = list(map(str, range(tiny.VOCABULARY)))
+    pretrained.load(str(tiny.saved(llama, tmp_path)), EngineOptions(), {}, word_tokenizer(words, ["<added>"]))
+    with pytest.raises(ValueError, match=r"another model's: its ids go up to 260, .* has 260 tokens.*tokenizer="):
+        KVBoost.from_pretrained(tmp_path, tokenizer=word_tokenizer([*words, "more"]))
