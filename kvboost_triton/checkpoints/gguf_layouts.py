@@ -37,6 +37,8 @@ def _parts(name: str, data: Any, config: PreTrainedConfig) -> dict[str, Any]:
     if name in ("ffn_gate_up_exps.weight", "ffn_gate_up_exps.bias") and data.ndim > 1:
         half = data.shape[1] // 2
         return {name.replace("gate_up", "gate"): data[:, :half], name.replace("gate_up", "up"): data[:, half:]}
+    if name in ("ffn_gate_up_exps.scale", "ffn_gate_up_exps.input_scale"):  # NVFP4's, which hold for both halves
+        return {name.replace("gate_up", "gate"): data, name.replace("gate_up", "up"): data}
     if value_heads := getattr(config, "linear_num_value_heads", None):
         if name == "attn_qkv_gate.weight":
             gate_rows = value_heads * config.linear_value_head_dim

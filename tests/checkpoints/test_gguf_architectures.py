@@ -269,8 +269,8 @@ def test_a_missing_key_is_named(tmp_path):
 def test_gemma_4_ends_a_turn_at_a_tool_call(tmp_path, monkeypatch):
     monkeypatch.setattr(llama_cpp, "SPECIAL_TOKENS", ["<|tool_response>", "<eos>"])
     model = pretrained.outline(str(convert(build("Gemma 4 E2B", "Q8_0"), tmp_path)), EngineOptions())
-    assert model.generation_config.eos_token_id == [1, 0]
-    assert model.config.eos_token_id == 1  # which is part of the model's identity
+    assert {0, 1} <= set(model.generation_config.eos_token_id)  # transformers may add the published model's ids
+    assert 0 not in np.ravel(model.config.eos_token_id)  # the config is part of the model's identity
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "Gemma 4 E2B"])
@@ -296,7 +296,7 @@ def write_nvfp4(path, keys, tensors, extra_scale_values=0):
     stored = dict(tensors)
     for name, values in tensors.items():
         if ".ffn_" in name and llama_cpp.is_quantised(name, values) and values.shape[-1] % 64 == 0:
-            blocks = random_blocks("NVFP4", values.shape)
+            blocks = random_blocks("NVFP4", *values.shape).reshape(*values.shape[:-1], -1)
             unscaled = gguf.dequantize(blocks, nvfp4)
             scales = np.linspace(0.05, 0.1, len(values) if values.ndim == 3 else 1, dtype=np.float32) / unscaled.std()
             floats[name] = unscaled * scales.reshape(-1, *[1] * (values.ndim - 1))
