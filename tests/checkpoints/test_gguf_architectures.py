@@ -315,7 +315,6 @@ def write_nvfp4(path, keys, tensors, extra_scale_values=0):
     return floats
 
 
-@pytest.mark.gpu_path
 @pytest.mark.parametrize("name", ["Granite", "Gemma 4 26B-A4B"])
 def test_nvfp4_with_a_scale_for_each_matrix_and_expert(name, tmp_path):
     model_type, settings = MODELS[name]
