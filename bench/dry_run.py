@@ -26,7 +26,7 @@ from kvboost_triton.backend import registry
 from kvboost_triton.hf import skeleton
 from kvboost_triton.layers import quantised_linear
 from kvboost_triton.layers.streaming import aligned
-from kvboost_triton.loading import merging, pretrained
+from kvboost_triton.loading import merging, placement, pretrained
 from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.model import graphs
 from kvboost_triton.model.step import ScheduledSequence
@@ -139,8 +139,8 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
             mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *a, **k: None)
         )
         stack.enter_context(meter)
-        placed = pretrained.adopt(loaded, options)
-        assert placed.plan
+        placed = placement.adopt(loaded, options)
+        assert placed.plan.is_budgeted
         quantised_linear.use(placed.module, registry.load("triton"))
         merged = merging.merge(placed.module, placed.device, (), bool(placed.plan.streamed))
         runner = bare_runner(placed, registry.load("triton"), placed.plan.pages, max_states=0)
@@ -169,7 +169,7 @@ def host_memory_at_load(shape: str, layers: int | None = None) -> float:
     with tempfile.TemporaryDirectory() as folder:
         size = write_checkpoint(Path(folder), config)
         before = status("VmRSS")
-        pretrained.adopt(pretrained.load(folder, options, {}), options)
+        placement.adopt(pretrained.load(folder, options, {}), options)
     return (status("VmHWM") - before) / size
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvboost_triton.backend.registry import Ops
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.kv.pool import KVPool
+from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers import moe
 from kvboost_triton.layers.streaming import Streamer
 from kvboost_triton.loading import inspection
@@ -100,7 +101,8 @@ class Inside:
 
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, max_states: int = 16) -> Runner:
     """A runner without the trials that need values, so that it also works on the meta device."""
-    model, spec = inspection.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
+    model, traits = inspection.survey(placed.module, placed.device, placed.plan.embeds_on_host)
+    spec = ModelSpec.of(traits)
     moe.use(placed.module, ops)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))
     runner.resize(pages)

@@ -13,7 +13,7 @@ from kvboost_triton.backend import registry
 from kvboost_triton.checkpoints.reader import HOST
 from kvboost_triton.cli import chosen
 from kvboost_triton.hf import skeleton
-from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.kv.spec import ModelTraits
 from kvboost_triton.kv.window_pages import Sizes, WindowLayout
 from kvboost_triton.layers.parts import layers_of
 from kvboost_triton.loading import footprint, fusion, inspection, memory, merging, pretrained, status
@@ -29,21 +29,21 @@ def run(arguments: argparse.Namespace) -> int:
     options = EngineOptions.parse(chosen(arguments, EngineOptions))
     device = devices.resolve(options.device)
     model = pretrained.outline(arguments.model, options)
-    plan = None
+    plan = MemoryPlan(options.max_batch_size, max_states=options.max_batch_size)
     if options.streaming_config or devices.has_own_memory(device):
         free = 1 << 62 if options.streaming_config else devices.free_bytes(device)
         plan = memory.make_plan(model, options, model.dtype.itemsize, free)
     miniature, spec = _miniature(model.config)
     print(f"{arguments.model}, through from_pretrained()")
     print(status.table(_statuses(model, miniature, spec, options, device, plan)), end="\n\n")
-    if plan:
+    if plan.is_budgeted:
         _print_plan(plan, _capacity(model, spec, plan, options))
     else:
         print("There is no card here. To plan for one, give its free memory, as in --vram 8GB.")
     return 0
 
 
-def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
+def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelTraits]:
     """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
@@ -65,14 +65,14 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
 def _statuses(
     model: PreTrainedModel,
     miniature: PackedModel,
-    spec: ModelSpec,
+    spec: ModelTraits,
     options: EngineOptions,
     device: torch.device,
-    plan: MemoryPlan | None,
+    plan: MemoryPlan,
 ) -> list[Status]:
     config = model.config.get_text_config()
     real = {"dtype": model.dtype, "heads": config.num_attention_heads}
-    if plan and not devices.has_own_memory(device):
+    if plan.is_budgeted and not devices.has_own_memory(device):
         kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
     else:
         kernels = status.of_kernels(
@@ -82,16 +82,16 @@ def _statuses(
     return [
         kernels,
         status.of_graphs(options, device, why_no_graphs),
-        fusion.install(miniature, spec, registry.load("torch"), bool(plan and plan.streamed)),
-        merging.merge(model, HOST, (), bool(plan and plan.streamed)),
+        fusion.install(miniature, spec, registry.load("torch"), bool(plan.streamed)),
+        merging.merge(model, HOST, (), bool(plan.streamed)),
         *status.of_weights(model),
         *status.of_experts(model, plan),
-        *status.of_states(options, footprint.state_bytes(model), plan.max_states if plan else options.max_batch_size),
+        *status.of_states(plan, options, footprint.state_bytes(model)),
         status.of_layers(options, plan, config.num_hidden_layers),
     ]
 
 
-def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options: EngineOptions) -> str:
+def _capacity(model: PreTrainedModel, spec: ModelTraits, plan: MemoryPlan, options: EngineOptions) -> str:
     """How many tokens the pool holds."""
     size = options.block_size
     config = model.config.get_text_config()

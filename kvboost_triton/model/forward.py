@@ -15,8 +15,8 @@ from kvboost_triton import device as devices
 from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import Attend, DeferredRope, LayerSpec
-from kvboost_triton.layers import attention, recurrent
-from kvboost_triton.layers.attention import ForwardPass
+from kvboost_triton.layers import attention, context, recurrent
+from kvboost_triton.layers.context import ForwardPass
 from kvboost_triton.layers.parts import decoder_of
 from kvboost_triton.model.step import Inputs, ScheduledSequence, StepOutput, flatten, is_adapted
 from kvboost_triton.recurrence import StateBatch, StateShape
@@ -53,7 +53,7 @@ class PackedModel:
         """Call the model. Returns the logits of the rows to keep, and whether each row is finite."""
         forward_pass.adapters = inputs.adapters
         forward_pass.keep = inputs.keep
-        reset = attention.CURRENT.set(forward_pass)
+        reset = context.CURRENT.set(forward_pass)
         try:
             logits = self.module(
                 input_ids=inputs.tokens.long()[None] if inputs.embedded is None else None,
@@ -68,10 +68,10 @@ class PackedModel:
             # Keys or values that are not finite make their own row's hidden state so too.
             return logits, self._hidden[-1].isfinite().all(-1)
         finally:
-            attention.CURRENT.reset(reset)
+            context.CURRENT.reset(reset)
             self._hidden.clear()
 
-    def trial(
+    def dry_run(
         self,
         attend: Attend,
         tokens: Ints,

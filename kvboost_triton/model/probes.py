@@ -52,7 +52,7 @@ class AttentionProbe(NamedTuple):
                 raise StopForward
             return out
 
-        model.trial(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
+        model.dry_run(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
         scores = masses[0].new_zeros(len(seen))
         scores[pool.upload(positions)] = torch.cat(masses).sum(0)
         return scores
@@ -88,7 +88,7 @@ class DeviationProbe(NamedTuple):
                 raise StopForward
             return pool.attend(layer, q, k, v, batch=batch, slots=slots)
 
-        model.trial(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
+        model.dry_run(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
         return scores[0]
 
 

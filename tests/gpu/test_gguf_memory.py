@@ -85,7 +85,9 @@ def write_zeros(path):
     writer = gguf.GGUFWriter(path, "qwen35")
     for key, size in KEYS.items():
         writer.add_uint32(f"qwen35.{key}", size)
-    writer.add_token_list(list(map(str, range(VOCABULARY))))
+    tokenizer = models.word_tokenizer()
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    writer.add_token_list([*tokens, *map(str, range(len(tokens), VOCABULARY))])
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e7)
     writer.add_rope_dimension_sections([11, 11, 10, 0])

@@ -13,7 +13,7 @@ from bench.inside import Inside
 from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.loading import pretrained, sharding
+from kvboost_triton.loading import placement, pretrained, sharding
 from kvboost_triton.loading.inspection import survey
 from kvboost_triton.options import EngineOptions
 from tests.loading.test_fusion import varied
@@ -119,12 +119,12 @@ def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
     options = EngineOptions(device="cpu", tensor_parallel=True)
     if kind in REFUSED:
         with pytest.raises(ValueError, match=f"tensor_parallel does not work with .*{REFUSED[kind]}"):
-            pretrained.adopt(pretrained.Loaded(model), options)
+            placement.adopt(pretrained.Loaded(model), options)
         return
     shares = []
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        shares.append(survey(*pretrained.adopt(pretrained.Loaded(model), options)[:2]))
+        shares.append(survey(*placement.adopt(pretrained.Loaded(model), options)[:2]))
     assert [(spec.layers[0].heads, spec.layers[0].kv_heads) for _, spec in shares] == [(2, 1)] * 2
     for name, _, style in sharding._planned(model):
         whole = model.get_submodule(name)
