@@ -6,6 +6,7 @@ GPT-2's. That of 5.17 also cuts up tokens such as `<think>`.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -25,6 +26,16 @@ _SPACE = "\u2581"  # as SentencePiece writes it
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where the file does not say
 _PHI3_KEEPS_SPACE_AFTER = "<unk>", "<s>", "<|endoftext|>"
+# Special in Gemma 4's own tokenizer, but typed as user-defined in its files. A message could forge any that is not.
+_GEMMA_4_MARKS = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def build(reader: JoinedReader, vocabulary_only: bool = False) -> PreTrainedTokenizerFast:
@@ -53,7 +64,8 @@ def _build(reader: JoinedReader, vocabulary_only: bool) -> PreTrainedTokenizerFa
         adds_space = value_of(reader, "tokenizer.ggml.add_space_prefix", not is_gemma)
         backend = _sentencepiece(vocabulary, adds_space, after_added_tokens=is_phi3)
         adds_bos = True
-    backend.add_tokens(vocabulary.added_tokens(strip_space_after=is_phi3))
+    marks = _GEMMA_4_MARKS if kind == "gemma4" else ()
+    backend.add_tokens(vocabulary.added_tokens(strip_space_after=is_phi3, also_special=marks))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=_chat_template(reader),
@@ -65,7 +77,7 @@ def _build(reader: JoinedReader, vocabulary_only: bool) -> PreTrainedTokenizerFa
 
 
 class _FileVocabulary:
-    """A file's tokens, without those at the end that only pad them to the size of the embedding."""
+    """Holds a file's tokens, without those at the end that only pad them to the size of the embedding."""
 
     def __init__(self, reader: JoinedReader, default_ids: dict[str, int]) -> None:
         self._reader = reader
@@ -73,18 +85,23 @@ class _FileVocabulary:
         if not tokens:
             raise ValueError("it has no tokenizer.ggml.tokens")
         self.special_tokens: dict[str, Any] = {}
+        special_ids: dict[str, int] = {}
         for name, key in _SPECIAL_TOKENS.items():
             id_ = value_of(reader, f"tokenizer.ggml.{key}_token_id", default_ids.get(name, -1))
             if 0 <= id_ < len(tokens):  # some converters write -1, signed or not, for none
                 self.special_tokens[name] = tokens[id_]
+                special_ids[tokens[id_]] = id_
 
         types = self._per_token("token_type", len(tokens), _NORMAL)
         while types[-1] == _UNUSED and tokens[-1] not in self.special_tokens.values():
             del tokens[-1], types[-1]
-        self.ids: dict[str, int] = {}
+        # A token that is listed twice gets the id that the file names for it, or else its last one.
+        self.ids: dict[str, int] = {token: id_ for id_, token in enumerate(tokens)} | special_ids
         for id_, token in enumerate(tokens):
-            if self.ids.setdefault(token, id_) != id_:
-                raise ValueError(f"it lists the token {token!r} twice")
+            if self.ids[token] != id_:  # this id still needs a token, or those after it would be out of range
+                tokens[id_] = f"<|duplicate_{id_}|>"
+                types[id_] = _CONTROL
+                self.ids[tokens[id_]] = id_
         self._types = dict(zip(tokens, types, strict=True))
 
     def _per_token(self, key: str, count: int, default: float) -> list[Any]:
@@ -93,13 +110,14 @@ class _FileVocabulary:
             raise ValueError(f"its tokenizer.ggml.{key} has {len(values)} entries for {count} tokens")
         return values[:count]
 
-    def added_tokens(self, strip_space_after: bool) -> list[AddedToken]:
+    def added_tokens(self, strip_space_after: bool, also_special: Collection[str]) -> list[AddedToken]:
         """Return the tokens that stay whole wherever they stand in a text."""
+        special = {*self.special_tokens.values(), *also_special}
         return [
             AddedToken(
                 token,
                 normalized=False,
-                special=type_ != _USER_DEFINED or token in self.special_tokens.values(),
+                special=type_ != _USER_DEFINED or token in special,
                 rstrip=strip_space_after and token not in _PHI3_KEEPS_SPACE_AFTER,
             )
             for token, type_ in self._types.items()
@@ -154,7 +172,10 @@ def _byte_level(vocabulary: _FileVocabulary, pre_tokenizer: PreTokenizer) -> Tok
 
 
 def _sentencepiece(vocabulary: _FileVocabulary, adds_space: bool, after_added_tokens: bool) -> Tokenizer:
-    """`adds_space` puts a space before the text, and with `after_added_tokens` before each stretch between those."""
+    """Return a BPE that acts as SentencePiece does.
+
+    `adds_space` puts a space before the text, and with `after_added_tokens` before each stretch between added tokens.
+    """
     merges = vocabulary.listed_merges() or vocabulary.merges_from_scores()
     unknown = vocabulary.special_tokens.get("unk_token")
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))

@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 
 from kvboost_triton import user_text
 
+_GGUF_MAGIC = b"GGUF"
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -30,7 +31,7 @@ _TOKENIZER_FILES = (
 
 
 class MissingFolder(FileNotFoundError, ValueError):
-    """A path leads nowhere. It is both of the errors that the libraries below raise for that."""
+    """Raised for a path that does not exist. The libraries below raise either of its base classes for that."""
 
 
 def locate(name: str | os.PathLike[str]) -> str:
@@ -43,6 +44,22 @@ def locate(name: str | os.PathLike[str]) -> str:
             kind = "file" if path.endswith(".gguf") else "folder"
             raise MissingFolder(f"there is no {kind} {Path(path).absolute()}") from None
     return path
+
+
+def is_gguf(name: str) -> bool:
+    """Return whether a path is a GGUF file, by its name or by its first bytes. Ollama's blobs have no extension."""
+    if not Path(name).is_file():
+        return False
+    with Path(name).open("rb") as file:
+        return name.endswith(".gguf") or file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+
+
+def missing_config(name: str, hub: Mapping[str, Any]) -> MissingFolder:
+    """Return the error for a checkpoint without a config.json. It lists any GGUF files in a local folder."""
+    message = f"{name} has no {Path(hub.get('subfolder', ''), 'config.json')}"
+    if gguf_files := sorted(path.name for path in Path(name).glob("*.gguf")):
+        message += f". To load a GGUF file in it, pass gguf_file= (--gguf-file) with one of: {', '.join(gguf_files)}"
+    return MissingFolder(message)
 
 
 @contextlib.contextmanager
@@ -85,7 +102,8 @@ def weight_files(name: str, single: str, hub: Mapping[str, Any]) -> list[str]:
     if path := optional_file(name, single, hub):
         return [path]
     if index := optional_file(name, f"{single}.index.json", hub):
-        if not isinstance(listed := read_json(index), dict) or "weight_map" not in listed:
+        listed = read_json(index)
+        if not isinstance(listed, dict) or "weight_map" not in listed:
             raise OSError(f"{index} is damaged: it has no weight_map")
         return [cached_file(name, shard, **hub) for shard in sorted(set(listed["weight_map"].values()))]
     return []
@@ -105,8 +123,12 @@ def open_safetensors(path: str) -> Any:
         raise _damaged(path, error) from error
 
 
+def has_tokenizer_files(name: str, hub: Mapping[str, Any]) -> bool:
+    return any(optional_file(name, file, hub) for file in (*_TOKENIZER_FILES, "tokenizer.model"))
+
+
 def check_tokenizer_files(name: str, hub: Mapping[str, Any]) -> None:
-    """Raise the name of a tokenizer's file that is damaged, if there is one."""
+    """Raise an error that names a tokenizer's damaged file, if there is one."""
     for file in *_TOKENIZER_FILES, "chat_template.jinja":
         try:
             path = optional_file(name, file, hub)
@@ -149,11 +171,18 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any]) -> None:
     hint = "if it is quantised, config.json has to say so"
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks the tensor {min(report['missing_keys'])}; {hint}")
+    if report["mismatched_keys"]:
+        key, stored, expected = min(report["mismatched_keys"])
+        raise ValueError(
+            f"{key} in {name} is {list(stored)}, where its config.json makes it {list(expected)}. "
+            f"Use the config.json that was saved with these weights; {hint}"
+        )
     modules = dict(model.named_modules())
     unused = sorted(report["unexpected_keys"])
     for key in unused:
         layer = re.match(r".*?layers\.\d+(?=\.)", key)
-        if (owner := layer[0] if layer else key.rpartition(".")[0]) and owner in modules:
+        owner = layer[0] if layer else key.rpartition(".")[0]
+        if owner and owner in modules:
             raise ValueError(f"{name} holds {key}, for which a {model.config.model_type} model has no use; {hint}")
     if unused:  # another head, say, or more layers than the config asks for
         warnings.warn(f"{name} holds {len(unused)} tensors that are not used, such as {unused[0]}", stacklevel=2)
