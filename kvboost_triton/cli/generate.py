@@ -7,10 +7,10 @@ import os
 import shlex
 import sys
 
-from kvboost_triton import user_text
 from kvboost_triton.cli import chosen, engine_options
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.options import RequestOptions
+from kvboost_triton.user_input import user_text
 
 
 def _prompt(arguments: argparse.Namespace) -> str:

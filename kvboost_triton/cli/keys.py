@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kvboost_triton import user_text
+from kvboost_triton.user_input import user_text
 
 KEYS_VARIABLE = "KVBOOST_API_KEYS"
 ADMIN_KEY_VARIABLE = "KVBOOST_ADMIN_KEY"

@@ -16,10 +16,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kvboost_triton import user_text
 from kvboost_triton.cli import engine_options, warm
 from kvboost_triton.cli.keys import KEYS_VARIABLE, api_keys, read_admin_key
 from kvboost_triton.option_parsers import parse_size
+from kvboost_triton.user_input import user_text
 
 # The scheduler lets go of Python's lock in every PyTorch call. Beside a busy thread, it waits this long to get it back.
 SWITCH_SECONDS = 0.0001

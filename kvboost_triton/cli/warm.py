@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kvboost_triton import user_text
+from kvboost_triton.user_input import user_text
 
 _FILE_NAME = re.compile(r"\S*\.[A-Za-z][A-Za-z0-9]{0,7}")  # one word with an extension
 _PERHAPS_A_PATH = re.compile(r"\S+|((~|\.{0,2})/|[A-Za-z]:\\).*|.*\.[A-Za-z][A-Za-z0-9]{0,7}")

@@ -13,9 +13,9 @@ from starlette.types import Send
 
 from kvboost_triton import GenerationResult
 from kvboost_triton.server import errors, openai_schema
-from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.openai_schema import Body, text_of
+from kvboost_triton.server.streaming import Block, BlockReply, Event
 
 # Claude Code's first line. It varies, and would spoil every prefix.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

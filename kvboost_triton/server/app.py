@@ -21,9 +21,9 @@ from kvboost_triton.server import anthropic, errors, openai_responses, openai_sc
 from kvboost_triton.server.chat import Chats, ChatTurn
 from kvboost_triton.server.errors import ApiError, Json
 from kvboost_triton.server.middleware import RequestMiddleware
-from kvboost_triton.server.openai_chat import ChatChoice, TextChoice
+from kvboost_triton.server.openai_chat import ChatChoice, CompletionResponse, TextChoice
 from kvboost_triton.server.service import Service, salt
-from kvboost_triton.server.streaming import EXACT_HEADER, CompletionResponse, Warming
+from kvboost_triton.server.streaming import EXACT_HEADER, Warming
 from kvboost_triton.server.toolset import format_guide
 
 T = TypeVar("T")

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
 from kvboost_triton import tool_parsers
 from kvboost_triton.results import Progress
 from kvboost_triton.server import openai_schema, tool_choice
-from kvboost_triton.server.reading import ChannelReader, Reader
 from kvboost_triton.server.service import Service
 from kvboost_triton.server.tool_choice import RestrictedReader
 from kvboost_triton.server.toolset import Toolset
-from kvboost_triton.text import chat_template, reasoning
+from kvboost_triton.text import chat_template, reasoning, roles
+from kvboost_triton.tool_parsers.answers import ChannelReader, Reader
 
-_SIGNS = ("\ue000", "\ue001")
 _EFFORTS = get_args(openai_schema.Effort)
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 _ASKS_ABOUT_THINKING = {"enable_thinking", "thinking", "reasoning_effort"}
@@ -30,65 +28,11 @@ class ChatTurn(NamedTuple):
     reader: Callable[[Progress], Reader | RestrictedReader]
 
 
-def _joined(messages: list[dict[str, Any]], role: str) -> dict[str, Any]:
-    return {**messages[0], "role": role, "content": "\n\n".join(one["content"] for one in messages)}
-
-
-class _RoleOrder(NamedTuple):
-    """Which orders of system and user messages a template shows whole."""
-
-    takes_a_system: bool
-    takes_systems: bool  # a second one, wherever it stands
-    takes_two_questions: bool  # in a row
-
-    @classmethod
-    def of(cls, probe: chat_template.Conversation) -> _RoleOrder:
-        def shows(*messages: chat_template.Message) -> bool:
-            text = probe.tried(messages) or ""
-            return all(one["content"] in text for one in messages)
-
-        first, second = ({"role": "system", "content": text} for text in _SIGNS)
-        asked = probe.messages
-        later = [*asked, {"role": "assistant", "content": "!"}, second, *asked]
-        several = shows(first, second, *asked) and shows(first, *asked, second) and shows(first, *later)
-        return cls(shows(first, *asked), several, shows(*map(chat_template.question, _SIGNS)))
-
-    def fit(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Join the leading system messages, and make any that the template would miss a part of the user's turn."""
-        fitted = []
-        asking = ("user",) if self.takes_systems else ("user", "system")
-        if self.takes_a_system and not self.takes_systems:
-            leading = list(itertools.takewhile(lambda one: one["role"] == "system", messages))
-            fitted = [_joined(leading, "system")] if leading else []
-            messages = messages[len(leading) :]
-        for asks, group in itertools.groupby(messages, lambda one: one["role"] in asking):
-            run = list(group)
-            joins = asks and (not self.takes_two_questions or any(one["role"] == "system" for one in run))
-            fitted += [_joined(run, "user")] if joins else run
-        return fitted
-
-
-def _text_before_calls(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """In a message of its own. Llama 3's template would drop it, and Gemma's would end the turn with it."""
-    if message.get("tool_calls") and message["content"]:
-        yield {"role": message["role"], "content": message["content"]}
-        message["content"] = ""
-    yield message
-
-
 def _shorten_ids(message: dict[str, Any]) -> None:
     """Mistral's template wants nine letters and digits."""
     for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
         if key in holder and not re.fullmatch("[A-Za-z0-9]{9}", holder[key]):
             holder[key] = hashlib.sha256(holder[key].encode(errors="replace")).hexdigest()[:9]
-
-
-def _drops_text_beside_calls(probe: chat_template.Conversation) -> bool:
-    """Whether a template shows an assistant's text only if that is in a message of its own."""
-    call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-    said = {"role": "assistant", "content": _SIGNS[0], "tool_calls": [call]}
-    together, apart = (probe.tried([*probe.messages, *turn]) for turn in ([said], _text_before_calls(dict(said))))
-    return together is not None and _SIGNS[0] not in together and _SIGNS[0] in (apart or "")
 
 
 class Chats:
@@ -104,8 +48,8 @@ class Chats:
             tool_parsers.Hermes if is_blind else tool_parsers.style_of(self._template)
         )  # the engine then offers them so
         self._call_token = tokenizer.get_added_vocab().get(getattr(self._style, "OPEN", None))
-        self._role_order = _RoleOrder.of(probe)
-        self._splits_calls = self._style is tool_parsers.Gemma or _drops_text_beside_calls(probe)
+        self._role_order = roles.RoleOrder.of(probe)
+        self._splits_calls = self._style is tool_parsers.Gemma or roles.drops_text_beside_calls(probe)
         efforts = (one for one in _EFFORTS if probe.tried(reasoning_effort=one, enable_thinking=one != "none"))
         self._efforts = ["low", "medium", "high"] if self._has_channels else list(efforts)
 
@@ -113,7 +57,7 @@ class Chats:
         """With system messages, earlier thinking and calls as this model's template wants them."""
         messages = self._role_order.fit(openai_schema.for_template(given))
         if self._splits_calls:
-            messages = [one for message in messages for one in _text_before_calls(message)]
+            messages = [one for message in messages for one in roles.split_text_from_calls(message)]
         for message in messages:
             thought = None if "reasoning_content" in self._template else message.get("reasoning_content")
             if thought and self._has_channels:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import base64
 import re
 
-from kvboost_triton import user_text
 from kvboost_triton.server.errors import ApiError
+from kvboost_triton.user_input import user_text
 
 _TEXT_URL = re.compile(
     r"data:(text/[\w.+-]+|application/([\w.-]+\+)?(json|xml|yaml|x-yaml|toml|javascript|sql|x-sh))(;[^,]*)?;base64,",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 
+import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvboost_triton.server import hosts, json_limits
+from kvboost_triton.server import hosts
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.service import Service, namespace
 
@@ -15,6 +17,25 @@ OPEN_PATHS = "/health", "/openapi.json"
 ADMIN_PATHS = "/v1/stats", "/metrics"  # that the admin key opens
 CLIENT_LEFT = 499
 SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwise hold up a shutdown
+MAX_NODES = 200_000  # JSON objects, lists and keys
+MAX_VALUES = 1_100_000  # enough for a context of a million token ids
+
+
+def check_json_size(text: bytes, what: str, param: str | None = None) -> None:
+    """Refuse JSON that would take long to parse, by counting the punctuation outside its strings.
+
+    The parser holds the GIL, so running it in a thread would still stall every other request.
+    """
+    if len(text) <= MAX_NODES:
+        return
+    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
+        text = text.decode(encoding, "replace").encode()
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    if sum(np.count_nonzero(outside == mark) for mark in b"{[:") > MAX_NODES:
+        raise ApiError(400, f"there are over {MAX_NODES} objects, lists and keys in {what}", param, "too_many_items")
+    if np.count_nonzero(outside == ord(",")) > MAX_VALUES:
+        raise ApiError(400, f"there are over {MAX_VALUES} values in {what}", param, "too_many_items")
 
 
 class RequestMiddleware:
@@ -42,7 +63,7 @@ class RequestMiddleware:
                 return await self._app(scope, receive, noting)
             scope["tenant"] = self._tenant(headers, scope["path"])
             if read := await self._body(headers, receive):
-                json_limits.check(read[0]["body"], "the body")
+                check_json_size(read[0]["body"], "the body")
                 await self._app(scope, replaying, noting)
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, noting)

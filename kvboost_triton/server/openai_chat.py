@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import asyncio
 import codecs
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Send
 
 from kvboost_triton import GenerationResult, Piece
 from kvboost_triton.results import Progress, TokenLogprob
-from kvboost_triton.server.errors import encode
-from kvboost_triton.server.reading import Reader, Thought
-from kvboost_triton.server.spelling import LOWEST_LOGPROB, Spelling
+from kvboost_triton.server.errors import ApiError, Json, encode
+from kvboost_triton.server.logprobs import LOWEST_LOGPROB, logprob_entry
+from kvboost_triton.server.openai_schema import MAX_PROMPT_LOGPROBS, Chat, Generating, StreamOptions
+from kvboost_triton.server.service import Service
+from kvboost_triton.server.streaming import EXACT_HEADER, Reply, Update
 from kvboost_triton.server.tool_choice import RestrictedReader
+from kvboost_triton.text.detokenizer import Spelling
+from kvboost_triton.text.reasoning import Thought
 from kvboost_triton.tool_parsers import Call
+from kvboost_triton.tool_parsers.answers import Reader
 
 Scores = list[tuple[int, TokenLogprob | None, int]]  # tokens, each with its log-probability and where its text begins
 
 ChoiceJson = dict[str, Any]
-PIECE_ITEMS = 256
+PIECE_ITEMS = 256  # logprobs in one piece of a response that is not streamed
+ECHO_CHUNK_TOKENS = 32  # prompt tokens whose logprobs go into one chunk
+ECHO_PAUSE_SECONDS = 0.002  # leaves the GIL to the scheduler, while a prompt is echoed many times
 
 
 class TextChoice:
@@ -43,7 +57,7 @@ class TextChoice:
         self._texts.append(text)
         yield self._choice(None, [], text=text)
         scores = zip(progress.prompt, progress.prompt_logprobs, strict=True) if self.scored else iter(())
-        while some := list(itertools.islice(scores, 32)):
+        while some := list(itertools.islice(scores, ECHO_CHUNK_TOKENS)):
             yield self._choice(None, [self._placed(*pair) for pair in some], text="")
 
     def _placed(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
@@ -147,7 +161,7 @@ class ChatChoice(TextChoice):
 
     def _logprobs(self, scores: Scores) -> dict[str, Any]:
         found = [scored for _, scored, _ in scores if scored]
-        entry = self._spelling.entry
+        entry = functools.partial(logprob_entry, self._spelling)
         content = [
             {**entry(scored.token_id, scored.logprob), "top_logprobs": [entry(*pair) for pair in scored.top.items()]}
             for scored in found
@@ -163,3 +177,127 @@ def usage(prompts: Sequence[Progress], answers: int) -> dict[str, Any]:
         "total_tokens": tokens + answers,
         "prompt_tokens_details": {"cached_tokens": sum(progress.cached_tokens for progress in prompts)},
     }
+
+
+def _whole_answer(fields: dict[str, Any], choices: list[TextChoice]) -> Iterator[bytes]:
+    yield encode(fields)[:-1] + b',"choices":['
+    for number, choice in enumerate(choices):
+        if number:
+            yield b","
+        yield from choice.whole()
+    yield b"]}"
+
+
+class CompletionResponse(Reply):
+    """An answer in the form of OpenAI's completions."""
+
+    def __init__(
+        self,
+        service: Service,
+        body: Generating,
+        prompts: list[Any],
+        options: dict[str, Any],
+        choice: Callable[[int, Progress], TextChoice],
+    ) -> None:
+        seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
+        each_choice = [{**options, "seed": seed} for seed in seeds]
+        for later in each_choice[1:]:  # they echo the scores of their prompt's first choice
+            later.pop("prompt_logprobs", None)
+        super().__init__(service, [(prompt, own) for prompt in prompts for own in each_choice], body.stream)
+        self._request = body
+        self._choice = choice
+        self._choices = dict[int, TextChoice]()
+        self._score_depth: int | None = options.get("prompt_logprobs")
+
+    def _check_submitted(self) -> None:
+        if self._score_depth is None:
+            return
+        choices = self._request.n
+        tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
+        if (count := tokens * choices * (self._score_depth + 1)) > MAX_PROMPT_LOGPROBS:
+            message = (
+                f"echo with logprobs would return at least {count} log-probabilities of prompts, and the limit is "
+                f"{MAX_PROMPT_LOGPROBS}: lower n or logprobs, or send fewer prompt tokens in one request"
+            )
+            raise ApiError(400, message, "logprobs", "too_many_items")
+
+    def _first_choice(self, number: int) -> int:
+        """Return the number of the first choice that has the same prompt."""
+        return number - number % self._request.n
+
+    async def _events_after_scoring(self) -> AsyncIterator[Update]:
+        """Yield the events, but hold a choice's back until its prompt's first choice has scored the prompt."""
+        scored: set[int] = set()
+        held: dict[int, list[Update]] = {}
+        async for number, event in self._events():
+            first = self._first_choice(number)
+            if number == first:
+                scored.add(first)
+            if first in scored:
+                yield number, event
+                for update in held.pop(first, ()):
+                    yield update
+                    await asyncio.sleep(0)
+            else:
+                held.setdefault(first, []).append((number, event))
+
+    async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[ChoiceJson]:
+        if number not in self._choices:
+            progress = self._generations[number]._progress
+            prompt = self._submissions[number][0]
+            self._choices[number] = self._choice(number, progress)
+            if getattr(self._request, "echo", False):
+                text = (
+                    prompt
+                    if isinstance(prompt, str)
+                    else await self._service.in_thread(self._tenant, self._service.decode, prompt)
+                )
+                scored = self._generations[self._first_choice(number)]._progress
+                for chunk in self._choices[number].echo(text, scored):
+                    yield chunk
+                    await asyncio.sleep(ECHO_PAUSE_SECONDS if self._request.n > 1 else 0)
+        for chunk in self._choices[number].add(event):
+            yield chunk
+
+    def _usage(self, answered: int) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        return usage([generation._progress for generation in self._generations[:: self._request.n]], answered)
+
+    async def answer(self, send: Send) -> Response | None:
+        body = self._request
+        choices = self._choices
+        unsent = list[ChoiceJson]()
+        answered = 0
+        kind = ChatChoice if isinstance(body, Chat) else TextChoice
+        counting = body.stream_options or StreamOptions()
+        head: dict[str, Any] = {
+            "id": f"{kind.PREFIX}-{uuid.uuid4().hex}",
+            "object": kind.CHUNK if body.stream else kind.WHOLE,
+            "created": int(time.time()),
+            "model": body.model or self._service.settings.name,
+        }
+        async for number, event in self._events() if self._score_depth is None else self._events_after_scoring():
+            head["exact"] = head.get("exact", True) and event.exact
+            answered += 1 if isinstance(event, Piece) and event.token is not None else 0
+            async for chunk in self._chunks(number, event):
+                (unsent.append if body.stream else choices[number].keep)(chunk)
+            if unsent and len(choices) == len(self._submissions):  # the header waits for each choice's first token
+                await self._start_stream(send, head["exact"])
+                so_far = {"usage": self._usage(answered) if counting.continuous_usage_stats else None}
+                for chunk in unsent:
+                    await self._send_event(
+                        send, encode({**head, "choices": [chunk]} | (so_far if counting.include_usage else {}))
+                    )
+                unsent = []
+        if not body.stream:
+            headers = {EXACT_HEADER: str(head["exact"]).lower()}
+            pieces = _whole_answer(
+                {**head, "usage": self._usage(answered)}, [choices[number] for number in sorted(choices)]
+            )
+            if not choices[0].scored:
+                return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
+            return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
+        if counting.include_usage:
+            await self._send_event(send, encode({**head, "choices": [], "usage": self._usage(answered)}))
+        await self._send_event(send, b"[DONE]", last=True)
+        return None

@@ -16,12 +16,13 @@ from starlette.types import Send
 from kvboost_triton import GenerationResult
 from kvboost_triton.results import TokenLogprob
 from kvboost_triton.server import errors, openai_schema
-from kvboost_triton.server.blocks import Block, BlockReply, Event
 from kvboost_triton.server.chat import ChatTurn
 from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.logprobs import logprob_entry
 from kvboost_triton.server.openai_schema import Body, result_text_of, text_of
 from kvboost_triton.server.openai_tools import Offer, Search, Tools, flat_name
 from kvboost_triton.server.service import Service
+from kvboost_triton.server.streaming import Block, BlockReply, Event
 
 
 class ItemPart(Body):
@@ -272,7 +273,7 @@ class ResponseReply(BlockReply):
         return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
 
     def _logprobs(self, deltas: list[list[TokenLogprob]]) -> list[dict[str, Any]]:
-        entry = self._service.spelling.entry
+        entry = functools.partial(logprob_entry, self._service.spelling)
         return [entry(token.token_id, token.logprob) | {"top_logprobs": []} for delta in deltas for token in delta]
 
     def _part(self, block: Block) -> dict[str, Any]:

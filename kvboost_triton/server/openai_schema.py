@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvboost_triton.server import files, json_limits
+from kvboost_triton.server import files
 from kvboost_triton.server.errors import ApiError, unsupported
+from kvboost_triton.server.middleware import check_json_size
 
 MAX_CHOICES = 128
 MAX_TOOLS = 2048
@@ -157,7 +158,7 @@ class Message(Body):
 def for_template(messages: list[Message]) -> list[dict[str, Any]]:
     """The call with its arguments parsed, since templates write those as JSON themselves."""
     arguments = "".join(call.function.arguments for message in messages for call in message.tool_calls or ())
-    json_limits.check(arguments.encode(errors="replace"), "the tool calls' arguments", "messages")
+    check_json_size(arguments.encode(errors="replace"), "the tool calls' arguments", "messages")
     return [message.for_template() for message in messages]
 
 

@@ -16,7 +16,7 @@ from kvboost_triton import GenerationResult, KVBoost
 from kvboost_triton.server import hosts
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.metrics import Metrics
-from kvboost_triton.server.spelling import Spelling
+from kvboost_triton.text.detokenizer import Spelling
 
 T = TypeVar("T")
 THREADS_A_KEY = 8  # which start only when they are needed

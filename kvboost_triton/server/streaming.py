@@ -5,36 +5,29 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvboost_triton import Generation, GenerationResult, Piece
-from kvboost_triton.results import GrammarFailed, Progress
-from kvboost_triton.server import errors, openai_chat
+from kvboost_triton.results import GrammarFailed, Progress, TokenLogprob
+from kvboost_triton.server import errors
+from kvboost_triton.server.chat import ChatTurn
 from kvboost_triton.server.errors import ApiError, Json
-from kvboost_triton.server.openai_chat import ChatChoice, TextChoice
-from kvboost_triton.server.openai_schema import MAX_PROMPT_LOGPROBS, Chat, Generating, StreamOptions
+from kvboost_triton.server.logprobs import TextLogprobs
 from kvboost_triton.server.service import Service
 from kvboost_triton.text.grammar import Guide
+from kvboost_triton.text.reasoning import Thought
+from kvboost_triton.tool_parsers.answers import Part
 
 EXACT_HEADER = "x-kvboost-exact"
 TURN_SECONDS = 0.005
-ECHO_PAUSE_SECONDS = 0.002  # in which the scheduler has Python's lock to itself, while a prompt is echoed many times
 PING_SECONDS = 4.0  # of silence in a stream. A ping is due every 5, and the event loop may be late
-Update = tuple[int, Piece | GenerationResult]
-
-
-def _whole_answer(fields: dict[str, Any], choices: list[TextChoice]) -> Iterator[bytes]:
-    yield errors.encode(fields)[:-1] + b',"choices":['
-    for number, choice in enumerate(choices):
-        if number:
-            yield b","
-        yield from choice.whole()
-    yield b"]}"
+Update = tuple[int, Piece | GenerationResult]  # with the index of its generation
+Event = dict[str, Any]  # the JSON of one server-sent event
 
 
 class Reply(Response):
@@ -202,118 +195,87 @@ class Warming(Reply):
         return Json({"status": "warmed", "tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens})
 
 
-class CompletionResponse(Reply):
-    """An answer in the form of OpenAI's completions."""
+@dataclass
+class Block:
+    kind: str  # "thinking", "text" or "call"
+    index: int
+    name: str = ""  # this and the id are a call's
+    id: str = ""
+    texts: list[str] = field(default_factory=list)  # for a call, its arguments
+    logprobs: list[list[TokenLogprob]] = field(default_factory=list)  # for each of the texts
+    is_cut: bool = False  # by the limit on the answer's length
 
-    def __init__(
-        self,
-        service: Service,
-        body: Generating,
-        prompts: list[Any],
-        options: dict[str, Any],
-        choice: Callable[[int, Progress], TextChoice],
-    ) -> None:
-        seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
-        each_choice = [{**options, "seed": seed} for seed in seeds]
-        for later in each_choice[1:]:  # they echo the scores of their prompt's first choice
-            later.pop("prompt_logprobs", None)
-        super().__init__(service, [(prompt, own) for prompt in prompts for own in each_choice], body.stream)
-        self._request = body
-        self._choice = choice
-        self._choices = dict[int, TextChoice]()
-        self._score_depth: int | None = options.get("prompt_logprobs")
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
 
-    def _check_submitted(self) -> None:
-        if self._score_depth is None:
-            return
-        choices = self._request.n
-        tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
-        if (count := tokens * choices * (self._score_depth + 1)) > MAX_PROMPT_LOGPROBS:
-            message = (
-                f"echo with logprobs would return at least {count} log-probabilities of prompts, and the limit is "
-                f"{MAX_PROMPT_LOGPROBS}: lower n or logprobs, or send fewer prompt tokens in one request"
-            )
-            raise ApiError(400, message, "logprobs", "too_many_items")
 
-    def _first_choice(self, number: int) -> int:
-        """Return the number of the first choice that has the same prompt."""
-        return number - number % self._request.n
+class BlockReply(Reply):
+    """A subclass says which events each step of an answer makes, and what the whole of it is."""
 
-    async def _events_after_scoring(self) -> AsyncIterator[Update]:
-        """Yield the events, but hold a choice's back until its prompt's first choice has scored the prompt."""
-        scored: set[int] = set()
-        held: dict[int, list[Update]] = {}
-        async for number, event in self._events():
-            first = self._first_choice(number)
-            if number == first:
-                scored.add(first)
-            if first in scored:
-                yield number, event
-                for update in held.pop(first, ()):
-                    yield update
-                    await asyncio.sleep(0)
-            else:
-                held.setdefault(first, []).append((number, event))
+    def __init__(self, service: Service, turn: ChatTurn, model: str | None, stream: bool) -> None:
+        super().__init__(service, [(turn.messages, turn.options)], stream)
+        self._turn = turn
+        self._text_logprobs = None if turn.options["logprobs"] is None else TextLogprobs()
+        self.model = model or service.settings.name
+        self.max_new_tokens: int = turn.options["max_new_tokens"]
+        self.blocks: list[Block] = []
+        self.thought_tokens = 0
+        self.exact = True  # known from the first token on, and no event is made before that
 
-    async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[openai_chat.ChoiceJson]:
-        if number not in self._choices:
-            progress = self._generations[number]._progress
-            prompt = self._submissions[number][0]
-            self._choices[number] = self._choice(number, progress)
-            if getattr(self._request, "echo", False):
-                text = (
-                    prompt
-                    if isinstance(prompt, str)
-                    else await self._service.in_thread(self._tenant, self._service.decode, prompt)
-                )
-                scored = self._generations[self._first_choice(number)]._progress
-                for chunk in self._choices[number].echo(text, scored):
-                    yield chunk
-                    await asyncio.sleep(ECHO_PAUSE_SECONDS if self._request.n > 1 else 0)
-        for chunk in self._choices[number].add(event):
-            yield chunk
+    @property
+    def progress(self) -> Progress:
+        return self._generations[0]._progress
 
-    def _usage(self, answered: int) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        return openai_chat.usage(
-            [generation._progress for generation in self._generations[:: self._request.n]], answered
-        )
+    def whole(self, result: GenerationResult | None) -> dict[str, Any]:
+        """Without a result, the answer before it has begun."""
+        raise NotImplementedError
+
+    def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
+        """`step` is "start" or "stop", of a block or with none of the answer; or a block's "delta", its last text."""
+        raise NotImplementedError
+
+    def _add(self, part: Part) -> Iterator[Event]:
+        if isinstance(part, dict):
+            block = Block("call", len(self.blocks), part["function"]["name"], part["id"])
+            text = part["function"]["arguments"]
+        else:
+            block = Block("thinking" if isinstance(part, Thought) else "text", len(self.blocks))
+            text = part.text if isinstance(part, Thought) else part
+        if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
+            yield from self.events("stop", self.blocks[-1]) if self.blocks else ()
+            self.blocks.append(block)
+            yield from self.events("start", block)
+        self.blocks[-1].texts.append(text)
+        scores = self._text_logprobs.take(text) if self._text_logprobs and block.kind == "text" else []
+        self.blocks[-1].logprobs.append(scores)
+        yield from self.events("delta", self.blocks[-1])
 
     async def answer(self, send: Send) -> Response | None:
-        body = self._request
-        choices = self._choices
-        unsent = list[openai_chat.ChoiceJson]()
-        answered = 0
-        kind = ChatChoice if isinstance(body, Chat) else TextChoice
-        counting = body.stream_options or StreamOptions()
-        head: dict[str, Any] = {
-            "id": f"{kind.PREFIX}-{uuid.uuid4().hex}",
-            "object": kind.CHUNK if body.stream else kind.WHOLE,
-            "created": int(time.time()),
-            "model": body.model or self._service.settings.name,
-        }
-        async for number, event in self._events() if self._score_depth is None else self._events_after_scoring():
-            head["exact"] = head.get("exact", True) and event.exact
-            answered += 1 if isinstance(event, Piece) and event.token is not None else 0
-            async for chunk in self._chunks(number, event):
-                (unsent.append if body.stream else choices[number].keep)(chunk)
-            if unsent and len(choices) == len(self._submissions):  # the header waits for each choice's first token
-                await self._start_stream(send, head["exact"])
-                so_far = {"usage": self._usage(answered) if counting.continuous_usage_stats else None}
-                for chunk in unsent:
-                    await self._send_event(
-                        send, errors.encode({**head, "choices": [chunk]} | (so_far if counting.include_usage else {}))
-                    )
-                unsent = []
-        if not body.stream:
-            headers = {EXACT_HEADER: str(head["exact"]).lower()}
-            pieces = _whole_answer(
-                {**head, "usage": self._usage(answered)}, [choices[number] for number in sorted(choices)]
-            )
-            if not choices[0].scored:
-                return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
-            return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
-        if counting.include_usage:
-            await self._send_event(send, errors.encode({**head, "choices": [], "usage": self._usage(answered)}))
-        await self._send_event(send, b"[DONE]", last=True)
+        reader = None
+        count = 0
+        async for _, event in self._events():
+            count += 1 if isinstance(event, Piece) and event.token is not None else 0
+            self.exact = event.exact
+            if self._text_logprobs and isinstance(event, Piece):
+                self._text_logprobs.add(event)
+            events = [] if reader else list(self.events("start", None))
+            reader = reader or self._turn.reader(self.progress)
+            for part in reader.read(event if isinstance(event, Piece) else None):
+                events += self._add(part)
+                if isinstance(part, Thought):
+                    self.thought_tokens = count
+            if isinstance(event, GenerationResult):
+                if self.blocks and self.blocks[-1].kind != "call":  # a call comes only when it is whole
+                    self.blocks[-1].is_cut = event.finish_reason == "length"
+                events += [
+                    *(self.events("stop", self.blocks[-1]) if self.blocks else ()),
+                    *self.events("stop", None, event),
+                ]
+                if not self._stream:
+                    return Json(self.whole(event), headers={EXACT_HEADER: str(event.exact).lower()})
+            for one in events if self._stream else ():
+                await self._start_stream(send, event.exact)
+                last = isinstance(event, GenerationResult) and one is events[-1]
+                await self._send_event(send, errors.encode(one), last, one["type"])
         return None

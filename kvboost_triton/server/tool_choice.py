@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from kvboost_triton import Piece
 from kvboost_triton.server import openai_schema
 from kvboost_triton.server.errors import ApiError, encode
-from kvboost_triton.server.reading import Part, Reader
+from kvboost_triton.tool_parsers.answers import Part, Reader
 
 
 def allowed_names(body: openai_schema.Chat) -> frozenset[str] | None:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import jinja2
 import tokenizers
 
-from kvboost_triton import chat_templates
 from kvboost_triton.batch import Tokens
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.text import reasoning, tool_results, tool_schemas
+from kvboost_triton.user_input import template_checks
 
 BREAK = "\ufdd0"  # no text has it. Inside a special token's name, it keeps that from being read as the token
 _OFFER = (
@@ -126,7 +126,7 @@ class Conversation(NamedTuple):
     def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
         messages = messages or self.messages
         if self.needs_parts:
-            messages = chat_templates.as_parts(messages)
+            messages = template_checks.as_parts(messages)
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=reply, **self.arguments | changes
@@ -224,9 +224,9 @@ class Template:
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
         chat = Conversation(self._tokenizer, messages, arguments, has_breaks, self._needs_parts)
         # The request's variables or tools may be what the template was waiting for.
-        if self._drops_message and chat_templates.drops_message(functools.partial(chat.tried, reply=True)):
+        if self._drops_message and template_checks.drops_message(functools.partial(chat.tried, reply=True)):
             raise ValueError(
-                f"the model's chat template {chat_templates.DROPS_MESSAGE}. "
+                f"the model's chat template {template_checks.DROPS_MESSAGE}. "
                 "Give another as chat_template (--chat-template), or give the prompt as a string"
             )
         try:
@@ -242,11 +242,11 @@ class Template:
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
-        return chat_templates.needs_parts(self._render_plainly)
+        return template_checks.needs_parts(self._render_plainly)
 
     @functools.cached_property
     def _drops_message(self) -> bool:
-        return not self._needs_parts and chat_templates.drops_message(self._render_plainly)
+        return not self._needs_parts and template_checks.drops_message(self._render_plainly)
 
     def _with_schema_shown(self, tool: Message) -> Message:
         """Rewrite a tool if the template would leave out a part of its schema."""

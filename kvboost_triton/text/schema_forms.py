@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kvboost_triton.user_text import BYTE_ORDER_MARK
+from kvboost_triton.user_input.user_text import BYTE_ORDER_MARK
 
 _SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
 

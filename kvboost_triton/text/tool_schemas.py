@@ -36,7 +36,7 @@ def hidden_keywords(render: Render) -> frozenset[str]:
         return frozenset()
     choice = {"type": "string", "enum": [_PROBE_WORD], "description": "A choice."}
     hidden = {keyword for keyword in _UNIONS if not shows({keyword: [choice]})}
-    if not shows({"$ref": "#/$defs/Choice"}, SampledToken=choice):
+    if not shows({"$ref": "#/$defs/Choice"}, Choice=choice):
         hidden.add("$ref")
     return frozenset(hidden)
 

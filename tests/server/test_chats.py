@@ -9,7 +9,7 @@ from kvboost_triton import Piece
 from kvboost_triton.results import Progress
 from kvboost_triton.server import openai_schema
 from kvboost_triton.server.chat import Chats
-from kvboost_triton.server.spelling import Spelling
+from kvboost_triton.text.detokenizer import Spelling
 from tests.support import tiny
 
 ANY = "{% for one in messages %}{{ one.content }}{% endfor %}"

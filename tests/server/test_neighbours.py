@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from bench.serving import serving
-from kvboost_triton.server import json_limits
 from kvboost_triton.server.errors import ApiError
+from kvboost_triton.server.middleware import check_json_size
 from tests.server.clients import call, client_of, idle, until
 
 PROGRAM = """
@@ -74,9 +74,9 @@ def test_a_body_that_would_take_long_is_refused(body, code, server):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_punctuation_in_text_does_not_count(encoding):
     text = '\\"{[:,\\' * 300_000
-    json_limits.check(json.dumps({"prompt": text}).encode(encoding), "it")
+    check_json_size(json.dumps({"prompt": text}).encode(encoding), "it")
     with pytest.raises(ApiError, match="over 200000 objects"):
-        json_limits.check(json.dumps([text, NESTED]).encode(encoding), "it")
+        check_json_size(json.dumps([text, NESTED]).encode(encoding), "it")
 
 
 def test_the_limit_on_a_salt(server):

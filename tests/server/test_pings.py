@@ -16,8 +16,8 @@ from tests.support import tiny
 STOPPABLE = """
 import os, time
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.server import reply
-reply.PING_SECONDS = 0.01
+from kvboost_triton.server import streaming
+streaming.PING_SECONDS = 0.01
 def wait(stage):
     while os.path.exists(f"{os.environ['STAGES']}/{stage}"):
         time.sleep(0.005)

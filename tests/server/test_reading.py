@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton import Piece, tool_parsers
-from kvboost_triton.server.reading import ChannelReader, Reader, Thought
 from kvboost_triton.text import reasoning
+from kvboost_triton.text.reasoning import Thought
+from kvboost_triton.tool_parsers.answers import ChannelReader, Reader
 from tests.support.examples import examples
 
 TOOLS = {

@@ -11,8 +11,8 @@ from kvboost_triton import tool_parsers
 from kvboost_triton.options import RequestOptions
 from kvboost_triton.server import openai_schema
 from kvboost_triton.server.chat import Chats
-from kvboost_triton.server.spelling import Spelling
 from kvboost_triton.server.toolset import Toolset, format_guide
+from kvboost_triton.text.detokenizer import Spelling
 from kvboost_triton.text.grammar import Compiler
 from kvboost_triton.text.reasoning import THINK
 from tests.support import tiny

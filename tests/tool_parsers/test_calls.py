@@ -13,10 +13,10 @@ import pytest
 
 from bench import parsing
 from kvboost_triton import Piece, tool_parsers
-from kvboost_triton.server.reading import ChannelReader, Reader, Thought
-from kvboost_triton.text.reasoning import THINK, Marks
+from kvboost_triton.text.reasoning import THINK, Marks, Thought
 from kvboost_triton.text.unions import referent
 from kvboost_triton.tool_parsers import values
+from kvboost_triton.tool_parsers.answers import ChannelReader, Reader
 from kvboost_triton.tool_parsers.scanner import Scanner
 from tests.support import tiny
 

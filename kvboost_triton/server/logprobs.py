@@ -1,11 +1,23 @@
-"""Finds the tokens that an answer's text was made of, among those of its thinking, marks and calls."""
+"""Formats log-probabilities for a response, and matches them to the parts of an answer that are text."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvboost_triton import Piece
 from kvboost_triton.results import TokenLogprob
+from kvboost_triton.text.detokenizer import Spelling
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def logprob_entry(spelling: Spelling, token: int, logprob: float) -> dict[str, Any]:
+    """Return a token and its log-probability in OpenAI's format."""
+    return {
+        "token": spelling.text_of(token),
+        "logprob": max(logprob, LOWEST_LOGPROB),
+        "bytes": [*spelling.bytes_of(token)],
+    }
 
 
 class _PlacedToken(NamedTuple):

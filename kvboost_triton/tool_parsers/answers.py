@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvboost_triton import Piece
-from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.text.reasoning import HARMONY, Marks
-from kvboost_triton.tool_parsers import Call, Parser, Tools
-from kvboost_triton.tool_parsers.calls import CallBuilder, Markup, Segment
+from kvboost_triton.results import Piece
+from kvboost_triton.text.detokenizer import Spelling
+from kvboost_triton.text.reasoning import (
+    CHANNEL_MARKS,
+    HARMONY,
+    HEADER_STARTS,
+    MESSAGE_ENDS,
+    Marks,
+    Thought,
+    recipient_of,
+    split_header,
+    thinking_header,
+)
+from kvboost_triton.tool_parsers.calls import Call, CallBuilder, Markup, Segment, Tools
 from kvboost_triton.tool_parsers.channels import read_message
 from kvboost_triton.tool_parsers.drafts import TrailingCalls
-from kvboost_triton.tool_parsers.parser import SpaceTrimmer
+from kvboost_triton.tool_parsers.parser import Parser, SpaceTrimmer
 from kvboost_triton.tool_parsers.scanner import Reading, Scanner
-
-_ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
-_HEADER_STARTS = "<|start|>", HARMONY.open
-_CHANNEL_MARKS = (*_HEADER_STARTS, HARMONY.close, "<|constrain|>", *_ENDS)
-_RECIPIENT = re.compile(r"to=(?!(?:self|user|assistant)(?:[\s<]|$))(?:functions\.)?([^\s<{]+)")
-_HEADER_FIELD = r"<\|(?:start|channel|constrain)\|>(?:assistant|analysis|commentary|final|\w*+$)?|to=[^\s<{]*+|json\b"
-_HEADER_FIELDS = re.compile(rf"(?:\s++|{_HEADER_FIELD}|(?:t|to|j|js|jso)$)*+")  # the last may be cut off
-
-
-class Thought(NamedTuple):
-    text: str
-
 
 Part = str | Thought | Call
 
@@ -154,9 +150,8 @@ class ChannelReader(Reader):
         has_grammar: bool = False,
     ) -> None:
         super().__init__(spelling, parser, HARMONY, is_open, True, most_calls)
-        # A grammar holds only the final message, so then a preamble counts as thinking.
-        self._thoughts = re.compile(r"to=self\b|\|>analysis" + (r"|\|>commentary" if has_grammar else ""))
-        self._restored = set(_CHANNEL_MARKS)
+        self._thinking_header = thinking_header(has_grammar)
+        self._restored = set(CHANNEL_MARKS)
         self._builder = CallBuilder(tools)
         self._has_grammar = has_grammar
 
@@ -168,24 +163,23 @@ class ChannelReader(Reader):
             if has_header:
                 header, early_text = yield from self._read_header(scanner)
             yield from self._read_body(scanner, header, early_text)
-            yield from scanner.take(*_ENDS)
+            yield from scanner.take(*MESSAGE_ENDS)
             scanner.release()
             has_header = True
         self._answer("", last=True)
 
     def _read_header(self, scanner: Scanner) -> Reading[tuple[str, str]]:
         """Return a header and, if the model left out the mark that ends it, the message that it ran on into."""
-        yield from scanner.take_until(HARMONY.close, *_ENDS, are_tokens=True)
+        yield from scanner.take_until(HARMONY.close, *MESSAGE_ENDS, are_tokens=True)
         is_closed = yield from scanner.take(HARMONY.close)
         header = scanner.release()
-        fields = _HEADER_FIELDS.match(header)
-        return (header, "") if is_closed or not fields else (fields[0], header[fields.end() :])
+        return (header, "") if is_closed else split_header(header)
 
     def _read_body(self, scanner: Scanner, header: str, early_text: str) -> Reading[None]:
         """Read to a message's end, or to the next header if the model left that out."""
         recipient = self._recipient(header)
         message = Scanner(functools.partial(read_message, recipient, self._builder)) if recipient else None
-        is_thinking = bool(self._thoughts.search(header)) and not _RECIPIENT.search(header)
+        is_thinking = bool(self._thinking_header.search(header)) and not recipient_of(header)
 
         def add(text: str, last: bool = False) -> None:
             if message:
@@ -196,18 +190,18 @@ class ChannelReader(Reader):
                 self._answer(text)
 
         add(early_text)
-        mark = yield from scanner.take_until(*_ENDS, *_HEADER_STARTS, sink=add, are_tokens=True)
+        mark = yield from scanner.take_until(*MESSAGE_ENDS, *HEADER_STARTS, sink=add, are_tokens=True)
         if message:
             message.is_cut_off = not mark and scanner.is_cut_off
         add("", last=True)
 
     def _recipient(self, header: str) -> str:
         """Return the function that a header calls. Under a grammar, other messages name theirs in the body."""
-        found = _RECIPIENT.search(header)
+        name = recipient_of(header)
         tools = self._builder.tools
-        if not found or not tools or (self._has_grammar and found[1] not in tools):
+        if not tools or (self._has_grammar and name not in tools):
             return ""
-        return found[1]
+        return name
 
     def _emit_segments(self, segments: list[Segment]) -> None:
         for segment in segments:

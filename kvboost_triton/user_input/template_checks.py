@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kvboost_triton import user_text
+from kvboost_triton.user_input import user_text
 
 ChatTemplate = str | dict[str, str]  # one template, or several by their names
 Message = Mapping[str, Any]
