@@ -1,4 +1,4 @@
-"""The `kvboost-triton` command."""
+"""Parses the command line of `kvboost-triton`, and runs the module that is named for the subcommand."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from kvboost_triton.options import EngineOptions, RequestOptions, SpeculativeCon
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ALIASES = {"--context-length": ["--max-model-len"]}
-_VRAM = "the device memory to fit in, such as 8GB (default: what is free)"
+_VRAM_HELP = "the GPU memory to fit in, such as 8GB (default: all that is free)"
+# The options whose default comes from the model's generation config, where that sets one.
+_MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "min_new_tokens"
+_SIGINT_STATUS = 130
 
 
 def version(package: str) -> str:
@@ -33,8 +36,8 @@ def version(package: str) -> str:
         return "not installed"
 
 
-def _value(text: str) -> Any:
-    """A number where the text is one. The options' own checks do the rest."""
+def _number_or_text(text: str) -> Any:
+    """Return a number if the text is one, and else the text. The options validate it later."""
     for kind in int, float:
         try:
             return kind(text)
@@ -43,7 +46,7 @@ def _value(text: str) -> Any:
     return text
 
 
-def _budget(text: str) -> StreamingConfig:
+def _vram_budget(text: str) -> StreamingConfig:
     try:
         return StreamingConfig(parse_size("it", text, least=1))
     except ValueError as error:
@@ -51,24 +54,36 @@ def _budget(text: str) -> StreamingConfig:
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, options: type[EngineOptions | RequestOptions]) -> None:
+    """Add a flag for each field of `options` that has a help text."""
     group = parser.add_argument_group(title)
     for option in dataclasses.fields(options):
-        if meaning := option.metadata["help"]:
-            flag = "--" + option.name.replace("_", "-")
-            kind = str(option.type)
-            if option.default not in (None, ()):
-                meaning += f" (default: {option.default})"
-            if kind == "bool":
-                group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
-            elif kind.startswith("tuple"):
-                group.add_argument(flag, action="append", metavar="TEXT", help=meaning)
-            else:
-                flags = [flag, *_ALIASES.get(flag, ())]
-                group.add_argument(*flags, type=str if kind.startswith("str") else _value, metavar="X", help=meaning)
+        if not option.metadata["help"]:
+            continue
+        flag = "--" + option.name.replace("_", "-")
+        kind = str(option.type)
+        help_text = option.metadata["help"] + _default_note(option)
+        if kind == "bool":
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=help_text)
+        elif kind.startswith("tuple"):
+            group.add_argument(flag, action="append", metavar="TEXT", help=help_text)
+        else:
+            convert = str if kind.startswith("str") else _number_or_text
+            group.add_argument(flag, *_ALIASES.get(flag, ()), type=convert, metavar="X", help=help_text)
+
+
+def _default_note(option: dataclasses.Field[Any]) -> str:
+    """Return the end of an option's help text, which gives its default."""
+    if option.default in (None, ()):
+        return ""
+    if option.name in _MODEL_DEFAULTS:
+        return f" (default: from the model's generation config, or else {option.default})"
+    if option.name == "max_batch_size":
+        return f" (default: {option.default}, or up to 256 with --gpu-memory-utilization, which serve sets)"
+    return f" (default: {option.default})"
 
 
 def chosen(arguments: argparse.Namespace, options: type[EngineOptions | RequestOptions]) -> dict[str, Any]:
-    """The options of one kind that the command line sets, checked."""
+    """Return the engine or request options that the command line sets, after validating them."""
     given = {option.name: getattr(arguments, option.name, None) for option in dataclasses.fields(options)}
     parsed = options.parse(given)
     if isinstance(parsed, EngineOptions):
@@ -81,23 +96,26 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """All that the command line gives `from_pretrained`."""
+    """Return the keyword arguments that the command line gives `from_pretrained`."""
     arguments.remote_cache_url = arguments.remote_cache_url or os.environ.get("KVBOOST_REMOTE_CACHE_URL") or None
     options = chosen(arguments, EngineOptions)
-    if (draft := _given(arguments, "draft_model_id", "draft_k")) or arguments.speculate:
+    draft = _given(arguments, "draft_model_id", "draft_k")
+    if draft or arguments.speculate:
         options["speculative_config"] = SpeculativeConfig(**draft)
-    if kept := _given(arguments, "keep_first_k", "keep_last_k"):
-        options["streaming_config"] = dataclasses.replace(options.get("streaming_config", StreamingConfig()), **kept)
+    if resident := _given(arguments, "keep_first_k", "keep_last_k"):
+        options["streaming_config"] = dataclasses.replace(
+            options.get("streaming_config", StreamingConfig()), **resident
+        )
     return options | _given(arguments, "revision", "cache_dir", "trust_remote_code", "gguf_file", "tokenizer")
 
 
 def _add_engine(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
+    command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (default: %(default)s)")
     _add_flags(command, "engine", EngineOptions)
     group = command.add_argument_group("speculative decoding")
-    group.add_argument("--speculate", action="store_true", help="draft tokens by looking them up in the text")
+    group.add_argument("--speculate", action="store_true", help="draft tokens by prompt lookup (n-gram matching)")
     group.add_argument("--draft-model", dest="draft_model_id", metavar="NAME", help="draft with this model instead")
-    group.add_argument("--draft-k", type=_value, metavar="X", help="the most tokens in a draft (default: 5)")
+    group.add_argument("--draft-k", type=_number_or_text, metavar="X", help="the most tokens in a draft (default: 5)")
 
 
 def _add_loading(command: argparse.ArgumentParser) -> None:
@@ -105,25 +123,40 @@ def _add_loading(command: argparse.ArgumentParser) -> None:
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
     group.add_argument("--gguf-file", metavar="FILE", help="a GGUF file in the model's folder or repository")
     group.add_argument("--tokenizer", metavar="NAME", help="a name on the Hub, or a folder (default: the model's own)")
-    group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are kept")
+    group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are resident")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the checkpoint's own code")
-    group.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
+    group.add_argument("--vram", dest="streaming_config", type=_vram_budget, metavar="SIZE", help=_VRAM_HELP)
     for end in "first", "last":
-        group.add_argument(f"--keep-{end}-k", type=_value, metavar="X", help=f"stream all but the {end} so many layers")
+        group.add_argument(
+            f"--keep-{end}-k",
+            type=_number_or_text,
+            metavar="X",
+            help=f"keep the {end} X layers on the GPU, and stream the rest from the host",
+        )
 
 
 def _add_server(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=int, default=8000, help="0 for any that is free (%(default)s)")
-    add("--model-name", metavar="NAME", help="what clients call the model (default: --model)")
-    add("--api-key", action="append", metavar="KEY", help="may be repeated; KVBOOST_API_KEYS holds a list of more")
-    add("--admin-key", metavar="KEY", help="reads /metrics and /v1/stats for all API keys; or set KVBOOST_ADMIN_KEY")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="the port, or 0 for any free one (default: %(default)s)")
+    add("--model-name", metavar="NAME", help="the model's name in the API (default: --model)")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="a key that clients must send; may be repeated, or listed in KVBOOST_API_KEYS",
+    )
+    add(
+        "--admin-key",
+        metavar="KEY",
+        help="a key that reads /metrics and /v1/stats for all API keys; or set KVBOOST_ADMIN_KEY",
+    )
     add(
         "--allowed-hosts",
         action="append",
         metavar="NAME",
-        help="a name that clients reach a server with no key by, such as a proxy's; may be repeated; * for any",
+        help="a Host name to accept, such as a proxy's; may be repeated; * for any (default: any if there is an "
+        "API key, or else IP addresses, localhost and this machine's names)",
     )
     add(
         "--adapter",
@@ -132,24 +165,56 @@ def _add_server(command: argparse.ArgumentParser) -> None:
         metavar="NAME=PATH",
         help="a LoRA adapter, served as the model NAME",
     )
-    add("--warm", action="append", metavar="FILE|TEXT", help="cache this at the start, also as a system message")
-    add("--reasoning-parser", nargs="?", const="auto", metavar="NAME", help="always give thinking as reasoning_content")
-    add("--no-literal-messages", action="store_true", help="read special tokens in messages and tools as such")
-    add("--allowed-origins", action="append", metavar="ORIGIN", help="let browsers call from it; may be repeated")
-    add("--max-queue-size", type=int, default=256, metavar="X", help="the most choices that wait (%(default)s)")
-    add("--request-timeout", type=float, default=600, metavar="SECONDS", help="for one request (%(default)s)")
-    add("--max-body-bytes", default=8 << 20, metavar="SIZE", help="in one request (8MB)")
-    add("--log-level", default="info", choices=["debug", "info", "warning", "error"])
+    add(
+        "--warm",
+        action="append",
+        metavar="FILE|TEXT",
+        help="a file or a text to cache at start-up, raw and as a system prompt; may be repeated",
+    )
+    add(
+        "--reasoning-parser",
+        nargs="?",
+        const="auto",
+        metavar="NAME",
+        help="always return thinking as reasoning_content; NAME is ignored, since the format is detected",
+    )
+    add(
+        "--no-literal-messages",
+        action="store_true",
+        help="tokenise special tokens in messages and tools as special tokens, not as text",
+    )
+    add("--allowed-origins", action="append", metavar="ORIGIN", help="an origin that CORS allows; may be repeated")
+    add(
+        "--max-queue-size",
+        type=int,
+        default=256,
+        metavar="X",
+        help="the most requests that wait for the batch; one with n=4 counts as 4 (default: %(default)s)",
+    )
+    add(
+        "--request-timeout",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="the longest that a request may take (default: %(default)s)",
+    )
+    add("--max-body-bytes", default=8 << 20, metavar="SIZE", help="the largest request body (default: 8MB)")
+    add(
+        "--log-level",
+        default="info",
+        choices=["debug", "info", "warning", "error"],
+        help="the least severe messages to log (default: %(default)s)",
+    )
     for name in "--batch-window-ms", "--workers":
-        add(name, type=float, metavar="X", help="has no effect")
+        add(name, type=float, metavar="X", help="has no effect; accepted because kvboost's server has it")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvboost-triton", description="KV cache reuse for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('kvboost-triton')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="run a scenario beside plain transformers")
-    demo.add_argument("name", nargs="?", choices=SCENARIOS, help="default: chat, rag and agent")
+    demo = commands.add_parser("demo", help="compare the engine with plain transformers on a scenario")
+    demo.add_argument("name", nargs="?", choices=SCENARIOS, help="the scenario (default: chat, rag and agent)")
     generate = commands.add_parser("generate", help="answer one prompt")
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
@@ -161,16 +226,18 @@ def _parser() -> argparse.ArgumentParser:
         _add_engine(command)
     for command in generate, serve:
         _add_loading(command)
-    doctor = commands.add_parser("doctor", help="show the card and versions, and check each kernel")
+    doctor = commands.add_parser("doctor", help="show the GPU and the versions, and check each kernel")
     doctor.add_argument("--device", help="the device to check (default: the best one present)")
-    doctor.add_argument("--model", help="instead, show how this model would run and be laid out, from its config alone")
-    doctor.add_argument("--vram", dest="streaming_config", type=_budget, metavar="SIZE", help=_VRAM)
-    doctor.add_argument("--num-blocks", type=int, metavar="X", help="pages of 16 tokens in the plan's pool")
+    doctor.add_argument("--model", help="show this model's features and memory plan instead, from its config alone")
+    doctor.add_argument("--vram", dest="streaming_config", type=_vram_budget, metavar="SIZE", help=_VRAM_HELP)
+    doctor.add_argument(
+        "--num-blocks", type=int, metavar="X", help="the KV pool's size in the plan, in pages of 16 tokens"
+    )
 
-    tune = commands.add_parser("tune", help="time the kernels' tiles on this card, and store the fastest")
-    tune.add_argument("model", nargs="?", metavar="MODEL", help="tune for its shapes (default: the usual ones)")
-    tune.add_argument("--device", help="the card to tune (default: the first)")
-    tune.add_argument("--minutes", type=float, default=4.5, metavar="X", help="to take in all (%(default)s)")
+    tune = commands.add_parser("tune", help="time the kernels' tile sizes on this GPU, and store the fastest")
+    tune.add_argument("model", nargs="?", metavar="MODEL", help="tune for this model's shapes (default: common ones)")
+    tune.add_argument("--device", help="the GPU to tune for (default: the first)")
+    tune.add_argument("--minutes", type=float, default=4.5, metavar="X", help="the time limit (default: %(default)s)")
     return parser
 
 
@@ -198,7 +265,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"kvboost-triton: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _SIGINT_STATUS
     finally:
         if signal.getsignal(signal.SIGINT) is _interrupt:
             signal.signal(signal.SIGINT, usual)

@@ -1,4 +1,4 @@
-"""`kvboost-triton demo`: scenarios, each answered by the engine and by plain transformers.
+"""`kvboost-triton demo`: answers scenarios with the engine and with plain transformers, and compares them.
 
 A scenario whose text moves is shown twice: with the exact default, and with approximate reuse.
 """
@@ -42,7 +42,7 @@ class _PlainAnswer(NamedTuple):
 
 
 class _FirstToken:
-    """A streamer for transformers' generate(), which hands it the prompt and then each token."""
+    """Times the first token. It is a streamer for transformers' generate(), which gives it the prompt first."""
 
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
@@ -55,6 +55,7 @@ class _FirstToken:
 
 
 def _plain(model: Any, engine: KVBoost, messages: Messages) -> _PlainAnswer:
+    """Answer greedily with transformers alone."""
     clock = _FirstToken()
     tokenizer = engine.tokenizer
     eos = sorted(engine._defaults.chat_eos) or None
@@ -81,11 +82,12 @@ def _compare(
         f"{plain.ttft_ms:.0f} ms",
         f"{plain.ttft_ms / result.ttft_ms:.1f}x",
         "yes" if is_same else "no",
-        *("yes" if re.search(answer, said, re.IGNORECASE) else "no" for said in (result.output_text, plain_text)),
+        *("yes" if re.search(answer, output, re.IGNORECASE) else "no" for output in (result.output_text, plain_text)),
     ]
 
 
 def _coloured(engine: KVBoost, messages: Messages, result: GenerationResult) -> Text:
+    """Return the prompt, with each token coloured by where its KV came from."""
     tokens = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     text = Text("The last prompt with moved text. ")
     for origin, (name, style) in STYLES.items():

@@ -1,4 +1,4 @@
-"""`kvboost-triton doctor`: what is installed, what will run, and whether the kernels are right on it."""
+"""`kvboost-triton doctor`: shows what is installed and which backend will run, and checks the kernels."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from kvboost_triton.moe import Activation
 from kvboost_triton.quantised import Encoding
 from kvboost_triton.recurrence import ConvShape, ScanShape
 
+MIN_CAPABILITY = 80  # sm_80
+
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.model:
@@ -34,23 +36,29 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'backend':<16}torch: Triton is not installed, so there are no kernels to check")
         return 0
     print(f"{'build tools':<16}{registry.missing_build_tools() or 'found: Triton needs a C compiler and Python.h'}")
-    on_gpu = (devices.capability(device) or 0) >= 80
+    on_gpu = (devices.capability(device) or 0) >= MIN_CAPABILITY
     if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     if registry.interpreting() and (cause := registry.interpreter_fault()):
-        print(f"{'backend':<16}torch. The kernels are not checked: there is no card for them, and {cause}")
+        print(f"{'backend':<16}torch. The kernels are not checked: there is no GPU for them, and {cause}")
         return 0
-    where = "in Triton's interpreter, on the CPU" if registry.interpreting() else "on the card"
-    print(f"\nEach kernel against its reference, {where}:")
+    where = "in Triton's interpreter, on the CPU" if registry.interpreting() else "on the GPU"
+    print(f"\nEach kernel against its reference implementation, {where}:")
     # The interpreter's bfloat16 arithmetic is wrong, whatever the kernel.
     dtypes = [torch.float16, torch.float32] + ([] if registry.interpreting() else [torch.bfloat16])
-    sound = all([_check(device if on_gpu else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
-    reason = "the kernels need an NVIDIA card, sm_80 or newer" if not on_gpu else "a kernel failed its check"
-    print(f"\n{'backend':<16}{'triton' if on_gpu and sound else f'torch: {reason}'}")
-    return int(not sound)
+    passed = all([_check(device if on_gpu else torch.device("cpu"), dtype) for dtype in dtypes])  # noqa: C419
+    if not on_gpu:
+        backend = "torch: the kernels need an NVIDIA GPU, sm_80 or newer"
+    elif not passed:
+        backend = "torch: a kernel failed its check"
+    else:
+        backend = "triton"
+    print(f"\n{'backend':<16}{backend}")
+    return int(not passed)
 
 
 def _check(device: torch.device, dtype: torch.dtype) -> bool:
+    """Run every kernel on small shapes in one dtype, print each outcome, and return whether all passed."""
     experts = (registry.ExpertsShape(4, 2, 128, 64, Activation()),)
     linears = (registry.LinearShape(1024, Encoding("int4", 128, "points"), biased=True),)
     shape = registry.Shape(dtype, 8, 2, 128, 16, half=64, bits=4, linears=linears, experts=experts, vocabulary=5000)

@@ -1,4 +1,4 @@
-"""`kvboost-triton generate`: the answer on standard output, and its figures on standard error."""
+"""`kvboost-triton generate`: prints the answer on standard output, and its statistics on standard error."""
 
 from __future__ import annotations
 

@@ -13,11 +13,12 @@ ADMIN_KEY_VARIABLE = "KVBOOST_ADMIN_KEY"
 
 
 def api_keys(flags: Sequence[str]) -> list[str]:
-    """Return the keys of each --api-key, one to a line, and those of the variable, where commas part them too."""
+    """Return the keys of each --api-key, one to a line, and those of the variable, where commas separate them too."""
     keys = [key for given in flags for key in _split(given, "--api-key", "\n")]
-    if (given := os.environ.get(KEYS_VARIABLE)) is None:
+    listed = os.environ.get(KEYS_VARIABLE)
+    if listed is None:
         return keys
-    for number, key in enumerate(_split(given, KEYS_VARIABLE, ",\n"), 1):
+    for number, key in enumerate(_split(listed, KEYS_VARIABLE, ",\n"), 1):
         if " " in key or key.startswith(("#", '"', "'", '["')):  # a comment must not become a key
             raise ValueError(
                 f"key {number} of {KEYS_VARIABLE} has a space in it, or begins with a quote or a #. Write only keys, "

@@ -1,4 +1,4 @@
-"""`kvboost-triton doctor --model`: what would be on for a model, its memory plan, and what the link would allow."""
+"""`kvboost-triton doctor --model`: shows a model's features, its memory plan, and the speed that PCIe would allow."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
     if plan:
         _print_plan(plan, _capacity(model, spec, plan, options))
     else:
-        print("There is no card here. To plan for one, give its free memory, as in --vram 8GB.")
+        print("There is no GPU here. To plan for one, give its free memory, as in --vram 8GB.")
     return 0
 
 
 def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
-    """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
+    """Build a narrow random model with the same layers and head size, on which fusion can be tested."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     settings = text.to_dict()
@@ -73,7 +73,7 @@ def _statuses(
     config = model.config.get_text_config()
     real = {"dtype": model.dtype, "heads": config.num_attention_heads}
     if plan and not devices.has_own_memory(device):
-        kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
+        kernels = Status("kernels", "Triton, on a GPU of sm_80 or newer (there is none here to check them on)")
     else:
         kernels = status.of_kernels(
             options, device, [shape._replace(**real) for shape in inspection.kernel_shapes(model, spec, options)]
@@ -92,7 +92,7 @@ def _statuses(
 
 
 def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options: EngineOptions) -> str:
-    """How many tokens the pool holds."""
+    """Describe how many tokens the KV pool holds."""
     size = options.block_size
     config = model.config.get_text_config()
     layers = layers_of(model) or ()
@@ -121,7 +121,7 @@ def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")
     if plan.bytes_per_pass:
-        step = "A token that finds none of its experts in a slot" if plan.expert_slots else "Each step"
-        print(f"\n{step} moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")
+        step = "A token that finds none of its experts on the GPU" if plan.expert_slots else "Each step"
+        print(f"\n{step} moves {plan.bytes_per_pass / 1e9:.2f} GB over PCIe, which limits one request to:")
         for link, rate in LINKS.items():
             print(f"  {link} (about {rate / 1e9:.0f} GB/s)  {rate / plan.bytes_per_pass:7.2f} tokens/s")

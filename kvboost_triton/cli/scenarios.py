@@ -1,4 +1,4 @@
-"""Six kinds of traffic that repeat text. The demo shows them, and the benchmarks time them."""
+"""Defines six kinds of traffic that repeat text. The demo shows them, and the benchmarks time them."""
 
 from __future__ import annotations
 

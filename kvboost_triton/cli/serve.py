@@ -1,4 +1,4 @@
-"""`kvboost-triton serve`: the OpenAI-compatible server."""
+"""`kvboost-triton serve`: checks the flags, loads the model and runs the HTTP server."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kvboost_triton.cli.keys import KEYS_VARIABLE, api_keys, read_admin_key
 from kvboost_triton.option_parsers import parse_size
 from kvboost_triton.user_input import user_text
 
-# The scheduler lets go of Python's lock in every PyTorch call. Beside a busy thread, it waits this long to get it back.
+# The scheduler releases the GIL in every PyTorch call. Beside a busy thread, it waits this long to get it back.
 SWITCH_SECONDS = 0.0001
 
 
@@ -72,6 +72,7 @@ def _hosts(arguments: argparse.Namespace, keys: list[str]) -> set[str]:
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    """Validate the server's flags before the model loads, and translate those that kvboost's server has."""
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
         raise RuntimeError(f'the server needs {", ".join(missing)}: in a checkout, run pip install ".[server]"')
     arguments.max_body_bytes = parse_size("--max-body-bytes", arguments.max_body_bytes, least=1)
@@ -153,7 +154,8 @@ def _serve(arguments: argparse.Namespace, options: dict[str, Any], keys: list[st
                 raise ValueError(f"{source}: {error}") from error
             _note(f"cached {len(text):,} characters of {source}")
         server = HttpServer(create_app(service), listener, arguments.log_level, math.ceil(limit) + 1)
-        _note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, backend {engine.backend}")
+        url_host = f"[{host}]" if ":" in host else host
+        _note(f"serving {name} at http://{url_host}:{port}/v1, backend {engine.backend}")
         gc.freeze()  # or each full collection would walk all of PyTorch, and hold up every client
         sys.setswitchinterval(SWITCH_SECONDS)
         server.run()

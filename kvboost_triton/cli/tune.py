@@ -1,4 +1,4 @@
-"""`kvboost-triton tune`: times the kernels' tiles on this card, and stores the fastest."""
+"""`kvboost-triton tune`: times the kernels' tiles on this GPU, and stores the fastest."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
         bar = progress.add_task("", total=len(todo))
         for done, problem in enumerate(todo):
             progress.update(bar, description=problem.name, completed=done)
-            if (left := end - time.monotonic()) <= 0:
+            left = end - time.monotonic()
+            if left <= 0:
                 report.add_row(problem.name, "0", "", "out of time")
                 continue
             deadline = time.monotonic() + left / (len(todo) - done)
@@ -59,7 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
                 report.add_row(problem.name, "0", "", "out of memory")
                 continue
             table.pop(problem.name, None)
-            table |= {} if found.tile == problem.start else {problem.name: found.tile}
+            if found.tile != problem.start:  # the default needs no entry
+                table[problem.name] = found.tile
             tuned.write(path, table)  # now, so that Ctrl-C loses nothing
             tried = f"{found.tried}" + (f", {found.wrong} wrong" if found.wrong else "")
             report.add_row(problem.name, tried, f"{found.gain:.2f}x", str(found.tile or "unpacking, and cuBLAS"))
@@ -70,18 +72,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def obstacle(device: torch.device) -> str | None:
+    """Return why the kernels cannot be tuned on a device, or None if they can."""
     if devices.capability(device) is None:
-        return f"the kernels need an NVIDIA card, and the device is {device}"
-    return registry.obstacle(device) or (
-        "TRITON_INTERPRET is set" if registry.interpreting() else registry.missing_build_tools()
-    )
+        return f"the kernels need an NVIDIA GPU, and the device is {device}"
+    if cause := registry.obstacle(device):
+        return cause
+    return "TRITON_INTERPRET is set" if registry.interpreting() else registry.missing_build_tools()
 
 
 def _shapes(name: str) -> tuple[list[registry.Shape], list[Matrix]]:
-    """What a model would launch in 16 bits, from its config alone."""
+    """Return the kernel shapes and quantised matrices that a model would run in 16 bits, from its config alone."""
     from kvboost_triton.backend.tune_problems import Matrix
 
-    model = pretrained.outline(name, options := EngineOptions())
+    options = EngineOptions()
+    model = pretrained.outline(name, options)
     dtype = torch.bfloat16 if model.dtype == torch.float32 else model.dtype
     packed = [linear.weights for linear in model.modules() if isinstance(linear, PackedLinear)]
     matrices = list(dict.fromkeys(Matrix(weights.shape[0], weights.shape[1], weights.encoding) for weights in packed))

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server. It uses the public engine only."""
+"""Serves OpenAI's and Anthropic's HTTP APIs. It uses only the engine's public names."""

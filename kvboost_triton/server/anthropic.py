@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Implements Anthropic's Messages API: translates a request into a chat completion, and formats the answer."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.openai_schema import Body, text_of
 from kvboost_triton.server.streaming import Block, BlockReply, Event
 
-# Claude Code's first line. It varies, and would spoil every prefix.
+# Claude Code begins its system prompt with this line. It varies, so it would defeat prefix caching.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _RUNNING = "[the call is still running]"
 
 
 class TextBlock(openai_schema.TextPart):
-    harmless = "citations", "parsed_output"
+    ignored_fields = "citations", "parsed_output"
 
 
 class Source(Body):
-    harmless = ("media_type",)
+    ignored_fields = ("media_type",)
     type: Literal["text"]
     text: str = Field(alias="data")
 
@@ -42,7 +42,7 @@ class BlockSource(Body):
 
 
 class Document(Body):
-    harmless = ("citations",)
+    ignored_fields = ("citations",)
     type: Literal["document"]
     source: Annotated[Source | BlockSource, Field(discriminator="type")]
     title: str = ""
@@ -54,11 +54,13 @@ class Document(Body):
 
 
 class ResultDocument(Document):
+    """A document in a tool result, where one that is not text becomes a placeholder."""
+
     source: Annotated[Source | BlockSource | openai_schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
 
 
 class SearchResult(Body):
-    harmless = ("citations",)
+    ignored_fields = ("citations",)
     type: Literal["search_result"]
     source: str
     title: str
@@ -70,7 +72,7 @@ class SearchResult(Body):
 
 
 class ToolReference(Body):
-    """What a client's search for tools has found. Deferred tools are offered like any other."""
+    """A tool that the client's tool search has found. Deferred tools are offered to the model like any other."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -81,13 +83,13 @@ class ToolReference(Body):
 
 
 class ThinkingBlock(Body):
-    harmless = "signature", "data"
+    ignored_fields = "signature", "data"
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class ToolUse(Body):
-    harmless = ("caller",)
+    ignored_fields = ("caller",)
     type: Literal["tool_use"]
     id: str
     name: str
@@ -128,9 +130,10 @@ class EffortConfig(Body):
 class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[AnyBlock], Field(fail_fast=True)]
-    output_config: EffortConfig = EffortConfig()  # the latest one counts
+    output_config: EffortConfig = EffortConfig()  # the last message that sets an effort decides it
 
     def as_chat(self) -> Iterator[dict[str, Any]]:
+        """Yield this message in OpenAI's format: first a message for each tool result, and then one for the rest."""
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, ToolResult)]
         yield from (result.as_chat() for result in results)
@@ -151,7 +154,7 @@ class Message(Body):
 
 
 class Tool(Body):
-    harmless = "allowed_callers", "defer_loading", "eager_input_streaming"
+    ignored_fields = "allowed_callers", "defer_loading", "eager_input_streaming"
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
     description: str | None = None
@@ -160,7 +163,7 @@ class Tool(Body):
     strict: bool = False
 
     def as_chat(self) -> dict[str, Any]:
-        examples = (f"For example: {json.dumps(one, ensure_ascii=False)}" for one in self.input_examples)
+        examples = (f"For example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples)
         description = "\n".join(filter(None, [self.description, *examples])) or self.description
         function = {
             "name": self.name,
@@ -178,7 +181,7 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
-    harmless = "block_binding", "display"
+    ignored_fields = "block_binding", "display"
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0, le=openai_schema.UNLIMITED)
 
@@ -192,14 +195,16 @@ class OutputConfig(EffortConfig):
 
 
 class Metadata(BaseModel):
-    """Its other keys have no effect."""
+    """A request's metadata. Only `user_id` has an effect."""
 
     user_id: openai_schema.UserName | None = None
 
 
 class CountTokensRequest(openai_schema.BaseRequest):
-    harmless = "service_tier", "speed", "context_management", "diagnostics", "inference_geo"
-    neutral: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
+    """The body of /v1/messages/count_tokens, which is the part of a request that makes the prompt."""
+
+    ignored_fields = "service_tier", "speed", "context_management", "diagnostics", "inference_geo"
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {"mcp_servers": [[]], "container": []}
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: str | Annotated[list[TextBlock], Field(fail_fast=True)] = ""
     tools: list[Tool] | None = Field(None, max_length=openai_schema.MAX_TOOLS, fail_fast=True)
@@ -212,14 +217,18 @@ class CountTokensRequest(openai_schema.BaseRequest):
         return [*super().user_names(), self.metadata.user_id]
 
     def as_chat(self) -> dict[str, Any]:
-        """The body of the same request to /v1/chat/completions."""
+        """Return the body of the same request to /v1/chat/completions."""
         system = _BILLING.sub("", text_of(self.system))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [one for said in self.messages for one in said.as_chat()]
+        messages += [translated for message in self.messages for translated in message.as_chat()]
         choice = self.tool_choice
         output = self.output_config
-        efforts = [*(said.output_config.effort for said in reversed(self.messages)), output.effort]
+        efforts = [*(message.output_config.effort for message in reversed(self.messages)), output.effort]
         named = {"type": "function", "function": {"name": choice.name}}
+        response_format = None
+        if output.format:
+            json_schema = {"schema": output.format.value, "strict": output.format.strict}
+            response_format = {"type": "json_schema", "json_schema": json_schema}
         return {
             "messages": messages,
             "continue_final_message": any(last["role"] == "assistant" and last["content"] for last in messages[-1:]),
@@ -229,13 +238,14 @@ class CountTokensRequest(openai_schema.BaseRequest):
             "reasoning_effort": next(filter(None, efforts), None),
             "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
             "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
-            "response_format": output.format
-            and {"type": "json_schema", "json_schema": {"schema": output.format.value, "strict": output.format.strict}},
+            "response_format": response_format,
         }
 
 
 class Messages(CountTokensRequest):
-    max_tokens: int = Field(ge=0, description="With 0, the prompt is only read into the cache.")
+    """The body of /v1/messages."""
+
+    max_tokens: int = Field(ge=0, description="With 0, the prompt is only prefilled and cached.")
     temperature: openai_schema.Share | None = None
     top_p: openai_schema.Share | None = None
     top_k: int | None = Field(None, ge=0)
@@ -257,6 +267,8 @@ def _content(block: Block) -> dict[str, Any]:
 
 
 class MessageReply(BlockReply):
+    """Sends an answer as an Anthropic message, or as its stream of events."""
+
     PING = b'event: ping\ndata: {"type":"ping"}\n\n'
     _id = ""
 
@@ -268,8 +280,9 @@ class MessageReply(BlockReply):
             is_context_full = result.generated_tokens < self.max_new_tokens
             reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
         elif result:
-            called = any(block.kind == "call" for block in self.blocks)
-            reason = "tool_use" if called else "stop_sequence" if progress.stop_string else "end_turn"
+            reason = "stop_sequence" if progress.stop_string else "end_turn"
+            if any(block.kind == "call" for block in self.blocks):
+                reason = "tool_use"
         return {
             "id": self._id,
             "type": "message",
@@ -296,9 +309,10 @@ class MessageReply(BlockReply):
                 "delta": {"type": f"{kind}_delta", key: block.texts[-1]},
             }
         elif block:
-            yield {"type": f"content_block_{step}", "index": block.index} | (
-                {"content_block": _content(block)} if step == "start" else {}
-            )
+            event: Event = {"type": f"content_block_{step}", "index": block.index}
+            if step == "start":
+                event["content_block"] = _content(block)
+            yield event
         elif step == "start":
             yield {"type": "message_start", "message": self.whole(None)}
         else:
@@ -311,4 +325,4 @@ class MessageReply(BlockReply):
             yield {"type": "message_stop"}
 
     async def _send_error(self, send: Send, error: ApiError) -> None:
-        await self._send_event(send, errors.encode(error.anthropic_body), True, "error")
+        await self._send_event(send, errors.encode(error.anthropic_body), last=True, name="error")

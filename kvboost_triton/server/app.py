@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the HTTP routes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from kvboost_triton.server.toolset import format_guide
 T = TypeVar("T")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail).response(request.url.path, error.headers)
     assert isinstance(error, RequestValidationError)
@@ -42,27 +42,33 @@ def _as_chat(body: anthropic.CountTokensRequest | openai_responses.Responses) ->
     except ValidationError as error:
         raise errors.from_validation([{**one, "loc": ("body", *one["loc"])} for one in error.errors()]) from None
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the request cannot be made a chat: {error!s:.300}") from None
+        raise ApiError(400, f"the request cannot be converted to a chat completion: {error!s:.300}") from None
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="kvboost-triton", docs_url=None, redoc_url=None, default_response_class=Json)
     app.add_middleware(RequestMiddleware, service=service)
-    if origins := service.settings.origins:  # outside the gate, since a browser's preflight has no key
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [EXACT_HEADER]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    if origins := service.settings.origins:  # outside RequestMiddleware, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[EXACT_HEADER],
+        )
     for kind in HTTPException, RequestValidationError:
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     started = int(time.time())
     chats = Chats(service)
     engine = service.engine
     literal = {"literal_messages": service.settings.literal_messages}
 
-    def addressed(body: openai_schema.BaseRequest, request: Request) -> dict[str, Any]:
+    def routing_options(body: openai_schema.BaseRequest, request: Request) -> dict[str, Any]:
+        """Return the engine options that pick a request's adapter and its part of the cache."""
         cache_salt = salt(request.scope["tenant"], body.cache_salt)
         return {**service.route(body.model), "cache_salt": cache_salt, "user": body.end_user()}
 
-    def described(name: str) -> dict[str, Any]:
+    def model_entry(name: str) -> dict[str, Any]:
         """Describe a model with the fields of OpenAI's API and of Anthropic's, which share this route."""
         return {
             "id": name,
@@ -87,22 +93,22 @@ def create_app(service: Service) -> FastAPI:
         except RuntimeError as error:
             raise errors.from_engine(error, service.engine.alive) from None
 
-    async def off_the_loop(request: Request, work: Callable[..., T], *args: Any) -> T:
+    async def in_thread(request: Request, work: Callable[..., T], *args: Any) -> T:
         with errors.refusing():
             return await service.in_thread(request.scope["tenant"], work, *args)
 
-    async def translated(body: anthropic.CountTokensRequest | openai_responses.Responses, request: Request) -> ChatTurn:
-        """Make a chat of another API's request. With many tools or messages, that is too slow for the event loop."""
-        options = addressed(body, request)
-        return await off_the_loop(request, lambda: chats.turn(_as_chat(body), options, separates=True))
+    async def translate(body: anthropic.CountTokensRequest | openai_responses.Responses, request: Request) -> ChatTurn:
+        """Translate another API's request into a chat. With many tools or messages, that takes a thread."""
+        options = routing_options(body, request)
+        return await in_thread(request, lambda: chats.turn(_as_chat(body), options, separates_thinking=True))
 
-    def templated(body: openai_schema.Warm | openai_schema.Tokenize) -> dict[str, Any]:
+    def template_options(body: openai_schema.Warm | openai_schema.Tokenize) -> dict[str, Any]:
         offered = [tool.for_template() for tool in body.tools or ()]
         return {"tools": offered or None, "chat_template_kwargs": body.chat_template_kwargs, **literal}
 
     @app.post("/v1/chat/completions")
     async def chat(body: openai_schema.Chat, request: Request) -> Response:
-        messages, options, reader = await off_the_loop(request, chats.turn, body, addressed(body, request))
+        messages, options, reader = await in_thread(request, chats.turn, body, routing_options(body, request))
 
         def choice(index: int, progress: Progress) -> ChatChoice:
             return ChatChoice(index, service.spelling, body.logprobs, reader(progress))
@@ -114,64 +120,68 @@ def create_app(service: Service) -> FastAPI:
         def choice(index: int, progress: Progress) -> TextChoice:
             return TextChoice(index, service.spelling, body.logprobs is not None)
 
-        options = body.options() | addressed(body, request) | {"json_schema": format_guide(body.response_format)}
+        options = body.options() | routing_options(body, request) | {"json_schema": format_guide(body.response_format)}
         return CompletionResponse(service, body, body.prompts(), options, choice)
 
     @app.post("/v1/responses")
     async def respond(body: openai_responses.Responses, request: Request) -> Response:
-        return await off_the_loop(
-            request, openai_responses.ResponseReply, service, await translated(body, request), body
-        )
+        turn = await translate(body, request)
+        return await in_thread(request, openai_responses.ResponseReply, service, turn, body)
 
     @app.post("/v1/messages")
     async def message(body: anthropic.Messages, request: Request) -> Response:
-        return anthropic.MessageReply(service, await translated(body, request), body.model, body.stream)
+        return anthropic.MessageReply(service, await translate(body, request), body.model, body.stream)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic.CountTokensRequest, request: Request) -> dict[str, int]:
-        messages, options, _ = await translated(body, request)
-        return {"input_tokens": len(await off_the_loop(request, engine._count, messages, options))}
+        messages, options, _ = await translate(body, request)
+        return {"input_tokens": len(await in_thread(request, engine._count, messages, options))}
 
     @app.post("/tokenize")
     async def tokenize(body: openai_schema.Tokenize, request: Request) -> Response:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
-        options = addressed(body, request) | templated(body) | {"continue_final_message": body.continue_final_message}
+        options = (
+            routing_options(body, request)
+            | template_options(body)
+            | {"continue_final_message": body.continue_final_message}
+        )
         if body.messages:
             reply = body.add_generation_prompt or body.continue_final_message
-            tokens = await off_the_loop(request, engine._count, chats.messages(body.messages), options, reply)
+            tokens = await in_thread(request, engine._count, chats.messages(body.messages), options, reply)
         else:
-            tokens = await off_the_loop(request, engine._count_text, body.prompt, body.add_special_tokens is not False)
-        names = (
-            await off_the_loop(request, engine.tokenizer.convert_ids_to_tokens, tokens)
-            if body.return_token_strs
-            else None
-        )
+            tokens = await in_thread(request, engine._count_text, body.prompt, body.add_special_tokens is not False)
+        names = None
+        if body.return_token_strs:
+            names = await in_thread(request, engine.tokenizer.convert_ids_to_tokens, tokens)
         return Json({"count": len(tokens), "max_model_len": engine._limit, "tokens": tokens, "token_strs": names})
 
     @app.post("/detokenize")
     async def detokenize(body: openai_schema.Detokenize, request: Request) -> Response:
         service.route(body.model)
-        if (largest := max(body.tokens, default=0)) >= max(len(engine.tokenizer), engine._vocab_size):
+        largest = max(body.tokens, default=0)
+        if largest >= max(len(engine.tokenizer), engine._vocab_size):
             raise ApiError(400, f"token id {largest} is out of range", "tokens")
-        return Json({"prompt": await off_the_loop(request, service.decode, body.tokens)})
+        return Json({"prompt": await in_thread(request, service.decode, body.tokens)})
 
     @app.post("/v1/warm")
     async def warm(body: openai_schema.Warm, request: Request) -> Response:
         if bool(body.text) == bool(body.messages):
             raise ApiError(400, "give either text or messages", "text")
         prompt = body.text or chats.messages(body.messages or [])
-        return Warming(service, [(prompt, {"max_new_tokens": 0, **templated(body), **addressed(body, request)})])
+        return Warming(
+            service, [(prompt, {"max_new_tokens": 0, **template_options(body), **routing_options(body, request)})]
+        )
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         page = {"has_more": False, "first_id": service.models[0], "last_id": service.models[-1]}
-        return {"object": "list", "data": list(map(described, service.models)), **page}
+        return {"object": "list", "data": list(map(model_entry, service.models)), **page}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         service.route(name)
-        return described(name)
+        return model_entry(name)
 
     @app.get("/v1/stats")
     async def stats(request: Request) -> Response:

@@ -19,11 +19,13 @@ UNREAD_SECONDS = 30  # for a client to take any of what is waiting to be sent to
 UNREAD_SECONDS_AT_EXIT = 2
 GRACE_SECONDS = 0.05  # that a new connection has, before it can be closed to make room for another
 SPARE_FILES = 128  # for the caches and the rest of the process
+DEFAULT_MAX_FILES = 512  # where the system does not report its limit
+WATCH_SECONDS = 0.5
 
 
 @dataclass
 class _Activity:
-    """When a connection last began or ended a request, or took some of its answer."""
+    """Records when a connection last began or ended a request, or read some of its response."""
 
     when: float
     unsent: int = 0
@@ -31,20 +33,21 @@ class _Activity:
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn, with our own accept loop: asyncio's goes on until it runs out of files, and then spins."""
+    """Runs uvicorn with its own accept loop. asyncio's accepts until it runs out of files, and then spins."""
 
     def __init__(self, app: Any, listener: socket.socket, log_level: str, drain_seconds: int) -> None:
         super().__init__(uvicorn.Config(app, log_level=log_level, ws="none", timeout_graceful_shutdown=drain_seconds))
-        files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
+        files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else DEFAULT_MAX_FILES
         self._listener = listener
-        self._most = max(files // 2, files - SPARE_FILES)
+        self._max_connections = max(files // 2, files - SPARE_FILES)
         self._activity: dict[Any, _Activity] = {}  # by uvicorn's protocol object
         listener.listen(self.config.backlog)
         listener.setblocking(False)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
-        self._accepting, self._watching = asyncio.create_task(self._accept()), asyncio.create_task(self._watch())
+        self._accepting = asyncio.create_task(self._accept())
+        self._watching = asyncio.create_task(self._watch())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
@@ -64,7 +67,7 @@ class HttpServer(uvicorn.Server):
         loop = asyncio.get_running_loop()
         warned = False
         while True:
-            while len(self.server_state.connections) >= self._most:
+            while len(self.server_state.connections) >= self._max_connections:
                 await asyncio.sleep(0 if self._close_oldest_idle() else GRACE_SECONDS)
             try:
                 connection, _ = await loop.sock_accept(self._listener)
@@ -77,8 +80,9 @@ class HttpServer(uvicorn.Server):
                 await asyncio.sleep(GRACE_SECONDS)
 
     async def _watch(self) -> None:
+        """Abort the connections that have been idle, or have read nothing, for too long."""
         while True:
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(WATCH_SECONDS)
             now = time.monotonic()
             unread = UNREAD_SECONDS_AT_EXIT if self.should_exit else UNREAD_SECONDS
             self._activity = {key: seen for key, seen in self._activity.items() if key in self.server_state.connections}
@@ -90,6 +94,7 @@ class HttpServer(uvicorn.Server):
                     protocol.transport.abort()
 
     def _close_oldest_idle(self) -> bool:
+        """Close an idle connection to make room for a new one, and return whether there was any."""
         for protocol, seen in self._activity.items():
             waited = time.monotonic() - seen.when > GRACE_SECONDS
             if waited and _is_idle(protocol) and not protocol.transport.get_write_buffer_size():
@@ -100,5 +105,5 @@ class HttpServer(uvicorn.Server):
 
 
 def _is_idle(protocol: Any) -> bool:
-    """Whether a connection is between requests, or before its first."""
+    """Return whether a connection is between requests, or before its first."""
     return protocol.cycle is None or protocol.cycle.response_complete

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape and, on its routes, in Anthropic's."""
+"""Turns failures into HTTP errors, in OpenAI's format or, on Anthropic's routes, in Anthropic's."""
 
 from __future__ import annotations
 
@@ -36,11 +36,15 @@ def encode(content: Any) -> bytes:
 
 
 class Json(JSONResponse):
+    """A JSON response that is serialised by `encode`."""
+
     def render(self, content: Any) -> bytes:
         return encode(content)
 
 
 class ApiError(Exception):
+    """An error for the client, with its HTTP status and OpenAI's `param` and `code`."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -50,8 +54,10 @@ class ApiError(Exception):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        is_long = self.body["error"]["code"] == "context_length_exceeded"  # clients shorten a chat on these words
-        return {"type": "error", "error": {"type": kind, "message": "prompt is too long: " * is_long + str(self)}}
+        message = str(self)
+        if self.body["error"]["code"] == "context_length_exceeded":
+            message = f"prompt is too long: {message}"  # clients shorten a chat when they see these words
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> Json:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body
@@ -60,24 +66,26 @@ class ApiError(Exception):
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """Make a 400 of what the engine refuses."""
+    """Turn a ValueError, with which the engine refuses a request, into a 400."""
     try:
         yield
     except ValueError as error:
-        raise ApiError(
-            400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        ) from None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        raise ApiError(400, str(error), code=code) from None
 
 
 def unsupported(param: str, instead: str = "") -> ApiError:
-    message = f"{param} is not supported, and would change the answer{instead and '; ' + instead}"
+    """Return the 400 for a parameter that cannot be honoured. `instead` tells the client what to do."""
+    message = f"{param} is not supported, and would change the answer"
+    if instead:
+        message += f"; {instead}"
     return ApiError(400, message, param, "unsupported_parameter")
 
 
 def from_validation(faults: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Make a 400 of pydantic's complaints. Of a union's, the one that got furthest says most."""
-    rivals = (found for found in faults if found["loc"][:2] == faults[0]["loc"][:2])
-    fault = max(rivals, key=lambda found: (len(found["loc"]), found["loc"][-1] == "type"))
+    """Turn pydantic's errors into a 400. Of a union's errors it reports the deepest, which is the most specific."""
+    same_field = (found for found in faults if found["loc"][:2] == faults[0]["loc"][:2])
+    fault = max(same_field, key=lambda found: (len(found["loc"]), found["loc"][-1] == "type"))
     *above, last = fault["loc"]
     named = [part for part in above if not str(part)[:1].isupper()] + [last]  # without the names of a union's classes
     path = [str(part) for part in named[1:] if part not in ("str", "constrained-str") and "[" not in str(part)]
@@ -90,6 +98,7 @@ def from_validation(faults: Sequence[Mapping[str, Any]]) -> ApiError:
 
 
 def from_engine(error: Exception, alive: bool) -> ApiError:
+    """Return the HTTP error for an exception that a request raised. An unexpected one is logged."""
     if isinstance(error, ApiError):
         return error
     if not alive:

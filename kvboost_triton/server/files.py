@@ -1,4 +1,4 @@
-"""Reads the files that OpenAI's clients attach to a message, as far as they are text."""
+"""Reads the text files that OpenAI's clients attach to a message."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which names a request may call the server by.
+"""Checks a request's `Host` header against the names that the server answers to.
 
 A web page can point its own name at the visitor's machine (DNS rebinding), and then read a server there as if it were
 its own. The browser still sends that name as the `Host`, which gives it away.
@@ -32,7 +32,7 @@ def own_names(listening_on: str) -> list[str]:
 
 
 def check(host: str | None, allowed: Collection[str]) -> None:
-    """Refuse a `Host` that is no IP address, no name of loopback and not `allowed`. A browser always sends one."""
+    """Refuse a `Host` unless it is an IP address, localhost or in `allowed`. A browser always sends the header."""
     if not host or ANY in allowed:
         return
     name = name_of(host)

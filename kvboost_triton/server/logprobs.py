@@ -27,11 +27,11 @@ class _PlacedToken(NamedTuple):
 
 
 class TextLogprobs:
-    """Keeps each token's log-probability until a reader lets the token's text out."""
+    """Holds each token's log-probability until a reader emits its text. Those of thinking and calls are dropped."""
 
     def __init__(self) -> None:
         self._tokens: list[_PlacedToken] = []
-        self._texts: list[str] = []  # what has been written since the last text that was let out
+        self._texts: list[str] = []  # what has been written since the last text that was emitted
         self._length = 0
 
     def add(self, piece: Piece) -> None:
@@ -41,7 +41,7 @@ class TextLogprobs:
         self._length += len(piece.text)
 
     def take(self, text: str) -> list[TokenLogprob]:
-        """Return the log-probabilities for a text that a reader has just let out, and forget all earlier ones."""
+        """Return the log-probabilities for a text that a reader has just emitted, and forget all earlier ones."""
         written = "".join(self._texts)
         _, found, held = written.rpartition(text)
         if not found:  # the reader has changed it, so all that was written stands for it

@@ -1,4 +1,4 @@
-"""What happens to a request before its route: the host, the key, the body's size, and the count of outcomes."""
+"""Checks each request before its route runs: the host, the API key and the body's size. It also counts the statuses."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kvboost_triton.server.service import Service, namespace
 
 OPEN_PATHS = "/health", "/openapi.json"
 ADMIN_PATHS = "/v1/stats", "/metrics"  # that the admin key opens
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # the status that is counted when no response was sent
 SILENCE_SECONDS = 10  # in the middle of a body. A stalled upload would otherwise hold up a shutdown
 MAX_NODES = 200_000  # JSON objects, lists and keys
 MAX_VALUES = 1_100_000  # enough for a context of a million token ids
@@ -39,6 +39,8 @@ def check_json_size(text: bytes, what: str, param: str | None = None) -> None:
 
 
 class RequestMiddleware:
+    """Refuses a request that fails a check, and otherwise puts its tenant in `scope["tenant"]`."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
@@ -49,33 +51,35 @@ class RequestMiddleware:
         status = CLIENT_LEFT
         headers = Headers(scope=scope)
 
-        async def noting(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
-        async def replaying() -> Message:
-            return read.pop() if read else await receive()
+        async def replay_body() -> Message:
+            return pending.pop() if pending else await receive()
 
         try:
             hosts.check(headers.get("host"), self._service.settings.hosts)
             if scope["path"] in OPEN_PATHS:  # they take no body
-                return await self._app(scope, receive, noting)
+                return await self._app(scope, receive, send_and_record)
             scope["tenant"] = self._tenant(headers, scope["path"])
-            if read := await self._body(headers, receive):
-                check_json_size(read[0]["body"], "the body")
-                await self._app(scope, replaying, noting)
+            pending = await self._body(headers, receive)
+            if pending:
+                check_json_size(pending[0]["body"], "the body")
+                await self._app(scope, replay_body, send_and_record)
         except ApiError as error:
-            await error.response(scope["path"])(scope, receive, noting)
+            await error.response(scope["path"])(scope, receive, send_and_record)
         finally:
             self._service.metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
 
     def _tenant(self, headers: Headers, path: str) -> str | None:
-        """Check the API key, and name its tenant. Hashes are compared, so the time taken says nothing of a key."""
+        """Check the API key, and return its tenant. Hashes are compared, so timing reveals nothing about a key."""
         if not self._service.tenants:
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        for given in key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+        bearer_key = key if scheme.lower() == "bearer" else ""
+        for given in bearer_key, headers.get("x-api-key", ""):
             tenant = namespace(given.strip().encode("latin-1"))
             if tenant in self._service.tenants or (tenant == self._service.admin and path in ADMIN_PATHS):
                 return tenant
@@ -84,7 +88,7 @@ class RequestMiddleware:
         )
 
     async def _body(self, headers: Headers, receive: Receive) -> list[Message]:
-        """Read the whole body as one message; none if the client has left."""
+        """Read the whole body, and return a list of one message that holds it. It is empty if the client has left."""
         settings = self._service.settings
         body = bytearray()
         try:

@@ -1,4 +1,4 @@
-"""An answer's pieces as OpenAI's choices, whole or streamed."""
+"""Sends the responses of /v1/completions and /v1/chat/completions, whole or streamed."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ ECHO_PAUSE_SECONDS = 0.002  # leaves the GIL to the scheduler, while a prompt is
 
 
 class TextChoice:
-    """One choice of a completion. `add` gives its chunks for a stream, and `whole` all of it."""
+    """Formats one choice of a completion. `add` yields its chunks for a stream, and `whole` yields all of it."""
 
-    PREFIX = "cmpl"
-    WHOLE = "text_completion"
-    CHUNK = "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def __init__(self, index: int, spelling: Spelling, scored: bool) -> None:
         self._index = index
@@ -53,16 +53,16 @@ class TextChoice:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def echo(self, text: str, progress: Progress) -> Iterator[ChoiceJson]:
-        """The prompt, ahead of the answer."""
+        """Yield the chunks that repeat the prompt before the answer, with its logprobs if they were asked for."""
         self._texts.append(text)
         yield self._choice(None, [], text=text)
         scores = zip(progress.prompt, progress.prompt_logprobs, strict=True) if self.scored else iter(())
-        while some := list(itertools.islice(scores, ECHO_CHUNK_TOKENS)):
-            yield self._choice(None, [self._placed(*pair) for pair in some], text="")
+        while batch := list(itertools.islice(scores, ECHO_CHUNK_TOKENS)):
+            yield self._choice(None, [self._with_offset(*pair) for pair in batch], text="")
 
-    def _placed(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
+    def _with_offset(self, token: int, logprob: TokenLogprob | None) -> tuple[int, TokenLogprob | None, int]:
         offset = self._length
-        self._length = self._length + len(self._utf8.decode(self._spelling.bytes_of(token)))
+        self._length += len(self._utf8.decode(self._spelling.bytes_of(token)))
         return token, logprob, offset
 
     def add(self, event: Piece | GenerationResult) -> Iterator[ChoiceJson]:
@@ -70,25 +70,28 @@ class TextChoice:
             self._reason = event.finish_reason
             yield self._choice(self._reason, [], text="")
         elif event.text or event.logprob:
-            scores = [self._placed(event.logprob.token_id, event.logprob)] if event.logprob else []
+            scores = [self._with_offset(event.logprob.token_id, event.logprob)] if event.logprob else []
             self._texts.append(event.text)
             yield self._choice(None, scores, text=event.text)
 
-    def keep(self, chunk: ChoiceJson) -> None:
-        """Put a chunk's logprobs by for `whole`. They are encoded now, since all at once they would take seconds."""
+    def keep_logprobs(self, chunk: ChoiceJson) -> None:
+        """Keep a chunk's logprobs for `whole`. They are encoded now, since all at once they would take seconds."""
         for name, items in (chunk["logprobs"] or {}).items():
             self._logprob_lists[name] += map(encode, items)
 
     def whole(self) -> Iterator[bytes]:
-        """Yields the choice as JSON, in pieces that are each quick to make."""
+        """Yield the choice as JSON, in pieces that are each quick to make."""
         rest = encode({"index": self._index, **self._content(), "finish_reason": self._reason})
-        yield rest[:-1] + (b',"logprobs":{' if self.scored else b',"logprobs":null')
-        for number, (name, items) in enumerate(self._logprob_lists.items() if self.scored else ()):
+        if not self.scored:
+            yield rest[:-1] + b',"logprobs":null}'
+            return
+        yield rest[:-1] + b',"logprobs":{'
+        for number, (name, items) in enumerate(self._logprob_lists.items()):
             yield b'%b"%b":[' % (b"," if number else b"", name.encode())
             for start in range(0, len(items), PIECE_ITEMS):
                 yield (b"," if start else b"") + b",".join(items[start : start + PIECE_ITEMS])
             yield b"]"
-        yield b"}}" if self.scored else b"}"
+        yield b"}}"
 
     def _content(self) -> dict[str, Any]:
         return {"text": "".join(self._texts)}
@@ -114,9 +117,11 @@ class TextChoice:
 
 
 class ChatChoice(TextChoice):
-    PREFIX = "chatcmpl"
-    WHOLE = "chat.completion"
-    CHUNK = "chat.completion.chunk"
+    """Formats one choice of a chat completion, with its thinking and its tool calls."""
+
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, index: int, spelling: Spelling, scored: bool, reader: Reader | RestrictedReader) -> None:
         super().__init__(index, spelling, scored)
@@ -148,7 +153,9 @@ class ChatChoice(TextChoice):
             else:
                 deltas.append({"tool_calls": [{"index": len(self._calls), **part}]})
                 self._calls.append(part)
-        for number, delta in enumerate(deltas or [{"content": ""}] * len(scores)):
+        if scores and not deltas:  # a token whose text is held back still reports its logprob
+            deltas.append({"content": ""})
+        for number, delta in enumerate(deltas):
             yield self._choice(None, [] if number else scores, delta=delta)
 
     def _content(self) -> dict[str, Any]:
@@ -169,12 +176,12 @@ class ChatChoice(TextChoice):
         return {"content": content}
 
 
-def usage(prompts: Sequence[Progress], answers: int) -> dict[str, Any]:
+def usage(prompts: Sequence[Progress], completion_tokens: int) -> dict[str, Any]:
     tokens = sum(len(progress.prompt) for progress in prompts)
     return {
         "prompt_tokens": tokens,
-        "completion_tokens": answers,
-        "total_tokens": tokens + answers,
+        "completion_tokens": completion_tokens,
+        "total_tokens": tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(progress.cached_tokens for progress in prompts)},
     }
 
@@ -189,7 +196,7 @@ def _whole_answer(fields: dict[str, Any], choices: list[TextChoice]) -> Iterator
 
 
 class CompletionResponse(Reply):
-    """An answer in the form of OpenAI's completions."""
+    """Generates `n` choices for each prompt, and sends them in OpenAI's format."""
 
     def __init__(
         self,
@@ -200,21 +207,22 @@ class CompletionResponse(Reply):
         choice: Callable[[int, Progress], TextChoice],
     ) -> None:
         seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
-        each_choice = [{**options, "seed": seed} for seed in seeds]
-        for later in each_choice[1:]:  # they echo the scores of their prompt's first choice
+        choice_options = [{**options, "seed": seed} for seed in seeds]
+        for later in choice_options[1:]:  # they echo the scores of their prompt's first choice
             later.pop("prompt_logprobs", None)
-        super().__init__(service, [(prompt, own) for prompt in prompts for own in each_choice], body.stream)
+        super().__init__(service, [(prompt, own) for prompt in prompts for own in choice_options], body.stream)
         self._request = body
         self._choice = choice
         self._choices = dict[int, TextChoice]()
-        self._score_depth: int | None = options.get("prompt_logprobs")
+        self._prompt_logprobs: int | None = options.get("prompt_logprobs")
 
     def _check_submitted(self) -> None:
-        if self._score_depth is None:
+        if self._prompt_logprobs is None:
             return
         choices = self._request.n
         tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
-        if (count := tokens * choices * (self._score_depth + 1)) > MAX_PROMPT_LOGPROBS:
+        count = tokens * choices * (self._prompt_logprobs + 1)
+        if count > MAX_PROMPT_LOGPROBS:
             message = (
                 f"echo with logprobs would return at least {count} log-probabilities of prompts, and the limit is "
                 f"{MAX_PROMPT_LOGPROBS}: lower n or logprobs, or send fewer prompt tokens in one request"
@@ -247,11 +255,9 @@ class CompletionResponse(Reply):
             prompt = self._submissions[number][0]
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
-                text = (
-                    prompt
-                    if isinstance(prompt, str)
-                    else await self._service.in_thread(self._tenant, self._service.decode, prompt)
-                )
+                text = prompt
+                if not isinstance(prompt, str):
+                    text = await self._service.in_thread(self._tenant, self._service.decode, prompt)
                 scored = self._generations[self._first_choice(number)]._progress
                 for chunk in self._choices[number].echo(text, scored):
                     yield chunk
@@ -259,45 +265,51 @@ class CompletionResponse(Reply):
         for chunk in self._choices[number].add(event):
             yield chunk
 
-    def _usage(self, answered: int) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        return usage([generation._progress for generation in self._generations[:: self._request.n]], answered)
+    def _usage(self, completion_tokens: int) -> dict[str, Any]:
+        """Return the `usage` field. A prompt counts once, however many choices it has."""
+        prompts = [generation._progress for generation in self._generations[:: self._request.n]]
+        return usage(prompts, completion_tokens)
 
     async def answer(self, send: Send) -> Response | None:
         body = self._request
         choices = self._choices
         unsent = list[ChoiceJson]()
-        answered = 0
+        completion_tokens = 0
         kind = ChatChoice if isinstance(body, Chat) else TextChoice
-        counting = body.stream_options or StreamOptions()
+        stream_options = body.stream_options or StreamOptions()
         head: dict[str, Any] = {
-            "id": f"{kind.PREFIX}-{uuid.uuid4().hex}",
-            "object": kind.CHUNK if body.stream else kind.WHOLE,
+            "id": f"{kind.ID_PREFIX}-{uuid.uuid4().hex}",
+            "object": kind.CHUNK_OBJECT if body.stream else kind.OBJECT,
             "created": int(time.time()),
             "model": body.model or self._service.settings.name,
         }
-        async for number, event in self._events() if self._score_depth is None else self._events_after_scoring():
+        events = self._events() if self._prompt_logprobs is None else self._events_after_scoring()
+        async for number, event in events:
             head["exact"] = head.get("exact", True) and event.exact
-            answered += 1 if isinstance(event, Piece) and event.token is not None else 0
+            if isinstance(event, Piece) and event.token is not None:
+                completion_tokens += 1
             async for chunk in self._chunks(number, event):
-                (unsent.append if body.stream else choices[number].keep)(chunk)
+                if body.stream:
+                    unsent.append(chunk)
+                else:
+                    choices[number].keep_logprobs(chunk)
             if unsent and len(choices) == len(self._submissions):  # the header waits for each choice's first token
                 await self._start_stream(send, head["exact"])
-                so_far = {"usage": self._usage(answered) if counting.continuous_usage_stats else None}
+                tail = {}
+                if stream_options.include_usage:
+                    tail["usage"] = self._usage(completion_tokens) if stream_options.continuous_usage_stats else None
                 for chunk in unsent:
-                    await self._send_event(
-                        send, encode({**head, "choices": [chunk]} | (so_far if counting.include_usage else {}))
-                    )
+                    await self._send_event(send, encode({**head, "choices": [chunk], **tail}))
                 unsent = []
         if not body.stream:
             headers = {EXACT_HEADER: str(head["exact"]).lower()}
             pieces = _whole_answer(
-                {**head, "usage": self._usage(answered)}, [choices[number] for number in sorted(choices)]
+                {**head, "usage": self._usage(completion_tokens)}, [choices[number] for number in sorted(choices)]
             )
             if not choices[0].scored:
                 return Response(b"".join(pieces), headers=headers, media_type=Json.media_type)
             return StreamingResponse(pieces, headers=headers, media_type=Json.media_type)  # it may be very large
-        if counting.include_usage:
-            await self._send_event(send, encode({**head, "choices": [], "usage": self._usage(answered)}))
+        if stream_options.include_usage:
+            await self._send_event(send, encode({**head, "choices": [], "usage": self._usage(completion_tokens)}))
         await self._send_event(send, b"[DONE]", last=True)
         return None

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, with nothing stored."""
+"""Implements OpenAI's Responses API without stored state: translates a request into a chat, and formats the answer."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ from kvboost_triton.server.openai_tools import Offer, Search, Tools, flat_name
 from kvboost_triton.server.service import Service
 from kvboost_triton.server.streaming import Block, BlockReply, Event
 
+_ID_PREFIXES = {"call": "fc", "thinking": "rs", "text": "msg"}
+
 
 class ItemPart(Body):
-    harmless = "annotations", "logprobs", "parsed"
+    ignored_fields = "annotations", "logprobs", "parsed"
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
@@ -40,7 +42,14 @@ OutputPart = Annotated[ItemPart | InputFile | openai_schema.Unread, Field(discri
 
 
 class Item(Body):
-    harmless: ClassVar[tuple[str, ...]] = "id", "status", "phase", "caller", "encrypted_content", "parsed_arguments"
+    ignored_fields: ClassVar[tuple[str, ...]] = (
+        "id",
+        "status",
+        "phase",
+        "caller",
+        "encrypted_content",
+        "parsed_arguments",
+    )
 
 
 class MessageItem(Item):
@@ -76,7 +85,7 @@ class CustomCallItem(Item):
 
 
 class OutputItem(Item):
-    harmless = tuple(name for name in Item.harmless if name != "status")
+    ignored_fields = tuple(name for name in Item.ignored_fields if name != "status")
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     name: str | None = None
@@ -102,6 +111,8 @@ AnyItem = Annotated[
 
 
 class FlatChoice(openai_schema.Named):
+    """A `tool_choice` that names one tool."""
+
     type: Literal["function", "custom"]
     namespace: str | None = None
 
@@ -118,6 +129,8 @@ class ToolName(BaseModel):
 
 
 class AllowedChoice(Body):
+    """A `tool_choice` that lists the tools that may be called."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[Annotated[ToolName | Search, Field(discriminator="type")]] = Field(
@@ -142,12 +155,12 @@ class TextFormat(openai_schema.Schema):
 
 
 class TextConfig(Body):
-    harmless = ("verbosity",)
+    ignored_fields = ("verbosity",)
     format: TextFormat = TextFormat()
 
 
 class Reasoning(Body):
-    harmless = "context", "summary", "generate_summary"
+    ignored_fields = "context", "summary", "generate_summary"
     effort: openai_schema.Effort | None = None
 
 
@@ -157,7 +170,10 @@ def _role(item: Any) -> str:
 
 
 def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
-    """Neighbouring items of the assistant's are one turn. So are the system's, since many templates take one."""
+    """Yield chat messages for a run of items that have one role.
+
+    The assistant's items become one message. So do the system's, since many templates accept only one.
+    """
     texts = [text_of(item.content) for item in items if isinstance(item, MessageItem)]
     if role == "tool":
         for item in items:
@@ -167,9 +183,12 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
         yield from ({"role": role, "content": text} for text in texts)
     else:
         calls = [
-            {"id": one.call_id, "function": {"name": flat_name(one.namespace, one.name), "arguments": one.arguments}}
-            for one in items
-            if isinstance(one, CallItem | CustomCallItem)
+            {
+                "id": call.call_id,
+                "function": {"name": flat_name(call.namespace, call.name), "arguments": call.arguments},
+            }
+            for call in items
+            if isinstance(call, CallItem | CustomCallItem)
         ]
         thought = "".join(text_of(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
         yield {
@@ -181,8 +200,10 @@ def _as_messages(role: str, items: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 class Responses(openai_schema.BaseRequest):
-    harmless = (*openai_schema.Generating.harmless, "stream_options", "client_metadata", "max_tool_calls")
-    neutral: ClassVar[dict[str, list[Any]]] = {
+    """The body of /v1/responses."""
+
+    ignored_fields = (*openai_schema.Generating.ignored_fields, "stream_options", "client_metadata", "max_tool_calls")
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {
         "background": [False],
         "truncation": ["disabled"],
         "top_logprobs": [0],
@@ -197,7 +218,7 @@ class Responses(openai_schema.BaseRequest):
     tool_choice: (
         Literal["auto", "none", "required"] | Annotated[FlatChoice | AllowedChoice, Field(discriminator="type")]
     ) = "auto"
-    include: list[str] = Field([], fail_fast=True)  # all but the logprobs are parts of items that no answer here has
+    include: list[str] = Field([], fail_fast=True)  # only logprobs count: the rest name items that are never made
     prompt_cache_options: openai_schema.CacheOptions = openai_schema.CacheOptions()
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -210,7 +231,9 @@ class Responses(openai_schema.BaseRequest):
     @model_validator(mode="before")
     @classmethod
     def _refuse_state(cls, given: Any) -> Any:
-        for name in ("previous_response_id", "conversation") if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for name in "previous_response_id", "conversation":
             if given.get(name) is not None:
                 raise errors.unsupported(name, "nothing is stored here, so send the whole conversation as input")
         return given
@@ -221,7 +244,7 @@ class Responses(openai_schema.BaseRequest):
         return Offer(itertools.chain(self.tools, *(item.tools for item in items if isinstance(item, ToolsItem))))
 
     def as_chat(self) -> dict[str, Any]:
-        """The body of the same request to /v1/chat/completions."""
+        """Return the body of the same request to /v1/chat/completions."""
         items: list[Any] = [MessageItem(role="system", content=self.instructions)] if self.instructions else []
         items += [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         items = [item for item in items if not isinstance(item, ToolsItem)]
@@ -237,7 +260,9 @@ class Responses(openai_schema.BaseRequest):
             "approximate_reuse",
         }
         return self.model_dump(include=shared) | {
-            "messages": [one for role, run in itertools.groupby(items, _role) for one in _as_messages(role, list(run))],
+            "messages": [
+                message for role, run in itertools.groupby(items, _role) for message in _as_messages(role, list(run))
+            ],
             "max_tokens": self.max_output_tokens,
             "tools": self.offer.as_chat(),
             "tool_choice": choice if isinstance(choice, str) else choice.as_chat(self.offer),
@@ -250,12 +275,20 @@ class Responses(openai_schema.BaseRequest):
         }
 
 
+def _status(is_cut: bool, is_done: bool) -> str:
+    if is_cut:
+        return "incomplete"
+    return "completed" if is_done else "in_progress"
+
+
 class ResponseReply(BlockReply):
+    """Sends an answer as a response object, or as its stream of events."""
+
     def __init__(self, service: Service, turn: ChatTurn, body: Responses) -> None:
         super().__init__(service, turn, body.model, body.stream)
         self._key = uuid.uuid4().hex
         self._created = int(time.time())
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -270,7 +303,7 @@ class ResponseReply(BlockReply):
         self._offer = body.offer
 
     def _item_id(self, block: Block) -> str:
-        return f"{ {'call': 'fc', 'thinking': 'rs', 'text': 'msg'}[block.kind] }_{self._key}{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._key}{block.index}"
 
     def _logprobs(self, deltas: list[list[TokenLogprob]]) -> list[dict[str, Any]]:
         entry = functools.partial(logprob_entry, self._service.spelling)
@@ -283,8 +316,7 @@ class ResponseReply(BlockReply):
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
     def _item(self, block: Block, is_done: bool = True) -> dict[str, Any]:
-        status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
-        item = {"id": self._item_id(block), "status": status}
+        item = {"id": self._item_id(block), "status": _status(block.is_cut, is_done)}
         if block.kind == "call":
             return item | {"call_id": block.id} | self._offer.call(block.name, block.text)
         kind: dict[str, Any] = (
@@ -295,7 +327,7 @@ class ResponseReply(BlockReply):
         return {**item, **kind, "content": [self._part(block)] if is_done else []}
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
-        is_cut = result and result.finish_reason == "length" and self.max_new_tokens > 0
+        is_cut = result is not None and result.finish_reason == "length" and self.max_new_tokens > 0
         usage = result and {
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {
@@ -312,7 +344,7 @@ class ResponseReply(BlockReply):
             "created_at": self._created,
             "model": self.model,
             "exact": self.exact,
-            "status": "incomplete" if is_cut else "completed" if result else "in_progress",
+            "status": _status(is_cut, result is not None),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "error": None,
             "output": list(map(self._item, self.blocks)),
@@ -326,11 +358,11 @@ class ResponseReply(BlockReply):
             found = self._call_events(step, block) if block.kind == "call" else self._text_events(step, block)
         else:
             whole = self.whole(result)
-            found = (
-                (name, {"response": whole}) for name in (["created"] if step == "start" else []) + [whole["status"]]
-            )
+            names = ["created", whole["status"]] if step == "start" else [whole["status"]]
+            found = ((name, {"response": whole}) for name in names)
         return (
-            {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields} for name, fields in found
+            {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields}
+            for name, fields in found
         )
 
     def _call_events(self, step: str, block: Block) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -363,5 +395,5 @@ class ResponseReply(BlockReply):
             yield "output_item.done", {**index, "item": self._item(block)}
 
     async def _send_error(self, send: Send, error: ApiError) -> None:
-        event = {**error.body["error"], **error.body, "type": "error", "sequence_number": next(self._numbers)}
-        await self._send_event(send, errors.encode(event), True, "error")
+        event = {**error.body["error"], **error.body, "type": "error", "sequence_number": next(self._sequence_numbers)}
+        await self._send_event(send, errors.encode(event), last=True, name="error")

@@ -1,4 +1,7 @@
-"""The requests' bodies. Null stands for a parameter's default, and nothing that would change an answer is ignored."""
+"""Defines the request bodies.
+
+Null stands for a parameter's default, and nothing that would change an answer is ignored.
+"""
 
 from __future__ import annotations
 
@@ -14,41 +17,44 @@ from kvboost_triton.server.middleware import check_json_size
 MAX_CHOICES = 128
 MAX_TOOLS = 2048
 MAX_PROMPT_LOGPROBS = 1_000_000  # in one answer, with the likeliest tokens at each place
-MAX_ITEMS = 5000
+MAX_ITEMS = 5000  # messages, content parts and tool calls in one request
 MAX_SALT = 4096
 MAX_BIASES = 4096
-UNLIMITED = 1 << 30
+UNLIMITED = 1 << 30  # as a number of tokens
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Depth = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 UserName = Annotated[str, Field(max_length=MAX_SALT)]
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 # For OpenAI's own accounting and storage.
-_HARMLESS = "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention"
+_IGNORED = "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention"
 # Clients and gateways put these on any part of a request.
-_ANYWHERE = "cache_control", "extra_content", "prompt_cache_breakpoint", "provider_specific_fields"
+_IGNORED_ANYWHERE = "cache_control", "extra_content", "prompt_cache_breakpoint", "provider_specific_fields"
 
 
 class Body(BaseModel):
+    """Validates a request body, or a part of one. An unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    # What is not supported, with the values that ask for nothing.
-    neutral: ClassVar[dict[str, list[Any]]] = {}
-    harmless: ClassVar[tuple[str, ...]] = ()
+    # Fields that are refused, unless they have one of the listed values, which ask for nothing.
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {}
+    ignored_fields: ClassVar[tuple[str, ...]] = ()  # accepted and dropped, since they cannot change an answer
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_says_nothing(cls, given: Any) -> Any:
+    def _drop_ignored_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        harmless = {*cls.harmless, *_ANYWHERE}
-        kept = {name: value for name, value in given.items() if value is not None and name not in harmless}
-        for name in kept.keys() & cls.neutral.keys():
-            if kept.pop(name) not in cls.neutral[name]:
+        ignored_fields = {*cls.ignored_fields, *_IGNORED_ANYWHERE}
+        kept = {name: value for name, value in given.items() if value is not None and name not in ignored_fields}
+        for name in kept.keys() & cls.unsupported_fields.keys():
+            if kept.pop(name) not in cls.unsupported_fields[name]:
                 raise unsupported(name)
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name in [name for name in kept if name not in known][1:]:  # one is enough to name, and each error is dear
+        unknown = [name for name in kept if name not in known]
+        for name in unknown[1:]:  # the error names only one, and pydantic is slow to build each
             del kept[name]
         return kept
 
@@ -59,7 +65,10 @@ class TextPart(Body):
 
 
 class Unread(BaseModel):
-    """An image or a file in a tool's result. An agent would replay it in every turn, so a 400 would end its work."""
+    """Stands for an image or a file in a tool result, and gives a placeholder as its text.
+
+    An agent resends the result in every turn, so a 400 would end its work.
+    """
 
     type: Literal["image", "input_image", "base64", "url", "file"]  # the last are a document's sources
 
@@ -71,7 +80,7 @@ class Unread(BaseModel):
 class AttachedFile(Body):
     """A file in a message. Only text that comes with the request can be read."""
 
-    harmless = "detail", "file_id", "file_url"  # a file that has no data is refused for that
+    ignored_fields = "detail", "file_id", "file_url"  # a file that has no data is refused for that
     filename: str = ""
     file_data: str = ""
 
@@ -81,7 +90,7 @@ class AttachedFile(Body):
 
     @property
     def result_text(self) -> str:
-        """The text in a tool's result, where a file of another kind is left out instead of refused."""
+        """Return the text for a tool result, where a file that is not text becomes a placeholder."""
         return self.text if files.is_text(self.file_data) else Unread(type="file").text
 
 
@@ -106,24 +115,24 @@ def result_text_of(content: str | list[Any]) -> str:
 
 
 def text_of(content: str | list[Any]) -> str:
-    """A string, or the texts of parts with line breaks between."""
+    """Return a message's content as a string, with line breaks between its parts."""
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-class Called(Body):
-    harmless = ("parsed_arguments",)
+class FunctionCall(Body):
+    ignored_fields = ("parsed_arguments",)
     name: str
     arguments: str
 
 
 class ToolCall(Body):
-    harmless = ("index",)
+    ignored_fields = ("index",)
     id: str = ""
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
     def for_template(self) -> dict[str, Any]:
-        """Templates write the arguments as JSON themselves."""
+        """Return the call with its arguments parsed, since templates write those as JSON themselves."""
         try:
             arguments = json.loads(self.function.arguments or "{}")
         except (ValueError, RecursionError):
@@ -132,8 +141,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    neutral: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
-    harmless = "id", "index", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
+    ignored_fields = "id", "index", "refusal", "annotations", "parsed", "reasoning_details", "thinking_blocks"
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[TextPart | FilePart, Field(discriminator="type")]] | None = None
     name: str | None = None
@@ -146,17 +155,21 @@ class Message(Body):
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, include={"name", "tool_call_id"})
-        if (thought := self.reasoning if self.reasoning_content is None else self.reasoning_content) is not None:
+        thought = self.reasoning if self.reasoning_content is None else self.reasoning_content
+        if thought is not None:
             message["reasoning_content"] = thought
         message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = (result_text_of if self.role == "tool" else text_of)(self.content or "")
+        content = self.content or ""
+        message["content"] = result_text_of(content) if self.role == "tool" else text_of(content)
         if self.role == "tool" and (self.is_error or self.status in ("error", "failed", "incomplete")):
             message["is_error"] = True
-        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
 
 
 def for_template(messages: list[Message]) -> list[dict[str, Any]]:
-    """The call with its arguments parsed, since templates write those as JSON themselves."""
+    """Return the messages as the dicts that a chat template takes."""
     arguments = "".join(call.function.arguments for message in messages for call in message.tool_calls or ())
     check_json_size(arguments.encode(errors="replace"), "the tool calls' arguments", "messages")
     return [message.for_template() for message in messages]
@@ -199,12 +212,12 @@ class AllowedToolsChoice(Body):
 
 
 class CacheOptions(Body):
-    harmless = "comparison_response_id", "mode", "ttl"
-    prewarm: bool = Field(default=False, description="Read the prompt into the cache, and generate nothing.")
+    ignored_fields = "comparison_response_id", "mode", "ttl"
+    prewarm: bool = Field(default=False, description="Prefill and cache the prompt, and generate nothing.")
 
 
 class Schema(Body):
-    harmless = "name", "description"
+    ignored_fields = "name", "description"
     strict: bool | None = None  # only `False` lets the grammar leave out what it cannot enforce
     value: dict[str, Any] = Field(default={}, alias="schema")
 
@@ -215,21 +228,26 @@ class ResponseFormat(Body):
 
     @property
     def wanted(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the answer must match, or None for free text."""
         if self.type == "json_schema" and not self.json_schema:
             raise ApiError(400, "response_format needs its json_schema", "response_format")
-        return None if self.type == "text" else self.json_schema.value if self.json_schema else {"type": "object"}
+        if self.type == "text":
+            return None
+        return self.json_schema.value if self.json_schema else {"type": "object"}
 
 
 class StreamOptions(Body):
-    harmless = ("include_obfuscation",)
+    ignored_fields = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class BaseRequest(Body):
+    """Holds the fields that pick a request's model and its part of the cache."""
+
     model: str | None = None
     cache_salt: str | None = Field(
-        None, max_length=MAX_SALT, description="Text is shared only between requests with the same one."
+        None, max_length=MAX_SALT, description="Cached KV is shared only between requests with the same salt."
     )
     user: UserName | None = Field(None, description="End users share the system prompt and tools, and nothing else.")
     safety_identifier: UserName | None = Field(None, description="Names an end user too.")
@@ -246,19 +264,23 @@ class BaseRequest(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_a_flood(cls, given: Any) -> Any:
-        """Refuse too many items, before each of them is checked."""
-        if isinstance(given, dict) and isinstance(messages := given.get("messages") or given.get("input"), list):
-            inner = (
-                value for message in messages[:MAX_ITEMS] if isinstance(message, dict) for value in message.values()
-            )
-            if len(messages) + sum(len(value) for value in inner if isinstance(value, list)) > MAX_ITEMS:
-                raise ApiError(400, f"messages has over {MAX_ITEMS} messages, parts and calls in all", "messages")
+    def _limit_items(cls, given: Any) -> Any:
+        """Refuse a request with too many messages, parts and calls, before pydantic validates each of them."""
+        if not isinstance(given, dict):
+            return given
+        messages = given.get("messages") or given.get("input")
+        if not isinstance(messages, list):
+            return given
+        values = (value for message in messages[:MAX_ITEMS] if isinstance(message, dict) for value in message.values())
+        if len(messages) + sum(len(value) for value in values if isinstance(value, list)) > MAX_ITEMS:
+            raise ApiError(400, f"messages has over {MAX_ITEMS} messages, parts and calls in all", "messages")
         return given
 
 
 class Generating(BaseRequest):
-    harmless = _HARMLESS
+    """Holds the sampling parameters that completions and chat completions share."""
+
+    ignored_fields = _IGNORED
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Share | None = None
     top_k: int | None = Field(None, ge=-1)
@@ -279,19 +301,20 @@ class Generating(BaseRequest):
     prompt_cache_options: CacheOptions = CacheOptions()
     min_tokens: int = Field(0, ge=0, le=UNLIMITED)
     ignore_eos: bool = False
-    exact_only: bool = Field(False, description="Use nothing moved or quantised from the cache.")
-    approximate_reuse: bool | None = Field(None, description="Also reuse cached text away from the prefix.")
+    exact_only: bool = Field(False, description="Reuse only exact prefixes, and no quantised KV.")
+    approximate_reuse: bool | None = Field(None, description="Also reuse the KV of text that is not a prefix.")
 
     def _max_new_tokens(self, asked: int) -> int:
         return 0 if self.prompt_cache_options.prewarm else min(asked, UNLIMITED)
 
     def options(self) -> dict[str, Any]:
-        """The options for the engine's submit()."""
+        """Return the options for the engine's `submit()`."""
         shared = {"temperature", "top_p", "min_p", "seed", "stop", "logit_bias", "stop_token_ids", "ignore_eos"}
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         top_k = None if self.top_k is None else max(self.top_k, 0)
-        shared |= {"approximate_reuse"}
-        shared |= {"exact_only"} if self.exact_only else set()  # a client cannot undo --exact-only
+        shared.add("approximate_reuse")
+        if self.exact_only:  # false is not passed on, so that a client cannot undo --exact-only
+            shared.add("exact_only")
         return {
             **self.model_dump(include=shared | penalties),
             "top_k": top_k,
@@ -301,7 +324,9 @@ class Generating(BaseRequest):
 
 
 class Chat(Generating):
-    neutral: ClassVar[dict[str, list[Any]]] = {
+    """The body of /v1/chat/completions."""
+
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {
         "modalities": [["text"]],
         "functions": [[]],
         "function_call": ["none"],
@@ -311,7 +336,7 @@ class Chat(Generating):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: Depth | None = None
+    top_logprobs: TopLogprobs | None = None
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: (
         Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedToolsChoice, Field(discriminator="type")]
@@ -341,10 +366,12 @@ class Chat(Generating):
 
 
 class Completion(Generating):
-    neutral: ClassVar[dict[str, list[Any]]] = {"suffix": [""], "best_of": [1]}
+    """The body of /v1/completions."""
+
+    unsupported_fields: ClassVar[dict[str, list[Any]]] = {"suffix": [""], "best_of": [1]}
     prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
     max_tokens: int = Field(16, ge=0)
-    logprobs: Depth | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
     def prompts(self) -> list[Any]:
@@ -359,6 +386,8 @@ class Completion(Generating):
 
 
 class Warm(BaseRequest):
+    """The body of /v1/warm."""
+
     text: str | None = None
     messages: list[Message] | None = Field(None, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
@@ -366,7 +395,7 @@ class Warm(BaseRequest):
 
 
 class Tokenize(BaseRequest):
-    """As vLLM has it."""
+    """The body of /tokenize, as in vLLM."""
 
     prompt: str | None = None
     add_special_tokens: bool | None = None

@@ -1,4 +1,4 @@
-"""The tools of OpenAI's Responses API as plain functions, and their calls back in its own forms."""
+"""Converts the tools of OpenAI's Responses API into plain functions, and their calls back into that API's items."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from kvboost_triton.server import errors, openai_schema
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.openai_schema import MAX_TOOLS, Body
 
-_HARMLESS = "allowed_callers", "defer_loading", "output_schema"
-_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_IGNORED = "allowed_callers", "defer_loading", "output_schema"
+_TEXT_INPUT_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class FunctionTool(openai_schema.Function):
-    harmless = _HARMLESS
+    ignored_fields = _IGNORED
     type: Literal["function"]
 
     def as_function(self) -> dict[str, Any]:
@@ -31,20 +31,19 @@ class InputFormat(Body):
 
 
 class CustomTool(Body):
-    """Takes free text. The model is shown its grammar, and is not held to it."""
+    """A tool that takes free text. Its grammar is shown to the model, and is not enforced."""
 
-    harmless = _HARMLESS
+    ignored_fields = _IGNORED
     type: Literal["custom"]
     name: str = Field(min_length=1)
     description: str = ""
     format: InputFormat = InputFormat()
 
     def as_function(self) -> dict[str, Any]:
-        rules = (
-            self.format.definition
-            and f"\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
-        )
-        return {"name": self.name, "description": self.description + rules, "parameters": _ONE_TEXT}
+        rules = ""
+        if self.format.definition:
+            rules = f"\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
+        return {"name": self.name, "description": self.description + rules, "parameters": _TEXT_INPUT_SCHEMA}
 
 
 class ToolNamespace(Body):
@@ -57,7 +56,7 @@ class ToolNamespace(Body):
 
 
 class Search(BaseModel, extra="allow"):
-    """OpenAI's servers would run it. Codex offers it unasked, so beside other tools it is left out."""
+    """A tool that OpenAI's servers would run. Codex offers it unasked, so beside other tools it is ignored."""
 
     type: Literal[
         "web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11", "tool_search"
@@ -73,7 +72,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 class Offer:
-    """A request's tools, each under the one name by which the model knows it."""
+    """Holds a request's tools, each under the flat name by which the model knows it."""
 
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._tools: dict[str, tuple[ToolNamespace | None, FunctionTool | CustomTool]] = {}
@@ -90,24 +89,24 @@ class Offer:
         if searches and not self._tools:
             raise errors.unsupported("tools", f"this server runs no tools, so offer {searches[0]} as a function")
 
-    def _add(self, space: ToolNamespace | None, tool: FunctionTool | CustomTool) -> None:
-        name = flat_name(space.name if space else None, tool.name)
-        _, earlier = self._tools.get(name, (space, tool))
+    def _add(self, group: ToolNamespace | None, tool: FunctionTool | CustomTool) -> None:
+        name = flat_name(group.name if group else None, tool.name)
+        _, earlier = self._tools.get(name, (group, tool))
         if (earlier.type, earlier.name) != (tool.type, tool.name):
             raise ApiError(400, f"two tools would both be called {name:.200}", "tools")
-        if space and name not in self._tools:
-            self._members.setdefault(space.name, []).append(name)
-        self._tools[name] = space, tool
+        if group and name not in self._tools:
+            self._members.setdefault(group.name, []).append(name)
+        self._tools[name] = group, tool
         if len(self._tools) > MAX_TOOLS:
             raise ApiError(400, f"there are over {MAX_TOOLS} tools, with those in namespaces", "tools")
 
     def as_chat(self) -> list[dict[str, Any]]:
-        """A namespace's description goes before that of its first tool."""
+        """Return the tools in chat format. A namespace's description goes before that of its first tool."""
         functions = []
-        for name, (space, tool) in self._tools.items():
+        for name, (group, tool) in self._tools.items():
             function = tool.as_function() | {"name": name}
-            if space and space.description and tool is space.tools[0]:
-                function["description"] = f"{space.description}\n{function['description'] or ''}"
+            if group and group.description and tool is group.tools[0]:
+                function["description"] = f"{group.description}\n{function['description'] or ''}"
             functions.append({"type": "function", "function": function})
         return functions
 
@@ -116,11 +115,11 @@ class Offer:
         return self._members.get(namespace, [])
 
     def call(self, name: str, arguments: str) -> dict[str, Any]:
-        """The fields of the item for a call, whose arguments are empty while it has only begun."""
+        """Return the fields of a call's output item. `arguments` is empty while the call has only begun."""
         if name not in self._tools:  # the agent can answer that there is no such tool
             return {"type": "function_call", "name": name, "arguments": arguments}
-        space, tool = self._tools[name]
-        named = {"name": tool.name} | ({"namespace": space.name} if space else {})
+        group, tool = self._tools[name]
+        named = {"name": tool.name} | ({"namespace": group.name} if group else {})
         if isinstance(tool, FunctionTool):
             return {"type": "function_call", **named, "arguments": arguments}
         text = json.loads(arguments or "{}").get("input")

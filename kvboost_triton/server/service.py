@@ -1,4 +1,4 @@
-"""What all requests share: the engine, the limits, and what each key has used."""
+"""Holds what all requests share: the engine, the limits, and each API key's usage."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ from kvboost_triton.server.metrics import Metrics
 from kvboost_triton.text.detokenizer import Spelling
 
 T = TypeVar("T")
-THREADS_A_KEY = 8  # which start only when they are needed
-COMPILERS_A_KEY = 3  # each of which may keep a helper process busy
+THREADS_PER_KEY = 8  # which start only when they are needed
+COMPILERS_PER_KEY = 3  # each of which may keep a helper process busy
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds the server's configuration, which comes from the command line."""
+
     name: str
     keys: Sequence[str]
-    capacity: int  # choices, running and waiting together
+    capacity: int  # sequences, running and waiting together
     timeout: float
     max_body_bytes: int
     adapters: Sequence[str] = ()  # each is served as a model
@@ -40,7 +42,7 @@ class Settings:
 
 @dataclass
 class KeyUsage:
-    """What one key's requests have used. The tokens are those of finished choices."""
+    """Counts what one API key's requests have used. Only finished sequences add their tokens."""
 
     requests_in_flight: int = 0
     prompt_tokens: int = 0
@@ -56,16 +58,20 @@ class KeyUsage:
 
 
 def namespace(key: bytes) -> str:
+    """Return the name of an API key's tenant, which is a hash of the key."""
     return hashlib.sha256(b"kvboost-triton key " + key).hexdigest()
 
 
 def salt(tenant: str | None, given: str | None) -> str | None:
-    """The engine's `cache_salt` for a tenant's. Without keys, text is shared with any program on the same tiers."""
+    """Return the engine's `cache_salt` for a request.
+
+    Without API keys it is the request's own, so that KV is shared with any program on the same storage tiers.
+    """
     return given if tenant is None else json.dumps([tenant, given])
 
 
 class Service:
-    """The state that requests share. Only the event loop's thread changes it."""
+    """Holds the state that requests share. Only the event loop's thread changes it."""
 
     def __init__(self, engine: KVBoost, settings: Settings) -> None:
         self.engine = engine
@@ -74,30 +80,33 @@ class Service:
         self.tenants = frozenset(namespace(key.encode()) for key in settings.keys)
         self.admin = namespace(settings.admin_key.encode()) if settings.admin_key else None
         self.usage: dict[str | None, KeyUsage] = {tenant: KeyUsage() for tenant in self.tenants or [None]}
-        self._threads = {tenant: ThreadPoolExecutor(THREADS_A_KEY, "kvboost-request") for tenant in self.usage}
+        self._threads = {tenant: ThreadPoolExecutor(THREADS_PER_KEY, "kvboost-request") for tenant in self.usage}
         self._compiling_threads = {
-            tenant: ThreadPoolExecutor(COMPILERS_A_KEY, "kvboost-schema") for tenant in self.usage
+            tenant: ThreadPoolExecutor(COMPILERS_PER_KEY, "kvboost-schema") for tenant in self.usage
         }
         self.spelling = Spelling(engine.tokenizer)
         self.metrics = Metrics()
         self.models = [settings.name, *settings.adapters]
 
     def route(self, model: str | None) -> dict[str, Any]:
-        """The engine's options for a request's `model`."""
+        """Return the engine options that select a request's `model`, or raise a 404."""
         if model not in (None, *self.models):
             message = f"the model {model!r:.200} is not served here; there is {', '.join(self.models)}"
             raise ApiError(404, message, "model", "model_not_found")
         return {"adapter": None if model == self.settings.name else model}
 
     def sees_everything(self, tenant: str | None) -> bool:
-        """Whether a key may read figures that cover all requests: it is the admin's, or there is no other."""
+        """Return whether a key may read statistics of all requests: it is the admin key, or there is no other."""
         return len(self.tenants) <= 1 or tenant == self.admin
 
     def admit(self, tenant: str | None, count: int) -> None:
+        """Reserve room in the queue for `count` sequences, or refuse the request."""
         if count > self.settings.capacity:
-            raise ApiError(
-                400, f"{count} choices are more than the queue holds, which is {self.settings.capacity}", "n"
+            message = (
+                f"the request needs {count} sequences (n for each prompt), and the server holds at most "
+                f"{self.settings.capacity}: lower n, or send fewer prompts"
             )
+            raise ApiError(400, message, "n")
         # Each key has a share that others cannot fill. Past that, it gets what room there is.
         share = -(-self.settings.capacity // len(self.usage))
         is_within_share = self.usage[tenant].requests_in_flight + count <= share
@@ -116,7 +125,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(threads[tenant], work, *args)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Decode a prompt, with its special tokens. A fast tokenizer lets go of Python's lock only for a batch."""
+        """Decode a prompt, with its special tokens. A fast tokenizer releases the GIL only for a batch."""
         if backend := getattr(self.engine.tokenizer, "backend_tokenizer", None):
             return backend.decode_batch([tokens], skip_special_tokens=False)[0]
         return self.engine.tokenizer.decode(tokens)
@@ -126,7 +135,7 @@ class Service:
         return {**self.engine.cache_stats(), **self.engine.paged_stats(), "requests_in_flight": self.in_flight}
 
     def warm(self, text: str) -> None:
-        """Read a text for every key and adapter, as it stands and as a chat's system message."""
+        """Cache a text for every API key and adapter, both raw and as a system prompt."""
         # Some templates need a user's turn, and some put the system message inside it.
         chat = [{"role": "system", "content": text}, {"role": "user", "content": "."}]
         for tenant, model in itertools.product(self.tenants or [None], self.models):

@@ -1,4 +1,4 @@
-"""Runs a request's generations for as long as its client is there and its time lasts."""
+"""Runs a request's generations and sends their events, until they finish, the client leaves or time runs out."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from kvboost_triton.text.reasoning import Thought
 from kvboost_triton.tool_parsers.answers import Part
 
 EXACT_HEADER = "x-kvboost-exact"
-TURN_SECONDS = 0.005
+YIELD_SECONDS = 0.005  # the longest that one request keeps the event loop
 PING_SECONDS = 4.0  # of silence in a stream. A ping is due every 5, and the event loop may be late
 Update = tuple[int, Piece | GenerationResult]  # with the index of its generation
 Event = dict[str, Any]  # the JSON of one server-sent event
 
 
 class Reply(Response):
-    """The part that every generating route shares. A subclass says what is sent."""
+    """Submits a request's prompts, and cancels them when it ends. A subclass formats the answer."""
 
     COUNTS_IN_METRICS = True
     PING = b": ping\n\n"  # a comment, since OpenAI's types have no event for it
@@ -40,29 +40,31 @@ class Reply(Response):
         super().__init__()
         self._service = service
         self._submissions = submissions
-        self._guide: Guide | None = submissions[0][1].get("json_schema")  # which all choices share
+        self._guide: Guide | None = submissions[0][1].get("json_schema")  # which all sequences share
         self._generations: list[Generation] = []
-        self._over = threading.Event()
-        self._streaming = False
-        self._stream = stream  # whether one was asked for; `_streaming` says whether it has begun
-        self._sending = asyncio.Lock()  # the answer and the pings come from two tasks
+        self._is_over = threading.Event()
+        self._has_begun = False  # whether the stream's headers have been sent
+        self._stream = stream  # whether the client asked for a stream
+        self._send_lock = asyncio.Lock()  # the answer and the pings come from two tasks
         self._last_sent_at = time.monotonic()
         self._has_ended = False
         self._queued = 0
         self._tenant: str | None = None
 
     async def answer(self, send: Send) -> Response | None:
+        """Stream the answer to `send` and return None, or return it as one response."""
         raise NotImplementedError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._tenant = scope["tenant"]
         try:
-            response = await self._watched(self._answer_with_pings(send), receive)
+            response = await self._run_until_over(self._answer_with_pings(send), receive)
         except Exception as failure:
             error = errors.from_engine(failure, self._service.engine.alive)
-            response = None if self._streaming else error.response(scope["path"])
-            if self._streaming:
+            if self._has_begun:
                 await self._send_error(send, error)
+                return
+            response = error.response(scope["path"])
         if response:
             await response(scope, receive, send)
 
@@ -80,52 +82,55 @@ class Reply(Response):
 
         The first ping may begin the stream. Until then, an error still has its own HTTP status.
         """
-        while not (self._has_ended or self._over.is_set()):
-            if (wait := self._last_sent_at + PING_SECONDS - time.monotonic()) > 0:
+        while not (self._has_ended or self._is_over.is_set()):
+            wait = self._last_sent_at + PING_SECONDS - time.monotonic()
+            if wait > 0:
                 await asyncio.sleep(wait)
             else:
                 await self._start_stream(send, exact=None)
                 await self._send_body(send, self.PING)
 
-    async def _watched(self, work: Awaitable[Response | None], receive: Receive) -> Response | None:
-        answering, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # the body has been read
+    async def _run_until_over(self, work: Awaitable[Response | None], receive: Receive) -> Response | None:
+        """Await `work` until it ends, the client leaves or time runs out. Then cancel whatever still runs."""
+        answering = asyncio.ensure_future(work)
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
         limit = self._service.settings.timeout
         try:
-            done, _ = await asyncio.wait([answering, leaving], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([answering, disconnect], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         finally:
             answering.cancel()
-            leaving.cancel()
-            self._over.set()
+            disconnect.cancel()
+            self._is_over.set()
             if self._guide:
                 self._guide.cancel()
-            self._free_slots(self._queued)
+            self._release(self._queued)
             for generation in self._generations:
                 generation.cancel()
         if not done:
             raise ApiError(504, f"the request took longer than the limit of {limit:g} seconds", code="timeout")
         return answering.result() if answering in done else None
 
-    def _free_slots(self, count: int) -> None:
+    def _release(self, count: int) -> None:
+        """Give back the request's room in the queue for up to `count` sequences."""
         count = min(count, self._queued)
         self._service.release(self._tenant, count)
         self._queued -= count
 
     def _submit(self) -> None:
-        """Submit every choice. This runs in a thread, since it tokenises, and the request may end meanwhile."""
+        """Submit every sequence. This runs in a thread, since it tokenises, and the request may end meanwhile."""
         for prompt, options in self._submissions:
             with errors.refusing():
-                self._generations.append(
-                    generation := self._service.engine.submit(prompt, tenant=self._tenant, **options)
-                )
-            if self._over.is_set():
+                generation = self._service.engine.submit(prompt, tenant=self._tenant, **options)
+            self._generations.append(generation)
+            if self._is_over.is_set():
                 return generation.cancel()
             self._check_submitted()
 
     def _check_submitted(self) -> None:
-        """Refuse the request for what has been learnt from tokenising its prompts so far."""
+        """Raise an ApiError if the prompts that are tokenised so far exceed a limit. By default there is none."""
 
     async def _events(self) -> AsyncIterator[Update]:
-        """Yields each generation's pieces and then its result, with its number."""
+        """Yield each generation's pieces and then its result, with the generation's index."""
         self._service.admit(self._tenant, len(self._submissions))
         self._queued = len(self._submissions)
         await self._service.in_thread(self._tenant, self._submit, compiles=self._guide is not None)
@@ -138,14 +143,14 @@ class Reply(Response):
                 events.put_nowait((number, generation.result()))
             except Exception as error:
                 events.put_nowait((number, error))
-            self._free_slots(1)  # now, since the client may be slow to read the rest
+            self._release(1)  # now, since the client may be slow to read the rest
 
         # They end with their generations, which are cancelled when the request is over.
         self._followers = [asyncio.create_task(follow(*pair)) for pair in enumerate(self._generations)]
         unfinished = len(self._generations)
         last_pause = time.monotonic()
         while unfinished:
-            if time.monotonic() - last_pause > TURN_SECONDS:  # a queue that is never empty gives nobody else a turn
+            if time.monotonic() - last_pause > YIELD_SECONDS:  # a queue that is never empty gives nobody else a turn
                 await asyncio.sleep(0)
                 last_pause = time.monotonic()
             number, event = await events.get()
@@ -165,7 +170,7 @@ class Reply(Response):
         await self._send_body(send, body, last)
 
     async def _send_body(self, send: Send, body: bytes, last: bool = False) -> None:
-        async with self._sending:
+        async with self._send_lock:
             if not self._has_ended:
                 await send({"type": "http.response.body", "body": body, "more_body": not last})
                 self._has_ended = last
@@ -176,18 +181,20 @@ class Reply(Response):
 
     async def _start_stream(self, send: Send, exact: bool | None) -> None:
         """Send the headers, once. They say nothing of exactness if that is not yet known."""
-        async with self._sending:
-            if self._streaming:
+        async with self._send_lock:
+            if self._has_begun:
                 return
             headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
             if exact is not None:
                 headers[EXACT_HEADER] = str(exact).lower()
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
-            self._streaming = True
+            self._has_begun = True
 
 
 class Warming(Reply):
+    """Answers /v1/warm, which only prefills and caches a prompt."""
+
     COUNTS_IN_METRICS = False
 
     async def answer(self, send: Send) -> Response:
@@ -197,6 +204,8 @@ class Warming(Reply):
 
 @dataclass
 class Block:
+    """Holds a run of thinking or of text, or one tool call."""
+
     kind: str  # "thinking", "text" or "call"
     index: int
     name: str = ""  # this and the id are a call's
@@ -211,7 +220,7 @@ class Block:
 
 
 class BlockReply(Reply):
-    """A subclass says which events each step of an answer makes, and what the whole of it is."""
+    """Sends an answer as blocks, as the Messages and Responses APIs do. A subclass formats the events and the body."""
 
     def __init__(self, service: Service, turn: ChatTurn, model: str | None, stream: bool) -> None:
         super().__init__(service, [(turn.messages, turn.options)], stream)
@@ -228,14 +237,19 @@ class BlockReply(Reply):
         return self._generations[0]._progress
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
-        """Without a result, the answer before it has begun."""
+        """Return the response's body. Without a result, it is that of an answer that has not begun."""
         raise NotImplementedError
 
     def events(self, step: str, block: Block | None, result: GenerationResult | None = None) -> Iterator[Event]:
-        """`step` is "start" or "stop", of a block or with none of the answer; or a block's "delta", its last text."""
+        """Yield the events for one step of the answer.
+
+        `step` is "start" or "stop", of the block or, without one, of the whole answer. It is "delta" for the text that
+        a block has just gained.
+        """
         raise NotImplementedError
 
     def _add(self, part: Part) -> Iterator[Event]:
+        """Add a part to the last block or to a new one, and yield the events that this makes."""
         if isinstance(part, dict):
             block = Block("call", len(self.blocks), part["function"]["name"], part["id"])
             text = part["function"]["arguments"]
@@ -243,7 +257,8 @@ class BlockReply(Reply):
             block = Block("thinking" if isinstance(part, Thought) else "text", len(self.blocks))
             text = part.text if isinstance(part, Thought) else part
         if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
-            yield from self.events("stop", self.blocks[-1]) if self.blocks else ()
+            if self.blocks:
+                yield from self.events("stop", self.blocks[-1])
             self.blocks.append(block)
             yield from self.events("start", block)
         self.blocks[-1].texts.append(text)
@@ -255,27 +270,31 @@ class BlockReply(Reply):
         reader = None
         count = 0
         async for _, event in self._events():
-            count += 1 if isinstance(event, Piece) and event.token is not None else 0
             self.exact = event.exact
-            if self._text_logprobs and isinstance(event, Piece):
-                self._text_logprobs.add(event)
-            events = [] if reader else list(self.events("start", None))
-            reader = reader or self._turn.reader(self.progress)
-            for part in reader.read(event if isinstance(event, Piece) else None):
+            piece = event if isinstance(event, Piece) else None
+            if piece and piece.token is not None:
+                count += 1
+            if piece and self._text_logprobs:
+                self._text_logprobs.add(piece)
+            events: list[Event] = []
+            if reader is None:
+                events += self.events("start", None)
+                reader = self._turn.reader(self.progress)
+            for part in reader.read(piece):
                 events += self._add(part)
                 if isinstance(part, Thought):
                     self.thought_tokens = count
             if isinstance(event, GenerationResult):
                 if self.blocks and self.blocks[-1].kind != "call":  # a call comes only when it is whole
                     self.blocks[-1].is_cut = event.finish_reason == "length"
-                events += [
-                    *(self.events("stop", self.blocks[-1]) if self.blocks else ()),
-                    *self.events("stop", None, event),
-                ]
+                if self.blocks:
+                    events += self.events("stop", self.blocks[-1])
+                events += self.events("stop", None, event)
                 if not self._stream:
                     return Json(self.whole(event), headers={EXACT_HEADER: str(event.exact).lower()})
-            for one in events if self._stream else ():
-                await self._start_stream(send, event.exact)
-                last = isinstance(event, GenerationResult) and one is events[-1]
-                await self._send_event(send, errors.encode(one), last, one["type"])
+            if self._stream:
+                for outgoing in events:
+                    await self._start_stream(send, event.exact)
+                    last = isinstance(event, GenerationResult) and outgoing is events[-1]
+                    await self._send_event(send, errors.encode(outgoing), last, outgoing["type"])
         return None

@@ -1,4 +1,4 @@
-"""Holds an answer to the tools that `tool_choice` allows, while all tools stay in the prompt and so in the cache."""
+"""Limits an answer to the tools that `tool_choice` allows. All tools stay in the prompt, so its prefix stays cached."""
 
 from __future__ import annotations
 
@@ -30,20 +30,20 @@ def with_allowed_tools(body: openai_schema.Chat) -> openai_schema.Chat:
 
 
 class RestrictedReader:
-    """Reads as another reader does, but gives a call as text unless its tool is allowed. An agent would run it."""
+    """Wraps a reader, and turns a call of a tool that is not allowed into text, since an agent would run it."""
 
-    def __init__(self, reader: Reader, allowed: Collection[str], most_calls: int | None) -> None:
-        self._calls_left = math.inf if most_calls is None else most_calls
+    def __init__(self, reader: Reader, allowed: Collection[str], max_calls: int | None) -> None:
+        self._calls_left = math.inf if max_calls is None else max_calls
         self._reader = reader
         self._allowed = allowed
 
     def read(self, piece: Piece | None) -> Iterator[Part]:
         for part in self._reader.read(piece):
-            if isinstance(part, dict) and part["function"]["name"] not in self._allowed:
+            if not isinstance(part, dict):
+                yield part
+            elif part["function"]["name"] not in self._allowed:
                 name = encode(part["function"]["name"]).decode()
                 yield f'{{"name": {name}, "arguments": {part["function"]["arguments"]}}}'
-            elif not isinstance(part, dict):
-                yield part
             elif self._calls_left:
                 self._calls_left -= 1
                 yield part

@@ -1,4 +1,4 @@
-"""The tools that one request offers: the grammars that hold their calls, and the parser that reads them."""
+"""Makes, from one request's tools, the grammars that constrain their calls and the parser that reads them."""
 
 from __future__ import annotations
 
@@ -28,14 +28,15 @@ _LLAMA3_CALL = r'"name": ?"(?P<name>[^"]*)", ?"parameters":$'
 
 
 def _answer_value(response_format: openai_schema.ResponseFormat | None) -> JsonValue | None:
-    if not response_format or (wanted := response_format.wanted) is None:
+    wanted = response_format.wanted if response_format else None
+    if not response_format or wanted is None:
         return None
     given = response_format.json_schema
     return JsonValue(wanted, strict=not given or given.strict is not False)
 
 
 def format_guide(response_format: openai_schema.ResponseFormat | None) -> Guide | None:
-    """Return what holds the answers of a request without tools to its response format, if it has one."""
+    """Return the guide that enforces the response format of a request without tools, if it has one."""
     value = _answer_value(response_format)
     return Guide(AnswerLayout(value)) if value else None
 
@@ -57,7 +58,7 @@ class _BareAfterThinking(tool_parsers.Bare):
         trailing = TrailingCalls()
         for segment in Scanner(self.read_thinking).feed(thinking, True):
             trailing.add(segment)
-        calls = [one.call["function"] for one in trailing.as_calls() if isinstance(one, Markup) and one.call]
+        calls = [held.call["function"] for held in trailing.as_calls() if isinstance(held, Markup) and held.call]
         return [
             f'{{"name": {json.dumps(call["name"], ensure_ascii=False)}, "arguments": {call["arguments"]}}}'
             for call in calls
@@ -65,12 +66,14 @@ class _BareAfterThinking(tool_parsers.Bare):
 
 
 class Toolset(NamedTuple):
+    """Holds the tools that a request may call, and how the model writes calls and thinking."""
+
     functions: list[Function]  # those that may be called
-    style: type[tool_parsers.Parser] | None  # the model's own
+    style: type[tool_parsers.Parser] | None  # in which the model writes calls
     marks: Marks | None
-    is_forced: bool
+    is_forced: bool  # tool_choice requires a call
     is_parallel: bool
-    answer_value: JsonValue | None  # an answer that is no call
+    answer_value: JsonValue | None  # from response_format
 
     @classmethod
     def of(cls, body: openai_schema.Chat, style: type[tool_parsers.Parser] | None, marks: Marks | None) -> Toolset:
@@ -78,25 +81,25 @@ class Toolset(NamedTuple):
         is_parallel = body.parallel_tool_calls and (style or tool_parsers.Parser).PARALLEL
         functions = [] if choice == "none" else [tool.function for tool in body.tools or ()]
         if isinstance(choice, openai_schema.NamedTool):
-            functions = [one for one in functions if one.name == choice.function.name]
+            functions = [function for function in functions if function.name == choice.function.name]
             is_parallel = False
         answer = _answer_value(body.response_format)
-        made = cls(functions, style, marks, choice not in ("auto", "none"), is_parallel, answer)
-        if made.is_forced and not functions:
+        toolset = cls(functions, style, marks, choice not in ("auto", "none"), is_parallel, answer)
+        if toolset.is_forced and not functions:
             raise ApiError(400, "tool_choice asks for a tool that is not among the tools", "tool_choice")
-        if functions and not (style or marks is HARMONY or made.is_all_json):
-            why = "this model writes calls in a style that is not known, but can be made to call one with tool_choice"
+        if functions and not (style or marks is HARMONY or toolset.is_all_json):
+            why = 'no parser knows the tool calls of this model, so set tool_choice to "required" or name a tool'
             raise errors.unsupported("tools", why)
-        return made
+        return toolset
 
     @property
     def answer(self) -> dict[str, Any] | None:
-        """The schema of an answer that is no call."""
+        """Return the schema of an answer that is not a tool call."""
         return self.answer_value.schema if self.answer_value else None
 
     @property
     def is_all_json(self) -> bool:
-        """Whether a grammar holds all that follows the thinking."""
+        """Return whether a grammar constrains everything after the thinking."""
         return self.is_forced or self.answer is not None
 
     @property
@@ -105,7 +108,7 @@ class Toolset(NamedTuple):
 
     @property
     def _draft_style(self) -> type[tool_parsers.Hermes] | None:
-        """The style of the calls that may stand in for an answer in JSON, if the model leaves its thinking open."""
+        """Return the style of the calls that may replace a JSON answer, if the model ends its turn while thinking."""
         may_draft = self.is_all_json and self.functions and self.marks not in (None, HARMONY)
         return self.style if may_draft and self.style and issubclass(self.style, tool_parsers.Hermes) else None
 
@@ -119,7 +122,7 @@ class Toolset(NamedTuple):
         return parser
 
     def guide(self) -> Guide | None:
-        """Return what the answers are held to, if anything. This reads no schema, so it may run on the event loop.
+        """Return the guide for the answers, if they need one. This reads no schema, so it may run on the event loop.
 
         A forced call is plain JSON. A strict one is held to its schema from where the model begins it.
         """
@@ -134,7 +137,8 @@ class Toolset(NamedTuple):
         return Guide(whole, self._calls(whole, arguments), self._draft_form())
 
     def _draft_form(self) -> DraftForm | None:
-        if not (style := self._draft_style):
+        style = self._draft_style
+        if not style:
             return None
         endings = (style.CLOSE,) if style.CLOSE else ("}", "]")
         return DraftForm(style.OPEN, endings, _BareAfterThinking(self.schemas, style).last_calls)
@@ -155,10 +159,10 @@ class Toolset(NamedTuple):
             return []
         if self.marks is HARMONY or self.style is tool_parsers.Llama3:
             start = _CHANNEL_CALL if self.marks is HARMONY else _LLAMA3_CALL
-            return [(start, _by_name([one for one in arguments if one.strict]))]
+            return [(start, _by_name([value for value in arguments if value.strict]))]
         opening = re.escape(getattr(self.style, "OPEN", ""))
         return [(opening, {"": AnswerLayout(tools=arguments, before=_SPACE, any_name=True)})]
 
 
 def _by_name(arguments: list[JsonValue]) -> dict[str, AnswerLayout]:
-    return {str(one.tool): AnswerLayout(one, before=_SPACE) for one in arguments}
+    return {str(value.tool): AnswerLayout(value, before=_SPACE) for value in arguments}

@@ -1,1 +1,1 @@
-"""Strings and tokens."""
+"""Turns prompts into tokens and tokens into text, and constrains answers with grammars."""

@@ -22,8 +22,10 @@ from kvboost_triton.options import RequestOptions
 from kvboost_triton.text import reasoning, tool_results, tool_schemas
 from kvboost_triton.user_input import template_checks
 
-BREAK = "\ufdd0"  # no text has it. Inside a special token's name, it keeps that from being read as the token
-_OFFER = (
+# A Unicode noncharacter. Put inside a special token's name, it makes the tokenizer read that name as plain text.
+BREAK = "\ufdd0"
+_MAX_SPECIAL_TOKEN_CHARS = 256
+_TOOLS_PROMPT = (
     "You can call these functions:\n{}\n\nTo call one, write a line like this, and wait for the result:\n"
     '<tool_call>{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}</tool_call>'
 )
@@ -31,16 +33,18 @@ Message = Mapping[str, Any]
 
 
 def question(text: str) -> Message:
+    """Return a user message."""
     return {"role": "user", "content": text}
 
 
 def _checked(message: Any, index: int) -> Message:
-    """Join a message's text parts by line breaks, since most templates take only a string."""
+    """Validate a message, and join its text parts with line breaks, since most templates take only a string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"chat message {index} must be a dict with a 'role' and a 'content'")
     if message.get("images") or message.get("audio"):
         raise ValueError(f"chat message {index} holds an image or a sound, and only text is taken")
-    if not isinstance(parts := message.get("content"), list | tuple):
+    parts = message.get("content")
+    if not isinstance(parts, list | tuple):
         if not isinstance(parts, str) and not message.get("tool_calls"):
             raise ValueError(f"the 'content' of chat message {index} must be a string or a list of text parts")
         return message
@@ -57,6 +61,18 @@ def _without(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key} | {"content": message.get("content") or ""}
 
 
+def _with_first_call_only(message: Message) -> Message:
+    return {**message, "tool_calls": message["tool_calls"][:1]} if message.get("tool_calls") else message
+
+
+def _without_calls(message: Message) -> Message:
+    return _without(message, "tool_calls") if message.get("tool_calls") else message
+
+
+def _without_result(message: Message) -> Message:
+    return {**message, "content": "?"} if message["role"] == "tool" else message
+
+
 def _with_calls_as_text(message: Message) -> Message:
     calls = (call.get("function", call) for call in message.get("tool_calls") or ())
     lines = [json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False) for call in calls]
@@ -65,47 +81,51 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each call in a message of its own, followed by its result."""
-    left = collections.deque(messages)
-    while left:
-        if len(calls := (message := left.popleft()).get("tool_calls") or ()) < 2:
+    """Yield the messages with each tool call in a message of its own, followed by its result."""
+    pending = collections.deque(messages)
+    while pending:
+        message = pending.popleft()
+        calls = message.get("tool_calls") or ()
+        if len(calls) < 2:
             yield message
             continue
         results = []
-        places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
-        while left and left[0]["role"] == "tool":
-            results.append(left.popleft())
-        turns = [
-            {**({"role": message["role"], "content": ""} if at else message), "tool_calls": [call]}
-            for at, call in enumerate(calls)
-        ]
-        placed = [
-            *enumerate(turns),
-            *((places.get(one.get("tool_call_id"), at), one) for at, one in enumerate(results)),
-        ]
-        yield from (one for _, one in sorted(placed, key=lambda pair: pair[0]))
+        while pending and pending[0]["role"] == "tool":
+            results.append(pending.popleft())
+        index_of = {call.get("id"): index for index, call in enumerate(calls) if call.get("id")}
+        indexed: list[tuple[int, Message]] = []
+        for index, call in enumerate(calls):
+            base = message if index == 0 else {"role": message["role"], "content": ""}
+            indexed.append((index, {**base, "tool_calls": [call]}))
+        for index, result in enumerate(results):
+            indexed.append((index_of.get(result.get("tool_call_id"), index), result))
+        yield from (turn for _, turn in sorted(indexed, key=lambda pair: pair[0]))
 
 
 def _results_as_text(messages: Sequence[Message]) -> Iterator[Message]:
-    """As the user's, in one turn with what the user says next to them, since many templates want turns to alternate."""
-    for _, group in itertools.groupby(messages, lambda one: one["role"] in ("user", "tool")):
+    """Yield the messages with tool results as user text.
+
+    They join the user messages next to them, since many templates need the roles to alternate.
+    """
+    for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
         texts = (
-            f"<tool_response>{one['content']}</tool_response>" if one["role"] == "tool" else one["content"]
-            for one in run
+            f"<tool_response>{turn['content']}</tool_response>" if turn["role"] == "tool" else turn["content"]
+            for turn in run
         )
-        yield from [question("\n".join(texts))] if any(one["role"] == "tool" for one in run) else run
+        yield from [question("\n".join(texts))] if any(turn["role"] == "tool" for turn in run) else run
 
 
-def _leaves(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of nested dicts and lists with `change` applied to every string, keys included."""
     if isinstance(value, Mapping):
-        return {_leaves(key, change): _leaves(item, change) for key, item in value.items()}
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_leaves(item, change) for item in value]
+        return [_map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-def _filled(tool: Message) -> Message:
+def _with_defaults(tool: Message) -> Message:
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return {**tool, "function": {**defaults, **tool["function"]}} if "function" in tool else tool
 
@@ -115,7 +135,7 @@ def _malformed(error: Exception) -> ValueError:
 
 
 class Conversation(NamedTuple):
-    """Messages that a template shows whole, and its other arguments."""
+    """Holds messages and the template's other arguments, and renders them."""
 
     tokenizer: Any
     messages: list[Message]
@@ -124,6 +144,7 @@ class Conversation(NamedTuple):
     needs_parts: bool = False  # whether the template reads a content only as a list of parts
 
     def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
+        """Apply the template. `reply` is `add_generation_prompt`, and the rest replace the stored values."""
         messages = messages or self.messages
         if self.needs_parts:
             messages = template_checks.as_parts(messages)
@@ -135,69 +156,82 @@ class Conversation(NamedTuple):
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def as_history(self) -> str:
-        """As the messages will stand before a question. Some templates refuse them alone, or end them otherwise."""
+        """Render the messages as they will appear before a later user message.
+
+        Some templates refuse them alone, or end them differently.
+        """
         try:
             followed = [self.render(False, [*self.messages, question(text)]) for text in "ab"]
         except ValueError:
             return self.render()
         with contextlib.suppress(ValueError):
-            if followed[0].startswith(alone := self.render()):
+            alone = self.render()
+            if followed[0].startswith(alone):
                 return alone
         return os.path.commonprefix(followed)  # noqa: RUF071
 
     def ending(self, prompt: str, continues: bool) -> str:
-        """What this chat's prompt has of the assistant's turn."""
-        if not (earlier := self.messages[:-1] if continues else self.messages):
+        """Return the end of `prompt` that belongs to the assistant's turn."""
+        earlier = self.messages[:-1] if continues else self.messages
+        if not earlier:
             return prompt
         before = self.tried(earlier)
-        if before == (self.tried(earlier, reply=True) if continues else prompt):  # it begins that turn unasked
+        if before == (self.tried(earlier, reply=True) if continues else prompt):  # the template always opens the turn
             before = self.tried([*earlier[:-1], {**earlier[-1], "content": f"{earlier[-1].get('content')}\ue000"}])
         return prompt[len(os.path.commonprefix([prompt, before or prompt])) :]  # noqa: RUF071
 
     def tried(self, messages: Sequence[Message] | None = None, reply: bool = False, **changes: Any) -> str | None:
-        """None if the template refuses."""
+        """Render as `render` does, but return None if the template refuses."""
         with contextlib.suppress(ValueError):
             return self.render(reply, messages, **changes)
         return None
 
     def is_blind_to(self, **changes: Any) -> bool:
-        """Whether the template makes the same text with these changes as without."""
-        return (text := self.tried()) is not None and text == self.tried(**changes)
+        """Return whether the template renders the same text with these changed arguments as without."""
+        text = self.tried()
+        return text is not None and text == self.tried(**changes)
 
     def with_calls_shown(self) -> Conversation:
-        """With calls and results in a form that the template neither refuses nor leaves out."""
+        """Return the chat with its tool calls and results in a form that the template neither refuses nor drops."""
         own_text = functools.cache(self.tried)
 
-        def misses(chat: Conversation, strip: Callable[[Message], Message]) -> bool:
-            if (less := list(map(strip, chat.messages))) == chat.messages:
+        def loses(chat: Conversation, strip: Callable[[Message], Message]) -> bool:
+            """Return whether the template refuses the chat, or ignores what `strip` removes from it."""
+            stripped = list(map(strip, chat.messages))
+            if stripped == chat.messages:
                 return False
             text = own_text() if chat is self else chat.tried()
-            return text is None or text == chat.tried(less)
+            return text is None or text == chat.tried(stripped)
 
         chat = self
-        if misses(chat, lambda one: {**one, "tool_calls": one["tool_calls"][:1]} if one.get("tool_calls") else one):
+        if loses(chat, _with_first_call_only):
             chat = chat._replace(messages=list(_one_call_a_turn(chat.messages)))
-        if misses(chat, lambda one: _without(one, "tool_calls") if one.get("tool_calls") else one):
-            written = [_with_calls_as_text(one) if one.get("tool_calls") else one for one in self.messages]
+        if loses(chat, _without_calls):
+            written = [_with_calls_as_text(turn) if turn.get("tool_calls") else turn for turn in self.messages]
             chat = self._replace(messages=written)
-        if misses(chat, lambda one: {**one, "content": "?"} if one["role"] == "tool" else one):
+        if loses(chat, _without_result):
             chat = chat._replace(messages=list(_results_as_text(chat.messages)))
         return chat
 
     def with_tools_as_text(self) -> Conversation:
-        """In the system message or, where the template takes none, in the first."""
-        offer = _OFFER.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.arguments["tools"]))
+        """Return the chat with its tools described in the system message or, if there can be none, in the first."""
+        offer = _TOOLS_PROMPT.format(
+            "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.arguments["tools"])
+        )
         (first, *rest) = self.messages
         plain = self._replace(arguments=self.arguments | {"tools": None})
         with contextlib.suppress(ValueError):
             added = plain._replace(messages=[{"role": "system", "content": offer}, first, *rest])
             if first["role"] != "system" and offer in added.render():
                 return added
-        parts = (first.get("content") or "", offer)[:: 1 if first["role"] == "system" else -1]
+        content = first.get("content") or ""
+        parts = (content, offer) if first["role"] == "system" else (offer, content)
         return plain._replace(messages=[{**first, "content": "\n\n".join(parts)}, *rest])
 
 
 class Template:
+    """Fits chats to one tokenizer's chat template."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -209,8 +243,10 @@ class Template:
         messages = [_checked(message, index) for index, message in enumerate(messages)]
         if not getattr(self._tokenizer, "chat_template", None):
             raise ValueError("this tokenizer has no chat template: give the prompt as a string")
-        if taken := self._reserved.intersection(options.chat_template_kwargs or ()):
-            raise ValueError(f"chat_template_kwargs is for the template's own variables, and {min(taken)} is not one")
+        if reserved := self._reserved.intersection(options.chat_template_kwargs or ()):
+            raise ValueError(
+                f"chat_template_kwargs is for the template's own variables, and {min(reserved)} is not one"
+            )
         try:
             messages = list(tool_results.in_call_order(list(map(tool_results.with_failure_shown, messages))))
             tools = list(map(self._with_schema_shown, options.tools))
@@ -230,7 +266,8 @@ class Template:
                 "Give another as chat_template (--chat-template), or give the prompt as a string"
             )
         try:
-            if (filled := list(map(_filled, tools))) != tools and chat.tried() is None:
+            filled = list(map(_with_defaults, tools))
+            if filled != tools and chat.tried() is None:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
             chat = chat.with_calls_shown()
         except (AttributeError, LookupError, TypeError) as error:
@@ -252,14 +289,14 @@ class Template:
         """Rewrite a tool if the template would leave out a part of its schema."""
         if not self._hidden_keywords:
             return tool
-        function = tool_schemas.spelt_out(tool.get("function", tool), self._hidden_keywords, self._offering)
+        function = tool_schemas.spelt_out(tool.get("function", tool), self._hidden_keywords, self._render_with_tool)
         return {**tool, "function": function} if "function" in tool else function
 
     @functools.cached_property
     def _hidden_keywords(self) -> frozenset[str]:
-        return tool_schemas.hidden_keywords(self._offering)
+        return tool_schemas.hidden_keywords(self._render_with_tool)
 
-    def _offering(self, function: Message) -> str | None:
+    def _render_with_tool(self, function: Message) -> str | None:
         """Render a chat that only offers one function, so that no message has a say in how tools are shown."""
         tools = [{"type": "function", "function": function}]
         return Conversation(self._tokenizer, [question("?")], {"tools": tools}, needs_parts=self._needs_parts).tried()
@@ -276,10 +313,10 @@ class Template:
         # Templates look for these in an earlier answer.
         kept = (marks.open, marks.close) if marks and marks is not reasoning.HARMONY else ()
 
-        def broken(text: str, but: tuple[str, ...] = ()) -> str:
+        def with_breaks(text: str, unless: tuple[str, ...] = ()) -> str:
             nonlocal has_breaks
             changed = self._special_pattern.sub(
-                lambda at: at[0] + ("" if text.startswith(but, at.start()) else BREAK), text
+                lambda found: found[0] + ("" if text.startswith(unless, found.start()) else BREAK), text
             )
             has_breaks |= len(changed) > len(text)
             return changed
@@ -287,21 +324,22 @@ class Template:
         def literal(message: Message) -> Message:
             if message["role"] in ("system", "developer"):
                 return message
-            if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
-                return _leaves(message, broken)
-            content = text if continues and message is messages[-1] else broken(text, kept)
-            return _leaves({**message, "content": ""}, broken) | {"content": content}
+            text = message.get("content")
+            if message["role"] != "assistant" or not isinstance(text, str):
+                return _map_strings(message, with_breaks)
+            content = text if continues and message is messages[-1] else with_breaks(text, kept)
+            return _map_strings({**message, "content": ""}, with_breaks) | {"content": content}
 
         try:
             changed = list(map(literal, messages))
-            tools = _leaves(tools, broken)
+            tools = _map_strings(tools, with_breaks)
         except RecursionError:
             raise ValueError("a tool or a call's arguments are nested too deeply") from None
         return changed, tools, has_breaks
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        """Matches the first character of each special token, also of one that begins inside another."""
+        """Return a regex for the first character of each special token, also of one that begins inside another."""
         rests: dict[str, list[str]] = {}
         for name in self._special:
             rests.setdefault(name[0], []).extend([re.escape(name[1:])] if len(name) > 1 else [])
@@ -310,21 +348,27 @@ class Template:
         )
 
     def unescaped(self, text: str) -> str:
-        """With each `BREAK` itself, where a template has printed a value as Python or as ASCII."""
+        """Restore each `BREAK` that a template has escaped, by printing a value with `repr` or as ASCII JSON."""
 
         def restored(found: re.Match[str]) -> str:
-            around = text[found.start() - 1 : found.start()] + text[found.end() : found.end() + 256]
+            around = (
+                text[found.start() - 1 : found.start()] + text[found.end() : found.end() + _MAX_SPECIAL_TOKEN_CHARS]
+            )
             return BREAK if self._special_pattern.match(around) else found[0]
 
         return re.sub(r"\\ufdd0", restored, text)
 
     def encode_broken(self, text: str) -> Tokens:
-        """Tokenise a text with `BREAK`s, as it would be without them if those names were no tokens."""
-        return array("i", self._mending.encode_batch([text], add_special_tokens=False)[0].ids)
+        """Tokenise a text that has `BREAK`s, so that the special tokens which hold one become plain text."""
+        return array("i", self._break_removing_tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
 
     @functools.cached_property
-    def _mending(self) -> Any:
-        """A tokenizer finds its added tokens first, and only then normalises the text between them."""
+    def _break_removing_tokenizer(self) -> Any:
+        """Return a copy of the tokenizer whose normalizer removes each `BREAK`.
+
+        A tokenizer finds its added tokens first, and only then normalises the text between them. So a name with a
+        `BREAK` in it is tokenised as plain text.
+        """
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(
                 "a message or a tool holds a special token, which this tokenizer cannot read as text. Remove it or, "

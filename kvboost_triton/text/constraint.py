@@ -1,4 +1,7 @@
-"""One answer's way through its grammars: which tokens may come next. This runs in the scheduler's thread."""
+"""Follows an answer through its grammars, and computes which tokens may come next.
+
+It runs in the scheduler's thread.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from kvboost_triton.results import GrammarFailed
 from kvboost_triton.text import lark
 from kvboost_triton.text.reasoning import HARMONY, Marks
 
-TAIL = 256  # characters in which a pattern is looked for
+TAIL_CHARS = 256  # characters in which a pattern is looked for
 # In seconds of CPU time: what a request's masks may take on average, and by how much they may run ahead of that.
 MASK_SECONDS = 0.003
 MASK_SECONDS_PER_TOKEN = 5e-8  # of the vocabulary, if that comes to more
@@ -26,21 +29,21 @@ _MAX_COUNTED_SECONDS = 0.05  # of one mask. llguidance's own limits are lower, s
 
 
 def bits(tokens: Collection[int], size: int) -> Ints:
-    """A mask in which these tokens are set."""
+    """Return a bitmask over a vocabulary of `size`, packed in int32, in which these tokens are set."""
     flags = np.zeros(-(-size // 32) * 32, np.bool_)
     flags[[token for token in tokens if token < size]] = True
     return np.packbits(flags, bitorder="little").view(np.int32)
 
 
 class Matchers(NamedTuple):
-    """A grammar at its start, and the weaker one that takes over if it fails. Only copies of them are advanced."""
+    """Holds a grammar at its start, and a weaker one that takes over if it fails. Only copies are advanced."""
 
     first: Any
     fallback: Any = None
 
 
 class MaskBudget:
-    """The time that the masks of one request may take, over all its choices. Every other request waits for them."""
+    """Limits the CPU time of one request's masks, over all its sequences. Every other request waits for them."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._per_mask = max(MASK_SECONDS, MASK_SECONDS_PER_TOKEN * vocabulary_size)
@@ -55,7 +58,7 @@ class MaskBudget:
 
 
 class DraftForm(NamedTuple):
-    """How a model writes calls in its thinking. They are made if it ends its turn right after them."""
+    """Describes how a model writes tool calls in its thinking. They count if it ends its turn right after them."""
 
     opening: str
     endings: tuple[str, ...]
@@ -63,7 +66,7 @@ class DraftForm(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """The thinking, from where its first call opens."""
+    """Holds the thinking from where its first tool call opens."""
 
     data: bytes = b""  # not text, since a token may hold a part of a character
     parsed_bytes: int = 0
@@ -71,7 +74,7 @@ class _Draft(NamedTuple):
 
 
 class CompiledGuide(NamedTuple):
-    """What the choices of one request share."""
+    """Holds the compiled grammars and the time budgets, which the sequences of one request share."""
 
     vocabulary: Any
     answer: Matchers | None
@@ -82,7 +85,7 @@ class CompiledGuide(NamedTuple):
 
 
 class _GrammarRun:
-    """A text that is being matched against one grammar."""
+    """Matches a text against one grammar, token by token."""
 
     def __init__(self, matchers: Matchers, tokens: Sequence[int] = (), is_fallback: bool = False) -> None:
         self.matcher = matchers.first.deep_copy()
@@ -119,12 +122,12 @@ class _State(NamedTuple):
     thinking: bool = False
     tail: str = ""
     opener: int | None = None  # the token with which the model may yet begin to think
-    is_owed: bool = False  # the answer may not end, since no grammar has been completed
+    needs_answer: bool = False  # the answer may not end, since no grammar has been completed
     draft: _Draft = _Draft()
 
 
 class Constraint:
-    """One answer's way through its grammars."""
+    """Tracks one answer's state in its grammars. `ends` are the tokens that end it, and `opener` begins thinking."""
 
     def __init__(
         self,
@@ -152,18 +155,22 @@ class Constraint:
         self._state = self._after(self._state, token) or self._state
 
     def mask(self, drafted: Sequence[int] = ()) -> Ints | None:
-        """The tokens that may follow these; None for all. Raises `GrammarFailed`."""
+        """Return the bitmask of the tokens that may follow these draft tokens, or None if all may.
+
+        Raises `GrammarFailed` if the grammar cannot go on.
+        """
         state = self._state
         if state.run:
             self._keep_to_budget(state.run)
             if drafted:
                 state = state._replace(run=state.run.copy())
         for token in drafted:
-            if not (after := self._after(state, token, is_trial=True)):
-                return None  # the draft will be rejected before this row
+            after = self._after(state, token, is_draft=True)
+            if not after:
+                return None  # the draft will be rejected before this position
             state = after
         if not state.run:
-            return self._all & ~self._ends if state.is_owed and not state.draft.is_answer else None
+            return self._all & ~self._ends if state.needs_answer and not state.draft.is_answer else None
         allowed = self._grammar_mask(state.run) & self._all & ~self._ends
         if state.opener is not None:
             allowed |= bits([state.opener], self._size)
@@ -194,25 +201,31 @@ class Constraint:
             return self._grammar_mask(run)
         raise GrammarFailed(f"the answer's grammar has failed: {lark.cause(run.matcher)}")
 
-    def _after(self, state: _State, token: int, is_trial: bool = False) -> _State | None:
-        """None if the token is not allowed."""
+    def _after(self, state: _State, token: int, is_draft: bool = False) -> _State | None:
+        """Return the state after a token, or None if the token is not allowed."""
         if token == state.opener:
-            return _State(thinking=True, is_owed=state.is_owed)
+            return _State(thinking=True, needs_answer=state.needs_answer)
         if state.run:
             if not state.run.consume(token):
                 return None
             matcher = state.run.matcher
             is_call_over = state.tail != "" and matcher.is_stopped() and not matcher.is_error()
             return _State() if is_call_over else state._replace(opener=None)
-        tail = (state.tail + self._guide.vocabulary.decode_str([token]))[-TAIL:]
+        tail = (state.tail + self._guide.vocabulary.decode_str([token]))[-TAIL_CHARS:]
         if state.thinking and self._marks and re.search(self._marks.answer_start, tail):
-            return _State(self._answer.copy() if is_trial and self._answer else self._answer, is_owed=state.is_owed)
-        for pattern, by_name in self._guide.calls if not state.thinking or self._marks is HARMONY else ():
-            if (found := pattern.search(tail)) and (matchers := by_name.get(found.groupdict().get("name", ""))):
-                return _State(_GrammarRun(matchers), tail=tail)  # a tail tells a call from the answer
+            return _State(
+                self._answer.copy() if is_draft and self._answer else self._answer, needs_answer=state.needs_answer
+            )
+        if not state.thinking or self._marks is HARMONY:
+            for pattern, by_name in self._guide.calls:
+                found = pattern.search(tail)
+                matchers = by_name.get(found.groupdict().get("name", "")) if found else None
+                if matchers:
+                    return _State(_GrammarRun(matchers), tail=tail)  # a tail tells a call from the answer
         return state._replace(tail=tail, opener=None, draft=self._draft_after(state.draft, token, tail))
 
     def _draft_after(self, draft: _Draft, token: int, tail: str) -> _Draft:
+        """Add a token to the thinking, and note whether that now ends in calls that can stand for the answer."""
         form = self._guide.draft_form
         if not form:
             return draft

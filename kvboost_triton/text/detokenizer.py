@@ -1,4 +1,4 @@
-"""Turns generated tokens into text as they come, and finds stop strings in it."""
+"""Turns generated tokens into text as they come, finds stop strings in it, and gives single tokens' bytes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 UNFINISHED = "\ufffd"  # what the bytes so far of a character decode to, and also bytes that are no character
-WINDOW = 16  # tokens of a long run of those that are kept
+WINDOW = 16  # the tokens that are kept when a long run has made no whole character
+_MAX_UNFINISHED_BYTES = 3  # a character has at most four
+_CACHED_SPELLINGS = 1 << 16
 
 
 class Decoder:
-    """What all of an engine's detokenizers need to know of its tokenizer."""
+    """Holds what all of an engine's detokenizers need from its tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
         kind = type(tokenizer)
@@ -34,7 +36,7 @@ class Decoder:
 
 
 class Detokenizer:
-    """Gives out only whole characters, and nothing that could be the start of a stop string.
+    """Decodes one answer. It emits only whole characters, and nothing that could be the start of a stop string.
 
     It works through `decode` alone, which tokenizers with code of their own also have. The tokenizers library's
     `DecodeStream` does not serve those, and cannot give up at the end what it has held back.
@@ -47,12 +49,15 @@ class Detokenizer:
         self._stop = stop
         # A token's text can depend on the token before it, so the window starts with some already given out.
         self._window = decoder.word[:] if continues else []
-        self._old_tokens, self._old_chars = len(self._window), len(self._decode())
+        self._context_tokens = len(self._window)
+        self._emitted_chars = len(self._decode())
         self._held = ""
         self._shown: list[str] = []  # for each held character, itself, or nothing if it is a special token's
 
     def add(self, token: int) -> str:
-        if (name := self._decoder.special.get(token)) is not None:
+        """Take the next token, and return the text that can now be emitted."""
+        name = self._decoder.special.get(token)
+        if name is not None:
             return self._release(name, visible=False) if any(name in stop for stop in self._stop) else ""
         if token >= self._decoder.size:
             return ""
@@ -60,43 +65,46 @@ class Detokenizer:
         decoded = self._decode()
         whole = decoded.rstrip(UNFINISHED)
         overlong = len(self._window) > 2 * WINDOW
-        end = max(len(whole), len(decoded) - 3) if overlong else len(whole)  # a character has at most four bytes
-        fresh = decoded[self._old_chars : end]
-        self._old_chars += len(fresh)
+        end = max(len(whole), len(decoded) - _MAX_UNFINISHED_BYTES) if overlong else len(whole)
+        fresh = decoded[self._emitted_chars : end]
+        self._emitted_chars += len(fresh)
         if overlong or (fresh and whole == decoded):
-            pending = max(0, len(decoded) - self._old_chars)
-            del self._window[: -WINDOW if overlong else self._old_tokens]
-            self._old_tokens, self._old_chars = len(self._window), max(0, len(self._decode()) - pending)
+            pending = max(0, len(decoded) - self._emitted_chars)
+            del self._window[: -WINDOW if overlong else self._context_tokens]
+            self._context_tokens = len(self._window)
+            self._emitted_chars = max(0, len(self._decode()) - pending)
         return self._release(fresh)
 
     def finish(self) -> str:
-        """Give out whatever was held back."""
+        """Return whatever was held back."""
         if self.stopped:
             return ""
-        return self._release(self._decode()[self._old_chars :]) + "".join(self._shown)
+        return self._release(self._decode()[self._emitted_chars :]) + "".join(self._shown)
 
     def _decode(self) -> str:
         return self._decoder.decode(self._window)
 
     def _release(self, fresh: str, visible: bool = True) -> str:
+        """Return the text before a stop string, and hold back an end that may still become one."""
         if not self._stop:
             return fresh
         text = self._held + fresh
         shown = self._shown + (list(fresh) if visible else [""] * len(fresh))
-        if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped = min(found)[1]
+        found = [(text.find(stop), stop) for stop in self._stop if stop in text]
+        if found:
+            position, self.stopped = min(found)
             self._held = ""
             self._shown = []
-            return "".join(shown[: min(found)[0]])
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        cut = next(doubtful, len(text))
+            return "".join(shown[:position])
+        possible_starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+        cut = next(possible_starts, len(text))
         self._held = text[cut:]
         self._shown = shown[cut:]
         return "".join(shown[:cut])
 
 
 class Spelling:
-    """Each token's own bytes, which decoding it alone would not give: part of a character, or a leading space."""
+    """Gives each token's own bytes. Decoding it alone would lose a part of a character, or a leading space."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -107,7 +115,7 @@ class Spelling:
         )
         added = tokenizer.added_tokens_decoder.items()
         self.special: dict[int | None, str] = {id_: token.content for id_, token in added if token.special}
-        self.bytes_of = functools.lru_cache(1 << 16)(self._bytes_of)
+        self.bytes_of = functools.lru_cache(_CACHED_SPELLINGS)(self._bytes_of)
 
     def _bytes_of(self, token: int) -> bytes:
         name = (self._tokenizer.convert_ids_to_tokens(token) or "") if token < len(self._tokenizer) else ""

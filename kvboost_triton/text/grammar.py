@@ -1,4 +1,4 @@
-"""Constrained answers, on llguidance: compiles a request's schemas or regex into a `Constraint`.
+"""Compiles a request's JSON schemas or regex into a `Constraint` for structured output, with llguidance.
 
 A compilation cannot be interrupted or moved between processes. So a helper process, which can be killed, writes and
 tries each grammar first, and this process compiles only those that stayed within the limits there.
@@ -34,7 +34,7 @@ _NO_END = "<|no end of text|>"
 
 
 class Guide:
-    """What the answers to one request are held to. It is cheap to build, and is compiled once, at its first use.
+    """Describes the grammars for one request's answers. It is cheap to build, and is compiled once, at its first use.
 
     `answer` is for all that follows the thinking. Each of `calls` is a pattern, with layouts by the text of its group
     `name`, or under "" if it has none. Such a layout applies from where the text matches, until it is complete.
@@ -61,7 +61,7 @@ class Guide:
 
 
 class Compiler:
-    """Makes constraints for one tokenizer. It is safe from any thread, and holds Python's lock only briefly."""
+    """Makes constraints for one tokenizer. It is safe from any thread, and holds the GIL only briefly."""
 
     def __init__(self, tokenizer: Any, size: int, marks: Marks | None) -> None:
         self._tokenizer = tokenizer
@@ -83,13 +83,13 @@ class Compiler:
                 backend = copy.copy(self._tokenizer.backend_tokenizer)
                 backend.no_padding()
                 backend.no_truncation()
-                backend.add_special_tokens([_NO_END])  # it wants an end of text, and each request has its own
+                backend.add_special_tokens([_NO_END])  # llguidance needs an EOS token, and each request has its own
                 end = backend.token_to_id(_NO_END)
                 self._vocabulary = LLTokenizer(backend.to_str(), n_vocab=max(self._size, end + 1), eos_token=end)
         return self._vocabulary
 
     def compile(self, options: RequestOptions, ends: Collection[int], ending: str | None, is_open: bool) -> Constraint:
-        """Return the constraint for one answer. `ending` is what a chat's prompt has of the assistant's turn."""
+        """Return the constraint for one answer. `ending` is the start of the assistant's turn in the prompt."""
         guide = _guide_of(options)
         if guide.answer and options.continue_final_message:
             raise ValueError("a schema or a regex is for a whole answer, so continue_final_message cannot go with it")
@@ -156,7 +156,7 @@ def _guide_of(options: RequestOptions) -> Guide:
 
 def _as_text(layouts: Collection[AnswerLayout], before: str) -> list[AnswerLayout]:
     """Return the layouts as the helper takes them, with each schema as its text."""
-    values = {id(one): one for layout in layouts for one in [layout.value, *layout.tools] if one}
+    values = {id(value): value for layout in layouts for value in [layout.value, *layout.tools] if value}
     texts = {key: value._replace(schema=_schema_text(value)) for key, value in values.items()}
     return [
         layout._replace(
@@ -209,8 +209,8 @@ def _compile_all(vocabulary: Any, grammars: Sequence[GrammarText], cancellation:
             if text not in by_text:
                 by_text[text] = lark.matcher(vocabulary, text)
         # The helper has only bytes for tokens, and a real vocabulary can take a mask past llguidance's limits.
-        sound = [by_text[text] for text in texts if not by_text[text].is_error()]
-        if not sound:
+        usable = [by_text[text] for text in texts if not by_text[text].is_error()]
+        if not usable:
             raise ValueError(f"the schema or regex cannot be used: {lark.cause(by_text[texts[-1]])}. Simplify it")
-        compiled.append(Matchers(*sound))
+        compiled.append(Matchers(*usable))
     return compiled

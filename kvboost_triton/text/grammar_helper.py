@@ -1,4 +1,4 @@
-"""The helper process in which a request's grammars are compiled first. It imports neither torch nor numpy.
+"""Runs as the helper process that compiles a request's grammars first. It imports neither torch nor numpy.
 
 llguidance cannot be interrupted, and a long chain of references overflows its stack. Here both end only this process.
 Requests are pickles on standard input, and each line of standard output is a message in JSON.
@@ -73,7 +73,7 @@ class _GrammarService:
             _send("written", None, self._finish())
 
     def _finish(self) -> bool:
-        """End a request, and return whether this process is as good as new for the next."""
+        """End a request, and return whether this process may be reused: a slow one has lowered its priority."""
         self._is_busy.clear()
         return time.process_time() - self._started < QUICK_SECONDS
 
@@ -88,6 +88,7 @@ class _GrammarService:
         return verdict
 
     def watch(self, thread: threading.Thread) -> None:
+        """Exit when a request runs out of CPU time, and lower the priority of one that is slow."""
         while self._is_busy.wait():
             now = time.process_time()
             if now > min(self._deadline, self._started + RUN_SECONDS):

@@ -22,7 +22,7 @@ MAX_IDLE = 2  # helpers that are kept, since one takes about 0.1 s to start
 
 
 class Cancellation:
-    """Lets one thread end what another is waiting for."""
+    """Lets one thread interrupt a compilation that another is waiting for."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -54,10 +54,12 @@ class Cancellation:
 
 
 class _TooMuchWork(ValueError):
-    """The helper has run out of time or memory between its tries."""
+    """The helper has run out of time or memory outside any one compilation."""
 
 
 class _HelperProcess:
+    """Holds one running `grammar_helper`, and exchanges messages with it."""
+
     def __init__(self) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvboost_triton.text.grammar_helper"],
@@ -72,7 +74,7 @@ class _HelperProcess:
         self.is_reusable = False
 
     def ask(self, layouts: Sequence[AnswerLayout], verdicts: dict[str, CompileVerdict]) -> list[GrammarText] | None:
-        """Return the grammars, or None if the process has died in a try. Adds each try's outcome to `verdicts`."""
+        """Return the grammars, or None if the process died while compiling. Adds each outcome to `verdicts`."""
         grammars = []
         unfinished: dict[str, CompileVerdict] = {}
         for kind, *fields in self._exchange((layouts, verdicts)):
@@ -121,6 +123,7 @@ _idle: list[_HelperProcess] = []
 
 
 def _take() -> _HelperProcess:
+    """Return an idle helper process that is still alive, or start one."""
     with contextlib.suppress(IndexError):
         while True:
             helper = _idle.pop()

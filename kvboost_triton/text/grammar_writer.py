@@ -1,6 +1,7 @@
-"""Writes a request's grammars, and tries each one. It runs in the helper process, since any try may have to be killed.
+"""Writes a request's grammars, and test-compiles each. It runs in the helper process, since a compilation can hang.
 
-After a kill it is run again with the verdicts so far. It depends on nothing else, so it then gets past that try.
+If the process is killed, the writer runs again with the verdicts so far. It is deterministic, so it then skips the
+compilation that hung.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ SCHEMA_SECONDS = 2.0  # to compile one schema or regex
 SEARCH_SECONDS = 5.0  # for all tries of one schema
 SCHEMAS_SECONDS = 10.0  # for all tries of a request's schemas
 GRAMMARS_SECONDS = 8.0  # to compile a request's schemas together
+_SHARE_FOR_ONE_GRAMMAR = 0.75  # of GRAMMARS_SECONDS, which leaves time for a weaker grammar
 _SECONDS_PER_CHAR = 1e-7  # what it costs to write a schema out, even if the verdict on it is known
 
 
@@ -33,7 +35,7 @@ class CompileVerdict(NamedTuple):
 
 
 class _Enforced(NamedTuple):
-    """A value's rule in three strengths. A strict value has the same rule in all."""
+    """Holds a value's rule in three strengths. A strict value has the same rule in all."""
 
     full: str
     outline: str
@@ -58,12 +60,12 @@ class GrammarWriter:
 
     def write(self, layouts: Sequence[AnswerLayout]) -> list[GrammarText]:
         """Return a grammar for each layout. Raises `ValueError` for what is strict and cannot be enforced."""
-        values = {id(one): one for layout in layouts for one in [layout.value, *layout.tools] if one}
-        strict = [one for one in values.values() if one.strict]
-        lenient = [one for one in values.values() if not one.strict]
+        values = {id(value): value for layout in layouts for value in [layout.value, *layout.tools] if value}
+        strict = [value for value in values.values() if value.strict]
+        lenient = [value for value in values.values() if not value.strict]
         # The strict ones come first, so that the others cannot use up their time.
-        rules = {id(one): self._enforced(one) for one in strict + lenient[:MAX_LENIENT]}
-        rules |= {id(one): self._enforced(one._replace(schema=None)) for one in lenient[MAX_LENIENT:]}
+        rules = {id(value): self._enforced(value) for value in strict + lenient[:MAX_LENIENT]}
+        rules |= {id(value): self._enforced(value._replace(schema=None)) for value in lenient[MAX_LENIENT:]}
         choices = [_grammars(layout, rules) for layout in layouts]
         self._deadline = self._spent + GRAMMARS_SECONDS
         for layout, grammars in zip(layouts, choices, strict=True):
@@ -71,6 +73,7 @@ class GrammarWriter:
         return [self._strongest(grammars) for grammars in choices]
 
     def _try(self, grammar: str, seconds: float, max_chars: int) -> str | None:
+        """Return why a grammar does not compile within the limits, or None if it does."""
         if len(grammar) > max_chars:
             return f"it has {len(grammar)} characters, over the limit of {max_chars}"
         digest = hashlib.blake2b(f"{seconds} {grammar}".encode(errors="replace"), digest_size=16).hexdigest()
@@ -83,6 +86,7 @@ class GrammarWriter:
         return verdict.cause
 
     def _check(self, schema: Schema, is_piece: bool = False) -> str | None:
+        """Return why a schema does not compile, or None if it does. A piece of one gets less time."""
         if self._spent > self._deadline:
             raise _OutOfTime
         try:
@@ -136,10 +140,12 @@ class GrammarWriter:
             schema_rewrites.rewrite(schema)
             # A tool's schema is also tried as it stands, since the added type can be the fault.
             for candidate in _typed(schema, value), schema:
-                if not (cause := self._check(candidate)):
+                cause = self._check(candidate)
+                if not cause:
                     return candidate
             is_too_long = len(lark.of_schema(schema)) > MAX_CHARS
-            for fault in () if is_too_long else schema_faults.faults(schema, self._check):
+            faults = () if is_too_long else schema_faults.faults(schema, self._check)
+            for fault in faults:
                 if fault.cause == cause:  # another may lie where it does no harm, as in an unused definition
                     raise ValueError(
                         f"{subject} cannot be used, because of {fault.keyword!r} at "
@@ -155,6 +161,7 @@ class GrammarWriter:
         )
 
     def _require(self, layout: AnswerLayout, grammar: str) -> None:
+        """Raise a ValueError unless a layout's weakest grammar compiles."""
         if layout.regex is not None:
             if cause := self._try(grammar, SCHEMA_SECONDS, MAX_CHARS):
                 raise ValueError(f"the regex cannot be used: {cause}")
@@ -164,9 +171,10 @@ class GrammarWriter:
     def _try_together(self, grammar: str) -> str | None:
         if self._spent > self._deadline:
             return TOO_COSTLY
-        return self._try(grammar, GRAMMARS_SECONDS * 0.75, MAX_GRAMMAR_CHARS)  # which leaves time for a weaker one
+        return self._try(grammar, GRAMMARS_SECONDS * _SHARE_FOR_ONE_GRAMMAR, MAX_GRAMMAR_CHARS)
 
     def _strongest(self, grammars: Sequence[str]) -> GrammarText:
+        """Return the first grammar that compiles, with the weakest as its fallback."""
         *stronger, weakest = grammars
         for grammar in stronger:
             if not self._try_together(grammar):
@@ -188,10 +196,10 @@ def _grammars(layout: AnswerLayout, rules: Mapping[int, _Enforced]) -> list[str]
     """Return the grammars that could serve a layout, from the strongest to the weakest."""
     if layout.regex is not None:
         return [lark.of_regex(layout.regex)]
-    reserved = [str(one.tool) for one in layout.tools if one.strict and layout.any_name]
+    reserved = [str(value.tool) for value in layout.tools if value.strict and layout.any_name]
     grammars = []
     for strength in range(len(_Enforced._fields)):
         answer = rules[id(layout.value)][strength] if layout.value else None
-        tools = [(str(one.tool), rules[id(one)][strength]) for one in layout.tools]
+        tools = [(str(value.tool), rules[id(value)][strength]) for value in layout.tools]
         grammars.append(lark.of_values(answer, tools, layout.before or "", layout.more, reserved))
     return [grammar for grammar in dict.fromkeys(grammars) if grammar != grammars[-1]] + grammars[-1:]

@@ -85,7 +85,7 @@ def _may_be_long(text: str) -> bool:
 
 
 def matcher(vocabulary: Any, grammar: str) -> Any:
-    """Compile a grammar and compute its first mask, which is the dearest. A failure is left in the matcher."""
+    """Compile a grammar and compute its first mask, which is the slowest. A failure is left in the matcher."""
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(
@@ -95,10 +95,10 @@ def matcher(vocabulary: Any, grammar: str) -> Any:
         step_max_items=50_000,  # about 3 ms
         verbose_errors=False,
     )
-    made = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-    if not made.is_error():
-        made.compute_bitmask()
-    return made
+    compiled = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    if not compiled.is_error():
+        compiled.compute_bitmask()
+    return compiled
 
 
 def cause(failed: Any) -> str:

@@ -1,4 +1,4 @@
-"""What an answer is to be held to, as plain data from which the helper process writes grammars."""
+"""Describes the form that an answer must have, as plain data from which the helper process writes grammars."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class JsonValue(NamedTuple):
 
 
 class AnswerLayout(NamedTuple):
-    """The contents of one grammar: a regex, or else a value or a call to any of some tools."""
+    """Describes one grammar: a regex, or else a JSON value or a call to any of some tools."""
 
     value: JsonValue | None = None
     tools: Sequence[JsonValue] = ()
@@ -27,10 +27,13 @@ class AnswerLayout(NamedTuple):
     def strict_only(self) -> AnswerLayout:
         """Return this layout without the schemas that are not strict."""
 
-        def freed(value: JsonValue) -> JsonValue:
+        def unless_lenient(value: JsonValue) -> JsonValue:
             return value if value.strict else value._replace(schema=None)
 
-        return self._replace(value=freed(self.value) if self.value else None, tools=[freed(one) for one in self.tools])
+        return self._replace(
+            value=unless_lenient(self.value) if self.value else None,
+            tools=[unless_lenient(tool) for tool in self.tools],
+        )
 
 
 class GrammarText(NamedTuple):

@@ -22,32 +22,34 @@ from kvboost_triton.text.chat_template import BREAK, Conversation, Template, que
 from kvboost_triton.text.token_cache import Audience, Segments, TooManyTokens
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-_KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
-MOST_COUNTED = 1 << 20
+_PROMPT_KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
+MOST_COUNTED = 1 << 20  # the longest prompt whose tokens /tokenize counts
 COUNTED_PAST_THE_LIMIT = 256  # so that the refusal of a prompt that nearly fits can say how long it is
 _DEFAULTS = RequestOptions()
-_SIGN = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
+_SENTINEL = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
 
 
 class TurnBoundaries(NamedTuple):
-    """Positions in a chat's prompt at which a later one is likely to part from it."""
+    """Holds the positions in a chat's prompt at which a later prompt is likely to diverge from it."""
 
     system_end: int = 0  # the tokens before it come from the template, the leading system messages and the tools
-    header_start: int | None = None  # of the answer
+    header_start: int | None = None  # where the generation prompt (the header of the assistant's turn) begins
     drops_header: bool = False  # the next turn's prompt will not have it, and so cannot go on from the answer
 
 
 class Encoded(NamedTuple):
+    """Holds a tokenised prompt and, for a chat, what was learnt from its template."""
+
     tokens: Tokens
-    ending: str | None = None  # what a chat's prompt has of the assistant's turn
+    ending: str | None = None  # the start of the assistant's turn, with which a chat's prompt ends
     turn_boundaries: TurnBoundaries | None = None
 
 
 def split_batch(batch: Any) -> list[list[int]]:
-    """The prompts in a tokenizer's output or a 2-D array of ids, without their padding."""
+    """Return the prompts in a tokenizer's output or in a 2-D array of ids, without their padding."""
     fields = batch if isinstance(batch, Mapping) else {"input_ids": batch}
     if "input_ids" not in fields:
-        raise ValueError(f"{_KINDS}; a mapping must be a tokenizer's output, with input_ids")
+        raise ValueError(f"{_PROMPT_KINDS}; a mapping must be a tokenizer's output, with input_ids")
     if others := [name for name in fields if name.startswith(("pixel_", "image_", "input_features", "audio_"))]:
         raise ValueError(f"the prompt holds {others[0]}, and the engine takes only text")
 
@@ -59,7 +61,8 @@ def split_batch(batch: Any) -> list[list[int]]:
     masks = fields.get("attention_mask")
     if masks is None:
         return ids
-    if list(map(len, ids)) != list(map(len, masks := rows(masks))):
+    masks = rows(masks)
+    if list(map(len, ids)) != list(map(len, masks)):
         raise ValueError("the prompt's attention_mask has another shape than its input_ids")
     return [list(itertools.compress(row, mask)) for row, mask in zip(ids, masks, strict=True)]
 
@@ -71,7 +74,7 @@ def _system_part(chat: Conversation, text: str) -> str:
     It is empty if the template refuses that chat.
     """
     system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages)
-    before_question = (chat.tried([*system, question(_SIGN)]) or "").rpartition(_SIGN)[0]
+    before_question = (chat.tried([*system, question(_SENTINEL)]) or "").rpartition(_SENTINEL)[0]
     if text.startswith(before_question):  # as it usually does, and commonprefix is slow
         return before_question
     return os.path.commonprefix([text, before_question])  # noqa: RUF071
@@ -92,6 +95,8 @@ def _common_tokens(first: Tokens, second: Tokens) -> int:
 
 
 class PromptEncoder:
+    """Tokenises prompts, and refuses those over `limit` tokens. `limit_name` describes that limit in errors."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -115,13 +120,14 @@ class PromptEncoder:
     def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Encoded:
         """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
         if isinstance(prompt, Mapping) or getattr(prompt, "ndim", None) == 2:
-            if len(rows := split_batch(prompt)) != 1:
+            rows = split_batch(prompt)
+            if len(rows) != 1:
                 raise ValueError(f"this is a batch of {len(rows)} prompts; generate_batch() takes several")
             prompt = rows[0]
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
-            raise ValueError(f"{_KINDS}, not {type(prompt).__name__}")
+            raise ValueError(f"{_PROMPT_KINDS}, not {type(prompt).__name__}")
         if not prompt:
             raise ValueError("the prompt is empty")
         if isinstance(prompt[0], Mapping):
@@ -157,7 +163,8 @@ class PromptEncoder:
         turn_boundaries = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
         if self._finds_turn_boundaries and reply and not continues:
             turn_boundaries = turn_boundaries._replace(drops_header=_drops_header(chat, text, options))
-            if (history := chat.tried()) is not None:
+            history = chat.tried()
+            if history is not None:
                 before_header = tokenize(os.path.commonprefix([text, history]))  # noqa: RUF071
                 turn_boundaries = turn_boundaries._replace(
                     header_start=min(_common_tokens(before_header, tokens), len(tokens) - 1)
@@ -165,7 +172,7 @@ class PromptEncoder:
         return Encoded(tokens, ending, turn_boundaries)
 
     def unlimited(self) -> PromptEncoder:
-        """The same, for counting tokens."""
+        """Return a copy that accepts prompts longer than the context, for counting their tokens."""
         other = copy.copy(self)
         other._limit = MOST_COUNTED
         other._limit_name = f"the {MOST_COUNTED} that are counted"
@@ -179,19 +186,20 @@ class PromptEncoder:
             text = self.template.unescaped(text)
             shared = self.template.unescaped(shared)
         audience = Audience(options.cache_salt, options.user, len(shared))
-        most = self._limit + COUNTED_PAST_THE_LIMIT
+        max_tokens = self._limit + COUNTED_PAST_THE_LIMIT
         try:
             text.encode()
             if has_breaks and BREAK in text:
-                self.segments.check_length(text.replace(BREAK, ""), most)
+                self.segments.check_length(text.replace(BREAK, ""), max_tokens)
                 return self.template.encode_broken(text)
-            return self.segments.encode(text, special, audience, options.mode != GenerationMode.BASELINE, most)
+            return self.segments.encode(text, special, audience, options.mode != GenerationMode.BASELINE, max_tokens)
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode: {error}") from None
         except TooManyTokens:
             raise self._too_long(f"more than {self._limit}") from None
 
     def _checked(self, ids: Sequence[Any]) -> Tokens:
+        """Return the ids as an int32 array, or raise a ValueError that says what is wrong with them."""
         if not ids:
             raise ValueError("the prompt is empty: the tokenizer made no tokens of it")
         if len(ids) > self._limit:
@@ -200,13 +208,13 @@ class PromptEncoder:
             # Three times as fast as array("i", ids). It lets a bool through, which can only be a 0 or a 1.
             tokens = ids if isinstance(ids, array) else array("i", struct.pack(f"{len(ids)}i", *ids))
             values = np.frombuffer(tokens, np.uint32)
-            doubtful = map(ids.__getitem__, np.flatnonzero(values < 2).tolist())
-            if values.max() < self._vocab_size and bool not in map(type, doubtful):
+            zeros_and_ones = map(ids.__getitem__, np.flatnonzero(values < 2).tolist())
+            if values.max() < self._vocab_size and bool not in map(type, zeros_and_ones):
                 return tokens
         for kind in set(map(type, ids)):
             if kind is bool or not issubclass(kind, numbers.Integral):
                 hint = "; generate_batch() takes several prompts" if issubclass(kind, str | list) else ""
-                raise ValueError(f"{_KINDS}, and this list holds a {kind.__name__}{hint}")
+                raise ValueError(f"{_PROMPT_KINDS}, and this list holds a {kind.__name__}{hint}")
         wrong = next(token for token in ids if not 0 <= token < self._vocab_size)
         raise ValueError(f"token id {wrong} is out of range: the model's ids are 0 to {self._vocab_size - 1}")
 

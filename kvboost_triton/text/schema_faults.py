@@ -13,7 +13,7 @@ TOO_COSTLY = "it takes too much time or memory to compile"
 # These fail so often that each is tried alone, where the verdict on one serves for all that are like it.
 _OFTEN_FAIL = frozenset(["pattern", "format", "propertyNames", "not", "if", "then", "else", "contains"])
 # Of two keywords that do not go together, the one that is later here, or not here, is left out.
-_BY_WORTH = "type", "properties", "required", "items", "enum", "const"
+_BY_PRIORITY = "type", "properties", "required", "items", "enum", "const"
 # These can be tried only in the whole schema.
 _NOT_LOCAL = "$ref", "$defs", "definitions"
 _JOINING = "anyOf", "allOf", "required", "$ref", "oneOf"
@@ -62,7 +62,13 @@ def faults(root: Schema, check: Check) -> Iterator[SchemaFault]:
     """Yield each keyword that keeps a schema from compiling, and then leave it out. Some faults have no one keyword."""
     for part in unions.subschemas(root):
         yield from _local_faults(part, check)
-    while (cause := check(root)) and cause != TOO_COSTLY and (fault := _joining_fault(root, check)):
+    while True:
+        cause = check(root)
+        if not cause or cause == TOO_COSTLY:
+            return
+        fault = _joining_fault(root, check)
+        if not fault:
+            return
         yield fault
         leave_out(fault.part, fault.keyword)
 
@@ -84,7 +90,7 @@ def _local_faults(part: Schema, check: Check) -> Iterator[SchemaFault]:
     if not check(_shallow(part), is_piece=True):
         return
     kept: Schema = {}
-    for keyword in dict.fromkeys([*_BY_WORTH, *sorted(part, key=lambda one: one in _DEPENDENTS.values())]):
+    for keyword in dict.fromkeys([*_BY_PRIORITY, *sorted(part, key=lambda name: name in _DEPENDENTS.values())]):
         if keyword not in part:
             continue
         if cause := check(_shallow({**kept, keyword: part[keyword]}), is_piece=True):
@@ -152,7 +158,7 @@ def outline(root: Schema, required_only: bool = False) -> Schema:
         required = []
     names = [name for name in required if isinstance(name, str)][:_MAX_OUTLINED]
     is_whole = len(properties) <= _MAX_OUTLINED and not required_only
-    if shown := {name: _type_of(one) for name, one in properties.items() if is_whole or name in names}:
+    if shown := {name: _type_of(child) for name, child in properties.items() if is_whole or name in names}:
         outlined["properties"] = shown
     if names:
         outlined["required"] = names
@@ -165,6 +171,7 @@ def _type_of(part: Any) -> Schema:
     if not isinstance(part, dict):
         return {}
     kept = {"type": part["type"]} if part.get("type") in _TYPES else {}
-    if isinstance(values := part.get("enum"), list) and 0 < len(values) <= _MAX_OUTLINED:
+    values = part.get("enum")
+    if isinstance(values, list) and 0 < len(values) <= _MAX_OUTLINED:
         kept["enum"] = values
     return kept

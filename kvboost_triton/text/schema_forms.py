@@ -1,4 +1,4 @@
-"""The forms in which a caller may give a JSON schema."""
+"""Extracts a JSON schema from any of the forms in which a caller may give one."""
 
 from __future__ import annotations
 

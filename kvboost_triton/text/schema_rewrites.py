@@ -107,7 +107,7 @@ def _rewrite_sets(parts: list[Schema], root: Schema) -> None:
             continue
         items = part.get("items")
         if values := _few_values(unions.referent(items, root) or items):
-            lists = [list(one) for count in range(len(values) + 1) for one in itertools.permutations(values, count)]
+            lists = [list(order) for count in range(len(values) + 1) for order in itertools.permutations(values, count)]
             room -= len(lists) * len(json.dumps(values))
             if room > 0:
                 part["enum"] = lists

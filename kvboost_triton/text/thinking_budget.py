@@ -25,11 +25,11 @@ class _Thinking(NamedTuple):
 
 
 class ThinkingBudget:
-    """Follows one answer. `is_open` says whether its prompt has opened the thinking."""
+    """Counts one answer's thinking tokens. `is_open` says whether its prompt has opened the thinking."""
 
-    def __init__(self, tokenizer: Any, marks: Marks, is_open: bool, most_tokens: int) -> None:
+    def __init__(self, tokenizer: Any, marks: Marks, is_open: bool, max_tokens: int) -> None:
         self._tokenizer = tokenizer
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         self._has_channels = marks is HARMONY
         self._open = marks.open
         self._close = marks.close
@@ -41,11 +41,12 @@ class ThinkingBudget:
         # A model that begins to think again when its budget is spent is sent straight on to its answer.
         self._closing_again = self._encode(self._close + answer_header)
         is_open = is_open and not self._has_channels  # where only a message's header is open
-        self._state = _Thinking(is_open, not is_open, forced=self._closing if is_open and not most_tokens else ())
+        self._state = _Thinking(is_open, not is_open, forced=self._closing if is_open and not max_tokens else ())
 
     def forced_token(self, drafted: Sequence[int] = ()) -> int | None:
         """Return the token that has to follow these, if one has to."""
-        return next(iter(functools.reduce(self._after, drafted, self._state).forced), None)
+        state = functools.reduce(self._after, drafted, self._state)
+        return state.forced[0] if state.forced else None
 
     def advance(self, token: int) -> None:
         self._state = self._after(self._state, token)
@@ -62,9 +63,10 @@ class ThinkingBudget:
             if self._close in text:
                 return closed
             used = state.used + 1
-            return state._replace(used=used, forced=self._closing if used >= self._most_tokens else ())
-        if text.endswith(self._open) if self._has_channels else text.lstrip().startswith(self._open):
-            return state._replace(is_open=True, forced=self._closing_again if state.used >= self._most_tokens else ())
+            return state._replace(used=used, forced=self._closing if used >= self._max_tokens else ())
+        opens = text.endswith(self._open) if self._has_channels else text.lstrip().startswith(self._open)
+        if opens:
+            return state._replace(is_open=True, forced=self._closing_again if state.used >= self._max_tokens else ())
         return state._replace(may_open=self._has_channels or self._open.startswith(text.lstrip()))
 
     def _encode(self, text: str) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Tokenises a long text in segments, and remembers them, so that a known prefix is not tokenised again.
 
 `encode(a) + encode(b)` is not `encode(a + b)` in general. So a text is cut only just after a letter, and only for a
-tokenizer whose every stage is known to work on the two sides of such a cut apart. Any other is run whole.
+tokenizer whose every stage is known to work on the two sides of such a cut apart. Any other gets the whole text.
 """
 
 from __future__ import annotations
@@ -22,10 +22,12 @@ from transformers import PreTrainedTokenizerFast
 
 from kvboost_triton.batch import Tokens
 
-SEGMENT_CHARS = 1024  # a segment ends at the first cut after so many
-MAX_CHARS = 16 << 20  # that are remembered
-MOST_WINDOW_CHARS = 1 << 17  # that are tokenised before the count is looked at
-CUT_TOKENS = 64  # more than a cut in the wrong place can add
+SEGMENT_CHARS = 1024  # a segment ends at the first safe cut after this many characters
+MAX_CHARS = 16 << 20  # the cache's capacity
+MOST_WINDOW_CHARS = 1 << 17  # the most that is tokenised between two checks of the token count
+CUT_TOKENS = 64  # an upper bound on the tokens that an unsafe cut adds
+_WINDOW_CHARS_PER_TOKEN = 8  # more than usual text has, so that a prompt that fits takes one window
+_MIN_WINDOW_CHARS = 4096
 
 # In these patterns, nothing looks behind, and no piece runs on from a letter into a space or one of these marks.
 _AFTER_A_WORD = re.compile("(?<=[A-Za-z\u0430-\u044f\u4e00-\u9fa5])[ \n,.\u3002\uff0c]")
@@ -41,6 +43,8 @@ _ENCODING_METHODS = "__call__", "_encode_plus", "_batch_encode_plus", "_call_one
 
 
 def _stages(component: Any) -> list[dict[str, Any]]:
+    """Return the settings of each stage of a normalizer, a pre-tokenizer or a post-processor."""
+
     def flat(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if state["type"] != "Sequence":
             yield state
@@ -57,14 +61,14 @@ def _splits_words(stage: dict[str, Any]) -> bool:
 
 
 def _cuts_of_byte_level(normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
-    """Whether a byte-level BPE can be cut: its first stage that splits words must be one that we know."""
+    """Return whether a byte-level BPE can be cut. Its first stage that splits words must be a known one."""
     first = next((stage for stage in splitters if stage["type"] != "Digits"), None)
     rest_known = all(stage["type"] in ("Digits", "Split", "ByteLevel") for stage in splitters)
     return bool(first and _splits_words(first) and rest_known) and all(stage["type"] == "NFC" for stage in normalizers)
 
 
 def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
-    """Whether a SentencePiece BPE can be cut before a space, in front of which Metaspace puts nothing."""
+    """Return whether a SentencePiece BPE can be cut before a space, in front of which Metaspace adds nothing."""
     model = backend.model
     space = {"String": " "}
     if type(model).__name__ != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
@@ -79,19 +83,18 @@ def _cuts_of_sentencepiece(backend: Any, normalizers: list[dict[str, Any]], spli
 
 
 def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
-    """Matches the characters before which this tokenizer's texts may be cut."""
+    """Return a regex for the characters before which this tokenizer's texts may be cut, or None if none are safe."""
     kind = type(tokenizer)
     base = PreTrainedTokenizerFast
-    if not issubclass(kind, base) or any(
-        getattr(kind, name, 0) != getattr(base, name, 0) for name in _ENCODING_METHODS
-    ):
+    if not issubclass(kind, base):
+        return None
+    if any(getattr(kind, name, 0) != getattr(base, name, 0) for name in _ENCODING_METHODS):
         return None
     backend = tokenizer.backend_tokenizer
-    normalizers, splitters, wrappers = map(_stages, (backend.normalizer, backend.pre_tokenizer, backend.post_processor))
-    if getattr(backend.model, "dropout", None) or {stage["type"] for stage in wrappers} - {
-        "ByteLevel",
-        "TemplateProcessing",
-    }:
+    normalizers = _stages(backend.normalizer)
+    splitters = _stages(backend.pre_tokenizer)
+    post_processors = {stage["type"] for stage in _stages(backend.post_processor)}
+    if getattr(backend.model, "dropout", None) or post_processors - {"ByteLevel", "TemplateProcessing"}:
         return None
     if _cuts_of_byte_level(normalizers, splitters):
         cuts = _AFTER_A_WORD
@@ -108,7 +111,7 @@ def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
 
 
 class Audience(NamedTuple):
-    """Who may find a text's segments. The time that a known one saves would tell anyone else of it."""
+    """Says who may hit a text's cached segments. For anyone else, the time saved would reveal the text."""
 
     salt: str | None = None
     user: str | None = None
@@ -126,12 +129,17 @@ class TooManyTokens(Exception):
     """A text has more tokens than were asked for."""
 
 
-def _window_chars(most_tokens: int) -> int:
-    return min(8 * max(0, most_tokens) + 4096, MOST_WINDOW_CHARS)
+def _window_chars(max_tokens: int) -> int:
+    return min(_WINDOW_CHARS_PER_TOKEN * max(0, max_tokens) + _MIN_WINDOW_CHARS, MOST_WINDOW_CHARS)
+
+
+def _entry_chars(segment: str) -> int:
+    """Return what a segment counts for in the cache, with an allowance for the entry itself."""
+    return len(segment) + SEGMENT_CHARS // 4
 
 
 def _batches(keys: list[tuple[object, str]], chars: int) -> Iterator[list[tuple[object, str]]]:
-    """Cut a list of segments after each that brings a batch to so many characters."""
+    """Yield the segments in batches, each ending with the segment that brings it to `chars` characters."""
     batch = []
     size = 0
     for key in keys:
@@ -152,7 +160,7 @@ class Segments:
         self._known: OrderedDict[tuple[object, str], Tokens] = OrderedDict()  # the latest used is last
         self._chars = 0
         self._lock = threading.Lock()
-        if self._cuts:  # find what it wraps a text in
+        if self._cuts:  # find the special tokens that the tokenizer puts around a text
             bare = self._run("a", False)
             wrapped = self._run("a", True)
             places = [at for at in range(len(wrapped)) if bare and wrapped[at : at + len(bare)] == bare]
@@ -162,14 +170,19 @@ class Segments:
                 self._cuts = None
 
     def encode(
-        self, text: str, special: bool, audience: Audience = _EVERYONE, remember: bool = True, most: int = sys.maxsize
+        self,
+        text: str,
+        special: bool,
+        audience: Audience = _EVERYONE,
+        remember: bool = True,
+        max_tokens: int = sys.maxsize,
     ) -> Tokens:
         """Tokenise a text, and remember its segments for an audience.
 
-        Raises `TooManyTokens` as soon as it is plain that there are more than `most`, with the rest left unread.
+        Raises `TooManyTokens` as soon as it is plain that there are more than `max_tokens`, with the rest left unread.
         """
         if not self._cuts or not remember or len(text) <= SEGMENT_CHARS:
-            self.check_length(text, most)
+            self.check_length(text, max_tokens)
             return array("i", self._run(text, special))
         keys = list[tuple[object, str]]()
         start = 0
@@ -185,14 +198,14 @@ class Segments:
         missing = [key for key, tokens in found.items() if tokens is None]
         repeats = Counter(keys)
         count = sum(len(tokens) * repeats[key] for key, tokens in found.items() if tokens is not None)
-        for batch in _batches(missing, _window_chars(most)):
-            self.check_length(batch[-1][1], most)
+        for batch in _batches(missing, _window_chars(max_tokens)):
+            self.check_length(batch[-1][1], max_tokens)
             for key, ids in zip(batch, self._run([segment for _, segment in batch], False), strict=True):
                 found[key] = array("i", ids)
                 count += len(ids) * repeats[key]
-            if count > most:
+            if count > max_tokens:
                 break
-        if count > most and len(text) > _window_chars(most):  # a shorter text has been read whole
+        if count > max_tokens and len(text) > _window_chars(max_tokens):  # a shorter text has been read whole
             raise TooManyTokens
         self._remember(found)
         tokens = array("i")
@@ -200,15 +213,15 @@ class Segments:
             tokens += found[key]  # type: ignore[arg-type]
         return self._wrapping[0] + tokens + self._wrapping[1] if special else tokens
 
-    def check_length(self, text: str, most: int) -> None:
-        """Raise `TooManyTokens` for a text that is far over `most`. It is counted in windows, in little memory."""
-        size = _window_chars(most)
-        if len(text) <= size or len(text.encode()) <= most:
+    def check_length(self, text: str, max_tokens: int) -> None:
+        """Raise `TooManyTokens` for a text far over `max_tokens`. It is counted in windows, in little memory."""
+        size = _window_chars(max_tokens)
+        if len(text) <= size or len(text.encode()) <= max_tokens:
             return
         count = 0
         for start in range(0, len(text), size):
             count += len(self._run(text[start : start + size], False)) - CUT_TOKENS
-            if count > most:
+            if count > max_tokens:
                 raise TooManyTokens
 
     def clear(self) -> None:
@@ -220,12 +233,12 @@ class Segments:
         with self._lock:
             for key in reversed(found):  # so that a text is forgotten from its end
                 if self._known.pop(key, None) is None:
-                    self._chars += len(key[1]) + SEGMENT_CHARS // 4
+                    self._chars += _entry_chars(key[1])
                 self._known[key] = found[key]
             while self._chars > MAX_CHARS:
-                self._chars -= len(self._known.popitem(last=False)[0][1]) + SEGMENT_CHARS // 4
+                (_, segment), _ = self._known.popitem(last=False)
+                self._chars -= _entry_chars(segment)
 
     def _run(self, text: str | list[str], special: bool) -> Any:
-        return self._tokenizer(text, add_special_tokens=special, return_attention_mask=False, verbose=False)[
-            "input_ids"
-        ]
+        encoded = self._tokenizer(text, add_special_tokens=special, return_attention_mask=False, verbose=False)
+        return encoded["input_ids"]

@@ -15,9 +15,9 @@ Message = Mapping[str, Any]
 
 
 class _AssistantTurn(NamedTuple):
-    """The assistant's messages in a row, the ids of their calls, and what follows them."""
+    """Holds consecutive assistant messages, the ids of their calls, and the messages that follow them."""
 
-    said: list[Message]
+    messages: list[Message]
     call_ids: list[Any]
     replies: list[Message]
 
@@ -40,15 +40,17 @@ def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
         for message in group:
             if is_assistant:
                 call_ids = [call.get("id") for call in message.get("tool_calls") or ()]
-                turn.said.append(message)
+                turn.messages.append(message)
                 turn.call_ids.extend(call_ids)
                 turn_of |= dict.fromkeys(filter(None, call_ids), turn)
-            elif message["role"] == "tool" and (own := turn_of.get(message.get("tool_call_id"), turn)) is not turn:
-                own.replies.insert(sum(reply["role"] == "tool" for reply in own.replies), message)  # it has come late
-            else:
+                continue
+            own = turn_of.get(message.get("tool_call_id"), turn) if message["role"] == "tool" else turn
+            if own is turn:
                 turn.replies.append(message)
-    for said, call_ids, replies in turns:
-        yield from said
+            else:  # a late result goes after the other results of its own turn
+                own.replies.insert(sum(reply["role"] == "tool" for reply in own.replies), message)
+    for assistant_messages, call_ids, replies in turns:
+        yield from assistant_messages
         if len(call_ids) > 1 and all(call_ids) and len(set(call_ids)) == len(call_ids):
             yield from _placed([message for message in replies if message["role"] == "tool"], call_ids)
             yield from (message for message in replies if message["role"] != "tool")

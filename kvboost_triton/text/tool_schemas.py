@@ -54,7 +54,8 @@ def spelt_out(function: Mapping[str, Any], hidden: frozenset[str], render: Rende
     with contextlib.suppress(_CannotInline, RecursionError):
         inlined = _Inliner(schema, hidden, MAX_GROWTH * len(text)).inline(schema)
         rewritten = {**function, "description": description, "parameters": inlined}
-        if (prompt := render(rewritten)) is not None and _names(inlined) <= _words(prompt):
+        prompt = render(rewritten)
+        if prompt is not None and _names(inlined) <= _words(prompt):
             return rewritten
     return {**function, "description": f"{description}\nThe JSON schema of its arguments: {text}".lstrip()}
 

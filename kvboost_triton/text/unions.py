@@ -1,4 +1,7 @@
-"""Makes `anyOf` of each `oneOf` that means the same, since llguidance cannot tell that through a `$ref`."""
+"""Walks JSON schemas, and rewrites `oneOf` as `anyOf` where they mean the same.
+
+llguidance enforces `oneOf` only if the alternatives exclude each other, and cannot tell that through a `$ref`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 Tags = dict[str, frozenset[str]]  # required properties, each with the few values that it may have
-TRIED = 8  # the most tags, and the most values of one, that are tried in telling objects apart
+MAX_TAGS = 8  # the most tags, and the most values of one, that are tried in telling objects apart
 # The keywords that hold a schema or a list of them, and those that hold schemas by name. All others hold data.
 HOLD_SCHEMAS = frozenset(
     ["allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"]
@@ -21,6 +24,7 @@ HOLD_NAMED_SCHEMAS = frozenset(
 
 
 def _values(schema: Any) -> frozenset[str]:
+    """Return the strings that a schema's `const` or `enum` allows."""
     match schema:
         case {"const": str(value)}:
             return frozenset([value])
@@ -30,12 +34,15 @@ def _values(schema: Any) -> frozenset[str]:
 
 
 def _tags(schema: Schema, discriminators: set[str]) -> Tags:
-    """This makes a discriminator required, which pydantic does not where it has a default."""
+    """Return the required properties that have constant values.
+
+    It also makes a discriminator required, which pydantic does not where it has a default.
+    """
     properties = schema.get("properties")
     required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return {}
-    constants = {name: values for name, one in properties.items() if (values := _values(one))}
+    constants = {name: values for name, child in properties.items() if (values := _values(child))}
     needed = set(map(str, required))
     if added := [name for name in constants if name in discriminators and name not in needed]:
         schema["required"] = required + added
@@ -43,7 +50,7 @@ def _tags(schema: Schema, discriminators: set[str]) -> Tags:
 
 
 def referent(schema: Any, root: Any) -> Any:
-    """What a schema's `$ref` points to; None if it has none, or if that is not there."""
+    """Return what a schema's `$ref` points to, or None if it has none or the target is missing."""
     with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
         found = root
         for step in schema["$ref"].split("/")[1:]:
@@ -54,7 +61,7 @@ def referent(schema: Any, root: Any) -> Any:
 
 
 def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
-    """By their types, and the objects among them by a tag."""
+    """Return whether no value can match two options: their types differ, or a tag tells the objects apart."""
     kinds = [option.get("type") if isinstance(option, dict) else None for option in options]
     others = ["number" if kind == "integer" else kind for kind in kinds if kind != "object"]
     if not all(isinstance(kind, str) for kind in others) or len(set(others)) < len(others):
@@ -62,10 +69,11 @@ def _are_exclusive(options: Sequence[Any], tags: dict[int, Tags]) -> bool:
     objects = [tags[id(option)] for option, kind in zip(options, kinds, strict=True) if kind == "object"]
 
     def tells_apart(name: str) -> bool:
-        values = [one.get(name, frozenset()) for one in objects]
-        return all(0 < len(one) <= TRIED for one in values) and len(set().union(*values)) == sum(map(len, values))
+        values = [own_tags.get(name, frozenset()) for own_tags in objects]
+        are_few = all(0 < len(allowed) <= MAX_TAGS for allowed in values)
+        return are_few and len(set().union(*values)) == sum(map(len, values)) == sum(map(len, values))
 
-    return len(objects) < 2 or any(map(tells_apart, itertools.islice(objects[0], TRIED)))
+    return len(objects) < 2 or any(map(tells_apart, itertools.islice(objects[0], MAX_TAGS)))
 
 
 def children(schema: Schema) -> Iterator[tuple[Any, Any]]:
@@ -99,9 +107,9 @@ def rewrite(root: Any) -> None:
     parts = subschemas(root)
     unions = [part for part in parts if isinstance(part.get("oneOf"), list) and "anyOf" not in part]
     named = (union["discriminator"] for union in unions if isinstance(union.get("discriminator"), dict))
-    discriminators = {str(one.get("propertyName")) for one in named}
+    discriminators = {str(discriminator.get("propertyName")) for discriminator in named}
     tags = {id(part): _tags(part, discriminators) for part in parts}
     for union in unions:
-        options = [referent(one, root) or one for one in union["oneOf"]]
+        options = [referent(option, root) or option for option in union["oneOf"]]
         if union.pop("discriminator", None) or _are_exclusive(options, tags):
             union["anyOf"] = union.pop("oneOf")

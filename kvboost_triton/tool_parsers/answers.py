@@ -1,4 +1,4 @@
-"""Tells an answer's thinking, text and tool calls apart, as its tokens come."""
+"""Splits an answer into thinking, text and tool calls, as its tokens come."""
 
 from __future__ import annotations
 
@@ -30,41 +30,51 @@ Part = str | Thought | Call
 
 
 class Reader:
-    """Thinking is a block at the answer's start, or anywhere if a special token opens it.
+    """Reads one answer. Thinking is a block at its start, or anywhere if a special token opens it.
 
-    Unless the reader `separates`, thinking is given as text, with its marks.
+    Without `separates_thinking`, thinking is given as text, with its marks. `is_open` says whether the prompt has
+    opened the thinking.
     """
 
     def __init__(
-        self, spelling: Spelling, parser: Parser, marks: Marks, is_open: bool, separates: bool, most_calls: int | None
+        self,
+        spelling: Spelling,
+        parser: Parser,
+        marks: Marks,
+        is_open: bool,
+        separates_thinking: bool,
+        max_calls: int | None,
     ) -> None:
         self._spelling = spelling
         self._parser = parser
         self._marks = marks
         self._is_open = is_open
-        self._separates = separates
-        self._most_calls = most_calls
-        self._restored = {*parser.MARKS, marks.open, marks.close}
-        self._unshown = {marks.open, marks.close}.intersection(spelling.special.values())
+        self._separates_thinking = separates_thinking
+        self._max_calls = max_calls
+        self._marks_as_text = {*parser.MARKS, marks.open, marks.close}
+        self._special_marks = {marks.open, marks.close}.intersection(spelling.special.values())
         self._scanner = Scanner(self._read)
         self._has_ended_turn = False
         self.call_count = 0
 
     def read(self, piece: Piece | None) -> Iterator[Part]:
-        """None ends the answer. It counts as cut off unless its last token is a special one, as a turn's end is."""
+        """Yield the parts that a piece completes.
+
+        None ends the answer. That counts as cut off unless its last token is a special one, as a turn's end is.
+        """
         text = piece.text if piece else ""
         if piece is None:
             self._scanner.is_cut_off = not self._has_ended_turn
             self._parser.is_cut_off = not self._has_ended_turn
         elif piece.token is not None:
             name = self._spelling.special.get(piece.token)
-            self._has_ended_turn = name is not None and name not in self._restored
-            if name in self._restored:  # it has no text
+            self._has_ended_turn = name is not None and name not in self._marks_as_text
+            if name in self._marks_as_text:  # the detokenizer gives no text for a special token
                 text += name
         for part in _joined(self._scanner.feed(text, piece is None)):
             if not isinstance(part, dict):
                 yield part
-            elif self.call_count != self._most_calls:
+            elif self.call_count != self._max_calls:
                 self.call_count += 1
                 yield part
 
@@ -76,7 +86,7 @@ class Reader:
             yield from scanner.take_space()
             if (yield from scanner.peek(self._marks.open)):
                 last_calls = yield from self._open_thinking(scanner)
-        while mark := (yield from scanner.take_until(*sorted(self._unshown), sink=self._answer, are_tokens=True)):
+        while mark := (yield from scanner.take_until(*sorted(self._special_marks), sink=self._answer, are_tokens=True)):
             if mark == self._marks.open:
                 last_calls = yield from self._open_thinking(scanner)
             else:
@@ -101,7 +111,7 @@ class Reader:
         trimmer = SpaceTrimmer()
 
         def emit(text: str) -> None:
-            if not self._separates:
+            if not self._separates_thinking:
                 scanner.emit(text)
             elif thought := trimmer.add(text):
                 scanner.emit(Thought(thought))
@@ -122,14 +132,14 @@ class Reader:
         return []
 
     def _drop_space(self, scanner: Scanner) -> Reading[None]:
-        """White space next to a mark belongs to neither the thinking nor the answer, where those are set apart."""
-        if self._separates:
+        """Drop the white space next to a mark, if thinking is separated. It belongs to neither side."""
+        if self._separates_thinking:
             yield from scanner.take_space()
             scanner.release()
 
     def _show(self, text: str) -> None:
         """Pass on a mark or the space before it, where thinking is not set apart."""
-        if not self._separates and text not in self._unshown:
+        if not self._separates_thinking and text not in self._special_marks:
             self._scanner.emit(text)
 
     def _answer(self, text: str, last: bool = False) -> None:
@@ -138,7 +148,7 @@ class Reader:
 
 
 class ChannelReader(Reader):
-    """gpt-oss and Muse write messages, each under a header that names its channel or whom it is for."""
+    """Reads an answer of gpt-oss or Muse: messages, each under a header that names its channel or recipient."""
 
     def __init__(
         self,
@@ -146,12 +156,12 @@ class ChannelReader(Reader):
         parser: Parser,
         tools: Tools,
         is_open: bool,
-        most_calls: int | None,
+        max_calls: int | None,
         has_grammar: bool = False,
     ) -> None:
-        super().__init__(spelling, parser, HARMONY, is_open, True, most_calls)
+        super().__init__(spelling, parser, HARMONY, is_open, True, max_calls)
         self._thinking_header = thinking_header(has_grammar)
-        self._restored = set(CHANNEL_MARKS)
+        self._marks_as_text = set(CHANNEL_MARKS)
         self._builder = CallBuilder(tools)
         self._has_grammar = has_grammar
 

@@ -1,4 +1,4 @@
-"""A call as the client gets it, and as a reader finds it."""
+"""Defines tool calls, as a parser finds them and as the client gets them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CALL_KEYS = frozenset(["name", "type", "id", "arguments", "parameters"])
 
 
 class NoCall(ValueError):
-    """What was read is no call, and so is text."""
+    """Raised when what was read is not a tool call, and so is text."""
 
 
 class Markup(NamedTuple):
@@ -50,6 +50,7 @@ class CallBuilder:
         return self._types[name]
 
     def call(self, name: Any, arguments: Any) -> Call:
+        """Return a call in OpenAI's format, with its arguments typed by the schema, or raise NoCall."""
         if not isinstance(name, str) or not (name in self.tools or _PLAUSIBLE_NAME.fullmatch(name)):
             raise NoCall
         if not isinstance(arguments, dict):

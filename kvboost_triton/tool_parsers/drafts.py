@@ -27,16 +27,18 @@ class TrailingCalls:
         return self.as_text() + segment
 
     def as_text(self) -> str:
+        """Return what is held as the text that the model wrote, and forget it."""
         return "".join(map(source_of, self.as_calls()))
 
     def as_calls(self) -> list[Segment]:
+        """Return what is held as segments, and forget it."""
         held = self._held
         self._held = []
         return held
 
 
 class DraftFilter:
-    """Makes text of the calls inside a <think> block that stands in the middle of an answer."""
+    """Turns the calls inside a <think> block in the middle of an answer into text."""
 
     def __init__(self) -> None:
         self._scanner = Scanner(self._watch)

@@ -55,7 +55,7 @@ def parse_keywords(text: str) -> dict[str, Any]:
 
 
 class _LiteralParser:
-    """Each pattern is tried once at a place, and the first error ends the parse."""
+    """Parses by recursive descent. It never backtracks, and the first error ends the parse."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -201,7 +201,9 @@ def take_bracketed(
 
 def _take_string(scanner: Scanner, quote: str, stops: tuple[str, ...]) -> Reading[bool]:
     """Take the rest of a string, and return whether it was closed."""
-    marks = (quote, "\\", *stops) if quote == '"' else (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+    marks: tuple[str, ...] = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+    if quote == '"':
+        marks += stops
     while (yield from scanner.take_until(*marks)) == "\\":
         yield from scanner.take_character()
         yield from scanner.take_character()

@@ -1,4 +1,4 @@
-"""What the parsers of all styles share: they turn a model's text into the text and the calls that the client gets."""
+"""Defines the base classes of the parsers, which split a model's output into text and tool calls."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Parser:
         self._builder = CallBuilder(tools or {})
 
     def feed(self, text: str, last: bool) -> Iterator[str | Call]:
+        """Take the next piece of output, and yield the text and the calls that it completes."""
         yield text
 
     def read_thinking(self, scanner: Scanner) -> Reading[None]:
@@ -48,7 +49,7 @@ class Parser:
 
 
 class CallParser(Parser):
-    """A subclass reads the text into segments. This drops drafts, and the white space around calls."""
+    """Drops drafted calls and the white space around calls, from the segments that a subclass reads."""
 
     def __init__(self, tools: Tools | None = None) -> None:
         super().__init__(tools)
@@ -72,7 +73,7 @@ class CallParser(Parser):
         raise NotImplementedError
 
     def _parts(self, segments: Iterable[Segment]) -> Iterator[str | Call]:
-        """White space after a call is kept only between two texts."""
+        """Yield the text and the calls of some segments. White space after a call is kept only between two texts."""
         for segment in segments:
             if not isinstance(segment, str):
                 self._trimmer.release()

@@ -10,7 +10,7 @@ _SENTENCE_ENDS = frozenset(".!?:>\u3002\uff01\uff1f\uff1a")
 
 
 class Prose:
-    """Where a Markdown text stands at its end."""
+    """Tracks whether the end of a Markdown text is inside code, or in the middle of a sentence."""
 
     def __init__(self) -> None:
         self._opening = ""  # the run that opened the present code

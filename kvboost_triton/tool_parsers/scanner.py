@@ -17,7 +17,7 @@ Reading = Generator[None, None, _Result]
 
 _SPACE = re.compile(r"\s*")
 
-MAX_RETURNS = 4  # in one text, which keeps the work linear
+MAX_RETURNS = 4  # calls of go_back in one text, which keeps the work linear
 MAX_TAGS_READ_AGAIN = 4000  # in all of those, since one piece pays for them
 
 
@@ -27,7 +27,7 @@ def _first_characters(marks: tuple[str, ...]) -> re.Pattern[str]:
 
 
 class Scanner:
-    """A place in a text. Of several marks that match, the first counts. An empty mark matches nothing."""
+    """Holds a position in a text. Of several marks that match, the first counts. An empty mark matches nothing."""
 
     def __init__(self, read: Callable[[Scanner], Reading[None]]) -> None:
         self.is_cut_off = True  # unless it is known that the model itself ended the text
@@ -56,7 +56,7 @@ class Scanner:
 
     @property
     def position(self) -> int:
-        """The present place, for `between`. It holds until the next `release`."""
+        """Return the current position, for `between`. It is valid until the next `release`."""
         return len(self._taken)
 
     def between(self, start: int, stop: int) -> str:

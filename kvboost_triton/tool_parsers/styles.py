@@ -1,4 +1,4 @@
-"""The forms in which the families of models write their calls."""
+"""Parses each model family's format of tool calls."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SEPARATORS = re.compile(r"[\s;,}]*")  # with the brace that models add by mista
 
 
 class Hermes(CallParser):
-    """<tool_call>{"name": ..., "arguments": ...}</tool_call>, as Hermes and Qwen write it.
+    """Parses <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Hermes and Qwen write it.
 
     Subclasses have their own marks and their own form between them. Each takes JSON there too, which is what a strict
     tool's grammar makes the model write.
@@ -131,7 +131,10 @@ def read_tagged_name(scanner: Scanner, tags: TagSet) -> Reading[str]:
 
 
 class Xml(Hermes):
-    """<function=name><parameter=key>value</parameter></function> in those tags: Qwen3-Coder, Qwen3.5 and Nemotron 3."""
+    """Parses <function=name><parameter=key>value</parameter></function> inside <tool_call> tags.
+
+    Qwen3-Coder, Qwen3.5 and Nemotron 3 write this.
+    """
 
     TAGS = TagSet(
         block_open=Hermes.OPEN,
@@ -152,7 +155,7 @@ class Xml(Hermes):
 
 
 class Glm(Hermes):
-    """name<arg_key>key</arg_key><arg_value>value</arg_value> in those tags."""
+    """Parses GLM's name<arg_key>key</arg_key><arg_value>value</arg_value> inside <tool_call> tags."""
 
     TAGS = TagSet(
         block_open=Hermes.OPEN,
@@ -172,7 +175,7 @@ class Glm(Hermes):
 
 
 class Gemma(Hermes):
-    """Gemma 4's <|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>."""
+    """Parses Gemma 4's <|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>."""
 
     OPEN = "<|tool_call>"
     CLOSE = "<tool_call|>"
@@ -207,7 +210,7 @@ class Gemma(Hermes):
 
 
 class Mistral(Hermes):
-    """[TOOL_CALLS]name[ARGS]{...} for each call or, in older models, [TOOL_CALLS] and a list of them."""
+    """Parses [TOOL_CALLS]name[ARGS]{...} for each call or, in older models, [TOOL_CALLS] and a list of them."""
 
     OPEN = "[TOOL_CALLS]"
     CLOSE = ""  # nothing closes a call
@@ -231,7 +234,7 @@ class Mistral(Hermes):
 
 
 class Pythonic(Hermes):
-    """LFM2.5's <|tool_call_start|>[name(key="text"), ...]<|tool_call_end|>."""
+    """Parses LFM2.5's <|tool_call_start|>[name(key="text"), ...]<|tool_call_end|>."""
 
     OPEN = "<|tool_call_start|>"
     CLOSE = "<|tool_call_end|>"
@@ -243,7 +246,7 @@ class Pythonic(Hermes):
 
 
 class Olmo(Pythonic):
-    """The same, with a call on each line."""
+    """Parses Python-style calls inside <function_calls> tags, one on each line."""
 
     OPEN = "<function_calls>"
     CLOSE = "</function_calls>"
@@ -251,7 +254,7 @@ class Olmo(Pythonic):
 
 
 class Llama3(CallParser):
-    """{"name": ..., "parameters": ...} at the start of an answer."""
+    """Parses {"name": ..., "parameters": ...} at the start of an answer."""
 
     TAG = "<|python_tag|>"
     PARALLEL = False  # its template refuses a turn with several calls, so the chat could not go on
@@ -282,7 +285,7 @@ class Llama3(CallParser):
 
 
 class Bare(Llama3):
-    """Parses an answer that a grammar has made calls alone, in any model. Each is on a line."""
+    """Parses the JSON calls, one on each line, that a grammar forces any model to write."""
 
     PARALLEL = True
 

@@ -18,7 +18,7 @@ _KEY = re.compile(_KEY_CHARACTER + "*")
 
 
 class TagSet(NamedTuple):
-    """One style's tags. Those that it does not have are empty."""
+    """Holds one style's tags. Those that it does not have are empty."""
 
     block_open: str
     block_close: str

@@ -31,7 +31,7 @@ MAX_SCHEMA_ENTRIES = 100_000  # read for one tool in one answer. Values whose sc
 
 @dataclass
 class _ToolSchema:
-    """What the places in one tool's schema share."""
+    """Holds the state that all `SchemaTypes` of one tool share."""
 
     root: Any
     entries_left: int = MAX_SCHEMA_ENTRIES  # many properties may each refer to one huge union
@@ -39,7 +39,10 @@ class _ToolSchema:
 
 
 class SchemaTypes:
-    """What a schema allows at one place in a value, through its references and unions. Each is worked out once."""
+    """Holds the types that a schema allows at one place in a value, through its references and unions.
+
+    Each place is worked out once, when it is first needed.
+    """
 
     def __init__(self, schemas: list[Any], tool: _ToolSchema) -> None:
         self.names: set[str] = set()  # JSON's types, with integers as numbers; empty if anything goes

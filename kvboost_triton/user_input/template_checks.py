@@ -15,7 +15,11 @@ DROPS_MESSAGE = (
     "leaves the user's message out of the prompt. A chat template is Jinja that prints each message, as in "
     "{% for message in messages %}{{ message.content }}{% endfor %}"
 )
-_OPENINGS = (), ("system",), ("user", "assistant")  # the roles before the user's message, in the chats that are tried
+_PROBE_OPENINGS = (
+    (),
+    ("system",),
+    ("user", "assistant"),
+)  # the roles before the user's message, in the chats that are tried
 
 
 def from_file(path: str) -> ChatTemplate:
@@ -77,9 +81,9 @@ def checked(template: ChatTemplate, source: str) -> ChatTemplate:
 
 
 def _shows_message(render: Render) -> list[bool]:
-    """Return, for each trial chat that a template takes, whether its last message has a say in the prompt."""
+    """Return, for each probe chat that a template accepts, whether its last message affects the prompt."""
     shown = []
-    for roles in _OPENINGS:
+    for roles in _PROBE_OPENINGS:
         opening = [{"role": role, "content": "Hello."} for role in roles]
         first, second = (render([*opening, {"role": "user", "content": text}]) for text in ("Rain?", "Any snow?"))
         if first is not None:
@@ -88,7 +92,7 @@ def _shows_message(render: Render) -> list[bool]:
 
 
 def drops_message(render: Render) -> bool:
-    """Return whether a template takes some of the trial chats, and shows the user's message in none."""
+    """Return whether a template accepts some of the probe chats, and shows the user's message in none."""
     shown = _shows_message(render)
     return bool(shown) and not any(shown)
 
