@@ -220,7 +220,7 @@ class CompletionResponse(Reply):
         if self._prompt_logprobs is None:
             return
         choices = self._request.n
-        tokens = sum(len(generation._progress.prompt) for generation in self._generations[::choices])
+        tokens = sum(len(generation.progress.prompt) for generation in self._generations[::choices])
         count = tokens * choices * (self._prompt_logprobs + 1)
         if count > MAX_PROMPT_LOGPROBS:
             message = (
@@ -251,14 +251,14 @@ class CompletionResponse(Reply):
 
     async def _chunks(self, number: int, event: Piece | GenerationResult) -> AsyncIterator[ChoiceJson]:
         if number not in self._choices:
-            progress = self._generations[number]._progress
+            progress = self._generations[number].progress
             prompt = self._submissions[number][0]
             self._choices[number] = self._choice(number, progress)
             if getattr(self._request, "echo", False):
                 text = prompt
                 if not isinstance(prompt, str):
                     text = await self._service.in_thread(self._tenant, self._service.decode, prompt)
-                scored = self._generations[self._first_choice(number)]._progress
+                scored = self._generations[self._first_choice(number)].progress
                 for chunk in self._choices[number].echo(text, scored):
                     yield chunk
                     await asyncio.sleep(ECHO_PAUSE_SECONDS if self._request.n > 1 else 0)
@@ -267,7 +267,7 @@ class CompletionResponse(Reply):
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
         """Return the `usage` field. A prompt counts once, however many choices it has."""
-        prompts = [generation._progress for generation in self._generations[:: self._request.n]]
+        prompts = [generation.progress for generation in self._generations[:: self._request.n]]
         return usage(prompts, completion_tokens)
 
     async def answer(self, send: Send) -> Response | None:

@@ -234,7 +234,7 @@ class BlockReply(Reply):
 
     @property
     def progress(self) -> Progress:
-        return self._generations[0]._progress
+        return self._generations[0].progress
 
     def whole(self, result: GenerationResult | None) -> dict[str, Any]:
         """Return the response's body. Without a result, it is that of an answer that has not begun."""

@@ -90,7 +90,7 @@ class Detokenizer:
             return fresh
         text = self._held + fresh
         shown = self._shown + (list(fresh) if visible else [""] * len(fresh))
-        found = [(text.find(stop), stop) for stop in self._stop if stop in text]
+        found = [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
             position, self.stopped = min(found)
             self._held = ""
