@@ -57,8 +57,10 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelSpec]:
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
     model = skeleton.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
     for module in model.modules():
-        for name, hollow in list(module.named_parameters(recurse=False)):
-            setattr(module, name, torch.nn.Parameter(torch.randn(hollow.shape) / (hollow.shape or [1])[-1] ** 0.5))
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(
+                module, name, torch.nn.Parameter(torch.randn(parameter.shape) / (parameter.shape or [1])[-1] ** 0.5)
+            )
     return inspection.survey(model, HOST)
 
 
@@ -97,26 +99,29 @@ def _capacity(model: PreTrainedModel, spec: ModelSpec, plan: MemoryPlan, options
     config = model.config.get_text_config()
     layers = layers_of(model) or ()
     widths = [footprint.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
-    reaches = {
-        layer.number: reach for layer in spec.stored_layers if (reach := spec.window_of(layer)) and not spec.states
+    windows = {
+        layer.number: window for layer in spec.stored_layers if (window := spec.window_of(layer)) and not spec.states
     }
-    framed = sum(widths[number] for number in reaches)
+    window_bytes = sum(widths[number] for number in windows)
     context = options.context_length or spec.context_length
-    sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
-    split = WindowLayout.of(plan.pages, sizes)
+    sizes = Sizes(
+        size, options.chunk_size, context, max(windows.values(), default=0), sum(widths) - window_bytes, window_bytes
+    )
+    layout = WindowLayout.of(plan.pages, sizes)
     if state := footprint.state_bytes(model):
         return f"{plan.pages * size} tokens; a snapshot takes the room of {-(-state * size // sum(widths))}"
-    return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")
+    if layout:
+        return f"{plan.pages * size} tokens, or {(layout.pages - 1) * size} of one long context"
+    return f"{plan.pages * size} tokens"
 
 
 def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     resident = plan.layers - len(plan.streamed)
     print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
-    kind, moved = (
-        ("experts", plan.host_experts.bytes) if plan.expert_slots else ("streamed layers", plan.bytes_per_pass)
-    )
-    on_host = {f"{kind}, on the host": moved, "embedding, on the host": plan.table_bytes}
+    kind = "experts" if plan.expert_slots else "streamed layers"
+    host_bytes = plan.host_experts.bytes if plan.expert_slots else plan.bytes_per_pass
+    on_host = {f"{kind}, on the host": host_bytes, "embedding, on the host": plan.table_bytes}
     notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.total})"}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")

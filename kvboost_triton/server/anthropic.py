@@ -56,7 +56,7 @@ class Document(Body):
 class ResultDocument(Document):
     """A document in a tool result, where one that is not text becomes a placeholder."""
 
-    source: Annotated[Source | BlockSource | openai_schema.Unread, Field(discriminator="type")]  # type: ignore[assignment]
+    source: Annotated[Source | BlockSource | openai_schema.MediaPlaceholder, Field(discriminator="type")]  # type: ignore[assignment]
 
 
 class SearchResult(Body):
@@ -97,7 +97,8 @@ class ToolUse(Body):
 
 
 ResultBlock = Annotated[
-    TextBlock | ResultDocument | SearchResult | ToolReference | openai_schema.Unread, Field(discriminator="type")
+    TextBlock | ResultDocument | SearchResult | ToolReference | openai_schema.MediaPlaceholder,
+    Field(discriminator="type"),
 ]
 
 

@@ -52,14 +52,14 @@ class Chats:
         self._marks = reasoning.marks_of(tokenizer)
         self._has_channels = self._marks is reasoning.HARMONY
         probe = chat_template.Conversation(tokenizer, [chat_template.question("?")], {})
-        ignores_tools = probe._replace(arguments={"tools": [_PROBE_TOOL]}).is_blind_to(tools=None)
+        ignores_tools = probe._replace(arguments={"tools": [_PROBE_TOOL]}).ignores(tools=None)
         # If the template ignores tools, the engine describes them in the prompt and asks for calls in Hermes' style.
         self._style = tool_parsers.Hermes if ignores_tools else tool_parsers.style_of(self._template)
         self._call_token = tokenizer.get_added_vocab().get(getattr(self._style, "OPEN", None))
         self._role_order = roles.RoleOrder.of(probe)
         self._splits_calls = self._style is tool_parsers.Gemma or roles.drops_text_beside_calls(probe)
         efforts = (
-            effort for effort in _EFFORTS if probe.tried(reasoning_effort=effort, enable_thinking=effort != "none")
+            effort for effort in _EFFORTS if probe.try_render(reasoning_effort=effort, enable_thinking=effort != "none")
         )
         self._efforts = ["low", "medium", "high"] if self._has_channels else list(efforts)
 

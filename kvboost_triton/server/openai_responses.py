@@ -38,7 +38,7 @@ class InputFile(openai_schema.AttachedFile):
 
 
 Texts = str | Annotated[list[Annotated[ItemPart | InputFile, Field(discriminator="type")]], Field(fail_fast=True)]
-OutputPart = Annotated[ItemPart | InputFile | openai_schema.Unread, Field(discriminator="type")]
+OutputPart = Annotated[ItemPart | InputFile | openai_schema.MediaPlaceholder, Field(discriminator="type")]
 
 
 class Item(Body):

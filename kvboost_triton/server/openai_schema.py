@@ -64,7 +64,7 @@ class TextPart(Body):
     text: str
 
 
-class Unread(BaseModel):
+class MediaPlaceholder(BaseModel):
     """Stands for an image or a file in a tool result, and gives a placeholder as its text.
 
     An agent resends the result in every turn, so a 400 would end its work.
@@ -91,7 +91,7 @@ class AttachedFile(Body):
     @property
     def result_text(self) -> str:
         """Return the text for a tool result, where a file that is not text becomes a placeholder."""
-        return self.text if files.is_text(self.file_data) else Unread(type="file").text
+        return self.text if files.is_text(self.file_data) else MediaPlaceholder(type="file").text
 
 
 class FilePart(Body):

@@ -155,7 +155,7 @@ class Conversation(NamedTuple):
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
-    def as_history(self) -> str:
+    def render_as_history(self) -> str:
         """Render the messages as they will appear before a later user message.
 
         Some templates refuse them alone, or end them differently.
@@ -175,33 +175,35 @@ class Conversation(NamedTuple):
         earlier = self.messages[:-1] if continues else self.messages
         if not earlier:
             return prompt
-        before = self.tried(earlier)
-        if before == (self.tried(earlier, reply=True) if continues else prompt):  # the template always opens the turn
-            before = self.tried([*earlier[:-1], {**earlier[-1], "content": f"{earlier[-1].get('content')}\ue000"}])
+        before = self.try_render(earlier)
+        if before == (
+            self.try_render(earlier, reply=True) if continues else prompt
+        ):  # the template always opens the turn
+            before = self.try_render([*earlier[:-1], {**earlier[-1], "content": f"{earlier[-1].get('content')}\ue000"}])
         return prompt[len(os.path.commonprefix([prompt, before or prompt])) :]  # noqa: RUF071
 
-    def tried(self, messages: Sequence[Message] | None = None, reply: bool = False, **changes: Any) -> str | None:
+    def try_render(self, messages: Sequence[Message] | None = None, reply: bool = False, **changes: Any) -> str | None:
         """Render as `render` does, but return None if the template refuses."""
         with contextlib.suppress(ValueError):
             return self.render(reply, messages, **changes)
         return None
 
-    def is_blind_to(self, **changes: Any) -> bool:
+    def ignores(self, **changes: Any) -> bool:
         """Return whether the template renders the same text with these changed arguments as without."""
-        text = self.tried()
-        return text is not None and text == self.tried(**changes)
+        text = self.try_render()
+        return text is not None and text == self.try_render(**changes)
 
     def with_calls_shown(self) -> Conversation:
         """Return the chat with its tool calls and results in a form that the template neither refuses nor drops."""
-        own_text = functools.cache(self.tried)
+        own_text = functools.cache(self.try_render)
 
         def loses(chat: Conversation, strip: Callable[[Message], Message]) -> bool:
             """Return whether the template refuses the chat, or ignores what `strip` removes from it."""
             stripped = list(map(strip, chat.messages))
             if stripped == chat.messages:
                 return False
-            text = own_text() if chat is self else chat.tried()
-            return text is None or text == chat.tried(stripped)
+            text = own_text() if chat is self else chat.try_render()
+            return text is None or text == chat.try_render(stripped)
 
         chat = self
         if loses(chat, _with_first_call_only):
@@ -260,22 +262,22 @@ class Template:
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
         chat = Conversation(self._tokenizer, messages, arguments, has_breaks, self._needs_parts)
         # The request's variables or tools may be what the template was waiting for.
-        if self._drops_message and template_checks.drops_message(functools.partial(chat.tried, reply=True)):
+        if self._drops_message and template_checks.drops_message(functools.partial(chat.try_render, reply=True)):
             raise ValueError(
                 f"the model's chat template {template_checks.DROPS_MESSAGE}. "
                 "Give another as chat_template (--chat-template), or give the prompt as a string"
             )
         try:
             filled = list(map(_with_defaults, tools))
-            if filled != tools and chat.tried() is None:
+            if filled != tools and chat.try_render() is None:
                 arguments["tools"] = filled  # some templates want what the APIs leave optional
             chat = chat.with_calls_shown()
         except (AttributeError, LookupError, TypeError) as error:
             raise _malformed(error) from None
-        return chat.with_tools_as_text() if options.tools and chat.is_blind_to(tools=None) else chat
+        return chat.with_tools_as_text() if options.tools and chat.ignores(tools=None) else chat
 
     def _render_plainly(self, messages: Sequence[Message]) -> str | None:
-        return Conversation(self._tokenizer, list(messages), {}).tried(reply=True)
+        return Conversation(self._tokenizer, list(messages), {}).try_render(reply=True)
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
@@ -289,7 +291,9 @@ class Template:
         """Rewrite a tool if the template would leave out a part of its schema."""
         if not self._hidden_keywords:
             return tool
-        function = tool_schemas.spelt_out(tool.get("function", tool), self._hidden_keywords, self._render_with_tool)
+        function = tool_schemas.inlined_for_template(
+            tool.get("function", tool), self._hidden_keywords, self._render_with_tool
+        )
         return {**tool, "function": function} if "function" in tool else function
 
     @functools.cached_property
@@ -299,7 +303,9 @@ class Template:
     def _render_with_tool(self, function: Message) -> str | None:
         """Render a chat that only offers one function, so that no message has a say in how tools are shown."""
         tools = [{"type": "function", "function": function}]
-        return Conversation(self._tokenizer, [question("?")], {"tools": tools}, needs_parts=self._needs_parts).tried()
+        return Conversation(
+            self._tokenizer, [question("?")], {"tools": tools}, needs_parts=self._needs_parts
+        ).try_render()
 
     def _literal(
         self, messages: list[Message], tools: list[Any], continues: bool
@@ -358,7 +364,7 @@ class Template:
 
         return re.sub(r"\\ufdd0", restored, text)
 
-    def encode_broken(self, text: str) -> Tokens:
+    def encode_with_breaks(self, text: str) -> Tokens:
         """Tokenise a text that has `BREAK`s, so that the special tokens which hold one become plain text."""
         return array("i", self._break_removing_tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
 

@@ -74,7 +74,7 @@ def _system_part(chat: Conversation, text: str) -> str:
     It is empty if the template refuses that chat.
     """
     system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages)
-    before_question = (chat.tried([*system, question(_SENTINEL)]) or "").rpartition(_SENTINEL)[0]
+    before_question = (chat.try_render([*system, question(_SENTINEL)]) or "").rpartition(_SENTINEL)[0]
     if text.startswith(before_question):  # as it usually does, and commonprefix is slow
         return before_question
     return os.path.commonprefix([text, before_question])  # noqa: RUF071
@@ -84,7 +84,7 @@ def _drops_header(chat: Conversation, text: str, options: RequestOptions) -> boo
     """Return whether the next turn's prompt will lack the header of the answer that this one ends in."""
     if options.tools:  # a result may follow instead of a question, and before that templates keep the thinking
         return False
-    later = chat.tried([*chat.messages, {"role": "assistant", "content": "An answer."}, question("?")])
+    later = chat.try_render([*chat.messages, {"role": "assistant", "content": "An answer."}, question("?")])
     return later is not None and not later.startswith(text)
 
 
@@ -151,7 +151,7 @@ class PromptEncoder:
     def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
         chat = self.template.chat(messages, options)
         continues = options.continue_final_message
-        text = chat.render(not continues, continue_final_message=continues) if reply else chat.as_history()
+        text = chat.render(not continues, continue_final_message=continues) if reply else chat.render_as_history()
         needs_system_end = self._finds_turn_boundaries or options.user is not None
         system = _system_part(chat, text) if needs_system_end else ""
 
@@ -163,7 +163,7 @@ class PromptEncoder:
         turn_boundaries = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
         if self._finds_turn_boundaries and reply and not continues:
             turn_boundaries = turn_boundaries._replace(drops_header=_drops_header(chat, text, options))
-            history = chat.tried()
+            history = chat.try_render()
             if history is not None:
                 before_header = tokenize(os.path.commonprefix([text, history]))  # noqa: RUF071
                 turn_boundaries = turn_boundaries._replace(
@@ -191,7 +191,7 @@ class PromptEncoder:
             text.encode()
             if has_breaks and BREAK in text:
                 self.segments.check_length(text.replace(BREAK, ""), max_tokens)
-                return self.template.encode_broken(text)
+                return self.template.encode_with_breaks(text)
             return self.segments.encode(text, special, audience, options.mode != GenerationMode.BASELINE, max_tokens)
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode: {error}") from None

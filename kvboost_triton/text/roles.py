@@ -27,7 +27,7 @@ class RoleOrder(NamedTuple):
         """Try each order on the template of `probe`, which is a chat of one user message."""
 
         def shows(*messages: Message) -> bool:
-            text = probe.tried(messages) or ""
+            text = probe.try_render(messages) or ""
             return all(message["content"] in text for message in messages)
 
         first, second = ({"role": "system", "content": text} for text in _SENTINELS)
@@ -78,6 +78,6 @@ def drops_text_beside_calls(probe: Conversation) -> bool:
     sentinel = _SENTINELS[0]
     call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
     message = {"role": "assistant", "content": sentinel, "tool_calls": [call]}
-    together = probe.tried([*probe.messages, message])
-    apart = probe.tried([*probe.messages, *split_text_from_calls(dict(message))])
+    together = probe.try_render([*probe.messages, message])
+    apart = probe.try_render([*probe.messages, *split_text_from_calls(dict(message))])
     return together is not None and sentinel not in together and sentinel in (apart or "")

@@ -41,7 +41,7 @@ def hidden_keywords(render: Render) -> frozenset[str]:
     return frozenset(hidden)
 
 
-def spelt_out(function: Mapping[str, Any], hidden: frozenset[str], render: Render) -> Mapping[str, Any]:
+def inlined_for_template(function: Mapping[str, Any], hidden: frozenset[str], render: Render) -> Mapping[str, Any]:
     """Return a function in a form of which the template shows every field and every listed value.
 
     References and unions are written out in place. If that is not enough, the schema's JSON joins the description.
