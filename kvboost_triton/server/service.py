@@ -103,7 +103,7 @@ class Service:
         """Reserve room in the queue for `count` sequences, or refuse the request."""
         if count > self.settings.capacity:
             message = (
-                f"the request needs {count} sequences (n for each prompt), and the server holds at most "
+                f"the request needs {count} sequences (n for each prompt), and the queue holds at most "
                 f"{self.settings.capacity}: lower n, or send fewer prompts"
             )
             raise ApiError(400, message, "n")
