@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvboost_triton import Piece, tool_parsers
-from kvboost_triton.server.reading import ChannelReader, Reader
 from kvboost_triton.text.reasoning import THINK
+from kvboost_triton.tool_parsers.answers import ChannelReader, Reader
 
 CHARACTERS = 10_000  # in the smaller answers
 TOKEN_CHARACTERS = 4

@@ -14,9 +14,9 @@ import torch
 import triton
 
 from kvboost_triton import device as devices
-from kvboost_triton import user_text
 from kvboost_triton.kernels import tiles
 from kvboost_triton.kernels.tiles import MatmulTile, Tile
+from kvboost_triton.user_input import user_text
 
 VERSION = 1  # to be raised when a kernel changes so much that its old timings mislead
 _WIDTHS = 16, 32, 64, 128, 256

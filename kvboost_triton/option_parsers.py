@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from kvboost_triton import chat_templates, user_text
+from kvboost_triton.user_input import template_checks, user_text
 
 Check = Callable[[Any], Any]
 _SIZE = re.compile(r"(.*?)\s*((?:[kmgt]i?)?(?:b|bytes)?)\s*", re.IGNORECASE | re.DOTALL)  # a number and a unit
@@ -185,14 +185,14 @@ def json_object(value: Any) -> dict[str, Any]:
         raise _Expected(f"a dict, or the text of a JSON object{cause}") from None
 
 
-def template(value: Any) -> chat_templates.ChatTemplate:
+def template(value: Any) -> template_checks.ChatTemplate:
     """Return the checked chat template that a text or a file holds."""
     if isinstance(value, dict):
-        return chat_templates.checked(value, "chat_template")
+        return template_checks.checked(value, "chat_template")
     if isinstance(value, str) and (not value.strip() or ("{" in value and not os.path.isfile(value))):  # noqa: PTH113
-        return chat_templates.from_text(user_text.from_shell(value, "chat_template"), "chat_template")
+        return template_checks.from_text(user_text.from_shell(value, "chat_template"), "chat_template")
     try:
-        return chat_templates.from_file(path(value))
+        return template_checks.from_file(path(value))
     except (OSError, _Expected) as error:
         cause = f" ({error})" if isinstance(error, OSError) else ""
         raise _Expected(f"a Jinja template, or a file that holds one{cause}") from None

@@ -87,15 +87,22 @@ class EngineOptions(Validated):
     backend: str = option("auto", option_parsers.choice("auto", "triton", "torch"), "auto, triton or torch")
     strict: bool = option(True, option_parsers.flag, "refuse untested architectures, and unknown keys in a GGUF file")
     context_length: int | None = option(
-        None, option_parsers.integer(1), "the most tokens in a request (default: the model's)"
+        None,
+        option_parsers.integer(1),
+        "the most tokens in a request, prompt and answer together (default: the model's)",
     )
     chunk_size: int = option(128, option_parsers.integer(1), "tokens in a chunk, the unit of hashing and eviction")
-    block_size: int = option(16, option_parsers.choice(*(1 << power for power in range(9))), "tokens in a page")
-    num_blocks: int | None = option(None, option_parsers.integer(1), "pages in the pool (default: by free memory)")
+    block_size: int = option(
+        16, option_parsers.choice(*(1 << power for power in range(9))), "tokens in a page (block) of the KV pool"
+    )
+    num_blocks: int | None = option(
+        None, option_parsers.integer(1), "pages in the KV pool (default: sized to the free memory)"
+    )
     gpu_memory_utilization: float | str | None = option(
         None,
         option_parsers.auto_or(option_parsers.number(0, 1, above=True)),
-        "the share of the GPU's free memory to take, with a batch to match. The server's default is auto: 0.9, "
+        "the share of the GPU's free memory to use, which sets the batch size too. The server's default is "
+        "auto: 0.9, "
         "or more while the KV pool holds under 32,768 tokens",
     )
     prefill_chunk_size: int = option(
@@ -103,13 +110,13 @@ class EngineOptions(Validated):
     )
     max_batch_size: int = option(32, option_parsers.integer(1), "the most requests that run at once")
     max_cache_bytes: int | None = option(
-        None, option_parsers.size(0), "the most host memory kept for cached text (default: 2 GiB)"
+        None, option_parsers.size(0), "the most host memory for cached KV (default: 2 GiB)"
     )
     kv_cache_bits: int = option(
-        16, option_parsers.choice(16, 8, 4), "8 or 4 to quantise what leaves the pool; 16 to keep it whole"
+        16, option_parsers.choice(16, 8, 4), "8 or 4 to quantise KV that is evicted from the GPU; 16 for none"
     )
     disk_cache_dir: str | None = option(None, option_parsers.path, "a folder in which the cache outlives the process")
-    disk_cache_bytes: int = option(16 << 30, option_parsers.size(0), "the most bytes in that folder")
+    disk_cache_bytes: int = option(16 << 30, option_parsers.size(0), "the disk cache's size limit, such as 16GB")
     remote_cache_url: str | None = field(
         default=None,
         repr=False,
@@ -119,7 +126,7 @@ class EngineOptions(Validated):
         },
     )
     remote_cache_ttl: int = option(
-        86_400, option_parsers.integer(1, 1 << 31), "the seconds for which it keeps text that is not used"
+        86_400, option_parsers.integer(1, 1 << 31), "the seconds for which the remote cache keeps unused KV"
     )
     max_chunks: int | None = option(
         None, option_parsers.integer(0), "the most chunks kept in memory (default: no limit)"
@@ -128,29 +135,31 @@ class EngineOptions(Validated):
     approximate_reuse: bool = option(
         False,
         option_parsers.flag,
-        "also reuse cached text away from the prefix, which can change an answer. "
+        "also reuse the KV of text that is not a prefix, which can change an answer. "
         "Naming a recompute strategy or ratio turns this on",
     )
     recompute_strategy: RecomputeStrategy = option(
         RecomputeStrategy.AUTO,
         option_parsers.choice(*RecomputeStrategy),
-        "which moved tokens are repaired: auto, query, cacheblend, selective or none",
+        "how approximate reuse picks the tokens to recompute: auto, query, cacheblend, selective or none",
     )
     recompute_ratio: float | None = option(
         None,
         option_parsers.number(0, 1),
-        "the share of moved tokens to repair (default: auto measures it; otherwise 0.2)",
+        "the share of non-prefix tokens to recompute (default: auto measures it; otherwise 0.2)",
     )
-    exact_only: bool = option(False, option_parsers.flag, "use nothing moved or quantised from the cache")
+    exact_only: bool = option(False, option_parsers.flag, "reuse only exact prefixes, and no quantised KV")
     recompute_overlap: int = option(
-        16, option_parsers.integer(0), "the tokens that selective repairs on each side of a seam"
+        16, option_parsers.integer(0), "the tokens that selective recomputes on each side of a reused span's edge"
     )
-    overlap_k: int = option(4, option_parsers.integer(0), "the first tokens of a moved span, which are always repaired")
+    overlap_k: int = option(
+        4, option_parsers.integer(0), "the leading tokens of a non-prefix span that are always recomputed"
+    )
     sink_tokens: int = option(
-        4, option_parsers.integer(0), "the first tokens of a prompt, which never come from a moved span"
+        4, option_parsers.integer(0), "the leading tokens of a prompt that never come from a non-prefix span"
     )
     chunk_boundary_window: int = option(
-        0, option_parsers.integer(0), "a moved span's edges retreat to punctuation this near"
+        0, option_parsers.integer(0), "trim a non-prefix span to punctuation within this many tokens of its edges"
     )
     streaming_config: StreamingConfig | None = option(None, option_parsers.instance(StreamingConfig))
     speculative_config: SpeculativeConfig | None = option(None, option_parsers.instance(SpeculativeConfig))
@@ -236,11 +245,9 @@ class RequestOptions(Validated):
     mode: GenerationMode = option(
         GenerationMode.CHUNK_KV_REUSE,
         option_parsers.choice(*GenerationMode),
-        "baseline, prefix_cache or chunk_kv_reuse",
+        "baseline (no cache), prefix_cache (prefixes only) or chunk_kv_reuse (all reuse that is on)",
     )
-    temperature: float = option(
-        1.0, option_parsers.number(0), "used when sampling; 0 is greedy. The model's own comes first"
-    )
+    temperature: float = option(1.0, option_parsers.number(0), "used with --do-sample; 0 is greedy")
     do_sample: bool = option(False, option_parsers.flag, "sample, instead of taking the likeliest token")
     top_p: float = option(
         1.0, option_parsers.number(0, 1), "sample from the likeliest tokens that add up to this probability"
@@ -250,13 +257,13 @@ class RequestOptions(Validated):
         0.0, option_parsers.number(0, 1), "leave out tokens less likely than this share of the likeliest"
     )
     repetition_penalty: float = option(
-        1.0, option_parsers.number(0, above=True), "above 1, weakens tokens already in the text"
+        1.0, option_parsers.number(0, above=True), "above 1, penalises tokens that are in the prompt or the answer"
     )
     presence_penalty: float = option(
-        0.0, option_parsers.number(-2, 2), "taken off the logit of each token already generated"
+        0.0, option_parsers.number(-2, 2), "subtracted from the logit of each token that has been generated"
     )
     frequency_penalty: float = option(
-        0.0, option_parsers.number(-2, 2), "the same, for each time that it was generated"
+        0.0, option_parsers.number(-2, 2), "subtracted from a token's logit for each time that it has been generated"
     )
     seed: int | None = option(None, option_parsers.integer(-(1 << 63), (1 << 64) - 1), "makes sampling repeatable")
     stop: tuple[str, ...] = option((), option_parsers.stop, "end the answer before this text")

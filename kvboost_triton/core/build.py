@@ -9,7 +9,6 @@ import os
 from typing import Any, NamedTuple
 
 from kvboost_triton import device as devices
-from kvboost_triton.chat_templates import without_mark
 from kvboost_triton.hf import multimodal
 from kvboost_triton.loading import sizing
 from kvboost_triton.loading.draft import load as load_draft
@@ -26,6 +25,7 @@ from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.speculative.draft_model import DraftModel
 from kvboost_triton.text.prompts import PromptEncoder
 from kvboost_triton.tiers import make_cache, storage_for
+from kvboost_triton.user_input.template_checks import without_mark
 
 
 class EngineCore(NamedTuple):

@@ -15,10 +15,11 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from kvboost_triton import option_parsers, user_text
+from kvboost_triton import option_parsers
 from kvboost_triton.hf import files, multimodal
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.layers.quantised_linear import PackedLinear
+from kvboost_triton.user_input import user_text
 
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"

@@ -17,7 +17,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers.utils import cached_file
 
-from kvboost_triton import user_text
+from kvboost_triton.user_input import user_text
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json",

@@ -149,6 +149,6 @@ def test_doctor_for_a_card_that_is_not_here(memory, graphs, merged, layers, tmp_
     dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
     assert main(["doctor", "--model", str(tmp_path), "--vram", str(memory << 30), "--device", "cpu"]) == 0
     fused = f"129 norms, 64 activations, 64 RoPEs, {128 if graphs == 'on' else 0} sums$"
-    said = "Triton, on a card", graphs, fused, merged, layers
+    said = "Triton, on a GPU", graphs, fused, merged, layers
     assert all(map(re.match, said, (found := lines(capsys.readouterr().out)).values()))
     assert list(found) == FEATURES
