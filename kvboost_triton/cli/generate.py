@@ -1,4 +1,4 @@
-"""`kvboost-triton generate`: the answer on standard output, and its figures on standard error."""
+"""`kvboost-triton generate`: prints the answer on standard output, and its statistics on standard error."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import os
 import shlex
 import sys
 
-from kvboost_triton import user_text
 from kvboost_triton.cli import chosen, engine_options
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.options import RequestOptions
+from kvboost_triton.user_input import user_text
 
 
 def _prompt(arguments: argparse.Namespace) -> str:

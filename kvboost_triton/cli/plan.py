@@ -1,4 +1,4 @@
-"""`kvboost-triton doctor --model`: what would be on for a model, its memory plan, and what the link would allow."""
+"""`kvboost-triton doctor --model`: shows a model's features, its memory plan, and the speed that PCIe would allow."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
     if plan.is_budgeted:
         _print_plan(plan, _capacity(model, spec, plan, options))
     else:
-        print("There is no card here. To plan for one, give its free memory, as in --vram 8GB.")
+        print("There is no GPU here. To plan for one, give its free memory, as in --vram 8GB.")
     return 0
 
 
 def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelTraits]:
-    """A narrow random model with the same layers and head size, on which the trials for fusion can run."""
+    """Build a narrow random model with the same layers and head size, on which fusion can be tested."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     settings = text.to_dict()
@@ -57,8 +57,10 @@ def _miniature(config: PreTrainedConfig) -> tuple[PackedModel, ModelTraits]:
     text.update(sizes | {"intermediate_size": inner, "pad_token_id": 0})
     model = skeleton.skeleton(config, torch.float32)  # so that a tower is dropped before it takes memory
     for module in model.modules():
-        for name, hollow in list(module.named_parameters(recurse=False)):
-            setattr(module, name, torch.nn.Parameter(torch.randn(hollow.shape) / (hollow.shape or [1])[-1] ** 0.5))
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(
+                module, name, torch.nn.Parameter(torch.randn(parameter.shape) / (parameter.shape or [1])[-1] ** 0.5)
+            )
     return inspection.survey(model, HOST)
 
 
@@ -73,7 +75,7 @@ def _statuses(
     config = model.config.get_text_config()
     real = {"dtype": model.dtype, "heads": config.num_attention_heads}
     if plan.is_budgeted and not devices.has_own_memory(device):
-        kernels = Status("kernels", "Triton, on a card of sm_80 or newer (there is none here to check them on)")
+        kernels = Status("kernels", "Triton, on a GPU of sm_80 or newer (there is none here to check them on)")
     else:
         kernels = status.of_kernels(
             options, device, [shape._replace(**real) for shape in inspection.kernel_shapes(model, spec, options)]
@@ -92,36 +94,39 @@ def _statuses(
 
 
 def _capacity(model: PreTrainedModel, spec: ModelTraits, plan: MemoryPlan, options: EngineOptions) -> str:
-    """How many tokens the pool holds."""
+    """Describe how many tokens the KV pool holds."""
     size = options.block_size
     config = model.config.get_text_config()
     layers = layers_of(model) or ()
     widths = [footprint.kv_width(layer, config) * size * model.dtype.itemsize for layer in layers]
-    reaches = {
-        layer.number: reach for layer in spec.stored_layers if (reach := spec.window_of(layer)) and not spec.states
+    windows = {
+        layer.number: window for layer in spec.stored_layers if (window := spec.window_of(layer)) and not spec.states
     }
-    framed = sum(widths[number] for number in reaches)
+    window_bytes = sum(widths[number] for number in windows)
     context = options.context_length or spec.context_length
-    sizes = Sizes(size, options.chunk_size, context, max(reaches.values(), default=0), sum(widths) - framed, framed)
-    split = WindowLayout.of(plan.pages, sizes)
+    sizes = Sizes(
+        size, options.chunk_size, context, max(windows.values(), default=0), sum(widths) - window_bytes, window_bytes
+    )
+    layout = WindowLayout.of(plan.pages, sizes)
     if state := footprint.state_bytes(model):
         return f"{plan.pages * size} tokens; a snapshot takes the room of {-(-state * size // sum(widths))}"
-    return f"{plan.pages * size} tokens" + (f", or {(split.pages - 1) * size} of one long context" if split else "")
+    if layout:
+        return f"{plan.pages * size} tokens, or {(layout.pages - 1) * size} of one long context"
+    return f"{plan.pages * size} tokens"
 
 
 def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     resident = plan.layers - len(plan.streamed)
     print(f"In {plan.budget / 2**30:.2f} GiB, {resident} of {plan.layers} layers resident (#), the others streamed (.)")
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
-    kind, moved = (
-        ("experts", plan.host_experts.bytes) if plan.expert_slots else ("streamed layers", plan.bytes_per_pass)
-    )
-    on_host = {f"{kind}, on the host": moved, "embedding, on the host": plan.table_bytes}
+    kind = "experts" if plan.expert_slots else "streamed layers"
+    host_bytes = plan.host_experts.bytes if plan.expert_slots else plan.bytes_per_pass
+    on_host = {f"{kind}, on the host": host_bytes, "embedding, on the host": plan.table_bytes}
     notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.total})"}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")
     if plan.bytes_per_pass:
-        step = "A token that finds none of its experts in a slot" if plan.expert_slots else "Each step"
-        print(f"\n{step} moves {plan.bytes_per_pass / 1e9:.2f} GB, so the link allows one request at most:")
+        step = "A token that finds none of its experts on the GPU" if plan.expert_slots else "Each step"
+        print(f"\n{step} moves {plan.bytes_per_pass / 1e9:.2f} GB over PCIe, which limits one request to:")
         for link, rate in LINKS.items():
             print(f"  {link} (about {rate / 1e9:.0f} GB/s)  {rate / plan.bytes_per_pass:7.2f} tokens/s")

@@ -1,12 +1,12 @@
-"""Reads the files that OpenAI's clients attach to a message, as far as they are text."""
+"""Reads the text files that OpenAI's clients attach to a message."""
 
 from __future__ import annotations
 
 import base64
 import re
 
-from kvboost_triton import user_text
 from kvboost_triton.server.errors import ApiError
+from kvboost_triton.user_input import user_text
 
 _TEXT_URL = re.compile(
     r"data:(text/[\w.+-]+|application/([\w.-]+\+)?(json|xml|yaml|x-yaml|toml|javascript|sql|x-sh))(;[^,]*)?;base64,",

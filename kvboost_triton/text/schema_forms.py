@@ -1,4 +1,4 @@
-"""The forms in which a caller may give a JSON schema."""
+"""Extracts a JSON schema from any of the forms in which a caller may give one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kvboost_triton.user_text import BYTE_ORDER_MARK
+from kvboost_triton.user_input.user_text import BYTE_ORDER_MARK
 
 _SCHEMA_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties"])
 

@@ -36,12 +36,12 @@ def hidden_keywords(render: Render) -> frozenset[str]:
         return frozenset()
     choice = {"type": "string", "enum": [_PROBE_WORD], "description": "A choice."}
     hidden = {keyword for keyword in _UNIONS if not shows({keyword: [choice]})}
-    if not shows({"$ref": "#/$defs/Choice"}, SampledToken=choice):
+    if not shows({"$ref": "#/$defs/Choice"}, Choice=choice):
         hidden.add("$ref")
     return frozenset(hidden)
 
 
-def spelt_out(function: Mapping[str, Any], hidden: frozenset[str], render: Render) -> Mapping[str, Any]:
+def inlined_for_template(function: Mapping[str, Any], hidden: frozenset[str], render: Render) -> Mapping[str, Any]:
     """Return a function in a form of which the template shows every field and every listed value.
 
     References and unions are written out in place. If that is not enough, the schema's JSON joins the description.
@@ -54,7 +54,8 @@ def spelt_out(function: Mapping[str, Any], hidden: frozenset[str], render: Rende
     with contextlib.suppress(_CannotInline, RecursionError):
         inlined = _Inliner(schema, hidden, MAX_GROWTH * len(text)).inline(schema)
         rewritten = {**function, "description": description, "parameters": inlined}
-        if (prompt := render(rewritten)) is not None and _names(inlined) <= _words(prompt):
+        prompt = render(rewritten)
+        if prompt is not None and _names(inlined) <= _words(prompt):
             return rewritten
     return {**function, "description": f"{description}\nThe JSON schema of its arguments: {text}".lstrip()}
 

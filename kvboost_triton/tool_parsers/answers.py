@@ -1,74 +1,80 @@
-"""Tells an answer's thinking, text and tool calls apart, as its tokens come."""
+"""Splits an answer into thinking, text and tool calls, as its tokens come."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvboost_triton import Piece
-from kvboost_triton.server.spelling import Spelling
-from kvboost_triton.text.reasoning import HARMONY, Marks
-from kvboost_triton.tool_parsers import Call, Parser, Tools
-from kvboost_triton.tool_parsers.calls import CallBuilder, Markup, Segment
+from kvboost_triton.results import Piece
+from kvboost_triton.text.detokenizer import Spelling
+from kvboost_triton.text.reasoning import (
+    CHANNEL_MARKS,
+    HARMONY,
+    HEADER_STARTS,
+    MESSAGE_ENDS,
+    Marks,
+    Thought,
+    recipient_of,
+    split_header,
+    thinking_header,
+)
+from kvboost_triton.tool_parsers.calls import Call, CallBuilder, Markup, Segment, Tools
 from kvboost_triton.tool_parsers.channels import read_message
 from kvboost_triton.tool_parsers.drafts import TrailingCalls
-from kvboost_triton.tool_parsers.parser import SpaceTrimmer
+from kvboost_triton.tool_parsers.parser import Parser, SpaceTrimmer
 from kvboost_triton.tool_parsers.scanner import Reading, Scanner
-
-_ENDS = "<|end|>", "<|call|>", "<|return|>", "<|eom|>", "<|eot|>"
-_HEADER_STARTS = "<|start|>", HARMONY.open
-_CHANNEL_MARKS = (*_HEADER_STARTS, HARMONY.close, "<|constrain|>", *_ENDS)
-_RECIPIENT = re.compile(r"to=(?!(?:self|user|assistant)(?:[\s<]|$))(?:functions\.)?([^\s<{]+)")
-_HEADER_FIELD = r"<\|(?:start|channel|constrain)\|>(?:assistant|analysis|commentary|final|\w*+$)?|to=[^\s<{]*+|json\b"
-_HEADER_FIELDS = re.compile(rf"(?:\s++|{_HEADER_FIELD}|(?:t|to|j|js|jso)$)*+")  # the last may be cut off
-
-
-class Thought(NamedTuple):
-    text: str
-
 
 Part = str | Thought | Call
 
 
 class Reader:
-    """Thinking is a block at the answer's start, or anywhere if a special token opens it.
+    """Reads one answer. Thinking is a block at its start, or anywhere if a special token opens it.
 
-    Unless the reader `separates`, thinking is given as text, with its marks.
+    Without `separates_thinking`, thinking is given as text, with its marks. `is_open` says whether the prompt has
+    opened the thinking.
     """
 
     def __init__(
-        self, spelling: Spelling, parser: Parser, marks: Marks, is_open: bool, separates: bool, most_calls: int | None
+        self,
+        spelling: Spelling,
+        parser: Parser,
+        marks: Marks,
+        is_open: bool,
+        separates_thinking: bool,
+        max_calls: int | None,
     ) -> None:
         self._spelling = spelling
         self._parser = parser
         self._marks = marks
         self._is_open = is_open
-        self._separates = separates
-        self._most_calls = most_calls
-        self._restored = {*parser.MARKS, marks.open, marks.close}
-        self._unshown = {marks.open, marks.close}.intersection(spelling.special.values())
+        self._separates_thinking = separates_thinking
+        self._max_calls = max_calls
+        self._marks_as_text = {*parser.MARKS, marks.open, marks.close}
+        self._special_marks = {marks.open, marks.close}.intersection(spelling.special.values())
         self._scanner = Scanner(self._read)
         self._has_ended_turn = False
         self.call_count = 0
 
     def read(self, piece: Piece | None) -> Iterator[Part]:
-        """None ends the answer. It counts as cut off unless its last token is a special one, as a turn's end is."""
+        """Yield the parts that a piece completes.
+
+        None ends the answer. That counts as cut off unless its last token is a special one, as a turn's end is.
+        """
         text = piece.text if piece else ""
         if piece is None:
             self._scanner.is_cut_off = not self._has_ended_turn
             self._parser.is_cut_off = not self._has_ended_turn
         elif piece.token is not None:
             name = self._spelling.special.get(piece.token)
-            self._has_ended_turn = name is not None and name not in self._restored
-            if name in self._restored:  # it has no text
+            self._has_ended_turn = name is not None and name not in self._marks_as_text
+            if name in self._marks_as_text:  # the detokenizer gives no text for a special token
                 text += name
         for part in _joined(self._scanner.feed(text, piece is None)):
             if not isinstance(part, dict):
                 yield part
-            elif self.call_count != self._most_calls:
+            elif self.call_count != self._max_calls:
                 self.call_count += 1
                 yield part
 
@@ -80,7 +86,7 @@ class Reader:
             yield from scanner.take_space()
             if (yield from scanner.peek(self._marks.open)):
                 last_calls = yield from self._open_thinking(scanner)
-        while mark := (yield from scanner.take_until(*sorted(self._unshown), sink=self._answer, are_tokens=True)):
+        while mark := (yield from scanner.take_until(*sorted(self._special_marks), sink=self._answer, are_tokens=True)):
             if mark == self._marks.open:
                 last_calls = yield from self._open_thinking(scanner)
             else:
@@ -105,7 +111,7 @@ class Reader:
         trimmer = SpaceTrimmer()
 
         def emit(text: str) -> None:
-            if not self._separates:
+            if not self._separates_thinking:
                 scanner.emit(text)
             elif thought := trimmer.add(text):
                 scanner.emit(Thought(thought))
@@ -126,14 +132,14 @@ class Reader:
         return []
 
     def _drop_space(self, scanner: Scanner) -> Reading[None]:
-        """White space next to a mark belongs to neither the thinking nor the answer, where those are set apart."""
-        if self._separates:
+        """Drop the white space next to a mark, if thinking is separated. It belongs to neither side."""
+        if self._separates_thinking:
             yield from scanner.take_space()
             scanner.release()
 
     def _show(self, text: str) -> None:
         """Pass on a mark or the space before it, where thinking is not set apart."""
-        if not self._separates and text not in self._unshown:
+        if not self._separates_thinking and text not in self._special_marks:
             self._scanner.emit(text)
 
     def _answer(self, text: str, last: bool = False) -> None:
@@ -142,7 +148,7 @@ class Reader:
 
 
 class ChannelReader(Reader):
-    """gpt-oss and Muse write messages, each under a header that names its channel or whom it is for."""
+    """Reads an answer of gpt-oss or Muse: messages, each under a header that names its channel or recipient."""
 
     def __init__(
         self,
@@ -150,13 +156,12 @@ class ChannelReader(Reader):
         parser: Parser,
         tools: Tools,
         is_open: bool,
-        most_calls: int | None,
+        max_calls: int | None,
         has_grammar: bool = False,
     ) -> None:
-        super().__init__(spelling, parser, HARMONY, is_open, True, most_calls)
-        # A grammar holds only the final message, so then a preamble counts as thinking.
-        self._thoughts = re.compile(r"to=self\b|\|>analysis" + (r"|\|>commentary" if has_grammar else ""))
-        self._restored = set(_CHANNEL_MARKS)
+        super().__init__(spelling, parser, HARMONY, is_open, True, max_calls)
+        self._thinking_header = thinking_header(has_grammar)
+        self._marks_as_text = set(CHANNEL_MARKS)
         self._builder = CallBuilder(tools)
         self._has_grammar = has_grammar
 
@@ -168,24 +173,23 @@ class ChannelReader(Reader):
             if has_header:
                 header, early_text = yield from self._read_header(scanner)
             yield from self._read_body(scanner, header, early_text)
-            yield from scanner.take(*_ENDS)
+            yield from scanner.take(*MESSAGE_ENDS)
             scanner.release()
             has_header = True
         self._answer("", last=True)
 
     def _read_header(self, scanner: Scanner) -> Reading[tuple[str, str]]:
         """Return a header and, if the model left out the mark that ends it, the message that it ran on into."""
-        yield from scanner.take_until(HARMONY.close, *_ENDS, are_tokens=True)
+        yield from scanner.take_until(HARMONY.close, *MESSAGE_ENDS, are_tokens=True)
         is_closed = yield from scanner.take(HARMONY.close)
         header = scanner.release()
-        fields = _HEADER_FIELDS.match(header)
-        return (header, "") if is_closed or not fields else (fields[0], header[fields.end() :])
+        return (header, "") if is_closed else split_header(header)
 
     def _read_body(self, scanner: Scanner, header: str, early_text: str) -> Reading[None]:
         """Read to a message's end, or to the next header if the model left that out."""
         recipient = self._recipient(header)
         message = Scanner(functools.partial(read_message, recipient, self._builder)) if recipient else None
-        is_thinking = bool(self._thoughts.search(header)) and not _RECIPIENT.search(header)
+        is_thinking = bool(self._thinking_header.search(header)) and not recipient_of(header)
 
         def add(text: str, last: bool = False) -> None:
             if message:
@@ -196,18 +200,18 @@ class ChannelReader(Reader):
                 self._answer(text)
 
         add(early_text)
-        mark = yield from scanner.take_until(*_ENDS, *_HEADER_STARTS, sink=add, are_tokens=True)
+        mark = yield from scanner.take_until(*MESSAGE_ENDS, *HEADER_STARTS, sink=add, are_tokens=True)
         if message:
             message.is_cut_off = not mark and scanner.is_cut_off
         add("", last=True)
 
     def _recipient(self, header: str) -> str:
         """Return the function that a header calls. Under a grammar, other messages name theirs in the body."""
-        found = _RECIPIENT.search(header)
+        name = recipient_of(header)
         tools = self._builder.tools
-        if not found or not tools or (self._has_grammar and found[1] not in tools):
+        if not tools or (self._has_grammar and name not in tools):
             return ""
-        return found[1]
+        return name
 
     def _emit_segments(self, segments: list[Segment]) -> None:
         for segment in segments:
