@@ -379,10 +379,10 @@ def paged_attention(
     `sinks` is one more logit for each head, with no value. With `chunk`, a query sees only the keys of its own chunk,
     and chunks begin where `position + origin` is a multiple of it.
     """
-    (segments, bounds) = batch.in_segments
+    bounds = batch.bounds
     table = batch.page_table
     rows = batch.extents[-1].stop
-    plan = _plan(q, k, v, table, segments, rows, sinks, scale, window, softcap, length, chunk, origin, latent)
+    plan = _plan(q, k, v, table, batch.segments, rows, sinks, scale, window, softcap, length, chunk, origin, latent)
     batch.check_pool(k, length)
     out = q.new_empty(plan.shape)
     scratch = q.new_empty(plan.scratch_floats, dtype=torch.float32)

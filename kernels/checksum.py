@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.checksum_words import MIXERS, ROW_WORDS, as_words
 from kvboost_triton.kernels.launch import needs_gpu, on_grid
-from kvboost_triton.words import MIXERS, ROW_WORDS, as_words
 
 TILE_ROWS = 4
 TILES_A_PROGRAM = 8

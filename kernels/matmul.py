@@ -24,8 +24,7 @@ from kvboost_triton.kernels import decoding
 from kvboost_triton.kernels.decoding import load_weights
 from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 from kvboost_triton.kernels.tiles import current_gpu, matmul_tile, product_name, tuned
-from kvboost_triton.quantised import Quantised
-from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
+from kvboost_triton.quantised import SCRATCH_WEIGHTS, Quantised, fp32_sums
 
 MAX_SPLITS = 16
 MIN_SPLIT_INPUTS = 512

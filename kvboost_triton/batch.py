@@ -54,12 +54,10 @@ class PagedBatch:
     positions: Tensor  # [rows] int32, each query's absolute position
     starts: Tensor  # [sequences + 1] int32, each sequence's first row
     page_table: Tensor  # [sequences, pages] int32
-    decodes: int  # how many leading sequences have a single row
     extents: tuple[Extent, ...]
     host_positions: Ints
-    segments: tuple[Segment, ...] = field(default=(), kw_only=True)
-    bounds: Tensor | None = field(default=None, kw_only=True)  # int32: each segment's first sequence, and the end
-
+    segments: tuple[Segment, ...] = field(kw_only=True)
+    bounds: Tensor = field(kw_only=True)  # [3] int32: each segment's first sequence, and the end
     highest_page: int | None = field(default=None, kw_only=True)  # known only to `build`
 
     @classmethod
@@ -125,19 +123,10 @@ class PagedBatch:
             consecutive = stop - start == 1 or bool((np.diff(packed[start:stop]) == 1).all())
             first_page = int(table_row[0]) if (runs[index] or width) >= len(table_row) > 0 else None
             extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(table_row), first_page))
-        decodes = next((index for index, queries in enumerate(positions) if len(queries) > 1), count)
         segments, packed[rows + count + 1 : rows + count + 4] = _segments(starts, short_rows)
         on_device = upload(packed).split([rows, count + 1, 3, count * width])
         tensors = on_device[0], on_device[1], on_device[3].view(count, width)
-        return cls(*tensors, decodes, tuple(extents), packed[:rows], segments=segments, bounds=on_device[2])
-
-    @functools.cached_property
-    def in_segments(self) -> tuple[tuple[Segment, ...], Tensor]:
-        """The segments and their bounds, also of a batch that was made without them."""
-        if self.bounds is not None:
-            return self.segments, self.bounds
-        segments, bounds = _segments([0, *(extent.stop for extent in self.extents)], SHORT_ROWS)
-        return segments, self.starts.new_tensor(bounds)
+        return cls(*tensors, tuple(extents), packed[:rows], segments=segments, bounds=on_device[2])
 
     @functools.cached_property
     def least_page_size(self) -> float:

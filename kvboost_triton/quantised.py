@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from kvboost_triton import w4
 
 # The bits of a code in `codes`, and in `high`.
 BITS = {
@@ -25,9 +24,41 @@ FP8_UNIT = 256  # an "fp8" code stands for E4M3 / 256, so that its scale is a no
 OUTPUT_AXES = {"codes": -2, "scales": -1, "zeros": -1, "high": -2}
 # What the 16 codes of GGUF's IQ4_NL and IQ4_XS stand for.
 IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+SCRATCH_WEIGHTS = 16 << 20  # the most weights that are unpacked at a time
+# Where each of a word's eight 4-bit codes lies, counted in nibbles. Interleaved neighbours are 16 bits apart, so that
+# one mask takes out a pair of 16-bit floats. AutoAWQ uses the same order.
+INTERLEAVED = (0, 4, 1, 5, 2, 6, 3, 7)
+IN_ORDER = tuple(range(8))
 _FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1; bit 3 is the sign
-_BYTES = 0, 2, 1, 3  # neighbours lie 16 bits apart, as in `w4.INTERLEAVED`
+_BYTES = 0, 2, 1, 3  # neighbours lie 16 bits apart, as in `INTERLEAVED`
 _IQ4_PLACES = 0, 2, 1, 3, 4, 6, 5, 7  # so that looking up half a word gives a word of the "int8" layout
+
+
+def pack_nibbles(codes: Tensor, places: tuple[int, ...] = INTERLEAVED) -> Tensor:
+    """Pack 4-bit codes, uint8 [..., 8 * n], into int32 [..., n]."""
+    items = codes.unflatten(-1, (-1, 8))
+    octets = [items[..., places.index(place)] | items[..., places.index(place + 1)] << 4 for place in (0, 2, 4, 6)]
+    return torch.stack(octets, dim=-1).flatten(-2).view(torch.int32)
+
+
+def unpack_nibbles(words: Tensor, places: tuple[int, ...]) -> Tensor:
+    """Unpack int32 [..., n] into 4-bit codes, uint8 [..., 8 * n]."""
+    octets = words[..., None].contiguous().view(torch.uint8)
+    nibbles = [octets[..., place // 2] >> 4 if place % 2 else octets[..., place // 2] & 15 for place in places]
+    return torch.stack(nibbles, dim=-1).flatten(-2)
+
+
+@contextlib.contextmanager
+def fp32_sums(x: Tensor) -> Iterator[None]:
+    """Make cuBLAS add up a split product in fp32, as the kernel does. By default it may use 16 bits."""
+    flag = f"allow_{'bf16' if x.dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
+    if allowed := getattr(torch.backends.cuda.matmul, flag):
+        setattr(torch.backends.cuda.matmul, flag, False)
+    try:
+        yield
+    finally:
+        if allowed:
+            setattr(torch.backends.cuda.matmul, flag, True)
 
 
 def decode(layout: str, codes: Tensor) -> Tensor:
@@ -45,7 +76,7 @@ def middle(layout: str) -> int:
 
 
 def _nibble_places(layout: str) -> tuple[int, ...]:
-    return _IQ4_PLACES if layout == "iq4" else w4.INTERLEAVED
+    return _IQ4_PLACES if layout == "iq4" else INTERLEAVED
 
 
 class Encoding(NamedTuple):
@@ -134,11 +165,37 @@ class Quantised(NamedTuple):
             words = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2).view(torch.int32)
             return cls(layout, words, scales, zeros, None, weight_dtype)
         if not high_bits:
-            return cls(layout, w4.pack(codes, _nibble_places(layout)), scales, zeros, None, weight_dtype)
+            return cls(layout, pack_nibbles(codes, _nibble_places(layout)), scales, zeros, None, weight_dtype)
         # A word of high bits serves several words of codes, and has each code's in the same nibble as they do.
-        parts = w4.pack(codes >> 4).unflatten(-1, (-1, 4 // high_bits)).unbind(-1)
+        parts = pack_nibbles(codes >> 4).unflatten(-1, (-1, 4 // high_bits)).unbind(-1)
         high = torch.stack([part << high_bits * at for at, part in enumerate(parts)]).sum(0, dtype=torch.int32)
-        return cls(layout, w4.pack(codes & 15), scales, zeros, high, weight_dtype)
+        return cls(layout, pack_nibbles(codes & 15), scales, zeros, high, weight_dtype)
+
+    @classmethod
+    def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Quantised:
+        """Repack the tensors of a 4-bit AutoAWQ layer in its GEMM version, `WQLinear_GEMM`.
+
+        qweight   [inputs, outputs / 8] int32
+        qzeros    [groups, outputs / 8] int32
+        scales    [groups, outputs], in the dtype of the activations
+        """
+        is_packed = all(words.ndim == 2 and words.dtype == torch.int32 for words in (qweight, qzeros))
+        if not (
+            is_packed
+            and scales.is_floating_point()
+            and scales.shape == (len(qzeros), 8 * qzeros.shape[1])
+            and qweight.shape[1] == qzeros.shape[1]
+            and len(qweight) % 32 == 0
+        ):
+            given = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in (qweight, qzeros, scales))
+            raise ValueError(
+                "expected AutoAWQ's GEMM tensors, with a multiple of 32 inputs: int32 qweight [inputs, outputs / 8], "
+                f"int32 qzeros [groups, outputs / 8] and floating-point scales [groups, outputs]; got {given}"
+            )
+        codes = unpack_nibbles(qweight, INTERLEAVED).T.contiguous()
+        weights = cls.pack("int4", codes, scales.contiguous(), unpack_nibbles(qzeros, INTERLEAVED))
+        weights.check()
+        return weights
 
     def values(self) -> Tensor:
         """What each code stands for, before its zero and scale: [outputs, inputs] in fp32."""
@@ -147,10 +204,10 @@ class Quantised(NamedTuple):
             octets = self.codes.contiguous().view(torch.uint8).unflatten(-1, (-1, 4))
             codes = torch.stack([octets[..., at] for at in _BYTES], -1).flatten(-2)
         else:
-            codes = w4.unpack(self.codes, _nibble_places(self.layout))
+            codes = unpack_nibbles(self.codes, _nibble_places(self.layout))
         if self.high is not None:
             words = torch.stack([self.high >> at for at in range(0, 4, high_bits)], -1).flatten(-2)
-            codes |= (w4.unpack(words, w4.INTERLEAVED) & (1 << high_bits) - 1) << 4
+            codes |= (unpack_nibbles(words, INTERLEAVED) & (1 << high_bits) - 1) << 4
         return decode(self.layout, codes)
 
     @property

@@ -20,10 +20,7 @@ class Rotation(NamedTuple):
 
     cos_sin: Tensor  # [tokens, kinds, 2, half] fp32: cosines, then sines
     kinds: Tensor  # [layers] int32, which kind of turn each layer takes
-
-    @property
-    def interleaved(self) -> bool:
-        return False
+    interleaved: bool = False  # channel `2 * c` is paired with its neighbour `2 * c + 1` instead
 
     def of_layer(self, layer: int) -> Tensor:
         """[tokens, 2, half]"""
@@ -38,14 +35,6 @@ class Rotation(NamedTuple):
             )
 
 
-class InterleavedRotation(Rotation):
-    """Channel `2 * c` turns with its neighbour `2 * c + 1` instead."""
-
-    @property
-    def interleaved(self) -> bool:
-        return True
-
-
 class Frequencies:
     """Each layer's RoPE frequencies, in radians a position. A layer without RoPE has zeros."""
 
@@ -55,7 +44,7 @@ class Frequencies:
         upload: Callable[[NDArray[Any]], Tensor] = torch.from_numpy,
         interleaved: bool = False,
     ) -> None:
-        self._form = InterleavedRotation if interleaved else Rotation
+        self._interleaved = interleaved
         distinct, kinds = np.unique(np.array(layers, dtype=np.float64), axis=0, return_inverse=True)
         self._units = upload(np.rint(distinct / math.tau * _TURN).astype(np.int64))
         self._kinds = upload(kinds.astype(np.int32).ravel())
@@ -64,7 +53,7 @@ class Frequencies:
         """The rotation for tokens that move by these numbers of positions."""
         units = ((shifts.long()[:, None, None] * self._units + _TURN // 2) & (_TURN - 1)) - _TURN // 2
         angles = units.float() * (math.tau / _TURN)
-        return self._form(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds)
+        return Rotation(torch.stack([angles.cos(), angles.sin()], dim=2), self._kinds, self._interleaved)
 
 
 class HeadNorms(NamedTuple):

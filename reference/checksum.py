@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvboost_triton.words import ROW_WORDS, as_words, multipliers
+from kvboost_triton.checksum_words import ROW_WORDS, as_words, multipliers
 
 ROWS_AT_ONCE = 1024
 

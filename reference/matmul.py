@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.quantised import Quantised, middle
-from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
+from kvboost_triton.quantised import SCRATCH_WEIGHTS, Quantised, fp32_sums, middle
 
 
 def unpack_weights(weights: Quantised) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvboost_triton.checksum_words import ROW_WORDS, as_words, multipliers
 from kvboost_triton.reference import checksum as plain
-from kvboost_triton.words import ROW_WORDS, as_words, multipliers
 
 PART_WORDS = 2048 * ROW_WORDS  # of one job
 _OF_COLUMNS = multipliers(torch.arange(ROW_WORDS, device="cpu")).numpy()

@@ -244,7 +244,7 @@ class Graphs:
         segments: tuple[Segment, ...] = (Segment(True, count, count),)
         if bucket.ragged:
             segments = Segment(True, self._short_rows(bucket), count, False), Segment(False, rows, count, False)
-        unknown = 0, (Extent(0, rows, 0, 0, False, 1, None),), np.zeros(0, "i")
+        unknown = (Extent(0, rows, 0, 0, False, 1, None),), np.zeros(0, "i")
         batches = [
             PagedBatch(inputs.positions, starts, table[:count], *unknown, segments=segments, bounds=bounds)
             for table in self._tables

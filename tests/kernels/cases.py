@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.device import upload
 from tests.support.tiny import DEVICE
@@ -89,3 +90,8 @@ class Paged:
     def exact(self):
         """The arguments in float64, on the host."""
         return self.q.cpu().double(), *self.pool.cpu().double(), PagedBatch.build(self.positions, self.pages)
+
+
+def assert_near(got, expected, dtype):
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 2)

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvboost_triton.checksum_words import MIXERS
 from kvboost_triton.kernels import checksum as kernels
 from kvboost_triton.reference import checksum as reference
 from kvboost_triton.reference import threaded_checksum
-from kvboost_triton.words import MIXERS
 from tests.kernels import cases
 from tests.support.examples import examples
 

@@ -1,4 +1,4 @@
-"""RMSNorm, the gated activation, and RoPE with the KV write."""
+"""RoPE with the KV write."""
 
 import numpy as np
 import pytest
@@ -8,54 +8,14 @@ from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvboost_triton.backend import registry
-from kvboost_triton.backend.selfcheck import TOLERANCE
-from kvboost_triton.kernels import tiles
 from kvboost_triton.reference.rope import turned
 from kvboost_triton.rotation import HeadNorms
 from tests.kernels import cases
+from tests.kernels.cases import assert_near
 from tests.support.examples import examples
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("torch")
-
-
-def assert_near(got, expected, dtype):
-    assert got.dtype == dtype
-    torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 2)
-
-
-@examples(30)
-@given(
-    rows=st.integers(1, 9),
-    heads=st.integers(1, 5),
-    size=st.sampled_from([8, 64, 80, 576, 3584]),
-    scale=st.sampled_from([1e-3, 1, 5000]),
-    offset=st.sampled_from([0.0, 1.0]),
-    layout=st.sampled_from([*cases.LAYOUTS, "every other"]),
-    dtype=cases.dtypes,
-)
-def test_rms_norm(rows, heads, size, scale, offset, layout, dtype):
-    x = cases.random((rows, heads, size), dtype, 0) * scale
-    weight = cases.random((size,), dtype, 1)
-    expected = torch.rms_norm(x.cpu().double(), (size,), weight.cpu().double() + offset, 1e-5)
-    for side in KERNELS, REFERENCE:
-        assert_near(side.rms_norm(cases.laid_out(x, layout)[None], weight, 1e-5, offset)[0], expected, dtype)
-
-
-@examples(30)
-@given(
-    rows=st.integers(1, 5),
-    size=st.sampled_from([1, 96, 1024, 2500]),
-    scale=st.sampled_from([1, 30]),
-    kind=st.sampled_from(["silu", "gelu_tanh"]),
-    dtype=cases.dtypes,
-)
-def test_gated_activation(rows, size, scale, kind, dtype):
-    both = cases.random((1, rows, 2 * size), dtype, 0)
-    both[..., :size] *= scale
-    expected = REFERENCE.gated_activation(*both.cpu().double().chunk(2, dim=-1), kind)
-    for side in KERNELS, REFERENCE:
-        assert_near(side.gated_activation(*both.chunk(2, dim=-1), kind), expected, dtype)
 
 
 @examples(30)
@@ -90,18 +50,6 @@ def test_rope_write(padding, heads, head_size, share, layouts, dtype):
         assert (~pool.isnan()).sum() == 2 * len(live) * heads[1] * head_size
 
 
-@examples(12)
-@given(rows=st.integers(1, 5), size=st.sampled_from([8, 576, 3584]), dtype=cases.dtypes)
-def test_add_rms_norm(rows, size, dtype):
-    (x, residual) = cases.random((2, 1, rows, size), dtype, 0)
-    weight = cases.random((size,), dtype, 1)
-    expected = torch.rms_norm((x + residual).cpu().double(), (size,), weight.cpu().double() + 1, 1e-5)
-    for side in KERNELS, REFERENCE:
-        total, normed = side.add_rms_norm(x, residual, weight, 1e-5, 1.0)
-        assert torch.equal(total, x + residual)
-        assert_near(normed, expected, dtype)
-
-
 @pytest.mark.parametrize(("size", "dtype"), [(80, torch.float32), (128, torch.bfloat16)])
 def test_rope_write_with_head_norms(size, dtype):
     (q, k, v) = cases.random((3, 2, 3, size), dtype, 0)
@@ -116,16 +64,6 @@ def test_rope_write_with_head_norms(size, dtype):
         assert_near(got, turned(normed, *(table.cpu().double() for table in turn)), dtype)
 
 
-def test_a_planned_launch_is_kept_for_its_own_shapes_strides_and_alignment_only():
-    x = cases.random((4, 72), torch.float16, 0)
-    weight = cases.random((64,), torch.float16, 1)
-    for part, plans in (x[:, :64], 1), (x.clone()[:, :64], 1), (x[:, 1:65], 2), (x[:, :64].clone(), 3), (x[:2, :64], 4):
-        assert_near(
-            KERNELS.rms_norm(part, weight, 1e-5), REFERENCE.rms_norm(part.cpu().double(), weight.cpu(), 1e-5), x.dtype
-        )
-        assert len(tiles.PLANS) == plans
-
-
 def test_a_slot_past_2_to_the_31():
     pool = cases.huge_pool(((1 << 20) + 2, 16, 1, 128), torch.float16)
     q, k, v = cases.random((3, 1, 1, 128), torch.float16, 0)
@@ -138,9 +76,5 @@ def test_a_slot_past_2_to_the_31():
 def test_shapes_that_do_not_fit_are_refused():
     x = cases.random((3, 2, 64), torch.float16, 0)
     pool = cases.random((2, 4, 16, 2, 64), torch.float16, 0)
-    with pytest.raises(ValueError, match="a weight for each column"):
-        KERNELS.rms_norm(x, x[0, 0, :9], 1e-5)
-    with pytest.raises(ValueError, match="one shape"):
-        KERNELS.gated_activation(x, x[1:])
     with pytest.raises(ValueError, match="angles of"):
         KERNELS.rope_write(x, x, x, x[:, 0], x[:, 0], *pool, cases.on_device([0, 1, 2]))
