@@ -1,3 +1,5 @@
+"""`python -m bench NAME`: runs one benchmark, prints its table, and writes its results as JSON."""
+
 from __future__ import annotations
 
 import argparse
@@ -21,37 +23,31 @@ from kvboost_triton.backend import registry
 BENCHMARKS = {
     "chat": "an exact chat and an approximate one, through from_pretrained, checked against transformers",
     "workloads": "six scenarios and mixed traffic, exact and approximate, beside transformers and other engines",
-    "ttft": "first-token time and decode speed beside plain transformers",
+    "ttft": "first-token time and decode speed beside plain transformers; with --approximate, on real text",
     "kernels": "each kernel beside PyTorch's own ways of doing its job, and the device's ceilings",
     "host": "the host's work for a first token and for a decode step",
     "checksum": "the check of a model that the caller can change, beside a decode step",
     "awq": "the quantised product beside a plain one",
-    "speculation": "requests with drafts and without",
-    "structured": "decode speed with a JSON schema and without",
-    "server": "a server under load, and what HTTP adds to a first token",
-    "stalls": "what a slow disk, server or client costs the others, and what ten times the load costs",
+    "speculation": "requests with drafts and without; with --schema, decode speed with a JSON schema and without",
+    "server": "a server's throughput and memory under load, and what HTTP adds to a first token",
+    "stalls": "how long one API key's heavy requests hold up another key's stream",
     "quality": "what approximate reuse costs in KL and accuracy, by workload and strategy",
-    "reuse": "what approximate reuse saves: a changing header, an edited file, shuffled documents, and chats",
-    "tiers": "what quantisation costs and saves, and loading from the host and from disk",
-    "remote": "a first token from a shared server, beside computing it",
+    "tiers": "what quantisation costs and saves, and loading from the host, from disk and from a shared server",
     "eviction": "the cache's hit rate beside plain LRU's",
     "streaming": "a quantised model that does not fit a budget of device memory",
-    "oracle": "a real model, quantised by autoawq, beside autoawq's own layers",
     "sweep": "which of transformers' causal language models the engine gets right",
-    "busy": "the share of a decode step for which the card is idle, and several adapters beside one",
+    "busy": "the share of a decode step for which the GPU is idle, and several adapters beside one",
 }
 SUITES = {
     "card": "the tests that matter on CUDA and then the benchmarks, in parts, with one report",
-    "all": f"the parts {', '.join(card.QUICK_BENCHMARKS)}",
 }
-ALL_MINUTES = 8  # on a card
 
 
 def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     benchmark = importlib.import_module(f"bench.{arguments.name}")
     hardware = devices.describe(device)
     path = arguments.out / f"{arguments.name}.json"
-    rows = list[Row]()
+    rows: list[Row] = []
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     try:
         with devices.using(device):
@@ -71,8 +67,9 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     print(f"written to {path}")
     if hasattr(benchmark, "plot") and importlib.util.find_spec("matplotlib"):
         figure = benchmark.plot(rows)
-        figure.suptitle(f"{title}\n{hardware}", fontsize=10, wrap=True)
-        figure.savefig(path.with_suffix(".png"), dpi=110)
+        if figure is not None:
+            figure.suptitle(f"{title}\n{hardware}", fontsize=10, wrap=True)
+            figure.savefig(path.with_suffix(".png"), dpi=110)
 
 
 def main() -> int:
@@ -82,21 +79,16 @@ def main() -> int:
         command = commands.add_parser(name, help=meaning, description=meaning)
         command.add_argument("--device", help="default: the best one present")
         command.add_argument("--out", type=Path, default=Path("bench/out"), help="where results go (%(default)s)")
-        if name == "all":
-            command.add_argument("--minutes", type=float, help=f"stop after so many (default on a card: {ALL_MINUTES})")
-        elif name in sys.argv[1:2]:  # the others may need packages that are not here
+        if name in sys.argv[1:2]:  # the others may need packages that are not here
             importlib.import_module(f"bench.{name}").add_arguments(command)
     arguments = parser.parse_args()
     device = devices.resolve(arguments.device)
     if device.type == "cuda" and registry.interpreting():
-        parser.error("TRITON_INTERPRET is set, and the interpreter's times say nothing about a card")
+        parser.error("TRITON_INTERPRET is set, and the interpreter's times say nothing about a GPU")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    if arguments.name == "all":
-        minutes = arguments.minutes or (ALL_MINUTES if device.type == "cuda" else None)
-        return card.run(list(card.QUICK_BENCHMARKS), device, arguments.out, False, minutes)
     if arguments.name == "card":
         if device.type != "cuda" and not arguments.toy:
-            parser.error("PyTorch sees no card here. To try the parts at toy size: make card TOY=1")
+            parser.error("PyTorch sees no GPU here. To try the parts at toy size: make card TOY=1")
         return card.run(arguments.parts, device, arguments.out, arguments.toy, arguments.minutes)
     logging.basicConfig(format="%(message)s")
     _run(arguments, device)

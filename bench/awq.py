@@ -1,4 +1,4 @@
-"""The quantised product beside a plain one, in the layout of each format."""
+"""Times the quantised product beside a plain one, in the layout of each format."""
 
 from __future__ import annotations
 
@@ -68,4 +68,4 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
                         "speed-up": ms["peer"] / ms["ours"],
                     }
                 )
-    return "Beside fp16 cuBLAS" if on_gpu else "The PyTorch reference, fp32 (no card, so no Triton kernel ran)", rows
+    return "Beside fp16 cuBLAS" if on_gpu else "The PyTorch reference, fp32 (no GPU, so no Triton kernel ran)", rows

@@ -1,7 +1,4 @@
-"""How much of a decode step the card is idle for, and what serving several adapters at once costs.
-
-Targets on a card: idle for under 5% at 32 requests, and 8 adapters at 0.8x the tokens a second of one.
-"""
+"""Measures how much of a decode step the GPU is idle for, and what serving several adapters at once costs."""
 
 from __future__ import annotations
 
@@ -31,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def idle_share(spans: list[tuple[float, float]]) -> float:
-    """The share of the time from the first start to the last end that no span covers."""
+    """Return the share of the time from the first start to the last end that no span covers."""
     spans = sorted(spans)
     idle = 0.0
     reached = spans[0][0]
@@ -54,7 +51,8 @@ def _add_adapters(engine: KVBoost) -> None:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    model, tokenizer = models.load(name := arguments.model or models.default(device), device)
+    name = arguments.model or models.default(device)
+    model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None
     with models.engine(model, tokenizer) as engine:
 

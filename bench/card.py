@@ -26,15 +26,17 @@ import torch
 from bench import report
 from bench.models import FAMILIES
 
-PART_SECONDS, GRACE_SECONDS = 440, 20  # on a card; together, under 8 minutes
+PART_SECONDS = 440  # on a GPU. With the grace period, that is under 8 minutes
+GRACE_SECONDS = 20  # between the interrupt and the kill
+NO_TESTS = 5  # pytest's exit code for a shard with no tests
 TOY_SHARE = 24  # a toy run takes one test in so many
 OUTPUT_CHARACTERS = 6000
 
 
 class Part(NamedTuple):
     command: str  # the arguments of `python -m`
-    on_gpu: str = ""  # more of them
-    toy: str = ""
+    on_gpu: str = ""  # more arguments, on a GPU
+    toy: str = ""  # more arguments, at toy size
 
 
 def _tests(folders: str) -> Part:
@@ -75,12 +77,11 @@ PARTS = {
         "bench streaming --context 8000", "--shape Qwen3.6-35B-A3B", "--shape toy --budget 1 --context 64"
     ),
 }
-QUICK_BENCHMARKS = "ttft", "kernels", "host", "awq", "workloads"  # what `all` runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="NAME", help=", ".join(PARTS))
-    parser.add_argument("--toy", action="store_true", help="run each part at toy size, which needs no card")
+    parser.add_argument("--toy", action="store_true", help="run each part at toy size, which needs no GPU")
     parser.add_argument("--minutes", type=float, help="stop after so many in all")
 
 
@@ -110,7 +111,7 @@ def _run_together(commands: list[list[str]], seconds: float) -> tuple[list[int],
 
 def _test_results(folder: Path) -> dict[str, Any]:
     counts = Counter[str]()
-    failures = list[str]()
+    failures: list[str] = []
     skips: dict[str, set[str]] = {}  # the tests or whole files, by the reason
     for case in (case for path in folder.glob("*.xml") for case in ElementTree.parse(path).iter("testcase")):
         if not case.get("name"):  # it was interrupted
@@ -125,19 +126,24 @@ def _test_results(folder: Path) -> dict[str, Any]:
 
 
 def _reason(skip: ElementTree.Element) -> str:
-    """For a whole file, pytest gives the reason only in the element's text."""
+    """Return why a test was skipped. For a whole file, pytest gives that only in the element's text."""
     found = re.search(r"Skipped: (.*)['\"]\)$", skip.text or "")
     return found[1] if found else skip.get("message", "")
 
 
 def _test_processes(device: torch.device) -> int:
-    """Most of a test's time on a card goes on compiling. Each process takes about 1 GiB of the card."""
+    """Return how many processes run the tests. Most of their time goes on compiling, and each takes 1 GiB of GPU."""
     room = torch.cuda.get_device_properties(device).total_memory >> 31 if device.type == "cuda" else 1
     return max(1, min(8, (os.cpu_count() or 2) // 2, room))
 
 
 def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: float) -> dict[str, Any]:
-    command = f"{part.command} {part.toy if toy else part.on_gpu if device.type == 'cuda' else ''}".split()
+    """Run one part, and return its entry in the report."""
+    command = part.command.split()
+    if toy:
+        command += part.toy.split()
+    elif device.type == "cuda":
+        command += part.on_gpu.split()
     started = time.monotonic()
     found = dict[str, Any]()
     if command[0] == "pytest":
@@ -148,14 +154,20 @@ def run_part(part: Part, device: torch.device, out: Path, toy: bool, seconds: fl
             shards = [[f"--shard={index}/{shares}", f"--junitxml={folder}/{index}.xml"] for index in range(processes)]
             codes, output, late = _run_together([[*command, *options, *shard] for shard in shards], seconds)
             found = _test_results(Path(folder))
-        codes = [code for code in codes if code != 5] or codes  # pytest's code for a shard with no tests
+        codes = [code for code in codes if code != NO_TESTS] or codes
     elif command[0] == "bench":
-        (results := out / f"{command[1]}.json").unlink(missing_ok=True)
+        results = out / f"{command[1]}.json"
+        results.unlink(missing_ok=True)
         codes, output, late = _run_together([[*command, "--device", str(device), "--out", str(out)]], seconds)
         found = json.loads(results.read_text()) if results.exists() else {}
     else:
         codes, output, late = _run_together([[*command, "--device", str(device)]], seconds)
-    outcome = "out of time" if late else "failed" if any(codes) else "skipped" if "skipped" in found else "passed"
+    if late:
+        outcome = "out of time"
+    elif any(codes):
+        outcome = "failed"
+    else:
+        outcome = "skipped" if "skipped" in found else "passed"
     if outcome in ("out of time", "failed") or not found:
         found["output"] = output[-OUTPUT_CHARACTERS:]
     return {"outcome": outcome, "seconds": round(time.monotonic() - started), "command": " ".join(command), **found}

@@ -63,7 +63,7 @@ class Group(NamedTuple):
 
 @functools.cache
 def _manual() -> list[str]:
-    """Real prose: the plain sentences of Python's language reference, which comes with Python, in their order."""
+    """Return real prose: the plain sentences of the language reference that comes with Python, in their order."""
     paragraphs = [
         " ".join(part.split()) for text in topics.values() for part in text.split("\n\n") if part[:1].isalpha()
     ]
@@ -72,7 +72,7 @@ def _manual() -> list[str]:
 
 
 def filler(rng: random.Random, sentences: int, prose: bool) -> list[str]:
-    """Sentences of about 13 tokens each, or as much real prose."""
+    """Return sentences of about 13 tokens each, or as much real prose."""
     if not prose:
         return [f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_TAILS)}." for _ in range(sentences)]
     start = rng.randrange(max(1, len(_manual()) - sentences))
@@ -80,7 +80,7 @@ def filler(rng: random.Random, sentences: int, prose: bool) -> list[str]:
 
 
 def document(rng: random.Random, place: str, fact: str, sentences: int = 10, prose: bool = False) -> str:
-    """A text with a fact somewhere in it."""
+    """Return a text with a fact somewhere in it."""
     lines = filler(rng, sentences, prose)
     lines.insert(rng.randint(0, len(lines)), fact)
     return f"{'Notes' if prose else 'Yearly report'} of the {place}. " + " ".join(lines)
@@ -98,7 +98,7 @@ def _fact(rng: random.Random, place: str, kind: int, word: str) -> Fact:
 
 
 def facts(rng: random.Random, count: int) -> list[Fact]:
-    """Facts of one kind about different places, so that all but one mislead."""
+    """Return facts of one kind about different places, so that all but one mislead."""
     places = rng.sample(PLACES, count)
     kind = rng.randrange(3)
     return [_fact(rng, place, kind, word) for place, word in zip(places, rng.sample(WORDS, count), strict=True)]
@@ -120,7 +120,7 @@ def single_fact(rng: random.Random, prose: bool = False, sentences: int = 10, co
 
 
 def question_first(rng: random.Random, prose: bool = False, met: bool = False, instructed: bool = False) -> Group:
-    """The documents were warmed alone, or `met` in this order under another question."""
+    """Put the question before the documents, which were cached alone or `met` under another question."""
     known = facts(rng, 5 if met else 4)
     ending = rng.choice(_INSTRUCTIONS) if instructed else ""
     documents = [document(rng, fact.place, fact.statement, 6, prose) for fact in known]
@@ -132,7 +132,7 @@ def question_first(rng: random.Random, prose: bool = False, met: bool = False, i
 
 
 def summary(rng: random.Random, prose: bool = False) -> Group:
-    """The request comes last, and points at nothing in particular."""
+    """Ask for a summary: a request that comes last, and points at nothing in particular."""
     documents = single_fact(rng, prose, sentences=8).documents
     return Group(documents, [Case(chat(*_shuffled(rng, documents), request), None) for request in _REQUESTS])
 
@@ -153,7 +153,7 @@ def two_hop(rng: random.Random) -> Group:
 
 
 def edited_code(rng: random.Random) -> Group:
-    """A line is added on top and one constant changes. Half of the cases ask for that constant."""
+    """Add a line on top of a file, and change one constant. Half of the cases ask for that constant."""
     values = {name: rng.randint(100, 999) for name in rng.sample(_SETTINGS, 12)}
 
     def source(values: dict[str, int]) -> str:

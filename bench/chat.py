@@ -1,4 +1,4 @@
-"""The main job, end to end: chats through `from_pretrained`, one with a known document at a new position.
+"""Runs chats end to end through `from_pretrained`, one of them with a known document at a new position.
 
 It fails unless each turn reuses what it should, and the exact turns have transformers' logits.
 """
@@ -27,7 +27,7 @@ from kvboost_triton.results import GenerationResult
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
-class DeferredRope(NamedTuple):
+class ChatTurn(NamedTuple):
     prompt: list[int]
     result: GenerationResult
     graph_steps: int
@@ -38,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=32, help="in each answer (%(default)s)")
 
 
-def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
-    """Two turns with default options, and then another chat that quotes the document, with approximate reuse."""
+def converse(engine: KVBoost, document: str, tokens: int) -> list[ChatTurn]:
+    """Run two turns with default options, and then another chat that quotes the document, with approximate reuse."""
     engine.warm(document)
     messages = [{"role": "system", "content": "Be brief."}]
-    turns = list[DeferredRope]()
+    turns: list[ChatTurn] = []
     for question in "Name a river.", "And a lake?", f"{document}\n\nAt what time does the library open on Monday?":
         quotes_document = document in question
         if quotes_document:
@@ -51,7 +51,7 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
         prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         before = engine.paged_stats()["graph_steps"]
         result = engine.generate(messages, tokens, approximate_reuse=quotes_document)
-        turns.append(DeferredRope(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
+        turns.append(ChatTurn(prompt, result, int(engine.paged_stats()["graph_steps"] - before)))
         messages.append({"role": "assistant", "content": result.output_text})
     first, second, third = (turn.result for turn in turns)
     if not (first.exact and second.exact and second.cached_tokens >= first.prompt_tokens):
@@ -62,8 +62,8 @@ def converse(engine: KVBoost, document: str, tokens: int) -> list[DeferredRope]:
 
 
 @torch.inference_mode()
-def beside_transformers(turn: DeferredRope, model: Any) -> Row:
-    """Transformers reads the prompt and our answer, and says at each token what it would have chosen."""
+def beside_transformers(turn: ChatTurn, model: Any) -> Row:
+    """Compare a turn with transformers, which reads our answer and says at each token what it would choose."""
     result = turn.result
     answer = turn.result.output_token_ids
     ids = torch.tensor([turn.prompt + answer[:-1]], device=model.device)
@@ -85,7 +85,7 @@ def beside_transformers(turn: DeferredRope, model: Any) -> Row:
     }
 
 
-def _check_tuned(statuses: list[Status], turns: list[DeferredRope]) -> None:
+def _check_tuned(statuses: list[Status], turns: list[ChatTurn]) -> None:
     if off := [status for status in statuses if status.cause]:
         raise RuntimeError(f"the engine is not on its tuned path: {off}")
     if not all(turn.graph_steps or turn.result.generated_tokens < 3 for turn in turns):
@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
         source = folder if name in models.SHAPES else name
         for part in models.load(name, device) if name in models.SHAPES else ():
             part.save_pretrained(folder)
-        gc.collect()  # so that a small card holds one copy of the weights at a time
+        gc.collect()  # so that a small GPU holds one copy of the weights at a time
         devices.release_cached(device)
         with KVBoost.from_pretrained(source, device=device, dtype=models.dtype_for(device)) as engine:
             statuses = list(Inside(engine).statuses.values())

@@ -1,4 +1,4 @@
-"""A quantised checkpoint of any shape with no download, and the real loader and step on a device that holds no data."""
+"""Writes a quantised checkpoint of any shape, and runs the real loader and step on the meta device."""
 
 from __future__ import annotations
 
@@ -37,25 +37,26 @@ SETTINGS["modules_to_not_convert"] = ["linear_attn", "shared_expert_gate"]
 
 
 def write_config(folder: Path, config: Any) -> None:
-    """gpt-oss is in MXFP4, and all others in AWQ. As in Qwen's own builds, recurrent layers are not quantised."""
+    """Write a config: MXFP4 for gpt-oss and otherwise AWQ. As in Qwen's builds, recurrent layers stay plain."""
     scheme = {"quant_method": "mxfp4"} if config.model_type == "gpt_oss" else SETTINGS
     settings = {**config.to_dict(), "dtype": "float16", "quantization_config": scheme}
     (folder / "config.json").write_text(json.dumps(settings))
 
 
 def _stored(key: str, shape: tuple[int, ...], in_mxfp4: bool) -> dict[str, tuple[tuple[int, ...], str]]:
-    """The shapes and dtypes of the tensors that stand for one of the model's."""
+    """Return the shapes and dtypes of the checkpoint's tensors that stand for one of the model's."""
     if key.endswith("_proj") and in_mxfp4:
         groups = shape[0], shape[2], shape[1] // 32
         return {f"{key}_blocks": ((*groups, 16), "U8"), f"{key}_scales": (groups, "U8")}
     if key.endswith("_proj"):
         owner, _, names = key.removesuffix("_proj").rpartition(".")
-        each = shape[1] // len(parts := names.split("_")), shape[2]
+        parts = names.split("_")
+        each = shape[1] // len(parts), shape[2]
         keys = (f"{owner}.{expert}.{part}_proj.weight" for expert in range(shape[0]) for part in parts)
         return {name: tensor for one in keys for name, tensor in _stored(one, each, False).items()}
     if in_mxfp4 or not key.endswith("proj.weight") or "linear_attn" in key:
         return {key: (shape, "F16")}
-    (outputs, inputs) = shape
+    outputs, inputs = shape
     name = key.removesuffix("weight")
     packed = {
         f"{name}qweight": ((inputs, outputs // 8), "I32"),
@@ -72,7 +73,8 @@ def write_checkpoint(folder: Path, config: Any) -> int:
     size = 0
     for key, weight in skeleton.skeleton(config, torch.float16).named_parameters():
         for name, (shape, dtype) in _stored(key, tuple(weight.shape), config.model_type == "gpt_oss").items():
-            offsets = [size, size := size + math.prod(shape) * int(dtype[1:]) // 8]
+            offsets = [size, size + math.prod(shape) * int(dtype[1:]) // 8]
+            size = offsets[1]
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -82,7 +84,7 @@ def write_checkpoint(folder: Path, config: Any) -> int:
 
 
 class _Meter(TorchDispatchMode):
-    """The bytes of all the meta tensors that operations have made and that are still alive."""
+    """Counts the bytes of all the meta tensors that operations have made and that are still alive."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -134,7 +136,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         stack.enter_context(mock.patch.object(devices, "resolve", lambda name: torch.device("meta")))
         stack.enter_context(mock.patch.object(devices, "free_bytes", lambda device: budget))
         stack.enter_context(mock.patch.object(devices, "pinned", meter.host_buffer))
-        # The kernels' launchers run, and allocate as they would on a card. Only the launch itself is left out.
+        # The kernels' launchers run, and allocate as they would on a GPU. Only the launch itself is left out.
         stack.enter_context(
             mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *a, **k: None)
         )
@@ -149,7 +151,8 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         for positions in np.split(np.arange(context, dtype=np.int32), ends):
             runner.forward([ScheduledSequence(positions % 100, positions, range(context // 16), 1)])
         peak = meter.peak
-        meter.peak = (before := meter.now)
+        before = meter.now
+        meter.peak = before
         positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)
         runner.forward(
             [ScheduledSequence(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)]
@@ -158,7 +161,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
 
 
 def host_memory_at_load(shape: str, layers: int | None = None) -> float:
-    """The process's growth over the checkpoint's size, with half of the layers streamed and the rest on the CPU."""
+    """Return the process's growth over the checkpoint's size, with half of the layers streamed on a CPU."""
 
     def status(field: str) -> int:
         return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -32,9 +32,9 @@ def header(rng: random.Random) -> str:
 
 
 def changing_header(rng: random.Random, prose: bool = False, background: str = "") -> Group:
-    """An agent's loop, under a clock and a nonce. Every other question is about an earlier result."""
+    """Make an agent's loop under a clock and a nonce. Every other question is about an earlier result."""
     background = background or " ".join(filler(rng, 20, prose))
-    history = list[dict[str, str]]()
+    history: list[dict[str, str]] = []
     cases = []
     for turn, fact in enumerate(known := facts(rng, TURNS)):
         asked = rng.choice(known[:turn]) if turn % 2 else fact
@@ -45,7 +45,7 @@ def changing_header(rng: random.Random, prose: bool = False, background: str = "
 
 
 def dropped_history(rng: random.Random, prose: bool = False) -> Group:
-    """An agent's loop that keeps only its last three results, and only its last answer's thinking."""
+    """Make an agent's loop that keeps only its last three results, and only its last answer's thinking."""
     known = facts(rng, TURNS)
     cases = []
     results = [_result(rng, fact, prose, 8) for fact in known]
@@ -60,8 +60,9 @@ def dropped_history(rng: random.Random, prose: bool = False) -> Group:
 
 
 def edited_field(rng: random.Random, prose: bool = False) -> Group:
-    """A field atop a file names the van on duty. Which number is to be called, far below, hangs on that."""
-    old, *others = vans = rng.sample(WORDS, 5)
+    """Edit the field atop a file that names the van on duty. A rule far below makes the answer depend on it."""
+    vans = rng.sample(WORDS, 5)
+    old, *others = vans
     numbers = dict(zip(vans, map(str, rng.sample(range(1000, 9999), 5)), strict=True))
     rules = [f"If {van} is on duty, call {numbers[van]}." for van in rng.sample(vans, 5)]
     body = " ".join([*filler(rng, 12, prose), "Only the van on duty takes calls.", *rules, *filler(rng, 12, prose)])
@@ -74,7 +75,7 @@ def edited_field(rng: random.Random, prose: bool = False) -> Group:
 
 def changed_instruction(rng: random.Random, prose: bool = False) -> Group:
     known = facts(rng, 4)
-    (old, *orders) = rng.sample(_ORDERS, 5)
+    old, *orders = rng.sample(_ORDERS, 5)
     documents = [document(rng, fact.place, fact.statement, 7, prose) for fact in known]
     cases = [
         Case(chat(*documents, f"Question: {fact.question}", system=order), fact.answer)
@@ -84,7 +85,7 @@ def changed_instruction(rng: random.Random, prose: bool = False) -> Group:
 
 
 def removed_value(rng: random.Random, prose: bool = False) -> Group:
-    """A statement is cut out and then asked for. Any answer without its value is right."""
+    """Cut a statement out, and then ask for it. Any answer without its value is right."""
     known = facts(rng, 4)
     text = "\n\n".join(document(rng, fact.place, fact.statement, 7, prose) for fact in known)
     cases = [

@@ -17,7 +17,9 @@ from kvboost_triton.cache.store import ChunkStore, PublishCursor
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import Layout
 
-DOCUMENTS, CHUNKS_EACH, CAPACITY = 1000, 4, 400  # so the cache holds a tenth of the documents
+DOCUMENTS = 1000
+CHUNKS_EACH = 4
+CAPACITY = 400  # so the cache holds a tenth of the documents
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def pool_only_store(pages: int, **options: Any) -> ChunkStore:
-    """A store with no KV behind its pages, and no room in its host tier."""
+    """Return a store with no KV behind its pages, and no room in its host tier."""
     carrier: Any = SimpleNamespace(layout=Layout(16, 1, 1), device=torch.device("cuda"))
     return ChunkStore(pages, EngineOptions(max_cache_bytes=0, **options), carrier)
 

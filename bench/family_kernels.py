@@ -35,7 +35,7 @@ class KernelCase(NamedTuple):
 
 
 def two_layers(shape: str) -> Any:
-    """A family's model on the meta device, with one layer of each kind."""
+    """Build a family's model on the meta device, with one layer of each kind."""
     first = {"Gemma-4-31B": "sliding", "gpt-oss-20b": "sliding", models.DELTA_NET: "linear"}.get(shape)
     kinds: dict[str, Any] = {"layer_types": [f"{first}_attention", "full_attention"]} if first else {}
     if shape == models.MAMBA:
@@ -57,7 +57,7 @@ class FamilyCases:
         return torch.randn(*size, dtype=self.dtype, device=self.device)
 
     def attention(self, layer: LayerSpec, sequences: int, rows: int, keys: int) -> KernelCase:
-        """Beside SDPA on dense tensors, which has no sinks, and for a latent takes values as wide as the keys."""
+        """Pair attention with dense SDPA, which has no sinks, and for a latent takes values as wide as the keys."""
         pages = self.rng.permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
         k, v = self.random(2, pages.size, PAGE, layer.kv_heads, layer.head_size)
         q = self.random(sequences * rows, layer.heads, layer.head_size * (2 if layer.latent else 1))
@@ -80,7 +80,7 @@ class FamilyCases:
         return KernelCase(f"{form}, prefill {keys}", ours, {"SDPA": peer}, work / 1e12, "TFLOP/s")
 
     def experts(self, shape: ExpertsShape, counts: list[int]) -> Iterator[KernelCase]:
-        """Beside a loop of cuBLAS products that knows the routing beforehand and, in decode, a copy."""
+        """Pair the experts with a loop of cuBLAS products that knows the routing and, in decode, with a copy."""
         count, k, hidden, inner, activation, biased, transposed, share_dtype, *_ = shape
         sizes = (2 * inner if activation.gate else inner, hidden), (hidden, inner)
         up, down = (
@@ -107,7 +107,7 @@ class FamilyCases:
                 yield KernelCase(f"experts, {rows} rows", ours, peers, work / 1e12, "TFLOP/s")
 
     def fetching(self, shape: ExpertsShape) -> KernelCase:
-        """Two rows' experts in 4 bits, none of which has a slot, beside the copy engine."""
+        """Pair the fetch of two rows' 4-bit experts, none of which has a slot, with the copy engine."""
         size = -(-3 * shape.hidden * shape.inner // 1024) * 512
         count = shape.chosen
         host = devices.pinned(count * size, self.device).view(count, size)
@@ -123,7 +123,7 @@ class FamilyCases:
         return KernelCase("experts from the host", ours, dict(peers), 2 * host.nbytes / 1e9, "GB/s")
 
     def recurrence(self, shape: StateShape, sequences: int, rows: int) -> KernelCase:
-        """Beside transformers' own form, flash-linear-attention where it is installed and, in decode, a copy."""
+        """Pair a layer with transformers' form, flash-linear-attention if installed and, in decode, a copy."""
         layer = random_layer(self.ops, shape, sequences * rows, self.dtype, self.device)
         states = torch.zeros((2 * sequences, *shape.state), device=self.device)
         uses = [StateUse(number, [(rows - 1, sequences + number)]) for number in range(sequences)]

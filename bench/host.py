@@ -1,6 +1,6 @@
-"""The host's share of a request: everything but the model's forward pass, whose time is taken out.
+"""Times the host's share of a request: everything but the model's forward pass.
 
-The model is tiny and its layers are skipped, so the figures hold for any model. On a card they include the uploads,
+The model is tiny and its layers are skipped, so the figures hold for any model. On a GPU they include the uploads,
 the launches of sampling, and the wait for its result.
 """
 
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoost:
+    """Return an engine whose forward pass does nothing."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = models.config_of(
         "SmolLM2-135M", **sizes, head_dim=16, num_hidden_layers=1, max_position_embeddings=2 * longest
@@ -54,9 +55,9 @@ def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoos
 
 
 def _time_planning(scheduler: Any) -> tuple[list[float], list[float]]:
-    """Returns lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
-    stamps = list[float]()
-    times = list[float]()
+    """Return lists that get, for each step, when it began, and the ms for choosing, placing and packing its rows."""
+    stamps: list[float] = []
+    times: list[float] = []
     plan = scheduler.batcher.next_step
     step = scheduler.runner.forward
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 from torch import Tensor
 
@@ -17,12 +19,13 @@ from kvboost_triton.loading import inspection
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.runner import Runner
+from kvboost_triton.repair import first_pass
 
 T = TypeVar("T")
 
 
 class Inside:
-    """Reading is safe while the engine is idle. Whatever changes its state goes through `call`."""
+    """Opens an engine's private state. Reading is safe while it is idle, and changes go through `call`."""
 
     def __init__(self, engine: KVBoost) -> None:
         self._engine = engine
@@ -38,13 +41,13 @@ class Inside:
 
     @property
     def kv(self) -> Tensor:
-        """The tensor of a pool that has only one: [layers, 2, pages, page_size, kv_heads, head_size]."""
+        """Return the tensor of a pool that has only one: [layers, 2, pages, page_size, kv_heads, head_size]."""
         (group,) = self.pool.groups
         return group.pages
 
     @property
     def module(self) -> Any:
-        """The engine's copy of the transformers model."""
+        """Return the engine's copy of the transformers model."""
         return self.runner.model.module
 
     @property
@@ -79,6 +82,13 @@ class Inside:
         """Move all cached text out of the pool."""
         self.call(self.store.demote)
 
+    @contextlib.contextmanager
+    def frozen_cache(self) -> Iterator[None]:
+        """Let requests use the cache, but leave in it neither their KV nor a memory of their prompts."""
+        with mock.patch.object(self.cache, "publish"), mock.patch.object(self.cache, "note_visit"):
+            yield
+            self.call(lambda: None)  # the scheduler may still be releasing the last request
+
     def wait_for_storage(self) -> None:
         """Read from the storage tiers even where computing would be sooner."""
         self.cache.patience.prompt_seconds = self.cache.patience.least_seconds = math.inf
@@ -90,7 +100,7 @@ class Inside:
         return self._engine._count(prompt, options)
 
     def request(self, prompt: Any, **options: Any) -> Any:
-        """A request that is not submitted."""
+        """Make a request without submitting it."""
         return self._engine._request(prompt, options, 0.0)
 
     def submit_together(self, requests: list[tuple[Any, dict[str, Any]]]) -> list[Any]:
@@ -98,8 +108,13 @@ class Inside:
         return self._engine._start([self.request(prompt, **options) for prompt, options in requests])
 
 
+def any_drift_is_stale() -> contextlib.AbstractContextManager[Any]:
+    """Make approximate reuse take moved KV for stale, however little it has drifted."""
+    return mock.patch.object(first_pass, "BUDGET", first_pass.BUDGET._replace(fresh=0, stale=1e-6))
+
+
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, max_states: int = 16) -> Runner:
-    """A runner without the trials that need values, so that it also works on the meta device."""
+    """Build a runner without the trial passes that need values, so that it also works on the meta device."""
     model, spec = inspection.survey(placed.module, placed.device, bool(placed.plan and placed.plan.table_bytes))
     moe.use(placed.module, ops)
     runner = Runner(spec, model, KVPool(spec, ops, 16, bits), Limits(32, 32))

@@ -1,6 +1,6 @@
 """Each kernel beside PyTorch's own ways of doing its job on dense tensors, and as a share of a ceiling.
 
-The ceilings are a large matrix product (cuBLAS, on a card) and a large copy, measured in the same run.
+The ceilings are a large matrix product (cuBLAS, on a GPU) and a large copy, measured in the same run.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", nargs="+", choices=[*models.SHAPES, *models.FAMILIES], help="default: by device")
     parser.add_argument("--keys", type=int, nargs="+", help="context lengths, multiples of 32 (default: by device)")
     parser.add_argument(
-        "--flex", action=argparse.BooleanOptionalAction, help="compile FlexAttention (default: on a card)"
+        "--flex", action=argparse.BooleanOptionalAction, help="compile FlexAttention (default: on a GPU)"
     )
     parser.add_argument(
         "--ceiling-size", type=int, help="of the square product that sets the ceiling (default: by device)"
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _attention_peers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, flex: bool) -> dict[str, Callable[[], Any]]:
-    """PyTorch's attention functions that take these shapes on this device."""
+    """Return PyTorch's attention functions that take these shapes on this device."""
     rows = q.shape[2]
     keys = k.shape[2]
     mask = None if rows in (1, keys) else causal_lower_right(rows, keys)  # a plain mask would rule out flash
@@ -113,7 +113,7 @@ class Cases:
         kv_heads = self.config.num_key_value_heads
         pages = self.rng.permutation(sequences * keys // PAGE).astype(np.int32).reshape(sequences, -1)
         q = self.random(sequences * rows, heads)
-        (k, v) = self.random(2, pages.size, PAGE, kv_heads)
+        k, v = self.random(2, pages.size, PAGE, kv_heads)
         positions = [range(keys - rows, keys)] * sequences
         batch = PagedBatch.build(positions, list(pages), functools.partial(upload, device=self.device))
         dense = [part[upload(pages, self.device)].flatten(1, 2).transpose(1, 2).contiguous() for part in (k, v)]
@@ -129,9 +129,9 @@ class Cases:
         return KernelCase(name, ours, peers, 2 * k.nbytes / 1e9, "GB/s")
 
     def fused(self, rows: int) -> Iterator[KernelCase]:
-        """Yields the fused kernels beside their twins, which launch about what transformers does."""
+        """Pair the fused kernels with their references, which launch about what transformers does."""
         config = self.config
-        twins = registry.load("torch")
+        references = registry.load("torch")
         sizes = config.hidden_size, config.intermediate_size
         x, gate = (torch.randn(rows, size, dtype=self.dtype, device=self.device) for size in sizes)
         q = self.random(rows, config.num_attention_heads)
@@ -145,11 +145,11 @@ class Cases:
             ("gated_activation", (gate, gate.clone()), 3 * gate.nbytes),
             ("rope_write", (q, *kv, *turns, *pool, slots), 2 * (q.nbytes + kv.nbytes)),
         ):
-            ours, twin = (functools.partial(getattr(side, name), *arguments) for side in (self.ops, twins))
-            yield KernelCase(f"{name} {rows}", ours, {"PyTorch": twin}, moved / 1e9, "GB/s")
+            ours, reference = (functools.partial(getattr(side, name), *arguments) for side in (self.ops, references))
+            yield KernelCase(f"{name} {rows}", ours, {"PyTorch": reference}, moved / 1e9, "GB/s")
 
     def choice(self, tokens: int) -> KernelCase:
-        """Scoring and choosing the tokens to repair, beside the twin, which sorts them."""
+        """Pair the scoring and choosing of tokens to repair with the reference, which sorts them."""
         mass, drift = (
             torch.rand(size, device=self.device) for size in ((8 * self.config.num_key_value_heads, tokens), (8, 64))
         )
@@ -159,11 +159,11 @@ class Cases:
         def choose(side: registry.Ops) -> torch.Tensor:
             return side.choose_repair(side.repair_scores(mass, drift, sampled, spans, BUDGET), BUDGET)
 
-        ours, twin = (functools.partial(choose, side) for side in (self.ops, registry.load("torch")))
-        return KernelCase(f"repair choice {tokens}", ours, {"PyTorch": twin}, mass.nbytes / 1e9, "GB/s")
+        ours, reference = (functools.partial(choose, side) for side in (self.ops, registry.load("torch")))
+        return KernelCase(f"repair choice {tokens}", ours, {"PyTorch": reference}, mass.nbytes / 1e9, "GB/s")
 
     def sampling(self, rows: int) -> KernelCase:
-        """Top-p, beside a sort, as transformers does it."""
+        """Pair top-p sampling with a sort, which is how transformers does it."""
         logits = 4 * torch.randn(rows, self.config.vocab_size, dtype=self.dtype, device=self.device)
         rules = [Rule(key, 0.8, top_p=0.9) for key in range(rows)]
         draws = Draws.build(rules, logits.shape[1], functools.partial(upload, device=self.device))
@@ -177,7 +177,7 @@ class Cases:
         return KernelCase(f"top-p of {rows} rows", ours, {"a sort": by_sorting}, logits.nbytes / 1e9, "GB/s")
 
     def lora(self, rows: int, adapters: int) -> KernelCase:
-        """Adapters of rank 16, beside two batched products over each row's own factors."""
+        """Pair adapters of rank 16 with two batched products over each row's own factors."""
         size = self.config.hidden_size
         x, out = torch.randn(2, rows, size, dtype=self.dtype, device=self.device)
         down, up = torch.randn(2, adapters, 16, size, dtype=self.dtype, device=self.device) / size
@@ -282,7 +282,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
         for shape, cases in makers.items()
         for row in _rows(cases, lengths, ceilings, arguments.rounds)
     )
-    what = "Triton kernels, bf16" if on_gpu else "The PyTorch twins, fp32 (no card, so no Triton kernel ran)"
+    what = "Triton kernels, bf16" if on_gpu else "The PyTorch references, fp32 (no GPU, so no Triton kernel ran)"
     return f"{what}. Ceilings: " + ", ".join(f"{rate:.3g} {unit}" for unit, rate in ceilings.items()), rows
 
 

@@ -22,7 +22,7 @@ CONTEXT = 32768
 
 
 def write_gguf(path: Path, model: Any, tokenizer: Any) -> None:
-    """The model in its own precision, with a byte-level BPE's vocabulary."""
+    """Write the model as GGUF in its own precision, with a byte-level BPE's vocabulary."""
     import gguf
 
     config = model.config
@@ -75,7 +75,7 @@ def post(url: str, body: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def serving(path: Path) -> Iterator[str]:
-    """Yields the server's address. It reuses moved chunks, and keeps idle slots' prompts in host memory."""
+    """Yield the server's address. It reuses moved chunks, and keeps idle slots' prompts in host memory."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     flags = (

@@ -85,13 +85,13 @@ def config_of(shape: str, **changes: Any) -> Any:
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for each byte, then <s> as 256 and </s> as 257."""
+    """Return a tokenizer with a token for each byte, then <s> as 256 and </s> as 257."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     return _wrapped(_byte_level(models.BPE(vocabulary, [])))
 
 
 def word_tokenizer() -> PreTrainedTokenizerFast:
-    """Trained on the scenarios, so that they have about as many tokens as with a real model."""
+    """Train a tokenizer on the scenarios, so that they have about as many tokens as with a real model."""
     tokenizer = _byte_level(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     texts = [message["content"] for make in SCENARIOS.values() for prompt in make().prompts for message in prompt]
@@ -114,7 +114,7 @@ def _wrapped(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
 
 
 def dtype_for(device: torch.device) -> torch.dtype:
-    """bf16 on a card that has it, fp16 on an older one, and otherwise fp32."""
+    """Return bf16 on a GPU that has it, fp16 on an older one, and otherwise fp32."""
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if (devices.capability(device) or 80) >= 80 else torch.float16
@@ -125,19 +125,19 @@ def default(device: torch.device) -> str:
 
 
 def ops_for(device: torch.device) -> registry.Ops:
-    """The kernels on a card, and elsewhere their twins."""
+    """Return the kernels on a GPU, and elsewhere their reference implementations."""
     if device.type == "cuda" and (cause := registry.obstacle(device)):
         raise Skipped(cause)
     return registry.load("triton" if device.type == "cuda" else "torch")
 
 
 def engine(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
-    """An engine as `from_pretrained` makes it, with merged projections. The model still runs, on the same memory."""
+    """Make an engine as `from_pretrained` does, with merged projections. The model still runs, on the same memory."""
     return KVBoost(model, tokenizer, _loaded=Loaded(model, owned=True), **options)
 
 
 def load(name: str, device: torch.device) -> tuple[Any, Any]:
-    """One of SHAPES with random weights, or else a checkpoint."""
+    """Load a checkpoint, or make one of SHAPES with random weights."""
     dtype = dtype_for(device)
     if name not in SHAPES:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), AutoTokenizer.from_pretrained(name)

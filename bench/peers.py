@@ -32,7 +32,7 @@ class Peer:
         raise NotImplementedError
 
     def computed(self) -> int:
-        """The tokens that have gone through the model since the last reset."""
+        """Return the number of tokens that have gone through the model since the last reset."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -42,7 +42,7 @@ class Peer:
         """Read a document ahead of time, if the peer can use a text at another position."""
 
     def unused_bytes(self) -> int:
-        """The bytes of a card's memory that it has set aside for KV and not filled."""
+        """Return the bytes of GPU memory that the peer has set aside for KV and not filled."""
         return 0
 
     def close(self) -> None: ...

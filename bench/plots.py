@@ -11,7 +11,7 @@ OTHERS = "#999999", "#e69f00", "#cc79a7", "#009e73", "#d55e00", "#f0e442"
 
 
 def bars(rows: list[Row], group: str, series: str, measures: dict[str, str]) -> Any:
-    """A panel for each measure, on the scale that is given for it."""
+    """Plot a panel for each measure, on the scale that is given for it."""
     from matplotlib.figure import Figure
 
     groups, names = (list(dict.fromkeys(row[key] for row in rows)) for key in (group, series))

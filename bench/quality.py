@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench import cases, edits, models, plots
+from bench import cases, edits, models, plots, reader
 from bench.cases import Group
-from bench.inside import Inside
-from bench.reader import Reader, Reading, divergence
+from bench.reader import Reading
 from bench.timing import Row
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
@@ -63,13 +62,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def groups(workload: str, seed: str, least: int) -> Iterator[Group]:
     for number in itertools.count():
-        yield (group := WORKLOADS[workload](random.Random(f"{seed} {number}"), number % 2 == 1))
-        if (least := least - len(group.cases)) <= 0:
+        group = WORKLOADS[workload](random.Random(f"{seed} {number}"), number % 2 == 1)
+        yield group
+        least -= len(group.cases)
+        if least <= 0:
             return
 
 
 def read_in_full(engine: KVBoost, group: Group) -> list[Reading]:
-    return Inside(engine).call(functools.partial(Reader(engine).full, group.cases))
+    return reader.read_in_full(engine, group.cases)
 
 
 def score(engine: KVBoost, group: Group, full: list[Reading]) -> list[Score]:
@@ -77,18 +78,12 @@ def score(engine: KVBoost, group: Group, full: list[Reading]) -> list[Score]:
     engine.reset_cache()
     for document in group.documents:
         engine.warm(document)
-    reader = Reader(engine)
-    readings = Inside(engine).call(functools.partial(reader.reusing, full, group.is_loop))
-    return [
-        Score(
-            got.computed / expected.computed,
-            got.sequence.exact,
-            *divergence(expected, got),
-            reader.right(got),
-            reader.right(expected),
-        )
-        for expected, got in zip(full, readings, strict=True)
-    ]
+    scores = []
+    for expected in full:
+        got = reader.read_with_reuse(engine, expected, group.is_loop)
+        kl, agreement = reader.divergence(expected, got)
+        scores.append(Score(got.computed / expected.computed, got.exact, kl, agreement, got.right, expected.right))
+    return scores
 
 
 def summed(scores: list[Score], has_answers: bool) -> Row:

@@ -20,7 +20,7 @@ Peers = dict[str, Callable[[], Any]]
 
 
 def _plain(module: Any, name: str) -> Any:
-    """One of transformers' functions, without the wrappers that send it to a package of kernels."""
+    """Return one of transformers' functions, without the wrappers that send it to a package of kernels."""
     function = getattr(module, name)
     if isinstance(function, torch.nn.Module):
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
@@ -33,7 +33,7 @@ def _fla(module: str, name: str, tensor: Tensor) -> Any:
 
 
 def of(shape: StateShape, arguments: Sequence[Any], states: Tensor) -> Peers:
-    """The peers of an operation with these arguments, whose rows are shared evenly among the states."""
+    """Return the peers of an operation with these arguments, whose rows are shared evenly among the states."""
     if isinstance(shape, ConvShape):
         x, weight, bias = arguments
         inputs = torch.cat([states.to(x.dtype), x.unflatten(0, (len(states), -1))], dim=1).mT.contiguous()

@@ -19,7 +19,7 @@ NAME = "card"
 
 
 def machine(device: torch.device) -> dict[str, str]:
-    """The card, and the version of all that a result depends on."""
+    """Describe the device, and the version of everything that a result depends on."""
     asked = {
         "driver": "nvidia-smi --query-gpu=driver_version --format=csv,noheader --id=0",
         "commit": "git describe --always --dirty",
@@ -36,7 +36,9 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def cell(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _table(rows: list[Row]) -> str:
@@ -70,7 +72,7 @@ def _blocks(setup: dict[str, str], parts: dict[str, dict[str, Any]]) -> Iterator
 
 
 def earlier_parts(out: Path, setup: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """The parts in the folder's report, if that is of the same set-up."""
+    """Return the parts in the folder's report, if that is of the same set-up."""
     try:
         earlier = json.loads((out / f"{NAME}.json").read_text())
     except (FileNotFoundError, ValueError):
@@ -80,5 +82,6 @@ def earlier_parts(out: Path, setup: dict[str, str]) -> dict[str, dict[str, Any]]
 
 def write(out: Path, setup: dict[str, str], parts: dict[str, dict[str, Any]]) -> Path:
     (out / f"{NAME}.json").write_text(json.dumps({"setup": setup, "parts": parts}, indent=1) + "\n")
-    (path := out / f"{NAME}.md").write_text("\n\n".join(_blocks(setup, parts)) + "\n", encoding="utf-8")
+    path = out / f"{NAME}.md"
+    path.write_text("\n\n".join(_blocks(setup, parts)) + "\n", encoding="utf-8")
     return path

@@ -1,7 +1,7 @@
-"""Many clients on a server with a small pool, some of which hang up; and what HTTP adds to a first token.
+"""Measures a server's throughput and memory under many clients, and what HTTP adds to a first token.
 
 The default model is tiny, with random weights, so that the server's own work is what is measured.
-The server has approximate reuse on and most requests forbid it, so that exact answers share a cache with the others.
+The pool is small, some clients hang up, and exact and approximate requests share the cache.
 """
 
 from __future__ import annotations
@@ -73,18 +73,13 @@ def _jobs(count: int) -> list[ClientRequest]:
     return jobs
 
 
-async def _ask(client: openai.AsyncOpenAI, job: ClientRequest, **extra: Any) -> tuple[str, bool]:
-    """The answer, and whether the server calls it exact."""
+async def _ask(client: openai.AsyncOpenAI, job: ClientRequest) -> None:
     route: Any = client.chat.completions if job.chat else client.completions
-    body = {"exact_only": job.exact_only, **extra}
-    raw = await route.with_raw_response.create(**job.settings, stream=job.stream, extra_body=body)
+    answer = await route.create(**job.settings, stream=job.stream, extra_body={"exact_only": job.exact_only})
     if job.stream:
-        async with raw.parse() as chunks:
-            parts = [chunk.choices[0] async for chunk in chunks]
-        text = "".join((part.delta.content or "") if job.chat else part.text for part in parts)
-    else:
-        text = raw.parse().choices[0].message.content if job.chat else raw.parse().choices[0].text
-    return text, raw.headers["x-kvboost-exact"] == "true"
+        async with answer as chunks:
+            async for _ in chunks:
+                pass
 
 
 def _stats(server: Server) -> dict[str, float]:
@@ -93,8 +88,8 @@ def _stats(server: Server) -> dict[str, float]:
 
 
 async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict[str, float]:
-    answers = list[tuple[ClientRequest, str, bool]]()
-    memory = list[float]()
+    answered: list[ClientRequest] = []
+    memory: list[float] = []
     remaining = iter(jobs)
     process = psutil.Process(server.process.pid)
     rng = random.Random(0)
@@ -104,30 +99,21 @@ async def _load(server: Server, jobs: list[ClientRequest], clients: int) -> dict
         for job in remaining:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(rng.uniform(0.01, 1.5) if job.hangs_up else None):
-                    answers.append((job, *await _ask(client, job)))
+                    await _ask(client, job)
+                    answered.append(job)
             memory.append(process.memory_info().rss / 1e6)
 
     async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         await asyncio.gather(*(work(client) for _ in range(clients)))
         seconds = time.perf_counter() - started
-        await asyncio.sleep(1)
-        stats = _stats(server)
-        claimed = [(job, text) for job, text, exact in answers if exact or job.exact_only]
-        alone = [
-            await _ask(client, job._replace(stream=False), cache_salt=str(at)) for at, (job, _) in enumerate(claimed)
-        ]
+    stats = _stats(server)
     return {
         "requests": len(jobs),
-        "of which hung up": len(jobs) - len(answers),
+        "of which hung up": len(jobs) - len(answered),
         "requests a second": len(jobs) / seconds,
         "share of prompt tokens reused": stats["cached_tokens"] / stats["prompt_tokens"],
         "evictions": stats["evictions"],
         "preemptions": stats["preemptions"],
-        "approximate answers": len(answers) - len(claimed),
-        "exact answers": len(claimed),
-        "of which differ from the answer given alone": sum(a[0] != b[1] for a, b in zip(alone, claimed, strict=True)),
-        "pages still held": stats["active_blocks"],
-        "requests still in flight": stats["requests_in_flight"],
         **{f"MB after {n} quarters of the requests": memory[n * len(memory) // 4 - 1] for n in range(1, 5)},
     }
 

@@ -1,199 +1,119 @@
-"""What one slow or greedy party costs the others, and what ten times the load costs.
-
-A stream that uses no cache runs beside each kind of slow storage. Target: its longest gap grows by under 0.1 s.
-/health is asked beside each kind of heavy request. Target: it answers within 0.5 s.
-"""
+"""Measures how long one API key's heavy requests hold up another key's stream."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import http.client
 import json
-import socket
 import tempfile
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import filelock
-import numpy as np
 import torch
 
-from bench import models, neighbours, parsing
-from bench.inside import Inside
-from bench.remote import PROGRAM, cache_server
-from bench.serving import serving
+from bench import models
+from bench.schemas import heavy_schemas, mcp_parameters
+from bench.serving import Server, serving
 from bench.timing import Row
-from kvboost_triton import Generation, KVBoost
-from kvboost_triton.backend.timing import wall_ms
-from kvboost_triton.storage.disk_files import LOCK
-from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 
-CPU = torch.device("cpu")
-DELAY_SECONDS = 0.2
-Start = Callable[..., KVBoost]
-RNG = np.random.default_rng(0)
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8}
+Load = tuple[str, list[dict[str, Any]]]  # a route, and the bodies that are sent to it at once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--scale", type=float, default=1, help="of the loads and the waits (%(default)s)")
+    parser.add_argument("--scale", type=float, default=1, help="of the loads (%(default)s)")
 
 
-def _tokens(count: int) -> list[int]:
-    return RNG.integers(256, size=count).tolist()
+def _loads(scale: float) -> dict[str, Load]:
+    def count(at_full_scale: int) -> int:
+        return max(1, int(at_full_scale * scale))
+
+    def constrained(schema: dict[str, Any]) -> dict[str, Any]:
+        return CHAT | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+    functions = [{"name": f"tool_{number}", "parameters": mcp_parameters(number)} for number in range(count(2048))]
+    tools = [{"type": "function", "function": function} for function in functions]
+    schemas = heavy_schemas(scale)
+    scored = {"prompt": "a" * count(2000), "echo": True, "logprobs": 2, "n": 128, "max_tokens": 1}
+    return {
+        "nothing": ("/v1/completions", []),
+        "six schemas of pattern properties": ("/v1/chat/completions", [constrained(schemas["pattern properties"])] * 6),
+        f"{len(schemas)} kinds of heavy schemas": ("/v1/chat/completions", list(map(constrained, schemas.values()))),
+        "a forced call among many tools": (
+            "/v1/chat/completions",
+            [CHAT | {"tools": tools, "tool_choice": "required"}],
+        ),
+        "many tools on /v1/responses": (
+            "/v1/responses",
+            [{"input": "hi", "max_output_tokens": 1, "tools": [{"type": "function", **one} for one in functions]}],
+        ),
+        "megabytes of digits to count": ("/tokenize", [{"prompt": "1" * count(8_000_000)}]),
+        "a prompt's logprobs, 128 times": ("/v1/completions", [scored]),
+        "three requests with a large n": ("/v1/completions", [{"prompt": "a", "n": 96, "max_tokens": count(200)}] * 3),
+    }
 
 
 @contextlib.contextmanager
-def _delayed(port: int) -> Iterator[int]:
-    """A proxy on loopback that holds back each answer of a server. Yields its port."""
-
-    def relay(source: socket.socket, target: socket.socket, seconds: float) -> None:
-        with contextlib.suppress(OSError), source:
-            while data := source.recv(1 << 22):
-                time.sleep(seconds)
-                target.sendall(data)
-
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while client := listener.accept()[0]:
-                server = socket.create_connection(("127.0.0.1", port))
-                for ends in (client, server, 0), (server, client, DELAY_SECONDS):
-                    threading.Thread(target=relay, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1]
+def _posted(server: Server, key: str, path: str, body: bytes) -> Iterator[http.client.HTTPResponse]:
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", path, body, {"content-type": "application/json", "x-api-key": key})
+        yield connection.getresponse()
 
 
-def _longest_gap(engine: KVBoost, beside: Callable[[], object]) -> float:
-    stamps = list[float]()
-    begun = threading.Event()
+def _measure(server: Server, path: str, bodies: list[dict[str, Any]]) -> tuple[float, float]:
+    """Return the longest gap in the other key's stream, and how long the heavy requests have taken."""
 
-    def note(token: int) -> None:
-        stamps.append(time.perf_counter())
-        begun.set()
+    def ask(body: bytes) -> float:
+        with _posted(server, "heavy", path, body) as response:
+            response.read()
+        return time.perf_counter()
 
-    stream = engine.submit([1], 30_000, "baseline", on_token=note)
-    begun.wait()
-    beside()
-    stream.cancel()
-    stream.result()
-    return float(np.diff(stamps).max())
-
-
-def _storage(start: Start, scale: float) -> Iterator[tuple[str, float]]:
-    def prompts(engine: KVBoost) -> Callable[[], object]:
-        return lambda: [engine.generate(_tokens(60), 4) for _ in range(30)]
-
-    with start() as engine:
-        yield "longest gap, usually", _longest_gap(engine, prompts(engine))
-        yield "30 short prompts, usually", wall_ms(prompts(engine), CPU) / 1000
-    if PROGRAM:
-        with cache_server() as (_, port), _delayed(port) as slow:
-            with start(remote_cache_url=f"redis://127.0.0.1:{slow}") as engine:
-                yield "30 short prompts, with a server that answers in 0.2 s", wall_ms(prompts(engine), CPU) / 1000
-            with start(remote_cache_url=f"redis://127.0.0.1:{slow}") as engine:
-                yield "longest gap, with that server", _longest_gap(engine, prompts(engine))
-
-    def locked(engine: KVBoost, folder: str, work: Callable[[list[int]], object]) -> None:
-        with ThreadPoolExecutor() as thread, filelock.FileLock(Path(folder, LOCK)):
-            engine.warm(text := _tokens(300))
-            thread.submit(work, text)
-            time.sleep(4 * scale)
-
-    works: dict[str, Callable[[KVBoost, list[int]], object]] = {
-        "flush()": lambda engine, text: engine.flush(),
-        "a hit on text still to be written": lambda engine, text: engine.generate(text, 4),
-        "reset_cache()": lambda engine, text: engine.reset_cache(),
-    }
-    for name, work in works.items():
-        with tempfile.TemporaryDirectory() as folder, start(disk_cache_dir=folder, max_chunks=0) as engine:
-            beside = functools.partial(locked, engine, folder, functools.partial(work, engine))
-            yield f"longest gap, with the folder locked and {name}", _longest_gap(engine, beside)
+    encoded = [json.dumps(body).encode() for body in bodies]
+    stream = {"prompt": "a", "max_tokens": 30_000, "logprobs": 0, "stream": True}
+    with _posted(server, "modest", "/v1/completions", json.dumps(stream).encode()) as response:
+        response.readline()
+        with ThreadPoolExecutor(len(bodies) + 1) as threads:
+            started = time.perf_counter()
+            last = started
+            heavy = [threads.submit(ask, body) for body in encoded]
+            longest = 0.0
+            while last < started + 0.5 or not all(one.done() for one in heavy):
+                if not response.readline():
+                    raise RuntimeError("the stream has ended before the heavy requests")
+                now = time.perf_counter()
+                longest = max(longest, now - last)
+                last = now
+    return longest, max((one.result() for one in heavy), default=started) - started
 
 
-def _load(start: Start, tokenizer: Any, scale: float) -> Iterator[tuple[str, float]]:
-    def cancel(count: int) -> float:
-        with start(max_batch_size=1) as engine:
-            queued = [engine.submit([1], 30_000) for _ in range(count)][::-1]
-            return wall_ms(lambda: [*map(Generation.cancel, queued), *map(Generation.result, queued)], CPU)
-
-    def decode(token: int, count: int) -> float:
-        return wall_ms(functools.partial(list, map(Detokenizer(Decoder(tokenizer), ()).add, [token] * count)), CPU)
-
-    def fill(count: int) -> float:
-        with tempfile.TemporaryDirectory() as folder, start(disk_cache_dir=folder, chunk_size=16) as engine:
-            Inside(engine).wait_for_storage()
-            warming = wall_ms(lambda: [engine.warm(_tokens(800)) for _ in range(count // 50)], CPU)
-            return warming + wall_ms(engine.flush, CPU)
-
-    loads: dict[str, tuple[Callable[[int], float], int]] = {
-        "cancelling {} queued requests": (cancel, 20_000),
-        "decoding {} special tokens": (functools.partial(decode, tokenizer.bos_token_id), 10_000),
-        "decoding {} invalid bytes": (functools.partial(decode, tokenizer.convert_tokens_to_ids("\xff")), 10_000),
-        "filling {} chunks with the disk on": (fill, 50_000),
-    }
-    for name, (measure, most) in loads.items():
-        for count in int(most * scale) // 10, int(most * scale):
-            yield name.format(count), measure(count) / 1000
-
-
-def _health(folder: str, scale: float) -> Iterator[tuple[str, float]]:
-    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
-    nested = [[()] * 1000] * 2000
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": json.dumps(nested)}}]}
-    bodies = {
-        "780,000 unknown keys": {**chat, **{f"{key:x}": 0 for key in range(780_000)}},
-        "199,000 unknown keys": {**chat, **{f"{key:x}": 0 for key in range(199_000)}},
-        "6 MB of nested lists in metadata": {**chat, "metadata": nested},
-        "1,000,000 numbers in metadata": {**chat, "metadata": [0.5] * 1_000_000},
-        "6 MB of nested lists in a call's arguments": {**chat, "messages": [call]},
-        "a whole answer with logprobs": {
-            **chat,
-            "max_tokens": int(1000 * scale),
-            "n": 64,
-            "logprobs": True,
-            "top_logprobs": 20,
-        },
-    }
-    with serving(folder, "--device", "cpu", OMP_NUM_THREADS="1") as server, ThreadPoolExecutor() as thread:
-
-        def ask(path: str, body: bytes | None = None) -> None:
-            with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
-                connection.request("POST" if body else "GET", path, body, {"content-type": "application/json"})
-                connection.getresponse().read()
-
-        for name, body in bodies.items():
-            heavy = thread.submit(ask, "/v1/chat/completions", json.dumps(body, separators=(",", ":")).encode())
-            waits = [0.0]
-            while not heavy.done():
-                waits.append(wall_ms(lambda: ask("/health"), CPU) / 1000)
-                time.sleep(0.01)
-            heavy.result()
-            yield f"slowest /health, beside {name}", max(waits)
+def _save_toy_model(folder: str) -> None:
+    config = models.config_of("toy", vocab_size=258, eos_token_id=None)
+    models.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = models.byte_tokenizer()
+    tokenizer.eos_token = None  # so that no answer ends early
+    tokenizer.chat_template = "{{ messages | tojson }}"
+    tokenizer.save_pretrained(folder)
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
-    config = models.config_of("toy", vocab_size=258, eos_token_id=None)
-    model = models.AutoModelForCausalLM.from_config(config).to(device)
-    tokenizer = models.byte_tokenizer()
-    tokenizer.eos_token, tokenizer.chat_template = None, "{{ messages | tojson }}"  # so that no answer ends early
-    start = functools.partial(KVBoost, model, tokenizer, num_blocks=4096)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        parts = (
-            _storage(start, arguments.scale),
-            _load(start, tokenizer, arguments.scale),
-            _health(folder, arguments.scale),
-            neighbours.rows(folder, arguments.scale),
-            parsing.rows(arguments.scale),
-        )
-        rows = [{"measure": name, "value": seconds} for part in parts for name, seconds in part]
-    return "Seconds, on a toy model", rows
+    flags = "--device", "cpu", "--api-key", "heavy", "--api-key", "modest"
+    small_loads = _loads(arguments.scale / 10).values()  # of which the server refuses less
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        _save_toy_model(folder)
+        with serving(folder, *flags, OMP_NUM_THREADS="1") as server:
+            for (name, load), small_load in zip(_loads(arguments.scale).items(), small_loads, strict=True):
+                gap, seconds = _measure(server, *load)
+                small_gap, small_seconds = _measure(server, *small_load)
+                rows.append(
+                    {
+                        "the other key sends": name,
+                        "longest gap": max(gap, small_gap),
+                        "its time": seconds,
+                        "at a tenth of the size": small_seconds,
+                    }
+                )
+    return "Seconds, with a toy model on the CPU", rows

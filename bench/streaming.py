@@ -1,4 +1,4 @@
-"""A quantised model that does not fit. On a card: its speed beside the link's. Elsewhere: its memory, on paper."""
+"""Runs a quantised model that does not fit. A GPU gives its speed beside PCIe's, and a CPU only its memory."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _link_bytes_per_second(device: torch.device) -> float:
 
 def _on_gpu(folder: str, budget: int, context: int, device: torch.device) -> tuple[MemoryPlan, int, dict[str, float]]:
     link = _link_bytes_per_second(device)
-    stamps = list[float]()
+    stamps: list[float] = []
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     options = {"device": device, "num_blocks": context // 16, "streaming_config": StreamingConfig(budget)}
@@ -55,10 +55,10 @@ def _on_gpu(folder: str, budget: int, context: int, device: torch.device) -> tup
         "first token, ms": result.ttft_ms,
         "tokens/s": speed,
         "link GB/s": link / 1e9,
-        "share of the link (target: 0.9)": speed * plan.bytes_per_pass / link,
+        "share of the link": speed * plan.bytes_per_pass / link,
     }
     if plan.expert_slots:  # weights of zeros choose the same experts for every token, which then always hit
-        del figures["share of the link (target: 0.9)"]
+        del figures["share of the link"]
         figures["tokens/s, with every expert in a slot"] = figures.pop("tokens/s")
         figures["tokens/s, adding the link's time for none in a slot"] = 1 / (1 / speed + plan.bytes_per_pass / link)
     return plan, torch.cuda.max_memory_reserved(device), figures
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         if on_gpu:
             plan, peak, measured = _on_gpu(folder, budget, arguments.context, device)
         else:
-            (plan, peak, *_) = dry_run.on_meta(Path(folder), budget, arguments.context)
+            plan, peak, *_ = dry_run.on_meta(Path(folder), budget, arguments.context)
             measured = {}
     figures = {
         "checkpoint GB": size / 1e9,
@@ -85,6 +85,6 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         "device GiB, peak": peak / 2**30,
         **measured,
     }
-    where = "" if on_gpu else ", on the meta device (no card, so no speed)"
+    where = "" if on_gpu else ", on the meta device (no GPU, so no speed)"
     title = f"{arguments.shape}, quantised, in {arguments.budget} GiB, {arguments.context} tokens{where}"
     return title, [{"measure": name, "value": value} for name, value in figures.items()]

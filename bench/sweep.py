@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _shrunk(config: PreTrainedConfig, head_size: int, fills_gaps: bool) -> dict[str, Any]:
-    """The settings that make a config's model tiny."""
+    """Return the settings that make a config's model tiny."""
     if (text := config.get_text_config()) is not config and hasattr(config, "text_config"):
         return {"text_config": {"model_type": text.model_type, **_shrunk(text, head_size, fills_gaps)}}
     usual = config.to_dict()
@@ -81,7 +81,10 @@ def enliven(model: Any) -> Any:
 
 
 def build(model_type: str) -> Any:
-    """A tiny model of a type. Some need wider heads for their RoPE, and some values where their config has None."""
+    """Build a tiny model of a type.
+
+    Some need wider heads for their RoPE, and some need values where their config has None.
+    """
     kind = CONFIG_MAPPING[model_type]
     error = Exception()
     for head_size, fills_gaps in itertools.product((16, 128), (False, True)):
@@ -101,7 +104,10 @@ def build(model_type: str) -> Any:
 
 @torch.no_grad()
 def worst_error(engine: KVBoost, model: Any) -> float:
-    """Of cold, continued and batched answers, as a share of the logits' spread. Raises if nothing is reused."""
+    """Return the worst error of cold, continued and batched answers, as a share of the logits' spread.
+
+    It raises if nothing is reused.
+    """
     text, other = np.random.default_rng(0).integers(5, 250, (2, 130)).tolist()
     prompts = [text, text[:101] + other[:30], other[:70], text[:40] + other[:9]]
     if Inside(engine).runner.spec.states:  # a recurrent model pays for a branch once
@@ -127,7 +133,7 @@ def worst_error(engine: KVBoost, model: Any) -> float:
 
 
 def examine(model_type: str) -> Row:
-    """The outcome is right, wrong, refused, failed (with another error than a refusal) or not built."""
+    """Try one model type. It is right, wrong, refused, failed (with another error than a refusal) or not built."""
 
     def row(outcome: str, cause: object = "", **found: Any) -> Row:
         details = {"by default": None, "moved text": None, "error": None, **found}

@@ -1,4 +1,4 @@
-"""What quantisation costs in KL and saves in bytes, and how fast the host and disk tiers are."""
+"""Measures what KV quantisation costs in KL and saves in bytes, and how fast the host, disk and remote tiers are."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import argparse
 import functools
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 from array import array
 from collections.abc import Iterator
@@ -16,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench import cases, models
+from bench import cases, models, reader
+from bench.cache_server import PROGRAM, cache_server
 from bench.inside import Inside
 from bench.timing import Row, interleaved
 from kvboost_triton.backend.timing import wall_ms
@@ -28,6 +31,9 @@ from kvboost_triton.storage import chunkfile
 
 SCORED = 24  # the last tokens of each text
 TOKENS = 1024
+CHUNK_TOKENS = 128
+CHUNKS_PER_TEXT = 20  # in the folder that is opened
+REMOTE_TOKENS = 1350
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,34 +51,33 @@ def texts() -> dict[str, list[str]]:
     }
 
 
-def _last_logits(inside: Inside, tokens: list[int]) -> Tensor:
-    sequence = inside.request(tokens, mode="prefix_cache").sequence
-    match = inside.cache.look_up(sequence)
-    if match.prefix.length != len(tokens) - SCORED or not inside.cache.admit(sequence, match, 0):
+def _last_log_probabilities(engine: KVBoost, tokens: list[int]) -> Tensor:
+    """Return the next-token distributions at a text's last SCORED tokens. All before them must be cached."""
+    cached = len(tokens) - SCORED
+    with Inside(engine).frozen_cache():
+        result, logits = reader.generate(engine, tokens[: cached + 1], SCORED, tokens[cached + 1 :], ignore_eos=True)
+    if result.cached_tokens != cached:
         raise RuntimeError("the text was not found in the cache")
-    logits = inside.runner.forward([sequence.rows(sequence.pending())._replace(wants_logits=SCORED)]).logits
-    inside.cache.release(sequence)
     return logits.cpu().double().log_softmax(-1)
 
 
 def quantisation_kl(model: Any, tokenizer: Any, bits: int, samples: list[str]) -> Tensor:
-    """The KL of each next-token distribution at a text's end, with all before that quantised."""
+    """Return the KL of each next-token distribution at a text's end, with all before that quantised."""
     found = []
     with KVBoost(model, tokenizer, kv_cache_bits=bits) as engine:
-        inside = Inside(engine)
         for text in samples:
             tokens = tokenizer.encode(text)
             engine.reset_cache()
             engine.warm(tokens[:-SCORED])
-            expected = inside.call(functools.partial(_last_logits, inside, tokens))
+            expected = _last_log_probabilities(engine, tokens)
             Inside(engine).demote()
-            got = inside.call(functools.partial(_last_logits, inside, tokens))
+            got = _last_log_probabilities(engine, tokens)
             found.append((expected.exp() * (expected - got)).sum(-1))
     return torch.cat(found)
 
 
 def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tuple[str, float]]:
-    """`warm` of a cached text loads it and computes nothing."""
+    """Yield the compression and the load times. They time `warm`, which loads a cached text and computes nothing."""
     text = np.random.default_rng(0).integers(10, model.config.vocab_size, TOKENS).tolist()
     with tempfile.TemporaryDirectory() as folder:
         options = {"kv_cache_bits": bits, "num_blocks": 4 * TOKENS // 16}
@@ -98,24 +103,25 @@ def _loading(model: Any, tokenizer: Any, bits: int, rounds: int) -> Iterator[tup
             fp16 = TOKENS * 2 * Inside(host).kv[:, :, 0, 0].numel()
             yield "times smaller than fp16", fp16 / host.cache_stats()["host_bytes"]
     for name, value in ms.items():
-        yield f"ms a chunk, {name}", value * 128 / TOKENS
+        yield f"ms a chunk, {name}", value * CHUNK_TOKENS / TOKENS
 
 
 def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
-    """To start an engine on a folder. The model is tiny and the files hold no KV, which opening never reads."""
+    """Time the start of an engine on a folder. The model is tiny, and the files hold no KV since none is read."""
     config = models.config_of("SmolLM2-135M", num_hidden_layers=1, vocab_size=300)
     model = models.AutoModelForCausalLM.from_config(config).to(device)
     rng = np.random.default_rng(0)
     start = functools.partial(KVBoost, model, models.byte_tokenizer(), num_blocks=16)
     with start() as engine:
-        identity = identify(Inside(engine).runner, 128)
+        identity = identify(Inside(engine).runner, CHUNK_TOKENS)
         root = Inside(engine).cache.namespace(None, False).root
     with tempfile.TemporaryDirectory() as folder:
         name = root
         for number in range(files):
-            parent = name if number % 20 else root
-            tokens = array("i", rng.integers(300, size=128).tolist())
-            header = chunkfile.Header(identity, root, parent, number % 20 * 128, Provenance.EXACT, 128, tokens)
+            parent = name if number % CHUNKS_PER_TEXT else root
+            tokens = array("i", rng.integers(300, size=CHUNK_TOKENS).tolist())
+            position = number % CHUNKS_PER_TEXT * CHUNK_TOKENS
+            header = chunkfile.Header(identity, root, parent, position, Provenance.EXACT, CHUNK_TOKENS, tokens)
             name = prefix_hash(parent, tokens)
             path = Path(folder, f"{identity.hex()[:16]}-{name.hex()}.safetensors")
             path.write_bytes(chunkfile.encode(header, np.zeros(1, np.uint8)))
@@ -131,6 +137,32 @@ def opening_seconds(files: int, rounds: int, device: torch.device) -> float:
         return statistics.median(open_once() for _ in range(rounds))
 
 
+def _remote_prompt() -> list[int]:
+    return np.random.default_rng(0).integers(256, size=REMOTE_TOKENS).tolist()
+
+
+def _remote_first_token(name: str, model: Any, tokenizer: Any, rounds: int) -> dict[str, float]:
+    """Return the ms to a first token from a shared server that another process has filled, and without it."""
+    prompt = _remote_prompt()
+    with cache_server() as (_, port):
+        url = f"redis://127.0.0.1:{port}"
+        subprocess.check_call([sys.executable, "-m", __name__, name, str(model.device), url])
+        with models.engine(model, tokenizer, remote_cache_url=url) as engine:
+            Inside(engine).wait_for_storage()
+
+            def fetched() -> float:
+                engine.reset_cache()
+                result = engine.generate(prompt, 1)
+                if result.cached_tokens != len(prompt) - 1:
+                    raise RuntimeError(f"only {result.cached_tokens} tokens came from the server")
+                return result.ttft_ms
+
+            def computed() -> float:
+                return engine.generate(prompt, 1, "baseline").ttft_ms
+
+            return interleaved({"from a server on loopback": fetched, "computed": computed}, rounds)
+
+
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
@@ -143,4 +175,15 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         rows += [{"bits": bits, "measure": measure, "value": value} for measure, value in figures]
     opening = opening_seconds(arguments.files, arguments.rounds, device)
     rows.append({"bits": None, "measure": f"seconds to open {arguments.files} files", "value": opening})
+    if PROGRAM:
+        for source, ms in _remote_first_token(name, model, tokenizer, arguments.rounds).items():
+            rows.append({"bits": 16, "measure": f"ms to a first token after {REMOTE_TOKENS}, {source}", "value": ms})
+    else:
+        rows.append({"bits": 16, "measure": "a shared server", "value": "skipped: no valkey-server or redis-server"})
     return f"{name}, {TOKENS} tokens, files in the page cache", rows
+
+
+if __name__ == "__main__":  # the other replica, which fills the shared server
+    model_name, device_name, server_url = sys.argv[1:]
+    with KVBoost(*models.load(model_name, torch.device(device_name)), remote_cache_url=server_url) as writer:
+        writer.warm(_remote_prompt())

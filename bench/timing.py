@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import torch
+
 Row: TypeAlias = dict[str, Any]
 
 
@@ -14,10 +16,17 @@ class Skipped(Exception):
 
 
 def interleaved(peers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each peer's own measurement. One more round comes first, and is thrown away."""
+    """Return the median of each peer's own measurement. One more round comes first, and is thrown away."""
     names = list(peers)
     measured: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             measured[name].append(peers[name]())
     return {name: statistics.median(values[1:]) for name, values in measured.items()}
+
+
+@torch.inference_mode()
+def plain_first_token(model: Any, tokens: list[int], cache: Any = None) -> int:
+    """Do the least that transformers can for a first token: one forward pass, without generate()."""
+    ids = torch.tensor([tokens], device=model.device)
+    return int(model(ids, None, None, cache, logits_to_keep=1).logits[0, -1].argmax())

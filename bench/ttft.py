@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from bench import models, plots
-from bench.timing import Row, interleaved
+from bench import models, plots, ttft_approximate
+from bench.timing import Row, interleaved, plain_first_token
 from kvboost_triton import device as devices
 from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.engine import KVBoost
@@ -35,11 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--cached", type=int, nargs="+", help="cached lengths (default: by device)")
     parser.add_argument("--shuffled", type=int, nargs="+", default=[700, 4000], help="lengths of the shuffled prompts")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="default: 7, or 3 with --approximate")
+    parser.add_argument(
+        "--approximate",
+        nargs="*",
+        choices=ttft_approximate.PARTS,
+        help="time approximate reuse on real text instead, in these workloads or in all. It needs real weights",
+    )
+    parser.add_argument("--tokens", type=int, default=4000, help="of known text, with --approximate (%(default)s)")
 
 
 class _Stamps(list[float]):
-    """When each token reached the caller. It serves as on_token, and as a streamer for transformers."""
+    """Records when each token reaches the caller. It serves as on_token, and as a streamer for transformers."""
 
     def put(self, token: object) -> None:
         self.append(time.perf_counter())
@@ -56,17 +63,12 @@ class Workloads:
         self.model = model
         self.engine = engine
         self.rounds = rounds
+        self.forward = functools.partial(plain_first_token, model)
         self.rng = np.random.default_rng(0)
         self.timed = functools.partial(wall_ms, device=engine.device)
 
     def tokens(self, count: int) -> list[int]:
         return self.rng.integers(10, self.model.config.vocab_size, count).tolist()
-
-    @torch.inference_mode()
-    def forward(self, tokens: list[int], cache: DynamicCache | None = None) -> int:
-        """The least that transformers can do for a first token: one forward pass, without generate()."""
-        ids = torch.tensor([tokens], device=self.model.device)
-        return int(self.model(ids, None, None, cache, logits_to_keep=1).logits[0, -1].argmax())
 
     def ours(self, prompt: list[int], least_cached: int, most_cached: int, **options: Any) -> float:
         results = []
@@ -99,7 +101,7 @@ class Workloads:
         yield from self.compare(name, ours | {"hand-kept cache": by_hand}, 4 * self.rounds)
 
     def shuffled(self, length: int) -> Iterator[Row]:
-        """Four warmed documents in a new order, between a cached system prompt and a new question.
+        """Time four cached documents in a new order, between a cached system prompt and a new question.
 
         With default options such a prompt is a cold one, so this asks for approximate reuse.
         """
@@ -160,11 +162,15 @@ class Workloads:
 
 
 def plot(rows: list[Row]) -> Any:
-    return plots.bars(rows, "workload", "peer", {"speed-up": "log"})
+    """Plot the speed-ups. The rows of --approximate name no peer, and those for whole chats have no time."""
+    timed = [{"peer": "plain HF", **row} for row in rows if row["speed-up"]]
+    return plots.bars(timed, "workload", "peer", {"speed-up": "log"}) if timed else None
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
-    on_gpu = (devices.capability(device) or 0) >= 80  # an older one runs the twins, as a CPU does
+    if arguments.approximate is not None:
+        return ttft_approximate.run(arguments, device)
+    on_gpu = (devices.capability(device) or 0) >= 80  # an older one runs on PyTorch, as a CPU does
     name = arguments.model or models.default(device)
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None  # every peer generates the same number of tokens
@@ -174,7 +180,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Itera
 
     def rows() -> Iterator[Row]:
         with engine:
-            workloads = Workloads(model, engine, arguments.rounds)
+            workloads = Workloads(model, engine, arguments.rounds or 7)
             for length in lengths:
                 yield from workloads.warm(length)
             for length in lengths if on_gpu else lengths[:1]:

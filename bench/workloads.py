@@ -69,7 +69,7 @@ def _reset_peak(device: torch.device) -> None:
 
 
 def _peak_gb(device: torch.device, unused: int) -> float | None:
-    """The peak memory: of tensors on a card, and of the whole process on a CPU."""
+    """Return the peak memory: of tensors on a GPU, and of the whole process on a CPU."""
     if device.type == "cuda":
         return (torch.cuda.max_memory_allocated(device) - unused) / 1e9
     with contextlib.suppress(OSError, IndexError):
@@ -80,7 +80,7 @@ def _peak_gb(device: torch.device, unused: int) -> float | None:
 def _measure(peer: peers.Peer, workload: Workload, count: int) -> tuple[Row, list[list[int]]]:
     def ask(prompt: str) -> tuple[float, float, list[int]]:
         started = time.perf_counter()
-        got = list[tuple[float, int]]()
+        got: list[tuple[float, int]] = []
         peer.generate(prompt, count, lambda token: got.append((time.perf_counter(), token)))
         return (
             1000 * (got[0][0] - started),
@@ -110,9 +110,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
     model, tokenizer = models.load(name, device)
     model.generation_config.eos_token_id = None
     workloads = list(_workloads(tokenizer, arguments.scenarios, arguments.clients))
-    rows = list[Row]()
+    rows: list[Row] = []
     expected = dict[str, list[list[int]]]()
-    failures = list[str]()
+    failures: list[str] = []
     for peer_name in dict.fromkeys([BASELINE, *(arguments.peers or peers.installed())]):
         try:
             with contextlib.closing(peers.PEERS[peer_name](model, tokenizer)) as peer:

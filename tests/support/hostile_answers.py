@@ -1,21 +1,15 @@
-"""What it costs to find the thinking and the calls in an answer, in each style and on hostile answers.
-
-Target: ten times the answer takes about ten times as long, and no single token takes over 0.1 s.
-"""
+"""Answers that are expensive to parse, in each style of tool call."""
 
 from __future__ import annotations
 
 import re
-import time
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvboost_triton import Piece, tool_parsers
 from kvboost_triton.server.reading import ChannelReader, Reader
 from kvboost_triton.text.reasoning import THINK
 
-CHARACTERS = 10_000  # in the smaller answers
 TOKEN_CHARACTERS = 4
 TOOLS: tool_parsers.Tools = {"f": {"properties": {"a": {"type": "array"}}}}
 _CHANNEL_TOKENS = "<|start|>", "<|channel|>", "<|message|>", "<|call|>"
@@ -101,23 +95,3 @@ def reader_of(form: CallForm) -> Reader:
     if form.has_channels:
         return ChannelReader(spelling, form.parser(TOOLS), TOOLS, True, None)
     return Reader(spelling, form.parser(TOOLS), THINK, False, True, None)
-
-
-def seconds_per_token(form: CallForm, text: str) -> list[float]:
-    reader = reader_of(form)
-    times = []
-    for piece in [*tokens_of(text), None]:
-        start = time.thread_time()
-        list(reader.read(piece))
-        times.append(time.thread_time() - start)
-    return times
-
-
-def rows(scale: float) -> Iterator[tuple[str, float]]:
-    """Yield each style's time for its costliest answer at two lengths, and its slowest token at the greater one."""
-    shorter = max(int(CHARACTERS * scale), 200)
-    for name, form in FORMS.items():
-        for length in shorter, 10 * shorter:
-            times = [seconds_per_token(form, text) for text in hostile_answers(form, length).values()]
-            yield f"{name} calls: the costliest answer of {length:,} characters", max(map(sum, times))
-        yield f"{name} calls: the slowest token in those answers", max(map(max, times))

@@ -1,4 +1,4 @@
-"""What `approximate_reuse=True` saves: first tokens beside plain transformers, and a chat's tokens.
+"""`ttft --approximate`: what `approximate_reuse=True` saves in first-token time, and in a chat's computed tokens.
 
 How much is repaired depends on the weights and the text, so both are real.
 """
@@ -12,18 +12,15 @@ import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
-from bench import cases, edits, models, quality
-from bench.inside import Inside
-from bench.reader import Reader, divergence
-from bench.timing import Row
-from bench.ttft import Workloads
+from bench import cases, edits, models, quality, reader
+from bench.inside import any_drift_is_stale
+from bench.timing import Row, plain_first_token
+from kvboost_triton.backend.timing import wall_ms
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.repair import first_pass
 
 Chat = list[dict[str, str]]
 QUESTIONS = (
@@ -35,24 +32,19 @@ QUESTIONS = (
 PARTS = "header", "edited_source", "shuffled", "exact", "growing"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a checkpoint with a chat template (%(default)s)")
-    parser.add_argument("--tokens", type=int, default=4000, help="of known text (%(default)s)")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-
-
 def _row(workload: str, tokens: int, **figures: float) -> Row:
     names = "ours ms", "plain ms", "speed-up", "computed", "KL"
     return {"workload": workload, "tokens": tokens, **{name: figures.get(name.replace(" ", "_")) for name in names}}
 
 
 class Traffic:
+    """Holds the workloads, each as a method that yields its rows."""
+
     def __init__(self, model: Any, engine: KVBoost, length: int, rounds: int) -> None:
         self.engine = engine
         self.length = length
         self.rounds = rounds
-        self.peers = Workloads(model, engine, rounds)
+        self.model = model
         self.rng = random.Random("speed")
 
     def cut(self, text: str, tokens: int) -> str:
@@ -62,18 +54,18 @@ class Traffic:
         return list(self.engine.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
     def kl(self, case: cases.Case) -> float:
-        """A case's KL from a full prefill. The cache stays as it is."""
-        full = quality.read_in_full(self.engine, cases.Group([], [case]))
-        reader = Reader(self.engine)
-        return divergence(full[0], Inside(self.engine).call(lambda: reader.reusing(full, False))[0])[0]
+        """Return a case's KL from a full prefill. The cache stays as it is."""
+        (full,) = reader.read_in_full(self.engine, [case])
+        return reader.divergence(full, reader.read_with_reuse(self.engine, full, is_loop=False))[0]
 
     def time(self, chat: Chat) -> tuple[int, float, float, int]:
-        """A prompt's tokens, its milliseconds here and in plain transformers, and the rows computed here."""
+        """Return a prompt's tokens, its milliseconds here and in plain transformers, and the tokens computed here."""
         ids = self.ids(chat)
         before = self.engine.cache_stats()["computed_tokens"]
-        ours = self.peers.timed(lambda: self.engine.generate(ids, 1))
+        ours = wall_ms(lambda: self.engine.generate(ids, 1), self.engine.device)
         computed = int(self.engine.cache_stats()["computed_tokens"] - before)
-        return len(ids), ours, self.peers.timed(lambda: self.peers.forward(ids)), computed
+        plain = wall_ms(lambda: plain_first_token(self.model, ids), self.engine.device)
+        return len(ids), ours, plain, computed
 
     def row(self, workload: str, timings: Sequence[tuple[int, float, float, int]], **more: float) -> Row:
         tokens, ours, plain, computed = map(statistics.median, zip(*timings, strict=True))
@@ -81,7 +73,7 @@ class Traffic:
         return found | {"speed-up": plain / ours}
 
     def header(self) -> Iterator[Row]:
-        """Each round is a new loop under the same system prompt."""
+        """Time an agent's loop under a changing header. Each round is a new loop with the same system prompt."""
         background = self.cut(" ".join(cases.filler(self.rng, 400, prose=True)), self.length)
         timings = {2: list[Any](), edits.TURNS: list[Any]()}
         kls = {}
@@ -99,7 +91,7 @@ class Traffic:
             yield self.row(f"changing header, turn {turn}", found, KL=kls[turn])
 
     def edited_source(self) -> Iterator[Row]:
-        """Each round adds a line near the top of a module, and rewrites one further down."""
+        """Time an edited module. Each round adds a line near its top, and rewrites one further down."""
         source = self.cut(inspect.getsource(textwrap), self.length)
         self.engine.generate(cases.chat(source, "What is this file for?"), 1)
         chats = []
@@ -128,7 +120,7 @@ class Traffic:
         yield self.row("four documents in a new order", list(map(self.time, chats)))
 
     def exact(self) -> Iterator[Row]:
-        """The two ways to a full prefill: at once, and after a probe has found drift and there is no question."""
+        """Time both ways to a full prefill: at once, and after a first pass has found drift but no question."""
         at_once = []
         probed = []
         for _ in range(self.rounds):
@@ -136,16 +128,15 @@ class Traffic:
             documents, known = self._documents(self.length // 4)
             at_once.append(self.time(cases.chat(known[0].question, *documents[::-1])))
             self.engine.reset_cache()
-            self.engine.warm(text := " ".join(documents))
-            with mock.patch.object(
-                first_pass, "BUDGET", first_pass.BUDGET._replace(fresh=0, stale=1e-6)
-            ):  # any drift will do
+            text = " ".join(documents)
+            self.engine.warm(text)
+            with any_drift_is_stale():
                 probed.append(self.time(cases.chat(text, system="Go on.")))
         yield self.row("question first, so exact", at_once)
         yield self.row("exact after a probe", probed)
 
     def growing(self) -> Iterator[Row]:
-        """The tokens computed over chats of six turns, as a multiple of those with default options."""
+        """Count the tokens computed over chats of six turns, as a multiple of those with default options."""
         banner, file = (" ".join(cases.filler(self.rng, count, prose=False)) for count in (5, 20))
         fresh = [" ".join(cases.filler(self.rng, 10, prose=False)) for _ in range(6)]
         documents, known = self._documents(self.length // 4)
@@ -174,14 +165,16 @@ class Traffic:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Iterator[Row]]:
-    model, tokenizer = models.load(arguments.model, device)
+    name = arguments.model or DEFAULT_MODEL
+    rounds = arguments.rounds or 3
+    model, tokenizer = models.load(name, device)
 
     def rows() -> Iterator[Row]:
         with models.engine(model, tokenizer, num_blocks=quality.PAGES, approximate_reuse=True) as engine:
-            traffic = Traffic(model, engine, arguments.tokens, arguments.rounds)
+            traffic = Traffic(model, engine, arguments.tokens, rounds)
             traffic.time(cases.chat("Nobody pays for a first call."))
-            for part in arguments.parts:
+            for part in arguments.approximate or PARTS:
                 engine.reset_cache()
                 yield from getattr(traffic, part)()
 
-    return f"{models.describe(arguments.model, model)}, approximate_reuse=True", rows()
+    return f"{models.describe(name, model)}, approximate_reuse=True", rows()
