@@ -1,4 +1,4 @@
-"""The middle of a gated MLP: activation(gate) * up, in fp32 and rounded once.
+"""Computes the middle of a gated MLP: activation(gate) * up, in fp32 and rounded once.
 
     gate, up   [..., size], with contiguous rows; they may be the halves of one product
     returns    their shape, contiguous
@@ -48,7 +48,7 @@ def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
     if gate.shape != up.shape or gate.stride(-1) != 1 or up.stride(-1) != 1:
         raise ValueError(f"gate and up need one shape and contiguous rows, not {list(gate.shape)} and {list(up.shape)}")
     size = gate.shape[-1]
-    (a, b) = _FACTORS[kind]
+    a, b = _FACTORS[kind]
     gate = gate.view(-1, size)
     up = up.view(-1, size)
     strides = {"gate_stride": gate.stride(0), "up_stride": up.stride(0)}
@@ -58,7 +58,8 @@ def _plan(gate: Tensor, up: Tensor, kind: str) -> Launch:
 @needs_gpu
 def gated_activation(gate: Tensor, up: Tensor, kind: str = "silu") -> Tensor:
     """Multiply `up` by an activation of `gate`: "silu" or "gelu_tanh"."""
-    out = gate.new_empty(shape := gate.shape)
+    shape = gate.shape
+    out = gate.new_empty(shape)
     if len(shape) > 2 and (len(shape) > 3 or shape[0] > 1) and shape == up.shape:  # the rows may have no one stride
         gate = gate.flatten(0, -2)
         up = up.flatten(0, -2)

@@ -1,4 +1,4 @@
-"""Checks of the kernels' arguments that add nothing to a sound launch on a GPU."""
+"""Checks the kernels' arguments, in ways that cost a correct launch on a GPU nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Paged flash attention over a packed, ragged batch.
+"""Computes paged flash attention over a packed, ragged batch.
 
     q         [rows, heads, head_size]
     k, v      [pages, page_size, kv_heads, head_size]
@@ -6,12 +6,12 @@
 
 A query at position p sees the keys at positions j with 0 <= p - j < window and j < length. A tile's rows are
 (query, head) pairs that share one KV head, so a group reads its keys once. Prefill is bound by
-FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the card, each
+FLOPs and decode by the bytes of K and V. When there are too few tiles to fill the GPU, each
 tile's keys are split among several programs and a second kernel merges their results. Decodes and drafts
 have a launch and a small tile of their own. Where they end is read on the device, so a graph serves any mix.
 
 With `latent`, as in MLA, a key is a token's k and v laid end to end, and q is as wide as both. The key's last `latent`
-channels are also its value, and are read once for both.
+channels are also its value, and are read once for both. The ROTARY channels before them are those that RoPE rotates.
 """
 
 from __future__ import annotations
@@ -25,15 +25,15 @@ from torch import Tensor
 
 from kvboost_triton.batch import PagedBatch, Segment, check_options, check_shapes
 from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
-from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
+from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rotary, load_rows, locate, products
 from kvboost_triton.kernels.tiles import (
     DECODE_ROWS,
     attention_name,
     attention_tiles,
     current_gpu,
     padded,
+    rotary_width,
     tuned,
-    turned_width,
 )
 
 # The running maximum starts finite, so a row whose keys are all masked never meets inf - inf.
@@ -55,7 +55,7 @@ class _AttentionLaunches(NamedTuple):
 def _absorb(
     acc: tl.tensor, total: tl.tensor, top: tl.tensor, scores: tl.tensor, unit: tl.tensor, v: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """One step of the online softmax."""
+    """Take one step of the online softmax."""
     new_top = tl.maximum(top, tl.max(scores, 1) * unit)
     weights = tl.exp2(scores * unit - new_top[:, None])
     decay = tl.exp2(top - new_top)
@@ -67,7 +67,7 @@ def _absorb(
 def _attend_block(
     state: tl.tuple,
     q: tl.tensor,
-    q_turned: tl.tensor,
+    q_rotary: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     rows: tl.tensor,
@@ -75,25 +75,25 @@ def _attend_block(
     seen: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY: tl.constexpr,
     HEAD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Add a block of keys, which begin at the offsets `rows`, to the softmax. `seen` is None where all are."""
     WIDTH: tl.constexpr = q.shape[1]
     at = rows + tl.arange(0, WIDTH)[None, :]
-    if TURNED:
-        v = load_latent(k_ptr + rows, v_ptr + rows, live, TURNED, HEAD, WIDTH)
-        scores = products(q, v) + products(q_turned, load_turned(k_ptr + rows, 1, live, TURNED, q_turned.shape[1]))
+    if ROTARY:
+        v = load_latent(k_ptr + rows, v_ptr + rows, live, ROTARY, HEAD, WIDTH)
+        scores = products(q, v) + products(q_rotary, load_rotary(k_ptr + rows, 1, live, ROTARY, q_rotary.shape[1]))
     else:
         scores = products(q, load_rows(k_ptr + at, live, HEAD, WIDTH))
     scores, unit = capped(scores, scale, SOFTCAP)
     if seen is not None:
         scores = tl.where(seen, scores, -float("inf"))
-    if not TURNED:
+    if not ROTARY:
         v = load_rows(v_ptr + at, live, HEAD, WIDTH)
     elif q.dtype == tl.float32:  # read again, since shared memory has no room for it in two layouts at once
         tl.debug_barrier()
-        v = load_latent(k_ptr + rows, v_ptr + rows, live, TURNED, HEAD, WIDTH)
+        v = load_latent(k_ptr + rows, v_ptr + rows, live, ROTARY, HEAD, WIDTH)
     return _absorb(state[0], state[1], state[2], scores, unit, v)
 
 
@@ -101,7 +101,7 @@ def _attend_block(
 def _find_tile(
     starts: tl.tensor, low: tl.tensor, high: tl.tensor, tile: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The sequence in [low, high) that owns a tile, and the tile's number within it.
+    """Return the sequence in [low, high) that owns a tile, and the tile's number within it.
 
     Sequence s owns the numbers from starts[s] * group // ROWS + s on: enough for its rows, with
     at most one to spare, and known without a prefix sum.
@@ -143,8 +143,8 @@ def _attention(
     origin: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
-    TURNED: tl.constexpr,
-    TURNED_WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTARY_WIDTH: tl.constexpr,
     DECODE: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
@@ -183,8 +183,8 @@ def _attention(
     q_rows = q_ptr + row.to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
     # With no mask of rows, which Triton 3.8 would keep in registers until the store at the end, and spill for.
     all_rows = tl.full((ROWS,), True, tl.int1)
-    q = load_rows(q_rows[:, None] + (TURNED + channels[None, :].to(tl.int64)) * q_strides[2], all_rows, HEAD, WIDTH)
-    q_turned = load_turned(q_rows[:, None], q_strides[2], all_rows, TURNED, TURNED_WIDTH) if TURNED else q
+    q = load_rows(q_rows[:, None] + (ROTARY + channels[None, :].to(tl.int64)) * q_strides[2], all_rows, HEAD, WIDTH)
+    q_rotary = load_rotary(q_rows[:, None], q_strides[2], all_rows, ROTARY, ROTARY_WIDTH) if ROTARY else q
     position = tl.load(positions + row)
     lowest = tl.min(position)
     highest = tl.max(position)
@@ -220,7 +220,7 @@ def _attention(
     for block in range(clear, clear_end):
         rows = locate(table, block * KEYS + tl.arange(0, KEYS), everything, kv_strides, PAGE)
         acc, total, top = _attend_block(
-            (acc, total, top), q, q_turned, k_ptr, v_ptr, rows, everything, None, scale, SOFTCAP, TURNED, HEAD
+            (acc, total, top), q, q_rotary, k_ptr, v_ptr, rows, everything, None, scale, SOFTCAP, ROTARY, HEAD
         )
 
     # The blocks at either edge need a mask, which needs registers: they go in smaller pieces, unpipelined.
@@ -232,7 +232,7 @@ def _attention(
         # A key in the future wraps round to a huge distance, so one comparison does for both ends.
         seen = (position[:, None] - tl.where(live, keys, NO_KEY)[None, :]).to(tl.uint32) < reach.to(tl.uint32)
         acc, total, top = _attend_block(
-            (acc, total, top), q, q_turned, k_ptr, v_ptr, rows, live, seen, scale, SOFTCAP, TURNED, HEAD
+            (acc, total, top), q, q_rotary, k_ptr, v_ptr, rows, live, seen, scale, SOFTCAP, ROTARY, HEAD
         )
 
     # Partial results are [rows of the segment, heads, splits]. A split that saw no key has a log-sum-exp of -inf.
@@ -286,7 +286,7 @@ def _merge(
 
 
 def _splits(segment: Segment, tiles: int, kv_heads: int, reach: int, row_floats: int) -> int:
-    """Among how many programs a tile's keys are divided, so that they fill the card."""
+    """Return among how many programs a tile's keys are divided, so that they fill the GPU."""
     wanted = (4 if segment.short else 2) * current_gpu().processors // (tiles * kv_heads)
     return max(1, min(wanted, MAX_SPLITS, reach // MIN_SPLIT_KEYS, SCRATCH_FLOATS // (segment.rows * row_floats)))
 
@@ -309,7 +309,8 @@ def _plan(
     width = padded(head_size)
     tiles = attention_tiles(arch, head_size, q.dtype)
     reach = min(page_table.shape[1] * page_size, window or NO_WINDOW)
-    launches, floats = [], rows * heads  # the scratch begins with room for a log-sum-exp that nobody wants
+    launches = []
+    floats = rows * heads  # the scratch begins with room for a log-sum-exp that nobody wants
     for number, segment in enumerate(segments):
         decode = segment.short and group <= DECODE_ROWS
         tile = tiles.decode if decode else tiles.prefill
@@ -318,10 +319,12 @@ def _plan(
         full = -(-segment.rows * group // tile.rows)
         is_plain = decode and segment.exact and segment.rows == segment.sequences
         programs = segment.sequences if is_plain else full + segment.sequences
-        busy = programs if segment.exact else 1 if segment.short else full  # a graph may hold one long context
+        fewest = 1 if segment.short else full  # a graph may hold one long context
+        busy = programs if segment.exact else fewest
         splits = _splits(segment, busy, kv_heads, reach, heads * head_size)
         entries = segment.rows * heads * splits if splits > 1 else 0
-        partials = (sums := -(-rows * heads // 16) * 16), sums + -(-entries // 16) * 16
+        sums_at = -(-rows * heads // 16) * 16
+        partials = sums_at, sums_at + -(-entries // 16) * 16  # where the splits' sums and outputs begin
         floats = max(floats, partials[1] + entries * head_size)
         shared = {"partials": partials, "segment": number, "HEAD": head_size, "WIDTH": width}
         attend = Launch(
@@ -338,8 +341,8 @@ def _plan(
             origin=origin if chunk else None,
             scale=float(scale),
             SOFTCAP=float(softcap) if softcap else None,
-            TURNED=q.shape[2] - head_size,
-            TURNED_WIDTH=turned_width(q.shape[2] - head_size, tile.warps, tile.edge_keys, q.itemsize),
+            ROTARY=q.shape[2] - head_size,
+            ROTARY_WIDTH=rotary_width(q.shape[2] - head_size, tile.warps, tile.edge_keys, q.itemsize),
             DECODE=decode,
             PAGE=page_size,
             ROWS=tile.rows,

@@ -1,4 +1,4 @@
-"""A checksum of all of a tensor's bytes, by which an engine notices that its caller has changed the weights.
+"""Computes a checksum of a tensor's bytes, by which an engine notices that its caller has changed the weights.
 
     tensors   any shapes and dtypes, on one device
     returns   [tensors] int64

@@ -1,4 +1,4 @@
-"""Chooses which moved tokens to repair, from a probe's attention and drift, without leaving the device.
+"""Chooses which tokens of non-prefix KV to recompute, from their attention and drift, without leaving the device.
 
     mass      [heads, tokens] fp32: the attention that each token gets, in any number of heads and layers
     drift     [layers, rows] fp32: 1 - the cosine between a row's fresh and stored values
@@ -105,7 +105,7 @@ def _repair_smooth(
 
 @triton.jit
 def _keys(scores: tl.tensor, token: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """Worths as integers of the same order, and -1 for a token that is not stale."""
+    """Return the tokens' worths as integers of the same order, and -1 for a token that is not stale."""
     stale = tl.load(scores + token, mask=token < tokens, other=0.0) > 0
     return tl.where(stale, tl.load(scores + tokens + token, mask=stale, other=0.0).to(tl.int32, bitcast=True), -1)
 
@@ -150,12 +150,12 @@ def _repair_choose(
 
 @needs_gpu
 def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, budget: Budget) -> Tensor:
-    """[2, tokens]: how stale each token is, and what its repair is worth. Both are 0 where it is in no span."""
+    """Return [2, tokens]: how stale each token is, and what its repair is worth. Both are 0 outside the spans."""
     budget.check(mass, drift, sampled, spans)
-    (heads, tokens) = mass.shape
-    (layers, rows) = drift.shape
+    heads, tokens = mass.shape
+    layers, rows = drift.shape
     scores = mass.new_empty((2, tokens))
-    (attention, relative) = mass.new_empty((2, tokens))
+    attention, relative = mass.new_empty((2, tokens))
     grid = (-(-tokens // TOKENS),)
     limits = (float(budget.fresh), float(budget.stale))
     inputs = mass, drift, sampled, spans
@@ -173,7 +173,7 @@ def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, b
 
 @needs_gpu
 def choose_repair(scores: Tensor, budget: Budget) -> Tensor:
-    """[tokens] int8: 1 for the stale tokens of most worth, as many as the budget has. Of equals, the earlier win."""
+    """Return [tokens] int8: 1 for the stale tokens of most worth, up to the budget. Ties go to the earlier token."""
     if scores.ndim != 2 or len(scores) != 2 or scores.dtype != torch.float32 or not scores.is_contiguous():
         raise ValueError(f"expected contiguous fp32 scores of [2, tokens], not {scores.dtype} {list(scores.shape)}")
     chosen = scores.new_empty(scores.shape[1], dtype=torch.int8)

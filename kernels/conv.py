@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel, over packed rows, which carries its last inputs from step to step.
+"""Computes a short causal convolution of each channel over packed rows. Its last inputs carry over to the next step.
 
     x         [rows, channels]
     weight    [channels, width]
@@ -67,7 +67,7 @@ def _causal_conv(
 
 @planned
 def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, silu: bool) -> Launch:
-    (rows, channels) = x.shape
+    rows, channels = x.shape
     width = weight.shape[1]
     grid = -(-rows // ROWS.value), -(-channels // BLOCK.value)
     strides = {"row_stride": x.stride(0) if rows > 1 else channels, "slot_stride": states.stride(0)}
@@ -80,7 +80,9 @@ def causal_conv(
 ) -> Tensor:
     """Convolve each channel over its sequence's rows. A state is the inputs before the next row, the oldest first."""
     batch.check(len(x), states, conv_shape(x, weight, bias, silu))
-    x, weight, out = x if x.stride(1) == 1 else x.contiguous(), weight.contiguous(), x.new_empty(x.shape)
+    x = x if x.stride(1) == 1 else x.contiguous()
+    weight = weight.contiguous()
+    out = x.new_empty(x.shape)
     bias = None if bias is None else bias.contiguous()
     _plan(x, weight, bias, states, silu)(x, weight, bias, states, out, batch.offsets, batch.sources, batch.saves)
     return out

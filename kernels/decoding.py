@@ -31,7 +31,7 @@ def _twice(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """a * b + c, on pairs."""
+    """Return a * b + c, where each int32 holds a pair of 16-bit floats."""
     if INTERPRETED:
         a = _halves(a, half).to(tl.float32)
         b = _halves(b, half).to(tl.float32)
@@ -45,7 +45,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, half: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _mask_into(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
-    """words & MASK | others, which the assembler would make two instructions of."""
+    """Return words & MASK | others in one instruction, where the assembler would use two."""
     if INTERPRETED:
         return words & MASK | others
     else:
@@ -55,7 +55,7 @@ def _mask_into(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.te
 
 @triton.jit
 def _pick_bytes(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    """Four of the eight bytes of two words. Each of the four lowest nibbles of `choices` picks one, and is under 8."""
+    """Pick four of two words' eight bytes. Each of the four lowest nibbles of `choices` is an index under 8."""
     if INTERPRETED:
         picked = tl.zeros(choices.shape, tl.int32)
         for place in tl.static_range(4):
@@ -92,7 +92,7 @@ def _load_words(
 
 @triton.jit
 def _nibbles(words: tl.tensor) -> tl.tensor:
-    """A word's four pairs of codes in their order, each at the bottom of two halves, with other bits above."""
+    """Return a word's four pairs of codes in order, each at the bottom of two halves, with other bits above."""
     return tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
 
 
@@ -108,7 +108,10 @@ def _pairs(
     SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """An integer goes into the mantissa of MAGIC. A float keeps its bits, and so is too small by a power of two."""
+    """Load a tile's codes as pairs of 16-bit floats.
+
+    An integer code goes into the mantissa of MAGIC. A float code keeps its bits, and so is too small by a power of two.
+    """
     MANTISSA: tl.constexpr = half.fp_mantissa_width
     if LAYOUT == "int8" or LAYOUT == "fp8":
         words = _load_words(codes, output, block, 8, SIZE, INPUTS)
@@ -151,7 +154,7 @@ def load_weights(
     SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The [outputs, INPUTS] tile of a block of inputs, in `dtype`. Past SIZE it is finite."""
+    """Return the [outputs, INPUTS] tile of a block of inputs, in `dtype`. Inputs past SIZE get finite values."""
     scale_dtype: tl.constexpr = scales.dtype.element_ty
     fits_bfloat16: tl.constexpr = LAYOUT != "int8" and LAYOUT != "iq4"  # whose mantissa has 7 bits, and float16's 10
     half: tl.constexpr = tl.bfloat16 if scale_dtype == tl.bfloat16 and fits_bfloat16 else tl.float16
@@ -201,7 +204,7 @@ def load_weights(
 
 
 def arguments(weights: Quantised, widest: int) -> dict[str, Any]:
-    """What a kernel passes on to `load_weights`."""
+    """Return the launch arguments that a kernel passes on to `load_weights`."""
     return {
         "scale_stride": weights.scales.stride(-2),
         "LAYOUT": weights.layout,

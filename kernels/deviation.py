@@ -1,4 +1,4 @@
-"""CacheBlend's score: how far each token's fresh keys or values are from its stored ones.
+"""Computes CacheBlend's score: how far each token's fresh keys or values are from its stored ones.
 
     fresh     [rows, kv_heads, head_size], any strides
     pages     [pages, page_size, kv_heads, head_size], contiguous
@@ -64,7 +64,7 @@ def _deviation(
 @needs_gpu
 @slots_within(slots="pages")
 def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
-    """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""
+    """Return how far row `i` of `fresh` is from what slot `slots[i]` holds, and 0 where that is negative."""
     check_slots(pages, slots)
     if fresh.shape != (len(slots), *pages.shape[2:]) or not (pages.is_contiguous() and slots.is_contiguous()):
         raise ValueError(f"{list(fresh.shape)} rows need as many slots, and contiguous pages with the same heads")

@@ -1,4 +1,4 @@
-"""A mixture of experts as two grouped products, in four launches, with nothing read back to the host.
+"""Computes a mixture of experts as two grouped products, in four launches, with nothing read back to the host.
 
     x         [rows, hidden]
     chosen    [rows, k] int64, each row's experts. A number outside the stack is left out
@@ -36,7 +36,7 @@ TANH_GELU = tl.constexpr(math.sqrt(8 / math.pi))
 def expert_of(
     chosen: tl.tensor, live: tl.tensor, pair: tl.tensor, pairs: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr
 ) -> tl.tensor:
-    """Each pair's expert, and EXPERTS for a pair that is left out."""
+    """Return each pair's expert, and EXPERTS for a pair that is left out."""
     expert = tl.load(chosen + pair, mask=pair < pairs, other=-1)
     is_live = tl.load(live + pair // K, mask=pair < pairs, other=-1) >= 0
     return tl.where(is_live & (expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
@@ -53,7 +53,7 @@ def _experts_sort(
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program lists one expert's pairs, after those of all lower experts."""
+    """Sort the pairs by expert. Each program lists one expert's pairs, after those of all lower experts."""
     expert = tl.program_id(0)
     lower = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):
@@ -69,7 +69,7 @@ def _experts_sort(
 
 @triton.jit
 def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A tile's expert, where its pairs begin in the order, and where that expert's end. Both are 0 for a spare tile."""
+    """Return a tile's expert, and where the tile begins and the expert ends in the order: 0 for a spare tile."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     end = tl.load(ends + experts, mask=experts < EXPERTS, other=0)
     start = tl.load(ends + experts - 1, mask=(experts > 0) & (experts < EXPERTS), other=0)
@@ -83,7 +83,7 @@ def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl
 def _load(
     pointers: tl.tensor, mask: tl.tensor, inputs: tl.tensor, SIZE: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    """A tile with SIZE inputs in all along its second axis."""
+    """Load a tile whose second axis is masked at SIZE inputs."""
     if SIZE % INPUTS:
         mask = mask & (inputs < SIZE)
     return tl.load(pointers, mask=mask, other=0.0)
@@ -234,29 +234,32 @@ def _experts_sum(
 def mix_experts(
     x: Tensor, chosen: Tensor, shares: Tensor | None, experts: Experts, live: Tensor | None = None
 ) -> Tensor:
-    """For each row, the sum of its chosen experts' outputs times their shares. A row gives 0 where `live` < 0."""
+    """Return for each row the sum of its chosen experts' outputs times their shares, and 0 where `live` < 0."""
     experts.check(x, chosen, shares, live)
-    (rows, k) = chosen.shape
-    (count, hidden, inner) = experts.shape
-    x, chosen, out = x.contiguous(), chosen.contiguous(), x.new_empty(x.shape)
-    if not (pairs := rows * k):
+    rows, k = chosen.shape
+    count, hidden, inner = experts.shape
+    x = x.contiguous()
+    chosen = chosen.contiguous()
+    out = x.new_empty(x.shape)
+    pairs = rows * k
+    if not pairs:
         return out.zero_()
     live = x.new_zeros(rows, dtype=torch.int32) if live is None else live.contiguous()
     ends, order = x.new_empty(count + pairs, dtype=torch.int32).split([count, pairs])
     on_grid(_experts_sort, count)(chosen, live, order, ends, pairs, K=k, EXPERTS=count, BLOCK=SORT_BLOCK)
 
     def product(
-        source: Tensor, stack: Stack, bias: Tensor | None, turn: Tensor | None, how: Activation | None
+        source: Tensor, stack: Stack, bias: Tensor | None, input_order: Tensor | None, activation: Activation | None
     ) -> Tensor:
         encoding = None if isinstance(stack, Tensor) else stack.encoding
-        size = inner if how else hidden
-        shared = k if how else 1
+        size = inner if activation else hidden
+        shared = k if activation else 1
         result = x.new_empty((pairs, size))
         tile = experts_tile(rows, stack.shape[2], x.dtype, encoding)
         if x.dtype != torch.float32:
             tile = tuned(experts_name(encoding, rows), tile)
-        if turn is not None:
-            wanted = turn[chosen.clamp(0, count - 1)].view(len(source), shared, -1)
+        if input_order is not None:
+            wanted = input_order[chosen.clamp(0, count - 1)].view(len(source), shared, -1)
             source = source[:, None].expand(wanted.shape).gather(2, wanted)
             shared = 1
         if isinstance(stack, Tensor):
@@ -264,7 +267,8 @@ def mix_experts(
             strides = stack.stride()
             form = {"SIZE": stack.shape[2], "INPUTS": tile.inputs}
         else:
-            parts, form = stack.tensors, decoding.arguments(stack, tile.inputs)  # type: ignore[assignment]
+            parts = stack.tensors  # type: ignore[assignment]
+            form = decoding.arguments(stack, tile.inputs)
             strides = tuple(0 if part is None else part.stride(0) for part in parts)
         tiles = min(pairs, count + (pairs - min(pairs, count)) // tile.rows)  # each expert's first may have one pair
         on_grid(_experts_product, -(-stack.shape[1] // tile.outputs), tiles)(
@@ -272,7 +276,7 @@ def mix_experts(
             *parts,
             experts.places,
             None if bias is None else bias.contiguous(),
-            None if how or shares is None else shares.contiguous(),
+            None if activation or shares is None else shares.contiguous(),
             result,
             order,
             ends,
@@ -280,7 +284,7 @@ def mix_experts(
             K=shared,
             EXPERTS=count,
             OUTPUT_SIZE=size,
-            **{name.upper(): getattr(how, name, None) for name in Activation._fields},
+            **{name.upper(): getattr(activation, name, None) for name in Activation._fields},
             **form,
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,

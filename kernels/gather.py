@@ -1,4 +1,4 @@
-"""Copy tokens' keys and values from slot to slot, for all layers in one launch, and re-rotate the keys.
+"""Copies tokens' keys and values from slot to slot, for all layers in one launch, and re-rotates the keys.
 
     source, target               [layers, 2, pages, page_size, kv_heads, head_size], with layers or tokens outermost
     source_slots, target_slots   [tokens] int32
@@ -26,7 +26,7 @@ TILE_ELEMENTS = 2048
 def rotate(
     keys: tl.tensor, cos_sin: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    """Turn a [rows, width] tile of keys. `cos_sin` points at each row's cosines, which its sines follow."""
+    """Rotate a [rows, width] tile of keys. `cos_sin` points at each row's cosines, which its sines follow."""
     if INTERLEAVED:
         even, odd = tl.split(tl.reshape(keys.to(tl.float32), (keys.shape[0], keys.shape[1] // 2, 2)))
         pairs = tl.arange(0, keys.shape[1] // 2)[None, :]
@@ -89,7 +89,7 @@ def _paged_gather(
     INTERLEAVED: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    # Neighbouring programs take the same tokens in different layers, and so find the turns in the cache.
+    # Neighbouring programs take the same tokens in different layers, and so find the angles in the cache.
     layer = (tl.program_id(0) % layers).to(tl.int64)
     pair = tl.program_id(0) // layers * PAIRS + tl.arange(0, PAIRS)
     token = pair // kv_heads
@@ -113,7 +113,7 @@ def _paged_gather(
 
 
 def _strides(pages: Tensor) -> tuple[int, int]:
-    """The strides from one plane to the next and from one slot to the next, counted in tokens' keys."""
+    """Return the strides from K to V and from one slot to the next, in units of one token's keys."""
     if pages.is_contiguous():
         return pages.shape[2] * pages.shape[3], 1
     if pages.permute(2, 3, 0, 1, 4, 5).is_contiguous():
@@ -126,7 +126,7 @@ def _strides(pages: Tensor) -> tuple[int, int]:
 def paged_gather(
     source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
 ) -> None:
-    """Copy every layer's keys and values from `source_slots` to `target_slots`, turning the keys on the way."""
+    """Copy every layer's keys and values from `source_slots` to `target_slots`, rotating the keys on the way."""
     check_slots(source, source_slots, all_layers=True)
     check_slots(target, target_slots, all_layers=True)
     layers, _, _, _, kv_heads, head_size = source.shape

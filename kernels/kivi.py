@@ -1,11 +1,11 @@
-"""KIVI: asymmetric int8 or int4 KV, with keys grouped per channel and values per token.
+"""Quantises KV to asymmetric int8 or int4 as KIVI does, with keys grouped per channel and values per token.
 
     pool     [layers, 2, pages, page_size, kv_heads, head_size], contiguous
     slots    [blocks * 32] int32; a negative slot marks a token that is left out
     packed   [blocks, layers, kv_heads, record] uint8; see `packing.Record`
 
-`quantise` turns the keys before it packs them, so that RoPE can be undone. `dequantise` is the paged
-gather from packed blocks: it unpacks, turns the keys to their new position and writes them to their
+`quantise` rotates the keys before it packs them, so that RoPE can be undone. `dequantise` is the paged
+gather from packed blocks: it unpacks, rotates the keys to their new position and writes them to their
 slots. Each is one launch for all blocks and layers, and bound by bytes: each is read once.
 """
 
@@ -34,7 +34,7 @@ def _decode(word: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _encode(x: tl.tensor, live: tl.tensor, AXIS: tl.constexpr, BITS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The codes of the groups along an axis, and each group's word. The zero rounds down and the step up."""
+    """Return the codes of the groups along an axis, and each group's word. Its zero rounds down and its step up."""
     low = tl.min(tl.where(live, x, float("inf")), AXIS, keep_dims=True)
     high = tl.max(tl.where(live, x, -float("inf")), AXIS, keep_dims=True)
     low, high = tl.where(low <= high, low, 0.0), tl.where(low <= high, high, 0.0)
@@ -169,12 +169,12 @@ def _launch(pack: bool, pool: Tensor, slots: Tensor, packed: Tensor, rotation: R
 @needs_gpu
 @slots_within(slots="pool")
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
-    """Fill `packed` from the tokens in `slots`, with their keys turned first."""
+    """Fill `packed` from the tokens in `slots`, with their keys rotated first."""
     _launch(True, pool, slots, packed, rotation, bits)
 
 
 @needs_gpu
 @slots_within(slots="pool")
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
-    """Write the tokens of `packed` to `slots`, with their keys turned last."""
+    """Write the tokens of `packed` to `slots`, with their keys rotated last."""
     _launch(False, pool, slots, packed, rotation, bits)

@@ -1,4 +1,4 @@
-"""Scatter a step's keys and values to their slots in one layer's pages.
+"""Scatters a step's keys and values to their slots in one layer's pages.
 
     k, v               [rows, kv_heads, head_size], any strides
     k_pages, v_pages   [pages, page_size, kv_heads, head_size], contiguous

@@ -1,4 +1,4 @@
-"""What the kernels' launchers share: launches that are worked out once, and the error where there is no card."""
+"""Launches kernels with little host work, and explains the launches that fail."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def on_grid(kernel: Any, *grid: int) -> Callable[..., Any]:
 
 
 class Launch:
-    """A kernel with its grid and all its arguments but the tensors, which come first.
+    """Holds a kernel with its grid and all its arguments but the tensors, which come first.
 
     From the second call on it skips Triton's search for the binary, which is most of a launch's host time. So every
     call's tensors must have the same dtypes and alignments, as they do where the launch is `planned` from them.
@@ -56,7 +56,7 @@ class Launch:
 
 
 def planned(plan: Callable[..., T]) -> Callable[..., T]:
-    """Remember a function's result by the card, its tensors' shapes, strides, dtypes and alignments, and the rest."""
+    """Cache a function's result by the GPU and its arguments. A tensor counts by shape, strides, dtype, alignment."""
 
     @functools.wraps(plan)
     def remembered(*args: Any) -> T:
@@ -64,10 +64,13 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
             (arg.shape, arg.stride(), arg.dtype, arg.data_ptr() & 15) if isinstance(arg, Tensor) else arg
             for arg in args
         ]
-        if (found := PLANS.get(key := (plan, current_device(), *forms))) is None:
+        key = (plan, current_device(), *forms)
+        found = PLANS.get(key)
+        if found is None:
             if len(PLANS) >= MOST_PLANS:
                 PLANS.clear()
-            found = PLANS[key] = plan(*args)
+            found = plan(*args)
+            PLANS[key] = found
         return found
 
     return remembered
@@ -87,9 +90,9 @@ def needs_gpu(launcher: Callable[P, T]) -> Callable[P, T]:
         except RuntimeError as error:
             if torch.cuda.is_available() or triton.knobs.runtime.interpret:
                 raise
-            twin = f"{launcher.__module__.replace('.kernels.', '.reference.')}.{launcher.__name__}"
+            reference = f"{launcher.__module__.replace('.kernels.', '.reference.')}.{launcher.__name__}"
             raise RuntimeError(
-                f"{launcher.__name__} needs an NVIDIA card, and PyTorch sees none. Call its twin, {twin}, "
+                f"{launcher.__name__} needs an NVIDIA GPU, and PyTorch sees none. Call {reference}, "
                 "or set TRITON_INTERPRET=1 before Triton is imported, to run it slowly on the CPU"
             ) from error
 

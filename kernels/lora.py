@@ -1,4 +1,4 @@
-"""LoRA with an adapter for each row, in two launches: out[row] += x[row] @ down[slot].T @ up[slot].
+"""Adds LoRA with an adapter for each row, in two launches: out[row] += x[row] @ down[slot].T @ up[slot].
 
     out       [rows, outputs]
     x         [rows, inputs]
@@ -51,7 +51,7 @@ def _lora_shrink(
     turns: tl.tensor,
     inputs: tl.tensor,
 ) -> None:
-    """hidden[split, projection and block of ranks, row], for the rows of a tile's `turn`th adapter."""
+    """Write hidden[split, projection and block of ranks, row] for the rows of one of a tile's `turns` adapters."""
     row = tl.program_id(0) // turns * ROWS + tl.arange(0, ROWS)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
@@ -131,7 +131,7 @@ def _plan(
     out: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, starts: Tensor, widths: tuple[int, ...], rank: int
 ) -> tuple[Launch, Launch, int]:
     Factors(down, up, starts, widths, rank).check(out, x, slots)
-    (rows, inputs) = x.shape
+    rows, inputs = x.shape
     count = len(starts) - 1
     rank_blocks = -(-rank // RANKS.value)
     tiles = -(-rows // ROWS.value)

@@ -1,4 +1,4 @@
-"""The attention that each cached key gets from the queries of one sequence.
+"""Computes the attention that each cached key gets from the queries of one sequence.
 
     q         [rows, heads, head_size]
     k         [pages, page_size, kv_heads, head_size]
@@ -19,7 +19,7 @@ from torch import Tensor
 from kvboost_triton.batch import PagedBatch, oldest_key
 from kvboost_triton.kernels.attention import NO_WINDOW
 from kvboost_triton.kernels.launch import needs_gpu, on_grid
-from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rows, load_turned, locate, products
+from kvboost_triton.kernels.scores import LOG2_E, capped, load_latent, load_rotary, load_rows, locate, products
 from kvboost_triton.kernels.tiles import padded
 
 
@@ -45,8 +45,8 @@ def _attention_mass(
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     CHUNKED: tl.constexpr,
-    TURNED: tl.constexpr,
-    TURNED_WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTARY_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -58,9 +58,9 @@ def _attention_mass(
     live = (keys >= oldest) & (keys < length)
     at = kv_head.to(tl.int64) * k_strides[2] + locate(table, keys, live, k_strides, PAGE)
     channels = tl.arange(0, WIDTH).to(tl.int64)[None, :]
-    if TURNED:
-        k = load_latent(k_ptr + at, v_ptr + at, live, TURNED, HEAD, WIDTH)
-        k_turned = load_turned(k_ptr + at, 1, live, TURNED, TURNED_WIDTH)
+    if ROTARY:
+        k = load_latent(k_ptr + at, v_ptr + at, live, ROTARY, HEAD, WIDTH)
+        k_rotary = load_rotary(k_ptr + at, 1, live, ROTARY, ROTARY_WIDTH)
     else:
         k = load_rows(k_ptr + at + channels, live, HEAD, WIDTH)
     mass = tl.zeros((ROWS, KEYS), tl.float32)
@@ -69,12 +69,12 @@ def _attention_mass(
         row = (pair // group).to(tl.int64)
         head = (kv_head * group + pair % group).to(tl.int64)
         q_rows = q_ptr + row * q_strides[0] + head * q_strides[1]
-        q = load_rows(q_rows[:, None] + (TURNED + channels) * q_strides[2], row < rows, HEAD, WIDTH)
+        q = load_rows(q_rows[:, None] + (ROTARY + channels) * q_strides[2], row < rows, HEAD, WIDTH)
         position = tl.load(positions + row, mask=row < rows, other=-1)
         lse = tl.load(lse_ptr + row * (tl.num_programs(1) * group) + head, mask=row < rows, other=0.0)
         scores = products(q, k)
-        if TURNED:
-            scores += products(load_turned(q_rows[:, None], q_strides[2], row < rows, TURNED, TURNED_WIDTH), k_turned)
+        if ROTARY:
+            scores += products(load_rotary(q_rows[:, None], q_strides[2], row < rows, ROTARY, ROTARY_WIDTH), k_rotary)
         scores, unit = capped(scores, scale, SOFTCAP)
         reach = (position % window + 1)[:, None] if CHUNKED else window
         seen = (position[:, None] - keys[None, :]).to(tl.uint32) < reach.to(tl.uint32)
@@ -96,7 +96,7 @@ def attention_mass(
     latent: int = 0,
     v: Tensor | None = None,
 ) -> Tensor:
-    """The attention that each key gets, up to the highest query. The batch holds one sequence.
+    """Return the attention that each key gets, up to the highest query. The batch holds one sequence.
 
     With `latent`, the keys go on in `v`.
     """
@@ -105,14 +105,16 @@ def attention_mass(
         raise ValueError("latent keys need a v with the shape, dtype and strides of k")
     if len(batch.extents) != 1 or lse.shape != q.shape[:2] or not lse.is_contiguous() or k.stride(3) != 1:
         raise ValueError("attention_mass takes one sequence, a contiguous lse of [rows, heads], and contiguous heads")
-    (rows, heads) = q.shape[:2]
+    rows, heads = q.shape[:2]
     head_size = latent or q.shape[2]
-    (page_size, kv_heads) = k.shape[1:3]
+    page_size, kv_heads = k.shape[1:3]
     extent = batch.extents[0]
     width = padded(head_size)
     window = min(window or chunk or NO_WINDOW, NO_WINDOW)
     out = q.new_empty((kv_heads, extent.highest + 1), dtype=torch.float32)
-    keys = 16 if q.dtype == torch.float32 or width > 256 else 64 if width <= 128 else 32
+    keys = 64 if width <= 128 else 32
+    if q.dtype == torch.float32 or width > 256:
+        keys = 16
     on_grid(_attention_mass, -(-out.shape[1] // keys), kv_heads)(
         q,
         k,
@@ -131,8 +133,8 @@ def attention_mass(
         scale=float(scale),
         SOFTCAP=float(softcap) if softcap else None,
         CHUNKED=bool(chunk),
-        TURNED=q.shape[2] - head_size,
-        TURNED_WIDTH=padded(q.shape[2] - head_size),
+        ROTARY=q.shape[2] - head_size,
+        ROTARY_WIDTH=padded(q.shape[2] - head_size),
         PAGE=page_size,
         HEAD=head_size,
         WIDTH=width,

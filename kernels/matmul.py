@@ -1,13 +1,13 @@
-"""Activations in 16 bits times quantised weights, which are decoded in registers. The sums are in fp32.
+"""Multiplies 16-bit activations by quantised weights, which are decoded in registers. The sums are in fp32.
 
     x         [rows, inputs]
     weights   see `quantised.Quantised`
     returns   [rows, outputs]
 
 Up to 16 rows it is bound by the bytes of the weights, each of which is read once. There are three fused forms: a GEMV
-for one row, tensor-core tiles of 16 rows, and larger tiles. When there are too few tiles to fill the card, the inputs
+for one row, tensor-core tiles of 16 rows, and larger tiles. When there are too few tiles to fill the GPU, the inputs
 are split among programs and a second kernel adds their parts in a fixed order. With many rows, unpacking once and
-calling cuBLAS is faster.
+calling cuBLAS is faster. On the "int4" layout this is the AWQ GEMM: see `Quantised.from_awq`.
 """
 
 from __future__ import annotations
@@ -144,8 +144,9 @@ def _unpack_weights(
 
 @planned
 def _plan_unpacking(*parts: Any) -> Launch:
-    (weights := Quantised(*parts)).check()
-    (outputs, inputs) = weights.shape
+    weights = Quantised(*parts)
+    weights.check()
+    outputs, inputs = weights.shape
     given = decoding.arguments(weights, 256)
     tile = 4096 // given["INPUTS"]  # 16 bytes of 4-bit codes for each thread
     grid = (-(-outputs // tile) * -(-inputs // given["INPUTS"]),)
@@ -154,23 +155,25 @@ def _plan_unpacking(*parts: Any) -> Launch:
 
 @needs_gpu
 def unpack_weights(weights: Quantised) -> Tensor:
-    """Returns [outputs, inputs], in the dtype of the activations."""
+    """Dequantise the weights to [outputs, inputs], in the dtype of the activations."""
     launch = _plan_unpacking(*weights)
-    launch(*weights.tensors, out := weights.scales.new_empty(weights.shape, dtype=weights.dtype))
+    out = weights.scales.new_empty(weights.shape, dtype=weights.dtype)
+    launch(*weights.tensors, out)
     return out
 
 
 @planned
 def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch | None, int] | None:
-    (weights := Quantised(*parts)).check(x, bias)
-    card = current_gpu()
+    weights = Quantised(*parts)
+    weights.check(x, bias)
+    gpu = current_gpu()
     rows = len(x)
-    (outputs, inputs) = weights.shape
-    tile = tuned(product_name(weights.encoding, rows), matmul_tile(card.arch, rows, weights.encoding))
+    outputs, inputs = weights.shape
+    tile = tuned(product_name(weights.encoding, rows), matmul_tile(gpu.arch, rows, weights.encoding))
     if x.dtype == torch.float32 or not rows or tile is None:
         return None
     grid = -(-rows // tile.rows), -(-outputs // tile.outputs)
-    splits = max(1, min(4 * card.processors // math.prod(grid), MAX_SPLITS, inputs // MIN_SPLIT_INPUTS))
+    splits = max(1, min(4 * gpu.processors // math.prod(grid), MAX_SPLITS, inputs // MIN_SPLIT_INPUTS))
     product = Launch(
         _quantised_matmul,
         (*grid, splits),
@@ -191,14 +194,15 @@ def _plan(x: Tensor, bias: Tensor | None, *parts: Any) -> tuple[Launch, Launch |
 
 @needs_gpu
 def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
-    """x @ w.T + bias, for x of [rows, inputs]."""
+    """Return x @ w.T + bias, for x of [rows, inputs]."""
     x = x.contiguous()
     x = x.clone() if x.data_ptr() % 16 else x  # another alignment would compile again, with narrow loads
     plan = _plan(x, bias, *weights)
     out = x.new_empty((len(x), len(weights.codes)))
     if plan:
         product, add, floats = plan
-        product(x, *weights.tensors, bias, out, partial := x.new_empty(floats, dtype=torch.float32))
+        partial = x.new_empty(floats, dtype=torch.float32)
+        product(x, *weights.tensors, bias, out, partial)
         if add:
             add(partial, out)
         return out
@@ -207,5 +211,8 @@ def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) 
         w = unpack_weights(weights.outputs(start, start + step)).T
         target = out[:, start : start + step]
         with fp32_sums(x):
-            torch.mm(x, w, out=target) if bias is None else torch.addmm(bias[start : start + step], x, w, out=target)
+            if bias is None:
+                torch.mm(x, w, out=target)
+            else:
+                torch.addmm(bias[start : start + step], x, w, out=target)
     return out

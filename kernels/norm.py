@@ -1,4 +1,4 @@
-"""RMSNorm over the last dimension: x / sqrt(mean(x * x) + eps) * (offset + weight), in fp32 and rounded once.
+"""Computes RMSNorm, x / sqrt(mean(x * x) + eps) * (offset + weight), in fp32 and rounded once.
 
     x         [..., size], any strides in its last three dimensions
     weight    [size]
@@ -95,7 +95,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 
 @needs_gpu
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Returns x + residual, and that sum normalised."""
+    """Return x + residual, and that sum normalised."""
     x = x.contiguous()
     residual = residual.contiguous()
     total = torch.empty_like(x)

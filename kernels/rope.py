@@ -1,12 +1,12 @@
-"""RoPE and the KV write in one launch: turn a step's queries and keys, and scatter the keys and values to their slots.
+"""Applies RoPE to a step's queries and keys, and scatters the keys and values to their slots, in one launch.
 
     q                  [rows, heads, head_size], any strides
     k, v               [rows, kv_heads, head_size], any strides
-    cos, sin           [rows, half], with contiguous rows. Channel c < half turns with channel c + half
+    cos, sin           [rows, half], with contiguous rows. Channel c < half is paired with channel c + half
     k_pages, v_pages   [pages, page_size, kv_heads, head_size], contiguous
     slots              [rows] int32; a negative slot marks a padding row
     norms              an RMSNorm for each head of q and of k, before RoPE; or None
-    returns            the turned queries, contiguous
+    returns            the rotated queries, contiguous
 
 Bound by bytes: each is read once and written once.
 """
@@ -28,7 +28,7 @@ from kvboost_triton.rotation import HeadNorms
 
 @triton.jit
 def _copy(source: tl.tensor, step: tl.tensor, target: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> None:
-    """`source` and `target` point to the first of COUNT channels in each head."""
+    """Copy COUNT channels of each head. `source` and `target` point to the first of them."""
     channels = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
     mask = live[:, None] & (channels < COUNT)
     values = tl.load(source[:, None] + channels.to(tl.int64) * step, mask=mask, other=0.0)
@@ -36,7 +36,7 @@ def _copy(source: tl.tensor, step: tl.tensor, target: tl.tensor, live: tl.tensor
 
 
 @triton.jit
-def _turn(
+def _rotate(
     source: tl.tensor,
     step: tl.tensor,
     target: tl.tensor,
@@ -53,7 +53,7 @@ def _turn(
     mask = live[:, None] & (channels < HALF)
     low = tl.load(source[:, None] + channels * step, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(source[:, None] + (channels + HALF) * step, mask=mask, other=0.0).to(tl.float32)
-    if weight is not None:  # only where all channels turn
+    if weight is not None:  # only where all channels rotate
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD + eps)[:, None]
         weights = tl.broadcast_to(weight + channels, low.shape)  # so that each thread loads its own, in one piece
         low *= scale * (tl.load(weights, mask=mask, other=0.0).to(tl.float32) + offset)
@@ -82,7 +82,7 @@ def _rope_write(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
-    turn_stride: tl.tensor,
+    angle_stride: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     HEAD: tl.constexpr,
@@ -94,19 +94,19 @@ def _rope_write(
     tile = tl.program_id(1)
     q_tiles = tl.cdiv(heads, HEADS)
     channels = tl.arange(0, WIDTH)
-    cos = tl.load(cos_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
-    sin = tl.load(sin_ptr + row * turn_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
+    cos = tl.load(cos_ptr + row * angle_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
+    sin = tl.load(sin_ptr + row * angle_stride + channels, mask=channels < HALF, other=0.0).to(tl.float32)[None, :]
     head = (tl.where(tile < q_tiles, tile, tile - q_tiles) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
     if tile < q_tiles:
         queries = q + row * q_strides[0] + head * q_strides[1]
         target = out + (row * heads + head) * HEAD
-        _turn(queries, q_strides[2], target, head < heads, cos, sin, q_weight, eps, offset, HEAD, HALF)
+        _rotate(queries, q_strides[2], target, head < heads, cos, sin, q_weight, eps, offset, HEAD, HALF)
     else:
         slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
         at = (slot * kv_heads + head) * HEAD
         live = (head < kv_heads) & (slot >= 0)
         keys = k + row * k_strides[0] + head * k_strides[1]
-        _turn(keys, k_strides[2], k_pages + at, live, cos, sin, k_weight, eps, offset, HEAD, HALF)
+        _rotate(keys, k_strides[2], k_pages + at, live, cos, sin, k_weight, eps, offset, HEAD, HALF)
         _copy(v + row * v_strides[0] + head * v_strides[1], v_strides[2], v_pages + at, live, HEAD)
 
 
@@ -114,7 +114,7 @@ def _rope_write(
 def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Launch:
     k_pages, v_pages, slots, q_weight, k_weight, eps, offset = others
     check_pages(k, v, k_pages, v_pages, slots)
-    (rows, kv_heads, head_size) = k.shape
+    rows, kv_heads, head_size = k.shape
     heads = q.shape[1]
     half = cos.shape[-1]
     if not (q.shape == (rows, heads, head_size) and cos.shape == sin.shape == (rows, half) and 2 * half <= head_size):
@@ -133,7 +133,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *others: An
         q_strides=q.stride(),
         k_strides=k.stride(),
         v_strides=v.stride(),
-        turn_stride=cos.stride(0),
+        angle_stride=cos.stride(0),
         heads=heads,
         kv_heads=kv_heads,
         HEAD=head_size,
@@ -156,7 +156,7 @@ def rope_write(
     slots: Tensor,
     norms: HeadNorms | None = None,
 ) -> Tensor:
-    """Returns `q` turned, and stores `k` turned and `v` as `kv_write` does."""
+    """Return `q` with RoPE applied. Store `k` with RoPE applied, and `v`, as `kv_write` does."""
     q_weight, k_weight, eps, offset = norms or (None, None, 0.0, 0.0)
     launch = _plan(q, k, v, cos, sin, k_pages, v_pages, slots, q_weight, k_weight, eps, offset)
     out = q.new_empty(q.shape)

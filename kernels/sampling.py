@@ -8,7 +8,7 @@ The first launch applies biases, penalties and masks, and notes the largest scor
 In the second, a program has a row. Top-k and top-p are thresholds, found four bits at a time. A search among the
 tiles' largest scores gives a bound, and only the few tokens within it are searched again. The draw is the largest
 score after adding Gumbel noise, which is a hash of the row's key and the token. So no other row affects it.
-Bound by latency: the scores stay in the card's cache.
+Bound by latency: the scores stay in the GPU's cache.
 """
 
 from __future__ import annotations
@@ -25,7 +25,9 @@ from kvboost_triton.kernels.launch import Launch, needs_gpu, planned
 TILE = tl.constexpr(128)
 BLOCK = tl.constexpr(2048)
 SEARCH_BLOCK = tl.constexpr(256)
-REACH, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, (rules.REACH, *rules.MIXERS))
+REACH = tl.constexpr(rules.REACH)
+FIRST_MIXER = tl.constexpr(rules.MIXERS[0])
+SECOND_MIXER = tl.constexpr(rules.MIXERS[1])
 INF = tl.constexpr(float("inf"))
 MOST = tl.constexpr(torch.finfo(torch.float32).max)
 
@@ -92,7 +94,7 @@ def _sample_scores(
 
 @triton.jit
 def _gaps(scores: tl.tensor, tokens: tl.tensor, at: tl.tensor, count: tl.tensor, top: tl.tensor) -> tl.tensor:
-    """How far some scores are below the top. They are those of `tokens`, if that is not None."""
+    """Return how far some scores are below the top. They are those of `tokens`, if that is not None."""
     index = at if tokens is None else tl.load(tokens + at, mask=at < count, other=0)
     return tl.minimum(top - tl.load(scores + index, mask=at < count, other=-INF), MOST)
 
@@ -101,7 +103,7 @@ def _gaps(scores: tl.tensor, tokens: tl.tensor, at: tl.tensor, count: tl.tensor,
 def _threshold(
     scores: tl.tensor, tokens: tl.tensor, count: tl.tensor, top: tl.tensor, sharpness: tl.tensor, need: tl.tensor
 ) -> tl.tensor:
-    """The least gap within which the weights exp(-gap * sharpness) add up to `need`. A sharpness of 0 counts."""
+    """Return the least gap within which exp(-gap * sharpness) adds up to `need`. A sharpness of 0 counts tokens."""
     low = tl.zeros((), tl.uint32)  # floats that are not negative are ordered as their bits are
     for digit in range(8):
         shift = (28 - 4 * digit + low * 0).to(tl.uint32)
@@ -216,7 +218,8 @@ def _sample_draw(
 @planned
 def _plan(logits: Tensor) -> tuple[Launch, Launch, int]:
     rows, size = logits.shape
-    padded = (blocks := -(-size // BLOCK.value)) * BLOCK.value
+    blocks = -(-size // BLOCK.value)
+    padded = blocks * BLOCK.value
     score = Launch(_sample_scores, (rows, blocks), stride=logits.stride(0), SIZE=size, PADDED=padded, num_warps=8)
     return score, Launch(_sample_draw, (rows,), PADDED=padded, num_warps=8, maxnreg=255), padded
 
@@ -225,7 +228,7 @@ def _plan(logits: Tensor) -> tuple[Launch, Launch, int]:
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     """Draw a token from each row, as int32; -1 where a row has NaN or +inf, or no token that may be drawn."""
     draws.check(logits)
-    (score, draw, padded) = _plan(logits)
+    score, draw, padded = _plan(logits)
     rows = len(logits)
     scores = logits.new_empty((rows, padded), dtype=torch.float32)
     summaries = scores.new_empty((rows, 2, padded // TILE.value))

@@ -1,4 +1,4 @@
-"""The gated delta rule and Mamba-2's scan, over packed rows. Mamba-2 is the delta rule without its correction.
+"""Computes the gated delta rule and Mamba-2's scan over packed rows. Mamba-2 is the rule without its correction.
 
     q, k      [rows, key heads, key size]; Mamba-2's C and B
     v         [rows, heads, value size]; its x
@@ -53,7 +53,7 @@ def _gates(
     base: tl.tensor,
     at: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The log of the state's decay, and the rate at which a row is written to it."""
+    """Return the log of the state's decay, and the rate at which a row is written to it."""
     given = tl.load(gate + base + at).to(tl.float32)
     if beta is not None:
         return given, tl.load(beta + base + at).to(tl.float32)
@@ -137,7 +137,7 @@ def _delta_invert(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """The inverse of I + tril(beta k k^T, -1), by merging blocks that double in size. Also 1 / |q| and 1 / |k|."""
+    """Invert I + tril(beta k k^T, -1), by merging blocks that double in size. Also store 1 / |q| and 1 / |k|."""
     PRECISION: tl.constexpr = "ieee" if k.dtype.element_ty == tl.float32 else "tf32"
     index = tl.arange(0, CHUNK)
     head = tl.program_id(1)
@@ -264,7 +264,9 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, states: Tensor, shape: ScanShape, *re
     if shape.key_size > MAX_KEY_SIZE:
         raise ValueError(f"the kernels take keys of up to {MAX_KEY_SIZE}, not {shape.key_size}")
     # Larger tiles spill.
-    chunk, values = (16, 16) if v.dtype == torch.float32 or shape.key_size > 128 else (32, 16 if shape.delta else 32)
+    needs_small_tile = v.dtype == torch.float32 or shape.key_size > 128
+    chunk = 16 if needs_small_tile else 32
+    values = 16 if needs_small_tile or shape.delta else 32
     keys = {"HEADS": shape.heads, "GROUP": shape.heads // shape.key_heads, "KEY": shape.key_size}
     keys["KEYS"] = padded(shape.key_size)
     strides = (q.stride(0), k.stride(0), v.stride(0), states.stride(0))
@@ -303,7 +305,8 @@ def _scan(
     batch: StateBatch,
 ) -> Tensor:
     q, k, v = vectors
-    batch.check(len(v), states, shape := scan_shape(q, k, v, [gate] if beta is None else [gate, beta], layer))
+    shape = scan_shape(q, k, v, [gate] if beta is None else [gate, beta], layer)
+    batch.check(len(v), states, shape)
     q, k, v = (part if part[:1].is_contiguous() else part.contiguous() for part in vectors)
     small = [
         None if part is None else part.contiguous() for part in (gate, beta, *(layer[:3] if layer else [None] * 3))
@@ -328,7 +331,10 @@ def _scan(
 
 @needs_gpu
 def gated_delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
-    """S = exp(g) S; S += beta k (v - k S); out = q S / sqrt(key size). q and k are normalised first."""
+    """Run the gated delta rule, with q and k normalised first.
+
+    For each row: S = exp(g) S; S += beta k (v - k S); out = q S / sqrt(key size).
+    """
     return _scan((q, k, v), g, beta, None, states, batch)
 
 
@@ -336,5 +342,5 @@ def gated_delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states
 def mamba2_scan(
     x: Tensor, dt: Tensor, B: Tensor, C: Tensor, layer: Mamba2, states: Tensor, batch: StateBatch
 ) -> Tensor:
-    """S = exp(step A) S + step B x; out = C S + D x."""
+    """Run Mamba-2's scan. For each row: S = exp(step A) S + step B x; out = C S + D x."""
     return _scan((C, B, x), dt, None, layer, states, batch)

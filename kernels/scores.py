@@ -1,4 +1,4 @@
-"""What the attention kernels share: finding a block of keys in the pages, and scoring it."""
+"""Finds a block of keys in the pages and scores it, for the attention kernels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def load_rows(pointers: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """A [rows, WIDTH] tile, with zeros in dead rows and past the head's end."""
+    """Load a [rows, WIDTH] tile, with zeros in rows that are not live and past the head's end."""
     mask = live[:, None]
     if HEAD < WIDTH:
         mask = mask & (tl.arange(0, WIDTH) < HEAD)[None, :]
@@ -21,7 +21,7 @@ def load_rows(pointers: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, WIDTH: t
 
 @triton.jit
 def locate(table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple, PAGE: tl.constexpr) -> tl.tensor:
-    """[keys, 1]: where each key of a block begins, within one KV head."""
+    """Return the offset at which each key of a block begins, within one KV head: [keys, 1]."""
     unsigned = keys.to(tl.uint32)  # a signed division by PAGE would not be a plain shift
     pages = tl.load(table + unsigned // PAGE, mask=live, other=0)
     return (pages.to(tl.int64) * strides[0] + (unsigned % PAGE).to(tl.int64) * strides[1])[:, None]
@@ -29,20 +29,20 @@ def locate(table: tl.tensor, keys: tl.tensor, live: tl.tensor, strides: tl.tuple
 
 @triton.jit
 def load_latent(
-    k: tl.tensor, v: tl.tensor, live: tl.tensor, TURNED: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr
+    k: tl.tensor, v: tl.tensor, live: tl.tensor, ROTARY: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The latents of a block of keys. Each begins in `k`, after the TURNED channels, and goes on in `v`."""
-    IN_K: tl.constexpr = (HEAD - TURNED) // 2
+    """Load the latents of a block of MLA keys. Each begins in `k`, after the ROTARY channels, and goes on in `v`."""
+    IN_K: tl.constexpr = (HEAD - ROTARY) // 2
     channels = tl.arange(0, WIDTH)[None, :]
-    return load_rows(tl.where(channels < IN_K, k + (channels + TURNED), v + (channels - IN_K)), live, HEAD, WIDTH)
+    return load_rows(tl.where(channels < IN_K, k + (channels + ROTARY), v + (channels - IN_K)), live, HEAD, WIDTH)
 
 
 @triton.jit
-def load_turned(
-    rows: tl.tensor, step: tl.tensor, live: tl.tensor, TURNED: tl.constexpr, WIDTH: tl.constexpr
+def load_rotary(
+    rows: tl.tensor, step: tl.tensor, live: tl.tensor, ROTARY: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The channels before a latent, which RoPE has turned. `rows` points to each row's first."""
-    return load_rows(rows + tl.arange(0, WIDTH)[None, :].to(tl.int64) * step, live, TURNED, WIDTH)
+    """Load the RoPE channels that come before a latent. `rows` points to each row's first."""
+    return load_rows(rows + tl.arange(0, WIDTH)[None, :].to(tl.int64) * step, live, ROTARY, WIDTH)
 
 
 @triton.jit
@@ -58,7 +58,10 @@ def products(q: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def capped(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Attention scores, and the factor that puts them in units of log 2. Kept apart, it costs no instruction."""
+    """Return the soft-capped scores, and the factor that puts them in units of log 2.
+
+    The caller applies the factor, since there it costs no instruction.
+    """
     if SOFTCAP is None:
         return scores, scale * LOG2_E
     else:  # tanh(x) = 1 - 2 / (exp(2x) + 1)

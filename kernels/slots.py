@@ -97,8 +97,8 @@ def _slots_fetch(
 def fetch_experts(chosen: Tensor, live: Tensor, host: Tensor, slots: Slots, layer: int) -> None:
     """Give each expert that a live row has chosen a slot, in place of the least recently used. See `Slots.places`."""
     slots.check(chosen, live, host, layer)
-    (count, slot_bytes) = slots.records.shape
-    (experts, size) = host.shape
+    count, slot_bytes = slots.records.shape
+    experts, size = host.shape
     pairs = chosen.numel()
     width = 1 << (count - 1).bit_length()
     sizes = {"K": chosen.shape[1], "EXPERTS": experts, "SLOTS": width, "num_warps": 16 if width > 4096 else 8}

@@ -1,4 +1,4 @@
-"""Which card the kernels launch on, and the tiles for it: a static table, unless some have been tuned."""
+"""Chooses the kernels' tile sizes for the current GPU, from a static table unless they have been tuned."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ A100 = GPU(80, 108)
 MAX_HEAD_SIZE = 512
 DECODE_ROWS = 16  # the fewest that a tensor-core dot takes
 PLANS: dict[tuple[Any, ...], Any] = {}  # launches that have been worked out, with the tiles of their time
-TUNED: dict[int | None, dict[str, Any]] = {}  # by card, then by the names below
+TUNED: dict[int | None, dict[str, Any]] = {}  # by GPU, then by the names below
 PRODUCT_ROWS = 1, 16, 64, 128, 256, 512  # the quantised product has a tile for each of these limits
 
 
@@ -44,7 +44,7 @@ def _tiles(prefill: tuple[int, int, int, int, int], decode: tuple[int, int, int,
 
 
 # By architecture, then by head size rounded up to a power of two: the largest tiles that compile
-# without spills, under every Triton from 3.6 to 3.9, and fit the card's shared memory. The page lookup
+# without spills, under every Triton from 3.6 to 3.9, and fit the GPU's shared memory. The page lookup
 # takes up two pipeline stages, so five of them keep two blocks of K and V in flight, and three keep one.
 _WIDE = _tiles((32, 32, 32, 8, 3), (16, 16, 4, 5))
 _GEFORCE = {
@@ -87,7 +87,7 @@ _FLOAT = {
 
 
 def current_device() -> int | None:
-    """The index of the card that Triton's active driver would launch on; None where there is no driver."""
+    """Return the index of the GPU that Triton's active driver would launch on, or None without a driver."""
     try:
         return triton.runtime.driver.active.get_current_device()
     except RuntimeError:
@@ -95,7 +95,7 @@ def current_device() -> int | None:
 
 
 def current_gpu() -> GPU:
-    """That card; an A100 where there is no driver."""
+    """Return the GPU that Triton would launch on, or an A100 without a driver."""
     return A100 if (index := current_device()) is None else _gpu(index)
 
 
@@ -106,6 +106,7 @@ def _gpu(index: int) -> GPU:
 
 
 def tuned(name: str, static: T) -> T:
+    """Return the tuned tile of this name, or else the static one."""
     return TUNED.get(current_device(), {}).get(name, static) if TUNED else static
 
 
@@ -122,19 +123,19 @@ def experts_name(encoding: Encoding | None, rows: int) -> str:
 
 
 def padded(head_size: int) -> int:
-    """The width of a tile that holds a head."""
+    """Return the width of a tile that holds a head."""
     return max(16, 1 << (head_size - 1).bit_length())
 
 
-def turned_width(channels: int, warps: int, keys: int, itemsize: int) -> int:
-    """The width of a tile for the channels before a latent: so wide that each thread loads 16 bytes."""
+def rotary_width(channels: int, warps: int, keys: int, itemsize: int) -> int:
+    """Return the width of a tile for MLA's RoPE channels: so wide that each thread loads 16 bytes."""
     return max(padded(channels), warps * 32 * 16 // itemsize // keys) if channels else 0
 
 
 def attention_tiles(arch: int, head_size: int, dtype: torch.dtype) -> Tiles:
     if head_size > MAX_HEAD_SIZE:
         raise ValueError(f"the kernels take head sizes up to {MAX_HEAD_SIZE}, not {head_size}")
-    # A card that is not listed gets the tiles that ask least of shared memory.
+    # A GPU that is not listed gets the tiles that ask least of shared memory.
     table = _FLOAT if dtype == torch.float32 else _HALF.get(_SAME_AS.get(arch, arch), _GEFORCE)
     return table[max(64, padded(head_size))]
 
@@ -154,8 +155,8 @@ _TILED = MatmulTile(64, 64, 128, 4, 3)
 
 
 def matmul_tile(arch: int, rows: int, encoding: Encoding) -> MatmulTile | None:
-    """The form of the quantised product; None where unpacking once and calling cuBLAS should be faster."""
-    # Such a card has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
+    """Return the quantised product's tile, or None where unpacking once and calling cuBLAS should be faster."""
+    # Such a GPU has too little arithmetic for each byte of bandwidth to do even one row off the tensor cores.
     datacentre = _SAME_AS.get(arch, arch) in _DATACENTRE
     if rows == 1 and not datacentre:
         return _GEMV
@@ -167,11 +168,11 @@ def matmul_tile(arch: int, rows: int, encoding: Encoding) -> MatmulTile | None:
 
 
 def experts_tile(rows: int, inputs: int, dtype: torch.dtype, encoding: Encoding | None = None) -> MatmulTile:
-    """The tile of the experts' products, for a step of so many rows. All cards have the same."""
+    """Return the tile of the experts' products for a step of so many rows. It is the same on all GPUs."""
     if dtype == torch.float32:
         return MatmulTile(16 if rows <= 16 else 64, 32, 32, 4, 2)
     if encoding:
         return (_SPLIT_K if rows <= 16 else _TILED)._replace(registers=255)
-    if rows <= 16:  # narrow, so that the few experts of one row still fill the card
+    if rows <= 16:  # narrow, so that the few experts of one row still fill the GPU
         return MatmulTile(16, 64, 64 if inputs % 128 else 128, 4, 4)
     return MatmulTile(64, 128, 64, 8, 3, registers=128)  # so that two blocks fit an SM; with no limit, ptxas may spill

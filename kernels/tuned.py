@@ -1,4 +1,4 @@
-"""The file of tiles that `kvboost-triton tune` has found for a card and a release of Triton."""
+"""Reads and writes the tiles that `kvboost-triton tune` has found for a GPU and a release of Triton."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ Table = dict[str, Tile | MatmulTile | None]  # None stands for unpacking the wei
 
 
 def path_of(device: torch.device) -> Path:
-    card = re.sub(r"\W+", "-", devices.describe(device)).strip("-")
+    gpu = re.sub(r"\W+", "-", devices.describe(device)).strip("-")
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kvboost-triton"
-    return folder / f"tiles-{VERSION}-{card}-triton-{triton.__version__}.json"
+    return folder / f"tiles-{VERSION}-{gpu}-triton-{triton.__version__}.json"
 
 
 def read(path: Path) -> Table:
-    """Empty if there is no file, and with a warning if it is not a table of tiles."""
+    """Read a table of tiles. It is empty if the file is missing or, with a warning, invalid."""
     try:
         return {name: _tile(name, fields) for name, fields in user_text.read_json(path).items()}
     except FileNotFoundError:
@@ -64,13 +64,13 @@ def use(device: torch.device, table: Table) -> None:
 
 
 def load(device: torch.device) -> None:
-    """Use the card's file. A process reads it once, so that no running engine meets a tile that it has not compiled."""
+    """Use the GPU's file. A process reads it once, so that no running engine meets a tile that it has not compiled."""
     if device.index not in tiles.TUNED:
         use(device, read(path_of(device)))
 
 
 def source(device: torch.device) -> Path | None:
-    """The file whose tiles are in use."""
+    """Return the file whose tiles are in use, if any are."""
     return path_of(device) if tiles.TUNED.get(device.index) else None
 
 

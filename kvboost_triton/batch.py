@@ -1,4 +1,7 @@
-"""The description of a ragged batch that the kernels and their reference twins share."""
+"""The batch that `kernels.attention` and `kernels.mass` take, and the slots that the kernels of paged KV take.
+
+A row is one token of a batch. A slot is one token's place in the pool: page * page_size + offset.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +24,11 @@ Ints = NDArray[np.int32]
 Integers: TypeAlias = Sequence[int] | NDArray[Any] | Tensor
 Tokens: TypeAlias = "array[int]"  # of typecode "i"
 SHORT_ROWS = 8  # a sequence of at most so many rows, such as a decode with its draft, attends on the small tile
+BOUNDS = 3  # a batch has up to two segments, short sequences and long ones, and so three bounds
 
 
 class Extent(NamedTuple):
-    """What the host knows of one sequence, so that nothing has to be read back from the device."""
+    """Holds what the host knows of one sequence, so that nothing has to be read back from the device."""
 
     start: int  # its rows are [start, stop)
     stop: int
@@ -36,7 +40,7 @@ class Extent(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Neighbouring sequences that attend in one launch."""
+    """Describes a run of neighbouring sequences that attend in one launch."""
 
     short: bool
     rows: int
@@ -46,7 +50,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Queries packed into rows, sequence after sequence.
+    """Describes the queries of several sequences, which are packed into rows, one sequence after another.
 
     The key at position `p` of sequence `s` is in page `page_table[s, p // page_size]`.
     """
@@ -107,15 +111,17 @@ class PagedBatch:
         rows = sum(len(queries) for queries in positions)
         # A power of two, so that the launch grids stay put while the sequences grow.
         width = 1 << (max(len(table_row) for table_row in pages) - 1).bit_length()
-        packed = np.zeros(rows + count + 4 + count * width, dtype=np.int32)
-        table = packed[rows + count + 4 :].reshape(count, width)
+        # One upload holds the positions, the starts, the bounds and the page table.
+        bounds_at = rows + count + 1
+        table_at = bounds_at + BOUNDS
+        packed = np.zeros(table_at + count * width, dtype=np.int32)
+        table = packed[table_at:].reshape(count, width)
         starts = [0, *itertools.accumulate(map(len, positions))]
         np.concatenate(positions, out=packed[:rows])
-        packed[rows : rows + count + 1] = starts
+        packed[rows:bounds_at] = starts
         table[:] = page_table(pages, width)
-        lowest, highest = (
-            reduction.reduceat(packed[:rows], starts[:-1]).tolist() for reduction in (np.minimum, np.maximum)
-        )
+        lowest = np.minimum.reduceat(packed[:rows], starts[:-1]).tolist()
+        highest = np.maximum.reduceat(packed[:rows], starts[:-1]).tolist()
         # How far each sequence's pages go on as neighbours.
         runs = (table == table[:, :1] + np.arange(width, dtype=np.int32)).argmin(1).tolist()  # 0 for all the way
         extents = []
@@ -123,14 +129,15 @@ class PagedBatch:
             consecutive = stop - start == 1 or bool((np.diff(packed[start:stop]) == 1).all())
             first_page = int(table_row[0]) if (runs[index] or width) >= len(table_row) > 0 else None
             extents.append(Extent(start, stop, lowest[index], highest[index], consecutive, len(table_row), first_page))
-        segments, packed[rows + count + 1 : rows + count + 4] = _segments(starts, short_rows)
-        on_device = upload(packed).split([rows, count + 1, 3, count * width])
+        segments, bounds = _segments(starts, short_rows)
+        packed[bounds_at:table_at] = bounds
+        on_device = upload(packed).split([rows, count + 1, BOUNDS, count * width])
         tensors = on_device[0], on_device[1], on_device[3].view(count, width)
         return cls(*tensors, tuple(extents), packed[:rows], segments=segments, bounds=on_device[2])
 
     @functools.cached_property
     def least_page_size(self) -> float:
-        """The smallest size of page at which every position lies in its sequence's pages."""
+        """Return the smallest page size at which every position lies in its sequence's pages."""
         return max(
             (extent.highest + 1) / extent.pages if extent.pages and extent.lowest >= 0 else math.inf
             for extent in self.extents
@@ -154,7 +161,10 @@ class PagedBatch:
         self.check_positions(k.shape[1], length)
 
     def check_positions(self, page_size: int, length: int | None) -> None:
-        for extent in self.extents if page_size < self.least_page_size else ():
+        """Refuse a position that lies outside its sequence's pages."""
+        if page_size >= self.least_page_size:
+            return
+        for extent in self.extents:
             if extent.lowest < 0 or min(extent.highest + 1, length or 1 << 31) > extent.pages * page_size:
                 wrong = extent.lowest if extent.lowest < 0 else extent.highest
                 raise ValueError(_too_few_pages(wrong, extent.pages, page_size))
@@ -201,7 +211,7 @@ def _upload_beside(*arguments: Any) -> Callable[[Ints], Tensor]:
 
 
 def _segments(starts: Sequence[int], short_rows: int) -> tuple[tuple[Segment, ...], list[int]]:
-    """Cut a batch before its first long sequence. Also returns three bounds."""
+    """Split a batch before its first long sequence. Return the segments, and `PagedBatch.bounds`."""
     count = len(starts) - 1
     cut = next((at for at in range(count) if starts[at + 1] - starts[at] > short_rows), count)
     both = Segment(True, starts[cut], cut), Segment(False, starts[-1] - starts[cut], count - cut)
@@ -240,13 +250,14 @@ def check_options(q: Tensor, window: int | None, chunk: int | None, sinks: Tenso
 
 
 def oldest_key(position: int, window: int | None, chunk: int | None = None, origin: int = 0) -> int:
-    """The first position that a query sees."""
+    """Return the position of the first key that a query sees."""
     if chunk:
         return max(0, position - (position + origin) % chunk)
     return max(0, position - window + 1) if window else 0
 
 
 def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:
+    """Stack the sequences' page lists into a table, padded with page 0."""
     table = np.zeros((len(pages), width), dtype=np.int32)
     for row, table_row in zip(table, pages, strict=True):
         row[: len(table_row)] = table_row

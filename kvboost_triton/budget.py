@@ -1,4 +1,4 @@
-"""How many moved tokens are repaired for a given drift. The choosing kernel and its twin share this."""
+"""The budget that `kernels.choice` takes: how many reused tokens are recomputed for a given drift."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PHRASE, PASSAGE = 9, 129  # the widths over which attention is smoothed, and against which it is compared
+PHRASE = 9  # the tokens over which attention is smoothed
+PASSAGE = 129  # the tokens around one, against whose attention its own is compared
 
 
 class Budget(NamedTuple):
-    """A token counts as stale from 0 at a drift of `fresh` to 1 at `stale`.
+    """Sets how many tokens are repaired.
 
-    Of so many stale tokens, `share` and `extra` more are repaired, but never more than the share `most`.
+    A token's staleness rises from 0 at a drift of `fresh` to 1 at a drift of `stale`. If the staleness of all tokens
+    adds up to n, then min(share * n + extra, most * n) tokens are repaired.
     """
 
     fresh: float

@@ -1,4 +1,4 @@
-"""What the forms of the weights' checksum share: a tensor as 32-bit words, and the multipliers of those words."""
+"""The input of `kernels.checksum`: a tensor's bytes as 32-bit words, and the multipliers of those words."""
 
 from __future__ import annotations
 

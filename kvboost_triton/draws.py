@@ -1,4 +1,4 @@
-"""The description of a step's draws that the sampling kernel and its twin share."""
+"""The sampling rules that `kernels.sampling` takes, one for each row of logits."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MIXERS = 0x85EBCA6B, 0xC2B2AE35  # the multipliers of MurmurHash3's finaliser, w
 
 
 class LogitEdits(NamedTuple):
-    """The distinct tokens whose logits are changed before a draw."""
+    """Lists the distinct tokens whose logits get a bias or a penalty."""
 
     tokens: Ints
     counts: Ints  # how often each has been generated; 0 if it is only in the prompt, and -1 if it is in neither
@@ -26,7 +26,7 @@ class LogitEdits(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How to draw from one row, in transformers' order: biases, penalties, temperature, top-k, top-p and min-p."""
+    """Says how to sample from one row, in transformers' order: biases, penalties, temperature, top-k, top-p, min-p."""
 
     key: int = 0  # 64 bits, on which alone the noise depends
     temperature: float = 0.0  # 0 takes the likeliest token
@@ -39,7 +39,7 @@ class Rule(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """Rules, on the device."""
+    """Holds a step's rules, packed into tensors on the device."""
 
     numbers: Tensor  # [rows, 6] int32: the key's halves, top-k, the range of its edits, and its mask or -1
     reals: Tensor  # [rows, 6] fp32: 1 / temperature or 0, top-p, -log(min-p), and the penalties
@@ -70,7 +70,7 @@ class Draws(NamedTuple):
             numbers[6 * row : 6 * row + 6] = *halves, top_k, ends[row], ends[row + 1], mask
             sharpness = 1 / _bounded(rule.temperature) if rule.temperature else 0
             cut = -math.log(rule.min_p) if rule.min_p else REACH
-            (repetition, *others) = rule.penalties
+            repetition, *others = rule.penalties
             reals[6 * row : 6 * row + 6].view(np.float32)[:] = sharpness, rule.top_p, cut, _bounded(repetition), *others
         for column, parts in enumerate(zip(*edits, strict=True)):
             np.concatenate(parts, out=edited[column::3].view(np.float32 if column == 2 else np.int32))

@@ -1,4 +1,4 @@
-"""The description of stacked LoRA factors that the kernel and its twin share."""
+"""The stacked LoRA factors that `kernels.lora` takes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Pair = tuple[Tensor, Tensor]  # [inputs, rank], and [rank, outputs] with the sca
 
 
 class Factors(NamedTuple):
-    """Every adapter's factors for up to three projections of one input, whose outputs lie side by side.
+    """Holds every adapter's factors for up to three projections of one input, whose outputs lie side by side.
 
     An adapter has a slot, and a slot has a range of ranks, which is empty if it leaves these projections alone.
     """
@@ -31,7 +31,7 @@ class Factors(NamedTuple):
         widths: Sequence[int],
         send: Callable[[Tensor], Tensor] = Tensor.cpu,
     ) -> Factors:
-        """Lay out each slot's pair for each projection. At least one must have one."""
+        """Stack the factors, given as `slots[adapter][projection]`. At least one pair must not be None."""
         ranks = [max((len(pair[1]) for pair in pairs if pair), default=0) for pairs in slots]
         starts = [0, *itertools.accumulate(ranks)]
         like = next(pair[0] for pairs in slots for pair in pairs if pair)

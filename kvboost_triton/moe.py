@@ -1,4 +1,4 @@
-"""What the experts' kernels and their twins share: a layer's experts, and the cache of those that live on the host."""
+"""The expert weights that `kernels.experts` takes, and the cache of offloaded experts that `kernels.slots` fills."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LONG_AGO = 1 << 29
 
 
 class Activation(NamedTuple):
-    """What stands between an expert's two products: f(gate) * up, or f(up) where there is no gate.
+    """Describes the function between an expert's two products: f(gate) * up, or f(up) where there is no gate.
 
     gpt-oss has all three numbers: it computes g * sigmoid(alpha * g) * (u + shift), from g <= limit and |u| <= limit.
     """
@@ -31,7 +31,7 @@ Stack = Tensor | Quantised  # either of a tensor's last two axes may be the cont
 
 
 class Experts(NamedTuple):
-    """Stacked weights. With an order, an expert's stored input i is its input `order[expert, i]`."""
+    """Holds one layer's stacked weights. With an order, an expert's stored input i is its input `order[expert, i]`."""
 
     up: Stack  # [experts, inner, hidden], or [experts, 2 * inner, hidden] with a gate
     down: Stack  # [experts, hidden, inner]
@@ -44,7 +44,7 @@ class Experts(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The number of experts, and their hidden and inner sizes."""
+        """Return the number of experts, and their hidden and inner sizes."""
         stacked, hidden, inner = self.down.shape
         return stacked if self.places is None else len(self.places), hidden, inner
 
@@ -78,7 +78,7 @@ class Experts(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """A cache of experts on the device, which all layers share. An expert's weights are one **record** of bytes."""
+    """Holds a cache of experts on the device, which all layers share. A record is one expert's weights, as bytes."""
 
     records: Tensor  # [slots, bytes] uint8
     owners: Tensor  # [slots] int32: layer * experts + expert, or -1
@@ -100,7 +100,7 @@ class Slots(NamedTuple):
 
     def check(self, chosen: Tensor, live: Tensor, host: Tensor, layer: int) -> None:
         """Refuse what does not belong together, before a kernel reads out of bounds."""
-        (layers, experts) = self.places.shape
+        layers, experts = self.places.shape
         most = self.records.shape[1]
         sound = host.ndim == 2 and len(host) == experts and host.shape[1] <= most and host.shape[1] % 64 == 0
         if not (sound and host.dtype == torch.uint8 and host.is_contiguous() and 0 <= layer < layers):

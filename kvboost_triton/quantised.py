@@ -1,4 +1,7 @@
-"""Quantised weights, in the few layouts that the kernels read. Every checkpoint's format is repacked into one."""
+"""The quantised weights that `kernels.matmul` and `kernels.experts` take.
+
+The kernels read a few layouts only, and every checkpoint format is repacked into one of them.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ def fp32_sums(x: Tensor) -> Iterator[None]:
 
 
 def decode(layout: str, codes: Tensor) -> Tensor:
-    """What each uint8 code stands for, before its zero and scale, in fp32."""
+    """Return the fp32 value that each uint8 code stands for, before its zero and scale."""
     if layout == "iq4":
         return torch.tensor(IQ4_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
     if layout == "fp4":
@@ -71,7 +74,7 @@ def decode(layout: str, codes: Tensor) -> Tensor:
 
 
 def middle(layout: str) -> int:
-    """The zero of weights that have no `zeros`."""
+    """Return the zero point of weights that have no `zeros`."""
     return 1 << sum(BITS[layout]) - 1 if layout.startswith("int") else 0
 
 
@@ -80,7 +83,7 @@ def _nibble_places(layout: str) -> tuple[int, ...]:
 
 
 class Encoding(NamedTuple):
-    """How a matrix is quantised, whatever its size."""
+    """Describes how a matrix is quantised, whatever its size."""
 
     layout: str
     group: int | None  # the inputs that share a scale; None for all of them
@@ -98,11 +101,11 @@ class Encoding(NamedTuple):
         return sum(BITS[self.layout])
 
     def suits(self, inputs: int) -> bool:
-        """Whether the kernels can read a matrix of so many inputs."""
-        return inputs % 32 == 0 == (self.group or inputs) % 16
+        """Return whether the kernels can read a matrix with this many inputs."""
+        return inputs % 32 == 0 and (self.group or inputs) % 16 == 0
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "meta") -> Quantised:
-        """Weights of [outputs, inputs], or a stack of those, with nothing written."""
+        """Allocate uninitialised weights of [outputs, inputs], or a stack of those."""
         *stack, outputs, inputs = shape
         codes, high = (
             torch.empty((*stack, outputs, inputs * bits // 32), dtype=torch.int32, device=device)
@@ -116,7 +119,7 @@ class Encoding(NamedTuple):
         return Quantised(self.layout, codes, scales, zeros, high if high.shape[-1] else None, weight_dtype)
 
     def random(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Quantised:
-        """Weights that make products of about unit size. PyTorch's own generator is left alone."""
+        """Return random weights whose products are of about unit size. PyTorch's own generator is left alone."""
         weights = self.empty(shape, dtype, device)
         generator = torch.Generator(device).manual_seed(seed)
         for words in weights.codes, weights.high:
@@ -136,7 +139,7 @@ class Encoding(NamedTuple):
 
 
 class Quantised(NamedTuple):
-    """Weights with a scale for each output and group of inputs. Stacked experts have one more axis in front.
+    """Holds weights with a scale for each output and group of inputs. Stacked experts have one more axis in front.
 
     w = (value - zero) * scale, with uint8 zeros; an integer layout without any has its zero in the middle.
     w = value * scale - zero, with zeros in the dtype of the scales.
@@ -158,7 +161,7 @@ class Quantised(NamedTuple):
         zeros: Tensor | None = None,
         weight_dtype: torch.dtype | None = None,
     ) -> Quantised:
-        """From a uint8 code for each weight, [outputs, inputs]."""
+        """Pack `codes`, [outputs, inputs], which has one uint8 for each weight."""
         bits, high_bits = BITS[layout]
         if bits == 8:
             octets = codes.unflatten(-1, (-1, 4))
@@ -198,7 +201,7 @@ class Quantised(NamedTuple):
         return weights
 
     def values(self) -> Tensor:
-        """What each code stands for, before its zero and scale: [outputs, inputs] in fp32."""
+        """Return what each code stands for, before its zero and scale: [outputs, inputs] in fp32."""
         bits, high_bits = BITS[self.layout]
         if bits == 8:
             octets = self.codes.contiguous().view(torch.uint8).unflatten(-1, (-1, 4))
@@ -228,23 +231,22 @@ class Quantised(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        zeros = None if self.zeros is None else "offsets" if self.zeros.is_floating_point() else "points"
+        zeros = None
+        if self.zeros is not None:
+            zeros = "offsets" if self.zeros.is_floating_point() else "points"
         return Encoding(
             self.layout, self.group if self.scales.shape[-2] > 1 else None, zeros, self.weight_dtype is not None
         )
 
     def outputs(self, start: int, stop: int) -> Quantised:
-        codes = self.codes
-        scales = self.scales
-        zeros = self.zeros
-        high = self.high
+        """Return a view of the weights of a range of outputs."""
         rows = (..., slice(start, stop), slice(None))
-        zeros = None if zeros is None else zeros[..., start:stop]
-        high = None if high is None else high[rows]
-        return self._replace(codes=codes[rows], scales=scales[..., start:stop], zeros=zeros, high=high)
+        zeros = None if self.zeros is None else self.zeros[..., start:stop]
+        high = None if self.high is None else self.high[rows]
+        return self._replace(codes=self.codes[rows], scales=self.scales[..., start:stop], zeros=zeros, high=high)
 
     def take(self, outputs: Tensor) -> Quantised:
-        """A copy of some outputs' weights."""
+        """Return a copy of the weights of the listed outputs."""
         codes, scales, zeros, high = (
             None if part is None else part.index_select(axis, outputs)
             for part, axis in zip(self.tensors, OUTPUT_AXES.values(), strict=True)
@@ -252,11 +254,12 @@ class Quantised(NamedTuple):
         return Quantised(self.layout, codes, scales, zeros, high, self.weight_dtype)  # type: ignore[arg-type]
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> Quantised:
+        """Return these weights with a function applied to each of their tensors."""
         zeros, high = (None if part is None else change(part) for part in (self.zeros, self.high))
         return Quantised(self.layout, change(self.codes), change(self.scales), zeros, high, self.weight_dtype)
 
     def block_width(self, widest: int) -> int:
-        """The width of a block of inputs that either holds whole groups or lies within one."""
+        """Return the width of a block of inputs that either holds whole groups or lies within one."""
         group = self.group
         inputs = self.shape[-1]
         is_free = group == inputs or group & (group - 1) == 0
@@ -271,13 +274,13 @@ class Quantised(NamedTuple):
             raise ValueError(
                 f"weight_dtype is float16 or bfloat16, and needs float32 scales; got {weight_dtype} and {scales.dtype}"
             )
-        (*stack, outputs, inputs) = self.shape
+        *stack, outputs, inputs = self.shape
         groups = scales.shape[-2]
         high_bits = BITS[layout][1]
         sound = (
             scales.shape == (*stack, groups, outputs) and scales.stride(-1) == 1 and (high is None) != bool(high_bits)
         )
-        sound &= inputs % 32 == 0 < groups and inputs % (16 * groups) == 0 and outputs * inputs < 1 << 33
+        sound &= inputs % 32 == 0 and groups > 0 and inputs % (16 * groups) == 0 and outputs * inputs < 1 << 33
         for words, bits in zip((codes, high), BITS[layout], strict=True):
             if words is not None:
                 sound &= words.shape == (*stack, outputs, inputs * bits // 32) and words.dtype == torch.int32

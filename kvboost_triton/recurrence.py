@@ -1,6 +1,7 @@
-"""What the kernels of recurrent layers and their twins share: whose rows are whose, and where states come and go.
+"""The batch and the layer shapes that `kernels.conv` and `kernels.scan` take.
 
-States are fp32, in a pool whose first axis is the **slot**. A sequence starts from one slot and saves to others.
+Recurrent states are fp32, in a pool whose first axis is the state slot. A sequence starts from one slot and saves its
+state to others.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ class ConvShape(NamedTuple):
 
 
 class ScanShape(NamedTuple):
-    """Of the gated delta rule, or of Mamba-2, whose groups, B, C and x are here key heads, keys, queries and values."""
+    """Holds the sizes of a gated delta rule, or of a Mamba-2 scan.
+
+    Mamba-2's groups, B, C and x are here the key heads, keys, queries and values.
+    """
 
     delta: bool
     heads: int
@@ -49,7 +53,10 @@ StateShape = ConvShape | ScanShape
 
 
 class Mamba2(NamedTuple):
-    """A layer's own numbers. A row's step is clamp(softplus(dt + dt_bias), *limits), and its log decay A times that."""
+    """Holds a Mamba-2 layer's parameters.
+
+    A token's step size is clamp(softplus(dt + dt_bias), *limits), and its log decay is A times that.
+    """
 
     A: Tensor  # each [heads]
     D: Tensor
@@ -58,30 +65,32 @@ class Mamba2(NamedTuple):
 
 
 class StateUse(NamedTuple):
-    """One sequence's slots in a step."""
+    """Says which state slots one sequence reads and writes in a step."""
 
     source: int = -1  # negative for a state of zeros
-    saves: Sequence[
-        tuple[int, int]
-    ] = ()  # one of its rows, counted from its first, and the slot for the state after it
+    # Pairs of a row, counted from the sequence's first, and the slot for the state after that row.
+    saves: Sequence[tuple[int, int]] = ()
 
 
 class StateBatch(NamedTuple):
-    """Rows packed sequence after sequence. Any after the last sequence are padding, and their outputs undefined."""
+    """Describes rows that are packed one sequence after another.
+
+    Rows after the last sequence are padding, and their outputs are undefined.
+    """
 
     offsets: Tensor  # [rows] int32, within each row's sequence
     sources: Tensor  # [rows] int32
     saves: Tensor  # [rows] int32, negative where nothing is saved
     short: Tensor  # [sequences, 2] int32: the first row and the end of each that goes a row at a time
     long: Tensor  # the same, of those that go in chunks
-    counts: Sequence[int] = ()  # these two on the host, but for a graph's batch
+    counts: Sequence[int] = ()  # `counts` and `uses` are host data, and a graph's batch has neither
     uses: Sequence[StateUse] = ()
 
     @classmethod
     def build(
         cls, counts: Sequence[int], uses: Sequence[StateUse], upload: Callable[[Ints], Tensor] = torch.from_numpy
     ) -> StateBatch:
-        """From each sequence's number of rows and its slots."""
+        """Build a batch from each sequence's number of rows and its state slots."""
         long = sum(count > SHORT_ROWS for count in counts)
         sizes = sum(counts), len(counts) - long, long
         return cls.of(upload(cls.flatten(counts, uses, *sizes)), *sizes)._replace(counts=counts, uses=uses)
@@ -93,7 +102,7 @@ class StateBatch(NamedTuple):
         if len(set(targets)) < len(targets) or not set(targets).isdisjoint(use.source for use in uses):
             raise ValueError("a step can save to a slot only once, and not to one that it starts from")
         flat = np.zeros(3 * rows + 2 * (short + long), np.int32)
-        (offsets, sources, saves) = flat[: 3 * rows].reshape(3, rows)
+        offsets, sources, saves = flat[: 3 * rows].reshape(3, rows)
         ranges = flat[3 * rows :].reshape(-1, 2)
         sources[:] = -1
         saves[:] = -1
@@ -116,7 +125,7 @@ class StateBatch(NamedTuple):
         return cls(offsets, sources, saves, ranges[0].view(-1, 2), ranges[1].view(-1, 2))
 
     def sequences(self) -> Iterator[tuple[int, int, StateUse]]:
-        """Each one's first row, its end and its slots."""
+        """Yield each sequence's first row, its end and its state slots."""
         ends = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
         return ((start, stop, use) for (start, stop), use in zip(ends, self.uses, strict=True))
 

@@ -11,7 +11,7 @@ MAX_SCORES = 1 << 24  # the most scores, or mask entries, held at a time
 
 
 def read_sequence(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
-    """One sequence's positions from `oldest` to its highest query, as [kv_heads, 1, keys, head_size]."""
+    """Read one sequence's positions from `oldest` to its highest query, as [kv_heads, 1, keys, head_size]."""
     positions = torch.arange(oldest, extent.highest + 1, device=pages.device)
     return pages[table[positions // pages.shape[1]], positions % pages.shape[1]].transpose(0, 1)[:, None]
 
@@ -19,7 +19,7 @@ def read_sequence(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> 
 def visible(
     positions: Tensor, oldest: int, keys: int, window: int | None, chunk: int | None = None, origin: int = 0
 ) -> Tensor:
-    """[queries, keys]: whether each query sees each key, the first of which is at `oldest`."""
+    """Return whether each query sees each key, as [queries, keys]. The first key is at position `oldest`."""
     key = torch.arange(oldest, oldest + keys, dtype=positions.dtype, device=positions.device)
     seen = key <= positions[:, None]
     if chunk:

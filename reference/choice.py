@@ -13,9 +13,10 @@ def _moving_sum(values: Tensor, width: int) -> Tensor:
 
 
 def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, budget: Budget) -> Tensor:
-    """[2, tokens]: how stale each token is, and what its repair is worth. Both are 0 where it is in no span."""
+    """Return [2, tokens]: how stale each token is, and what its repair is worth. Both are 0 outside the spans."""
     budget.check(mass, drift, sampled, spans)
-    candidate, error = spans >= 0, (2 * drift.mean(0)).clamp(min=0).sqrt()  # 1 - the cosine, as a relative distance
+    candidate = spans >= 0
+    error = (2 * drift.mean(0)).clamp(min=0).sqrt()  # 1 - the cosine, as a relative distance
 
     def mean_error(of: Tensor) -> Tensor:
         return torch.where(of, error, 0).sum(-1) / of.sum(-1).clamp(min=1)
@@ -28,7 +29,7 @@ def repair_scores(mass: Tensor, drift: Tensor, sampled: Tensor, spans: Tensor, b
 
 
 def choose_repair(scores: Tensor, budget: Budget) -> Tensor:
-    """[tokens] int8: 1 for the stale tokens of most worth, as many as the budget has. Of equals, the earlier win."""
+    """Return [tokens] int8: 1 for the stale tokens of most worth, up to the budget. Ties go to the earlier token."""
     staleness, worth = scores
     stale = staleness.sum()
     count = torch.minimum(budget.share * stale + budget.extra, budget.most * stale)

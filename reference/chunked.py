@@ -1,4 +1,4 @@
-"""Faster forms of the scans' twins, for CPUs and old cards. They take a chunk of rows at a time."""
+"""Faster forms of `reference.scan`, for CPUs and old GPUs. They take a chunk of rows at a time."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def deviation(fresh: Tensor, pages: Tensor, slots: Tensor, *, cosine: bool = False) -> Tensor:
-    """How far row `i` of `fresh` is from what slot `slots[i]` holds; 0 where that is negative."""
+    """Return how far row `i` of `fresh` is from what slot `slots[i]` holds, and 0 where that is negative."""
     precise = torch.promote_types(fresh.dtype, torch.float32)
     new, old = (part.flatten(1).to(precise) for part in (fresh, pages.flatten(0, 1)[slots.clamp(min=0)]))
     distance = 1 - torch.cosine_similarity(new, old, eps=1e-15) if cosine else (new - old).square().sum(1)

@@ -9,7 +9,7 @@ from kvboost_triton.rotation import Rotation
 
 
 def rotate(keys: Tensor, cos_sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn `keys`, [tokens, kv_heads, head_size], by `cos_sin`, [tokens, 2, half]. The result is fp32 or wider."""
+    """Rotate `keys`, [tokens, kv_heads, head_size], by `cos_sin`, [tokens, 2, half]. The result is fp32 or wider."""
     cos = cos_sin[:, :1]
     sin = cos_sin[:, 1:]
     half = cos_sin.shape[2]
@@ -27,7 +27,7 @@ def rotate(keys: Tensor, cos_sin: Tensor, interleaved: bool = False) -> Tensor:
 def paged_gather(
     source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor, rotation: Rotation | None = None
 ) -> None:
-    """Copy every layer's keys and values from `source_slots` to `target_slots`, turning the keys on the way."""
+    """Copy every layer's keys and values from `source_slots` to `target_slots`, rotating the keys on the way."""
     if rotation:
         rotation.check(len(source_slots), source.shape[0], source.shape[5])
     for layer, (old, new) in enumerate(zip(source.flatten(2, 3), target.flatten(2, 3), strict=True)):

@@ -18,10 +18,12 @@ def _decode(words: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _encode(x: Tensor, live: Tensor, dim: int, bits: int) -> tuple[Tensor, Tensor]:
-    """The codes of the groups along a dimension, and each group's word. The zero rounds down and the step up."""
+    """Return the codes of the groups along an axis, and each group's word. Its zero rounds down and its step up."""
     low = x.where(live, torch.inf).amin(dim, keepdim=True)
     high = x.where(live, -torch.inf).amax(dim, keepdim=True)
-    low, high = low.where(low <= high, 0), high.where(low <= high, 0)
+    has_values = low <= high
+    low = low.where(has_values, 0)
+    high = high.where(has_values, 0)
     words = (low.view(torch.int32) + (low < 0).int() * 0xFFF) & -0x1000
     step = (high - words.view(torch.float32)).abs() * (1 / (2**bits - 1))
     words |= (step.view(torch.int32) + 0x7FFFF) >> 19
@@ -31,7 +33,7 @@ def _encode(x: Tensor, live: Tensor, dim: int, bits: int) -> tuple[Tensor, Tenso
 
 
 def _fields(records: Tensor, record: Record, head_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of [blocks, kv_heads, record]: the keys' codes, the values' codes, and the words of each."""
+    """Split [blocks, kv_heads, record] into views: the keys' codes, the values' codes, and the words of each."""
     keys, values, key_words, value_words = records.tensor_split(record[:3], dim=2)
     return (
         keys.unflatten(2, (-1, head_size)),
@@ -46,12 +48,12 @@ def _value_groups(x: Tensor) -> Tensor:
 
 
 def _in_blocks(rows: Tensor) -> Tensor:
-    """[tokens, kv_heads, head_size] to [blocks, kv_heads, GROUP, head_size]."""
+    """Reshape [tokens, kv_heads, head_size] to [blocks, kv_heads, GROUP, head_size]."""
     return rows.unflatten(0, (-1, GROUP)).transpose(1, 2)
 
 
 def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bits: int) -> None:
-    """Fill `packed` from the tokens in `slots`, with their keys turned first."""
+    """Fill `packed` from the tokens in `slots`, with their keys rotated first."""
     record = check_blocks(packed, pool, slots, bits)
     head_size = pool.shape[5]
     rotation.check(len(slots), len(pool), head_size)
@@ -71,7 +73,7 @@ def quantise(pool: Tensor, slots: Tensor, packed: Tensor, rotation: Rotation, bi
 
 
 def dequantise(packed: Tensor, pool: Tensor, slots: Tensor, rotation: Rotation, bits: int) -> None:
-    """Write the tokens of `packed` to `slots`, with their keys turned last."""
+    """Write the tokens of `packed` to `slots`, with their keys rotated last."""
     record = check_blocks(packed, pool, slots, bits)
     head_size = pool.shape[5]
     rotation.check(len(slots), len(pool), head_size)

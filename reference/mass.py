@@ -22,7 +22,7 @@ def attention_mass(
     latent: int = 0,
     v: Tensor | None = None,
 ) -> Tensor:
-    """The attention that each key gets, up to the highest query. The batch holds one sequence.
+    """Return the attention that each key gets, up to the highest query. The batch holds one sequence.
 
     With `latent`, the keys go on in `v`.
     """

@@ -9,7 +9,7 @@ from kvboost_triton.quantised import SCRATCH_WEIGHTS, Quantised, fp32_sums, midd
 
 
 def unpack_weights(weights: Quantised) -> Tensor:
-    """Returns [outputs, inputs], in the dtype of the activations."""
+    """Dequantise the weights to [outputs, inputs], in the dtype of the activations."""
     weights.check()
     values = weights.values().unflatten(-1, (-1, weights.group))
     scales = weights.scales.mT[..., None]
@@ -20,7 +20,7 @@ def unpack_weights(weights: Quantised) -> Tensor:
 
 
 def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
-    """x @ w.T + bias, for x of [rows, inputs]."""
+    """Return x @ w.T + bias, for x of [rows, inputs]."""
     weights.check(x, bias)
     step = max(1, SCRATCH_WEIGHTS // x.shape[1])
     parts = []

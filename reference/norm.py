@@ -14,5 +14,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Returns x + residual, and that sum normalised."""
-    return (total := x + residual), rms_norm(total, weight, eps, offset)
+    """Return x + residual, and that sum normalised."""
+    total = x + residual
+    return total, rms_norm(total, weight, eps, offset)

@@ -9,14 +9,16 @@ from kvboost_triton.draws import MIXERS, REACH, Draws
 
 
 def edited(logits: Tensor, draws: Draws) -> Tensor:
-    """The logits in fp32, with biases, penalties and masks."""
+    """Return the logits in fp32, with biases, penalties and masks applied."""
     scores = logits.to(torch.float32, copy=True)
     start = 0
     most = torch.finfo(torch.float32).max
     masks = iter(draws.masks)
     for row, rule, (repetition, frequency, presence) in zip(scores, draws.rules, draws.reals[:, 3:], strict=True):
         if rule.edits:
-            tokens, counts, biases = draws.edits[start : (start := start + len(rule.edits.tokens))].T
+            stop = start + len(rule.edits.tokens)
+            tokens, counts, biases = draws.edits[start:stop].T
+            start = stop
             biased = row[tokens] + biases.view(torch.float32)
             values = torch.where(counts < 0, biased, torch.where(biased < 0, biased * repetition, biased / repetition))
             values = (values - counts.clamp(min=0) * frequency - (counts > 0) * presence).clamp(-most, most)
@@ -28,8 +30,8 @@ def edited(logits: Tensor, draws: Draws) -> Tensor:
 
 
 def filtered(scores: Tensor, draws: Draws) -> Tensor:
-    """Each token's log-probability, but for a constant: -inf for what top-k, top-p and min-p rule out."""
-    (sharpness, top_p, cut) = draws.reals.T[:3, :, None]
+    """Return each token's log-probability up to a constant, and -inf where top-k, top-p or min-p rule it out."""
+    sharpness, top_p, cut = draws.reals.T[:3, :, None]
     top_k = draws.numbers[:, 2:3].long()
     gaps = scores.amax(-1, keepdim=True) - scores
     kept = gaps * sharpness <= cut.clamp(max=REACH)
@@ -50,7 +52,7 @@ def _mixed(bits: Tensor) -> Tensor:
 
 
 def noise(draws: Draws) -> Tensor:
-    """Gumbel noise for each row and token, from a hash of the row's key and the token."""
+    """Return Gumbel noise for each row and token, from a hash of the row's key and the token."""
     tokens = torch.arange(draws.vocabulary, dtype=torch.int32, device=draws.numbers.device)
     bits = _mixed(_mixed(tokens + draws.numbers[:, :1]) ^ draws.numbers[:, 1:2])
     uniform = (((bits & 0x7FFFFFFF) + 0.5) / 2**31).clamp(max=1 - 2**-24)

@@ -58,18 +58,20 @@ def mamba2_by(
     batch.check(len(x), states, scan_shape(C, B, x, [dt], layer))
     values, dt, B, C = _precise(x, dt, B, C)
     step = torch.nn.functional.softplus(dt + layer.dt_bias).clamp(*layer.limits)
-    return (_scan(advance, False, states, batch, C, B, values, step * layer.A, step) + layer.D[:, None] * values).to(
-        x.dtype
-    )
+    out = _scan(advance, False, states, batch, C, B, values, step * layer.A, step)
+    return (out + layer.D[:, None] * values).to(x.dtype)
 
 
 def gated_delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
-    """S = exp(g) S; S += beta k (v - k S); out = q S / sqrt(key size). q and k are normalised first."""
+    """Run the gated delta rule, with q and k normalised first.
+
+    For each row: S = exp(g) S; S += beta k (v - k S); out = q S / sqrt(key size).
+    """
     return delta_by(by_rows, q, k, v, g, beta, states, batch)
 
 
 def mamba2_scan(
     x: Tensor, dt: Tensor, B: Tensor, C: Tensor, layer: Mamba2, states: Tensor, batch: StateBatch
 ) -> Tensor:
-    """S = exp(step A) S + step B x; out = C S + D x."""
+    """Run Mamba-2's scan. For each row: S = exp(step A) S + step B x; out = C S + D x."""
     return mamba2_by(by_rows, x, dt, B, C, layer, states, batch)

@@ -1,4 +1,4 @@
-"""Faster forms of the attention twin, for CPUs and old cards. They use PyTorch's fused SDPA wherever that serves."""
+"""Faster forms of `reference.attention`, for CPUs and old GPUs. They use PyTorch's fused SDPA wherever they can."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kvboost_triton.reference.attention import MAX_SCORES, by_kv_head, by_row, s
 
 
 def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Tensor:
-    """Like `read_sequence`, by whole pages, and with no copy where those are neighbours."""
+    """Do what `read_sequence` does, by whole pages, and with no copy where those are neighbours."""
     size = pages.shape[1]
     first = oldest // size
     end = extent.highest // size + 1
@@ -25,7 +25,7 @@ def _read_pages(pages: Tensor, table: Tensor, extent: Extent, oldest: int) -> Te
 
 
 def _blocks(batch: PagedBatch, extent: Extent, oldest: int, scores_a_key: int) -> Iterator[tuple[slice, int]]:
-    """Yields blocks of a sequence's rows, each with the number of keys up to its last query."""
+    """Yield blocks of a sequence's rows, each with the number of keys up to its last query."""
     keys = extent.highest + 1 - oldest
     most = 256 if extent.consecutive and extent.stop - extent.start >= 512 else 64
     step = max(1, min(most, MAX_SCORES // (keys * scores_a_key)))
@@ -80,7 +80,8 @@ def paged_attention(
         oldest = oldest_key(extent.lowest, window, chunk, origin)
         keys, values = (_read_pages(pages, batch.page_table[index], extent, oldest) for pages in (k, v))
         if latent:  # SDPA's fast forms need values as wide as the keys
-            keys = values = torch.cat([keys, values], dim=3)
+            keys = torch.cat([keys, values], dim=3)
+            values = keys
         queries = q[extent.start : extent.stop]
         count = keys.shape[2]
         if fused and len(queries) == 1:  # a decode sees all that was read, and its group can stand in for rows

@@ -1,4 +1,4 @@
-"""What the compiler makes of the kernels for each card. None of this needs the card."""
+"""What the compiler makes of the kernels for each GPU. None of this needs the GPU."""
 
 import json
 import os
@@ -27,7 +27,7 @@ KERNELS = {
 }
 CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
 PARTS = "attention", "awq", "families", "layouts", "recurrent"
-# All of them take several minutes a card.
+# All of them take several minutes a GPU.
 EACH_KERNEL = "attention:Llama-3-8B", "awq:Qwen2.5-3B", "layouts:Qwen3.6-35B-A3B,gpt-oss-20b", "recurrent"
 
 

@@ -1,1 +1,1 @@
-"""Decides what runs on this device: the Triton kernels or their reference implementations, and with which tiles."""
+"""Decides whether a device runs the Triton kernels or their reference implementations, and times and tunes them."""

@@ -1,4 +1,4 @@
-"""The set of operations that an engine runs on, as Triton kernels or in PyTorch, and what the kernels need."""
+"""Loads the operations that an engine runs on, as Triton kernels or in PyTorch, and says why kernels cannot run."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from kvboost_triton.moe import Activation
 from kvboost_triton.quantised import Encoding
 from kvboost_triton.recurrence import StateShape
 
+# Each operation's module, in both `kernels` and `reference`.
 _HOMES = {
     "paged_attention": "attention",
     "kv_write": "kv_write",
@@ -48,6 +49,7 @@ _HOMES = {
     "mamba2_scan": "scan",
     "checksum": "checksum",
 }
+# Modules of `reference` with faster forms, which the "torch" backend takes instead.
 _FASTER = {
     "paged_attention": "sdpa",
     "gated_delta": "chunked",
@@ -57,7 +59,7 @@ _FASTER = {
 
 
 class LinearShape(NamedTuple):
-    """All that the compiled product of a quantised layer depends on."""
+    """Holds all that the compiled product of a quantised layer depends on."""
 
     inputs: int
     encoding: Encoding
@@ -65,7 +67,7 @@ class LinearShape(NamedTuple):
 
 
 class ExpertsShape(NamedTuple):
-    """All that the experts' compiled kernels depend on."""
+    """Holds all that the experts' compiled kernels depend on."""
 
     experts: int
     chosen: int
@@ -81,7 +83,7 @@ class ExpertsShape(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All that a compiled kernel depends on."""
+    """Holds all that a model's compiled kernels depend on."""
 
     dtype: torch.dtype
     heads: int
@@ -89,7 +91,7 @@ class Shape(NamedTuple):
     head_size: int
     page_size: int
     softcap: float | None = None
-    half: int = 0  # of the channels that RoPE turns; 0 where only attention will run
+    half: int = 0  # of the channels that RoPE rotates; 0 where only attention will run
     bits: int = 16  # of what leaves the pool
     linears: tuple[LinearShape, ...] = ()
     sinks: bool = False
@@ -103,6 +105,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
+    """Holds one implementation of every operation."""
+
     name: str
     paged_attention: Callable[..., tuple[Tensor, Tensor | None]]
     kv_write: Callable[..., None]
@@ -131,38 +135,42 @@ class Ops:
 
 @functools.cache
 def load(name: str) -> Ops:
-    """The "triton" kernels, their plain "reference", or "torch": the twins, with the faster forms of some."""
+    """Load the operations of one backend.
+
+    "triton" is the kernels, and "reference" their reference implementations. "torch" is the latter with faster forms of
+    some, and is what an engine falls back to.
+    """
     package = "kvboost_triton.kernels" if name == "triton" else "kvboost_triton.reference"
     homes = _HOMES | _FASTER if name == "torch" else _HOMES
     return Ops(name, **{op: getattr(importlib.import_module(f"{package}.{home}"), op) for op, home in homes.items()})
 
 
 def interpreting() -> bool:
-    """Whether Triton runs kernels on the CPU, in its interpreter."""
+    """Return whether Triton runs kernels on the CPU, in its interpreter."""
     return importlib.util.find_spec("triton") is not None and importlib.import_module("triton").knobs.runtime.interpret
 
 
 def interpreter_fault() -> str | None:
-    """Why the installed Triton's interpreter cannot run the kernels; None if it can."""
+    """Return why the installed Triton's interpreter cannot run the kernels, or None if it can."""
     if importlib.import_module("triton").__version__.startswith("3.6.") and NumpyVersion(np.__version__) >= "2.4.0":
         return "Triton 3.6's interpreter needs a NumPy older than 2.4"
     return None
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this device; None if they can."""
+    """Return why the kernels cannot run on this device, or None if they can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if interpreting():
         return None
     arch = devices.capability(device)
     if arch is None:
-        return f"the kernels need an NVIDIA card (or TRITON_INTERPRET=1), and the device is {device}"
-    return None if arch >= 80 else f"the kernels need sm_80 or newer, and this card is sm_{arch}"
+        return f"the kernels need an NVIDIA GPU (or TRITON_INTERPRET=1), and the device is {device}"
+    return None if arch >= 80 else f"the kernels need sm_80 or newer, and this GPU is sm_{arch}"
 
 
 def missing_build_tools() -> str | None:
-    """What Triton lacks here to build its launcher, and how to get it; None if nothing."""
+    """Return what Triton lacks here to build its launcher and how to get it, or None if it lacks nothing."""
     needs = {
         "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
         "Python's headers": Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file(),

@@ -1,4 +1,4 @@
-"""Chooses between the kernels and their twins, by running each pair on the device at the model's shapes."""
+"""Chooses the backend, by comparing each kernel with its reference on the device, at the model's shapes."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def _fault(device: torch.device, shape: Shape) -> str | None:
+    """Return why the kernels fail at this shape, or None. Tuned tiles that fail are dropped for the static ones."""
     from kvboost_triton.kernels import tuned
 
     tuned.load(device)
@@ -49,6 +50,7 @@ def _fault(device: torch.device, shape: Shape) -> str | None:
 
 
 def _difference(device: torch.device, shape: Shape) -> str | None:
+    """Describe the first kernel that fails or differs from its reference, or return None."""
     try:
         failed = [
             outcome
@@ -66,16 +68,16 @@ def _difference(device: torch.device, shape: Shape) -> str | None:
 
 
 def why_not_kernels(backend: str, device: torch.device, shapes: Iterable[Shape]) -> str | None:
-    """Why a model of these shapes runs on the twins; None if it runs on the kernels."""
+    """Return why a model of these shapes runs on PyTorch, or None if it runs on the kernels."""
     if backend == "torch":
         return "backend is torch"
     if backend == "auto" and device.type != "cuda":
-        return "the Triton kernels need an NVIDIA card"
+        return "the Triton kernels need an NVIDIA GPU"
     return registry.obstacle(device) or next(filter(None, (_fault(device, shape) for shape in shapes)), None)
 
 
 def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
-    """Pick the kernels or the twins. Checking the kernels also compiles all that the model will launch."""
+    """Pick the kernels or PyTorch. Checking the kernels also compiles all that the model will launch."""
     if (cause := why_not_kernels(backend, device, shapes)) is None:
         return registry.load("triton")
     if backend == "triton":
@@ -86,6 +88,7 @@ def choose(backend: str, device: torch.device, shapes: Iterable[Shape]) -> Ops:
 
 
 def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> list[Outcome]:
+    """Run each kernel beside its reference, and return the largest error of each."""
     # Kernels let values overflow on purpose, which NumPy would report in Triton's interpreter.
     with devices.using(device), torch.inference_mode(), np.errstate(over="ignore"):
         outcomes = []
@@ -98,6 +101,7 @@ def run(kernels: Ops, reference: Ops, device: torch.device, shape: Shape) -> lis
 def _pairs(
     kernels: Ops, reference: Ops, device: torch.device, shape: Shape
 ) -> Iterator[tuple[str, float, Tensor, Tensor]]:
+    """Yield each check's name, its tolerance, the kernel's result and the reference's."""
     rng = np.random.default_rng(0)
     upload = functools.partial(devices.upload, device=device)
     count = -(-_KEYS // shape.page_size)
@@ -122,8 +126,8 @@ def _pairs(
         ("prefill attention", [7, 290, *range(_KEYS - 20, _KEYS)]),
     ):
         q = queries(len(positions))
-        got = list[Tensor | None]()
-        expected = list[Tensor | None]()
+        got: list[Tensor | None] = []
+        expected: list[Tensor | None] = []
         for reach in _KEYS, 100:  # the first is split over several programs, and the second is not
             options: dict[str, Any] = {**shared, "chunk" if shape.chunked else "window": reach, "return_lse": True}
             batch = PagedBatch.build([positions], [pages], upload)
@@ -145,7 +149,8 @@ def _pairs(
     reference.kv_write(k, v, *theirs[0], slots)
     yield "KV write", 0, ours, theirs
 
-    q, angles = random(40, shape.heads), random(40)[:, : shape.half].repeat(1, 2)  # as transformers lays them out
+    q = random(40, shape.heads)
+    angles = random(40)[:, : shape.half].repeat(1, 2)  # as transformers lays them out
     cos = angles.cos()[:, : shape.half]
     sin = angles.sin()[:, : shape.half]
     got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots), ours]
@@ -157,7 +162,7 @@ def _pairs(
         norms = HeadNorms(weight, weight.flip(0), 0.1, 0.5)
         got = [kernels.rope_write(q, k, v, cos, sin, *ours[0], slots, norms), ours]
         expected = [reference.rope_write(q, k, v, cos, sin, *theirs[0], slots, norms), theirs]
-        yield "head norms and RoPE", 4 * tolerance, _joined(got), _joined(expected)  # the twin rounds twice
+        yield "head norms and RoPE", 4 * tolerance, _joined(got), _joined(expected)  # the reference rounds twice
     summed = [_joined(side.add_rms_norm(k, v, weight, 0.1)) for side in (kernels, reference)]
     yield "sum and RMSNorm", 2 * tolerance, summed[0], summed[1]
     yield "RMSNorm", 2 * tolerance, kernels.rms_norm(q, weight, 0.1), reference.rms_norm(q, weight, 0.1)
@@ -185,7 +190,7 @@ def _pairs(
         theirs = pool.clone()
         kernels.dequantise(packed, ours, block, rotation, shape.bits)
         reference.dequantise(packed, theirs, block, rotation, shape.bits)
-        half_a_step = 6 / (2**shape.bits - 1)  # of a range under 8, in each of two channels that turn together
+        half_a_step = 6 / (2**shape.bits - 1)  # of a range under 8, in each of two channels that rotate together
         yield "quantise", 2 * tolerance + half_a_step, theirs, pool
         yield "dequantise", 2 * tolerance, ours, theirs
 
@@ -205,7 +210,9 @@ def _pairs(
             yield "expert slots", 0, _fetched(kernels, device, experts), _fetched(reference, device, experts)
 
     for state in shape.states:
-        name = "convolution" if isinstance(state, ConvShape) else "gated delta rule" if state.delta else "Mamba-2 scan"
+        name = "convolution"
+        if not isinstance(state, ConvShape):
+            name = "gated delta rule" if state.delta else "Mamba-2 scan"
         yield name, 2 * tolerance, *(_recurred(side, device, shape.dtype, state) for side in (kernels, reference))  # type: ignore[misc]
 
     if shape.vocabulary:
@@ -219,7 +226,7 @@ def _pairs(
     factors = Factors.stack(
         [[pair] for pair in pairs], [shape.head_size], functools.partial(devices.send, device=device)
     )
-    (x, ours) = random(2, 20)
+    x, ours = random(2, 20)
     adapters = upload(np.arange(20, dtype=np.int32) % 3 - 1)
     theirs = ours.clone()
     kernels.add_lora(ours, x, adapters, factors)
@@ -262,9 +269,9 @@ def _pairs(
 def _mixed(
     kernels: Ops, reference: Ops, device: torch.device, dtype: torch.dtype, shape: ExpertsShape
 ) -> tuple[Tensor, Tensor]:
-    """Both sides' results for each size of tile. The experts overlap in memory, so as to take that of one."""
+    """Return both sides' experts' results for each tile size. The experts overlap, so they take the memory of one."""
     rng = np.random.default_rng(0)
-    (count, k, hidden, inner, activation, *_) = shape
+    count, k, hidden, inner, activation, *_ = shape
     outputs = 2 * inner if activation.gate else inner
     values = torch.from_numpy(rng.standard_normal(outputs * hidden + 16 * count, dtype=np.float32))
     few = rng.permutation(count)[: k + 2]
@@ -282,7 +289,7 @@ def _mixed(
     orders = [torch.from_numpy(rng.random((count, size[1])).argsort()) for size in sizes]
 
     def mix(side: Ops, place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Tensor:
-        weights = list[Stack]()
+        weights: list[Stack] = []
         biases = []
         for flat, size, quantised in zip(map(place, stored), sizes, packed, strict=True):
             strides = (16, 1, size[0]) if shape.transposed else (16, size[1], 1)
@@ -305,7 +312,7 @@ def _mixed(
 
 
 def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
-    """What makes a stack of experts that begin at every 16th of these outputs, given how to move tensors."""
+    """Return a function that moves these weights, and views them as experts that begin at every 16th output."""
     weights.scales.div_(2)
 
     def stack(place: Callable[[Tensor], Tensor], route: Callable[[Tensor], Tensor]) -> Quantised:
@@ -324,7 +331,7 @@ def _overlapping(weights: Quantised, outputs: int) -> Callable[..., Quantised]:
 
 
 def _fetched(side: Ops, device: torch.device, shape: ExpertsShape) -> Tensor:
-    """The state of a cache of experts after some steps, with the records that it holds."""
+    """Return the state of a cache of experts after some steps, with the records that it holds."""
     rng = np.random.default_rng(0)
     slots = Slots.empty(shape.slots, 64, 2, shape.experts, device)
     host = devices.pinned(64 * shape.experts, device).view(-1, 64)
@@ -340,7 +347,7 @@ def _fetched(side: Ops, device: torch.device, shape: ExpertsShape) -> Tensor:
 def random_layer(
     side: Ops, shape: StateShape, rows: int, dtype: torch.dtype, device: torch.device
 ) -> functools.partial[Tensor]:
-    """A recurrent operation on random rows, with outputs of about unit size. It still takes states and a batch."""
+    """Return a recurrent operation on random rows, with outputs of about unit size. It takes states and a batch."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*size: int, scale: float = 0.5) -> Tensor:
@@ -360,7 +367,7 @@ def random_layer(
 
 
 def _recurred(side: Ops, device: torch.device, dtype: torch.dtype, shape: StateShape) -> Tensor:
-    """The outputs and the saved states of a long sequence, and of a decode that follows it."""
+    """Return the outputs and the saved states of a long sequence, and of a decode that follows it."""
     states = torch.zeros((3, *shape.state), device=device)
     outs = []
     for rows, use in (70, StateUse(-1, [(20, 0), (69, 1)])), (1, StateUse(1, [(0, 2)])):

@@ -10,7 +10,8 @@ import torch
 
 from kvboost_triton import device as devices
 
-GRAPH_MS, MOST_REPEATS = 20, 50  # of the work in one graph
+GRAPH_MS = 20  # the work is repeated until a graph takes about so long
+MOST_REPEATS = 50
 
 
 def wall_ms(work: Callable[[], object], device: torch.device) -> float:
@@ -22,7 +23,7 @@ def wall_ms(work: Callable[[], object], device: torch.device) -> float:
 
 
 def kernel_ms(work: Callable[[], object], device: torch.device) -> float:
-    """The device's time for some work, from a cold L2 cache. On a card it is replayed as a graph, without Python."""
+    """Return the device's time for some work, from a cold L2 cache. A GPU replays it as a graph, without Python."""
     if not devices.has_graphs(device):
         return wall_ms(work, device)
     work()  # which may compile

@@ -1,4 +1,4 @@
-"""What is tuned: each tile, with the settings that it may take and the work that it is timed on."""
+"""Lists the tiles to tune, each with the settings that it may take and the work that it is timed on."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 
 
 def usual(dtype: torch.dtype) -> tuple[list[Shape], list[Matrix]]:
-    """What most models have: Llama-3-8B's layers, in 4 bits too, a small model's heads, and Qwen3-30B-A3B's experts."""
+    """Return common shapes: Llama-3-8B's layers, also in 4 bits, a small model's heads, Qwen3-30B-A3B's experts."""
     experts = (ExpertsShape(128, 8, 2048, 768, Activation()),)
     shapes = [Shape(dtype, 32, 8, 128, PAGE, experts=experts), Shape(dtype, 32, 8, 64, PAGE)]
     return shapes, [Matrix(outputs, 4096, Encoding("int4", 128, "points")) for outputs in (4096, 28672)]

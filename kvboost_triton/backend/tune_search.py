@@ -1,4 +1,4 @@
-"""Searches for one tile: a setting at a time, for as long as that helps and there is time."""
+"""Searches for the fastest tile, by changing one setting at a time for as long as that helps and there is time."""
 
 from __future__ import annotations
 
@@ -27,11 +27,14 @@ class Finding(NamedTuple):
     tile: AnyTile
     gain: float  # over the static tile
     tried: int
-    wrong: int  # of those, so many were faster and differed from the twin
+    wrong: int  # of those, so many were faster and differed from the reference
 
 
 def search(problem: Problem, device: torch.device, timer: Timer, deadline: float) -> Finding:
-    """The static tile is always timed, and no other is begun after the deadline, on `time.monotonic`."""
+    """Find a problem's fastest tile that agrees with the reference.
+
+    The static tile is always timed. No other is begun after the deadline, which is on `time.monotonic`.
+    """
     works = problem.make_works()
     kernels = registry.load("triton")
     expected = [work(registry.load("reference")) for work in works]
@@ -41,14 +44,17 @@ def search(problem: Problem, device: torch.device, timer: Timer, deadline: float
         try:
             # A timer that subtracts one measurement from another can come out at nothing.
             return statistics.geometric_mean(max(timer(lambda work=work: work(kernels)), 1e-4) for work in works)  # type: ignore[misc]
-        except TritonError:  # it does not compile, or does not fit the card
+        except TritonError:  # it does not compile, or does not fit the GPU
             return math.inf
 
     try:
         best = problem.start
         costs = {problem.start: cost(problem.start)}
         wrong = 0
-        while time.monotonic() < deadline and (untried := [one for one in _near(best, problem) if one not in costs]):
+        while time.monotonic() < deadline:
+            untried = [one for one in _near(best, problem) if one not in costs]
+            if not untried:
+                break
             tile = untried[0]
             costs[tile] = cost(tile)
             if costs[tile] < WORTHWHILE * costs[best]:
@@ -62,9 +68,11 @@ def search(problem: Problem, device: torch.device, timer: Timer, deadline: float
 
 
 def _near(tile: Any, problem: Problem) -> Iterator[AnyTile]:
-    """The tiles with one setting a step up or down."""
+    """Yield the tiles with one setting a step up or down."""
     yield from problem.others
-    for field, values in problem.choices.items() if tile else ():
+    if not tile:
+        return
+    for field, values in problem.choices.items():
         now = getattr(tile, field)
         for value in [one for one in values if one > now][:1] + [one for one in values if one < now][-1:]:
             other = tile._replace(**{field: value})

@@ -1,4 +1,4 @@
-"""The forward pass of a transformers model over one packed row of tokens from many sequences."""
+"""Runs a transformers model's forward pass over the tokens of many sequences, packed into a batch of one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kvboost_triton.layers.parts import decoder_of
 from kvboost_triton.model.step import Inputs, ScheduledSequence, StepOutput, flatten, is_adapted
 from kvboost_triton.recurrence import StateBatch, StateShape
 
-# Sequences with an attention of their own, as those past the pool have, each with its number of rows.
+# For each sequence that has outgrown the pool: its own attention function, and its number of rows.
 Overflows = Sequence[tuple[Attend, int]]
 
 
@@ -41,10 +41,12 @@ class PackedModel:
         attention.install(module)
         recurrent.install(decoder_of(module))
         # A list, not self, is in the hook's closure: a cycle would keep the weights until the next collection.
-        hidden = self._hidden = list[Tensor]()
+        hidden: list[Tensor] = []
+        self._hidden = hidden
         decoder_of(module).register_forward_hook(lambda module, args, output: hidden.append(output[0][0]))
 
     def inputs(self, flat: Ints, rows: int, adapted: bool) -> Inputs:
+        """Upload a step's inputs, which `step.flatten` has laid out."""
         embedded = self.embed(flat[:rows]) if self.embed else None
         return Inputs.of(devices.upload(flat, self.device), rows, embedded, adapted)
 
@@ -80,7 +82,7 @@ class PackedModel:
         attend_pre_rope: Callable[..., Tensor] | None = None,
         adapter: str | None = None,
     ) -> list[StateShape]:
-        """Run the model for what `attend` does, which may cut it short. Returns the recurrent states that it met."""
+        """Run the model only for the sake of `attend`, which may stop it early. Return the recurrent states met."""
         flat = np.concatenate(
             [
                 tokens,
@@ -96,22 +98,23 @@ class PackedModel:
 
 
 def pack(
-    model: PackedModel, pool: KVPool, parts: Sequence[ScheduledSequence]
+    model: PackedModel, pool: KVPool, sequences: Sequence[ScheduledSequence]
 ) -> tuple[Inputs, PagedBatch | None, Overflows]:
     """Put a step's rows on the device, as `compute` takes them."""
-    inputs = model.inputs(
-        flatten(parts, pool.page_size, model.adapter_slots), sum(len(part.tokens) for part in parts), is_adapted(parts)
-    )
+    flat = flatten(sequences, pool.page_size, model.adapter_slots)
+    inputs = model.inputs(flat, sum(len(sequence.tokens) for sequence in sequences), is_adapted(sequences))
     if pool.spec.states:
-        counts = [len(part.tokens) for part in parts]
-        uses = [part.state for part in parts]
+        counts = [len(sequence.tokens) for sequence in sequences]
+        uses = [sequence.state for sequence in sequences]
         inputs = inputs._replace(states=StateBatch.build(counts, uses, pool.upload))
-    pooled = [part for part in parts if not part.overflow]
+    pooled = [sequence for sequence in sequences if not sequence.overflow]
     batch = None
     if pooled:
-        batch = pool.batch([part.positions for part in pooled], [part.pages for part in pooled])
+        batch = pool.batch([sequence.positions for sequence in pooled], [sequence.pages for sequence in pooled])
     overflows = [
-        (part.overflow.attention(part.positions, part.pages), len(part.tokens)) for part in parts if part.overflow
+        (sequence.overflow.attention(sequence.positions, sequence.pages), len(sequence.tokens))
+        for sequence in sequences
+        if sequence.overflow
     ]
     return inputs, batch, overflows
 
@@ -127,18 +130,19 @@ def compute(
         slots = inputs.slots[: len(batch.positions)]
         groups.insert(0, (functools.partial(pool.attend, batch=batch, slots=slots), len(slots)))
 
-    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *turn: DeferredRope) -> Tensor:
+    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, *rope: DeferredRope) -> Tensor:
         if layer.number == middle:
-            heads = turn[0].norms if turn else None
+            heads = rope[0].norms if rope else None
             keys = pool.ops.rms_norm(k, heads.k_weight, heads.eps, heads.offset) if heads else k
             norms.append(torch.linalg.vector_norm(keys, dim=(1, 2), dtype=torch.float32))
         if len(groups) == 1:
-            return groups[0][0](layer, q, k, v, *turn)
+            return groups[0][0](layer, q, k, v, *rope)
         shares = zip(*(tensor.split([rows for _, rows in groups]) for tensor in (q, k, v)), strict=True)
         return torch.cat([attend_group(layer, *share) for (attend_group, _), share in zip(groups, shares, strict=True)])
 
-    live, unturned = (inputs.positions, None) if overflows else (inputs.slots, attend)
+    live = inputs.positions if overflows else inputs.slots  # negative for a row of padding
+    attend_pre_rope = None if overflows else attend
     recur = functools.partial(pool.recur, inputs.states) if inputs.states else None
-    forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, live, unturned, recur=recur)
+    forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, live, attend_pre_rope, recur=recur)
     logits, finite = model.run(forward_pass, inputs)
     return StepOutput(logits, norms[0].where(finite, torch.nan))

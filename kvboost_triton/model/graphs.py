@@ -1,4 +1,4 @@
-"""Short steps as CUDA graphs. A step is padded to a bucket, whose graph is captured ahead or at its first use."""
+"""Runs short steps as CUDA graphs. A step is padded to a bucket, whose graph is captured ahead or at first use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import SHORT_ROWS, Extent, Ints, PagedBatch, Segment, page_table
+from kvboost_triton.batch import BOUNDS, SHORT_ROWS, Extent, Ints, PagedBatch, Segment, page_table
 from kvboost_triton.kv.pool import KVPool, WindowedBatch
 from kvboost_triton.layers import moe
 from kvboost_triton.log import WarnOnce
@@ -36,14 +36,16 @@ Embed = Callable[[Ints], Tensor]  # looks tokens up on the host, and sends their
 
 
 class Bucket(NamedTuple):
+    """Holds the padded sizes of one graph."""
+
     rows: int
-    keep: int
+    keep: int  # rows of logits
     ragged: bool  # or else each sequence has one row
-    adapted: bool = False
+    adapted: bool = False  # with LoRA
 
 
 class Limits(NamedTuple):
-    """The most that an engine's steps have, and so the buckets that it needs."""
+    """Holds the most sequences and rows of logits in a step, which decide the buckets that an engine needs."""
 
     sequences: int
     logits: int
@@ -54,7 +56,7 @@ class Limits(NamedTuple):
         return cls(min(options.max_batch_size, MOST_ROWS), min(options.max_batch_size * (1 + drafted), MOST_ROWS))
 
     def buckets(self, adapted: bool = False) -> list[Bucket]:
-        """In the order in which a step tries them."""
+        """Return the buckets, in the order in which a step tries them."""
         fewer = [0, *DECODE_ROWS]
         decodes = [rows for rows, before in zip(DECODE_ROWS, fewer, strict=False) if before < self.sequences]
         ragged = {(rows, min(rows, keep, self.logits)) for rows in RAGGED_ROWS for keep in (FEW_LOGITS, rows)}
@@ -69,7 +71,7 @@ class Limits(NamedTuple):
 
 
 def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
-    """What in the options or the model rules graphs out, on any card; None if nothing does."""
+    """Return what in the options or the model rules graphs out on any GPU, or None if nothing does."""
     if not options.cuda_graphs:
         return "cuda_graphs is off"
     if options.backend == "torch":
@@ -81,42 +83,45 @@ def obstacle(model: PreTrainedModel, options: EngineOptions) -> str | None:
 
 
 class Graphs:
-    """One graph for each bucket. All share their inputs, outputs and memory pool, so any may follow any other."""
+    """Holds a graph for each bucket. All share their inputs, outputs and memory pool, so any may follow any other."""
 
     def __init__(
         self, pool: KVPool, limits: Limits, adapters: Mapping[str | None, int], embed: Embed | None = None
     ) -> None:
         spec = pool.spec
         page_size = pool.page_size
-        self.replayed = False  # the latest step
+        self.replayed = False  # whether the latest step was a replay
         self.buckets = {adapted: limits.buckets(adapted) for adapted in (False, True)}
         self._pool = pool
         self._limits = limits
         self._device = spec.device
         self._embed = embed
         self._adapters = adapters
-        tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of frames
+        tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of window pages
         with torch.inference_mode(False):
-            self._flat = torch.zeros((COLUMNS + 3) * MOST_ROWS + 4, dtype=torch.int32, device=spec.device)
+            # Room for the columns, the rows to keep, the starts (one more than the rows), bounds and window slots.
+            self._flat = torch.zeros((COLUMNS + 3) * MOST_ROWS + 1 + BOUNDS, dtype=torch.int32, device=spec.device)
             self._tables = self._flat.new_zeros((tables, limits.sequences, -(-spec.context_length // page_size)))
+            # `StateBatch.flatten` takes three numbers for each row, and two for each short and each long sequence.
             self._states = self._flat.new_zeros(7 * MOST_ROWS) if spec.states else None
             self._embedded = embed(np.zeros(MOST_ROWS, dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._recorder: devices.Recorder | None = None
-        self._pauses: dict[Bucket, int] = {}  # the latest of each bucket whose capture has failed
-        self._eager_steps: Counter[Bucket] = Counter()  # what is left of them
+        self._pauses: dict[Bucket, int] = {}  # the latest pause of each bucket whose capture has failed
+        self._eager_steps: Counter[Bucket] = Counter()  # what is left of each pause
         self._warn_once = WarnOnce()
         self._views = {bucket: self._view(bucket) for buckets in self.buckets.values() for bucket in buckets}
         self.clear()
 
     def clear(self) -> None:
-        """Drop every graph, as is needed before anything that they point to goes."""
+        """Drop every graph. Call it before freeing or moving any tensor that they point to."""
         self._graphs: dict[Bucket, Callable[[], None]] = {}
         self._out = None
         if self._recorder:
             self._recorder.renew_pool()
 
     def drop_adapted(self) -> None:
+        """Drop the graphs that apply LoRA adapters."""
         self._drop([bucket for bucket in self._graphs if bucket.adapted])
 
     def _drop(self, buckets: Sequence[Bucket]) -> None:
@@ -125,35 +130,38 @@ class Graphs:
         if not self._graphs:  # a pool does not outlive its last graph
             self.clear()
 
-    def bucket_of(self, parts: Sequence[ScheduledSequence]) -> Bucket | None:
-        if len(parts) > self._limits.sequences or any(part.overflow or part.scored for part in parts):
+    def bucket_of(self, sequences: Sequence[ScheduledSequence]) -> Bucket | None:
+        """Return the first bucket that holds a step, or None if the step has to run eagerly."""
+        if len(sequences) > self._limits.sequences or any(
+            sequence.overflow or sequence.scored for sequence in sequences
+        ):
             return None
-        rows = sum(len(part.tokens) for part in parts)
-        keep = sum(part.wants_logits for part in parts)
-        for bucket in self.buckets[is_adapted(parts)]:
-            if rows <= bucket.rows and keep <= bucket.keep and (bucket.ragged or rows == len(parts)):
+        rows = sum(len(sequence.tokens) for sequence in sequences)
+        keep = sum(sequence.wants_logits for sequence in sequences)
+        for bucket in self.buckets[is_adapted(sequences)]:
+            if rows <= bucket.rows and keep <= bucket.keep and (bucket.ragged or rows == len(sequences)):
                 return bucket
         return None
 
     def step(
         self,
-        parts: Sequence[ScheduledSequence],
+        sequences: Sequence[ScheduledSequence],
         compute: Compute,
         drawn: Tensor | None = None,
         bucket: Bucket | None = None,
     ) -> StepOutput | None:
-        """Replay or capture the step's graph, whose output lasts until the next. None if it has to run eagerly."""
-        bucket = bucket or self.bucket_of(parts)
+        """Replay or capture the step's graph. Return its output, which lasts until the next, or None to run eagerly."""
+        bucket = bucket or self.bucket_of(sequences)
         self.replayed = bucket in self._graphs
         if bucket is None:
             return None
         if self._eager_steps[bucket]:
             self._eager_steps[bucket] -= 1
             return None
-        self.load(parts, bucket)
-        self._views[bucket][0].feed(parts, drawn)
-        rows = sum(len(part.tokens) for part in parts)
-        keep = sum(part.wants_logits for part in parts)
+        self.load(sequences, bucket)
+        self._views[bucket][0].feed(sequences, drawn)
+        rows = sum(len(sequence.tokens) for sequence in sequences)
+        keep = sum(sequence.wants_logits for sequence in sequences)
         if self.replayed:
             return self._run(bucket, rows, keep)
         logits, norms = compute(*self.views(bucket))  # which also compiles and allocates what a capture may not
@@ -166,13 +174,13 @@ class Graphs:
         self._pauses.pop(bucket, None)
         return eager
 
-    def try_capture(self, parts: Sequence[ScheduledSequence], compute: Compute) -> str | None:
+    def try_capture(self, sequences: Sequence[ScheduledSequence], compute: Compute) -> str | None:
         """Capture a step and drop its graph again. Returns why the model cannot be captured, if it cannot."""
-        bucket = self.bucket_of(parts)
+        bucket = self.bucket_of(sequences)
         assert bucket
-        self.load(parts, bucket)
+        self.load(sequences, bucket)
         logits, norms = compute(*self.views(bucket))
-        eager = StepOutput(logits[:1], norms[: len(parts[0].tokens)])
+        eager = StepOutput(logits[:1], norms[: len(sequences[0].tokens)])
         cause = None
         for _ in range(2):  # so that another thread's wait for the device is not held against the model
             try:
@@ -186,17 +194,17 @@ class Graphs:
                 self.clear()
         return cause
 
-    def load(self, parts: Sequence[ScheduledSequence], bucket: Bucket) -> None:
+    def load(self, sequences: Sequence[ScheduledSequence], bucket: Bucket) -> None:
         """Fill the graphs' inputs. Padding rows belong to no sequence, so they read and write no page."""
-        flat = flatten(parts, self._pool.page_size, self._adapters, bucket.rows, bucket.keep)
-        counts = [len(part.tokens) for part in parts]
-        starts = np.full(self._sequences(bucket) + 1, sum(counts), dtype=np.int32)
-        starts[: len(parts)] = np.cumsum([0, *counts[:-1]])
-        short = next((index for index, count in enumerate(counts) if count > SHORT_ROWS), len(parts))
+        flat = flatten(sequences, self._pool.page_size, self._adapters, bucket.rows, bucket.keep)
+        counts = [len(sequence.tokens) for sequence in sequences]
+        starts = np.full(self._max_sequences(bucket) + 1, sum(counts), dtype=np.int32)
+        starts[: len(sequences)] = np.cumsum([0, *counts[:-1]])
+        short = next((index for index, count in enumerate(counts) if count > SHORT_ROWS), len(sequences))
         short = min(short, int(starts.searchsorted(self._short_rows(bucket), "right")) - 1)
-        pages = [part.pages for part in parts]
+        pages = [sequence.pages for sequence in sequences]
         tables = page_table(pages, max(map(len, pages)))[None]
-        pieces = [flat, starts, np.array([0, short, len(parts)], "i")]
+        pieces = [flat, starts, np.array([0, short, len(sequences)], "i")]
         if self._pool.split:
             tables = np.concatenate([tables, self._pool.frames_of(tables)])
             pieces.append(self._pool.window_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
@@ -204,35 +212,35 @@ class Graphs:
         self._flat[: len(sent) - tables.size] = sent[: -tables.size]
         self._tables[tuple(map(slice, tables.shape))] = sent[-tables.size :].view(tables.shape)
         if self._states is not None:
-            table = StateBatch.flatten(counts, [part.state for part in parts], *self._state_sizes(bucket))
+            table = StateBatch.flatten(counts, [sequence.state for sequence in sequences], *self._state_sizes(bucket))
             self._states[: len(table)] = devices.upload(table, self._device)
         if self._embed and self._embedded is not None:
             self._embedded[: bucket.rows] = self._embed(flat[: bucket.rows])
 
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
-        """The part of the graphs' inputs that a bucket's graph reads."""
+        """Return the part of the graphs' inputs that a bucket's graph reads."""
         inputs, (batch, *framed), window_slots = self._views[bucket]
         if self._pool.split:
             fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
             batch = WindowedBatch(**fields, framed=framed[0], window_slots=window_slots)
         return inputs, batch
 
-    def _sequences(self, bucket: Bucket) -> int:
+    def _max_sequences(self, bucket: Bucket) -> int:
         return min(bucket.rows, self._limits.sequences)
 
     def _short_rows(self, bucket: Bucket) -> int:
-        """The most rows on the small tile: all decodes and drafts, and a short prompt."""
+        """Return the most rows on attention's small tile: all decodes and drafts, and a short prompt."""
         return min(bucket.rows, self._limits.logits + SHORT_ROWS)
 
     def _state_sizes(self, bucket: Bucket) -> tuple[int, int, int]:
-        """The most rows, short sequences and long ones."""
-        count = self._sequences(bucket)
+        """Return the most rows, short sequences and long sequences in a bucket's `StateBatch`."""
+        count = self._max_sequences(bucket)
         return bucket.rows, count, min(count, bucket.rows // (SHORT_ROWS + 1)) if bucket.ragged else 0
 
     def _view(self, bucket: Bucket) -> tuple[Inputs, list[PagedBatch], Tensor]:
         rows = bucket.rows
-        count = self._sequences(bucket)
-        sizes = [COLUMNS * rows + bucket.keep, count + 1, 3, rows]
+        count = self._max_sequences(bucket)
+        sizes = [COLUMNS * rows + bucket.keep, count + 1, BOUNDS, rows]
         flat, starts, bounds, window_slots = self._flat[: sum(sizes)].split(sizes)
         inputs = Inputs.of(flat, rows, None if self._embedded is None else self._embedded[:rows], bucket.adapted)
         if self._states is not None:
@@ -277,6 +285,7 @@ class Graphs:
         return StepOutput(self._out.logits[:keep], self._out.norms[:rows])
 
     def _pause(self, bucket: Bucket, error: Exception) -> None:
+        """Run a bucket eagerly for some steps, since its capture has failed."""
         traceback.clear_frames(error.__traceback__)  # they hold the graph, and so its memory
         self._drop([bucket])
         self._pauses[bucket] = min(2 * self._pauses.get(bucket, FIRST_PAUSE // 2), LONGEST_PAUSE)

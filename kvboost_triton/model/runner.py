@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Pending(Generic[T]):
-    """Work that has been launched, and whose result is on its way to the host."""
+    """Holds work that has been launched, and whose result is on its way to the host."""
 
     def __init__(self, tensors: list[Tensor], read: Callable[[list[NDArray[np.float32]]], T]) -> None:
         self.download = devices.Download(tensors)
@@ -38,7 +38,7 @@ class Pending(Generic[T]):
 
 
 class Launched(NamedTuple):
-    """A step whose forward pass has been started."""
+    """Holds a step whose forward pass has been started."""
 
     output: StepOutput
     replayed: bool
@@ -68,7 +68,7 @@ class Runner:
 
     @property
     def can_feed(self) -> bool:
-        """Whether a step can take its tokens from the step before, on the device."""
+        """Return whether a step can take its tokens from the step before, without their leaving the device."""
         return not (self.ranks or self.model.embed)
 
     def launch(self, step: Step) -> Launched:
@@ -81,21 +81,22 @@ class Runner:
     def sample(self, step: Step, launched: Launched) -> Pending[StepResult]:
         """Start the sampling and the copy back, before the next launch. The samplers must know all earlier tokens."""
         (logits, norms), replayed, marks = launched
-        scored = [(token, part.depth) for part in step.parts for token in part.scored]
-        scores = list[Tensor]()
+        scored = [(token, sequence.depth) for sequence in step.parts for token in sequence.scored]
+        scores: list[Tensor] = []
         if scored:
             tokens, depths = np.array(scored, np.int32).T
             logits, others = logits.split([len(step.draws), len(scored)])
             scores = sampling.score(others, self.pool.upload(tokens.copy()), int(depths.max()))
         self._drawn = sampling.sample(self.pool.ops, logits, step.draws)
         probed = marks is not None
+        score_count = len(scores)
 
         def read(arrays: list[NDArray[np.float32]]) -> StepResult:
             stale = np.flatnonzero(arrays.pop()) if probed else None
-            rows = zip(*arrays[len(arrays) - 3 :], strict=True) if scored else ()
-            arrays = arrays[: -3 if scored else None]
+            scores_at = len(arrays) - score_count
+            rows = zip(*arrays[scores_at:], strict=True)
             found = [sampling.read_score(*wanted, *row) for wanted, row in zip(scored, rows, strict=True)]
-            return StepResult(arrays[0], sampling.read_choices(arrays[1:], step.draws), replayed, stale, found)
+            return StepResult(arrays[0], sampling.read_choices(arrays[1:scores_at], step.draws), replayed, stale, found)
 
         report = sampling.report(self._drawn, logits, step.draws)
         return Pending([norms, *report, *scores, *([] if marks is None else [marks])], read)
@@ -106,25 +107,25 @@ class Runner:
 
     @mirrored
     @torch.inference_mode()
-    def forward(self, parts: Sequence[ScheduledSequence]) -> StepOutput:
+    def forward(self, sequences: Sequence[ScheduledSequence]) -> StepOutput:
         """Compute the rows and write their KV to their pages, through a graph if there is one for them."""
         if self.graphs:
             if self.shared.were_moved():
                 self.graphs.clear()
-            if output := self.graphs.step(parts, self.compute, self._drawn):
+            if output := self.graphs.step(sequences, self.compute, self._drawn):
                 return output
-        inputs, batch, overflows = forward.pack(self.model, self.pool, parts)
-        inputs.feed(parts, self._drawn)
+        inputs, batch, overflows = forward.pack(self.model, self.pool, sequences)
+        inputs.feed(sequences, self._drawn)
         return self.compute(inputs, batch, overflows)
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         """Capture every bucket now, the largest first, whose memory the others then share. It writes to page 0."""
         if self.graphs:
-            parts = [ScheduledSequence(np.zeros(1, np.int32), np.zeros(1, np.int32), [0], wants_logits=1)]
+            sequences = [ScheduledSequence(np.zeros(1, np.int32), np.zeros(1, np.int32), [0], wants_logits=1)]
             buckets = self.graphs.buckets[False] + (self.graphs.buckets[True] if any(self.adapters.slots) else [])
             for bucket in sorted(buckets, reverse=True):
-                self.graphs.step(parts, self.compute, bucket=bucket)
+                self.graphs.step(sequences, self.compute, bucket=bucket)
 
     @mirrored
     def copy(self, read: Ints, write: Ints, shifts: Ints | None = None, long_rope: bool = False) -> None:
@@ -156,7 +157,7 @@ class Runner:
         devices.release_cached(self.spec.device)
 
     def compute(self, inputs: Inputs, batch: PagedBatch | None, overflows: Overflows = ()) -> StepOutput:
-        """The eager forward pass over rows that are on the device, which is also what a graph captures."""
+        """Run the eager forward pass over inputs that are on the device. This is also what a graph captures."""
         return forward.compute(self.model, self.pool, inputs, batch, overflows)
 
     @mirrored

@@ -21,11 +21,11 @@ from kvboost_triton.results import TokenLogprob
 from kvboost_triton.text.grammar import Constraint, bits
 from kvboost_triton.text.thinking_budget import ThinkingBudget
 
-SCORED_AT_ONCE = 32  # rows of logits in fp32
+SCORED_AT_ONCE = 32  # the most rows of logits that are held in fp32
 
 
 class Sampler:
-    """One request's seed, constraint and the tokens that it has seen. It holds nothing on the device."""
+    """Holds one request's seed, its constraint and the tokens that it has seen. It keeps nothing on the device."""
 
     def __init__(
         self, options: RequestOptions, prompt: Tokens, ends: Collection[int] = (), constraint: Constraint | None = None
@@ -34,14 +34,15 @@ class Sampler:
         self.constraint = constraint
         self._ends = ends
         self._generated = 0
-        self.failure: Exception | None = None  # of its own code or grammar, which ends no other request
+        self.failure: Exception | None = None  # of its logits processors or its grammar. It ends no other request
         self.thinking: ThinkingBudget | None = None
         self.reports_logits = False  # of every token, and not only of the first
         self.has_ended = False
         self._text = prompt[:] if options.logits_processor else None
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         filters = (options.temperature, options.top_k, options.top_p, options.min_p) if options.samples else ()
-        self._rule, self._counts = Rule(0, *filters, penalties=penalties), penalties != (1, 0, 0)  # type: ignore[misc]
+        self._rule = Rule(0, *filters, penalties=penalties)  # type: ignore[misc]
+        self._has_penalties = penalties != (1, 0, 0)
         # Without a seed it takes one from PyTorch's generator, so that torch.manual_seed() has its usual effect.
         needs_seed = options.samples and options.seed is None
         self._seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else options.seed or 0
@@ -56,11 +57,11 @@ class Sampler:
         self._edits.biases[tokens.searchsorted(list(biases))] = list(biases.values())
 
     def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
-        """How to draw the token after these. Its noise depends on the seed and its place in the answer alone."""
+        """Return the rule for the token after `drafted`. Its noise depends only on the seed and the token's place."""
         rule = self._rule
         place = self._generated + len(drafted)
-        if self._counts or self._has_biases:
-            rule = rule._replace(edits=functools.reduce(_counted, drafted if self._counts else (), self._edits))
+        if self._has_penalties or self._has_biases:
+            rule = rule._replace(edits=functools.reduce(_counted, drafted if self._has_penalties else (), self._edits))
         if rule.temperature:
             digest = hashlib.blake2b(b"%d %d" % (self._seed, place), digest_size=8).digest()
             rule = rule._replace(key=int.from_bytes(digest))
@@ -84,7 +85,7 @@ class Sampler:
         return mask if mask is None or len(mask) == words else np.pad(mask, (0, words))[:words]
 
     def processed(self, logits: Tensor) -> Tensor:
-        """One row, after the request's own processors."""
+        """Return one row of logits after the request's own logits processors."""
         scores = logits[None].to(torch.float32, copy=True)
         try:
             tokens = upload(np.array([self._text], np.int64), logits.device)
@@ -96,8 +97,9 @@ class Sampler:
             return torch.full_like(logits, torch.nan)
 
     def record(self, token: int) -> None:
+        """Take note of a token that has been generated."""
         self._generated += 1
-        if self._counts:
+        if self._has_penalties:
             self._edits = _counted(self._edits, token)
         if self._text is not None:
             self._text.append(token)
@@ -125,7 +127,7 @@ def _without(allowed: Ints | None, tokens: Collection[int], vocabulary: int) -> 
 
 
 def _counted(edits: LogitEdits, token: int) -> LogitEdits:
-    """The same with a token generated once more. The tokens stay in order."""
+    """Return the edits with a token counted once more. The tokens stay sorted."""
     at = int(edits.tokens.searchsorted(token))
     if at == len(edits.tokens) or edits.tokens[at] != token:
         return LogitEdits(*(np.insert(column, at, value) for column, value in zip(edits, (token, 1, 0), strict=True)))
@@ -135,7 +137,7 @@ def _counted(edits: LogitEdits, token: int) -> LogitEdits:
 
 
 class SampleRequest(NamedTuple):
-    """A token to choose from one row of logits."""
+    """Asks for a token from one row of logits."""
 
     sampler: Sampler
     drafted: Sequence[int] = ()  # the tokens that are taken to come before it
@@ -153,6 +155,7 @@ class SampledToken(NamedTuple):
 
 
 def _rows(wanted: Iterable[bool], device: torch.device) -> tuple[list[int], Tensor | slice]:
+    """Return the rows that are wanted, as a list and as an index for a tensor on the device."""
     flags = list(wanted)
     rows = [row for row, flag in enumerate(flags) if flag]
     return rows, slice(len(rows)) if len(rows) in (0, len(flags)) else upload(np.array(rows, dtype=np.int64), device)
@@ -172,7 +175,7 @@ def sample(ops: Ops, logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
 
 
 def report(tokens: Tensor, logits: Tensor, draws: Sequence[SampleRequest]) -> list[Tensor]:
-    """The tensors that `read_choices` needs on the host."""
+    """Return the tensors that `read_choices` needs on the host."""
     _, firsts = _rows((draw.reports_logits for draw in draws), logits.device)
     wanted = [tokens, logits[firsts]]
     depths = [draw.sampler.options.logprobs for draw in draws]
@@ -181,7 +184,7 @@ def report(tokens: Tensor, logits: Tensor, draws: Sequence[SampleRequest]) -> li
 
 
 def score(logits: Tensor, tokens: Tensor, depth: int) -> list[Tensor]:
-    """Each row's log-probability of its token, its likeliest tokens, and theirs."""
+    """Return each row's log-probability of its token, its `depth` likeliest tokens, and their log-probabilities."""
     parts = []
     for rows, wanted in zip(logits.split(SCORED_AT_ONCE), tokens.split(SCORED_AT_ONCE), strict=True):
         logprobs = rows.float().log_softmax(-1)
@@ -199,7 +202,7 @@ def read_score(
 
 
 def read_choices(arrays: Sequence[NDArray[np.float32]], draws: Sequence[SampleRequest]) -> list[SampledToken]:
-    """Each draw's choice, from the host's copy of what `report` has returned."""
+    """Return each sampled token, from the host's copy of what `report` has returned."""
     tokens = arrays[0]
     first_logits = iter(arrays[1])
     scores = zip(*arrays[2:], strict=True)

@@ -14,11 +14,11 @@ from kvboost_triton.layers.parts import plain_tensors
 from kvboost_triton.model.checksums import checksums
 
 _version = operator.attrgetter("_version")
-CHECKS_APART = 10  # for storage, in lengths of one check, so that they take a tenth of the device's time at most
+CHECKS_APART = 10  # the guard's checks start this many durations apart, so they take a tenth of the time at most
 
 
 class SharedWeights:
-    """Checks that are cheap enough for every step. They do not see a fused optimiser or a write through `.data`."""
+    """Checks the weights cheaply enough for every step. It misses a fused optimiser, and a write through `.data`."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
@@ -27,13 +27,13 @@ class SharedWeights:
         self._addresses = list(map(Tensor.data_ptr, tensors))
 
     def were_written(self) -> bool:
-        """Whether one has been changed in place since the last time that this was asked."""
+        """Return whether a weight has been changed in place since the last call."""
         before = self._writes
         self._writes = sum(map(_version, self._counted))
         return before != self._writes
 
     def were_moved(self) -> bool:
-        """Whether one has been given other memory, through its `.data`, since the last time that this was asked."""
+        """Return whether a weight has been given other memory, through its `.data`, since the last call."""
         before = self._addresses
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
         return before != self._addresses
@@ -55,7 +55,7 @@ class IdentityGuard:
         self.has_failed = False
 
     def held_until(self, moment: float) -> bool:
-        """Whether the weights were unchanged at a check after this `time.monotonic()`. It may wait for that check."""
+        """Return whether the weights were unchanged at a check after `moment`. It may wait for that check."""
         with self._lock:
             if self._tensors and not self.has_failed and self._last_start <= moment:
                 time.sleep(max(0, self._next_start - time.monotonic()))

@@ -1,4 +1,4 @@
-"""What goes into a step, and what comes out."""
+"""The records that go into a step, and those that come out. A row is one token of a step."""
 
 from __future__ import annotations
 
@@ -18,23 +18,24 @@ from kvboost_triton.model.sampling import SampledToken, SampleRequest
 from kvboost_triton.recurrence import StateBatch, StateUse
 from kvboost_triton.results import TokenLogprob
 
-COLUMNS = 5  # of `Inputs` with a number for each row
+COLUMNS = 5  # the fields of `Inputs` that have a number for each row
 
 
 class ScheduledSequence(NamedTuple):
-    """One sequence's part in a step."""
+    """Holds the tokens that one sequence computes in a step."""
 
     tokens: Ints
     positions: Ints  # ascending
     pages: Sequence[int]
-    wants_logits: int = 0  # those of its last so many rows
+    wants_logits: int = 0  # the number of last tokens whose logits are wanted
     long_rope: bool = False
-    overflow: Overflow | None = None  # set where the rows lie past the pages; such parts come last
+    overflow: Overflow | None = None  # set where the rows lie past the pages; such sequences come last
     adapter: str | None = None  # its digest
-    token_on_device: bool = False  # its one token is the number of a draw of the step before; such parts come first
+    # Its one token is an index into the tokens that the step before has sampled. Such sequences come first.
+    token_on_device: bool = False
     state: StateUse = StateUse()  # of a recurrent model
     scored: Sequence[int] = ()  # for each of its first rows, the token whose log-probability is wanted
-    depth: int = 0  # and of how many likeliest ones
+    depth: int = 0  # the number of likeliest tokens to report beside each of those
 
 
 class DriftProbe(NamedTuple):
@@ -48,7 +49,7 @@ class DriftProbe(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step, as host data."""
+    """Describes one step, as host data."""
 
     parts: Sequence[ScheduledSequence]
     draws: Sequence[SampleRequest]  # one for each row that wants logits
@@ -56,7 +57,7 @@ class Step(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """What a step has found, on the host."""
+    """Holds a step's results, on the host."""
 
     norms: NDArray[np.float32]  # as in `StepOutput`
     choices: list[SampledToken]  # one for each draw
@@ -66,13 +67,13 @@ class StepResult(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A step's rows, on the device."""
+    """Holds a step's inputs, on the device."""
 
     tokens: Tensor
     positions: Tensor
-    long_rows: Tensor
+    long_rows: Tensor  # 1 where a row takes RoPE's long-context frequencies
     slots: Tensor  # negative where a row is not written to the pool
-    adapters: Tensor | None  # each row's slot; None where no row has one
+    adapters: Tensor | None  # each row's LoRA slot; None where no row has one
     keep: Tensor  # the rows whose logits are wanted
     embedded: Tensor | None = None  # the tokens' embeddings, where the table is on the host
     states: StateBatch | None = None
@@ -84,49 +85,56 @@ class Inputs(NamedTuple):
         )
         return cls(tokens, positions, long_rows, slots, adapters if adapted else None, keep, embedded)
 
-    def feed(self, parts: Sequence[ScheduledSequence], drawn: Tensor | None) -> None:
-        """Give the fed rows the tokens that the step before has drawn, which the host has yet to see."""
-        if count := sum(part.token_on_device for part in parts):
+    def feed(self, sequences: Sequence[ScheduledSequence], drawn: Tensor | None) -> None:
+        """Fill in the tokens that the step before has sampled, which the host has yet to see."""
+        if count := sum(sequence.token_on_device for sequence in sequences):
             assert drawn is not None
             torch.clamp(drawn.index_select(0, self.tokens[:count]), min=0, out=self.tokens[:count])
 
 
 class StepOutput(NamedTuple):
-    """What a forward pass leaves on the device."""
+    """Holds what a forward pass leaves on the device."""
 
     logits: Tensor  # [rows that wanted them, vocabulary]
     norms: Tensor  # [rows] fp32: the l2 norm of each row's keys in the middle layer; NaN where a row is not finite
 
 
 def flatten(
-    parts: Sequence[ScheduledSequence], page_size: int, adapters: Mapping[str | None, int], rows: int = 0, keep: int = 0
+    sequences: Sequence[ScheduledSequence],
+    page_size: int,
+    adapters: Mapping[str | None, int],
+    rows: int = 0,
+    keep: int = 0,
 ) -> Ints:
     """Lay rows out as `Inputs.of` takes them, padded to at least `rows` rows and `keep` logits."""
-    counts = [len(part.tokens) for part in parts]
-    wanted = list[int]()
-    slots = list[int]()
+    counts = [len(sequence.tokens) for sequence in sequences]
+    wanted: list[int] = []
+    slots: list[int] = []
     end = 0
-    for part, count in zip(parts, counts, strict=True):
+    for sequence, count in zip(sequences, counts, strict=True):
         end += count
-        wanted += range(end - part.wants_logits, end)
-        if part.overflow:
+        wanted += range(end - sequence.wants_logits, end)
+        if sequence.overflow:
             slots += [-1] * count
         else:
-            pages = part.pages
-            slots += [pages[at // page_size] * page_size + at % page_size for at in part.positions.tolist()]
-    for part, start in zip(parts, itertools.accumulate(counts, initial=0), strict=False):  # after all draws' rows
-        wanted += range(start, start + len(part.scored))
+            pages = sequence.pages
+            slots += [pages[at // page_size] * page_size + at % page_size for at in sequence.positions.tolist()]
+    starts = itertools.accumulate(counts, initial=0)
+    for sequence, start in zip(sequences, starts, strict=False):  # scored rows come after all sampled ones
+        wanted += range(start, start + len(sequence.scored))
     rows = max(rows, end)
     flat = np.zeros(COLUMNS * rows + max(keep, len(wanted)), dtype=np.int32)
     columns = flat[: COLUMNS * rows].reshape(COLUMNS, rows)
-    columns[0, :end] = np.concatenate([part.tokens for part in parts])
-    columns[1, :end] = np.concatenate([part.positions for part in parts])
-    columns[2::2, :end] = np.repeat([(part.long_rope, adapters[part.adapter]) for part in parts], counts, axis=0).T
+    columns[0, :end] = np.concatenate([sequence.tokens for sequence in sequences])
+    columns[1, :end] = np.concatenate([sequence.positions for sequence in sequences])
+    columns[2::2, :end] = np.repeat(
+        [(sequence.long_rope, adapters[sequence.adapter]) for sequence in sequences], counts, axis=0
+    ).T
     columns[3, :end] = slots
     columns[3:, end:] = -1
     flat[COLUMNS * rows :][: len(wanted)] = wanted
     return flat
 
 
-def is_adapted(parts: Sequence[ScheduledSequence]) -> bool:
-    return any(part.adapter for part in parts)
+def is_adapted(sequences: Sequence[ScheduledSequence]) -> bool:
+    return any(sequence.adapter for sequence in sequences)

@@ -1,4 +1,4 @@
-"""Tensor parallelism's processes. Rank 0 decides everything, and the others repeat what it does to the model."""
+"""Links the processes of tensor parallelism. Rank 0 decides everything, and the others repeat its model calls."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MIRRORED: dict[str, Callable[..., Any]] = {}
 
 
 class OutOfStep(BaseException):
-    """The ranks no longer agree. It is no Exception, since it must stop the engine rather than fail a request."""
+    """Raised when the ranks no longer agree. It is no Exception, as it must stop the engine and not one request."""
 
 
 def mirrored(function: F) -> F:
@@ -35,14 +35,14 @@ def mirrored(function: F) -> F:
 
 
 def place_in_job() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
+    """Return this process's rank, and the number of ranks."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise ValueError("tensor_parallel needs a process for each share: launch with torchrun --nproc-per-node N")
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 class Ranks:
-    """The link between the ranks. Orders go through gloo, where a rank can wait for ever, and notices a death."""
+    """Links the ranks. Orders go through gloo, where a rank can wait for ever and still notice another's death."""
 
     def __init__(self, device: torch.device) -> None:
         self.rank = place_in_job()[0]
@@ -53,17 +53,22 @@ class Ranks:
         self._inside = False
 
     def least(self, *values: int) -> list[int]:
-        dist.all_reduce(lowest := torch.tensor(values), dist.ReduceOp.MIN, self._orders)
+        """Return the minimum of each value over all ranks."""
+        lowest = torch.tensor(values)
+        dist.all_reduce(lowest, dist.ReduceOp.MIN, self._orders)
         return lowest.tolist()
 
     def total(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor := tensor.contiguous(), group=self._data)
+        """Return the sum of a tensor over all ranks."""
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor, group=self._data)
         return tensor
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.total(tensor) / dist.get_world_size()
 
     def lead(self, function: Callable[..., Any], runner: Any, arguments: tuple[Any, ...]) -> Any:
+        """Call a method of the runner on rank 0, and order the other ranks to repeat it."""
         if self._inside:
             return function(runner, *arguments)
         self._inside = True
@@ -78,8 +83,9 @@ class Ranks:
     def follow(self, runner: Any) -> None:
         """Repeat rank 0's calls until it closes. Signals are left to it, so that it can finish its requests."""
         self._inside = True
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            signal.signal(number, signal.SIG_IGN)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         order: list[Any] = [None]
         with torch.inference_mode():
             while True:

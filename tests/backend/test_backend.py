@@ -10,7 +10,7 @@ from kvboost_triton.backend import registry, selfcheck
 from tests.support import tiny
 
 SHAPE = registry.Shape(torch.float32, 2, 1, 64, 16, half=24)
-CARD = torch.device("cuda:0")
+GPU = torch.device("cuda:0")
 pytestmark = tiny.needs_triton
 
 
@@ -21,12 +21,12 @@ def reference_on_an_old_gpu():
 
 @pytest.fixture
 def kernels_are(monkeypatch):
-    """Puts other functions in the kernels' place, on a pretend card whose checks run on the CPU."""
+    """Puts other functions in the kernels' place, on a pretend GPU whose checks run on the CPU."""
     reference = registry.load("torch")
     run = selfcheck.run
     monkeypatch.setattr(registry, "interpreting", lambda: False)
     monkeypatch.setattr(devices, "capability", lambda device: 86)
-    monkeypatch.setattr(devices, "describe", lambda device: "a pretend card")
+    monkeypatch.setattr(devices, "describe", lambda device: "a pretend GPU")
     monkeypatch.setattr(selfcheck, "run", lambda ours, theirs, _, shape: run(ours, theirs, torch.device("cpu"), shape))
 
     def replace(**functions):
@@ -40,15 +40,15 @@ def kernels_are(monkeypatch):
 
 def assert_refused(cause):
     with pytest.warns(UserWarning, match=cause):
-        assert selfcheck.choose("auto", CARD, [SHAPE]).name == "torch"
+        assert selfcheck.choose("auto", GPU, [SHAPE]).name == "torch"
     with pytest.raises(RuntimeError, match=cause):
-        selfcheck.choose("triton", CARD, [SHAPE])
+        selfcheck.choose("triton", GPU, [SHAPE])
 
 
 def test_sound_kernels_are_used(kernels_are):
     kernels_are()
-    assert selfcheck.choose("auto", CARD, [SHAPE]).name == "triton"
-    assert selfcheck.choose("torch", CARD, [SHAPE]).name == "torch"
+    assert selfcheck.choose("auto", GPU, [SHAPE]).name == "triton"
+    assert selfcheck.choose("torch", GPU, [SHAPE]).name == "torch"
 
 
 @pytest.mark.parametrize(("function", "name"), [("kv_write", "KV write"), ("paged_gather", "paged gather")])
@@ -79,7 +79,7 @@ def test_a_kernel_that_does_not_compile(missing, kernels_are, monkeypatch, tmp_p
 
 def test_an_old_card(kernels_are, monkeypatch):
     monkeypatch.setattr(devices, "capability", lambda device: 75)
-    assert_refused("this card is sm_75")
+    assert_refused("this GPU is sm_75")
 
 
 def test_the_cpu_needs_the_interpreter_for_triton(monkeypatch):

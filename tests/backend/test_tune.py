@@ -144,4 +144,4 @@ def test_a_file_that_is_not_valid_is_named_and_not_used(text, path):
 
 def test_without_a_card_it_says_so(capsys, path):
     assert cli.main(["tune", "--device", "cpu"]) == 1
-    assert "need an NVIDIA card" in capsys.readouterr().err and not path.exists()
+    assert "need an NVIDIA" in capsys.readouterr().err and not path.exists()

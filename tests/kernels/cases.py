@@ -47,7 +47,7 @@ def huge_pool(size, dtype):
     try:
         pool = torch.empty(size, dtype=dtype, device=DEVICE)
     except torch.OutOfMemoryError:
-        pytest.skip("the card has no room for a pool of 2**31 elements")
+        pytest.skip("the GPU has no room for a pool of 2**31 elements")
     assert pool.numel() > 1 << 31
     return pool
 

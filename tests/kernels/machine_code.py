@@ -1,4 +1,4 @@
-"""Compile launches for a card that is not there, and read the machine code.
+"""Compile launches for a GPU that is not there, and read the machine code.
 
 Needs a process in which Triton's interpreter is off.
 """

@@ -7,7 +7,7 @@ from kvboost_triton.backend import registry
 from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels.lora import add_lora
 from kvboost_triton.lowrank import Factors
-from kvboost_triton.reference import lora as twin
+from kvboost_triton.reference import lora as reference
 from tests.support import tiny
 from tests.support.examples import examples
 
@@ -43,7 +43,7 @@ def test_each_row_gets_its_own_adapter(ranks, inputs, widths, slots, dtype):
     for row, slot in enumerate(slots):
         for part, pair in zip(expected[row].split(widths), pairs[slot] if 0 <= slot < len(pairs) else (), strict=False):
             part += x[row].double() @ pair[0].double() @ pair[1].double() if pair else 0
-    for side in add_lora, twin.add_lora:
+    for side in add_lora, reference.add_lora:
         out = before.to(tiny.DEVICE, copy=True)
         side(out, x.to(tiny.DEVICE), torch.tensor(slots, dtype=torch.int32, device=tiny.DEVICE), factors)
         torch.testing.assert_close(out.cpu().double(), expected, atol=2 * TOLERANCE[dtype], rtol=0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvboost_triton.backend import registry
-from kvboost_triton.reference.rope import turned
+from kvboost_triton.reference.rope import rotated
 from kvboost_triton.rotation import HeadNorms
 from tests.kernels import cases
 from tests.kernels.cases import assert_near
@@ -61,7 +61,7 @@ def test_rope_write_with_head_norms(size, dtype):
     out = KERNELS.rope_write(q, k, v, *turn, *pool, slots, HeadNorms(*weights, 1e-5, 1.0))
     for got, x, weight in zip((out, pool[0, 0, 5:7]), (q, k), weights.cpu().double(), strict=True):
         normed = torch.rms_norm(x.cpu().double(), (size,), weight + 1, 1e-5)
-        assert_near(got, turned(normed, *(table.cpu().double() for table in turn)), dtype)
+        assert_near(got, rotated(normed, *(table.cpu().double() for table in turn)), dtype)
 
 
 def test_a_slot_past_2_to_the_31():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvboost_triton import device as devices
 from kvboost_triton.draws import Draws, LogitEdits, Rule
 from kvboost_triton.kernels.sampling import sample
-from kvboost_triton.reference import sampling as twin
+from kvboost_triton.reference import sampling as reference
 from tests.simulator import counts
 from tests.support import tiny
 from tests.support.examples import examples
@@ -50,7 +50,7 @@ def mask_of(allowed):
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.integers(0, 999),
 )
-def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
+def test_the_kernel_draws_what_the_reference_draws(batch, size, dtype, seed):
     rng = np.random.default_rng(seed)
     for row, rule in enumerate(batch):
         tokens = rng.permutation(size)[: rng.integers(size)].astype(np.int32)
@@ -61,7 +61,7 @@ def test_the_kernel_draws_what_the_twin_draws(batch, size, dtype, seed):
             edits=edits if rng.integers(2) else None, allowed=allowed if rng.integers(2) else None
         )
     logits = random_logits(len(batch), size + 3, seed).to(dtype)[:, 3:]
-    assert drawn(sample, logits, batch) == drawn(twin.sample, logits, batch)
+    assert drawn(sample, logits, batch) == drawn(reference.sample, logits, batch)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.4), (50, 0.5), (200, 0.8)])
@@ -69,10 +69,10 @@ def test_the_last_token_that_a_filter_keeps_is_drawn_and_the_next_is_not(top_k, 
     """With keys whose noise favours each. A vocabulary this large has more tiles than tokens are kept."""
     logits = 2 * random_logits(1, 9000, 1)
     rule = Rule(0, 1.0, top_k, top_p)
-    kept = int(twin.filtered(logits, Draws.build([rule], 9000)).isfinite().sum())
+    kept = int(reference.filtered(logits, Draws.build([rule], 9000)).isfinite().sum())
     ranked = logits[0].argsort(descending=True)[: kept + 1]
     keys = Draws.build([Rule(key) for key in range(3000)], 9000)
-    noisy = (logits + twin.noise(keys))[:, ranked].argmax(1)
+    noisy = (logits + reference.noise(keys))[:, ranked].argmax(1)
     favours = [int((noisy == rank).nonzero()[0]) for rank in (kept - 1, kept)]
     last, other = drawn(sample, logits.expand(2, -1), [rule._replace(key=key) for key in favours])
     assert last == ranked[kept - 1]
@@ -87,9 +87,9 @@ def test_the_last_token_that_a_filter_keeps_is_drawn_and_the_next_is_not(top_k, 
     ),
     st.integers(0, 1000),
 )
-def test_the_twin_keeps_what_transformers_keeps(batch, seed):
+def test_the_reference_keeps_what_transformers_keeps(batch, seed):
     logits = random_logits(len(batch), 100, seed)
-    for rule, row, ours in zip(batch, logits, twin.filtered(logits, Draws.build(batch, 100)), strict=True):
+    for rule, row, ours in zip(batch, logits, reference.filtered(logits, Draws.build(batch, 100)), strict=True):
         theirs = transformers.TopKLogitsWarper(rule.top_k or 100)(None, row[None] / rule.temperature)
         theirs = transformers.TopPLogitsWarper(rule.top_p)(None, theirs)
         theirs = transformers.MinPLogitsWarper(rule.min_p)(None, theirs)[0]
@@ -98,7 +98,7 @@ def test_the_twin_keeps_what_transformers_keeps(batch, seed):
         torch.testing.assert_close(ours.softmax(0), theirs.softmax(0))
 
 
-@pytest.mark.parametrize(("side", "count"), [(sample, 150), (twin.sample, 40_000)])
+@pytest.mark.parametrize(("side", "count"), [(sample, 150), (reference.sample, 40_000)])
 def test_draws_follow_the_distribution(side, count):
     """Also with keys that are merely consecutive. Min-p leaves out the last token but one."""
     chances = torch.tensor([0.5, 0.25, 0.15, 0.1, 0.01, 0.0])
@@ -112,12 +112,12 @@ def test_draws_follow_the_distribution(side, count):
 def test_a_long_tail_of_rare_tokens_gets_its_share():
     logits = torch.cat([torch.tensor([20_000.0]).log(), torch.zeros(20_000)])
     count = 1000
-    tokens = np.array(drawn(twin.sample, logits.expand(count, -1), [Rule(key << 32, 1.0) for key in range(count)]))
+    tokens = np.array(drawn(reference.sample, logits.expand(count, -1), [Rule(key << 32, 1.0) for key in range(count)]))
     assert abs((tokens > 0).sum() - count / 2) < 3.3 * (count / 4) ** 0.5  # p = 0.001
     assert len(set(tokens)) > 0.45 * count
 
 
-@pytest.mark.parametrize("side", [sample, twin.sample])
+@pytest.mark.parametrize("side", [sample, reference.sample])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_with_nothing_to_draw_gives_minus_one(side, temperature):
     logits = torch.zeros(5, 40)

@@ -18,7 +18,7 @@ from tests.support import tiny
 
 
 class Trace(TorchDispatchMode):
-    """Records operations, and rejects those that would make the host wait for a card."""
+    """Records operations, and rejects those that would make the host wait for a GPU."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Two real processes. On a machine with one card, or none, they run on the CPU."""
+"""Two real processes. On a machine with one GPU, or none, they run on the CPU."""
 
 import json
 import os
