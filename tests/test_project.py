@@ -52,7 +52,7 @@ import pytest, torch
 from kvboost_triton.backend import registry
 from kvboost_triton.kernels.norm import rms_norm
 assert all(hasattr(op, "__wrapped__") for op in vars(registry.load("triton")).values() if callable(op))
-with pytest.raises(RuntimeError, match="NVIDIA card.*kvboost_triton.reference.norm.rms_norm.*TRITON_INTERPRET=1"):
+with pytest.raises(RuntimeError, match="NVIDIA GPU.*kvboost_triton.reference.norm.rms_norm.*TRITON_INTERPRET=1"):
     rms_norm(torch.ones(2, 8), torch.ones(8), 1e-6)
 """
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}

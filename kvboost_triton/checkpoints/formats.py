@@ -12,27 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvboost_triton import w4
 from kvboost_triton.checkpoints.quantization_config import Scheme, refusal
 from kvboost_triton.checkpoints.safetensors import QuantTensors
 from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor
-from kvboost_triton.quantised import FP8_UNIT
+from kvboost_triton.quantised import FP8_UNIT, IN_ORDER, INTERLEAVED, unpack_nibbles
 
 _FLOATS = ("F16", "BF16", "F32")
 _WORDS = ("I32",)
 _SCALES = (*_FLOATS, "F8_E4M3", "U8", "F8_E8M0")
 
 
-def _codes(words: Tensor, bits: int, places: tuple[int, ...] = w4.IN_ORDER) -> Tensor:
+def _codes(words: Tensor, bits: int, places: tuple[int, ...] = IN_ORDER) -> Tensor:
     """Unpack the last axis."""
-    return w4.unpack(words, places) if bits == 4 else words[..., None].contiguous().view(torch.uint8).flatten(-2)
+    return unpack_nibbles(words, places) if bits == 4 else words[..., None].contiguous().view(torch.uint8).flatten(-2)
 
 
 def _nibbles(octets: Tensor) -> Tensor:
     return torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
-def _across(words: Tensor, rows: slice, bits: int, places: tuple[int, ...] = w4.IN_ORDER, device: Any = None) -> Tensor:
+def _across(words: Tensor, rows: slice, bits: int, places: tuple[int, ...] = IN_ORDER, device: Any = None) -> Tensor:
     """Some outputs' codes, as [outputs, n], from words of [n, N * bits / 32]."""
     each = 32 // bits
     codes = _codes(words[:, rows.start // each : -(-rows.stop // each)].to(device), bits, places)
@@ -81,7 +80,7 @@ def _gemm(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor:
     fields.expect("scales", (groups, outputs), _FLOATS)
 
     def read(rows: slice, device: torch.device) -> Codes:
-        codes, zeros = (_across(fields.read(name), rows, 4, w4.INTERLEAVED, device) for name in ("qweight", "qzeros"))
+        codes, zeros = (_across(fields.read(name), rows, 4, INTERLEAVED, device) for name in ("qweight", "qzeros"))
         return Codes(codes, fields.read("scales")[:, rows].T.to(device), zeros)
 
     group = _span(inputs, groups, scheme.encoding.group, *scheme.groups)

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvboost_triton import w4
 from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor, common_encoding
 from kvboost_triton.hf import skeleton
 from kvboost_triton.layers import mla, moe
 from kvboost_triton.layers.parts import is_tied, layers_of
 from kvboost_triton.layers.quantised_linear import PackedLinear, PackedWeights, pack_embedding
-from kvboost_triton.quantised import OUTPUT_AXES, Encoding
+from kvboost_triton.quantised import OUTPUT_AXES, SCRATCH_WEIGHTS, Encoding
 
 HOST = torch.device("cpu")
 
@@ -200,7 +199,7 @@ class Checkpoint:
         """A tensor's pieces, some rows at a time, each with the rows that it becomes."""
         for piece in self.pieces[key]:
             count, *others = piece.stored.shape or (1,)
-            step = max(1, w4.SCRATCH_WEIGHTS // 4 // math.prod(others))
+            step = max(1, SCRATCH_WEIGHTS // 4 // math.prod(others))
             step = step if len(others) > 1 else -(-step // 32) * 32
             places = (
                 piece.rows
@@ -212,7 +211,7 @@ class Checkpoint:
                 index = rows.to(device) if isinstance(rows, Tensor) else slice(rows.start, rows.stop, rows.step)
                 yield piece, index, piece.stored.read(slice(start, min(count, start + step)), device)
                 self._read += min(step, count) * math.prod(others)
-                if self._read > 4 * w4.SCRATCH_WEIGHTS:  # so that a large tensor is never in memory twice
+                if self._read > 4 * SCRATCH_WEIGHTS:  # so that a large tensor is never in memory twice
                     self._read = 0
                     self._release()
         self._release()

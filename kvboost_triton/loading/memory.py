@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from kvboost_triton import w4
 from kvboost_triton.kv import staging
 from kvboost_triton.kv.states import slot_count
 from kvboost_triton.layers import moe
@@ -18,6 +17,7 @@ from kvboost_triton.loading.footprint import HostExperts
 from kvboost_triton.model import graphs
 from kvboost_triton.moe import MOST_SLOTS
 from kvboost_triton.options import EngineOptions, StreamingConfig
+from kvboost_triton.quantised import SCRATCH_WEIGHTS
 
 POOL_TOKENS = 4096  # unless num_blocks is given. A longer context overflows to the host.
 LEAST_POOL_TOKENS = 1024  # where no more than that lets every layer stay
@@ -73,7 +73,7 @@ class _Planner:
         self._state_bytes = footprint.state_bytes(model)
         self._activation_bytes = footprint.activation_bytes(model, options, itemsize)
         self._graph_bytes = 0 if graphs.obstacle(model, options) else footprint.graph_bytes(model, options, itemsize)
-        self._scratch_bytes = 2 * staging.BUFFER_BYTES + 3 * w4.SCRATCH_WEIGHTS * itemsize + footprint.WORKSPACE_BYTES
+        self._scratch_bytes = 2 * staging.BUFFER_BYTES + 3 * SCRATCH_WEIGHTS * itemsize + footprint.WORKSPACE_BYTES
         self._context_pages = -(-(options.context_length or config.max_position_embeddings) // options.block_size)
         self._weights = footprint.weight_count(layers)
         self._experts = footprint.host_experts(model, itemsize)

@@ -51,7 +51,7 @@ def assert_loads_as(folder, theirs, layout, **options):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format(form, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.w4.SCRATCH_WEIGHTS", 1)  # so that each matrix is read in several slices
+    monkeypatch.setattr("kvboost_triton.checkpoints.reader.SCRATCH_WEIGHTS", 1)  # so each matrix is read in slices
     theirs = quantisers.save(tiny.model("qwen3_moe", mlp_only_layers=[0], attention_bias=True), tmp_path, form)
     status = assert_loads_as(tmp_path, theirs, FORMATS[form][1])
     has_scales = any("input_" in key and "scale" in key for key in load_file(tmp_path / "model.safetensors"))

@@ -8,7 +8,7 @@ import torch
 from bench import dry_run, models
 from bench.inside import Inside, bare_runner
 from bench.models import config_of
-from kvboost_triton import KVBoost, StreamingConfig, w4
+from kvboost_triton import KVBoost, StreamingConfig
 from kvboost_triton import device as devices
 from kvboost_triton.backend import registry
 from kvboost_triton.hf import skeleton
@@ -17,6 +17,7 @@ from kvboost_triton.loading import memory, merging, placement, pretrained, sizin
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.quantised import pack_nibbles
 from tests.checkpoints.test_awq import save
 from tests.support import tiny
 
@@ -158,7 +159,11 @@ def test_4_bit_layers_with_merged_projections_and_graphs(tmp_path):
             linear.weight.copy_(
                 ((codes.unflatten(0, (-1, 32)).float() - zeros[:, None]) * scales[:, None]).flatten(0, 1).T
             )
-            tensors |= {f"{name}.qweight": w4.pack(codes), f"{name}.qzeros": w4.pack(zeros), f"{name}.scales": scales}
+            tensors |= {
+                f"{name}.qweight": pack_nibbles(codes),
+                f"{name}.qzeros": pack_nibbles(zeros),
+                f"{name}.scales": scales,
+            }
     save(tmp_path, model, tensors, {**dry_run.SETTINGS, "group_size": 32})
     with KVBoost.from_pretrained(tmp_path, dtype="float32", backend="triton", num_blocks=8) as engine:
         tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)

@@ -13,8 +13,8 @@ import traceback
 import pytest
 import safetensors.numpy
 
+from bench.cache_server import cache_server
 from bench.inside import Inside
-from bench.remote import cache_server
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.storage import redis_client, remote_reader
 from tests import samples

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from bench.remote import PROGRAM, cache_server
+from bench.cache_server import PROGRAM, cache_server
 
 PASSWORD = "open sesame"
 

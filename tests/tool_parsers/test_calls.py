@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import pytest
 
-from bench import parsing
 from kvboost_triton import Piece, tool_parsers
 from kvboost_triton.server.reading import ChannelReader, Reader, Thought
 from kvboost_triton.text.reasoning import THINK, Marks
 from kvboost_triton.text.unions import referent
 from kvboost_triton.tool_parsers import values
 from kvboost_triton.tool_parsers.scanner import Scanner
-from tests.support import tiny
+from tests.support import hostile_answers, tiny
 
 END_OF_TURN = "<|endoftext|>"
 SPECIAL = [END_OF_TURN, "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|eom|>"]
@@ -552,8 +551,8 @@ def work_of(form, text):
         if event == "call" and frame.f_code is Scanner.feed.__code__:
             work += len(frame.f_locals["self"]._text)
 
-    reader = parsing.reader_of(form)
-    pieces = parsing.tokens_of(text)
+    reader = hostile_answers.reader_of(form)
+    pieces = hostile_answers.tokens_of(text)
     sys.setprofile(count)
     try:
         for piece in [*pieces, None]:
@@ -563,11 +562,11 @@ def work_of(form, text):
     return work
 
 
-@pytest.mark.parametrize("name", parsing.FORMS)
+@pytest.mark.parametrize("name", hostile_answers.FORMS)
 def test_work_grows_in_step_with_the_answer(name):
-    form = parsing.FORMS[name]
-    shorter = parsing.hostile_answers(form, 500)
-    for kind, longer in parsing.hostile_answers(form, 2500).items():
+    form = hostile_answers.FORMS[name]
+    shorter = hostile_answers.hostile_answers(form, 500)
+    for kind, longer in hostile_answers.hostile_answers(form, 2500).items():
         work_per_character = [work_of(form, text) / len(text) for text in (shorter[kind], longer)]
         assert work_per_character[1] < 1.5 * work_per_character[0], kind
 
@@ -582,7 +581,3 @@ def test_many_references_to_a_huge_union_cost_bounded_work(monkeypatch):
     (call,) = filter(None, tool_parsers.Xml({"f": schema}).feed(STYLES["XML"].write("f", arguments), True))
     assert json.loads(call["function"]["arguments"]) == arguments
     assert 2000 < len(visited) <= values.MAX_SCHEMA_ENTRIES
-
-
-def test_the_benchmark_has_three_rows_for_each_style():
-    assert len(dict(parsing.rows(0))) == 3 * len(parsing.FORMS)
