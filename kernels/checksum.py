@@ -1,4 +1,4 @@
-"""A checksum of all of a tensor's bytes, by which an engine notices that its caller has changed the weights.
+"""Computes a checksum of a tensor's bytes, by which an engine notices that its caller has changed the weights.
 
     tensors   any shapes and dtypes, on one device
     returns   [tensors] int64
@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvboost_triton.checksum_words import MIXERS, ROW_WORDS, as_words
 from kvboost_triton.kernels.launch import needs_gpu, on_grid
-from kvboost_triton.words import MIXERS, ROW_WORDS, as_words
 
 TILE_ROWS = 4
 TILES_A_PROGRAM = 8

@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvboost_triton.quantised import Quantised, middle
-from kvboost_triton.w4 import SCRATCH_WEIGHTS, fp32_sums
+from kvboost_triton.quantised import SCRATCH_WEIGHTS, Quantised, fp32_sums, middle
 
 
 def unpack_weights(weights: Quantised) -> Tensor:
-    """Returns [outputs, inputs], in the dtype of the activations."""
+    """Dequantise the weights to [outputs, inputs], in the dtype of the activations."""
     weights.check()
     values = weights.values().unflatten(-1, (-1, weights.group))
     scales = weights.scales.mT[..., None]
@@ -21,7 +20,7 @@ def unpack_weights(weights: Quantised) -> Tensor:
 
 
 def quantised_matmul(x: Tensor, weights: Quantised, bias: Tensor | None = None) -> Tensor:
-    """x @ w.T + bias, for x of [rows, inputs]."""
+    """Return x @ w.T + bias, for x of [rows, inputs]."""
     weights.check(x, bias)
     step = max(1, SCRATCH_WEIGHTS // x.shape[1])
     parts = []

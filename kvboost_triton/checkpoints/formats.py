@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvboost_triton import w4
 from kvboost_triton.checkpoints.quantization_config import Scheme, refusal
 from kvboost_triton.checkpoints.safetensors import QuantTensors
 from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor
-from kvboost_triton.quantised import FP8_UNIT
+from kvboost_triton.quantised import FP8_UNIT, IN_ORDER, INTERLEAVED, unpack_nibbles
 
 _FLOATS = ("F16", "BF16", "F32")
 _WORDS = ("I32",)
@@ -25,9 +24,9 @@ _E8M0_BIAS = 127  # of a scale that is only an exponent
 _SIGN_BIT = 128  # flipping it turns an int8 into an unsigned code
 
 
-def _codes(words: Tensor, bits: int, places: tuple[int, ...] = w4.IN_ORDER) -> Tensor:
+def _codes(words: Tensor, bits: int, places: tuple[int, ...] = IN_ORDER) -> Tensor:
     """Unpack int32 words into 4-bit or 8-bit codes, along the last axis."""
-    return w4.unpack(words, places) if bits == 4 else words[..., None].contiguous().view(torch.uint8).flatten(-2)
+    return unpack_nibbles(words, places) if bits == 4 else words[..., None].contiguous().view(torch.uint8).flatten(-2)
 
 
 def _nibbles(octets: Tensor) -> Tensor:
@@ -35,7 +34,7 @@ def _nibbles(octets: Tensor) -> Tensor:
 
 
 def _codes_by_output(
-    words: Tensor, rows: slice, bits: int, places: tuple[int, ...] = w4.IN_ORDER, device: Any = None
+    words: Tensor, rows: slice, bits: int, places: tuple[int, ...] = IN_ORDER, device: Any = None
 ) -> Tensor:
     """Return some outputs' codes, as [outputs, n], from words of [n, N * bits / 32]."""
     per_word = 32 // bits
@@ -86,7 +85,7 @@ def _awq_gemm(fields: QuantTensors, scheme: Scheme, inputs: int) -> StoredTensor
 
     def read(rows: slice, device: torch.device) -> Codes:
         codes, zeros = (
-            _codes_by_output(fields.read(name), rows, 4, w4.INTERLEAVED, device) for name in ("qweight", "qzeros")
+            _codes_by_output(fields.read(name), rows, 4, INTERLEAVED, device) for name in ("qweight", "qzeros")
         )
         return Codes(codes, fields.read("scales")[:, rows].T.to(device), zeros)
 

@@ -14,16 +14,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvboost_triton import w4
 from kvboost_triton.checkpoints.stored_tensor import Codes, StoredTensor, common_encoding
 from kvboost_triton.hf import skeleton
 from kvboost_triton.layers import mla, moe
 from kvboost_triton.layers.parts import is_tied, layers_of
 from kvboost_triton.layers.quantised_linear import PackedLinear, PackedWeights, pack_embedding
-from kvboost_triton.quantised import OUTPUT_AXES, Encoding
+from kvboost_triton.quantised import OUTPUT_AXES, SCRATCH_WEIGHTS, Encoding
 
 HOST = torch.device("cpu")
-# Tensors are read in slices, and the files' pages are released now and then. Both sizes go by `w4.SCRATCH_WEIGHTS`.
+# Tensors are read in slices, and the files' pages are released now and then. Both sizes go by `SCRATCH_WEIGHTS`.
 _SLICES_PER_SCRATCH = 4
 _SCRATCHES_PER_RELEASE = 4
 _ROW_MULTIPLE = 32  # of a matrix's slices
@@ -217,7 +216,7 @@ class Checkpoint:
         """Yield a tensor's pieces, some rows at a time, each with the rows that it becomes."""
         for piece in self.pieces[key]:
             count, *others = piece.stored.shape or (1,)
-            step = max(1, w4.SCRATCH_WEIGHTS // _SLICES_PER_SCRATCH // math.prod(others))
+            step = max(1, SCRATCH_WEIGHTS // _SLICES_PER_SCRATCH // math.prod(others))
             if len(others) <= 1:
                 step = -(-step // _ROW_MULTIPLE) * _ROW_MULTIPLE
             target_rows, *_ = self._shape_of(self._targets[key], piece.expert) or (1,)
@@ -228,7 +227,7 @@ class Checkpoint:
                 yield piece, index, piece.stored.read(slice(start, min(count, start + step)), device)
                 self._weights_read += min(step, count) * math.prod(others)
                 if (
-                    self._weights_read > _SCRATCHES_PER_RELEASE * w4.SCRATCH_WEIGHTS
+                    self._weights_read > _SCRATCHES_PER_RELEASE * SCRATCH_WEIGHTS
                 ):  # so that a large tensor is never in memory twice
                     self._weights_read = 0
                     self._release()

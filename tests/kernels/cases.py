@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.batch import PagedBatch, slots_of
 from kvboost_triton.device import upload
 from tests.support.tiny import DEVICE
@@ -46,7 +47,7 @@ def huge_pool(size, dtype):
     try:
         pool = torch.empty(size, dtype=dtype, device=DEVICE)
     except torch.OutOfMemoryError:
-        pytest.skip("the card has no room for a pool of 2**31 elements")
+        pytest.skip("the GPU has no room for a pool of 2**31 elements")
     assert pool.numel() > 1 << 31
     return pool
 
@@ -89,3 +90,8 @@ class Paged:
     def exact(self):
         """The arguments in float64, on the host."""
         return self.q.cpu().double(), *self.pool.cpu().double(), PagedBatch.build(self.positions, self.pages)
+
+
+def assert_near(got, expected, dtype):
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 2)
