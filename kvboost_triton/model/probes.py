@@ -1,8 +1,8 @@
-"""Partial forward passes that score a sequence's moved tokens. Each leaves its rows' KV unfinished."""
+"""The two forward passes that find out which moved tokens to recompute: the drift probe and the deviation probe."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,82 +14,83 @@ from kvboost_triton.batch import slots_of
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.layers.attention import StopForward
+from kvboost_triton.model import forward
 from kvboost_triton.model.forward import PackedModel
-from kvboost_triton.model.step import ScheduledSequence
+from kvboost_triton.model.step import DriftProbe, ScheduledSequence, StepOutput
 
-DEVIATION_LAYER = 1  # the first whose keys and values depend on other tokens
+DEVIATION_LAYER = 1  # the first layer whose keys and values depend on other tokens
 
 
-class AttentionProbe(NamedTuple):
-    """Scores each position by the attention that the last `asking` rows pay to it in some layers."""
+def measure_drift(
+    model: PackedModel,
+    pool: KVPool,
+    scheduled: ScheduledSequence,
+    probe: DriftProbe,
+    over_ranks: Callable[[Tensor], Tensor],
+) -> tuple[StepOutput, Tensor]:
+    """Run a whole forward pass, and return its output with a mask [positions] of the tokens to recompute.
 
-    rows: ScheduledSequence
-    written: NDArray[np.bool_]  # the positions that hold KV. The others are left out of attention
-    asking: int
-    layers: Sequence[int]
+    If the mask is empty, the pass's KV and logits are final. A probe that samples no token measures no drift: it takes
+    every candidate to be stale, so the budget alone says how many are chosen.
+    """
+    inputs, batch, _ = forward.pack(model, pool, [scheduled])
+    assert batch is not None
+    slots = slots_of(scheduled.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
+    question = pool.batch([scheduled.positions[-probe.asking :]], [slots], by_slot=True)
+    has_samples = bool((probe.sampled >= 0).any())
+    sampled = pool.upload(probe.sampled if has_samples else np.zeros_like(probe.sampled))
+    sample_slots = np.where(probe.sampled < 0, -1, slots[scheduled.positions])
+    drifts: list[Tensor] = []
+    masses: list[Tensor] = []
 
-    @property
-    def tokens(self) -> int:
-        return len(self.rows.tokens)
+    def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if layer.number not in probe.layers:
+            return pool.attend(layer, q, k, v, batch=batch, slots=inputs.slots)
+        if has_samples:  # before attention, which overwrites the cached values
+            drifts.append(pool.deviation(layer, v, sample_slots, cosine=True))
+        out, lse = pool.attend_with_lse(layer, q, k, v, batch, inputs.slots)
+        masses.append(pool.attention_mass(layer, q[-probe.asking :], lse[-probe.asking :], question))
+        return out
 
-    def run(self, model: PackedModel, pool: KVPool) -> Tensor:
-        rows = self.rows
-        asking = self.asking
-        seen = self.written.copy()
-        seen[rows.positions] = True
-        positions = np.flatnonzero(seen).astype(np.int32)
-        ranks = np.searchsorted(positions, rows.positions).astype(np.int32)
-        table = slots_of(rows.pages, positions, pool.page_size)
-        batch, askers = (pool.batch([queries], [table], by_slot=True) for queries in (ranks, ranks[-asking:]))
-        slots = pool.upload(table[ranks])
-        masses = []
-
-        def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out, lse = pool.attend_with_lse(layer, q, k, v, batch, slots, by_slot=True)
-            if layer.number in self.layers:
-                masses.append(pool.attention_mass(layer, q[-asking:], lse[-asking:], askers))
-            if layer.number == self.layers[-1]:
-                raise StopForward
-            return out
-
-        model.trial(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
-        scores = masses[0].new_zeros(len(seen))
-        scores[pool.upload(positions)] = torch.cat(masses).sum(0)
-        return scores
+    output = forward.compute(model, pool, inputs, None, [(attend, len(scheduled.tokens))])
+    drift = over_ranks(torch.stack(drifts)) if has_samples else masses[0].new_ones((1, len(sampled)))
+    mass = over_ranks(torch.cat(masses))
+    scores = pool.ops.repair_scores(mass, drift, sampled, pool.upload(probe.spans), probe.budget)
+    return output, pool.ops.choose_repair(scores, probe.budget)
 
 
 class DeviationProbe(NamedTuple):
-    """Scores each moved position by how far its values at an early layer are from what its true context gives.
+    """Scores each moved token as CacheBlend does: by how far its cached values at an early layer are from fresh ones.
 
-    The earlier layers are computed in full, so every position before the last row must be written or among the rows.
+    The layers before that one are computed in full, so every position before the last must either have KV or be in one
+    of the passes. The probe stops at that layer, and so leaves its tokens' KV unfinished.
     """
 
-    passes: Sequence[ScheduledSequence]  # consecutive positions, in passes that each fit a step
-    moved: NDArray[np.bool_]  # by position
+    passes: Sequence[ScheduledSequence]  # consecutive positions, split so that each pass fits a step
+    moved: NDArray[np.bool_]  # [positions]
 
     @property
-    def tokens(self) -> int:
-        return sum(len(rows.tokens) for rows in self.passes)
+    def num_tokens(self) -> int:
+        return sum(len(scheduled.tokens) for scheduled in self.passes)
 
     def run(self, model: PackedModel, pool: KVPool) -> Tensor:
-        scores = torch.cat([self._run_pass(model, pool, rows) for rows in self.passes])
+        """Return a score for each position up to the last one of the passes."""
+        scores = torch.cat([self._run_pass(model, pool, scheduled) for scheduled in self.passes])
         return torch.nn.functional.pad(scores, (int(self.passes[0].positions[0]), 0))
 
-    def _run_pass(self, model: PackedModel, pool: KVPool, rows: ScheduledSequence) -> Tensor:
-        batch = pool.batch([rows.positions], [rows.pages])
-        places = slots_of(rows.pages, rows.positions, pool.page_size)
-        slots = pool.upload(places)
-        stored = np.where(self.moved[rows.positions], places, -1)
+    def _run_pass(self, model: PackedModel, pool: KVPool, scheduled: ScheduledSequence) -> Tensor:
+        positions = scheduled.positions
+        batch = pool.batch([positions], [scheduled.pages])
+        host_slots = slots_of(scheduled.pages, positions, pool.page_size)
+        slots = pool.upload(host_slots)
+        moved_slots = np.where(self.moved[positions], host_slots, -1)
         scores = []
 
         def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if layer.number == min(DEVIATION_LAYER, len(pool.spec.stored_layers) - 1):
-                scores.append(pool.deviation(layer, v, stored))
+                scores.append(pool.deviation(layer, v, moved_slots))
                 raise StopForward
             return pool.attend(layer, q, k, v, batch=batch, slots=slots)
 
-        model.trial(attend, rows.tokens, rows.positions, rows.long_rope, adapter=rows.adapter)
+        model.trial(attend, scheduled.tokens, positions, scheduled.long_rope, adapter=scheduled.adapter)
         return scores[0]
-
-
-Probe = AttentionProbe | DeviationProbe

@@ -1,1 +1,1 @@
-"""A sequence's KV, taken from the cache and given back to it."""
+"""Gives a sequence its KV from the cache, and takes it back. Start at manager.py."""

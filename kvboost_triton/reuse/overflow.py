@@ -1,4 +1,7 @@
-"""Connects a sequence's overflow with the cache. Each chunk passes through a few borrowed pages of the pool."""
+"""Connects the cache with a sequence's overflow: the KV that does not fit the pool, and is kept in host memory.
+
+Each chunk passes between the two through a few borrowed pages of the pool.
+"""
 
 from __future__ import annotations
 
@@ -8,51 +11,55 @@ import numpy as np
 
 from kvboost_triton.batch import slots_of
 from kvboost_triton.cache.store import ChunkStore
+from kvboost_triton.reuse.hybrid import HybridManager
 from kvboost_triton.reuse.sequence import SequenceState
+
+MAX_POOL_SHARE = 0.75  # that such a sequence takes, so that short requests can run beside it
+
+
+def exceeds_pool(sequence: SequenceState, store: ChunkStore, hybrid: HybridManager) -> bool:
+    """Return whether a sequence is too long for the whole pool."""
+    return -(-len(sequence.tokens) // store.page_size) + hybrid.extra_pages > store.pages.size
 
 
 def borrowed_pages(store: ChunkStore) -> int:
-    """The pages that a chunk passes through; 0 where the pool is smaller than that, and so nothing is cached."""
-    pages = store.chunk_size // store.page_size
-    return pages if pages <= store.pages.size else 0
+    """Return how many pages a chunk passes through. It is 0 if the pool is smaller, and then nothing is cached."""
+    num_pages = store.chunk_size // store.page_size
+    return num_pages if num_pages <= store.pages.size else 0
 
 
-def resident_pages(store: ChunkStore) -> int:
-    """The pages of a sequence that is too long for the pool: whole chunks, which leave some room for others."""
-    step = borrowed_pages(store)
-    return (
-        min(store.pages.size * 3 // 4, store.pages.size - step - (1 if store.frames else 0)) // step * step
-        if step
-        else 0
-    )
+def resident_pages(store: ChunkStore, hybrid: HybridManager) -> int:
+    """Return how many pages a sequence keeps in the pool if it exceeds it. They make whole chunks."""
+    chunk_pages = borrowed_pages(store)
+    if not chunk_pages:
+        return 0
+    max_pages = min(int(store.pages.size * MAX_POOL_SHARE), store.pages.size - chunk_pages - hybrid.extra_pages)
+    return max_pages // chunk_pages * chunk_pages
 
 
-def publish(sequence: SequenceState, store: ChunkStore) -> None:
-    """Cache a sequence's overflow, for as long as the tiers have room to keep the chain unbroken."""
+def publish_overflow(sequence: SequenceState, store: ChunkStore, hybrid: HybridManager) -> None:
+    """Cache a sequence's overflow, for as long as the tiers have room to keep the chain of chunks unbroken."""
     overflow = sequence.overflow
-    computed = sequence.computed
-    size = store.chunk_size
-    count = borrowed_pages(store)
     assert overflow
+    computed = sequence.computed
+    chunk_size = store.chunk_size
+    num_pages = borrowed_pages(store)
     chunks, cached = store.index.match(sequence.namespace.root, sequence.keys[:computed])
-    if cached == computed or cached < overflow.start or not 0 < count <= store.pages.available:
+    has_room = 0 < num_pages <= store.pages.available and hybrid.can_borrow(num_pages)
+    if cached == computed or cached < overflow.start or not has_room:
         return
-    if store.frames and store.frames.available < count:
-        return
-    tip = chunks[cached // size - 1] if cached >= size else None
-    cursor = dataclasses.replace(sequence.cursors[0], tip=tip, limit=computed, published=0)  # some may have been lost
-    for start in range(cached // size * size, computed, size):
-        pages = store.allocate(count)
-        stop = min(start + size, computed)
-        if store.frames:
-            store.take_window_pages(pages)
+    tip = chunks[cached // chunk_size - 1] if cached >= chunk_size else None
+    # Start from what the index has now, since chunks that were published may have been lost.
+    cursor = dataclasses.replace(sequence.cursors[0], tip=tip, limit=computed, published=0)
+    for start in range(cached // chunk_size * chunk_size, computed, chunk_size):
+        stop = min(start + chunk_size, computed)
+        pages = store.allocate(num_pages)
         try:
-            if cursor.tip and cursor.tip not in store.index:
-                return
-            slots = slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
-            overflow.copy(start, slots, to_pool=True)
-            store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
+            with hybrid.borrow(pages):
+                if cursor.tip and cursor.tip not in store.index:  # it was evicted to make room
+                    return
+                slots = slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
+                overflow.copy(start, slots, to_pool=True)
+                store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
         finally:
-            for page in pages if store.frames else ():
-                store.release_window_page(page, keep=True)
             store.pages.release(pages)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,50 +12,35 @@ from numpy.typing import NDArray
 from kvboost_triton.batch import Ints, Tokens
 from kvboost_triton.cache.chunk import Provenance, common_length
 from kvboost_triton.cache.keys import NO_SCOPE, SIGNATURE_KEYS, KeyScope
-from kvboost_triton.cache.span_index import MIN_SPAN, Span
-from kvboost_triton.cache.store import NO_LIMIT, PublishCursor
+from kvboost_triton.cache.store import NO_LIMIT, ChunkStore, PublishCursor
 from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.model.probes import DeviationProbe
 from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import GenerationMode
-from kvboost_triton.repair.history import History
-from kvboost_triton.repair.new_text import NO_NEWS, News
+from kvboost_triton.repair.state import NO_REPAIR, ProbeStep, RepairState
 from kvboost_triton.results import Origin
-from kvboost_triton.reuse.recurrent import StateSlots
-from kvboost_triton.reuse.sliding_window import WindowAllocation
+from kvboost_triton.reuse.hybrid_state import NO_HYBRID_STATE, HybridState
 from kvboost_triton.text.prompts import TurnBoundaries
 
 
 class Namespace(NamedTuple):
-    """Which cached text a sequence can see and add to."""
+    """Names the part of the cache that a sequence can see and add to."""
 
     root: bytes
     long_rope: bool
 
 
 class ReusePolicy(NamedTuple):
+    """The options of a request that decide what it may take from the cache."""
+
     mode: GenerationMode
     salt: str | None = None
     adapter: str | None = None  # the digest of its weights
     exact_only: bool = False
     generates: bool = True  # whether the last token's logits are wanted
-    score_depth: int | None = None  # set where the prompt's log-probabilities are wanted
+    prompt_logprobs: int | None = None  # as in the request's options
     approximate_reuse: bool = False
-    scope: KeyScope = NO_SCOPE  # the part that is an end user's own
-
-
-class MovedSpans(NamedTuple):
-    """The spans that a sequence takes from other positions, and what was found out in choosing them."""
-
-    spans: Sequence[Span] = ()
-    history: History = History()
-    news: News = NO_NEWS
-
-
-class FirstPass(NamedTuple):
-    """The step that ends a first pass over moved spans, and measures their drift."""
-
-    samples: Ints
-    positions: Ints  # those, and the pass's last ones
+    scope: KeyScope = NO_SCOPE  # the part of the sequence that is private to an end user
 
 
 class Admission(NamedTuple):
@@ -65,49 +50,46 @@ class Admission(NamedTuple):
     pages: Tokens
     cached: int  # the length of the prefix that is in them
     cursor: PublishCursor
-    moves: MovedSpans
     overflow: Overflow | None
-    lease: WindowAllocation | None = None
-    seat: StateSlots | None = None
+    hybrid: HybridState
+    repair: RepairState
 
 
-def _reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    # Against an enum, rather than its value, NumPy would first widen the array.
+def _is_reused(origins: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    # Compared with an enum, and not its value, NumPy would first widen the array.
     return (origins == Origin.PREFIX.value) | (origins == Origin.MOVED.value)
 
 
 class SequenceState:
-    """A sequence's place in the pool and the cache. Only its own methods change it."""
+    """Holds a sequence's tokens and its place in the pool and the cache. Only its own methods change it."""
 
     def __init__(self, prompt: Tokens, policy: ReusePolicy, turn_boundaries: TurnBoundaries | None = None) -> None:
-        self.tokens, self.prompt_length, self.policy = prompt[:], len(prompt), policy  # the prompt, then the answer
-        self.keys = policy.scope.keys(self.tokens)  # for the cache. With no scope, it is the same array
-        self.exact = True
+        self.tokens = prompt[:]  # the prompt, and then the answer
+        self.keys = policy.scope.keys(self.tokens)  # what the cache hashes. With no scope, it is the same array
+        self.prompt_length = len(prompt)
+        self.policy = policy
         self.turn_boundaries = turn_boundaries or TurnBoundaries()
+        self.exact = True
         self.prompt_origins = np.zeros(len(prompt), dtype=np.uint8)  # as they are reported, over all admissions
-        self._scored = 0  # of the prompt's positions
-        self.looked_up = False
-        self._was_admitted = False
+        self.looked_up = False  # in the storage tiers
         self.skipped_tiers: set[str] = set()
+        self._num_scored = 0  # prompt positions whose log-probabilities are known
+        self._was_admitted = False
         self.release()
 
     def release(self) -> None:
         """Forget all that belongs to an admission."""
         self.namespace = Namespace(b"", False)
-        self.history = History()
-        self.news = NO_NEWS
         self.pages: Tokens = array("i")
         self.computed = 0  # every position below this has its final KV in the pages
-        self.origins: NDArray[np.uint8] = np.zeros(0, np.uint8)  # of the tokens that it was admitted with
-        self.spans: Sequence[Span] = ()  # moved in, and waiting for their repair to be chosen
-        self.trial: FirstPass | None = None  # set during a first pass, whose rows past the first span are not final
-        self.was_fresh = False  # whether such a pass has found no drift
         self.cursors: list[PublishCursor] = []  # the first is the prefix's
-        self.overflow: Overflow | None = None  # set where the pool is too small for it
-        self.lease: WindowAllocation | None = None  # set where the pool has frames
-        self.seat: StateSlots | None = None  # set where the model has recurrent state
-        self._todo: Ints | None = None  # the positions left to compute, where some are skipped
-        self._norms = array("f")  # of the keys that it has computed, by position
+        self.tier_hits: Mapping[str, int] = {}  # the chunks that each tier gave it, under their counter's name
+        self.overflow: Overflow | None = None  # set if the pool is too small for it
+        self.hybrid = NO_HYBRID_STATE
+        self.repair = NO_REPAIR
+        self._key_norms = array("f")  # by position, and 0 where it has not computed the keys itself
+
+    # What it may reuse.
 
     @property
     def uses_cache(self) -> bool:
@@ -119,117 +101,48 @@ class SequenceState:
 
     @property
     def stays_exact(self) -> bool:
-        """Whether it has asked for exact text only, or began its answer exactly and was then preempted."""
+        """Whether it has asked for exact KV only, or began its answer exactly and was then preempted."""
         return self.policy.exact_only or (self.answering and self.exact)
 
     @property
     def is_scoring(self) -> bool:
-        """Whether its prompt still has rows to compute for their logits, which no cache has."""
-        return self.policy.score_depth is not None and self._scored < self.prompt_length - 1
+        """Whether prompt tokens must still be computed for their logits, which the cache does not hold."""
+        return self.policy.prompt_logprobs is not None and self._num_scored < self.prompt_length - 1
 
     @property
     def takes_moved(self) -> bool:
+        """Whether it may use approximate reuse."""
         wanted = self.policy.mode == GenerationMode.CHUNK_KV_REUSE and self.policy.generates
         return wanted and self.policy.approximate_reuse and not (self.stays_exact or self.is_scoring)
 
     @property
     def cached_tokens(self) -> int:
-        return int(np.count_nonzero(_reused(self.prompt_origins)))
+        return int(np.count_nonzero(_is_reused(self.prompt_origins)))
 
     @property
     def recomputed_tokens(self) -> int:
         return int(np.count_nonzero(self.prompt_origins == Origin.REPAIRED.value))
 
     @property
-    def reusable(self) -> Tokens:
-        """The keys of the tokens that may come from the cache. The last is computed if its logits are wanted."""
+    def reusable_keys(self) -> Tokens:
+        """The keys of the tokens that may come from the cache. The last token is computed if its logits are wanted."""
         if self.is_scoring:
-            return self.keys[: self._scored]
+            return self.keys[: self._num_scored]
         return self.keys[:-1] if self.policy.generates else self.keys[:]
 
-    def keys_for(self, cursor: PublishCursor) -> Tokens:
-        """Return the keys under which a cursor publishes."""
-        return self.policy.scope.keys(self.tokens, cursor.start) if cursor.start else self.keys
-
-    def shared_length(self, other: SequenceState) -> int:
-        """Return the length of the prefix that it can share with another sequence of its namespace."""
-        return self.policy.scope.confirmed(common_length(self.keys, other.keys))
+    def shared_lengths(self, others: Iterable[SequenceState]) -> Iterator[int]:
+        """Yield the length of the prefix that it shares with each of the others that use the same part of the cache."""
+        policy = self.policy
+        for other in others:
+            if other.uses_cache and other.policy.salt == policy.salt and other.policy.adapter == policy.adapter:
+                yield policy.scope.confirmed(common_length(self.keys, other.keys))
 
     def can_take(self, length: int, other: SequenceState) -> bool:
         """Return whether it could take its first `length` tokens from another sequence of its namespace."""
-        shared = common_length(self.reusable[: length + SIGNATURE_KEYS], other.keys)
+        shared = common_length(self.reusable_keys[: length + SIGNATURE_KEYS], other.keys)
         return self.policy.scope.confirmed(shared) >= length
 
-    def pending(self) -> Ints:
-        """The positions that can be computed now."""
-        if self._todo is not None:
-            return self._todo
-        stop = self.spans[0].start if self.spans else len(self.tokens)
-        if self.overflow and self.computed < self.overflow.start:
-            stop = self.overflow.start
-        if self.lease and self.lease.high < len(self.pages):
-            stop = min(stop, self.lease.stop)
-        return np.arange(self.computed, stop, dtype=np.int32)
-
-    def rows(
-        self,
-        positions: NDArray[np.integer],
-        before: ScheduledSequence | None = None,
-        scratch_slots: Iterator[int] | None = None,
-    ) -> ScheduledSequence:
-        """Rows that may follow those of a step under way. `scratch_slots` are slots for the snapshots among them."""
-        tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
-        wants_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
-        rows = self._with_state(self._rows(tokens, positions.astype(np.int32), wants_logits), before, scratch_slots)
-        if not self.is_scoring:
-            return rows
-        following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
-        return rows._replace(scored=following.tolist(), depth=self.policy.score_depth or 0)
-
-    def decode_rows(self, draft: Sequence[int] = ()) -> ScheduledSequence:
-        """The last token and a draft of the next ones, each with logits.
-
-        A recurrent state cannot be rewound, so it stops short of a draft. What was accepted of the last comes first.
-        """
-        first = min(self.computed, len(self.tokens) - 1) if self.seat else len(self.tokens) - 1
-        tokens = np.array([*self.tokens[first:], *draft], np.int32)
-        return self._with_state(self._rows(tokens, np.arange(first, first + len(tokens), dtype="i"), 1 + len(draft)))
-
-    def rows_with_token_on_device(self, draw: int, before: ScheduledSequence) -> ScheduledSequence:
-        """The token that the step under way is drawing, with logits."""
-        rows = self._rows(np.array([draw], np.int32), np.array([len(self.tokens)], np.int32), 1, token_on_device=True)
-        return self._with_state(rows, before)
-
-    def _with_state(
-        self,
-        rows: ScheduledSequence,
-        before: ScheduledSequence | None = None,
-        scratch_slots: Iterator[int] | None = None,
-    ) -> ScheduledSequence:
-        if not self.seat:
-            return rows
-        lasting = len(rows.tokens) - max(0, rows.wants_logits - 1)
-        return rows._replace(
-            state=self.seat.use(int(rows.positions[0]), lasting, before.state if before else None, scratch_slots)
-        )
-
-    def _rows(self, tokens: Ints, positions: Ints, wanted: int, token_on_device: bool = False) -> ScheduledSequence:
-        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
-        return ScheduledSequence(
-            tokens,
-            positions,
-            self.pages,
-            wanted,
-            self.namespace.long_rope,
-            overflow,
-            self.policy.adapter,
-            token_on_device,
-        )
-
-    def append(self, token: int) -> None:
-        if self.keys is not self.tokens:
-            self.keys.append(self.policy.scope.key(len(self.tokens), token))
-        self.tokens.append(token)
+    # Admission, and publishing.
 
     def note_lookup(self) -> None:
         self.looked_up = True
@@ -238,97 +151,163 @@ class SequenceState:
         """Leave a storage tier out of the next admission."""
         self.skipped_tiers.add(name)
 
-    def note_scored(self, count: int) -> None:
-        self._scored = count
-
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: Admission, tier_hits: Mapping[str, int]) -> None:
+        """Take over pages that have been filled."""
         self.skipped_tiers.clear()
-        self.namespace, self.pages, self.computed, cursor, moves, self.overflow, self.lease, self.seat = admission
-        self.spans, self.history, self.news = moves
-        self.cursors = [cursor]
-        self._norms = cursor.norms
-        self.exact &= cursor.provenance == Provenance.EXACT
-        self.origins = np.zeros(len(self.tokens), dtype=np.uint8)
-        self.origins[: self.computed] = Origin.PREFIX
-        for span in self.spans:
-            self.origins[span.start : span.stop] = Origin.MOVED
-        if not self.spans:
-            self._report_origins()
-
-    def begin_trial(self, repaired: Ints, trial: FirstPass) -> None:
-        """Start a first pass over the new tokens and these moved ones. The trial's positions are not `pending`."""
-        self.origins[repaired] = Origin.REPAIRED
-        self.trial = trial
-        self._todo = np.setdiff1d(self._not_kept(), trial.positions, assume_unique=True)
-
-    def end_trial(self, again: NDArray[np.integer]) -> None:
-        """Leave these positions to be computed in a second pass. With none, the first one has been final."""
-        self.trial = None
-        self.was_fresh = not len(again)
-        # Every row of the first pass that came after a kept token has seen it, and so is inexact too.
-        inexact = np.logical_or.accumulate(self.origins == Origin.MOVED)
-        inexact[again] = False
-        self.origins[again[self.origins[again] == Origin.MOVED]] = Origin.REPAIRED
-        self._settle(again.astype(np.int32), inexact)
-
-    def apply_repair(self, positions: NDArray[np.integer]) -> None:
-        """Mark these moved tokens to be computed again, with the new ones."""
-        self.origins[positions] = Origin.REPAIRED
-        self._settle(self._not_kept(), self.origins == Origin.MOVED)
-
-    def _not_kept(self) -> Ints:
-        return self.computed + np.flatnonzero(self.origins[self.computed :] != Origin.MOVED).astype(np.int32)
-
-    def _settle(self, todo: Ints, inexact: NDArray[np.bool_]) -> None:
-        """Fix what is left to compute, and end the published prefix at the first `inexact` position."""
-        self._report_origins()
-        prefix = self.cursors[0]
-        self._todo, self.computed = (todo, int(todo[0])) if len(todo) else (None, len(self.origins))
-        if not inexact.any():
-            self.spans = ()
-            prefix.limit = NO_LIMIT
-            return
-        self.spans = ()
-        self.exact = False
-        prefix.limit = int(inexact.argmax())
-        edges = np.flatnonzero(np.diff(self.origins == Origin.NEW, prepend=False)).tolist()
-        for start, limit in zip(edges[::2], [*edges[1::2], NO_LIMIT], strict=True):  # the last token is always new
-            if start >= prefix.limit and limit - start >= MIN_SPAN:
-                cursor = PublishCursor(prefix.root, Provenance.MOVED, start, limit, norms=self._norms)
-                cursor.published, cursor.long_rope = start + MIN_SPAN - 1, prefix.long_rope  # less is never found
-                self.cursors.append(cursor)
+        self.namespace = admission.namespace
+        self.pages = admission.pages
+        self.computed = admission.cached
+        self.cursors = [admission.cursor]
+        self.tier_hits = tier_hits
+        self.overflow = admission.overflow
+        self.hybrid = admission.hybrid
+        self.repair = admission.repair
+        self._key_norms = admission.cursor.norms
+        self.exact &= admission.cursor.provenance == Provenance.EXACT
+        if not self.repair.is_choosing:
+            origins = np.zeros(len(self.tokens), dtype=np.uint8)
+            origins[: self.computed] = Origin.PREFIX
+            self._report_origins(origins)
 
     def add_pages(self, pages: Iterable[int]) -> None:
         self.pages.extend(pages)
 
-    def advance(self, positions: Ints, norms: NDArray[np.float32] | float = 0.0) -> None:
-        """Record that the first of the `pending` positions have been computed."""
-        self._norms.frombytes(bytes(4 * max(0, int(positions[-1]) + 1 - len(self._norms))))
-        np.frombuffer(self._norms, dtype=np.float32)[positions] = norms
-        rest = self._todo[len(positions) :] if self._todo is not None else positions[:0]
-        if self.trial:
-            self._todo = rest
-            self.computed = min(int(positions[-1]) + 1, self.spans[0].start)
-            return
-        self._todo, self.computed = (rest, int(rest[0])) if len(rest) else (None, int(positions[-1]) + 1)
+    def publish(self, store: ChunkStore) -> None:
+        """Add the KV that it has computed in its pages to the cache, for other sequences to use."""
+        if self.uses_cache:
+            for cursor in self.cursors:
+                keys = self.policy.scope.keys(self.tokens, cursor.start) if cursor.start else self.keys
+                store.publish(cursor, keys, self.pages, self.computed)
 
-    def advance_by_one(self, norm: float = 0.0) -> None:
+    # Its part of a step.
+
+    @property
+    def can_retry_step(self) -> bool:
+        """Whether it can go on with its pages after a failed step, or must be admitted again."""
+        has_lost_logits = self.computed == len(self.tokens)
+        # A drift probe overwrites the cached values that it compares, so it cannot run twice.
+        return not (has_lost_logits or self.hybrid.is_invalid or self.repair.is_in_first_pass)
+
+    def pending(self) -> Ints:
+        """Return the positions that can be computed now."""
+        if self.repair.is_under_way(self.computed):
+            return self.repair.pending
+        stop = len(self.tokens)
+        if self.overflow and self.computed < self.overflow.start:
+            stop = self.overflow.start
+        stop = min(stop, self.hybrid.computable_until(len(self.pages)))
+        return np.arange(self.computed, stop, dtype=np.int32)
+
+    def rows(
+        self,
+        positions: NDArray[np.integer],
+        previous: ScheduledSequence | None = None,
+        scratch_slots: list[int] | None = None,
+    ) -> ScheduledSequence:
+        """Return a step's input for these positions. The other arguments are those of `HybridState.attach`."""
+        tokens = np.frombuffer(self.tokens, dtype=np.int32)[positions]
+        num_logits = 1 if self.policy.generates and positions[-1] + 1 == len(self.tokens) else 0
+        scheduled = self._schedule(tokens, positions.astype(np.int32), num_logits)
+        scheduled = self.hybrid.attach(scheduled, previous, scratch_slots)
+        if not self.is_scoring:
+            return scheduled
+        following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
+        return scheduled._replace(scored=following.tolist(), depth=self.policy.prompt_logprobs or 0)
+
+    def decode_rows(self, draft: Sequence[int] = ()) -> ScheduledSequence:
+        """Return a step's input for the last token and a draft of the next ones, each with logits.
+
+        A state that cannot be rewound stops short of a draft, so the accepted tokens of the last draft come first.
+        """
+        start = len(self.tokens) - 1
+        if not self.hybrid.can_rewind:
+            start = min(start, self.computed)
+        tokens = np.array([*self.tokens[start:], *draft], np.int32)
+        positions = np.arange(start, start + len(tokens), dtype=np.int32)
+        return self.hybrid.attach(self._schedule(tokens, positions, 1 + len(draft)))
+
+    def decode_after(self, previous: ScheduledSequence, sample_index: int) -> ScheduledSequence:
+        """Return a step's input for the token that the step in flight is sampling, which the host has yet to see."""
+        tokens = np.array([sample_index], np.int32)
+        positions = np.array([len(self.tokens)], np.int32)
+        return self.hybrid.attach(self._schedule(tokens, positions, 1, token_on_device=True), previous)
+
+    def _schedule(
+        self, tokens: Ints, positions: Ints, num_logits: int, token_on_device: bool = False
+    ) -> ScheduledSequence:
+        overflow = self.overflow if self.overflow and positions[0] >= self.overflow.start else None
+        return ScheduledSequence(
+            tokens,
+            positions,
+            self.pages,
+            num_logits,
+            self.namespace.long_rope,
+            overflow,
+            self.policy.adapter,
+            token_on_device,
+        )
+
+    # A step's result.
+
+    def advance(self, positions: Ints, key_norms: NDArray[np.float32] | float = 0.0) -> None:
+        """Record that the first of the `pending` positions have been computed."""
+        stop = int(positions[-1]) + 1
+        self._pad_key_norms(stop)
+        np.frombuffer(self._key_norms, dtype=np.float32)[positions] = key_norms
+        self.computed = self.repair.advance(positions) if self.repair.is_under_way(self.computed) else stop
+
+    def advance_by_one(self, key_norm: float = 0.0) -> None:
         """Record that the next token of the answer has been computed."""
-        self._norms.frombytes(bytes(4 * max(0, self.computed - len(self._norms))))
-        self._norms.append(norm)
-        self._todo = None
-        self.computed = self.computed + 1
+        if len(self._key_norms) < self.computed:
+            self._pad_key_norms(self.computed)
+        self._key_norms.append(key_norm)
+        self.computed += 1
+
+    def append(self, token: int) -> None:
+        if self.keys is not self.tokens:
+            self.keys.append(self.policy.scope.key(len(self.tokens), token))
+        self.tokens.append(token)
+
+    def note_scored(self, num_positions: int) -> None:
+        self._num_scored = num_positions
 
     def rewind(self) -> None:
-        """Make the last token pending again, if its logits have been lost."""
+        """Make the last token pending again, since its logits have been lost."""
         self.computed = min(self.computed, len(self.tokens) - 1)
 
-    def _report_origins(self) -> None:
+    def _pad_key_norms(self, length: int) -> None:
+        self._key_norms.frombytes(bytes(self._key_norms.itemsize * max(0, length - len(self._key_norms))))
+
+    def _report_origins(self, origins: NDArray[np.uint8]) -> None:
         """Update `prompt_origins`. A sequence that is admitted again finds its own work, and that is not reuse."""
         if self.answering:
             return
         earlier = self.prompt_origins
-        self.prompt_origins = (
-            np.where(_reused(earlier), self.origins, earlier) if self._was_admitted else self.origins.copy()
-        )
+        self.prompt_origins = np.where(_is_reused(earlier), origins, earlier) if self._was_admitted else origins.copy()
         self._was_admitted = True
+
+    # Approximate reuse.
+
+    def next_probe(self, max_tokens: int) -> ProbeStep | DeviationProbe | None:
+        """Return the probe that its repair needs before any `pending` position is computed, if there is one."""
+        if not self.repair.is_choosing:
+            return None
+        probe = self.repair.next_probe(self.computed, max_tokens, self.rows)
+        if not self.repair.is_choosing:
+            self._follow_choice()
+        return probe
+
+    def finish_probe(self, result: NDArray[Any]) -> None:
+        self.repair.finish_probe(self.computed, result)
+        self._follow_choice()
+
+    def _follow_choice(self) -> None:
+        """Go on from the first token that the repair computes, and keep approximate KV out of the prefix cache."""
+        repair = self.repair
+        self._report_origins(repair.origins)
+        self.computed = repair.next_position
+        prefix = self.cursors[0]
+        prefix.limit = repair.exact_until
+        if repair.exact_until != NO_LIMIT:
+            self.exact = False
+            self.cursors += repair.cursors_after(prefix)

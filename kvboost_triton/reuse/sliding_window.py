@@ -1,8 +1,13 @@
-"""Where some layers see only a window, a sequence holds frames for that alone, and a prefix needs no more of them."""
+"""Manages sliding-window layers, whose part of each page is kept apart in a window page.
+
+A sequence holds window pages only for its window, and a cached prefix is reusable if those of its last window are left.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import cast
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Chunk
@@ -10,120 +15,191 @@ from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.window_pages import SLACK
+from kvboost_triton.reuse import overflow
+from kvboost_triton.reuse.hybrid import HybridManager
+from kvboost_triton.reuse.hybrid_state import HybridState
+from kvboost_triton.reuse.match import Match, PageTable
+from kvboost_triton.reuse.sequence import SequenceState
 
 
 def frames_of(pool: KVPool) -> Frames | None:
+    """Return a new table of a pool's window pages, if it has any."""
     return Frames(pool.split, pool.window_page_of) if pool.split else None
 
 
-def resumable(prefix: Prefix, store: ChunkStore, is_whole: Callable[[Chunk], bool], resident: int) -> Prefix:
-    """The longest start of a prefix whose last window can be had whole, as can all that lies past `resident`."""
-    assert store.frames
-    reach = store.frames.split.reach
-    size = store.page_size
-    length = 0
-    whole_from = 0
-    for chunk in prefix.chunks:
-        if is_whole(chunk):
-            if whole_from <= max(0, (end := min(chunk.stop, prefix.length)) - reach):
-                length = end
-        elif (whole_from := chunk.stop) > resident:
-            break
-    chunks = prefix.chunks[: -(-length // store.chunk_size)]
-    pages = prefix.pages[: -(-length // size)]
-    for chunk in chunks[max(0, length - reach) // store.chunk_size :]:
-        for index in range(chunk.start // size, -(-min(chunk.stop, length) // size)) if chunk.hollow else ():
-            pages[index] = ABSENT  # it comes from a tier
-    return Prefix(length, chunks, pages)
+class SlidingWindowManager(HybridManager):
+    """Gives each sequence the window pages that its next step needs."""
+
+    extra_pages = 1  # the prefix's last page is held while it is copied, or it could lose its window page
+
+    def __init__(self, store: ChunkStore, window_pages: Frames, prefill_chunk_size: int) -> None:
+        super().__init__(store)
+        self._window_pages = window_pages
+        self._window = window_pages.split.reach
+        self._step_tokens = min(window_pages.split.step_rows, prefill_chunk_size or NO_LIMIT)
+
+    def trim_match(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
+        """Cut a match back to where every layer's KV can be had for the last window, and for all that overflows."""
+        store = self._store
+        prefix = match.prefix
+        overflow_start = NO_LIMIT
+        if overflow.exceeds_pool(sequence, store, self):
+            overflow_start = overflow.resident_pages(store, self) * store.page_size
+
+        length = 0
+        usable_from = 0
+        for chunk in prefix.chunks:
+            if is_usable(chunk):
+                stop = min(chunk.stop, prefix.length)
+                if usable_from <= max(0, stop - self._window):
+                    length = stop
+            else:
+                usable_from = chunk.stop
+                if usable_from > overflow_start:
+                    break
+
+        chunks = prefix.chunks[: -(-length // store.chunk_size)]
+        pages = prefix.pages[: -(-length // store.page_size)]
+        for chunk in chunks[max(0, length - self._window) // store.chunk_size :]:
+            if chunk.hollow:  # it has lost its window pages, so it comes from a tier
+                for index in range(chunk.start // store.page_size, -(-min(chunk.stop, length) // store.page_size)):
+                    pages[index] = ABSENT
+        return Match(match.namespace, Prefix(length, chunks, pages), prefix.length)
+
+    def admit(
+        self, sequence: SequenceState, match: Match, table: PageTable, spare: int, waiting: Sequence[SequenceState]
+    ) -> WindowAllocation | None:
+        prefix = match.prefix
+        num_full = prefix.length // self._store.page_size
+        copied = [page for page in prefix.pages[num_full : table.num_resident] if page != ABSENT]
+        if not table.fits(self._store, spare, also_held=copied):
+            return None
+        resume_positions = match.untrimmed_length, sequence.prompt_length
+        allocation = WindowAllocation(
+            self._store, self._window_pages, prefix.length, self._step_tokens, resume_positions
+        )
+        return allocation if allocation.reserve(table, copied, spare) else None
+
+    def grow(self, sequence: SequenceState, ahead: int) -> bool:
+        allocation = cast(WindowAllocation, sequence.hybrid)
+        return allocation.slide(sequence.pages, sequence.computed, len(sequence.tokens), ahead)
+
+    def release(self, state: HybridState) -> None:
+        cast(WindowAllocation, state).release()
+
+    def can_borrow(self, num_pages: int) -> bool:
+        return self._window_pages.available >= num_pages
+
+    @contextlib.contextmanager
+    def borrow(self, pages: Sequence[int]) -> Iterator[None]:
+        self._store.take_window_pages(pages)
+        try:
+            yield
+        finally:
+            for page in pages:
+                self._store.release_window_page(page, keep=True)
 
 
-class WindowAllocation:
-    """The frames that one sequence holds: those of its pages from `low` to `high`, and some while it is filled."""
+class WindowAllocation(HybridState):
+    """Holds the window pages of a range of one sequence's pages, and a few more during its admission."""
 
-    def __init__(self, store: ChunkStore, cached: int, step_rows: int, resumes: Sequence[int]) -> None:
-        """`resumes` are the positions from which another request is likely to go on."""
-        assert store.frames
+    def __init__(
+        self, store: ChunkStore, window_pages: Frames, cached: int, step_tokens: int, resume_positions: Sequence[int]
+    ) -> None:
+        """Another request is likely to go on from each of `resume_positions`, so their windows are evicted last."""
         self._store = store
-        self._frames = store.frames
+        self._window_pages = window_pages
+        self._window = window_pages.split.reach
         self._cached = cached
-        self._step_rows = min(self._frames.split.step_rows, step_rows or NO_LIMIT)
-        self.low = self.high = self._first_page(cached)
-        self._held: dict[int, int] = {}  # pages, by their index in the sequence's
+        self._step_tokens = step_tokens
+        self._start = self._first_page(cached)  # the range, as indices of the sequence's pages
+        self._stop = self._start
+        self._held: dict[int, int] = {}  # pages, by their index
         self._borrowed: list[int] = []
-        self._source: list[int] = []
+        self._copied: list[int] = []
         self._spare = 0
         chunk_pages = store.chunk_size // store.page_size
-        self._worth_keeping = [range(self._first_page(at - SLACK), self._pages(at) + chunk_pages) for at in resumes]
+        self._worth_keeping = [
+            range(self._first_page(position - SLACK), self._pages_for(position) + chunk_pages)
+            for position in resume_positions
+        ]
 
-    @property
-    def stop(self) -> int:
-        """The first position that has no frame yet."""
-        return self.high * self._store.page_size
-
-    def begin(self, table: Ints, page_count: int, source: Sequence[int], spare: int) -> bool:
-        """Hold the frames of the shared pages and of a `source` to copy. False if the rest would leave too few."""
-        frames = self._frames
-        split = self._frames.split
-        shared = {index: int(table[index]) for index in range(self.low, page_count) if table[index] != ABSENT}
-        most = self._pages(split.reach + SLACK + self._store.chunk_size + self._step_rows) + 1
-        needed = min(max(page_count - self.low, 0), most) - len(shared) + len(table) - page_count
-        if frames.available - sum(map(frames.is_idle, [*shared.values(), *source])) < needed + spare:
+    def reserve(self, table: PageTable, copied: Sequence[int], spare: int) -> bool:
+        """Hold the window pages of the shared pages, and the `copied` pages. Return False if too few would be left."""
+        window_pages = self._window_pages
+        indices = range(self._start, table.num_resident)
+        shared = {index: int(table.pages[index]) for index in indices if table.pages[index] != ABSENT}
+        max_held = self._pages_for(self._window + SLACK + self._store.chunk_size + self._step_tokens) + 1
+        num_borrowed = len(table.pages) - table.num_resident
+        needed = min(len(indices), max_held) - len(shared) + num_borrowed
+        to_hold = [*shared.values(), *copied]
+        if window_pages.available - sum(map(window_pages.is_idle, to_hold)) < needed + spare:
             return False
         self._held = shared
-        self._source = list(source)
+        self._copied = list(copied)
         self._spare = spare
-        frames.hold([*shared.values(), *source])
+        window_pages.hold(to_hold)
+        self._store.pages.hold(copied)
         return True
 
-    def has_room_for(self, page_count: int) -> bool:
-        """Whether all the pages ahead can have frames at once, as moved text needs."""
-        return page_count - self.low - len(self._held) + self._spare <= self._frames.available
+    def can_take_moved(self, num_pages: int) -> bool:
+        return num_pages - self._start - len(self._held) + self._spare <= self._window_pages.available
 
-    def fill(self, table: Ints, page_count: int, sources: Sequence[Chunk], wanted: Collection[Chunk]) -> None:
-        """Take frames for the first step, or with `sources` of moved text for all, and for the borrowed pages."""
-        self._frames.keep(page for chunk in sources for page in chunk.pages)
-        high = page_count if sources else min(page_count, self._pages(self._cached + self._step_rows))
-        self._extend(table.tolist(), high, wanted)
-        self._store.take_window_pages(borrowed := table[page_count:].tolist(), wanted)
+    def allocate(self, table: Ints, num_resident: int, sources: Sequence[Chunk], wanted: Collection[Chunk]) -> bool:
+        """Take window pages for the first step and the borrowed pages. With moved spans, take them for every page."""
+        self._window_pages.keep(page for chunk in sources for page in chunk.pages)
+        stop = num_resident if sources else min(num_resident, self._pages_for(self._cached + self._step_tokens))
+        self._extend(table.tolist(), stop, wanted)
+        borrowed = table[num_resident:].tolist()
+        self._store.take_window_pages(borrowed, wanted)
         self._borrowed += borrowed
+        return True
 
     def end_copy(self) -> None:
-        while self._source:
-            self._store.release_window_page(self._source.pop(), keep=True)
+        while self._copied:
+            page = self._copied.pop()
+            self._store.release_window_page(page, keep=True)
+            self._store.pages.release([page])
 
-    def end_fill(self) -> None:
+    def end_fetch(self) -> None:
         while self._borrowed:
             self._store.release_window_page(self._borrowed.pop(), keep=True)
 
+    def computable_until(self, num_pages: int) -> int:
+        return self._stop * self._store.page_size if self._stop < num_pages else NO_LIMIT
+
     def slide(self, pages: Sequence[int], computed: int, length: int, ahead: int) -> bool:
-        """Let go of what is behind the window, and take frames for the next step. False if there are too few."""
-        for index in range(self.low, low := max(self.low, self._first_page(computed - SLACK))):
+        """Release what is behind the window, and take window pages for the next step. Return False if too few."""
+        start = max(self._start, self._first_page(computed - SLACK))
+        for index in range(self._start, start):
             if index in self._held:
                 keep = any(index in kept for kept in self._worth_keeping)
                 self._store.release_window_page(self._held.pop(index), keep)
-        self.low, high = low, min(len(pages), self._pages(min(length, computed + self._step_rows) + ahead))
-        if high - max(self.high, low) > self._frames.available:
+        self._start = start
+        stop = min(len(pages), self._pages_for(min(length, computed + self._step_tokens) + ahead))
+        if stop - max(self._stop, start) > self._window_pages.available:
             return False
-        if high > self.high:
-            self._extend(pages, high, ())
+        if stop > self._stop:
+            self._extend(pages, stop, ())
         return True
 
-    def end(self) -> None:
-        self.end_fill()
+    def release(self) -> None:
+        self.end_fetch()
         for page in self._held.values():
             self._store.release_window_page(page, keep=True)
         self._held.clear()
 
-    def _extend(self, pages: Sequence[int], high: int, wanted: Collection[Chunk]) -> None:
-        fresh = {index: pages[index] for index in range(max(self.low, self.high), high) if index not in self._held}
-        self._store.take_window_pages(list(fresh.values()), wanted)
-        self._held = self._held | fresh
-        self.high = max(self.high, high)
+    def _extend(self, pages: Sequence[int], stop: int, wanted: Collection[Chunk]) -> None:
+        indices = range(max(self._start, self._stop), stop)
+        added = {index: pages[index] for index in indices if index not in self._held}
+        self._store.take_window_pages(list(added.values()), wanted)
+        self._held |= added
+        self._stop = max(self._stop, stop)
 
     def _first_page(self, position: int) -> int:
-        """The first page of the chunk in which a position's window begins. A chunk is of use only whole."""
-        start = max(0, position - self._frames.split.reach)
+        """Return the first page of the chunk in which a position's window begins. Only a whole chunk is of use."""
+        start = max(0, position - self._window)
         return (start - start % self._store.chunk_size) // self._store.page_size
 
-    def _pages(self, tokens: int) -> int:
-        return -(-tokens // self._store.page_size)
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._store.page_size)

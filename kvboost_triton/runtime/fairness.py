@@ -17,7 +17,7 @@ def tenant_of(request: Request) -> Tenant:
 
 
 class WaitingQueue(Collection[Request]):
-    """The requests that wait, in the order in which they are to start.
+    """Holds the waiting requests, in the order in which they are to start.
 
     The next one belongs to the tenant with the fewest requests in the batch. Among equals, the oldest comes first.
     """
@@ -41,7 +41,8 @@ class WaitingQueue(Collection[Request]):
 
     def discard(self, request: Request) -> None:
         if request in self:
-            del (queue := self._by_tenant[tenant_of(request)])[request]
+            queue = self._by_tenant[tenant_of(request)]
+            del queue[request]
             if not queue:
                 del self._by_tenant[tenant_of(request)]
 
@@ -55,8 +56,14 @@ class WaitingQueue(Collection[Request]):
         if len(self._by_tenant) < 2:
             return iter(next(iter(self._by_tenant.values()), ()))
         counts = Counter(map(tenant_of, self._running))
-        ranked = (enumerate(queue.items(), counts[tenant]) for tenant, queue in self._by_tenant.items())
-        return (request for _, (request, _) in heapq.merge(*ranked, key=lambda entry: (entry[0], entry[1][1])))
+        ranked = (_ranked(queue, counts[tenant]) for tenant, queue in self._by_tenant.items())
+        return (request for _, _, request in heapq.merge(*ranked))
+
+
+def _ranked(queue: OrderedDict[Request, int], num_running: int) -> Iterator[tuple[int, int, Request]]:
+    """Yield each of a tenant's requests after its sort key: how many of the tenant's run before it, and its arrival."""
+    for num_before, (request, arrival) in enumerate(queue.items(), num_running):
+        yield num_before, arrival, request
 
 
 def victim(running: Iterable[Request]) -> Request:

@@ -17,13 +17,13 @@ from kvboost_triton.model.sampling import SampleRequest
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.worker import REENTRY
 
-_THREAD = "kvboost-transformers"
+_THREAD_NAME = "kvboost-transformers"
 
 
 class TransformersWorker:
     """Answers some requests in a thread of its own. A hook may keep state, so all such threads take turns."""
 
-    _turn = threading.RLock()
+    _model_lock = threading.RLock()
 
     def __init__(self, model: Any, closed: threading.Event) -> None:
         self._closed = closed
@@ -31,14 +31,15 @@ class TransformersWorker:
         self._cancelled: set[Request] = set()
 
     def refuse_own_thread(self) -> None:
-        if threading.current_thread().name == _THREAD:
+        """Raise if the caller is a hook or a logits processor, which would wait for itself for good."""
+        if threading.current_thread().name == _THREAD_NAME:
             raise RuntimeError(REENTRY)
 
     def submit(self, requests: list[Request]) -> None:
         self.refuse_own_thread()
         if any(request.adapter for request in requests):
             raise ValueError("the engine's adapters do not work while the model has hooks: remove the hooks first")
-        threading.Thread(target=self._serve, args=(requests,), name=_THREAD).start()
+        threading.Thread(target=self._serve, args=(requests,), name=_THREAD_NAME).start()
 
     def cancel(self, request: Request) -> None:
         self._cancelled.add(request)
@@ -50,7 +51,7 @@ class TransformersWorker:
     def _serve(self, requests: list[Request]) -> None:
         for request in requests:
             try:
-                with self._turn, torch.no_grad():
+                with self._model_lock, torch.no_grad():
                     self._answer(request)
             except BaseException as error:  # a hook may even call sys.exit
                 request.finish(sampling.as_failure(error))
@@ -61,13 +62,12 @@ class TransformersWorker:
         """Let transformers' loop keep its own kind of cache, while the request's sampler chooses each token."""
         if request.options.prompt_logprobs is not None:
             self._score_prompt(request, request.options.prompt_logprobs)
-        if not request.options.max_new_tokens:
-            request.finish_reason = "length"
+        request.end_prefill()
         if self._is_over(request):
             return
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            self._draw(request, logits)
+            self._sample(request, logits)
             forced = torch.full_like(logits, -torch.inf)
             forced[:, request.sequence.tokens[-1]] = 0
             return forced
@@ -75,27 +75,27 @@ class TransformersWorker:
         def has_ended(ids: Tensor, scores: Any, **_: Any) -> Tensor:
             return ids.new_full([1], self._is_over(request), dtype=torch.bool)
 
-        stand_in = copy.copy(self._model)  # which shares all that the model has, but its defaults
+        stand_in = copy.copy(self._model)  # it shares everything with the model but the generation config
         stand_in.generation_config = GenerationConfig(max_new_tokens=request.remaining, use_cache=True)
         ids = torch.tensor([request.sequence.tokens.tolist()], device=stand_in.device)
         type(stand_in).generate(
             stand_in, ids, attention_mask=torch.ones_like(ids), logits_processor=[choose], stopping_criteria=[has_ended]
         )
 
-    def _draw(self, request: Request, logits: Tensor) -> None:
-        draws = [SampleRequest(request.sampler, first=not request.sequence.answering)]
-        report = sampling.report(sampling.sample(registry.load("torch"), logits, draws), logits, draws)
-        (choice,) = sampling.read_choices(_on_host(report), draws)
+    def _sample(self, request: Request, logits: Tensor) -> None:
+        samples = [SampleRequest(request.sampler, first=not request.sequence.answering)]
+        report = sampling.report(sampling.sample(registry.load("torch"), logits, samples), logits, samples)
+        (choice,) = sampling.read_choices(_on_host(report), samples)
         if choice.token < 0:
-            raise request.sampler.failure or FloatingPointError("no token may be drawn: no logit is finite")
+            raise request.take_sampling_failure() or FloatingPointError("no token may be drawn: no logit is finite")
         request.accept(choice)
 
     def _score_prompt(self, request: Request, depth: int) -> None:
         tokens = request.sequence.tokens.tolist()
         ids = torch.tensor(tokens, device=self._model.device)
         logits = self._model(ids[None], use_cache=False).logits[0, :-1]
-        rows = zip(tokens[1:], *_on_host(sampling.score(logits, ids[1:], depth)), strict=True)
-        request.note_scores(0, [sampling.read_score(token, depth, *row) for token, *row in rows])
+        scores = zip(tokens[1:], *_on_host(sampling.score(logits, ids[1:], depth)), strict=True)
+        request.note_scores(0, [sampling.read_score(token, depth, *score) for token, *score in scores])
 
 
 def _on_host(tensors: list[Tensor]) -> list[np.ndarray]:

@@ -13,41 +13,47 @@ from kvboost_triton.model.step import DriftProbe, ScheduledSequence, Step, StepR
 from kvboost_triton.runtime.request import Request
 
 
-def _place(rows: ScheduledSequence) -> tuple[bool, ...]:
-    """Fed rows come first, then other decodes, then short parts, and rows past the pool last."""
-    return rows.overflow is not None, len(rows.tokens) > SHORT_ROWS, len(rows.tokens) > 1, not rows.token_on_device
+def _batch_order(scheduled: ScheduledSequence) -> tuple[bool, ...]:
+    """Return a sort key: tokens on the device, other decodes, short prefills, long ones, and then overflows."""
+    num_tokens = len(scheduled.tokens)
+    return scheduled.overflow is not None, num_tokens > SHORT_ROWS, num_tokens > 1, not scheduled.token_on_device
 
 
 class InFlightStep:
-    """The step, and whose each of its parts is. The next step can be planned from this before its result is known."""
+    """Holds a step and its requests. The next step can be planned from this before its result is known."""
 
-    def __init__(self, planned: Mapping[Request, ScheduledSequence], probe: DriftProbe | None) -> None:
-        self.parts = dict(sorted(planned.items(), key=lambda item: _place(item[1])))
-        draws = [
+    def __init__(self, sequences: Mapping[Request, ScheduledSequence], probe: DriftProbe | None) -> None:
+        self.sequences = dict(sorted(sequences.items(), key=lambda item: _batch_order(item[1])))
+        # Each row of logits but a sequence's first assumes the drafted tokens before it.
+        samples = [
             SampleRequest(
                 request.sampler,
-                rows.tokens[1 - rows.wants_logits :][:ahead].tolist() if ahead else (),
-                first=not (request.sequence.answering or rows.token_on_device),
+                scheduled.tokens[1 - scheduled.wants_logits :][:num_drafted].tolist() if num_drafted else (),
+                first=not (request.sequence.answering or scheduled.token_on_device),
             )
-            for request, rows in self.parts.items()
-            for ahead in range(rows.wants_logits)
+            for request, scheduled in self.sequences.items()
+            for num_drafted in range(scheduled.wants_logits)
         ]
-        self.step = Step(list(self.parts.values()), draws, probe)
+        self.step = Step(list(self.sequences.values()), samples, probe)
         self.started = time.perf_counter()
-        firsts = itertools.accumulate((rows.wants_logits for rows in self.step.parts), initial=0)
-        self.first_draws = dict(zip(self.parts, firsts, strict=False))
-        self.dropped: set[Request] = set()  # they have left since, and their rows are thrown away
-        self.pending: Pending[StepResult] | None = None
+        offsets = itertools.accumulate((scheduled.wants_logits for scheduled in self.sequences.values()), initial=0)
+        self.first_sample = dict(zip(self.sequences, offsets, strict=False))  # each request's index in `samples`
+        self.dropped: set[Request] = set()  # they have left since, and their results are thrown away
+        self.pending: Pending[StepResult] | None = None  # set once the sampling is launched
 
     @property
-    def row_count(self) -> int:
-        return sum(len(rows.tokens) for rows in self.step.parts)
+    def num_tokens(self) -> int:
+        return sum(len(scheduled.tokens) for scheduled in self.sequences.values())
 
     @property
     def is_predictable(self) -> bool:
-        """Whether each sequence's next rows follow from these, but for the token that it draws."""
-        sequences = (request.sequence for request in self.parts)
-        return not any(sequence.spans or sequence.trial or sequence.overflow for sequence in sequences)
+        """Whether each sequence's next step follows from this one, but for the token that it samples."""
+        return not any(request.sequence.repair.is_choosing or request.sequence.overflow for request in self.sequences)
 
-    def rows_of(self, request: Request) -> ScheduledSequence | None:
-        return None if request in self.dropped else self.parts.get(request)
+    def scheduled_for(self, request: Request) -> ScheduledSequence | None:
+        return None if request in self.dropped else self.sequences.get(request)
+
+    def samples_for(self, request: Request) -> bool:
+        """Return whether this step samples a request's next token."""
+        scheduled = self.scheduled_for(request)
+        return scheduled is not None and scheduled.wants_logits > 0

@@ -7,6 +7,7 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
+from kvboost_triton.batch import Tokens
 from kvboost_triton.cache.keys import NO_SCOPE, KeyScope
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.model.sampling import SampledToken, Sampler
@@ -17,10 +18,14 @@ from kvboost_triton.runtime.generation import Channel
 from kvboost_triton.text.detokenizer import Detokenizer
 from kvboost_triton.text.grammar import Constraint
 from kvboost_triton.text.prompts import Encoded
+from kvboost_triton.text.thinking_budget import ThinkingBudget
 
 
 class Request:
-    """A prompt on its way to a result. The caller's thread makes it, and then only the scheduler's touches it."""
+    """Builds the answer to one prompt. Only its own methods change it.
+
+    The caller's thread makes it, and from its submission on only the scheduler's thread touches it.
+    """
 
     def __init__(
         self,
@@ -33,18 +38,18 @@ class Request:
         adapter: Adapter | None = None,
         constraint: Constraint | None = None,
         opens_thinking: bool = False,
+        thinking_budget: ThinkingBudget | None = None,
     ) -> None:
+        """`limit` is the engine's context length, and `started` is the `time.perf_counter()` of the caller's call."""
         prompt, _, turn_boundaries = encoded
-        digest = adapter.digest if adapter else None
-        generates = options.max_new_tokens > 0
         shared_length = turn_boundaries.system_end if turn_boundaries else 0
         policy = ReusePolicy(
             mode=options.mode,
             salt=options.cache_salt,
-            adapter=digest,
+            adapter=adapter.digest if adapter else None,
             exact_only=options.exact_only,
-            generates=generates,
-            score_depth=options.prompt_logprobs,
+            generates=options.max_new_tokens > 0,
+            prompt_logprobs=options.prompt_logprobs,
             approximate_reuse=options.approximate_reuse,
             scope=NO_SCOPE if options.user is None else KeyScope(options.user, shared_length),
         )
@@ -52,10 +57,11 @@ class Request:
         self.options = options
         self.adapter = adapter
         self.sampler = Sampler(options, prompt, eos, constraint)
+        self.sampler.thinking = thinking_budget
         self.channel = Channel(Progress(prompt, opens_thinking))
-        self.chunks_stored = 0
+        self.chunks_stored = 0  # of its prompt, once a request that generates nothing has ended
         self.finish_reason: str | None = None
-        self._text = text
+        self._detokenizer = text
         self._eos = eos
         self._started = started
         # The last token is sampled but never computed, so it may stand one past the limit.
@@ -69,6 +75,17 @@ class Request:
         """The most tokens that are still to come."""
         return self._max_length - len(self.sequence.tokens)
 
+    def penalise_repeats_of(self, tokens: Tokens) -> None:
+        """Make the repetition penalty cover these tokens in place of the prompt. Call it before submission."""
+        thinking_budget = self.sampler.thinking
+        self.sampler = Sampler(self.options, tokens, self._eos, self.sampler.constraint)
+        self.sampler.thinking = thinking_budget
+
+    def end_prefill(self) -> None:
+        """Record that the prompt has been computed, which ends a request that generates nothing."""
+        if not self.sequence.policy.generates:
+            self.finish_reason = "length"
+
     def accept(self, choice: SampledToken) -> None:
         """Add a token to the answer, and pass it on to the caller."""
         token = choice.token
@@ -81,15 +98,12 @@ class Request:
             self._logprobs.append(choice.logprob)
         sequence.append(token)
         self.sampler.record(token)
-        text = "" if token in self._eos else self._text.add(token)
+        text = "" if token in self._eos else self._detokenizer.add(token)
         self.channel.put(Piece(token, text, choice.logprob, sequence.exact))
-        if (
-            token in self._eos
-            or self._text.stopped
-            or (self.sampler.constraint and self.sampler.constraint.is_complete)
-        ):
+        constraint = self.sampler.constraint
+        if token in self._eos or self._detokenizer.stopped or (constraint and constraint.is_complete):
             self.finish_reason = "stop"
-            self.channel.progress.stop_string = self._text.stopped
+            self.channel.progress.stop_string = self._detokenizer.stopped
         elif len(sequence.tokens) == self._max_length:
             self.finish_reason = "length"
 
@@ -99,20 +113,27 @@ class Request:
         known[position + 1 : position + 1 + len(scores)] = scores
         self.sequence.note_scored(len(known) - 1)
 
-    def finish(self, error: Exception | None = None) -> None:
+    def take_sampling_failure(self) -> Exception | None:
+        """Return what the request's grammar or logits processor has raised, if anything, and forget it."""
+        failure = self.sampler.failure
+        self.sampler.failure = None
+        return failure
+
+    def finish(self, error: Exception | None = None, chunks_stored: int = 0) -> None:
         """Give the caller the result or the error."""
+        self.chunks_stored = chunks_stored
         try:
             outcome = error or self._result()
-        except Exception as failure:  # the tokenizer's, on the last of the text
+        except Exception as failure:  # the tokenizer can fail on the last of the text
             outcome = failure
-        self.adapter = None
+        self.adapter = None  # so that an unloaded adapter can be freed
         self.sampler.has_ended = True
         self.channel.close(outcome)
 
     def _result(self) -> GenerationResult:
         sequence = self.sequence
         self.channel.progress.cached_tokens = sequence.cached_tokens
-        self.channel.put(Piece(None, self._text.finish(), None, sequence.exact))
+        self.channel.put(Piece(None, self._detokenizer.finish(), None, sequence.exact))
         output = sequence.tokens[sequence.prompt_length :].tolist()
         now = time.perf_counter()
         return GenerationResult(

@@ -13,13 +13,15 @@ from kvboost_triton.runtime.request import Request
 
 
 class StepwiseRequest(Request):
-    """Pauses at each row of logits, with its pages, until `Scheduler.resume` brings the token."""
+    """Pauses at each token's logits, and keeps its pages, until `Scheduler.resume` brings the token."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self.sampler.reports_logits = True
         self.is_paused = False
-        logits = self._logits = queue.SimpleQueue[NDArray[np.float32] | None]()
+        logits = queue.SimpleQueue[NDArray[np.float32] | None]()
+        self._logits = logits
+        # The callback holds the queue and not the request, which would make a reference cycle.
         self.channel.outcome.add_done_callback(lambda _: logits.put(None))
 
     def accept(self, choice: SampledToken) -> None:
@@ -32,7 +34,7 @@ class StepwiseRequest(Request):
         super().accept(SampledToken(token, None, None))
 
     def next_logits(self) -> NDArray[np.float32] | None:
-        """Wait for the logits of the next token, in the caller's thread. None if the request has ended."""
+        """Wait for the logits of the next token, in the caller's thread. Return None if the request has ended."""
         logits = self._logits.get()
         if logits is None:
             self.channel.outcome.result()  # which raises the request's error

@@ -13,6 +13,8 @@ SAMPLE_PROMPTS = (
 
 
 def compare(plain: GenerationResult, cached: GenerationResult) -> PromptCheck:
-    expected, got = (torch.tensor(result.first_token_logits).double().log_softmax(-1) for result in (plain, cached))
+    """Compare an answer from the cache with one without it: their tokens, and the KL divergence of the first."""
+    expected = torch.tensor(plain.first_token_logits).double().log_softmax(-1)
+    got = torch.tensor(cached.first_token_logits).double().log_softmax(-1)
     kl = float(torch.nn.functional.kl_div(got, expected.exp(), reduction="sum"))
     return PromptCheck(plain.output_token_ids == cached.output_token_ids, max(kl, 0.0), cached.kv_reuse_ratio)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bench import cases, edits, quality
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.repair import first_pass as trial
+from kvboost_triton.repair import selection
 from kvboost_triton.results import Origin
 from tests.repair.test_moved import assert_close_to_hf, blended_logits, repaired, warmed
 from tests.support import tiny
@@ -61,7 +61,7 @@ def test_with_no_drift_no_row_is_computed_twice(step_size, backend, steady, make
 
 @backends
 def test_one_pass_is_transformers_own_on_the_same_blend(backend, drifting, make_engine, monkeypatch):
-    monkeypatch.setattr(trial, "BUDGET", trial.BUDGET._replace(fresh=2, stale=3))
+    monkeypatch.setattr(selection, "BUDGET", selection.BUDGET._replace(fresh=2, stale=3))
     prompt = HEADER + B + [257] + A + QUESTION
     result = warmed(make_engine(drifting, backend=backend), A, B).generate(prompt, 1)
     expected = blended_logits(drifting, prompt, [(10, B), (211, A)], repaired(result))
@@ -72,13 +72,13 @@ def test_one_pass_is_transformers_own_on_the_same_blend(backend, drifting, make_
 def test_a_second_pass_repairs_the_budget_and_gives_the_answer(drifting, make_engine, monkeypatch):
     prompt = HEADER + C + B + A + QUESTION
     errors = []
-    for most in 0, trial.BUDGET.most:
-        monkeypatch.setattr(trial, "BUDGET", trial.BUDGET._replace(most=most))
+    for most in 0, selection.BUDGET.most:
+        monkeypatch.setattr(selection, "BUDGET", selection.BUDGET._replace(most=most))
         result, rows = counted(warmed(make_engine(drifting), A, B, C), prompt)
         errors.append((torch.from_numpy(result.first_token_logits) - tiny.hf_logits(drifting, prompt)).norm())
     first_pass = 10 + 3 * 4 + 16 + 32
     candidates = 600 - 3 * 4 - 17
-    assert rows == first_pass + int(trial.BUDGET.share * candidates + trial.BUDGET.extra) + len(QUESTION)
+    assert rows == first_pass + int(selection.BUDGET.share * candidates + selection.BUDGET.extra) + len(QUESTION)
     assert errors[1] < 0.8 * errors[0]
 
 
@@ -142,10 +142,10 @@ def test_an_ending_that_comes_again_is_a_template(steady, make_engine):
 def test_a_row_that_has_seen_stale_text_is_never_exact(repaired_again, drifting, make_engine, monkeypatch):
     """The second pass takes the first kept tokens, or all of them, but not the first pass's rows among those."""
 
-    def end(sequence, stale, end=trial.end):
-        end(sequence, np.flatnonzero(sequence.origins == Origin.MOVED)[:repaired_again])
+    def choose(selector, origins, stale, choose=selection.DriftSelector.choose):
+        return choose(selector, origins, np.flatnonzero(origins == Origin.MOVED)[:repaired_again])
 
-    monkeypatch.setattr(trial, "end", end)
+    monkeypatch.setattr(selection.DriftSelector, "choose", choose)
     engine = warmed(make_engine(drifting, overlap_k=197), A, B * 2)
     prompt = HEADER + A + [257] * 9 + B * 2 + QUESTION
     assert not engine.generate(prompt, 1).exact

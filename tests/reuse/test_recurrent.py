@@ -135,7 +135,7 @@ def test_warming_messages_that_a_template_refuses_alone_or_ends_otherwise(shots,
     )
     chat = [said("system", "Be brief. " * 9), *[said("user", "2 + 2?"), said("assistant", "It is 4. " * 9)] * shots]
     (engine := make_engine(hybrid, tokenizer)).warm(chat)
-    assert computed(engine.generate([*chat, said("user", "Why?")], 1)) <= len("Why?_") + recurrent.MARGIN
+    assert computed(engine.generate([*chat, said("user", "Why?")], 1)) <= len("Why?_") + recurrent.END_MARGIN
 
 
 def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid):
@@ -152,8 +152,8 @@ def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid)
 
 def test_a_warmed_text_and_repeated_ids(asked):
     asked(TEXT, warm=True)
-    assert computed(asked(TEXT + OTHER)) == len(OTHER) + recurrent.MARGIN
-    assert computed(asked(TEXT + OTHER)) == recurrent.MARGIN
+    assert computed(asked(TEXT + OTHER)) == len(OTHER) + recurrent.END_MARGIN
+    assert computed(asked(TEXT + OTHER)) == recurrent.END_MARGIN
 
 
 def test_a_branch_pays_once(asked):

@@ -99,7 +99,7 @@ def test_a_warmed_system_prompt_serves_everyone(kind, make_engine):
     model = tiny.model(kind) if kind == "llama" else families.model(kind)
     engine = make_engine(model)
     engine.warm(chat()[:1], user="alice")
-    warmed = SHARED - len("[user]") - (0 if kind == "llama" else recurrent.MARGIN)
+    warmed = SHARED - len("[user]") - (0 if kind == "llama" else recurrent.END_MARGIN)
     assert cached(engine, model, chat(), "bob") == warmed
     assert warmed <= cached(engine, model, chat(), "carol") <= SHARED
 

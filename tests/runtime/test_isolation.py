@@ -77,7 +77,7 @@ def test_long_prompts_leave_rows_for_another_tenant(make_engine):
 
         seen = []
         short = engine.submit(PROMPT, 1, tenant="b")
-        short._outcome.add_done_callback(lambda _: seen.append(inside.cache.counts["computed_tokens"]))
+        short._outcome.add_done_callback(lambda _: seen.append(inside.scheduler.stats["computed_tokens"]))
     short.result()
     assert seen[0] <= 4 * 64
     for generation in long:

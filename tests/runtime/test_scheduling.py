@@ -14,7 +14,7 @@ import torch
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.runtime.batching import MIXED_ROWS
+from kvboost_triton.runtime.batching import MIXED_STEP_TOKENS
 from kvboost_triton.runtime.request import Request
 from tests.support import tiny
 
@@ -174,7 +174,7 @@ def test_nan_fails_its_own_request_and_is_not_cached(make_engine):
 
 
 def test_resetting_the_cache_under_a_running_request(engine, llama):
-    with tiny.watching_steps(engine, lambda number: number == 5 and inside.cache.reset()):
+    with tiny.watching_steps(engine, lambda number: number == 5 and inside.scheduler.reset()):
         inside = Inside(engine)
         result = engine.generate(tiny.tokens(70), 40)
     tiny.assert_as_hf(result, llama, tiny.tokens(70), 40)
@@ -252,18 +252,18 @@ def test_a_short_request_passes_a_long_prompt_and_then_decodes_in_short_steps(ma
     engine = make_engine(prefill_chunk_size=600)
     with tiny.watching_steps(engine) as steps:
         engine.generate_batch([tiny.tokens(2000), tiny.tokens(20, 1)], [1, 3])
-    beside = MIXED_ROWS[engine.device.type] - 1
+    beside = MIXED_STEP_TOKENS[engine.device.type] - 1
     assert [sorted(map(len, step)) for step in steps[:3]] == [[20, 450], [1, beside], [1, beside]]
 
 
 def test_planning_runs_no_forward_pass(make_engine):
-    engine = make_engine(recompute_ratio=0.2)
+    engine = make_engine(recompute_strategy="cacheblend")
     engine.warm(tiny.tokens(100, 1))
     inside = Inside(engine)
     request = Inside(engine).request([9, *tiny.tokens(100, 1), *tiny.tokens(20, 2)])
     with inside.module.register_forward_pre_hook(lambda *args: 1 / 0):
         plan = inside.call(lambda: inside.scheduler.batcher.next_step({}, {}, {request: None}, 1000))
-    assert (plan.admitted, plan.probe[0], plan.rows, plan.failure) == ([request], request, {}, None)
+    assert (plan.admitted, plan.probe[0], plan.sequences, plan.failure) == ([request], request, {}, None)
     inside.call(lambda: inside.cache.release(request.sequence))
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig
-from kvboost_triton.speculative.speculator import NgramProposer
+from kvboost_triton.speculative.ngram import NgramProposer
 from tests.support import tiny
 from tests.support.examples import examples
 
@@ -44,9 +44,9 @@ def drafting(engine, answer, wrong=()):
 
     def propose(wanted):
         drafts = {}
-        for request, count in wanted.items():
-            at = len(request.sequence.tokens) - request.sequence.prompt_length
-            drafts[request] = [(answer[n] + (n in wrong)) % 256 for n in range(at, min(at + count, len(answer)))]
+        for sequence, (_, count) in wanted.items():
+            at = len(sequence.tokens) - sequence.prompt_length
+            drafts[sequence] = [(answer[n] + (n in wrong)) % 256 for n in range(at, min(at + count, len(answer)))]
         return drafts
 
     Inside(engine).scheduler.speculator.source.propose = propose
@@ -124,7 +124,7 @@ def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, ll
     engine = cheap(make_engine(speculative_config=similar if source == "model" else SpeculativeConfig()))
     if source == "fixed":
         drafting(engine, max(expected, key=expected.get))
-    Inside(engine).scheduler.speculator.row_cost = 0.0
+    Inside(engine).scheduler.speculator.token_cost = 0.0
     results = engine.generate_batch([prompt] * draws, 3, do_sample=True, top_k=2, seed=list(range(draws)))
     seen = [tuple(result.output_token_ids) for result in results]
     assert sum((seen.count(answer) - draws * share) ** 2 / (draws * share) for answer, share in expected.items()) < 24.3
@@ -136,7 +136,7 @@ def test_it_backs_off_and_comes_back(make_engine, llama):
     engine = drafting(make_engine(speculative_config=SpeculativeConfig()), answer, wrong=range(200))
     speculator = Inside(engine).scheduler.speculator
     speculator.source.cost = 0.3
-    speculator.row_cost = 0.1
+    speculator.token_cost = 0.1
     engine.generate(PROMPTS[0], 200)
     assert 0 < counts(engine)[0] < 25
     assert engine.generate(PROMPTS[0], 400).output_token_ids == answer
@@ -192,7 +192,7 @@ def test_bad_settings_are_named(make_engine, llama, tmp_path):
     [("abcd", ""), ("abcb", ""), ("abcdefab", "cd"), ("xabcdyabefxab", "cdy"), ("ab" * 9, "ababa"), ("a", "")],
 )
 def test_lookup(text, draft):
-    assert bytes(NgramProposer()._continue(np.array(list(text.encode())), 5)).decode() == draft
+    assert bytes(NgramProposer().continuation(np.array(list(text.encode())), 5)).decode() == draft
 
 
 def test_smollm_copies_a_passage_in_few_steps(smol, make_engine):

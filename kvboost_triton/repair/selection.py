@@ -1,0 +1,188 @@
+"""Decides which moved tokens are recomputed: as many as their measured drift calls for, or a fixed share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvboost_triton.batch import Ints
+from kvboost_triton.budget import Budget
+from kvboost_triton.cache.span_index import Span
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.step import DriftProbe
+from kvboost_triton.options import EngineOptions, RecomputeStrategy
+from kvboost_triton.repair.lexicon import MIN_QUESTION_TOKENS, NewText
+from kvboost_triton.repair.state import FirstPass, Origins, Positions, ScheduleTokens
+from kvboost_triton.results import Origin
+
+NUM_SAMPLES = 16  # moved tokens, evenly spread, whose drift is measured
+MAX_SAMPLES = 48  # with those added for spans that the even ones miss
+MIN_KEPT_TOKENS = 2 * NUM_SAMPLES  # fewer are not worth a probe, and are recomputed
+QUESTION_TOKENS = 32  # the attention of at most so many last tokens chooses
+MAX_PROBE_TOKENS = 256  # in a first pass's last step; also the most tokens that a second pass computes once more
+MAX_ECHO_TOKENS = 96  # where a question's attention can find the others
+MAX_LEAD_TOKENS = 32  # new tokens before the first span that join a deviation probe. More get a step of their own
+BUDGET = Budget(fresh=0.06, stale=0.12, share=0.11, extra=192, most=0.6)
+
+
+def probed_layers(spec: ModelSpec) -> list[int]:
+    """Return the full-attention layers from the middle to three quarters of the depth.
+
+    That is where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
+    """
+    stored = spec.stored_layers
+    full = [layer.number for layer in stored if not layer.reach] or [layer.number for layer in stored]
+    return full[len(full) // 2 : -(-3 * len(full) // 4)]
+
+
+def ranks_tokens(options: EngineOptions) -> bool:
+    """Return whether the strategy recomputes more than the edges of spans."""
+    return options.recompute_strategy not in (RecomputeStrategy.SELECTIVE, RecomputeStrategy.NONE)
+
+
+def ranks_by_attention(options: EngineOptions, spans: Sequence[Span], length: int) -> bool:
+    """Return whether a fixed share is chosen by attention. With no question, the last tokens see only neighbours."""
+    has_question = length - spans[-1].stop >= MIN_QUESTION_TOKENS
+    return has_question and options.recompute_strategy != RecomputeStrategy.CACHEBLEND
+
+
+class DriftSelector:
+    """The `auto` strategy. A first pass measures how far the cached values have drifted, and that sets the budget."""
+
+    def __init__(self, spans: Sequence[Span], new_text: NewText, options: EngineOptions, layers: list[int]) -> None:
+        self._spans = spans
+        self._new_text = new_text
+        self._head_tokens = options.overlap_k
+        self._layers = layers
+
+    def plan(self, origins: Origins, computed: int, max_tokens: int, schedule: ScheduleTokens) -> Positions | FirstPass:
+        """Plan a pass over the new tokens, the spans' first tokens, the echoes, the prompt's end and the samples."""
+        kept = origins == Origin.MOVED
+        previous_stop = 0
+        for span in self._spans:
+            if not _is_seamless(span, previous_stop):
+                kept[span.start : min(span.stop, span.start + self._head_tokens)] = False
+            previous_stop = span.stop
+        max_echoes = MAX_ECHO_TOKENS if self._new_text.ends_in_question else None
+        kept[self._new_text.echoes[:max_echoes]] = False
+        kept[-QUESTION_TOKENS:] = False
+        if kept.sum() < MIN_KEPT_TOKENS:
+            return np.flatnonzero(origins == Origin.MOVED)
+        samples = _samples(self._spans, np.flatnonzero(kept))
+        return _first_pass(self._spans, origins, kept, samples, computed, max_tokens, self._layers, BUDGET)
+
+    def choose(self, origins: Origins, result: NDArray[Any]) -> Positions:
+        """Return the second pass: the stale positions that the probe has chosen, and the question."""
+        length = len(origins)
+        if not len(result):
+            return result
+        if self._new_text.ends_in_question:
+            question_start = max(self._spans[-1].stop, length - MAX_PROBE_TOKENS)
+            return np.union1d(result, np.arange(question_start, length))
+        return np.arange(self._spans[0].start, length)  # no question says which part of the spans the answer needs
+
+
+class FixedShareSelector:
+    """Every other strategy. It recomputes the edges of each span, and `recompute_ratio` of the other moved tokens."""
+
+    def __init__(self, spans: Sequence[Span], length: int, options: EngineOptions, layers: list[int]) -> None:
+        self._spans = spans
+        self._options = options
+        self._layers = layers
+        self._by_attention = ranks_by_attention(options, spans, length)
+
+    def plan(
+        self, origins: Origins, computed: int, max_tokens: int, schedule: ScheduleTokens
+    ) -> Positions | FirstPass | DeviationProbe | None:
+        candidates = self._candidates(origins)
+        count = self._count(candidates)
+        needs_probe = 0 < count < candidates.sum()
+        if needs_probe and self._by_attention:
+            budget = BUDGET._replace(share=0, extra=count, most=1)
+            no_samples = np.zeros(0, np.int32)
+            return _first_pass(self._spans, origins, candidates, no_samples, computed, max_tokens, self._layers, budget)
+        if ranks_tokens(self._options) and self._spans[0].start - computed > MAX_LEAD_TOKENS:
+            return None
+        if not needs_probe:
+            return self._edges_and_best(origins, candidates, np.flatnonzero(candidates))
+        positions = np.arange(computed, self._spans[-1].stop)
+        passes = [schedule(positions[start : start + max_tokens]) for start in range(0, len(positions), max_tokens)]
+        return DeviationProbe(passes, candidates)
+
+    def choose(self, origins: Origins, result: NDArray[Any]) -> Positions:
+        if self._by_attention:
+            # The first pass saw the chosen tokens unrepaired, so its last tokens are computed once more.
+            is_moved = origins == Origin.MOVED
+            first_moved = int(is_moved.argmax())
+            first_pass = first_moved + np.flatnonzero(~is_moved[first_moved:])
+            return np.union1d(result, first_pass[-MAX_PROBE_TOKENS:])
+        candidates = self._candidates(origins)
+        positions = np.flatnonzero(candidates)
+        return self._edges_and_best(origins, candidates, positions[np.argsort(-result[positions], kind="stable")])
+
+    def _candidates(self, origins: Origins) -> NDArray[np.bool_]:
+        """Return a mask of the moved tokens, without the spans' edges, which are always recomputed."""
+        options = self._options
+        candidates = origins == Origin.MOVED
+        overlap = options.recompute_overlap if options.recompute_strategy == RecomputeStrategy.SELECTIVE else 0
+        for span in self._spans:
+            candidates[span.start : min(span.stop, span.start + max(options.overlap_k, overlap))] = False
+            candidates[max(span.start, span.stop - overlap) : span.stop] = False
+        return candidates
+
+    def _count(self, candidates: NDArray[np.bool_]) -> int:
+        return round(self._options.repair_ratio * int(candidates.sum())) if ranks_tokens(self._options) else 0
+
+    def _edges_and_best(self, origins: Origins, candidates: NDArray[np.bool_], ranked: Positions) -> Positions:
+        edges = np.flatnonzero((origins == Origin.MOVED) & ~candidates)
+        return np.concatenate([edges, ranked[: self._count(candidates)]])
+
+
+def _first_pass(
+    spans: Sequence[Span],
+    origins: Origins,
+    candidates: NDArray[np.bool_],
+    samples: Ints,
+    computed: int,
+    max_tokens: int,
+    layers: list[int],
+    budget: Budget,
+) -> FirstPass:
+    """Plan a pass over the `samples` and all tokens that are not `candidates`. Its probe chooses among those."""
+    length = len(origins)
+    others = computed + np.flatnonzero(~candidates[computed:])
+    num_last = max(QUESTION_TOKENS, min(max_tokens, MAX_PROBE_TOKENS) - len(samples))
+    probe_positions = np.union1d(samples, others[-num_last:]).astype(np.int32)
+
+    span_numbers = np.full(length, -1, dtype=np.int32)
+    for number, span in enumerate(spans):
+        span_numbers[span.start : span.stop] = number
+    span_numbers[~candidates] = -1
+    question_tokens = min(QUESTION_TOKENS, length - spans[-1].stop)
+    # The samples are the only candidates among the probe's tokens.
+    probe = DriftProbe(span_numbers[probe_positions], span_numbers, question_tokens, layers, budget)
+
+    recomputed = (origins == Origin.MOVED) & ~candidates
+    recomputed[samples] = True
+    return FirstPass(np.flatnonzero(recomputed), probe_positions, probe)
+
+
+def _is_seamless(span: Span, previous_stop: int) -> bool:
+    """Return whether a span was computed straight after moved text, and follows moved text again."""
+    chunk, origin = span.chunks[0]
+    return span.is_after_moved and chunk.depth == 0 and previous_stop == span.start == origin
+
+
+def _samples(spans: Sequence[Span], kept: NDArray[np.intp]) -> Ints:
+    """Return positions spread evenly over the `kept` ones, and one from each of the longest spans that those miss."""
+    even = (2 * np.arange(NUM_SAMPLES) + 1) * len(kept) // (2 * NUM_SAMPLES)
+    ranges = kept.searchsorted([(span.start, span.stop) for span in spans])  # [spans, 2], as indices of `kept`
+    has_kept = ranges[:, 0] < ranges[:, 1]
+    has_sample = np.diff(even.searchsorted(ranges)).ravel() > 0
+    missed = ranges[has_kept & ~has_sample]
+    longest = missed[np.argsort(missed[:, 0] - missed[:, 1], kind="stable")[: MAX_SAMPLES - NUM_SAMPLES]]
+    return kept[np.union1d(even, longest.sum(1) // 2)].astype(np.int32)
