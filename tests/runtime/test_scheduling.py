@@ -223,7 +223,7 @@ def test_a_fault_in_the_scheduler_leaves_nobody_waiting(llama):
 
 def test_a_program_that_never_closes_its_engine_exits_cleanly():
     program = (
-        "import sys; from kvboost_triton import KVBoost; from tests import tiny;"
+        "import sys; from kvboost_triton import KVBoost; from tests.support import tiny;"
         "engine = KVBoost(tiny.model('llama').double(), tiny.TOKENIZER, dtype='float32', backend=sys.argv[1]);"
         "next(iter(engine.submit('text', 2000)))"
     )
