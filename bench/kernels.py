@@ -30,7 +30,7 @@ from kvboost_triton.device import upload
 from kvboost_triton.draws import Draws, Rule
 from kvboost_triton.lowrank import Factors
 from kvboost_triton.packing import GROUP, Record
-from kvboost_triton.repair.first_pass import BUDGET
+from kvboost_triton.repair.selection import BUDGET
 from kvboost_triton.rotation import Frequencies
 
 PAGE = 16

@@ -66,7 +66,7 @@ class Reader:
     def _read(self, case: Case, mode: str) -> Reading:
         """Run a request to its first token, and take it from the scheduler with its pages."""
         scheduler = self.inside.scheduler
-        counts = self.cache.counts
+        counts = scheduler.stats
         request = self.inside.request(case.prompt, mode=mode, max_new_tokens=2)
         before = counts["computed_tokens"]
         choices: list[SampledToken] = []

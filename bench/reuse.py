@@ -23,7 +23,7 @@ from bench.timing import Row
 from bench.ttft import Workloads
 from kvboost_triton.cli import DEFAULT_MODEL
 from kvboost_triton.engine import KVBoost
-from kvboost_triton.repair import first_pass
+from kvboost_triton.repair import selection
 
 Chat = list[dict[str, str]]
 QUESTIONS = (
@@ -138,7 +138,7 @@ class Traffic:
             self.engine.reset_cache()
             self.engine.warm(text := " ".join(documents))
             with mock.patch.object(
-                first_pass, "BUDGET", first_pass.BUDGET._replace(fresh=0, stale=1e-6)
+                selection, "BUDGET", selection.BUDGET._replace(fresh=0, stale=1e-6)
             ):  # any drift will do
                 probed.append(self.time(cases.chat(text, system="Go on.")))
         yield self.row("question first, so exact", at_once)

@@ -20,7 +20,6 @@ from kvboost_triton import device as devices
 from kvboost_triton.boosting.processors import kernel_options, penalised
 from kvboost_triton.engine import KVBoost
 from kvboost_triton.hf.generation_config import GenerationDefaults
-from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.stepwise import StepwiseRequest
@@ -54,7 +53,7 @@ def _running_ahead(
     """The engine chooses the tokens, and does not wait for the loop."""
     requests = _requests(engine, prompts, options, Request)
     for request, row in zip(requests, rows, strict=True):  # the penalty covers the tokens that transformers' does
-        request.sampler = Sampler(request.options, array("i", row), options["stop_token_ids"])
+        request.penalise_repeats_of(array("i", row))
 
     def choose(batch: Tensor, going: list[bool]) -> Tensor | None:
         tokens: list[Any] = []

@@ -15,10 +15,10 @@ from kvboost_triton.batch import Ints, PagedBatch
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.layers.lora import Adapter, LoraSlots
-from kvboost_triton.model import drift, forward, sampling
+from kvboost_triton.model import forward, sampling
 from kvboost_triton.model.forward import Overflows, PackedModel
 from kvboost_triton.model.graphs import Graphs, Limits
-from kvboost_triton.model.probes import Probe
+from kvboost_triton.model.probes import DeviationProbe, measure_drift
 from kvboost_triton.model.shared_weights import SharedWeights
 from kvboost_triton.model.step import DriftProbe, Inputs, ScheduledSequence, Step, StepOutput, StepResult
 from kvboost_triton.model.tensor_parallel import Ranks, mirrored
@@ -100,7 +100,7 @@ class Runner:
         report = sampling.report(self._drawn, logits, step.draws)
         return Pending([norms, *report, *scores, *([] if marks is None else [marks])], read)
 
-    def probe(self, probe: Probe) -> Pending[NDArray[np.float32]]:
+    def probe(self, probe: DeviationProbe) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""
         return Pending([self._probe(probe)], lambda arrays: arrays[0])
 
@@ -160,11 +160,11 @@ class Runner:
         return forward.compute(self.model, self.pool, inputs, batch, overflows)
 
     @mirrored
-    def _probe(self, probe: Probe) -> Tensor:
+    def _probe(self, probe: DeviationProbe) -> Tensor:
         scores = probe.run(self.model, self.pool)
         return self.ranks.total(scores) if self.ranks else scores
 
     @mirrored
     @torch.inference_mode()
     def _measure_drift(self, rows: ScheduledSequence, probe: DriftProbe) -> tuple[StepOutput, Tensor]:
-        return drift.measure(self.model, self.pool, rows, probe, self.ranks.mean if self.ranks else lambda part: part)
+        return measure_drift(self.model, self.pool, rows, probe, self.ranks.mean if self.ranks else lambda part: part)

@@ -81,8 +81,7 @@ class Fetch:
 
     @property
     def _state_slot(self) -> int:
-        assert self.admission.seat
-        return self.admission.seat.slot
+        return self.admission.hybrid.state_slot
 
     def start(self, slices: Sequence[ChunkSlice], skipped_tiers: Collection[str]) -> None:
         """Raises CacheChanged if a slice is gone, and TooSlow if computing would be sooner than reading."""

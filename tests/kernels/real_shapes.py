@@ -29,14 +29,14 @@ from kvboost_triton.layers.quantised_linear import PackedLinear
 from kvboost_triton.loading import fusion, inspection, merging
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.lowrank import Factors
-from kvboost_triton.model import drift, probes
+from kvboost_triton.model import probes
 from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.moe import Experts, Slots
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.packing import ChunkTransfer, PackedChunk, Record
 from kvboost_triton.quantised import Encoding
-from kvboost_triton.repair.first_pass import BUDGET
+from kvboost_triton.repair.selection import BUDGET
 from kvboost_triton.rotation import Frequencies, HeadNorms
 from tests.kernels import machine_code
 
@@ -91,13 +91,9 @@ def serve(runner):
         runner.copy(positions, positions + 4000, positions, False)
         rows = ScheduledSequence(positions % 100, positions + 16, range(200))
         probes.DeviationProbe([rows], np.arange(tokens + 16) % 2 == 0).run(runner.model, runner.pool)
-        rows = ScheduledSequence(positions[-33:] % 100, positions[-33:] + 16, range(200))
-        probes.AttentionProbe(rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1]).run(
-            runner.model, runner.pool
-        )
         probed = np.arange(tokens + 40, dtype=np.int32)[-48 - tokens % 2 :]
         probe = DriftProbe(probed % 2 - 1, np.zeros(tokens + 40, np.int32), min(tokens, 32), [0, 1], BUDGET)
-        drift.measure(
+        probes.measure_drift(
             runner.model, runner.pool, ScheduledSequence(probed % 100, probed, range(200), 1), probe, lambda part: part
         )
         whole = min(tokens, 4)

@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_leaves
 from bench.inside import bare_runner
 from kvboost_triton.backend import registry
 from kvboost_triton.loading.placement import Placed
-from kvboost_triton.model import drift, probes
+from kvboost_triton.model import probes
 from kvboost_triton.model.sampling import Sampler, SampleRequest, sample
 from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.options import RequestOptions
-from kvboost_triton.repair.first_pass import BUDGET
+from kvboost_triton.repair.selection import BUDGET
 from tests.support import tiny
 
 
@@ -63,10 +63,10 @@ def test_a_step_never_waits_for_the_device(kind):
         written = np.arange(49) % 2 == 0
         runner.copy(some.positions, some.positions + 9)
         runner.copy(some.positions, some.positions + 9, some.positions)
-        both = probes.DeviationProbe([some], written), probes.AttentionProbe(some, written, 4, [1])
-        scores = [probe.run(runner.model, runner.pool) for probe in both]
-        probe = DriftProbe(some.positions % 2 - 1, np.zeros(49, np.int32), 4, [1], BUDGET)
-        scores.append(drift.measure(runner.model, runner.pool, some, probe, lambda part: part)[1])
+        scores = [probes.DeviationProbe([some], written).run(runner.model, runner.pool)]
+        for sampled in some.positions % 2 - 1, np.full_like(some.positions, -1):
+            probe = DriftProbe(sampled, np.zeros(49, np.int32), 4, [1], BUDGET)
+            scores.append(probes.measure_drift(runner.model, runner.pool, some, probe, lambda part: part)[1])
         output = runner.forward([rows(40, 1), rows(0, 20), rows(600, 9)])
         tokens = sample(
             runner.pool.ops, output.logits, [SampleRequest(Sampler(options, [1, 2]), [7] * count) for count in range(3)]

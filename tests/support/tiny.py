@@ -165,8 +165,8 @@ def assert_idle(engine):
     inside = Inside(engine)
     assert not inside.scheduler.busy
     inside.call(lambda: assert_sound(inside.store, []))
-    if snapshots := inside.cache.snapshots:
-        assert sorted(snapshots.free_seats) == list(range(inside.pool.states.max_states))
+    if inside.runner.spec.states:
+        assert sorted(inside.cache.hybrid.free_indices) == list(range(inside.pool.states.max_states))
 
 
 @contextlib.contextmanager
