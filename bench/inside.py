@@ -20,7 +20,7 @@ from kvboost_triton.loading import inspection
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.model.graphs import Limits
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.repair import first_pass
+from kvboost_triton.repair import selection
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class Inside:
 
 def any_drift_is_stale() -> contextlib.AbstractContextManager[Any]:
     """Make approximate reuse take moved KV for stale, however little it has drifted."""
-    return mock.patch.object(first_pass, "BUDGET", first_pass.BUDGET._replace(fresh=0, stale=1e-6))
+    return mock.patch.object(selection, "BUDGET", selection.BUDGET._replace(fresh=0, stale=1e-6))
 
 
 def bare_runner(placed: Placed, ops: Ops, pages: int, bits: int = 16, max_states: int = 16) -> Runner:

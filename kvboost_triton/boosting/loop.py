@@ -20,7 +20,6 @@ from kvboost_triton import device as devices
 from kvboost_triton.boosting.processors import kernel_options, penalised
 from kvboost_triton.core.supervisor import Supervisor
 from kvboost_triton.hf.generation_config import GenerationDefaults
-from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.request import Request
 from kvboost_triton.runtime.stepwise import StepwiseRequest
@@ -60,7 +59,7 @@ def _engine_chooses(
     """Let the engine's own sampler choose the tokens. It runs ahead, and does not wait for the loop."""
     requests = _requests(supervisor, prompts, options, Request)
     for request, row in zip(requests, rows, strict=True):  # the penalty covers the tokens that transformers' does
-        request.sampler = Sampler(request.options, array("i", row), options["stop_token_ids"])
+        request.penalise_repeats_of(array("i", row))
 
     def choose(batch: Tensor, unfinished: list[bool]) -> Tensor | None:
         tokens: list[Any] = []
