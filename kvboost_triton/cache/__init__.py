@@ -1,1 +1,1 @@
-"""Which text is where."""
+"""Knows which KV is cached, and in which pages and tiers."""

@@ -1,4 +1,4 @@
-"""Pinned host memory, handed out to the byte."""
+"""Allocates pinned host memory, to the byte."""
 
 from __future__ import annotations
 
@@ -13,32 +13,37 @@ SLAB_BYTES = 64 << 20
 
 
 class Run(NamedTuple):
+    """Names bytes [start, stop) of a slab."""
+
     slab: int
     start: int
     stop: int
 
 
 class Arena:
-    """Takes memory a slab at a time. An allocation may come in several runs, so no gap is ever wasted."""
+    """Pins memory a slab at a time. An allocation may come in several runs, so no gap is ever wasted."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.used = 0
         self._device = device
         self._slabs: list[Tensor] = []
-        # The free runs, by their starts and by their ends.
-        self._from: dict[tuple[int, int], Run] = {}
-        self._until: dict[tuple[int, int], Run] = {}
+        # The free runs, by slab and offset.
+        self._free_by_start: dict[tuple[int, int], Run] = {}
+        self._free_by_stop: dict[tuple[int, int], Run] = {}
 
     def allocate(self, size: int) -> list[Run]:
-        """Take so many bytes, which the caller has made sure are free."""
-        while (taken := sum(map(len, self._slabs))) < self.used + size:
-            self._slabs.append(devices.pinned(min(SLAB_BYTES, self.capacity - taken), self._device))
-            self._add(Run(len(self._slabs) - 1, 0, len(self._slabs[-1])))
+        """Return runs of so many bytes in all. The caller has made sure that they fit the capacity."""
+        reserved = sum(map(len, self._slabs))
+        while reserved < self.used + size:
+            slab = devices.pinned(min(SLAB_BYTES, self.capacity - reserved), self._device)
+            self._add(Run(len(self._slabs), 0, len(slab)))
+            self._slabs.append(slab)
+            reserved += len(slab)
         self.used += size
         runs = []
         while size:
-            free = self._take(next(reversed(self._from.values())))
+            free = self._take(next(reversed(self._free_by_start.values())))
             runs.append(free._replace(stop=min(free.stop, free.start + size)))
             size -= runs[-1].stop - free.start
             if runs[-1].stop < free.stop:
@@ -46,11 +51,12 @@ class Arena:
         return runs
 
     def free(self, runs: list[Run]) -> None:
+        """Take runs back, and merge each with its free neighbours."""
         for slab, start, stop in runs:
             self.used -= stop - start
-            if before := self._until.get((slab, start)):
+            if before := self._free_by_stop.get((slab, start)):
                 start = self._take(before).start
-            if after := self._from.get((slab, stop)):
+            if after := self._free_by_start.get((slab, stop)):
                 stop = self._take(after).stop
             self._add(Run(slab, start, stop))
 
@@ -61,8 +67,9 @@ class Arena:
         self._slabs.clear()
 
     def _add(self, run: Run) -> None:
-        self._from[run.slab, run.start] = self._until[run.slab, run.stop] = run
+        self._free_by_start[run.slab, run.start] = run
+        self._free_by_stop[run.slab, run.stop] = run
 
     def _take(self, run: Run) -> Run:
-        del self._until[run.slab, run.stop]
-        return self._from.pop((run.slab, run.start))
+        del self._free_by_stop[run.slab, run.stop]
+        return self._free_by_start.pop((run.slab, run.start))

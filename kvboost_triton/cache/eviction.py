@@ -1,4 +1,4 @@
-"""The order in which chunks leave a tier."""
+"""Decides the order in which chunks are evicted from the pool or from host memory."""
 
 from __future__ import annotations
 
@@ -11,9 +11,13 @@ from kvboost_triton.cache.chunk import Chunk
 
 MAX_CREDIT = 8  # a chunk that has gone out of use outlives at most this many turnovers of the tier
 NORM_WEIGHT = 16  # keys of twice the usual norm count as so many uses of the tier younger
-
+NORM_MEMORY = 32  # the usual norm is a moving average over about so many uses
+MAX_STALE = 64  # the heap is rebuilt once it has twice as many entries as there are chunks, and so many more
+SUPERSEDED = -1  # the priority of a snapshot that a later one has replaced
 
 _Rank = tuple[int, float]  # a priority and a time
+_Entry = tuple[_Rank, int, Chunk]  # the number breaks ties, since chunks cannot be compared
+_EVICTABLE, _RECENT, _NOT_WORTHWHILE = range(3)  # leaves are evicted in this order, and then by rank
 
 
 class EvictionOrder:
@@ -29,10 +33,10 @@ class EvictionOrder:
         self._spared = spared
         self._ranks: OrderedDict[Chunk, _Rank] = OrderedDict()  # the latest used is last
         self._children: Counter[Chunk | None] = Counter()
-        self._leaves: list[tuple[_Rank, int, Chunk]] = []  # a heap, whose stale entries are skipped
+        self._leaves: list[_Entry] = []  # a heap, whose stale entries are skipped
         self._clock = itertools.count()
         self._entries = itertools.count()
-        self._floor = 0
+        self._floor = 0  # the priority of the last chunk evicted
         self._usual_norm = 0.0
 
     def __len__(self) -> int:
@@ -47,11 +51,12 @@ class EvictionOrder:
             self._children[chunk.parent] += 1
         time: float = next(self._clock)
         if chunk.key_norm:
-            self._usual_norm += (chunk.key_norm - self._usual_norm) / (32 if self._usual_norm else 1)
+            self._usual_norm += (chunk.key_norm - self._usual_norm) / (NORM_MEMORY if self._usual_norm else 1)
             time += NORM_WEIGHT * min(chunk.key_norm / self._usual_norm - 1, 1)
-        self._ranks[chunk] = -1 if chunk.is_superseded else self._floor + min(chunk.uses, MAX_CREDIT), time
+        priority = SUPERSEDED if chunk.is_superseded else self._floor + min(chunk.uses, MAX_CREDIT)
+        self._ranks[chunk] = (priority, time)
         if chunk not in self._children:
-            self._offer(chunk)
+            self._push_leaf(chunk)
 
     def forget(self, chunk: Chunk) -> None:
         del self._ranks[chunk]
@@ -59,25 +64,34 @@ class EvictionOrder:
         if not self._children[chunk.parent]:
             del self._children[chunk.parent]
             if chunk.parent and chunk.parent in self._ranks:
-                self._offer(chunk.parent)
+                self._push_leaf(chunk.parent)
 
     def victim(self, worthwhile: Callable[[Chunk], bool]) -> Chunk:
-        """The leaf to evict, of which there must be one. Those not `worthwhile` come last of all."""
+        """Return the leaf to evict, of which there must be one. Those that are not `worthwhile` come last of all."""
         latest = set(itertools.islice(reversed(self._ranks), self._spared))
-        passed: list[tuple[int, tuple[_Rank, int, Chunk]]] = []
-        while self._leaves and not (passed and passed[-1][0] == 0):
-            entry = rank, _, chunk = heapq.heappop(self._leaves)
-            if self._ranks.get(chunk) is rank and chunk not in self._children:
-                passed.append((2 if not worthwhile(chunk) else 1 if chunk in latest and rank[0] >= 0 else 0, entry))
-        rank, _, chunk = min(passed)[1]
-        for _, entry in passed:
+        popped: list[tuple[int, _Entry]] = []
+        while self._leaves:
+            entry = heapq.heappop(self._leaves)
+            rank, _, chunk = entry
+            if self._ranks.get(chunk) is not rank or chunk in self._children:
+                continue
+            if not worthwhile(chunk):
+                popped.append((_NOT_WORTHWHILE, entry))
+            elif chunk in latest and rank[0] != SUPERSEDED:
+                popped.append((_RECENT, entry))
+            else:
+                popped.append((_EVICTABLE, entry))
+                break
+        _, (_, _, victim) = min(popped)
+        for _, entry in popped:
             heapq.heappush(self._leaves, entry)
-        self._floor = max(self._floor, min(entry[0][0] for _, entry in passed))
-        return chunk
+        lowest_priority, _ = min(rank for _, (rank, _, _) in popped)
+        self._floor = max(self._floor, lowest_priority)
+        return victim
 
-    def _offer(self, chunk: Chunk) -> None:
+    def _push_leaf(self, chunk: Chunk) -> None:
         heapq.heappush(self._leaves, (self._ranks[chunk], next(self._entries), chunk))
-        if len(self._leaves) > 2 * len(self._ranks) + 64:
+        if len(self._leaves) > 2 * len(self._ranks) + MAX_STALE:
             leaves = (item for item in self._ranks.items() if item[0] not in self._children)
             self._leaves = [(rank, next(self._entries), leaf) for leaf, rank in leaves]
             heapq.heapify(self._leaves)

@@ -1,31 +1,32 @@
-"""The tier in host memory. It takes chunks as they leave the pool."""
+"""Keeps chunks in host memory when they leave the pool."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from kvboost_triton.cache.arena import Arena, Run
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.eviction import EvictionOrder
-from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
+from kvboost_triton.cache.tier import outgoing, packed_size, unquantised_tokens
+from kvboost_triton.kv.packed import ChunkTransfer, PackedChunk
+from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import ChunkTransfer, PackedChunk
 
 
 class HostTier:
-    """Keeps chunks in an arena. Only the copy stream touches the bytes, in order, so reusing them needs no wait."""
+    """A `Tier` in pinned memory. Only the copy stream touches the bytes, in order, so reusing them needs no wait."""
 
     name = "host"
+    keeps_orphans = False
 
-    def __init__(self, capacity: int, options: EngineOptions, carrier: Carrier, lost: Callable[[Chunk], None]) -> None:
-        self.arena = Arena(capacity, carrier.device)
+    def __init__(self, options: EngineOptions, transfer: Transfer) -> None:
+        self.arena = Arena(options.host_bytes, transfer.device)
         self.wanted: Collection[Chunk] = ()  # about to be read, and so not to be evicted
-        self._carrier = carrier
-        self._lost = lost
+        self._transfer = transfer
         self._page_size = options.block_size
-        self._copies: dict[Chunk, tuple[list[Run], int]] = {}  # each with its number of whole tokens
-        self._leaving: dict[Chunk, ChunkTransfer] = {}
+        self._copies: dict[Chunk, tuple[list[Run], int]] = {}  # each with its number of unquantised tokens
+        self._uncommitted: dict[Chunk, ChunkTransfer] = {}
         self._order = EvictionOrder(options.recency_window_chunks)
         self._warn_once = WarnOnce()
 
@@ -35,58 +36,59 @@ class HostTier:
     def __len__(self) -> int:
         return len(self._copies)
 
-    def put(self, chunk: Chunk) -> None:
-        whole = whole_tokens(chunk, self._carrier.layout)
-        size = packed_size(chunk, self._carrier.layout)
-        if chunk in self or not chunk.resident or size > self.arena.capacity:
-            return
-        while self.arena.used + size > self.arena.capacity:
-            if chunk.is_superseded or not self.evict() or not chunk.resident:  # it may have gone with an ancestor
-                return
+    def put(self, chunk: Chunk) -> Chunk | None:
+        layout = self._transfer.layout
+        size = packed_size(chunk, layout)
+        if chunk in self or size > self.arena.capacity:
+            return None
+        if self.arena.used + size > self.arena.capacity:
+            return None if chunk.is_superseded else self.evict()
         try:
-            self._copies[chunk] = self.arena.allocate(size), whole
+            runs = self.arena.allocate(size)
         except OSError as error:
             self._warn_once("memory", f"the host has no memory for more of the cache: {error}")
-            return
-        self._leaving[chunk] = outgoing(chunk, self._packed(chunk), self._page_size)
+            return None
+        self._copies[chunk] = (runs, unquantised_tokens(chunk, layout))
+        self._uncommitted[chunk] = outgoing(chunk, self._packed(chunk), self._page_size)
         self._order.use(chunk)
+        return None
 
-    def commit(self) -> None:
-        leaving = self._leaving
-        self._leaving = {}
+    def commit(self) -> list[Chunk]:
+        copies = self._uncommitted
+        self._uncommitted = {}
         try:
-            if leaving:
-                self._carrier.save(list(leaving.values()))
+            if copies:
+                self._transfer.save(list(copies.values()))
         except RuntimeError as error:
-            self._warn_once("copy", f"cached text could not be copied to the host, and is lost: {error}")
-            for chunk in leaving:
-                self._give_up(chunk)
+            self._warn_once("copy", f"cached KV could not be copied to the host, and is lost: {error}")
+            for chunk in copies:
+                self.drop(chunk, erase=True)
+            return list(copies)
+        return []
 
     def read(self, chunks: Sequence[Chunk]) -> list[PackedChunk]:
         return [self._packed(chunk) for chunk in chunks]
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
-        for chunk in filter(self._copies.__contains__, chunks):
-            self._order.use(chunk)
+        for chunk in chunks:
+            if chunk in self._copies:
+                self._order.use(chunk)
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
         if chunk in self:
-            self.arena.free(self._copies.pop(chunk)[0])
-            self._leaving.pop(chunk, None)
+            runs, _ = self._copies.pop(chunk)
+            self.arena.free(runs)
+            self._uncommitted.pop(chunk, None)
             self._order.forget(chunk)
 
-    def evict(self) -> bool:
-        """Give up one chunk. False if all that could go is wanted."""
+    def evict(self) -> Chunk | None:
+        """Evict one chunk and return it. Return None if all that could go is `wanted`."""
         victim = self._order.victim(lambda chunk: chunk not in self.wanted)
         if victim in self.wanted:
-            return False
-        self._give_up(victim)
-        return True
-
-    def _give_up(self, chunk: Chunk) -> None:
-        self.drop(chunk, erase=True)
-        self._lost(chunk)
+            return None
+        self.drop(victim, erase=True)
+        return victim
 
     def _packed(self, chunk: Chunk) -> PackedChunk:
-        runs, whole = self._copies[chunk]
-        return PackedChunk(self.arena.views(runs), whole)
+        runs, unquantised = self._copies[chunk]
+        return PackedChunk(self.arena.views(runs), unquantised)

@@ -25,7 +25,7 @@ SIGNATURE_KEYS = 16
 _TOKEN_MASK = (1 << TOKEN_BITS) - 1
 _TAG_MASK = (1 << TAG_BITS) - 1
 _HASH_BITS = 42  # of the multiplier that draws a tag from a token. Their product fits in an int64
-_NOWHERE = 1 << 31
+_NOWHERE = 1 << 31  # a position that no sequence reaches
 
 
 def tokens_of(keys: Tokens) -> Tokens:
@@ -34,13 +34,13 @@ def tokens_of(keys: Tokens) -> Tokens:
     return array("i", np.where(values < 0, ~values & _TOKEN_MASK, values).tobytes())
 
 
-def _check(token: int) -> None:
+def _check_token(token: int) -> None:
     if token > _TOKEN_MASK:
         raise ValueError(f"user works with token ids up to {_TOKEN_MASK}, not {token}: give a cache_salt instead")
 
 
 class KeyScope:
-    """The positions from `start` on, whose KV is shared only with sequences that have a scope of the same name."""
+    """Makes the keys for the positions from `start` on, whose KV is shared only within scopes of the same name."""
 
     def __init__(self, name: str, start: int) -> None:
         self.start = start
@@ -51,10 +51,10 @@ class KeyScope:
         self._addend = words[-1] % (1 << _HASH_BITS)
 
     def keys(self, tokens: Tokens, signed_at: int = 0) -> Tokens:
-        """Return a sequence's keys. Text that is cached without what precedes it is `signed_at` its own start."""
+        """Return a sequence's keys. Tokens that are cached without what precedes them are `signed_at` their start."""
         start = max(self.start, signed_at)
         scoped = np.array(tokens[start:], np.int64)
-        _check(int(scoped.max(initial=0)))
+        _check_token(int(scoped.max(initial=0)))
         tags = self._tag(scoped)
         tags[:SIGNATURE_KEYS] = self._signature[: len(tags)]
         return tokens[:start] + array("i", (~(tags << TOKEN_BITS | scoped)).astype(np.int32).tobytes())
@@ -64,25 +64,26 @@ class KeyScope:
         offset = position - self.start
         if offset < 0:
             return token
-        _check(token)
+        _check_token(token)
         tag = self._signature[offset] if offset < SIGNATURE_KEYS else self._tag(token)
         return ~(tag << TOKEN_BITS | token)
 
     def confirmed(self, length: int) -> int:
-        """Return how much counts of a match up to `length`. One that ends inside the signature may be another's."""
+        """Return how much of a match of `length` can be used. One that ends inside the signature may be another's."""
         return self.start if self.start < length < self.start + SIGNATURE_KEYS else length
 
     def has_signed(self, pieces: Iterable[Tokens]) -> bool:
         """Return whether some cached keys, given in order from their tree's root, hold this scope's signature."""
         tags: list[int] = []
         for piece in pieces:
-            tags += (~key >> TOKEN_BITS for key in (piece if piece and piece[-1] < 0 else ()) if key < 0)
+            if piece and piece[-1] < 0:  # a scope has no end, so otherwise no key of this piece is in one
+                tags += (~key >> TOKEN_BITS for key in piece if key < 0)
             if len(tags) >= SIGNATURE_KEYS:
                 break
         return tags[:SIGNATURE_KEYS] == self._signature
 
     def _tag(self, tokens: Any) -> Any:
-        """Draw the tag of a token, or of each in an array."""
+        """Return the tag of a token, or of each in an array."""
         return (tokens * self._multiplier + self._addend) >> (_HASH_BITS - TAG_BITS) & _TAG_MASK
 
 

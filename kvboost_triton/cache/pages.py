@@ -1,10 +1,12 @@
-"""Who holds each page of the pool. The pages' contents live on the device, and are not known here."""
+"""Counts the references to each page of the pool. The pages' contents are on the device, and are not known here."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
+
+SEARCH_PAGES = 1024  # free pages are looked for among at least so many at a time
 
 
 class PageAllocator:
@@ -20,7 +22,7 @@ class PageAllocator:
 
     @property
     def available(self) -> int:
-        """The pages that a request could have, after eviction."""
+        """How many pages a request could have, after eviction."""
         return self.free + self.idle
 
     def allocate(self, count: int) -> list[int]:
@@ -30,10 +32,10 @@ class PageAllocator:
         pages: list[int] = []
         while len(pages) < count:
             start = self._lowest_free
-            window = slice(start, start + max(count, 1024))
-            found = np.flatnonzero((self.requests[window] | self.chunks[window]) == 0)[: count - len(pages)] + start
-            pages += found.tolist()
-            self._lowest_free = pages[-1] + 1 if len(pages) == count else window.stop
+            searched = slice(start, start + max(count, SEARCH_PAGES))
+            free = start + np.flatnonzero((self.requests[searched] | self.chunks[searched]) == 0)
+            pages += free[: count - len(pages)].tolist()
+            self._lowest_free = pages[-1] + 1 if len(pages) == count else searched.stop
         self.hold(pages)
         return pages
 
@@ -50,7 +52,7 @@ class PageAllocator:
         self._count(self.chunks, pages, -1)
 
     def unused(self, pages: Sequence[int]) -> int:
-        """How many of these pages no request holds."""
+        """Return how many of these pages no request holds."""
         return len(pages) - int(np.count_nonzero(self.requests[np.array(pages, dtype=np.intp)]))
 
     def _count(self, holders: np.ndarray, pages: Sequence[int], change: int) -> None:
@@ -58,15 +60,16 @@ class PageAllocator:
         if not len(pages):
             return
         index = np.array(pages, dtype=np.intp)
-        free_before, idle_before = self._states(index)
+        free_before, idle_before = self._free_and_idle(index)
         holders[index] += change
-        free, idle = self._states(index)
+        free, idle = self._free_and_idle(index)
         self.free += len(free) - len(free_before)
         self.idle += idle - idle_before
         if len(free):
             self._lowest_free = min(self._lowest_free, int(free.min()))
 
-    def _states(self, index: np.ndarray) -> tuple[np.ndarray, int]:
+    def _free_and_idle(self, index: np.ndarray) -> tuple[np.ndarray, int]:
+        """Return which of these pages are free, and how many are idle."""
         unused = index[self.requests[index] == 0]
         free = unused[self.chunks[unused] == 0]
         return free, len(unused) - len(free)

@@ -1,8 +1,8 @@
-"""Finds cached text at any offset of a prompt.
+"""Finds cached tokens at any offset of a prompt, for non-prefix reuse.
 
-Every `STRIDE` tokens of each chain, the `WINDOW` tokens that end there are indexed by a hash. The
-same hash is taken at every offset of a prompt, as rsync does; a hit is confirmed on the tokens and
-extended both ways.
+Every `STRIDE` tokens of each chain of chunks, the `WINDOW` tokens that end there are indexed by a hash. The same hash
+is taken at every offset of a prompt, as rsync does. A hit is confirmed on the tokens, and extended both ways.
+These windows have nothing to do with sliding-window attention.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ STRIDE = 16
 MIN_SPAN = WINDOW + STRIDE  # so long a match always holds an indexed window
 # Random, so that no text can be written to collide. Which spans are found does not depend on them.
 _MULTIPLIERS = np.random.default_rng().integers(1 << 64, size=WINDOW.bit_length() - 1, dtype=np.uint64) | np.uint64(1)
+CANDIDATES = 2  # of the places that hold a window, so many of the oldest and of the newest are tried
 
 
 class Span(NamedTuple):
-    """Positions [start, stop) of a prompt, whose text is cached from another place."""
+    """Names positions [start, stop) of a prompt, whose KV is cached from another position."""
 
     start: int
     stop: int
@@ -34,11 +35,12 @@ class Span(NamedTuple):
 
     @property
     def is_after_moved(self) -> bool:
-        """Whether it was itself computed after moved text. Its chunks then do not reach back to a prompt's start."""
-        return self.chunks[0][0].depth < self.chunks[0][0].start
+        """Whether it was itself computed after a moved span. Its chunks then do not reach back to a prompt's start."""
+        first, _ = self.chunks[0]
+        return first.depth < first.start
 
     def pieces(self) -> Iterator[tuple[Chunk, int, int, int]]:
-        """Each chunk that is used, where it lines up, and the range of its own tokens that is used."""
+        """Yield each chunk that is used, where it lines up, and the range [low, high) of its tokens that is used."""
         for chunk, origin in self.chunks:
             low = max(self.start - origin, 0)
             high = min(self.stop - origin, len(chunk.tokens))
@@ -47,7 +49,7 @@ class Span(NamedTuple):
 
 
 def window_hashes(tokens: Tokens, multipliers: NDArray[np.uint64] = _MULTIPLIERS) -> NDArray[np.uint64]:
-    """The hash of the window that starts at each offset, built by doubling its width."""
+    """Return the hash of the window that starts at each offset. It is built by doubling the window's width."""
     hashes = np.array(tokens, dtype=np.uint64)
     for level, multiplier in enumerate(multipliers):
         hashes = hashes[: -(1 << level)] * multiplier + hashes[1 << level :]
@@ -55,7 +57,7 @@ def window_hashes(tokens: Tokens, multipliers: NDArray[np.uint64] = _MULTIPLIERS
 
 
 def _windows(chunk: Chunk) -> dict[int, int]:
-    """The hashes of the windows that end in a chunk, each with where it ends."""
+    """Return the hashes of the windows that end in a chunk, each with the offset at which it ends."""
     if chunk.is_snapshot:
         return {}
     tokens = chunk.tokens
@@ -70,6 +72,8 @@ def _windows(chunk: Chunk) -> dict[int, int]:
 
 
 class SpanIndex:
+    """Maps the hash of each indexed window to the chunks in which it ends."""
+
     def __init__(self, chunk_size: int) -> None:
         self._chunk_size = chunk_size
         self._tables: dict[bytes, dict[int, dict[Chunk, int]]] = {}  # by root hash, then by window hash
@@ -88,7 +92,7 @@ class SpanIndex:
                 del self._tables[chunk.root]
 
     def find(self, root: bytes, tokens: Tokens, start: int, scope: KeyScope = NO_SCOPE) -> list[Span]:
-        """The spans of `tokens[start:]` that are cached under a root, in order and without overlap."""
+        """Return the spans of `tokens[start:]` that are cached under a root, in order and without overlap."""
 
         def is_visible(place: tuple[Chunk, int]) -> bool:
             chunk, end = place
@@ -104,9 +108,10 @@ class SpanIndex:
                 continue
             floor = spans[-1].stop if spans else start
             places = table[key].items()
-            oldest = itertools.islice(filter(is_visible, places), 2)
-            newest = itertools.islice(filter(is_visible, reversed(places)), 2)
-            if not (tried := dict(itertools.chain(oldest, newest))):
+            oldest = itertools.islice(filter(is_visible, places), CANDIDATES)
+            newest = itertools.islice(filter(is_visible, reversed(places)), CANDIDATES)
+            tried = dict(itertools.chain(oldest, newest))
+            if not tried:
                 continue
             found = [_extend(chunk, end, tokens, at + WINDOW, floor, self._chunk_size) for chunk, end in tried.items()]
             best = max(found, key=lambda span: (span.stop - span.start, -span.chunks[0][0].provenance))
@@ -119,10 +124,10 @@ class SpanIndex:
 
 
 def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, chunk_size: int) -> Span:
-    """The longest match, from `floor` on, that lines up offset `end` of a chunk with `position` of the prompt."""
+    """Return the longest match from `floor` on that lines up offset `end` of a chunk with `position` of the prompt."""
     chunks = [(chunk, position - end)]
     start = position
-    while True:
+    while True:  # backwards, through the ancestors
         last, origin = chunks[-1]
         low = max(origin, floor)
         start -= common_length(last.tokens[low - origin : start - origin][::-1], tokens[low:start][::-1])
@@ -133,6 +138,7 @@ def _extend(chunk: Chunk, end: int, tokens: Tokens, position: int, floor: int, c
         return Span(position, position, chunks)
     chunks.reverse()
 
+    # Forwards, through the descendants.
     stop = position + common_length(chunk.tokens[end:], tokens[position : position + len(chunk.tokens) - end])
     origin = position - end
     if start <= origin and stop < origin + chunk_size and chunk.parent:  # a sibling may begin alike and go further

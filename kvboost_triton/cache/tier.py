@@ -1,66 +1,83 @@
-"""What the tiers below the pool have in common."""
+"""Defines what `ChunkStore` asks of the tiers below the pool: host memory, the disk and a shared server.
+
+A tier keeps packed copies of chunks. It never changes the index. It returns what it has found and lost, and the store
+brings the index up to date.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 
 from kvboost_triton.batch import Tokens, slots_of
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.index import ChunkIndex
-from kvboost_triton.device import Event
-from kvboost_triton.packing import SINKS, ChunkTransfer, Layout, PackedChunk
+from kvboost_triton.kv.packed import SINKS, ChunkTransfer, Layout, PackedChunk
 
 T = TypeVar("T")
 
+NS_PER_TOKEN = 1000  # a chunk's time of use is set back by so much for each token before it, so leaves are the oldest
+
 
 class Job(Future[T]):
-    """Work that a storage tier has been asked for. `seconds()` is how long the tier has taken over it so far."""
+    """Stands for work that a storage tier was asked for. `seconds()` is how long the tier has spent on it so far."""
 
     def __init__(self, seconds: Callable[[], float] = lambda: 0.0) -> None:
         super().__init__()
         self.seconds = seconds
 
 
-class Carrier(Protocol):
-    """Moves KV between the pool and host memory."""
+class PromptQuery(NamedTuple):
+    """Describes a prompt that a storage tier is to look for, and how much of it the index already has."""
 
-    layout: Layout
-    device: torch.device
-    identity_held_until: Callable[[float], bool]  # whether KV from before this time may be stored. It may wait
+    root: bytes
+    parent: bytes  # the prefix hash of the last full chunk that is known, or else the root
+    after_parent: Tokens  # the tokens that follow it
+    movable: Tokens  # the tokens to look for at other positions too; empty for prefix caching alone
+    is_indexed: Callable[[bytes], bool]  # whether a prefix hash is known by now. Any thread may ask
 
-    def save(self, chunk_transfers: Sequence[ChunkTransfer]) -> Event: ...
-    def wait(self, event: Event) -> None: ...
-    def load(self, chunk_transfers: Sequence[ChunkTransfer]) -> None: ...
 
-    def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None: ...
+class FoundChunk(NamedTuple):
+    """Describes a chunk that a storage tier has found. It is in no tree yet."""
+
+    chunk: Chunk
+    parent: bytes  # its prefix hash
+
+
+class TierChanges(NamedTuple):
+    """Lists what a storage tier has found and lost since it was last polled."""
+
+    found: list[FoundChunk]
+    lost: list[bytes]  # prefix hashes
 
 
 class Tier(Protocol):
-    """Keeps packed copies of chunks. It tells its owner of each copy that it loses or gives up by itself."""
-
     name: str
+    keeps_orphans: bool  # whether the index is to remember a copy whose parent is missing
 
     def __contains__(self, chunk: Chunk) -> bool: ...
 
-    def put(self, chunk: Chunk) -> None:
-        """Take a copy of a chunk that is about to leave the pool."""
+    def put(self, chunk: Chunk) -> Chunk | None:
+        """Take a copy of a chunk that is about to leave the pool.
 
-    def commit(self) -> None:
-        """Start the copies for all that was put, before its pages are reused."""
+        A full tier may instead evict one chunk, and return that. The store then calls again, unless the new chunk has
+        gone with the evicted one, as its descendants do.
+        """
 
-    def touch(self, chunks: Sequence[Chunk]) -> None: ...
+    def commit(self) -> list[Chunk]:
+        """Start the copies for all that was put, before its pages are reused. Return the chunks lost to a failure."""
+
+    def touch(self, chunks: Sequence[Chunk]) -> None:
+        """Note that a request has used these chunks."""
 
     def drop(self, chunk: Chunk, *, erase: bool) -> None:
-        """Forget a chunk that has left the index. Without `erase`, a tier may keep it until its parent is back."""
+        """Forget a chunk that is leaving the index. Without `erase`, the tier may keep its bytes."""
 
 
 class StorageTier(Tier, Protocol):
-    """A tier that outlives the process. Its threads do whatever could wait, and never touch the index."""
+    """A tier that outlives the process. Its own threads do whatever could wait."""
 
     @property
     def busy(self) -> bool:
@@ -70,59 +87,69 @@ class StorageTier(Tier, Protocol):
     def congested(self) -> bool:
         """Whether it is behind with writes that it does not want to drop."""
 
-    def discover(self, root: bytes, tokens: Tokens, moved: bool) -> Job[None]:
-        """Start bringing into the index what others have stored of a prompt, `moved` text too if that is set."""
+    def discover(self, query: PromptQuery) -> Job[None]:
+        """Start looking for what others have stored of a prompt. The job ends in the `poll` that returns the finds."""
+
+    def poll(self) -> TierChanges:
+        """Collect what its threads have finished, and give them more to do."""
+
+    def attach(self, chunk: Chunk) -> None:
+        """Note that a copy which it has found, or kept as an orphan, belongs to this chunk of the index."""
 
     def read(self, chunks: Sequence[Chunk]) -> Job[list[PackedChunk | None]]:
-        """Start reading each chunk's bytes. None stands for a copy that is gone or damaged, which is to be lost."""
+        """Start reading each chunk's bytes. None stands for a copy that is gone or damaged."""
 
-    def lose(self, chunk: Chunk) -> None: ...
+    def lose(self, chunk: Chunk) -> None:
+        """Forget a copy that `read` has found to be gone or damaged."""
 
     def published(self, chunk: Chunk) -> None:
         """Queue a chunk that has entered the pool for writing."""
 
-    def poll(self) -> None:
-        """Take in what its threads have finished, and give them more."""
-
     def flush(self) -> Future[None]:
-        """Returns what tells when all that has been published so far is written."""
+        """Return a future that is done when all that has been published so far is written."""
 
     def erase_all(self) -> Future[None]: ...
 
     def stats(self) -> dict[str, int]:
-        """Its statistics. This one may wait, and is for the caller's thread."""
+        """Return its statistics. This may wait, so it is not for the scheduler's thread."""
 
     def close(self) -> None: ...
 
 
-Lost = Callable[[Chunk], None]  # how a tier tells of a copy that has gone
-OpenTiers = Callable[[ChunkIndex, Lost], list[StorageTier]]
-
-
 def finished(result: T) -> Job[T]:
-    """A job that has needed no waiting."""
+    """Return a job that is already done."""
     job = Job[T]()
     job.set_result(result)
     return job
 
 
 def stored_tokens(chunk: Chunk, layout: Layout) -> int:
-    """For how many tokens a chunk takes room."""
+    """Return for how many tokens a chunk takes room."""
     return layout.state_rows if chunk.is_snapshot else len(chunk.tokens)
 
 
-def whole_tokens(chunk: Chunk, layout: Layout) -> int:
-    """How many of those are not to be quantised: a snapshot's, the sinks, and any that have been already."""
+def unquantised_tokens(chunk: Chunk, layout: Layout) -> int:
+    """Return how many of a chunk's first tokens a tier stores unquantised.
+
+    Those are all of a snapshot, the attention sinks, and any that have been quantised once already.
+    """
     if layout.bits == 16 or chunk.is_snapshot:
         return stored_tokens(chunk, layout)
     return min(len(chunk.tokens), max(chunk.quantised_tokens, SINKS - chunk.start))
 
 
 def packed_size(chunk: Chunk, layout: Layout) -> int:
-    return layout.size(stored_tokens(chunk, layout), whole_tokens(chunk, layout))
+    """Return the bytes of a chunk's copy in a tier."""
+    return layout.size(stored_tokens(chunk, layout), unquantised_tokens(chunk, layout))
 
 
 def outgoing(chunk: Chunk, packed: PackedChunk, page_size: int) -> ChunkTransfer:
-    count = 0 if not chunk.pages else packed.unquantised_tokens if chunk.is_snapshot else len(chunk.tokens)
+    """Describe the copy of a chunk out of the pool and into `packed`."""
+    if not chunk.pages:  # a snapshot that is copied straight from its slot
+        count = 0
+    elif chunk.is_snapshot:
+        count = packed.unquantised_tokens
+    else:
+        count = len(chunk.tokens)
     slots = slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
     return ChunkTransfer(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)

@@ -1,1 +1,1 @@
-"""The bytes of KV. Only this package knows how they lie in memory."""
+"""Holds the bytes of KV. Only this package knows how they are laid out in memory."""

@@ -1,4 +1,4 @@
-"""The slots that hold recurrent states on the device: two for each seat, and some spare ones."""
+"""Holds recurrent states on the device, in two slots for each running sequence and some scratch slots."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from torch import Tensor
 
 from kvboost_triton.kv.spec import ModelSpec
 
-SPARE_SLOTS = 2  # for the snapshots that a step takes on its way
+SCRATCH_SLOTS = 2  # for the snapshots that fall inside a step
+SLOTS_PER_SEQUENCE = 2  # a step reads one and writes the other
+SLOT_ALIGNMENT = 512  # bytes
 
 
-def slot_count(max_states: int, scratch_slots: int = SPARE_SLOTS) -> int:
-    return 2 * max_states + scratch_slots
+def slot_count(max_states: int, scratch_slots: int = SCRATCH_SLOTS) -> int:
+    return SLOTS_PER_SEQUENCE * max_states + scratch_slots
 
 
 class StatePool:
-    """A slot holds all layers' states end to end, padded to so many `rows` of KV, so that pages can hold it."""
+    """Owns the slots. Each has all layers' states end to end, padded to whole `rows` of KV, to fit in pages."""
 
     def __init__(self, spec: ModelSpec, row_bytes: int) -> None:
         self._spec = spec
@@ -25,12 +27,14 @@ class StatePool:
         self._size = self.rows * row_bytes
         self.resize(0, 0)
 
-    def resize(self, max_states: int, scratch_slots: int = SPARE_SLOTS) -> None:
+    def resize(self, max_states: int, scratch_slots: int = SCRATCH_SLOTS) -> None:
+        """Discard all states, and allocate slots for so many sequences."""
         self.max_states = max_states
-        self.scratch_slots = range(2 * max_states, slot_count(max_states, scratch_slots))
+        self.scratch_slots = range(SLOTS_PER_SEQUENCE * max_states, slot_count(max_states, scratch_slots))
         sizes = [math.prod(shape.state) for shape in self._spec.states]
+        floats = -(-self._size // SLOT_ALIGNMENT) * SLOT_ALIGNMENT // torch.float32.itemsize
         with torch.inference_mode(False):
-            self._slots = torch.empty((self.scratch_slots.stop, -(-self._size // 512) * 128), device=self._spec.device)
+            self._slots = torch.empty((self.scratch_slots.stop, floats), device=self._spec.device)
             *states, padding = self._slots.split([*sizes, self._slots.shape[1] - sum(sizes)], dim=1)
             padding.zero_()
             self.layers = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,28 +11,28 @@ import numpy as np
 from kvboost_triton.batch import Ints, slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
-from kvboost_triton.cache.tier import Job, StorageTier, packed_size
+from kvboost_triton.cache.tier import Job, StorageTier
+from kvboost_triton.kv.packed import ChunkTransfer, PackedChunk
 from kvboost_triton.model.runner import Runner
-from kvboost_triton.packing import ChunkTransfer, PackedChunk
-from kvboost_triton.reuse.patience import TierDeadline
+from kvboost_triton.reuse.lookup import TierDeadline
 from kvboost_triton.reuse.sequence import Admission
 
 READ_BYTES = 32 << 20  # in one batch from a storage tier
 
 
 class CacheChanged(Exception):
-    """Something that was found has turned out to be gone. It has left the index, so look again."""
+    """Raised when a chunk that was found turns out to be gone. It has left the index, so look again."""
 
 
 class TooSlow(CacheChanged):
-    """Computing the text is sooner than waiting for a storage tier. Look again, and leave that one out."""
+    """Raised when computing is faster than waiting for a storage tier. Look again, and leave that tier out."""
 
     def __init__(self, tier: str) -> None:
         self.tier = tier
 
 
 class ChunkSlice(NamedTuple):
-    """Tokens [low, high) of a chunk, whose first token lines up with position `origin` of a sequence.
+    """Names tokens [low, high) of a chunk, whose first token lines up with position `origin` of a sequence.
 
     A snapshot's slice is all the tokens that it stands for.
     """
@@ -47,29 +47,31 @@ class ChunkSlice(NamedTuple):
         return self.origin - self.chunk.start
 
     def slots(self, pages: Sequence[int] | Ints, first: int, page_size: int) -> Ints:
-        """Its tokens' slots, in pages that hold the chunk's first token at offset `first`."""
+        """Return its tokens' slots, in pages that hold the chunk's first token at offset `first`."""
         return slots_of(pages, np.arange(first + self.low, first + self.high, dtype=np.int32), page_size)
 
 
 class Fetch:
-    """Fills one admission's pages. Each slice comes from its stored original, so that roundings never add up.
+    """Fills one admission's pages. Each slice comes from its stored original, so that rounding errors never add up.
 
-    What is in memory is copied by `start`. The storage tiers are read a batch at a time, and `poll` loads each.
+    `start` copies what is in memory. The storage tiers are read a batch at a time, and `poll` loads each batch.
     """
 
     def __init__(
-        self, runner: Runner, store: ChunkStore, patience: TierDeadline, admission: Admission, table: Ints
+        self, runner: Runner, store: ChunkStore, deadline: TierDeadline, admission: Admission, table: Ints
     ) -> None:
-        self.admission, self.table = admission, table  # after the admission's pages, the table has any borrowed ones
+        self.admission = admission
+        self.table = table  # the admission's pages, and then any borrowed ones
         self.hits = Counter[str]()
         self.error: Exception | None = None
         self._runner = runner
         self._store = store
-        self._patience = patience
+        self._deadline = deadline
         self._batches: deque[tuple[StorageTier, list[ChunkSlice]]] = deque()
         self._reading: Job[list[PackedChunk | None]] | None = None
-        self._seconds_left: dict[str, float] = {}  # by tier
-        self.stored: set[Chunk] = set()  # those that come from a storage tier
+        self._allowed_seconds: dict[str, float] = {}  # by tier, for all its batches
+        self._spent_seconds: defaultdict[str, float] = defaultdict(float)
+        self.stored: set[Chunk] = set()  # the chunks that come from a storage tier
 
     @property
     def over(self) -> bool:
@@ -77,6 +79,7 @@ class Fetch:
 
     @property
     def is_ready(self) -> bool:
+        """Whether the fetch can go on without waiting for a tier."""
         return self._reading is None or self._reading.done()
 
     @property
@@ -85,14 +88,19 @@ class Fetch:
         return self.admission.seat.slot
 
     def start(self, slices: Sequence[ChunkSlice], skipped_tiers: Collection[str]) -> None:
-        """Raises CacheChanged if a slice is gone, and TooSlow if computing would be sooner than reading."""
+        """Copy the slices that are in memory, and start reading the others.
+
+        Raise CacheChanged if a slice is gone, and TooSlow if its tier is being skipped for a missed deadline.
+        """
         store = self._store
         if not all(part.chunk in store.index for part in slices):
             raise CacheChanged
         self._plan_reads([part for part in slices if store.needs_storage(part.chunk)], skipped_tiers)
-        for snapshot in (part.chunk for part in slices if part.chunk.is_snapshot and part.chunk.resident):
-            store.carrier.copy_state(self._state_slot, snapshot.pages, to_pages=False)
-        for group, slots in self._destinations([part for part in slices if part.chunk.resident]):
+        in_pool = [part for part in slices if part.chunk.resident]
+        for part in in_pool:
+            if part.chunk.is_snapshot:
+                store.transfer.copy_state(self._state_slot, part.chunk.pages, to_pages=False)
+        for group, slots in self._destinations(in_pool):
             size = store.page_size
             read = np.concatenate([part.slots(part.chunk.pages, part.chunk.start % size, size) for part in group])
             shifts = np.concatenate([np.full(part.high - part.low, part.shift, np.int32) for part in group])
@@ -102,22 +110,23 @@ class Fetch:
         self._read_next()
 
     def poll(self) -> None:
-        """Load a batch that has come. A miss, a tier that takes too long, or a failure ends the fetch with `error`."""
+        """Load a batch that has arrived. A lost chunk, a missed deadline or a failure ends the fetch with `error`."""
         if self._reading is None:
             return
-        (tier, slices) = self._batches[0]
+        tier, slices = self._batches[0]
         reading = self._reading
         try:
             if not reading.done():
-                if reading.seconds() > self._seconds_left[tier.name]:
-                    self._patience.note_read(tier.name, reading, self._size(slices))
+                allowed_seconds = self._allowed_seconds[tier.name]
+                if self._spent_seconds[tier.name] + reading.seconds() > allowed_seconds:
+                    self._deadline.note_miss(tier.name, "read", allowed_seconds)
                     raise TooSlow(tier.name)
                 return
-            self._patience.note_read(tier.name, reading, self._size(slices))
-            self._seconds_left[tier.name] -= reading.seconds()
-            if missed := [part for part, packed in zip(slices, reading.result(), strict=True) if packed is None]:
-                for part in missed:
-                    tier.lose(part.chunk)
+            self._spent_seconds[tier.name] += reading.seconds()
+            missing = [part.chunk for part, packed in zip(slices, reading.result(), strict=True) if packed is None]
+            if missing:
+                for chunk in missing:
+                    self._store.lose(tier, chunk)
                 raise CacheChanged
             self._batches.popleft()
             self._read_next()
@@ -133,24 +142,22 @@ class Fetch:
         self._batches.clear()
 
     def _plan_reads(self, slices: list[ChunkSlice], skipped_tiers: Collection[str]) -> None:
+        """Give each slice to the first tier that has it, and divide each tier's slices into batches."""
         store = self._store
-        layout = self._store.carrier.layout
         self.stored = {part.chunk for part in slices}
-        step = max(1, READ_BYTES // (store.chunk_size * layout.row_bytes))
-        for tier in (tier for tier in store.storage_tiers if tier.name not in skipped_tiers):
+        per_batch = max(1, READ_BYTES // (store.chunk_size * store.transfer.layout.row_bytes))
+        for tier in store.storage_tiers:
             held = [part for part in slices if part.chunk in tier]
+            if not held or tier.name in skipped_tiers:
+                continue
             slices = [part for part in slices if part.chunk not in tier]
-            tokens = sum(part.high - part.low for part in held)
-            if held and not self._patience.is_worth_reading(tier.name, tokens, self._size(held)):
+            allowed_seconds = self._deadline.allowance(sum(part.high - part.low for part in held))
+            if self._deadline.skips(tier.name, "read", allowed_seconds):
                 raise TooSlow(tier.name)
-            self._seconds_left[tier.name] = self._patience.allowance(tokens)
-            self._batches.extend((tier, held[start : start + step]) for start in range(0, len(held), step))
+            self._allowed_seconds[tier.name] = allowed_seconds
+            self._batches.extend((tier, held[start : start + per_batch]) for start in range(0, len(held), per_batch))
         if slices:
             raise CacheChanged
-
-    def _size(self, slices: list[ChunkSlice]) -> int:
-        layout = self._store.carrier.layout
-        return sum(packed_size(part.chunk, layout) for part in slices)
 
     def _read_next(self) -> None:
         self._reading = None
@@ -166,15 +173,15 @@ class Fetch:
             for part, targets in zip(group, slots, strict=True):
                 wanted = np.pad(targets, (part.low, 0), constant_values=-1)
                 chunk_transfers.append(ChunkTransfer(packed[part], wanted, part.origin, long_rope, part.shift))
-            self._store.carrier.load(chunk_transfers)
-        for part in (part for part in slices if part.chunk.is_snapshot):
-            self._store.carrier.load(
-                [ChunkTransfer(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)]
-            )
+            self._store.transfer.load(chunk_transfers)
+        for part in slices:
+            if part.chunk.is_snapshot:
+                snapshot = ChunkTransfer(packed[part], self.table[:0], 0, long_rope, state_slot=self._state_slot)
+                self._store.transfer.load([snapshot])
         self.hits[f"{tier}_hits"] += len(slices)
 
     def _destinations(self, slices: list[ChunkSlice]) -> Iterator[tuple[list[ChunkSlice], list[Ints]]]:
-        """Yields groups of slices, with the slots to copy each to before the next group is asked for.
+        """Yield groups of slices with their target slots. Copy each group before asking for the next.
 
         A slice that lies past the pool goes alone through the borrowed pages, and from there to the overflow.
         """
@@ -182,7 +189,8 @@ class Fetch:
         resident = len(self.admission.pages)
         overflow = self.admission.overflow
         slices = [part for part in slices if not part.chunk.is_snapshot]
-        if inside := [part for part in slices if part.origin < resident * size]:
+        inside = [part for part in slices if part.origin < resident * size]
+        if inside:
             yield inside, [part.slots(self.table, part.origin, size) for part in inside]
         for part in slices:
             if overflow and part.origin >= resident * size:

@@ -1,1 +1,1 @@
-"""The tiers that outlive the process."""
+"""Holds the tiers that outlive the process: the disk, and a server that engines share."""

@@ -1,4 +1,4 @@
-"""One chunk as one safetensors file. docs/disk-format.md describes it."""
+"""Encodes and decodes one chunk as one safetensors file. docs/disk-format.md describes the format."""
 
 from __future__ import annotations
 
@@ -21,20 +21,23 @@ from kvboost_triton.cache.chunk import Chunk, Provenance, prefix_hash
 
 FORMAT = "kvboost-triton chunk"
 VERSION = 1
+_LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header
 
 
 class Damaged(Exception):
-    """Not a sound chunk file."""
+    """Raised for bytes that are not a valid chunk file."""
 
 
 class NewerFormat(Exception):
-    """Written by a later release."""
+    """Raised for a file that a later release has written."""
 
 
 class Header(NamedTuple):
-    model: bytes  # its identity
+    """Holds all of a chunk file but its KV."""
+
+    model: bytes  # the model's identity hash
     root: bytes
-    parent: bytes  # its prefix hash
+    parent: bytes  # the parent's prefix hash
     start: int
     provenance: Provenance
     unquantised_tokens: int
@@ -48,12 +51,15 @@ class Header(NamedTuple):
         )
 
     def chunk(self) -> Chunk:
-        """The chunk that it describes, not yet in any index."""
+        """Return the chunk that it describes, which is not yet in any index."""
         name = prefix_hash(self.parent, self.tokens)
         return Chunk(name, self.tokens, self.start, root=self.root, provenance=self.provenance)
 
     def serves(self, chunk: Chunk) -> bool:
-        """Whether it can stand for a chunk. Another engine may have stored the text from elsewhere, or less exactly."""
+        """Return whether its KV can stand for a chunk's.
+
+        Another engine may have computed the same tokens at another position, or less exactly.
+        """
         return self.start == chunk.start and self.provenance <= chunk.provenance
 
 
@@ -62,10 +68,18 @@ def _checksum(description: str, tokens: NDArray[Any]) -> str:
 
 
 def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
-    fields = {name: value.hex() if isinstance(value, bytes) else value for name, value in header._asdict().items()}
-    fields["whole"] = fields.pop("unquantised_tokens")  # its name in format 1
-    tokens = np.array(fields.pop("tokens"), dtype="<i4")
-    description = json.dumps({**fields, "kv_crc32": zlib.crc32(kv.data)})
+    """Return the bytes of a chunk's file."""
+    fields = {  # these names are part of the format
+        "model": header.model.hex(),
+        "root": header.root.hex(),
+        "parent": header.parent.hex(),
+        "start": header.start,
+        "provenance": header.provenance,
+        "whole": header.unquantised_tokens,
+        "kv_crc32": zlib.crc32(kv.data),
+    }
+    description = json.dumps(fields)
+    tokens = np.array(header.tokens, dtype="<i4")
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -76,7 +90,7 @@ def encode(header: Header, kv: NDArray[np.uint8]) -> bytes:
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def _errors_as_damage() -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -88,9 +102,10 @@ def _check_version(metadata: dict[str, str]) -> None:
         raise NewerFormat(f"it has format version {metadata['version']}, and this release reads {VERSION}")
 
 
-def _header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | None) -> Header:
-    sound = (metadata["format"], int(metadata["version"]), tokens.dtype) == (FORMAT, VERSION, np.int32)
-    if not sound or metadata["crc32"] != _checksum(metadata["chunk"], tokens):
+def _parse_header(metadata: dict[str, str], tokens: NDArray[Any], kv: NDArray[Any] | None) -> Header:
+    """Verify the checksums, and return the header."""
+    is_this_format = (metadata["format"], int(metadata["version"]), tokens.dtype) == (FORMAT, VERSION, np.int32)
+    if not is_this_format or metadata["crc32"] != _checksum(metadata["chunk"], tokens):
         raise Damaged("its header fails its checksum")
     fields = json.loads(metadata["chunk"])
     if kv is not None and (kv.dtype != np.uint8 or zlib.crc32(kv.data) != fields["kv_crc32"]):
@@ -105,15 +120,18 @@ def read(path: Path, *, with_kv: bool) -> tuple[Header, NDArray[np.uint8] | None
     """Read a file, or raise OSError, Damaged or NewerFormat. The KV is checked only when it is read."""
     if not stat.S_ISREG(path.lstat().st_mode):
         raise OSError("it is a link or no plain file, and the cache follows no link")
-    with _reading(), safetensors.safe_open(path, "numpy") as file:
-        _check_version(metadata := file.metadata())
+    with _errors_as_damage(), safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+        _check_version(metadata)
         kv = file.get_tensor("kv") if with_kv else None
-        return _header(metadata, file.get_tensor("tokens"), kv), kv
+        return _parse_header(metadata, file.get_tensor("tokens"), kv), kv
 
 
 def decode(data: bytes) -> tuple[Header, NDArray[np.uint8]]:
-    """Like `read`, from a file's bytes."""
-    with _reading():
+    """Decode a file's bytes, or raise Damaged or NewerFormat."""
+    with _errors_as_damage():
         tensors = safetensors.numpy.load(data)  # which checks the header, but leaves out its metadata
-        _check_version(metadata := json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"])
-        return _header(metadata, tensors["tokens"], tensors["kv"]), tensors["kv"]
+        length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+        metadata = json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + length])["__metadata__"]
+        _check_version(metadata)
+        return _parse_header(metadata, tensors["tokens"], tensors["kv"]), tensors["kv"]

@@ -1,4 +1,4 @@
-"""The threads that the storage tiers hand their work to."""
+"""Runs the storage tiers' work in threads, so that no step waits for it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 from kvboost_triton.cache.tier import Job
 
-Wake = Callable[[], None]  # tells the scheduler's thread that there is something to take in
+Wake = Callable[[], None]  # tells the scheduler's thread that a tier has something for its next poll
 
 
 class _Stopwatch:
-    """Times a job. Its wait in the queue counts only while the queue stands still: a burst is no slow tier."""
+    """Times a job. Time in the queue counts only while the queue stands still, so that a burst is no stall."""
 
     def __init__(self, threads: Background) -> None:
         self._threads = threads
@@ -28,7 +28,7 @@ class _Stopwatch:
 
 
 class Background:
-    """Threads that start jobs in order. Unlike an executor's, they still take jobs while the program exits."""
+    """Starts jobs in order, in daemon threads. Unlike an executor, it still takes jobs while the program exits."""
 
     def __init__(self, name: str, wake: Wake = lambda: None, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[tuple[Job[Any], _Stopwatch, Callable[[], Any]] | None] = queue.SimpleQueue()
@@ -39,7 +39,8 @@ class Background:
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, work: Callable[[], Any]) -> Job[Any]:
-        job = Job[Any](watch := _Stopwatch(self))
+        watch = _Stopwatch(self)
+        job = Job[Any](watch)
         self._jobs.put((job, watch, work))
         return job
 
@@ -55,7 +56,8 @@ class Background:
     def _run(self, job: Job[Any], watch: _Stopwatch, work: Callable[[], Any]) -> None:
         if not job.set_running_or_notify_cancel():
             return
-        watch.started = self.last_start = time.monotonic()
+        watch.started = time.monotonic()
+        self.last_start = watch.started
         try:
             result = work()
             watch.ended = time.monotonic()

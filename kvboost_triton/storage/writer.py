@@ -1,4 +1,4 @@
-"""The queue of chunks that a storage tier writes behind the scheduler's back."""
+"""Queues chunks for a storage tier, which writes them in the background."""
 
 from __future__ import annotations
 
@@ -16,25 +16,30 @@ from numpy.typing import NDArray
 
 from kvboost_triton import device as devices
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.tier import Carrier, outgoing, packed_size, whole_tokens
-from kvboost_triton.packing import ChunkTransfer, PackedChunk
+from kvboost_triton.cache.tier import outgoing, packed_size, unquantised_tokens
+from kvboost_triton.kv.packed import ChunkTransfer, PackedChunk
+from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.storage.chunkfile import Header
 from kvboost_triton.storage.threads import Background
 
 BACKLOG_BYTES = 128 << 20  # of host memory, past which chunks that can stay in the pool wait there
-STAGED_A_POLL = 256  # chunks, so that no poll holds up the next step for long
+STAGED_PER_POLL = 256  # chunks, so that no poll holds up the next step for long
 
-Write = Callable[[Chunk, Header, NDArray[np.uint8]], bool]  # stores a chunk's KV, and says whether it has
+Write = Callable[[Chunk, Header, NDArray[np.uint8]], bool]  # stores a chunk's KV, and returns whether it has
+# Returns whether the weights still had the model's identity at a `time.monotonic()`. It may wait for a check.
+IdentityHeld = Callable[[float], bool]
 
 
-class Writing(NamedTuple):
+class PendingWrite(NamedTuple):
     chunk: Chunk
-    size: int
+    size: int  # of its staged bytes; 0 for a job that writes no KV
     written: Future[bool]
 
 
 @dataclass
 class _Flush:
+    """Tracks one call of `flush`, until the chunks that were queued at the time are written."""
+
     deadline: float
     rounds: int = 2  # a write that ends in the first may queue its chunk again
     queued: list[Chunk] = field(default_factory=list)
@@ -43,19 +48,28 @@ class _Flush:
 
 
 class WriteBehind:
-    """Takes chunks from the pool to a tier's thread: first queued, then staged in host memory, then written."""
+    """Takes chunks from the pool to a tier's thread. Each is first queued, then staged in host memory, then written."""
 
-    def __init__(self, thread: Background, model: bytes, carrier: Carrier, page_size: int, write: Write) -> None:
+    def __init__(
+        self,
+        thread: Background,
+        model: bytes,
+        transfer: Transfer,
+        page_size: int,
+        write: Write,
+        identity_held: IdentityHeld,
+    ) -> None:
         self.thread = thread
-        self.backlog = 0
+        self.backlog = 0  # the bytes that are staged and not yet written
         self.queued: OrderedDict[Chunk, None] = OrderedDict()  # chunks that are still only in the pool
         self.unwritten: dict[Chunk, PackedChunk] = {}  # the bytes of those that are with the thread
         self._model = model
-        self._carrier = carrier
+        self._transfer = transfer
         self._page_size = page_size
         self._write = write
+        self._identity_held = identity_held
         self._staged: list[tuple[Chunk, Header, ChunkTransfer]] = []
-        self._writing: deque[Writing] = deque()
+        self._writing: deque[PendingWrite] = deque()
         self._flushes: list[_Flush] = []
 
     @property
@@ -70,27 +84,29 @@ class WriteBehind:
         self.queued.update(dict.fromkeys(chunks))
 
     def take(self, chunk: Chunk) -> bool:
-        """Remove a chunk from the queue. False if it was not there."""
-        return self.queued.pop(chunk, True) is None
+        """Remove a chunk from the queue, and return whether it was there."""
+        was_queued = chunk in self.queued
+        self.queued.pop(chunk, None)
+        return was_queued
 
     def stage(self, chunk: Chunk) -> None:
-        """Set host memory aside for a chunk in the pool. Raises RuntimeError if there is none."""
-        layout = self._carrier.layout
-        unquantised_tokens = whole_tokens(chunk, self._carrier.layout)
-        kv = devices.briefly_pinned(packed_size(chunk, layout), self._carrier.device)
-        chunk_transfer = outgoing(chunk, PackedChunk([kv], unquantised_tokens), self._page_size)
-        self._staged.append((chunk, Header.of(self._model, chunk, unquantised_tokens), chunk_transfer))
+        """Set host memory aside for a chunk in the pool. Raise RuntimeError if there is none."""
+        layout = self._transfer.layout
+        unquantised = unquantised_tokens(chunk, layout)
+        kv = devices.briefly_pinned(packed_size(chunk, layout), self._transfer.device)
+        chunk_transfer = outgoing(chunk, PackedChunk([kv], unquantised), self._page_size)
+        self._staged.append((chunk, Header.of(self._model, chunk, unquantised), chunk_transfer))
         self.backlog += len(kv)
 
     def commit(self) -> list[Chunk]:
-        """Start copying the staged chunks out of the pool, and hand them to the thread. Returns them."""
+        """Start copying the staged chunks out of the pool, hand them to the thread, and return them."""
         staged = self._staged
         self._staged = []
         if not staged:
             return []
         saved = Future[devices.Event]()
         try:
-            saved.set_result(self._carrier.save([chunk_transfer for *_, chunk_transfer in staged]))
+            saved.set_result(self._transfer.save([chunk_transfer for *_, chunk_transfer in staged]))
             self.unwritten.update((chunk, chunk_transfer.packed) for chunk, _, chunk_transfer in staged)
         except RuntimeError as error:
             saved.set_exception(error)
@@ -102,26 +118,28 @@ class WriteBehind:
 
     def submit(self, chunk: Chunk, job: Callable[[], bool], size: int = 0) -> None:
         """Give the thread a job for a chunk, whose outcome `poll` will report."""
-        self._writing.append(Writing(chunk, size, self.thread.submit(job)))
+        self._writing.append(PendingWrite(chunk, size, self.thread.submit(job)))
 
     def flush(self, seconds: float = math.inf) -> Future[None]:
-        """Returns what tells when the chunks queued so far are written, or so many seconds have passed."""
+        """Return a future that is done when the chunks queued so far are written, or so many seconds have passed."""
         self._flushes.append(_Flush(time.monotonic() + seconds, queued=list(self.queued)))
         return self._flushes[-1].done
 
-    def poll(self, ended: Callable[[Writing], None], put: Callable[[Chunk], None], commit: Callable[[], None]) -> None:
+    def poll(
+        self, ended: Callable[[PendingWrite], None], put: Callable[[Chunk], object], commit: Callable[[], object]
+    ) -> None:
         """Report the writes that have ended, and offer the tier more chunks while the backlog has room."""
-        passed = [flush for flush in self._flushes if flush.barrier and flush.barrier.done()]
+        past_barrier = [flush for flush in self._flushes if flush.barrier and flush.barrier.done()]
         while self._writing and self._writing[0].written.done():
             write = self._writing.popleft()
             self.backlog -= write.size
             self.unwritten.pop(write.chunk, None)
             ended(write)
-        for flush in passed:
-            flush.rounds = flush.rounds - 1
+        for flush in past_barrier:
+            flush.rounds -= 1
             flush.queued = list(self.queued)
             flush.barrier = None
-        for _ in range(STAGED_A_POLL):
+        for _ in range(STAGED_PER_POLL):
             if self.full or not self.queued:
                 break
             put(next(iter(self.queued)))
@@ -129,7 +147,7 @@ class WriteBehind:
         self._flushes = [flush for flush in self._flushes if not self._advance(flush)]
 
     def _advance(self, flush: _Flush) -> bool:
-        """Take a flush as far as it can go. True once it is over."""
+        """Take a flush as far as it can go, and return whether it is over."""
         if not flush.rounds or time.monotonic() > flush.deadline:
             flush.done.set_result(None)
             return True
@@ -142,5 +160,5 @@ class WriteBehind:
     def _write_once_saved(
         self, chunk: Chunk, header: Header, kv: NDArray[np.uint8], saved: Future[Any], staged_at: float
     ) -> bool:
-        self._carrier.wait(saved.result())
-        return self._carrier.identity_held_until(staged_at) and self._write(chunk, header, kv)
+        self._transfer.wait(saved.result())
+        return self._identity_held(staged_at) and self._write(chunk, header, kv)

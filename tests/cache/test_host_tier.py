@@ -94,7 +94,7 @@ def test_reported_bytes_are_the_real_bytes(bits, size, make_engine):
 
 
 @pytest.mark.parametrize(("spare", "kept"), [(0, 64), (-1, 32)])
-def test_a_cards_host_budget_holds_to_the_byte(spare, kept, make_engine, monkeypatch):
+def test_a_gpus_host_budget_holds_to_the_byte(spare, kept, make_engine, monkeypatch):
     monkeypatch.setattr("kvboost_triton.device.has_own_memory", lambda device: True)
     engine = make_engine(max_cache_bytes=64 * ROW + spare)
     assert engine.warm(A).chunks_stored == 4  # the pool is outside the budget

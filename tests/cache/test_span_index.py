@@ -29,7 +29,7 @@ def store_of(texts, chunk_size=128):
 
 def found(store, prompt, start=0):
     """How many tokens are found, having checked that each span's pieces spell its text."""
-    spans = store.index.windows.find(ROOT, array("i", prompt), start)
+    spans = store.index.spans.find(ROOT, array("i", prompt), start)
     for span in spans:
         assert span.start >= start
         assert span.stop - span.start >= span_index.MIN_SPAN
@@ -84,7 +84,7 @@ def test_repetitive_text_is_never_mismatched_and_leaves_nothing_behind(texts, pr
     store = store_of(texts, chunk_size)
     assert found(store, prompt, start) <= max(0, len(prompt) - start)
     store.clear()
-    assert store.index.windows._tables == {}
+    assert store.index.spans._tables == {}
 
 
 @pytest.mark.parametrize(("header", "body"), [(40, 30), (64, 40)])

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.eviction import pool_only_store
-from kvboost_triton.cache.chunk import common_length, root_hash
+from kvboost_triton.cache.chunk import Chunk, common_length, prefix_hash, root_hash
 from kvboost_triton.cache.store import PublishCursor
 from tests.support.tiny import assert_sound
 
@@ -99,3 +99,20 @@ def test_of_chunks_of_about_one_age_the_one_with_the_smaller_keys_goes_first():
         store.publish(PublishCursor(ROOT, norms=array("f", [norm] * 4)), array("i", [token] * 4), pages, 4)
         store.pages.release(pages)
     assert [store.match(ROOT, array("i", [token] * 4)).length for token in (1, 2, 3, 4)] == [4, 4, 0, 4]
+
+
+def test_stored_chunks_wait_for_their_parent_whichever_tier_has_it():
+    index = make_store(4).index
+    tokens = array("i", range(12))
+    parent = ROOT
+    for start, tier in (0, "remote"), (4, "disk"), (8, "disk"):
+        piece = tokens[start : start + 4]
+        chunk = Chunk(prefix_hash(parent, piece), piece, start, root=ROOT)
+        index.add_orphan(tier, chunk, parent)
+        parent = chunk.prefix_hash
+    misplaced = Chunk(prefix_hash(parent, tokens[:4]), tokens[:4], start=99, root=ROOT)
+    index.add_orphan("remote", misplaced, parent)
+    assert index.match(ROOT, tokens) == ([], 0)
+    adopted = index.adopt_orphans(index.top(ROOT, ROOT))
+    assert [(tier, chunk.start) for tier, chunk in adopted] == [("remote", 0), ("disk", 4), ("disk", 8)]
+    assert index.match(ROOT, tokens + tokens)[1] == 12

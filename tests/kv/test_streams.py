@@ -20,7 +20,7 @@ WAITS = [
     if re.search(rf"\.({'|'.join(KINDS)})\(", line)
 ]
 TEXTS = [tiny.tokens(100, 1), tiny.tokens(100, 2), tiny.tokens(300, 3)]
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_buffers")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_buffers", "sure_hits")]
 
 
 def watch_waits(monkeypatch, left_out=None):

@@ -28,9 +28,11 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and fil
 _PROGRAM = """
 import os, resource, signal, sys
 from kvboost_triton import KVBoost
-from tests import tiny
+from kvboost_triton.reuse import lookup
+from tests.support import tiny
+lookup.MIN_SECONDS = 60  # as the fixture sure_hits does
 model, A = tiny.model("llama"), tiny.tokens(100, 1)
-def start(folder=sys.argv[1], **options):  # on the twins, since Triton writes files of its own
+def start(folder=sys.argv[1], **options):  # on the reference implementations, since Triton writes files of its own
     options.update(backend="torch", chunk_size=32, num_blocks=64, disk_cache_dir=folder)
     return KVBoost(model, tiny.TOKENIZER, **options)
 """
@@ -340,15 +342,15 @@ def test_a_lock_that_is_never_released(start, stored, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("failures", [1, 2])
 def test_running_out_of_device_memory_in_a_save(failures, start, restart, monkeypatch):
-    carry = Transfer._carry
+    copy = Transfer._copy
     left = [torch.OutOfMemoryError()] * failures
 
     def fail(*args, **options):
         if left:
             raise left.pop()
-        carry(*args, **options)
+        copy(*args, **options)
 
-    monkeypatch.setattr(Transfer, "_carry", fail)
+    monkeypatch.setattr(Transfer, "_copy", fail)
     with start() as engine:
         for _ in range(failures):
             engine.warm(A)

@@ -16,7 +16,7 @@ import safetensors.numpy
 from bench.inside import Inside
 from bench.remote import cache_server
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.storage import redis_client, remote_reader
+from kvboost_triton.storage import redis_client, remote_index
 from tests import samples
 from tests.support import tiny
 from tests.support.shared_cache import PASSWORD
@@ -40,14 +40,14 @@ def share(engine, *texts, **options):
 
 def wait_until_back(engine):
     deadline = time.monotonic() + 30
-    while not Inside(engine).tier("remote").link.takes_writes:
+    while not Inside(engine).tier("remote").client.takes_writes:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
 def test_what_another_process_has_read(shared, replica, make_engine, llama):
     program = (
-        "import sys; from tests import tiny; from kvboost_triton import KVBoost;"
+        "import sys; from tests.support import tiny; from kvboost_triton import KVBoost;"
         "engine = KVBoost(tiny.model('llama'), tiny.TOKENIZER, chunk_size=32, remote_cache_url=sys.argv[1]);"
         f"engine.warm({TEXT}); engine.warm({DOCUMENT})"
     )
@@ -127,11 +127,11 @@ def test_a_server_that_hangs_costs_one_wait_and_is_used_again(shared, replica, l
     engine = replica()
     shared.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be used") as caught:
-        patch.setattr(remote_reader, "WAIT_SECONDS", 0.1)
+        patch.setattr(remote_index, "WAIT_SECONDS", 0.1)
         for seed in range(4):
             tiny.assert_as_hf(engine.generate(prompt := tiny.tokens(60, 50 + seed), 2), llama, prompt, 2)
         engine.flush()
-    assert (len(caught), Inside(engine).tier("remote").link.outages) == (1, 1)
+    assert (len(caught), Inside(engine).tier("remote").client.outages) == (1, 1)
     shared.process.send_signal(signal.SIGCONT)
     wait_until_back(engine)
     assert engine.generate(TEXT, 1).cached_tokens == 199
@@ -141,15 +141,15 @@ def test_a_large_write_has_a_timeout_for_each_slice(shared, monkeypatch):
     sizes = []
     send = socket.socket.sendall
     value = bytes(range(256)) * 20_000
-    link = redis_client.RedisClient(shared.url, 60)
+    client = redis_client.RedisClient(shared.url, 60)
     monkeypatch.setattr(socket.socket, "sendall", lambda self, data: sizes.append(len(data)) or send(self, data))
-    assert link.write({b"large": value}, {})
+    assert client.write({b"large": value}, {})
     assert (max(sizes), shared.client.get(b"large")) == (redis_client.SLICE_BYTES, value)
-    link.close()
+    client.close()
 
 
 def test_a_large_write_that_stalls_leaves_reads_alone(shared, monkeypatch):
-    link = redis_client.RedisClient(shared.url, 60)
+    client = redis_client.RedisClient(shared.url, 60)
     send = socket.socket.sendall
 
     def stalling(self, data):
@@ -157,12 +157,12 @@ def test_a_large_write_that_stalls_leaves_reads_alone(shared, monkeypatch):
             raise TimeoutError
         send(self, data)
 
-    assert link.write({b"small": b"value"}, {})
+    assert client.write({b"small": b"value"}, {})
     monkeypatch.setattr(socket.socket, "sendall", stalling)
     with pytest.warns(UserWarning, match="takes writes too slowly"):
-        assert not link.write({b"large": bytes(1 << 20)}, {})
-    assert (link.takes_writes, link.get([b"small"], time.monotonic() + 60)) == (False, [b"value"])
-    link.close()
+        assert not client.write({b"large": bytes(1 << 20)}, {})
+    assert (client.takes_writes, client.get([b"small"], time.monotonic() + 60)) == (False, [b"value"])
+    client.close()
 
 
 def test_a_server_that_restarts_empty_is_filled_again(shared, replica):
@@ -231,7 +231,7 @@ def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
     pings = []
     execute = redis.Redis.execute_command
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="took too long"):
-        patch.setattr(remote_reader, "WAIT_SECONDS", 0.1)
+        patch.setattr(remote_index, "WAIT_SECONDS", 0.1)
         patch.setattr(
             redis.Redis,
             "execute_command",
@@ -239,7 +239,7 @@ def test_a_server_that_stays_slow_stays_left_out(shared, replica, monkeypatch):
         )
         for seed in itertools.takewhile(lambda _: len(pings) < 8, itertools.count()):
             engine.generate(tiny.tokens(40, seed), 1)
-        assert Inside(engine).tier("remote").link.outages == 1
+        assert Inside(engine).tier("remote").client.outages == 1
     wait_until_back(engine)
 
 
@@ -264,9 +264,9 @@ def test_a_slow_server_costs_no_hit_on_the_disk(replica, make_engine, llama, tmp
     share(replica(), TEXT)
     engine = replica(disk_cache_dir=tmp_path)
     resume = threading.Event()
-    monkeypatch.setattr(remote_reader.ServerReader, "read", lambda *_: resume.wait())
+    monkeypatch.setattr(remote_index.ServerReader, "read", lambda *_: resume.wait())
     # Only the wait for the 39 tokens that the server alone has runs out.
-    Inside(engine).cache.patience.allowance = lambda tokens: 0 if tokens == 39 else 60
+    Inside(engine).cache.deadline.allowance = lambda tokens: 0 if tokens == 39 else 60
     with pytest.warns(UserWarning, match="remote cache has been slower"):
         result = engine.submit(TEXT, 3).result(60)
     resume.set()

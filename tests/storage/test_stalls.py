@@ -5,7 +5,6 @@ A tier is held by an event, not slowed by a clock: a scheduler that waited for i
 
 import contextlib
 import threading
-import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,14 +13,14 @@ import pytest
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost
-from kvboost_triton.cache.tier import Job
-from kvboost_triton.reuse import patience
+from kvboost_triton.reuse import lookup
 from kvboost_triton.storage import disk, threads, writer
 from tests.support import tiny
 
 A = tiny.tokens(100, 1)
 B = tiny.tokens(100, 2)
 SLOW = "disk cache has been slower than computing"
+DEFAULT_MIN_SECONDS = lookup.MIN_SECONDS  # before `sure_hits` lifts it
 
 
 @pytest.fixture
@@ -47,8 +46,7 @@ def held(engine, method):
 
 
 def impatient(engine):
-    Inside(engine).cache.patience.prompt_seconds = 0.0
-    Inside(engine).cache.patience.least_seconds = 0.0
+    Inside(engine).cache.deadline.min_seconds = 0.0
     return engine
 
 
@@ -95,13 +93,20 @@ def test_a_request_computes_what_takes_longer_to_come(method, cached, pages, app
         if method == "read":
             impatient(engine)
         else:  # only the lookup is to be given up
-            allowance = patience.TierDeadline.allowance
-            allowances = [-1.0]
-            waits = Inside(engine).cache.patience
-            waits.allowance = lambda tokens: allowances.pop() if allowances else allowance(waits, tokens)
+            unknown_tokens = 20
+            Inside(engine).cache.deadline.allowance = lambda tokens: -1 if tokens == unknown_tokens else 60
         result = engine.submit(A + B[:20], 3).result(60)
     tiny.assert_as_hf(result, llama, A + B[:20], 3)
     assert (result.cached_tokens, len(caught)) == (cached, 1)
+
+
+def test_with_the_default_deadline_a_disk_that_hangs_is_given_up(reader, llama, monkeypatch):
+    monkeypatch.setattr(lookup, "MIN_SECONDS", DEFAULT_MIN_SECONDS)
+    engine = reader()
+    with held(engine, "read"), pytest.warns(UserWarning, match=SLOW):
+        result = engine.submit(A, 3).result(30)
+    tiny.assert_as_hf(result, llama, A, 3)
+    assert result.cached_tokens == 0
 
 
 def test_a_moved_span_that_takes_too_long_is_computed(reader, llama):
@@ -140,15 +145,15 @@ def test_a_fetch_gives_its_pages_to_a_running_request(reader, llama):
 def test_a_fetch_of_many_batches_that_fails_midway(reader, llama, monkeypatch):
     monkeypatch.setattr("kvboost_triton.reuse.fetch.READ_BYTES", 1)
     engine = reader()
-    carrier = Inside(engine).store.carrier
+    transfer = Inside(engine).store.transfer
     outcomes = [ZeroDivisionError(), None]
 
-    def load(chunk_transfers, load=carrier.load):
+    def load(chunk_transfers, load=transfer.load):
         if outcomes and (error := outcomes.pop()):
             raise error
         load(chunk_transfers)
 
-    carrier.load = load
+    transfer.load = load
     with pytest.raises(ZeroDivisionError):
         engine.generate(A, 3)
     tiny.assert_as_hf(result := engine.generate(A, 3), llama, A, 3)
@@ -173,7 +178,7 @@ def test_another_process_holds_the_lock(make_engine, llama, tmp_path, monkeypatc
 def test_behind_a_full_backlog_only_warming_waits(make_engine, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.storage.disk_files.LOCK_SECONDS", 600)
     monkeypatch.setattr(writer, "BACKLOG_BYTES", 1)
-    monkeypatch.setattr(disk, "MOST_BACKLOG_BYTES", 30_000)
+    monkeypatch.setattr(disk, "MAX_BACKLOG_BYTES", 30_000)
     engine = make_engine(disk_cache_dir=tmp_path, num_blocks=8)
     with filelock.FileLock(tmp_path / ".kvboost-lock"):
         engine.warm(A)
@@ -185,31 +190,31 @@ def test_behind_a_full_backlog_only_warming_waits(make_engine, llama, tmp_path, 
     assert warming.result().prompt_tokens == 100
 
 
-def test_a_tier_is_asked_only_where_it_has_been_sooner_than_computing(monkeypatch):
+def test_a_missed_deadline_skips_a_tier_for_a_while_but_not_for_longer_prompts(monkeypatch):
     clock = [0.0]
-    waits = patience.TierDeadline()
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    waits.prompt_seconds = 0.01
-    waits.least_seconds = 5.0
+    monkeypatch.setattr(lookup, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    deadline = lookup.TierDeadline()
+    deadline.min_seconds = 0.1
+    deadline.note_prefill(10_000, 1.0)
+    assert [deadline.allowance(tokens) for tokens in (1, 100_000)] == pytest.approx([0.1, 10], rel=0.02)
+    with pytest.warns(UserWarning, match="remote cache has been slower"):
+        deadline.note_miss("remote", "read", 0.2)
+    deadline.note_miss("remote", "read", 0.1)
+    assert [deadline.skips("remote", "read", seconds) for seconds in (0.1, 0.2, 0.3)] == [True, True, False]
+    assert not deadline.skips("remote", "lookup", 0.1)
+    assert not deadline.skips("disk", "read", 0.1)
+    clock[0] += lookup.SKIP_SECONDS
+    assert not deadline.skips("remote", "read", 0.1)
 
-    def answered(seconds):
-        (job := Job(lambda: seconds)).set_result(None)
-        return job
 
-    waits.note_prefill(10_000, 1.0)
-    assert waits.allowance(100_000) == pytest.approx(10, rel=0.02)
-    waits.note_read("remote", answered(0.2), 0)
-    assert waits.is_worth_reading("remote", 100, 0)  # once may be chance
-    waits.note_read("remote", answered(0.2), 0)
-    assert [waits.is_worth_reading("remote", tokens, 0) for tokens in (100, 1900, 2100)] == [False, False, True]
-    for _ in range(2):
-        waits.note_read("remote", answered(1), 10**8)
-        waits.note_lookup("remote", answered(0.05))
-    assert [waits.is_worth_reading("remote", tokens, 10**8) for tokens in (11_000, 13_000)] == [False, True]
-    assert [waits.is_worth_looking_in("remote", tokens) for tokens in (2400, 2600)] == [False, True]
-    assert waits.is_worth_looking_in("disk", 1)
-    clock[0] += patience.MEMORY_SECONDS
-    assert waits.is_worth_reading("remote", 1, 10**8)
+def test_after_a_short_read_has_missed_its_deadline_a_long_one_is_still_made(reader, llama):
+    engine = reader()
+    Inside(engine).cache.deadline.allowance = lambda tokens: 0 if tokens < 50 else 60
+    with held(engine, "read"), pytest.warns(UserWarning, match=SLOW):
+        assert engine.submit(A[:10], 1).result(60).cached_tokens == 0
+    assert engine.generate(A[:40], 1).cached_tokens <= 10  # the disk is skipped, though it would now answer
+    tiny.assert_as_hf(result := engine.generate(A, 3), llama, A, 3)
+    assert result.cached_tokens == 99
 
 
 def test_a_burst_is_no_slow_tier(monkeypatch):
