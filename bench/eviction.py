@@ -14,8 +14,8 @@ import torch
 
 from bench.timing import Row
 from kvboost_triton.cache.store import ChunkStore, PublishCursor
+from kvboost_triton.kv.packed import Layout
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import Layout
 
 DOCUMENTS, CHUNKS_EACH, CAPACITY = 1000, 4, 400  # so the cache holds a tenth of the documents
 

@@ -81,7 +81,7 @@ class Inside:
 
     def wait_for_storage(self) -> None:
         """Read from the storage tiers even where computing would be sooner."""
-        self.cache.patience.prompt_seconds = self.cache.patience.least_seconds = math.inf
+        self.cache.deadline.min_seconds = math.inf
 
     def tier(self, name: str) -> Any:
         return next(tier for tier in self.store.tiers if tier.name == name)

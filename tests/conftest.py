@@ -146,9 +146,18 @@ def smol(smol_is_available):
 
 
 @pytest.fixture
-def shared(monkeypatch):
+def sure_hits(monkeypatch):
+    """Lifts the storage deadline, for a test that counts on a hit on the disk or the server.
+
+    A tiny model computes faster than any tier reads, and a busy machine must not turn the hit into a miss.
+    """
+    monkeypatch.setattr("kvboost_triton.reuse.lookup.MIN_SECONDS", 60)
+
+
+@pytest.fixture
+def shared(monkeypatch, sure_hits):
     monkeypatch.setattr("kvboost_triton.storage.redis_client.RETRY_SECONDS", 0.05)
-    monkeypatch.setattr("kvboost_triton.storage.remote_reader.WAIT_SECONDS", 20)  # or a busy machine is a slow server
+    monkeypatch.setattr("kvboost_triton.storage.remote_index.WAIT_SECONDS", 20)  # or a busy machine is a slow server
     with shared_cache.running() as server:
         yield server
 

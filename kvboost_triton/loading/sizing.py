@@ -101,7 +101,7 @@ def draft_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
 def length_limit(pool: KVPool, options: EngineOptions) -> tuple[int, str]:
     """The most tokens in a sequence, and what to call that limit."""
     spec = pool.spec
-    in_pool = (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
+    in_pool = (pool.window_pages.layout.pages - 1 if pool.window_pages else pool.size) * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
     if options.tensor_parallel:
         capacity = in_pool

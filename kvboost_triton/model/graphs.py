@@ -197,9 +197,9 @@ class Graphs:
         pages = [part.pages for part in parts]
         tables = page_table(pages, max(map(len, pages)))[None]
         pieces = [flat, starts, np.array([0, short, len(parts)], "i")]
-        if self._pool.split:
-            tables = np.concatenate([tables, self._pool.frames_of(tables)])
-            pieces.append(self._pool.window_slots(flat[3 * bucket.rows : 4 * bucket.rows]))
+        if self._pool.window_pages:
+            tables = np.concatenate([tables, self._pool.window_pages.page_table(tables)])
+            pieces.append(self._pool.window_pages.slots(flat[3 * bucket.rows : 4 * bucket.rows]))
         sent = devices.upload(np.concatenate([*pieces, tables.ravel()]), self._device)
         self._flat[: len(sent) - tables.size] = sent[: -tables.size]
         self._tables[tuple(map(slice, tables.shape))] = sent[-tables.size :].view(tables.shape)
@@ -212,9 +212,9 @@ class Graphs:
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         """The part of the graphs' inputs that a bucket's graph reads."""
         inputs, (batch, *framed), window_slots = self._views[bucket]
-        if self._pool.split:
+        if self._pool.window_pages:
             fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-            batch = WindowedBatch(**fields, framed=framed[0], window_slots=window_slots)
+            batch = WindowedBatch(**fields, window_batch=framed[0], window_slots=window_slots)
         return inputs, batch
 
     def _sequences(self, bucket: Bucket) -> int:

@@ -27,8 +27,7 @@ from kvboost_triton.reuse import overflow as overflows
 from kvboost_triton.reuse import sliding_window
 from kvboost_triton.reuse.admission import FillPlanner, Match
 from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
-from kvboost_triton.reuse.lookup import TierLookups
-from kvboost_triton.reuse.patience import TierDeadline
+from kvboost_triton.reuse.lookup import TierDeadline, TierLookups
 from kvboost_triton.reuse.recurrent import StateSlots
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
 from kvboost_triton.reuse.sliding_window import WindowAllocation
@@ -44,11 +43,11 @@ class CacheManager:
         self.counts = Counter[str]()
         self._runner = runner
         self._page_size = runner.pool.page_size
-        self._spans = SpanFinder(options, store.index.windows, lexicon, runner.spec.free_rows)
+        self._spans = SpanFinder(options, store.index.spans, lexicon, runner.spec.free_rows)
         self._planner = FillPlanner(store, self._spans, runner.spec.moves_text)
-        self.patience = TierDeadline()
+        self.deadline = TierDeadline()
         self.snapshots = Snapshots(runner.pool.states, store) if runner.spec.states else None
-        self._lookups = TierLookups(store, self.patience)
+        self._lookups = TierLookups(store, self.deadline)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._most_fetches = options.max_batch_size
         self._next_to_fetch = set[SequenceState]()
@@ -110,7 +109,7 @@ class CacheManager:
                 break
         if self.snapshots:
             return self.snapshots.resumable(sequence, Match(namespace, prefix), is_whole)
-        if not store.frames:
+        if not store.window_pages:
             return Match(namespace, prefix)
         resident = overflows.resident_pages(store) * self._page_size if self.overflows(sequence) else NO_LIMIT
         return Match(namespace, sliding_window.resumable(prefix, store, is_whole, resident), prefix.length)
@@ -127,7 +126,7 @@ class CacheManager:
 
     def overflows(self, sequence: SequenceState) -> bool:
         """Whether a sequence is too long for the whole pool."""
-        return self._pages_for(len(sequence.tokens)) + (1 if self.store.frames else 0) > self.store.pages.size
+        return self._pages_for(len(sequence.tokens)) + (1 if self.store.window_pages else 0) > self.store.pages.size
 
     def admit(self, sequence: SequenceState, match: Match, spare: int, waiting: Sequence[SequenceState] = ()) -> bool:
         """Take pages for a sequence and fill them, if that leaves `spare` pages available.
@@ -151,7 +150,7 @@ class CacheManager:
         shared = array("i", table[table != ABSENT].tobytes())
         lease = None
         source = list[int]()
-        if self.store.frames:  # the page to copy from is held meanwhile, or it could lose its frame
+        if self.store.window_pages:  # the page to copy from is held meanwhile, or it could lose its frame
             source = [page for page in match.prefix.pages[whole:page_count] if page != ABSENT]
             lease = WindowAllocation(
                 self.store, match.prefix.length, self._step_rows, (match.known, sequence.prompt_length)
@@ -165,7 +164,7 @@ class CacheManager:
         try:
             admission, slices = self._planner.plan(sequence, match, table, overflow, lease, waiting)
             self._copy_last_page(match.prefix, admission.pages)
-            fetch = Fetch(self._runner, self.store, self.patience, admission._replace(seat=seat), table)
+            fetch = Fetch(self._runner, self.store, self.deadline, admission._replace(seat=seat), table)
             if len(self._fetches) >= self._most_fetches and any(
                 self.store.needs_storage(part.chunk) for part in slices
             ):
@@ -270,8 +269,7 @@ class CacheManager:
     def poll(self) -> None:
         """Evict down to the budgets, and take in what the storage threads have finished."""
         self.store.trim()
-        for tier in self.store.storage_tiers:
-            tier.poll()
+        self.store.poll()
         for fetch in self._fetches.values():
             fetch.poll()
 
@@ -287,7 +285,7 @@ class CacheManager:
             except torch.OutOfMemoryError:
                 if not (pages := pages // 2):
                     raise
-        self.store.resize(pages, sliding_window.frames_of(self._runner.pool))
+        self.store.resize(pages, self._runner.pool.window_pages)
 
     def forget(self, salt: str) -> None:
         """Drop all text that was cached under a salt."""

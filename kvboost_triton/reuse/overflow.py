@@ -21,7 +21,7 @@ def resident_pages(store: ChunkStore) -> int:
     """The pages of a sequence that is too long for the pool: whole chunks, which leave some room for others."""
     step = borrowed_pages(store)
     return (
-        min(store.pages.size * 3 // 4, store.pages.size - step - (1 if store.frames else 0)) // step * step
+        min(store.pages.size * 3 // 4, store.pages.size - step - (1 if store.window_pages else 0)) // step * step
         if step
         else 0
     )
@@ -37,14 +37,14 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
     chunks, cached = store.index.match(sequence.namespace.root, sequence.keys[:computed])
     if cached == computed or cached < overflow.start or not 0 < count <= store.pages.available:
         return
-    if store.frames and store.frames.available < count:
+    if store.window_pages and store.window_pages.available < count:
         return
     tip = chunks[cached // size - 1] if cached >= size else None
     cursor = dataclasses.replace(sequence.cursors[0], tip=tip, limit=computed, published=0)  # some may have been lost
     for start in range(cached // size * size, computed, size):
         pages = store.allocate(count)
         stop = min(start + size, computed)
-        if store.frames:
+        if store.window_pages:
             store.take_window_pages(pages)
         try:
             if cursor.tip and cursor.tip not in store.index:
@@ -53,6 +53,6 @@ def publish(sequence: SequenceState, store: ChunkStore) -> None:
             overflow.copy(start, slots, to_pool=True)
             store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
         finally:
-            for page in pages if store.frames else ():
+            for page in pages if store.window_pages else ():
                 store.release_window_page(page, keep=True)
             store.pages.release(pages)

@@ -6,20 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
-from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.window_pages import SLACK
-
-
-def frames_of(pool: KVPool) -> Frames | None:
-    return Frames(pool.split, pool.window_page_of) if pool.split else None
 
 
 def resumable(prefix: Prefix, store: ChunkStore, is_whole: Callable[[Chunk], bool], resident: int) -> Prefix:
     """The longest start of a prefix whose last window can be had whole, as can all that lies past `resident`."""
-    assert store.frames
-    reach = store.frames.split.reach
+    assert store.window_pages
+    reach = store.window_pages.layout.window
     size = store.page_size
     length = 0
     whole_from = 0
@@ -32,7 +26,7 @@ def resumable(prefix: Prefix, store: ChunkStore, is_whole: Callable[[Chunk], boo
     chunks = prefix.chunks[: -(-length // store.chunk_size)]
     pages = prefix.pages[: -(-length // size)]
     for chunk in chunks[max(0, length - reach) // store.chunk_size :]:
-        for index in range(chunk.start // size, -(-min(chunk.stop, length) // size)) if chunk.hollow else ():
+        for index in range(chunk.start // size, -(-min(chunk.stop, length) // size)) if chunk.window_evicted else ():
             pages[index] = ABSENT  # it comes from a tier
     return Prefix(length, chunks, pages)
 
@@ -42,11 +36,11 @@ class WindowAllocation:
 
     def __init__(self, store: ChunkStore, cached: int, step_rows: int, resumes: Sequence[int]) -> None:
         """`resumes` are the positions from which another request is likely to go on."""
-        assert store.frames
+        assert store.window_pages
         self._store = store
-        self._frames = store.frames
+        self._frames = store.window_pages
         self._cached = cached
-        self._step_rows = min(self._frames.split.step_rows, step_rows or NO_LIMIT)
+        self._step_rows = min(self._frames.layout.step_rows, step_rows or NO_LIMIT)
         self.low = self.high = self._first_page(cached)
         self._held: dict[int, int] = {}  # pages, by their index in the sequence's
         self._borrowed: list[int] = []
@@ -63,9 +57,9 @@ class WindowAllocation:
     def begin(self, table: Ints, page_count: int, source: Sequence[int], spare: int) -> bool:
         """Hold the frames of the shared pages and of a `source` to copy. False if the rest would leave too few."""
         frames = self._frames
-        split = self._frames.split
+        split = self._frames.layout
         shared = {index: int(table[index]) for index in range(self.low, page_count) if table[index] != ABSENT}
-        most = self._pages(split.reach + SLACK + self._store.chunk_size + self._step_rows) + 1
+        most = self._pages(split.window + SLACK + self._store.chunk_size + self._step_rows) + 1
         needed = min(max(page_count - self.low, 0), most) - len(shared) + len(table) - page_count
         if frames.available - sum(map(frames.is_idle, [*shared.values(), *source])) < needed + spare:
             return False
@@ -122,7 +116,7 @@ class WindowAllocation:
 
     def _first_page(self, position: int) -> int:
         """The first page of the chunk in which a position's window begins. A chunk is of use only whole."""
-        start = max(0, position - self._frames.split.reach)
+        start = max(0, position - self._frames.layout.window)
         return (start - start % self._store.chunk_size) // self._store.page_size
 
     def _pages(self, tokens: int) -> int:

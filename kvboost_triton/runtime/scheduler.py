@@ -292,7 +292,7 @@ class Scheduler:
         before = self._committed_at
         self._committed_at = time.perf_counter()
         if len(result.norms) > len(result.choices):
-            self.cache.patience.note_prefill(len(result.norms), self._committed_at - max(before, in_flight.started))
+            self.cache.deadline.note_prefill(len(result.norms), self._committed_at - max(before, in_flight.started))
         for request, error in self._committer.commit(in_flight, result):
             self._finish(request, error)
         self._oom_backoff.succeeded()

@@ -65,7 +65,9 @@ def cache_stats(cache: CacheManager) -> dict[str, float]:
     counts = cache.counts
     store = cache.store
     cached = store.pages.chunks > 0
-    in_pool = store.bytes_of(int(cached.sum()), int((store.frames.of[cached] >= 0).sum()) if store.frames else 0)
+    in_pool = store.bytes_of(
+        int(cached.sum()), int((store.window_pages.table[cached] >= 0).sum()) if store.window_pages else 0
+    )
     hits = counts["cache_hits"]
     near = counts["approximate_hits"]
     lookups = max(1, hits + near + counts["cache_misses"])
@@ -87,11 +89,13 @@ def paged_stats(cache: CacheManager) -> dict[str, float]:
     counts = cache.counts
     store = cache.store
     pages = cache.store.pages
-    frames = cache.store.frames
+    frames = cache.store.window_pages
 
     def blocks(spare_pages: int, spare_window_pages: int) -> int:
         """All but these, as pages for all layers."""
-        held = store.bytes_of(pages.size - spare_pages, frames.split.frames - spare_window_pages if frames else 0)
+        held = store.bytes_of(
+            pages.size - spare_pages, frames.layout.window_pages - spare_window_pages if frames else 0
+        )
         return -(-held // store.bytes_of(1, 1))
 
     used = blocks(pages.free, frames.free if frames else 0)

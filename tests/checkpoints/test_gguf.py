@@ -232,6 +232,7 @@ def test_a_mixed_file_stays_packed_and_answers_as_transformers_reads_it(architec
     assert size < 1.15 * path.stat().st_size
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
     shutil.copytree(samples.FOLDER / "gguf-v1", tmp_path / "kv")
@@ -245,6 +246,7 @@ def test_a_cache_of_the_first_release_still_hits(architecture, tmp_path):
 I_QUANT_FILES = {"llama": ("IQ4_XS", "IQ4_XS"), "qwen3moe": ("IQ4_XS", "Q4_K")}
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("architecture", I_QUANT_FILES)
 def test_types_that_a_release_unpacked_stay_packed_and_keep_their_cache(architecture, tmp_path):
     shutil.copytree(samples.FOLDER / "gguf-i-quants-v1", tmp_path / "kv")

@@ -85,6 +85,7 @@ def test_a_first_part_without_tensors(tied, tmp_path):
     assert_loads(model, parts[0])
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_parts_share_a_disk_cache_with_the_whole_file(model, parts, tmp_path):
     (whole,) = write(tmp_path / "whole", model)
     for path, cached in (whole, 0), (parts[0], 16):

@@ -121,6 +121,7 @@ def test_repair_brings_moved_text_closer(kind, strategy, make_engine):
     assert errors[1] < errors[0]
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("kind", LAYOUTS)
 @pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.usefixtures("small_buffers")
@@ -238,6 +239,7 @@ def test_an_adapter_that_was_trained_on_the_wrapper(kind, tmp_path):
         assert_as_hf(engine.generate(QUESTION, 3, adapter="other"), adapted.merge_and_unload(), QUESTION)
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("with_storage", [False, True])
 def test_a_checkpoint_without_its_towers_weights_loads(with_storage, tmp_path):
     model = families.model("gemma3")

@@ -28,6 +28,11 @@ ON_THE_GPU_PATH = model_changes.write_through_data, model_changes.new_data
 CHANGES = [pytest.param(one, marks=[pytest.mark.gpu_path] * (one in ON_THE_GPU_PATH)) for one in model_changes.ALL]
 
 
+@pytest.fixture(autouse=True)
+def _sure_hits(sure_hits):
+    """A missed storage deadline would warn, and so fail the run."""
+
+
 @pytest.fixture
 def model():
     return tiny.model("llama")

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -17,6 +18,11 @@ from tests.support.examples import examples
 
 _parts = st.sampled_from([tiny.tokens(length, length) for length in (3, 20, 50, 64, 90)])
 prompts = st.lists(_parts, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
+
+
+@pytest.fixture(autouse=True)
+def _sure_hits(sure_hits):
+    """A missed storage deadline would warn, and so fail the run."""
 
 
 class Engine(RuleBasedStateMachine):
@@ -59,7 +65,7 @@ class Engine(RuleBasedStateMachine):
         # The disk may still refuse the files, and reading past the pool needs pages that cached text may be in.
         if (
             not self.options["disk_cache_dir"]
-            and not (Inside(self.engine).pool.split or Inside(self.engine).pool.spec.states)
+            and not (Inside(self.engine).pool.window_pages or Inside(self.engine).pool.spec.states)
             and len(prompt) <= 16 * self.options["num_blocks"]
         ):
             assert self.engine.generate(prompt, 0).cached_tokens > 32 * (stored - 1)

@@ -54,6 +54,7 @@ def test_a_request_turns_approximate_reuse_on_in_an_exact_engine(make_engine, ll
     assert_as_hf(engine.generate(OTHER[:9] + TEXT + QUESTION, 2), llama, OTHER[:9] + TEXT + QUESTION)
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize(("tier", "bits"), [("host", 4), ("disk", 8), ("remote", 16)])
 def test_a_hit_in_a_lower_tier(tier, bits, make_engine, llama, request, tmp_path):
     options = {"kv_cache_bits": bits, "disk_cache_dir": tmp_path if tier == "disk" else None}
@@ -81,6 +82,7 @@ def test_sliding_windows_take_less_of_the_pool(make_engine):
     assert (len(prompt) > 24 * 16, engine.paged_stats()["overflow_tokens"]) == (True, 0)
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_a_recurrent_snapshot_from_the_disk(tmp_path):
     model = families.model("qwen3_5_text")
     for cached in 0, 92:

@@ -24,6 +24,7 @@ from kvboost_triton.batch import PagedBatch
 from kvboost_triton.draws import Draws, Rule
 from kvboost_triton.hf.skeleton import build
 from kvboost_triton.kv.overflow import Overflow
+from kvboost_triton.kv.packed import ChunkTransfer, PackedChunk
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.layers.quantised_linear import PackedLinear
 from kvboost_triton.loading import fusion, inspection, merging
@@ -34,7 +35,7 @@ from kvboost_triton.model.graphs import Graphs, Limits
 from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.moe import Experts, Slots
 from kvboost_triton.options import EngineOptions
-from kvboost_triton.packing import ChunkTransfer, PackedChunk, Record
+from kvboost_triton.packing import Record
 from kvboost_triton.quantised import Encoding
 from kvboost_triton.repair.first_pass import BUDGET
 from kvboost_triton.rotation import Frequencies, HeadNorms

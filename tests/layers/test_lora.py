@@ -80,6 +80,7 @@ def test_one_step_serves_every_adapter(pages, two, make_engine, llama):
     assert pages == 12 or (len(turns[3]), results[3].cached_tokens) == (3, 69)
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_the_weights_and_not_the_name_are_the_identity(two, make_engine, tmp_path):
     engine = make_engine(disk_cache_dir=tmp_path)
     for (folder, merged), cached in zip([*two, two[0]], [0, 0, 69], strict=True):

@@ -153,6 +153,7 @@ def test_running_out_after_the_forward_pass(engine, llama, monkeypatch):
     assert len(result.logprobs) == 3
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("pages", [2, 8])
 def test_the_cache_is_reset_under_a_long_request(pages, make_engine, llama, tmp_path):
     engine = make_engine(num_blocks=pages, disk_cache_dir=tmp_path)

@@ -100,11 +100,13 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
         tiny.assert_idle(engine)
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_the_next_turn_computes_only_what_is_new(asked):
     answer = asked(TEXT, 20).output_token_ids
     assert computed(asked(TEXT + answer + QUESTION)) == 1 + len(QUESTION)
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_so_it_does_when_the_template_drops_the_thinking(asked):
     chat = [said("user", "Which rivers flow into the North Sea? " * 5)]
     for _ in range(2):
@@ -114,6 +116,7 @@ def test_so_it_does_when_the_template_drops_the_thinking(asked):
         assert computed(asked(chat)) == len(ids_of(turn))
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("length", [5, 70, 333])
 def test_a_system_prompt_and_a_repeated_prompt(length, asked):
     system = [said("system", ("Be brief. " * 40)[:length])]
@@ -150,12 +153,14 @@ def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid)
     assert counts == {len(ids_of(chats[0][-2:]))}
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_a_warmed_text_and_repeated_ids(asked):
     asked(TEXT, warm=True)
     assert computed(asked(TEXT + OTHER)) == len(OTHER) + recurrent.MARGIN
     assert computed(asked(TEXT + OTHER)) == recurrent.MARGIN
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_a_branch_pays_once(asked):
     asked(TEXT + OTHER)
     assert [asked(TEXT[:117] + tiny.tokens(50, seed)).cached_tokens for seed in (4, 5, 6)] == [0, 117, 117]

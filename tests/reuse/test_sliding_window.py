@@ -38,8 +38,8 @@ def most_blocks_held(engine, prompt, count):
 
     def note(number):
         pages = store.pages
-        frames = store.frames
-        held.append(store.bytes_of(pages.size - pages.available, frames.split.frames - frames.available))
+        frames = store.window_pages
+        held.append(store.bytes_of(pages.size - pages.available, frames.layout.window_pages - frames.available))
 
     with tiny.watching_steps(engine, note):
         return engine.generate(prompt, count), max(held) / store.bytes_of(1, 1)
@@ -67,7 +67,10 @@ def test_32000_tokens_of_gemma_4_31b_fit_a_pool_of_4_gib(make_engine, monkeypatc
     engine = make_engine(model, chunk_size=128, num_blocks=(4 << 30) // real_block, max_cache_bytes=0)
     pool = Inside(engine).pool
     prompt = tiny.tokens(32_000)
-    assert (pool.page_bytes, pool.split.window_page_bytes / pool.split.page_bytes) == (16 * 704, 10)
+    assert (pool.page_bytes, pool.window_pages.layout.window_page_bytes / pool.window_pages.layout.page_bytes) == (
+        16 * 704,
+        10,
+    )
     first, blocks = most_blocks_held(engine, prompt, 3)
     assert 3 < blocks * real_block / 2**30 < 4
     assert engine.generate(prompt + first.output_token_ids + QUESTION, 1).cached_tokens == 32_002
@@ -116,12 +119,14 @@ def test_where_every_layer_slides_a_context_takes_only_its_window(make_engine):
 @given(st.integers(1, 4000), st.integers(0, 9), st.integers(1, 10), st.sampled_from([401, 2048, 100_000]))
 def test_a_split_takes_no_more_memory_and_holds_a_longer_context(blocks, page_bytes, window_page_bytes, context):
     if split := WindowLayout.of(blocks, Sizes(16, 32, context, 100, page_bytes, window_page_bytes)):
-        assert split.pages * page_bytes + split.frames * window_page_bytes <= blocks * (page_bytes + window_page_bytes)
-        assert split.pages > blocks >= split.frames > (100 + split.step_rows) / 16
-        assert split.frames >= int(0.9 * blocks) or blocks * 16 <= context
+        assert split.pages * page_bytes + split.window_pages * window_page_bytes <= blocks * (
+            page_bytes + window_page_bytes
+        )
+        assert split.pages > blocks >= split.window_pages > (100 + split.step_rows) / 16
+        assert split.window_pages >= int(0.9 * blocks) or blocks * 16 <= context
     else:
         assert blocks < 90
 
 
 def test_a_window_of_half_the_context_costs_no_frames(make_engine):
-    assert Inside(make_engine(tiny.model("gemma2", sliding_window=1024))).pool.split is None
+    assert Inside(make_engine(tiny.model("gemma2", sliding_window=1024))).pool.window_pages is None

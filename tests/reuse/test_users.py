@@ -62,6 +62,7 @@ def any_names(request):
         request.getfixturevalue("colliding")
 
 
+@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("tier", ["pool", "host", "disk", "remote"])
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_in_every_tier(kind, tier, any_names, request, tmp_path):

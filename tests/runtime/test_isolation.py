@@ -40,6 +40,7 @@ def test_a_tenant_gets_its_share_of_a_full_engine(options, length, make_engine, 
     tiny.assert_idle(engine)
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_a_tenant_whose_prompt_is_on_disk_gets_its_share_too(make_engine, tmp_path):
     cached = tiny.tokens(100, 9)
     (first := make_engine(disk_cache_dir=tmp_path)).warm(cached)

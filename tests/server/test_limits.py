@@ -95,6 +95,7 @@ def test_keys_namespaces_and_the_time_limit(checkpoint, tmp_path):
         assert "secret" not in server.log.read_text()
 
 
+@pytest.mark.usefixtures("sure_hits")
 def test_sigterm_drains_and_flushes(checkpoint, tmp_path):
     prompt = tiny.tokens(300)
     with serving("--model", checkpoint, "--disk-cache-dir", tmp_path, OMP_NUM_THREADS="1") as server:

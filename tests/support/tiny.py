@@ -13,12 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from bench.inside import Inside
 from bench.models import byte_tokenizer
 from kvboost_triton import device as devices
-from kvboost_triton.reuse import patience
 from tests.simulator import settings
-
-# A tiny model computes faster than any tier reads, and a busy machine must not turn a hit into a miss.
-patience.PROMPT_SECONDS = 60
-patience.LEAST_SECONDS = 60
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -129,9 +124,9 @@ def assert_sound(store, held):
         assert chunk in chunk.parent.children
         assert chunk.parent.parent is None or chunk.parent in store.index
         assert chunk.pages or any(chunk in tier for tier in store.tiers)
-    if frames := store.frames:
-        mapped = frames.of >= 0
-        assert len(set(frames.of[mapped])) == mapped.sum() == frames.split.frames - frames.free
+    if frames := store.window_pages:
+        mapped = frames.table >= 0
+        assert len(set(frames.table[mapped])) == mapped.sum() == frames.layout.window_pages - frames.free
         assert {*frames.passed, *frames.kept} == set(np.flatnonzero(mapped & (frames.holders == 0)))
         assert all(mapped[page] and pool.requests[page] for page in np.flatnonzero(frames.holders))
         assert all(mapped[chunk.pages].all() for chunk in chunks if chunk.resident)
