@@ -16,7 +16,7 @@ from kvboost_triton.hf.tokenizer import usable as usable_tokenizer
 from kvboost_triton.loading import pretrained, sharding
 from kvboost_triton.options import EngineOptions, GenerationMode, RequestOptions
 from kvboost_triton.results import CorrectnessReport, GenerationResult, PromptTooLong, WarmResult
-from kvboost_triton.runtime import stats, verify
+from kvboost_triton.runtime import verify
 from kvboost_triton.runtime.generation import Generation
 from kvboost_triton.runtime.inputs import InputProcessor
 from kvboost_triton.runtime.scheduler import Scheduler
@@ -200,13 +200,13 @@ class KVBoost:
     def cache_stats(self) -> dict[str, float]:
         """Return the counters of requests, tokens and cache hits, for every tier."""
         found, tiers = self._supervisor.call(
-            lambda scheduler: (stats.cache_stats(scheduler.cache), scheduler.cache.store.storage_tiers)
+            lambda scheduler: (scheduler.stats.cache_stats(), scheduler.cache.store.storage_tiers)
         )
         return found | {name: value for tier in tiers for name, value in tier.stats().items()}
 
     def paged_stats(self) -> dict[str, float]:
         """Return how many pages the KV pool has, and how many are in use."""
-        return self._supervisor.call(lambda scheduler: stats.paged_stats(scheduler.cache))
+        return self._supervisor.call(lambda scheduler: scheduler.stats.paged_stats())
 
     def reset_cache(self) -> None:
         """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
@@ -232,7 +232,7 @@ class KVBoost:
         """Capture the CUDA graphs and index the vocabulary now, so that no request waits. Return the batch size."""
         self.inputs.prepare_grammars()
         self._supervisor.call(Scheduler.capture_graphs)
-        return self._supervisor.core.options.max_batch_size
+        return self._supervisor.core.prepared.options.max_batch_size
 
     @classmethod
     def _parse_options(cls, options: Mapping[str, Any]) -> EngineOptions:

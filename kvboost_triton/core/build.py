@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import os
+import sys
 from typing import Any, NamedTuple
 
 from kvboost_triton import device as devices
 from kvboost_triton.hf import multimodal
-from kvboost_triton.loading import sizing
-from kvboost_triton.loading.draft import load as load_draft
-from kvboost_triton.loading.prepare import Prepared, prepare
+from kvboost_triton.kv.spec import ModelSpec
+from kvboost_triton.loading.cache_tiers import make_store, storage_guard
+from kvboost_triton.loading.prepare import Prepared, prepare, prepare_draft
 from kvboost_triton.loading.pretrained import Loaded
 from kvboost_triton.loading.watch import ModelWatch
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.model.shared_weights import IdentityGuard
 from kvboost_triton.model.tensor_parallel import place_in_job
 from kvboost_triton.options import EngineOptions
+from kvboost_triton.repair.lexicon import Lexicon
+from kvboost_triton.reuse.manager import CacheManager
 from kvboost_triton.runtime.inputs import InputProcessor
 from kvboost_triton.runtime.scheduler import Scheduler
 from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.speculative.draft_model import DraftModel
 from kvboost_triton.text.prompts import PromptEncoder
-from kvboost_triton.tiers import make_cache, storage_for
 from kvboost_triton.user_input.template_checks import without_mark
 
 
 class EngineCore(NamedTuple):
     """All parts of an engine that depend on its model. A model that changes gets a new core."""
 
-    options: EngineOptions  # with the batch size that was chosen
     prepared: Prepared
     inputs: InputProcessor
     worker: Worker
@@ -53,17 +53,17 @@ def build_core(loaded: Loaded, options: EngineOptions, chooses_batch_size: bool,
     # A draft model is loaded first, so that a model which has to be streamed is fitted to what it leaves.
     if config and config.draft_model_id and not (options.tensor_parallel and place_in_job()[0]):
         device = devices.resolve(options.device or model.device)
-        draft = load_draft(os.fspath(config.draft_model_id), options, device, loaded.tokenizer, loaded.hub)
-    if chooses_batch_size:
-        batch = sizing.matching_batch(loaded, options, devices.resolve(options.device or model.device))
-        options = dataclasses.replace(options, max_batch_size=batch)
-    prepared = prepare(loaded, options)
+        draft = prepare_draft(os.fspath(config.draft_model_id), options, device, loaded.tokenizer, loaded.hub)
+    prepared = prepare(loaded, options, choose_batch_size=chooses_batch_size)
+    if prepared.is_follower:  # a rank of tensor parallelism, which has run rank 0's steps until that engine closed
+        sys.exit(0)
+    options = prepared.options
     runner = prepared.runner
     spec = runner.spec
     watch = None if loaded.owned else ModelWatch(model, runner, follows_device=options.device in (None, "auto"))
 
     tokenizer = _with_chat_template(loaded.tokenizer, options)
-    max_model_len, limit_name = sizing.length_limit(runner.pool, options)
+    max_model_len, limit_name = prepared.length_limit
     prompts = PromptEncoder(
         tokenizer,
         spec.vocab_size,
@@ -79,12 +79,19 @@ def build_core(loaded: Loaded, options: EngineOptions, chooses_batch_size: bool,
 
     with devices.using(spec.device):
         inbox = Inbox()
-        storage = storage_for(runner, options, functools.partial(wake, inbox), warn_once)
-        cache = make_cache(runner, options, tokenizer, storage)
-        draft_model = DraftModel(draft[0], make_cache(*draft, tokenizer), spec) if draft else None
+        guard = storage_guard(runner, options, warn_once)
+        store = make_store(runner, options, guard, functools.partial(wake, inbox))
+        cache = CacheManager(runner, store, options, Lexicon(tokenizer))
+        draft_model = _draft_model(draft, tokenizer, spec) if draft else None
         scheduler = Scheduler(runner, cache, options, draft_model)
     inputs.adapters = scheduler.adapters
-    return EngineCore(options, prepared, inputs, Worker(scheduler, inbox), watch, storage.guard if storage else None)
+    return EngineCore(prepared, inputs, Worker(scheduler, inbox), watch, guard)
+
+
+def _draft_model(draft: Prepared, tokenizer: Any, target: ModelSpec) -> DraftModel:
+    """Give a draft model a prefix cache of its own, in memory only."""
+    cache = CacheManager(draft.runner, make_store(draft.runner, draft.options), draft.options, Lexicon(tokenizer))
+    return DraftModel(draft.runner, cache, target)
 
 
 def _with_chat_template(tokenizer: Any, options: EngineOptions) -> Any:

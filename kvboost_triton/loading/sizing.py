@@ -83,7 +83,7 @@ def complete_plan(placed: Placed, pool: KVPool, options: EngineOptions, is_draft
 def length_limit(pool: KVPool, options: EngineOptions) -> LengthLimit:
     """Return the context length or, if it is less, the number of tokens whose KV fits in memory."""
     spec = pool.spec
-    in_pool = (pool.split.pages - 1 if pool.split else pool.size) * pool.page_size
+    in_pool = (pool.window_pages.layout.pages - 1 if pool.window_pages else pool.size) * pool.page_size
     on_host = int(devices.free_bytes(torch.device("cpu")) * OVERFLOW_SHARE) // pool.layout.row_bytes
     if options.tensor_parallel:
         capacity = in_pool

@@ -21,21 +21,20 @@ from kvboost_triton.reuse.admission import AdmissionPlanner
 from kvboost_triton.reuse.fetch import CacheChanged, Fetch, TooSlow
 from kvboost_triton.reuse.hybrid import HybridManager
 from kvboost_triton.reuse.hybrid_state import HybridState
-from kvboost_triton.reuse.lookup import TierLookups
+from kvboost_triton.reuse.lookup import TierDeadline, TierLookups
 from kvboost_triton.reuse.match import Match, PageTable, empty_prefix
 from kvboost_triton.reuse.overflow import borrowed_pages, exceeds_pool, publish_overflow, resident_pages
-from kvboost_triton.reuse.patience import TierDeadline
 from kvboost_triton.reuse.recurrent import RecurrentStateManager
 from kvboost_triton.reuse.sequence import Namespace, SequenceState
-from kvboost_triton.reuse.sliding_window import SlidingWindowManager, frames_of
+from kvboost_triton.reuse.sliding_window import SlidingWindowManager
 
 
 def _make_hybrid(runner: Runner, store: ChunkStore, options: EngineOptions) -> HybridManager:
     """Return the manager for the kinds of layer that a runner's pool has."""
     if runner.spec.states:
         return RecurrentStateManager(store, runner.pool.states)
-    if store.frames:
-        return SlidingWindowManager(store, store.frames, options.prefill_chunk_size)
+    if store.window_pages:
+        return SlidingWindowManager(store, store.window_pages, options.prefill_chunk_size)
     return HybridManager(store)
 
 
@@ -45,13 +44,13 @@ class CacheManager:
     def __init__(self, runner: Runner, store: ChunkStore, options: EngineOptions, lexicon: Lexicon) -> None:
         self.store = store
         self.hybrid = _make_hybrid(runner, store, options)
-        self.patience = TierDeadline()
+        self.deadline = TierDeadline()
         self._runner = runner
         self._options = options
         self._page_size = runner.pool.page_size
-        self._repair_policy = RepairPolicy(runner.spec, options, store.index.windows, lexicon)
+        self._repair_policy = RepairPolicy(runner.spec, options, store.index.spans, lexicon)
         self._planner = AdmissionPlanner(runner, store, self._repair_policy)
-        self._lookups = TierLookups(store, self.patience)
+        self._lookups = TierLookups(store, self.deadline)
         self._fetches: dict[SequenceState, Fetch] = {}  # of sequences that hold pages, and wait for their contents
         self._waiting_to_fetch: set[SequenceState] = set()  # turned away because too many fetches were under way
         self._weights_version: list[str] = []  # empty until the weights change
@@ -165,7 +164,7 @@ class CacheManager:
             if self._is_at_fetch_limit() and any(store.needs_storage(part.chunk) for part in slices):
                 self._waiting_to_fetch.add(sequence)
                 raise CacheChanged
-            fetch = Fetch(self._runner, store, self.patience, admission, table.pages)
+            fetch = Fetch(self._runner, store, self.deadline, admission, table.pages)
             fetch.start(slices, sequence.skipped_tiers)
         except BaseException as error:
             self._free(table.pages[table.pages != ABSENT].tolist(), hybrid)
@@ -260,8 +259,7 @@ class CacheManager:
     def poll(self) -> None:
         """Evict down to the budgets, and take in what the storage threads have finished."""
         self.store.trim()
-        for tier in self.store.storage_tiers:
-            tier.poll()
+        self.store.poll()
         for fetch in self._fetches.values():
             fetch.poll()
 
@@ -285,7 +283,7 @@ class CacheManager:
                 num_pages //= 2
                 if not num_pages:
                     raise
-        self.store.resize(num_pages, frames_of(self._runner.pool))
+        self.store.resize(num_pages, self._runner.pool.window_pages)
         self.hybrid = _make_hybrid(self._runner, self.store, self._options)  # the new pool may be laid out differently
 
     def forget(self, salt: str) -> None:

@@ -11,10 +11,8 @@ from typing import cast
 
 from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Chunk
-from kvboost_triton.cache.frames import Frames
 from kvboost_triton.cache.store import ABSENT, NO_LIMIT, ChunkStore, Prefix
-from kvboost_triton.kv.pool import KVPool
-from kvboost_triton.kv.window_pages import SLACK
+from kvboost_triton.kv.window_pages import SLACK, WindowPages
 from kvboost_triton.reuse import overflow
 from kvboost_triton.reuse.hybrid import HybridManager
 from kvboost_triton.reuse.hybrid_state import HybridState
@@ -22,21 +20,16 @@ from kvboost_triton.reuse.match import Match, PageTable
 from kvboost_triton.reuse.sequence import SequenceState
 
 
-def frames_of(pool: KVPool) -> Frames | None:
-    """Return a new table of a pool's window pages, if it has any."""
-    return Frames(pool.split, pool.window_page_of) if pool.split else None
-
-
 class SlidingWindowManager(HybridManager):
     """Gives each sequence the window pages that its next step needs."""
 
     extra_pages = 1  # the prefix's last page is held while it is copied, or it could lose its window page
 
-    def __init__(self, store: ChunkStore, window_pages: Frames, prefill_chunk_size: int) -> None:
+    def __init__(self, store: ChunkStore, window_pages: WindowPages, prefill_chunk_size: int) -> None:
         super().__init__(store)
         self._window_pages = window_pages
-        self._window = window_pages.split.reach
-        self._step_tokens = min(window_pages.split.step_rows, prefill_chunk_size or NO_LIMIT)
+        self._window = window_pages.layout.window
+        self._step_tokens = min(window_pages.layout.step_rows, prefill_chunk_size or NO_LIMIT)
 
     def trim_match(self, sequence: SequenceState, match: Match, is_usable: Callable[[Chunk], bool]) -> Match:
         """Cut a match back to where every layer's KV can be had for the last window, and for all that overflows."""
@@ -61,7 +54,7 @@ class SlidingWindowManager(HybridManager):
         chunks = prefix.chunks[: -(-length // store.chunk_size)]
         pages = prefix.pages[: -(-length // store.page_size)]
         for chunk in chunks[max(0, length - self._window) // store.chunk_size :]:
-            if chunk.hollow:  # it has lost its window pages, so it comes from a tier
+            if chunk.window_evicted:  # it has lost its window pages, so it comes from a tier
                 for index in range(chunk.start // store.page_size, -(-min(chunk.stop, length) // store.page_size)):
                     pages[index] = ABSENT
         return Match(match.namespace, Prefix(length, chunks, pages), prefix.length)
@@ -104,12 +97,17 @@ class WindowAllocation(HybridState):
     """Holds the window pages of a range of one sequence's pages, and a few more during its admission."""
 
     def __init__(
-        self, store: ChunkStore, window_pages: Frames, cached: int, step_tokens: int, resume_positions: Sequence[int]
+        self,
+        store: ChunkStore,
+        window_pages: WindowPages,
+        cached: int,
+        step_tokens: int,
+        resume_positions: Sequence[int],
     ) -> None:
         """Another request is likely to go on from each of `resume_positions`, so their windows are evicted last."""
         self._store = store
         self._window_pages = window_pages
-        self._window = window_pages.split.reach
+        self._window = window_pages.layout.window
         self._cached = cached
         self._step_tokens = step_tokens
         self._start = self._first_page(cached)  # the range, as indices of the sequence's pages

@@ -94,14 +94,11 @@ class InputProcessor:
         constraint = None
         if parsed.json_schema is not None or parsed.regex is not None:
             constraint = self._grammars.compile(parsed, stop_tokens, encoded.ending, is_thinking)
-        request = kind(
-            encoded, parsed, detokenizer, stop_tokens, self.max_model_len, started, adapter, constraint, is_thinking
-        )
+        budget = None
         if parsed.thinking_token_budget is not None:
-            request.sampler.thinking = ThinkingBudget(
-                self.tokenizer, marks or reasoning.THINK, is_thinking, parsed.thinking_token_budget
-            )
-        return request
+            budget = ThinkingBudget(self.tokenizer, marks or reasoning.THINK, is_thinking, parsed.thinking_token_budget)
+        limit = self.max_model_len
+        return kind(encoded, parsed, detokenizer, stop_tokens, limit, started, adapter, constraint, is_thinking, budget)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Return a prompt's tokens under default options. A prompt that is too long is refused."""

@@ -316,7 +316,7 @@ class Scheduler:
         self._committed_at = time.perf_counter()
         has_prefill = len(result.norms) > len(result.choices)
         if has_prefill:
-            self.cache.patience.note_prefill(len(result.norms), self._committed_at - started)
+            self.cache.deadline.note_prefill(len(result.norms), self._committed_at - started)
         for request, error in self._committer.commit(in_flight, result):
             self._finish(request, error)
         self._oom_backoff.succeeded()

@@ -86,7 +86,7 @@ class Stats:
         """Return the figures of the pool and the host. The storage tiers report their own."""
         store = self._store
         is_cached = store.pages.chunks > 0
-        cached_window_pages = int((store.frames.of[is_cached] >= 0).sum()) if store.frames else 0
+        cached_window_pages = int((store.window_pages.table[is_cached] >= 0).sum()) if store.window_pages else 0
         pool_bytes = store.bytes_of(int(is_cached.sum()), cached_window_pages)
         exact_hits = self["cache_hits"]
         hits = exact_hits + self["approximate_hits"]
@@ -107,11 +107,11 @@ class Stats:
     def paged_stats(self) -> dict[str, float]:
         store = self._store
         pages = store.pages
-        window_pages = store.frames
+        window_pages = store.window_pages
 
         def blocks_without(num_pages: int, num_window_pages: int) -> int:
             """Return the size of the pool without these, in pages for all layers."""
-            other_window_pages = window_pages.split.frames - num_window_pages if window_pages else 0
+            other_window_pages = window_pages.layout.window_pages - num_window_pages if window_pages else 0
             return -(-store.bytes_of(pages.size - num_pages, other_window_pages) // store.bytes_of(1, 1))
 
         used = blocks_without(pages.free, window_pages.free if window_pages else 0)

@@ -46,7 +46,7 @@ def test_on_a_card():
     program = """
 import contextlib, os, pytest, torch
 from kvboost_triton import KVBoost
-from tests import tiny
+from tests.support import tiny
 from tests.engine.test_faults import LOST
 engine = KVBoost(tiny.model("llama"), tiny.TOKENIZER, num_blocks=8)
 with contextlib.suppress(RuntimeError):
