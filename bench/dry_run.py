@@ -153,7 +153,7 @@ def on_meta(folder: Path, budget: int, context: int) -> DryRun:
         peak = meter.peak
         before = meter.now
         meter.peak = before
-        positions = np.arange(min(context, graphs.MOST_ROWS), dtype=np.int32)
+        positions = np.arange(min(context, graphs.MAX_ROWS), dtype=np.int32)
         runner.forward(
             [ScheduledSequence(positions, positions, range(context // 16), graphs.Limits.of(options).padded_logits)]
         )

@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def pool_only_store(pages: int, **options: Any) -> ChunkStore:
     """Return a store with no KV behind its pages, and no room in its host tier."""
-    carrier: Any = SimpleNamespace(layout=Layout(16, 1, 1), device=torch.device("cuda"))
-    return ChunkStore(pages, EngineOptions(max_cache_bytes=0, **options), carrier)
+    transfer: Any = SimpleNamespace(layout=Layout(16, 1, 1), device=torch.device("cuda"))
+    return ChunkStore(pages, EngineOptions(max_cache_bytes=0, **options), transfer)
 
 
 def traffic(count: int) -> Iterator[tuple[str, np.ndarray]]:

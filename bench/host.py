@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=15)
 
 
-def _hollow_engine(tokenizer: Any, longest: int, device: torch.device) -> KVBoost:
+def _engine_without_weights(tokenizer: Any, longest: int, device: torch.device) -> KVBoost:
     """Return an engine whose forward pass does nothing."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = models.config_of(
@@ -107,6 +107,6 @@ def _rows(engine: KVBoost, lengths: list[int], rounds: int) -> Iterator[tuple[st
 def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[Row]]:
     name = arguments.tokenizer
     tokenizer = AutoTokenizer.from_pretrained(name) if name else models.word_tokenizer()
-    with _hollow_engine(tokenizer, max(*arguments.cached, CONTEXT), device) as engine:
+    with _engine_without_weights(tokenizer, max(*arguments.cached, CONTEXT), device) as engine:
         rows = [{"work": work, "ms": ms} for work, ms in _rows(engine, arguments.cached, arguments.rounds)]
     return f"Host work on {engine.device}, from the call to the token, with no forward pass", rows

@@ -26,7 +26,7 @@ from kvboost_triton.hf import skeleton, support
 from kvboost_triton.kv.spec import UnsupportedModel
 
 VOCABULARY = 300
-MOST_PARAMETERS = 30e6
+MAX_PARAMETERS = 30e6
 TOLERANCE = 1e-3  # of the logits' spread
 # Each is set where a config has it. Windows and chunks are short, so that prompts cross them.
 _SMALL = {
@@ -92,7 +92,7 @@ def build(model_type: str) -> Any:
             config = kind(**_shrunk(kind(), head_size, fills_gaps))
             config._attn_implementation = "eager"
             model = skeleton.skeleton(config, torch.float32)
-            if model.num_parameters() > MOST_PARAMETERS:
+            if model.num_parameters() > MAX_PARAMETERS:
                 raise ValueError("it does not become small")
             with torch.no_grad():
                 enliven(model)(torch.ones((1, 3), dtype=torch.long), use_cache=False)
@@ -148,7 +148,7 @@ def examine(model_type: str) -> Row:
         try:
             with KVBoost(model, models.byte_tokenizer(), **options) as engine:
                 worst = worst_error(engine, model)
-                moves = Inside(engine).runner.spec.moves_keys
+                moves = Inside(engine).runner.spec.can_rerotate_keys
         except UnsupportedModel as error:
             return row("refused", str(error).partition(": ")[2])
         except Exception as error:

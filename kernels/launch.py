@@ -15,7 +15,7 @@ from kvboost_triton.kernels.tiles import PLANS, current_device
 
 P = ParamSpec("P")
 T = TypeVar("T")
-MOST_PLANS = 8192  # all are forgotten at this many
+MAX_PLANS = 8192  # all are forgotten at this many
 
 
 def on_grid(kernel: Any, *grid: int) -> Callable[..., Any]:
@@ -67,7 +67,7 @@ def planned(plan: Callable[..., T]) -> Callable[..., T]:
         key = (plan, current_device(), *forms)
         found = PLANS.get(key)
         if found is None:
-            if len(PLANS) >= MOST_PLANS:
+            if len(PLANS) >= MAX_PLANS:
                 PLANS.clear()
             found = plan(*args)
             PLANS[key] = found

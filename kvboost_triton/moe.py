@@ -10,7 +10,7 @@ from torch import Tensor
 from kvboost_triton.quantised import Quantised
 
 ACTIVATIONS = "silu", "gelu_tanh", "gelu", "relu2"
-MOST_SLOTS = 16384  # whose ages one program keeps in its registers
+MAX_SLOTS = 16384  # whose ages one program keeps in its registers
 LONG_AGO = 1 << 29
 
 
@@ -89,9 +89,9 @@ class Slots(NamedTuple):
 
     @classmethod
     def empty(cls, slots: int, record_bytes: int, layers: int, experts: int, device: torch.device) -> Slots:
-        if not experts <= slots <= MOST_SLOTS or record_bytes % 64:
+        if not experts <= slots <= MAX_SLOTS or record_bytes % 64:
             raise ValueError(
-                f"expected {experts} to {MOST_SLOTS} slots of a multiple of 64 bytes, not {slots} of {record_bytes}"
+                f"expected {experts} to {MAX_SLOTS} slots of a multiple of 64 bytes, not {slots} of {record_bytes}"
             )
         tables = [((slots,), -1), ((slots,), -2 * LONG_AGO), ((layers, experts), 0), ((experts,), 0)]
         owners, used, places, misses = (torch.full(*table, dtype=torch.int32, device=device) for table in tables)

@@ -11,7 +11,7 @@ import torch
 from kvboost_triton import device as devices
 
 GRAPH_MS = 20  # the work is repeated until a graph takes about so long
-MOST_REPEATS = 50
+MAX_REPEATS = 50
 
 
 def wall_ms(work: Callable[[], object], device: torch.device) -> float:
@@ -27,7 +27,7 @@ def kernel_ms(work: Callable[[], object], device: torch.device) -> float:
     if not devices.has_graphs(device):
         return wall_ms(work, device)
     work()  # which may compile
-    repeats = max(1, min(MOST_REPEATS, int(GRAPH_MS / wall_ms(work, device))))
+    repeats = max(1, min(MAX_REPEATS, int(GRAPH_MS / wall_ms(work, device))))
     flush = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
 
     def replay_ms(*steps: Callable[[], object]) -> float:

@@ -130,7 +130,7 @@ def _settings(scenario: Scenario, options: dict[str, Any]) -> list[bool]:
         return [False]
     if parsed.approximate_reuse or "approximate_reuse" in options:
         return [parsed.approximate_reuse]
-    return [False, True] if scenario.moves_text else [False]
+    return [False, True] if scenario.allows_non_prefix_reuse else [False]
 
 
 def run(arguments: argparse.Namespace) -> int:

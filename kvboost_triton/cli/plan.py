@@ -121,7 +121,7 @@ def _print_plan(plan: MemoryPlan, capacity: str) -> None:
     print("".join("." if number in plan.streamed else "#" for number in range(plan.layers)), end="\n\n")
     kind = "experts" if plan.expert_slots else "streamed layers"
     host_bytes = plan.host_experts.bytes if plan.expert_slots else plan.bytes_per_pass
-    on_host = {f"{kind}, on the host": host_bytes, "embedding, on the host": plan.table_bytes}
+    on_host = {f"{kind}, on the host": host_bytes, "embedding, on the host": plan.host_embedding_bytes}
     notes = {"KV pool": f"  ({capacity})", "slots for experts": f"  ({plan.expert_slots} of {plan.host_experts.total})"}
     for name, size in {**plan.parts, "in all, on the device": plan.device_bytes, **on_host}.items():
         print(f"  {name:<30}{size / 2**30:7.2f} GiB{notes.get(name, '')}")

@@ -13,7 +13,9 @@ class Scenario(NamedTuple):
     prompts: list[Messages]  # in order. The last line of each is its question
     answers: tuple[str, ...]  # for each prompt, a pattern that a right answer holds
     documents: tuple[str, ...] = ()  # known ahead of time, and so warmed
-    moves_text: bool = False  # whether known text comes back away from the prefix, where only approximate reuse helps
+    allows_non_prefix_reuse: bool = (
+        False  # whether known text comes back away from the prefix, where only approximate reuse helps
+    )
 
 
 NOTES = (
@@ -165,7 +167,7 @@ def _code() -> Scenario:
     ]
     answers = "12", r"\b0\b|zero", "reserved|renewed again|MAX_RENEWALS", "title", "give_back", "21"
     about = "Questions on one source file, which gains a line at its top after the third."
-    return Scenario(about, prompts, answers, moves_text=True)
+    return Scenario(about, prompts, answers, allows_non_prefix_reuse=True)
 
 
 def _rag() -> Scenario:
@@ -174,7 +176,7 @@ def _rag() -> Scenario:
         for order, (question, _) in zip(("2031", "3102", "1320", "0213", "2301", "3012"), TURNS, strict=False)
     ]
     about = "Four notes, read once each, and then in a new order for every question."
-    return Scenario(about, prompts, ANSWERS[:6], NOTES, moves_text=True)
+    return Scenario(about, prompts, ANSWERS[:6], NOTES, allows_non_prefix_reuse=True)
 
 
 def _few_shot() -> Scenario:
@@ -203,7 +205,7 @@ def _agent() -> Scenario:
         prompts.append([{"role": "system", "content": "\n\n".join([header, BRIEF, *NOTES])}, *history])
         history.append({"role": "assistant", "content": answer})
     about = "An agent whose system prompt opens with the time and a request's number, so that no prefix repeats."
-    return Scenario(about, prompts, ANSWERS[:6], moves_text=True)
+    return Scenario(about, prompts, ANSWERS[:6], allows_non_prefix_reuse=True)
 
 
 SCENARIOS: dict[str, Callable[[], Scenario]] = {

@@ -26,7 +26,7 @@ from kvboost_triton.runtime.scheduler import Scheduler
 from kvboost_triton.runtime.worker import Inbox, Worker, wake
 from kvboost_triton.speculative.draft_model import DraftModel
 from kvboost_triton.text.prompts import PromptEncoder
-from kvboost_triton.user_input.template_checks import without_mark
+from kvboost_triton.user_input.template_checks import without_byte_order_mark
 
 
 class EngineCore(NamedTuple):
@@ -97,7 +97,7 @@ def _draft_model(draft: Prepared, tokenizer: Any, target: ModelSpec) -> DraftMod
 def _with_chat_template(tokenizer: Any, options: EngineOptions) -> Any:
     """Return the tokenizer with the template that is to be used. The caller's own object is left as it is."""
     own = getattr(tokenizer, "chat_template", None)
-    template = options.chat_template or without_mark(own)
+    template = options.chat_template or without_byte_order_mark(own)
     if template != own:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = template

@@ -40,7 +40,7 @@ class LayerSpec(NamedTuple):
     source: int | None = None  # the earlier layer whose keys and values it reads. It is set only in `ModelTraits`
 
     @property
-    def reach(self) -> int | None:
+    def attention_span(self) -> int | None:
         """The most positions that a query sees, if a sliding window or chunked attention sets a limit."""
         return self.window or self.chunk
 
@@ -78,9 +78,9 @@ class ModelTraits:
     context_length: int
     long_above: int | None  # the length past which a sequence uses longrope's long factors
     layers: tuple[LayerSpec, ...]
-    # Each layer's RoPE frequencies, by whether the long factors are in use. All zero unless `moves_keys`.
+    # Each layer's RoPE frequencies, by whether the long factors are in use. All zero unless `can_rerotate_keys`.
     frequencies: Mapping[bool, Sequence[np.ndarray]]
-    moves_keys: bool = False  # whether cached keys can be re-rotated to another position
+    can_rerotate_keys: bool = False  # whether cached keys can be re-rotated to another position
     interleaved: bool = False  # whether RoPE pairs neighbouring channels, and not the two halves
     experts: tuple[ExpertsShape, ...] = ()  # of the layers that the engine computes itself
     states: tuple[StateShape, ...] = ()  # of its recurrent operations, in their order
@@ -91,9 +91,9 @@ class ModelTraits:
         return [layer for layer in self.layers if layer.source is None]
 
     @property
-    def moves_text(self) -> bool:
+    def allows_non_prefix_reuse(self) -> bool:
         """Whether KV can be reused at another position. A recurrent state cannot: it sums up all tokens before it."""
-        return self.moves_keys and not self.states
+        return self.can_rerotate_keys and not self.states
 
     @property
     def state_bytes(self) -> int:
@@ -108,11 +108,11 @@ class ModelTraits:
         }
         has_one_width_per_head_size = len(dict(pairs)) == len(pairs)
         has_mla = any(layer.latent for layer in self.layers)
-        return self.moves_keys and has_one_width_per_head_size and not has_mla and not self.interleaved
+        return self.can_rerotate_keys and has_one_width_per_head_size and not has_mla and not self.interleaved
 
     def window_of(self, stored: LayerSpec) -> int | None:
         """Return how far back any layer reads a stored layer's KV, or None if there is no limit."""
-        windows = [layer.reach or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
+        windows = [layer.attention_span or 0 for layer in self.layers if stored.number in (layer.number, layer.source)]
         return max(windows) if all(windows) else None
 
     def uses_long_rope(self, length: int) -> bool:
@@ -123,9 +123,9 @@ class ModelTraits:
 class ModelSpec(ModelTraits):
     """Holds all that the steps need to know about a model: its traits, and how this engine runs it."""
 
-    max_step_rows: int | None = None  # the most prompt tokens in a step that the memory plan has room for
+    max_step_tokens: int | None = None  # the most prompt tokens in a step that the memory plan has room for
     streams_layers: bool = False
-    free_rows: int = 0  # a step of up to so many tokens takes no longer than streaming its layers does
+    free_tokens: int = 0  # a step of up to so many tokens takes no longer than streaming its layers does
     copies_weights: bool = False  # the plan has put copies on the host, which do not follow the caller's changes
     capturable: bool = False  # whether its steps can be CUDA graphs
 

@@ -20,7 +20,7 @@ class ForwardPass:
     """Holds what the model's modules need to know about one forward pass."""
 
     attend: Attend
-    long_rows: Tensor  # [tokens], not zero where the token's request uses longrope's long factors
+    uses_long_rope: Tensor  # [tokens], not zero where the token's request uses longrope's long factors
     positions: Tensor  # [tokens]
     live: Tensor  # [tokens], negative where a token is only padding
     attend_pre_rope: Callable[..., Tensor] | None = None  # takes q and k before RoPE, and then a `DeferredRope`

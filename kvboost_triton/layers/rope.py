@@ -96,9 +96,9 @@ class PackedRotary(nn.Module):
         short_rope = self.short_rope(*args, **kwargs)
         if self.long_rope is None:
             return short_rope
-        long_rows: Tensor = current_pass().long_rows[:, None].bool()
+        uses_long_rope: Tensor = current_pass().uses_long_rope[:, None].bool()
         return tuple(
-            torch.where(long_rows, *pair) for pair in zip(self.long_rope(*args, **kwargs), short_rope, strict=True)
+            torch.where(uses_long_rope, *pair) for pair in zip(self.long_rope(*args, **kwargs), short_rope, strict=True)
         )
 
 

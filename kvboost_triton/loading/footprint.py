@@ -128,5 +128,5 @@ def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -
     """
     config = model.config.get_text_config()
     logits = graphs.Limits.of(options).padded_logits * config.vocab_size * itemsize
-    pool = 2 * (graphs.MOST_ROWS * _activation_bytes_per_token(config, itemsize) + logits)
+    pool = 2 * (graphs.MAX_ROWS * _activation_bytes_per_token(config, itemsize) + logits)
     return pool + logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers

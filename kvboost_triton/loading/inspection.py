@@ -194,7 +194,7 @@ def _with_rope(model: PackedModel, traits: ModelTraits) -> ModelTraits:
             long_rope: _fit_frequencies(model, traits, long_rope, interleaved, *run) for long_rope, run in seen.items()
         }
         if all(len(layers) == len(traits.layers) for layers in found.values()):
-            return dataclasses.replace(traits, frequencies=found, moves_keys=True, interleaved=interleaved)
+            return dataclasses.replace(traits, frequencies=found, can_rerotate_keys=True, interleaved=interleaved)
     if not rope.has_rope(model.module):
         raise UnsupportedModel(model.module.config, support.NEEDS_ROPE.format("positions in another way"))
     return traits

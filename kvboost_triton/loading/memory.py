@@ -22,7 +22,7 @@ from kvboost_triton.layers.streaming import NUM_BUFFERS
 from kvboost_triton.loading import footprint
 from kvboost_triton.loading.footprint import HostExperts
 from kvboost_triton.model import graphs
-from kvboost_triton.moe import MOST_SLOTS
+from kvboost_triton.moe import MAX_SLOTS
 from kvboost_triton.options import EngineOptions, StreamingConfig
 from kvboost_triton.quantised import SCRATCH_WEIGHTS
 
@@ -52,7 +52,7 @@ class MemoryPlan(NamedTuple):
 
     # What stays on the host:
     streamed: tuple[int, ...] = ()  # the numbers of the streamed layers
-    table_bytes: int = 0  # of the embedding, if it stays there
+    host_embedding_bytes: int = 0  # of the embedding, if it stays there
     expert_slots: int = 0  # the size of the device's cache of experts, if they stay there
     host_experts: HostExperts = HostExperts()
     bytes_per_pass: int = 0  # of streamed layers, or of the experts that one token chooses
@@ -70,7 +70,7 @@ class MemoryPlan(NamedTuple):
 
     @property
     def embeds_on_host(self) -> bool:
-        return self.table_bytes > 0
+        return self.host_embedding_bytes > 0
 
     @property
     def device_bytes(self) -> int:
@@ -133,7 +133,7 @@ class _Layout(NamedTuple):
     """Holds one way to divide a model between the device and the host. Its fields are those of `MemoryPlan`."""
 
     pages: int
-    table_bytes: int
+    host_embedding_bytes: int
     graphs: bool = False
     streamed: tuple[int, ...] = ()
     expert_slots: int = 0
@@ -182,7 +182,7 @@ class _Planner:
             return
 
         with_graphs = eager._replace(graphs=self._graph_bytes > 0)
-        yield with_graphs._replace(table_bytes=0)
+        yield with_graphs._replace(host_embedding_bytes=0)
         yield with_graphs
         for layout in dict.fromkeys([with_graphs, eager]):
             yield layout._replace(pages=min_pages)
@@ -220,7 +220,7 @@ class _Planner:
         parts[STREAMING_BUFFERS] = NUM_BUFFERS * max(streamed_bytes, default=0)
         if layout.expert_slots:
             parts["slots for experts"] = layout.expert_slots * max(experts.records)
-        parts["head and other weights"] = self._other_bytes - layout.table_bytes
+        parts["head and other weights"] = self._other_bytes - layout.host_embedding_bytes
         parts["KV pool"] = layout.pages * self._page_bytes
         if self._state_bytes:
             parts["recurrent states"] = slot_count(layout.max_states) * self._state_bytes
@@ -261,7 +261,7 @@ class _Planner:
             more_pages = int(_POOL_SHARE_BESIDE_EXPERTS * self.spare_bytes(layout)) // self._page_bytes
             layout = layout._replace(pages=layout.pages + more_pages)
         slots = layout.expert_slots + self.spare_bytes(layout) // max(self._experts.records)
-        return layout._replace(expert_slots=min(slots, self._experts.total, MOST_SLOTS))
+        return layout._replace(expert_slots=min(slots, self._experts.total, MAX_SLOTS))
 
     def grow_pool(self, layout: _Layout, is_short: bool) -> _Layout:
         """Give the pool all that is left where memory is short, and otherwise its share."""

@@ -86,7 +86,7 @@ def prepare(
         spec = _build_spec(traits, placed.plan, options, ranks, capturable=why_no_graphs is None)
         if is_untested:
             _compare_with_original(loaded, model, spec, ops, options)
-        if options.approximate_reuse and not (spec.moves_keys or spec.states):
+        if options.approximate_reuse and not (spec.can_rerotate_keys or spec.states):
             warnings.warn(
                 "this model's keys cannot be re-rotated to another position, so only exact prefixes will be reused",
                 stacklevel=2,
@@ -167,15 +167,15 @@ def _build_spec(
     if context_length > traits.context_length:
         raise ValueError(f"context_length is {context_length}, over the model's {traits.context_length}")
     # Each rank has looked at its own heads only.
-    moves_keys = bool(ranks.least(traits.moves_keys)[0]) if ranks else traits.moves_keys
+    can_rerotate_keys = bool(ranks.least(traits.can_rerotate_keys)[0]) if ranks else traits.can_rerotate_keys
     planned_tokens = options.prefill_chunk_size or footprint.PLANNED_STEP_TOKENS
     return ModelSpec.of(
         traits,
         context_length=context_length,
-        moves_keys=moves_keys,
-        max_step_rows=planned_tokens if plan.is_budgeted else None,
+        can_rerotate_keys=can_rerotate_keys,
+        max_step_tokens=planned_tokens if plan.is_budgeted else None,
         streams_layers=bool(plan.streamed),
-        free_rows=plan.free_tokens,
+        free_tokens=plan.free_tokens,
         copies_weights=bool(plan.streamed or plan.embeds_on_host or plan.expert_slots),
         capturable=capturable,
     )

@@ -91,7 +91,7 @@ class PackedModel:
             ]
         )
         inputs = self.inputs(flat, len(tokens), adapter is not None)
-        forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, inputs.positions, attend_pre_rope)
+        forward_pass = ForwardPass(attend, inputs.uses_long_rope, inputs.positions, inputs.positions, attend_pre_rope)
         with contextlib.suppress(attention.StopForward):
             self.run(forward_pass, inputs)
         return forward_pass.state_shapes
@@ -143,6 +143,6 @@ def compute(
     live = inputs.positions if overflows else inputs.slots  # negative for a row of padding
     attend_pre_rope = None if overflows else attend
     recur = functools.partial(pool.recur, inputs.states) if inputs.states else None
-    forward_pass = ForwardPass(attend, inputs.long_rows, inputs.positions, live, attend_pre_rope, recur=recur)
+    forward_pass = ForwardPass(attend, inputs.uses_long_rope, inputs.positions, live, attend_pre_rope, recur=recur)
     logits, finite = model.run(forward_pass, inputs)
     return StepOutput(logits, norms[0].where(finite, torch.nan))

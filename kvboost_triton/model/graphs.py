@@ -24,7 +24,7 @@ from kvboost_triton.recurrence import StateBatch
 
 DECODE_ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 RAGGED_ROWS = 16, 32, 64, 128, 192, 256, 384, 512  # past these, a step's arithmetic hides its launches
-MOST_ROWS = RAGGED_ROWS[-1]
+MAX_ROWS = RAGGED_ROWS[-1]
 FEW_LOGITS = 32  # up to so many rows, the head's time is that of reading its weights
 # A capture can fail by chance: for want of memory, or because another thread waits for the device. Its bucket then
 # runs eagerly for a number of steps, which doubles with each failure in a row.
@@ -53,7 +53,7 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, options: EngineOptions) -> Limits:
         drafted = options.speculative_config.draft_k if options.speculative_config else 0
-        return cls(min(options.max_batch_size, MOST_ROWS), min(options.max_batch_size * (1 + drafted), MOST_ROWS))
+        return cls(min(options.max_batch_size, MAX_ROWS), min(options.max_batch_size * (1 + drafted), MAX_ROWS))
 
     def buckets(self, adapted: bool = False) -> list[Bucket]:
         """Return the buckets, in the order in which a step tries them."""
@@ -97,14 +97,14 @@ class Graphs:
         self._device = spec.device
         self._embed = embed
         self._adapters = adapters
-        tables = 2 if any(layer.reach for layer in spec.layers) else 1  # of pages, and of window pages
+        tables = 2 if any(layer.attention_span for layer in spec.layers) else 1  # of pages, and of window pages
         with torch.inference_mode(False):
             # Room for the columns, the rows to keep, the starts (one more than the rows), bounds and window slots.
-            self._flat = torch.zeros((COLUMNS + 3) * MOST_ROWS + 1 + BOUNDS, dtype=torch.int32, device=spec.device)
+            self._flat = torch.zeros((COLUMNS + 3) * MAX_ROWS + 1 + BOUNDS, dtype=torch.int32, device=spec.device)
             self._tables = self._flat.new_zeros((tables, limits.sequences, -(-spec.context_length // page_size)))
             # `StateBatch.flatten` takes three numbers for each row, and two for each short and each long sequence.
-            self._states = self._flat.new_zeros(7 * MOST_ROWS) if spec.states else None
-            self._embedded = embed(np.zeros(MOST_ROWS, dtype=np.int32)) if embed else None
+            self._states = self._flat.new_zeros(7 * MAX_ROWS) if spec.states else None
+            self._embedded = embed(np.zeros(MAX_ROWS, dtype=np.int32)) if embed else None
         self._out: StepOutput | None = None
         self._recorder: devices.Recorder | None = None
         self._pauses: dict[Bucket, int] = {}  # the latest pause of each bucket whose capture has failed
@@ -219,10 +219,10 @@ class Graphs:
 
     def views(self, bucket: Bucket) -> tuple[Inputs, PagedBatch]:
         """Return the part of the graphs' inputs that a bucket's graph reads."""
-        inputs, (batch, *framed), window_slots = self._views[bucket]
+        inputs, (batch, *window_batch), window_slots = self._views[bucket]
         if self._pool.window_pages:
             fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-            batch = WindowedBatch(**fields, window_batch=framed[0], window_slots=window_slots)
+            batch = WindowedBatch(**fields, window_batch=window_batch[0], window_slots=window_slots)
         return inputs, batch
 
     def _max_sequences(self, bucket: Bucket) -> int:
@@ -263,7 +263,7 @@ class Graphs:
         """Capture the loaded step, and raise unless a replay gives what it gave eagerly."""
         if self._out is None:
             logits = eager.logits.new_empty((self._limits.padded_logits, eager.logits.shape[1]))
-            self._out = StepOutput(logits, eager.norms.new_empty(MOST_ROWS))
+            self._out = StepOutput(logits, eager.norms.new_empty(MAX_ROWS))
         self._recorder = self._recorder or devices.Recorder(self._device)
         out = self._out
         views = self.views(bucket)

@@ -42,7 +42,7 @@ class Launched(NamedTuple):
 
     output: StepOutput
     replayed: bool
-    marks: Tensor | None = None  # of the positions that its probe has chosen
+    stale: Tensor | None = None  # of the positions that its probe has chosen
 
 
 class Runner:
@@ -74,21 +74,21 @@ class Runner:
     def launch(self, step: Step) -> Launched:
         """Start the forward pass. Only the capture of a graph waits for the device."""
         if step.probe:
-            output, marks = self._measure_drift(step.parts[0], step.probe)
-            return Launched(output, False, marks)
-        return Launched(self.forward(step.parts), self.graphs is not None and self.graphs.replayed)
+            output, stale = self._measure_drift(step.sequences[0], step.probe)
+            return Launched(output, False, stale)
+        return Launched(self.forward(step.sequences), self.graphs is not None and self.graphs.replayed)
 
     def sample(self, step: Step, launched: Launched) -> Pending[StepResult]:
         """Start the sampling and the copy back, before the next launch. The samplers must know all earlier tokens."""
-        (logits, norms), replayed, marks = launched
-        scored = [(token, sequence.depth) for sequence in step.parts for token in sequence.scored]
+        (logits, norms), replayed, stale = launched
+        scored = [(token, sequence.depth) for sequence in step.sequences for token in sequence.scored]
         scores: list[Tensor] = []
         if scored:
             tokens, depths = np.array(scored, np.int32).T
             logits, others = logits.split([len(step.draws), len(scored)])
             scores = sampling.score(others, self.pool.upload(tokens.copy()), int(depths.max()))
         self._drawn = sampling.sample(self.pool.ops, logits, step.draws)
-        probed = marks is not None
+        probed = stale is not None
         score_count = len(scores)
 
         def read(arrays: list[NDArray[np.float32]]) -> StepResult:
@@ -99,7 +99,7 @@ class Runner:
             return StepResult(arrays[0], sampling.read_choices(arrays[1:scores_at], step.draws), replayed, stale, found)
 
         report = sampling.report(self._drawn, logits, step.draws)
-        return Pending([norms, *report, *scores, *([] if marks is None else [marks])], read)
+        return Pending([norms, *report, *scores, *([] if stale is None else [stale])], read)
 
     def probe(self, probe: DeviationProbe) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""

@@ -51,7 +51,7 @@ class DriftProbe(NamedTuple):
 class Step(NamedTuple):
     """Describes one step, as host data."""
 
-    parts: Sequence[ScheduledSequence]
+    sequences: Sequence[ScheduledSequence]
     draws: Sequence[SampleRequest]  # one for each row that wants logits
     probe: DriftProbe | None = None
 
@@ -71,7 +71,7 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    long_rows: Tensor  # 1 where a row takes RoPE's long-context frequencies
+    uses_long_rope: Tensor  # 1 where a row takes RoPE's long-context frequencies
     slots: Tensor  # negative where a row is not written to the pool
     adapters: Tensor | None  # each row's LoRA slot; None where no row has one
     keep: Tensor  # the rows whose logits are wanted
@@ -80,10 +80,10 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, flat: Tensor, rows: int, embedded: Tensor | None = None, adapted: bool = False) -> Inputs:
-        tokens, positions, long_rows, slots, adapters, keep = flat.split(
+        tokens, positions, uses_long_rope, slots, adapters, keep = flat.split(
             [rows] * COLUMNS + [len(flat) - COLUMNS * rows]
         )
-        return cls(tokens, positions, long_rows, slots, adapters if adapted else None, keep, embedded)
+        return cls(tokens, positions, uses_long_rope, slots, adapters if adapted else None, keep, embedded)
 
     def feed(self, sequences: Sequence[ScheduledSequence], drawn: Tensor | None) -> None:
         """Fill in the tokens that the step before has sampled, which the host has yet to see."""

@@ -35,7 +35,7 @@ def probed_layers(spec: ModelSpec) -> list[int]:
     That is where attention looks facts up. Earlier layers attend by position, and later ones add only cost.
     """
     stored = spec.stored_layers
-    full = [layer.number for layer in stored if not layer.reach] or [layer.number for layer in stored]
+    full = [layer.number for layer in stored if not layer.attention_span] or [layer.number for layer in stored]
     return full[len(full) // 2 : -(-3 * len(full) // 4)]
 
 

@@ -49,7 +49,7 @@ class AdmissionPlanner:
         # Allocating can evict a chunk: shared pages stay as they are now, but a slice comes from wherever it is then.
         quantised = {chunk: chunk.quantised_tokens for chunk in prefix.chunks if chunk.quantised_tokens}
         store.touch(prefix.chunks)
-        may_move = sequence.takes_moved and self._runner.spec.moves_text and overflow is None
+        may_move = sequence.takes_moved and self._runner.spec.allows_non_prefix_reuse and overflow is None
         may_move = may_move and hybrid.can_take_moved(table.num_resident)
         repair = self._plan_repair(sequence, match, waiting) if may_move else NO_REPAIR
         if self._allocate(match, table, hybrid, repair.spans) and may_move:

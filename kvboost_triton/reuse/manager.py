@@ -74,7 +74,7 @@ class CacheManager:
         if sequence in self._waiting_to_fetch and self._is_at_fetch_limit():
             return True
         if not sequence.looked_up:
-            moved = sequence.takes_moved and self._runner.spec.moves_text
+            moved = sequence.takes_moved and self._runner.spec.allows_non_prefix_reuse
             if not self._lookups.is_over(sequence, self._namespace_of(sequence).root, moved):
                 return True
             sequence.note_lookup()

@@ -198,7 +198,7 @@ class SequenceState:
         stop = min(stop, self.hybrid.computable_until(len(self.pages)))
         return np.arange(self.computed, stop, dtype=np.int32)
 
-    def rows(
+    def schedule(
         self,
         positions: NDArray[np.integer],
         previous: ScheduledSequence | None = None,
@@ -214,7 +214,7 @@ class SequenceState:
         following = self.tokens[positions[0] + 1 : min(positions[-1] + 2, self.prompt_length)]
         return scheduled._replace(scored=following.tolist(), depth=self.policy.prompt_logprobs or 0)
 
-    def decode_rows(self, draft: Sequence[int] = ()) -> ScheduledSequence:
+    def schedule_decode(self, draft: Sequence[int] = ()) -> ScheduledSequence:
         """Return a step's input for the last token and a draft of the next ones, each with logits.
 
         A state that cannot be rewound stops short of a draft, so the accepted tokens of the last draft come first.
@@ -292,7 +292,7 @@ class SequenceState:
         """Return the probe that its repair needs before any `pending` position is computed, if there is one."""
         if not self.repair.is_choosing:
             return None
-        probe = self.repair.next_probe(self.computed, max_tokens, self.rows)
+        probe = self.repair.next_probe(self.computed, max_tokens, self.schedule)
         if not self.repair.is_choosing:
             self._follow_choice()
         return probe

@@ -24,7 +24,7 @@ from kvboost_triton.runtime.inflight import InFlightStep
 from kvboost_triton.runtime.request import Request
 
 # The tokens of a step that has both prefills and decodes: enough to keep the device busy, and no more.
-MIXED_STEP_TOKENS = {"cuda": graphs.MOST_ROWS, "mps": 256, "cpu": 128}
+MIXED_STEP_TOKENS = {"cuda": graphs.MAX_ROWS, "mps": 256, "cpu": 128}
 SHORT_PROMPT_SHARE = 0.25  # of a step's prefill tokens, which a long prompt leaves to those behind it
 MAX_SCORED_TOKENS = 256  # in a step, for `prompt_logprobs`. Each has logits for the whole vocabulary
 MIN_TENANT_TOKENS = 16  # of a step's prefill tokens for one tenant, however many others there are
@@ -131,7 +131,7 @@ class Batcher:
 
     def max_prefill_tokens(self, max_tokens: int) -> int:
         """Return the most prompt tokens in one forward pass."""
-        return min(self._options.prefill_chunk_size or self._spec.max_step_rows or max_tokens, max_tokens)
+        return min(self._options.prefill_chunk_size or self._spec.max_step_tokens or max_tokens, max_tokens)
 
     # Sharing out a step's tokens.
 
@@ -169,7 +169,7 @@ class Batcher:
                     budget.total -= 1
                 continue
             if sequence.answering and sequence.computed == len(sequence.tokens) - 1:
-                schedule.sequences[request] = sequence.decode_rows()
+                schedule.sequences[request] = sequence.schedule_decode()
                 budget.total -= 1
                 continue
             if budget.prefill and (probe := sequence.next_probe(max_prefill)):
@@ -193,7 +193,7 @@ class Batcher:
                 budget.prefill -= num_tokens
                 budget.taken[tenant] += num_tokens
             if len(positions):
-                schedule.sequences[request] = sequence.rows(positions, previous, scratch_slots)
+                schedule.sequences[request] = sequence.schedule(positions, previous, scratch_slots)
                 budget.total -= len(positions)
             elif sequence.computed == len(sequence.tokens):
                 schedule.complete = request

@@ -77,7 +77,7 @@ class InputProcessor:
         started = time.perf_counter() if started is None else started
         defaults = defaults or self.defaults
         parsed = self._parse_options(options, defaults)
-        encoded = self._prompts.encode(prompt, parsed, reply=add_generation_prompt)
+        encoded = self._prompts.encode(prompt, parsed, add_generation_prompt=add_generation_prompt)
         parsed = defaults.completed(parsed, len(encoded.tokens), self._device)
         adapter = None if parsed.adapter is None else self.adapter(parsed.adapter)
 
@@ -109,7 +109,11 @@ class InputProcessor:
     ) -> list[int]:
         """Return the tokens that a request would have, even past the context's end."""
         parsed = self._parse_options(options, self.defaults)
-        return self._prompts.unlimited().encode(prompt, parsed, reply=add_generation_prompt).tokens.tolist()
+        return (
+            self._prompts.unlimited()
+            .encode(prompt, parsed, add_generation_prompt=add_generation_prompt)
+            .tokens.tolist()
+        )
 
     def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
         """Return a text's tokens, even past the context's end. The text is not remembered."""
@@ -129,7 +133,7 @@ class InputProcessor:
             self._grammars.prepare()
 
     def clear_token_cache(self) -> None:
-        self._prompts.segments.clear()
+        self._prompts.token_cache.clear()
 
     def _parse_options(self, options: Mapping[str, Any], defaults: GenerationDefaults) -> RequestOptions:
         inherited = {

@@ -105,7 +105,7 @@ class Scheduler:
         self._set_runner_adapters(self._adapters_in_use())
         self.runner.capture_graphs()
         if self.speculator:
-            self.speculator.source.capture_graphs()
+            self.speculator.proposer.capture_graphs()
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -157,7 +157,7 @@ class Scheduler:
         """Empty the cache and zero the counters. Return futures that complete when the tiers have erased theirs."""
         self.stats.reset()
         if self.speculator:
-            self.speculator.source.reset()
+            self.speculator.proposer.reset()
         return self.cache.reset()
 
     def close(self) -> list[Future[None]]:
@@ -172,7 +172,7 @@ class Scheduler:
         self.cache.store.close()
         self.runner.close()
         if self.speculator:
-            self.speculator.source.close()
+            self.speculator.proposer.close()
 
     def _check_weights(self) -> None:
         """Invalidate the cache if the shared weights have been written to in the middle of a request."""
@@ -271,8 +271,8 @@ class Scheduler:
         """Add draft tokens to a step's decodes. They do not take the step past the largest CUDA graph."""
         num_tokens = schedule.num_tokens
         max_tokens = self._oom_backoff.max_tokens
-        if self.runner.graphs and num_tokens <= graphs.MOST_ROWS:
-            max_tokens = min(max_tokens, graphs.MOST_ROWS)
+        if self.runner.graphs and num_tokens <= graphs.MAX_ROWS:
+            max_tokens = min(max_tokens, graphs.MAX_ROWS)
         candidates = [
             Candidate(request.sequence, request.sampler, scheduled, request.remaining)
             for request, scheduled in schedule.sequences.items()

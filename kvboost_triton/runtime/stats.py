@@ -61,7 +61,9 @@ class Stats:
     def count_step(self, step: Step, result: StepResult) -> None:
         num_tokens = len(result.norms)
         self._counts["computed_tokens"] += num_tokens
-        self._counts["overflow_tokens"] += sum(len(scheduled.tokens) for scheduled in step.parts if scheduled.overflow)
+        self._counts["overflow_tokens"] += sum(
+            len(scheduled.tokens) for scheduled in step.sequences if scheduled.overflow
+        )
         if step.probe:
             self.count_probe(num_tokens)
         if result.replayed:

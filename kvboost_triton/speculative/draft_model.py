@@ -92,7 +92,7 @@ class DraftModel(Proposer):
             positions = follower.pending()[:room]
             scratch_slots = self.cache.hybrid.draft_scratch_slots(follower)
             num_tokens = follower.hybrid.max_step_tokens(int(positions[0]), len(positions), len(scratch_slots))
-            step[target] = follower.rows(positions[:num_tokens], scratch_slots=scratch_slots)
+            step[target] = follower.schedule(positions[:num_tokens], scratch_slots=scratch_slots)
             room -= num_tokens
         return step
 

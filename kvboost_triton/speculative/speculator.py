@@ -81,8 +81,8 @@ class Speculator:
     """Decides how long each sequence's draft is, and which proposer it comes from."""
 
     def __init__(self, spec: ModelSpec, cache: CacheManager, draft_model: Proposer | None, max_length: int) -> None:
-        self.source = draft_model or NgramProposer()  # the main proposer, and the only one that may keep state
-        self._proposers = [self.source]  # in the order in which they are asked
+        self.proposer = draft_model or NgramProposer()  # the main proposer, and the only one that may keep state
+        self._proposers = [self.proposer]  # in the order in which they are asked
         if draft_model:
             # A long match in the text is a better draft than a model's, and is free. A short one is better than none.
             self._proposers = [NgramProposer(MAX_NGRAM), draft_model, NgramProposer()]
@@ -117,7 +117,7 @@ class Speculator:
                     wanted[candidate.sequence] = DraftRequest(candidate.sampler, length)
             for sequence, draft in proposer.propose(wanted).items():
                 if draft and self._cache.grow(sequence, ahead=len(draft)):
-                    drafted[sequence] = sequence.decode_rows(draft)
+                    drafted[sequence] = sequence.schedule_decode(draft)
                     self._step_rates[sequence] = self._rates[sequence][proposer]
         return drafted
 
@@ -132,7 +132,7 @@ class Speculator:
     def forget(self, sequence: SequenceState) -> None:
         self._rates.pop(sequence, None)
         self._step_rates.pop(sequence, None)
-        self.source.forget(sequence)
+        self.proposer.forget(sequence)
 
     def _is_decoding(self, candidate: Candidate) -> bool:
         sequence = candidate.sequence

@@ -143,14 +143,19 @@ class Conversation(NamedTuple):
     has_breaks: bool = False  # whether a special token in it has been given a `BREAK`
     needs_parts: bool = False  # whether the template reads a content only as a list of parts
 
-    def render(self, reply: bool = False, messages: Sequence[Message] | None = None, **changes: Any) -> str:
-        """Apply the template. `reply` is `add_generation_prompt`, and the rest replace the stored values."""
+    def render(
+        self, add_generation_prompt: bool = False, messages: Sequence[Message] | None = None, **changes: Any
+    ) -> str:
+        """Apply the template.
+
+        `add_generation_prompt` is `add_generation_prompt`, and the rest replace the stored values.
+        """
         messages = messages or self.messages
         if self.needs_parts:
             messages = template_checks.as_parts(messages)
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply, **self.arguments | changes
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **self.arguments | changes
             )
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
@@ -177,15 +182,17 @@ class Conversation(NamedTuple):
             return prompt
         before = self.try_render(earlier)
         if before == (
-            self.try_render(earlier, reply=True) if continues else prompt
+            self.try_render(earlier, add_generation_prompt=True) if continues else prompt
         ):  # the template always opens the turn
             before = self.try_render([*earlier[:-1], {**earlier[-1], "content": f"{earlier[-1].get('content')}\ue000"}])
         return prompt[len(os.path.commonprefix([prompt, before or prompt])) :]  # noqa: RUF071
 
-    def try_render(self, messages: Sequence[Message] | None = None, reply: bool = False, **changes: Any) -> str | None:
+    def try_render(
+        self, messages: Sequence[Message] | None = None, add_generation_prompt: bool = False, **changes: Any
+    ) -> str | None:
         """Render as `render` does, but return None if the template refuses."""
         with contextlib.suppress(ValueError):
-            return self.render(reply, messages, **changes)
+            return self.render(add_generation_prompt, messages, **changes)
         return None
 
     def ignores(self, **changes: Any) -> bool:
@@ -262,7 +269,9 @@ class Template:
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
         chat = Conversation(self._tokenizer, messages, arguments, has_breaks, self._needs_parts)
         # The request's variables or tools may be what the template was waiting for.
-        if self._drops_message and template_checks.drops_message(functools.partial(chat.try_render, reply=True)):
+        if self._drops_message and template_checks.drops_message(
+            functools.partial(chat.try_render, add_generation_prompt=True)
+        ):
             raise ValueError(
                 f"the model's chat template {template_checks.DROPS_MESSAGE}. "
                 "Give another as chat_template (--chat-template), or give the prompt as a string"
@@ -277,7 +286,7 @@ class Template:
         return chat.with_tools_as_text() if options.tools and chat.ignores(tools=None) else chat
 
     def _render_plainly(self, messages: Sequence[Message]) -> str | None:
-        return Conversation(self._tokenizer, list(messages), {}).try_render(reply=True)
+        return Conversation(self._tokenizer, list(messages), {}).try_render(add_generation_prompt=True)
 
     @functools.cached_property
     def _needs_parts(self) -> bool:

@@ -19,11 +19,11 @@ from kvboost_triton.options import GenerationMode, RequestOptions
 from kvboost_triton.results import PromptTooLong
 from kvboost_triton.text import reasoning
 from kvboost_triton.text.chat_template import BREAK, Conversation, Template, question
-from kvboost_triton.text.token_cache import Audience, Segments, TooManyTokens
+from kvboost_triton.text.token_cache import Audience, TokenCache, TooManyTokens
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _PROMPT_KINDS = "a prompt must be a string, a list of token ids or a list of chat messages"
-MOST_COUNTED = 1 << 20  # the longest prompt whose tokens /tokenize counts
+MAX_COUNTED_TOKENS = 1 << 20  # the longest prompt whose tokens /tokenize counts
 COUNTED_PAST_THE_LIMIT = 256  # so that the refusal of a prompt that nearly fits can say how long it is
 _DEFAULTS = RequestOptions()
 _SENTINEL = "\ue000"  # stands for a question, in a chat that is rendered to find where the question begins
@@ -112,13 +112,18 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         # Truncation is state of a tokenizer, which the caller may be setting in another thread.
-        self.segments = Segments(copy.deepcopy(tokenizer))
+        self.token_cache = TokenCache(copy.deepcopy(tokenizer))
         self.template = Template(tokenizer)
         self._limit = limit
         self._limit_name = limit_name
 
-    def encode(self, prompt: Any, options: RequestOptions = _DEFAULTS, *, reply: bool = True) -> Encoded:
-        """Tokenise and check a prompt. With `reply`, a chat ends in the template's opening of an assistant's turn."""
+    def encode(
+        self, prompt: Any, options: RequestOptions = _DEFAULTS, *, add_generation_prompt: bool = True
+    ) -> Encoded:
+        """Tokenise and check a prompt.
+
+        With `add_generation_prompt`, a chat ends in the template's opening of an assistant's turn.
+        """
         if isinstance(prompt, Mapping) or getattr(prompt, "ndim", None) == 2:
             rows = split_batch(prompt)
             if len(rows) != 1:
@@ -131,7 +136,7 @@ class PromptEncoder:
         if not prompt:
             raise ValueError("the prompt is empty")
         if isinstance(prompt[0], Mapping):
-            return self._encode_chat(prompt, options, reply)
+            return self._encode_chat(prompt, options, add_generation_prompt)
         for name in "tools", "chat_template_kwargs", "continue_final_message":
             if getattr(options, name):
                 raise ValueError(f"{name} is for the chat template, so the prompt must be a list of chat messages")
@@ -148,10 +153,14 @@ class PromptEncoder:
                 )
         return Encoded(tokens)
 
-    def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, reply: bool) -> Encoded:
+    def _encode_chat(self, messages: Sequence[Any], options: RequestOptions, add_generation_prompt: bool) -> Encoded:
         chat = self.template.chat(messages, options)
         continues = options.continue_final_message
-        text = chat.render(not continues, continue_final_message=continues) if reply else chat.render_as_history()
+        text = (
+            chat.render(not continues, continue_final_message=continues)
+            if add_generation_prompt
+            else chat.render_as_history()
+        )
         needs_system_end = self._finds_turn_boundaries or options.user is not None
         system = _system_part(chat, text) if needs_system_end else ""
 
@@ -159,9 +168,9 @@ class PromptEncoder:
             return self.tokenize(part, options, special=False, has_breaks=chat.has_breaks, shared=system)
 
         tokens = self._checked(tokenize(text))
-        ending = chat.ending(text, continues) if reply and self._thinks else ""
+        ending = chat.ending(text, continues) if add_generation_prompt and self._thinks else ""
         turn_boundaries = TurnBoundaries(_common_tokens(tokenize(system), tokens) if system else 0)
-        if self._finds_turn_boundaries and reply and not continues:
+        if self._finds_turn_boundaries and add_generation_prompt and not continues:
             turn_boundaries = turn_boundaries._replace(drops_header=_drops_header(chat, text, options))
             history = chat.try_render()
             if history is not None:
@@ -174,8 +183,8 @@ class PromptEncoder:
     def unlimited(self) -> PromptEncoder:
         """Return a copy that accepts prompts longer than the context, for counting their tokens."""
         other = copy.copy(self)
-        other._limit = MOST_COUNTED
-        other._limit_name = f"the {MOST_COUNTED} that are counted"
+        other._limit = MAX_COUNTED_TOKENS
+        other._limit_name = f"the {MAX_COUNTED_TOKENS} that are counted"
         return other
 
     def tokenize(
@@ -190,9 +199,9 @@ class PromptEncoder:
         try:
             text.encode()
             if has_breaks and BREAK in text:
-                self.segments.check_length(text.replace(BREAK, ""), max_tokens)
+                self.token_cache.check_length(text.replace(BREAK, ""), max_tokens)
                 return self.template.encode_with_breaks(text)
-            return self.segments.encode(text, special, audience, options.mode != GenerationMode.BASELINE, max_tokens)
+            return self.token_cache.encode(text, special, audience, options.mode != GenerationMode.BASELINE, max_tokens)
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode: {error}") from None
         except TooManyTokens:

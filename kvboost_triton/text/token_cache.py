@@ -24,7 +24,7 @@ from kvboost_triton.batch import Tokens
 
 SEGMENT_CHARS = 1024  # a segment ends at the first safe cut after this many characters
 MAX_CHARS = 16 << 20  # the cache's capacity
-MOST_WINDOW_CHARS = 1 << 17  # the most that is tokenised between two checks of the token count
+MAX_WINDOW_CHARS = 1 << 17  # the most that is tokenised between two checks of the token count
 CUT_TOKENS = 64  # an upper bound on the tokens that an unsafe cut adds
 _WINDOW_CHARS_PER_TOKEN = 8  # more than usual text has, so that a prompt that fits takes one window
 _MIN_WINDOW_CHARS = 4096
@@ -130,7 +130,7 @@ class TooManyTokens(Exception):
 
 
 def _window_chars(max_tokens: int) -> int:
-    return min(_WINDOW_CHARS_PER_TOKEN * max(0, max_tokens) + _MIN_WINDOW_CHARS, MOST_WINDOW_CHARS)
+    return min(_WINDOW_CHARS_PER_TOKEN * max(0, max_tokens) + _MIN_WINDOW_CHARS, MAX_WINDOW_CHARS)
 
 
 def _entry_chars(segment: str) -> int:
@@ -151,7 +151,7 @@ def _batches(keys: list[tuple[object, str]], chars: int) -> Iterator[list[tuple[
             size = 0
 
 
-class Segments:
+class TokenCache:
     """Tokenises texts, and remembers their segments. It is safe from any thread."""
 
     def __init__(self, tokenizer: Any) -> None:

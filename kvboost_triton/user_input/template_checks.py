@@ -112,8 +112,8 @@ def as_parts(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def without_mark(template: Any) -> Any:
+def without_byte_order_mark(template: Any) -> Any:
     """Drop the byte-order mark that transformers keeps when it reads a model's chat_template.jinja."""
     if isinstance(template, dict):
-        return {name: without_mark(text) for name, text in template.items()}
+        return {name: without_byte_order_mark(text) for name, text in template.items()}
     return template.removeprefix(user_text.BYTE_ORDER_MARK) if isinstance(template, str) else template

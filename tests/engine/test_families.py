@@ -38,7 +38,7 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
         for prompt, result in zip(prompts, results, strict=True):
             assert_as_hf(result, model, prompt)
         assert [result.cached_tokens for result in results] == [0, 101, 0, 150]
-        assert Inside(engine).runner.spec.moves_keys
+        assert Inside(engine).runner.spec.can_rerotate_keys
         if kind in families.WRAPPERS:
             with pytest.raises(ValueError, match="placeholder for an image"):
                 engine.generate([5, families.IMAGE])
@@ -55,7 +55,7 @@ def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
     errors = np.zeros(2)
     engine = make_engine(model, dtype="bfloat16")
     rounded = families.model(kind, **every).bfloat16()
-    assert Inside(engine).runner.spec.moves_keys
+    assert Inside(engine).runner.spec.can_rerotate_keys
     for length in range(30, 60, 3):
         ours = torch.from_numpy(engine.generate(TEXT[:length], 1).first_token_logits)
         exact = tiny.hf_logits(model, TEXT[:length])

@@ -122,7 +122,7 @@ class Engine(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-class WithFrames(Engine):
+class WithWindowPages(Engine):
     """Two shapes of KV, of which one slides. The smallest pool that has frames is outgrown too."""
 
     model = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64)
@@ -145,7 +145,7 @@ class Hybrid(Engine):
 
 
 TestEngine = Engine.TestCase
-TestWithFrames = WithFrames.TestCase
+TestWithWindowPages = WithWindowPages.TestCase
 TestHybrid = Hybrid.TestCase
 TestHybrid.settings = examples(25, stateful_step_count=14)
-TestEngine.settings = TestWithFrames.settings = examples(60, stateful_step_count=14)
+TestEngine.settings = TestWithWindowPages.settings = examples(60, stateful_step_count=14)

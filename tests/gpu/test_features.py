@@ -95,7 +95,7 @@ def test_a_recurrent_snapshot_from_the_disk(tmp_path):
 def test_speculation(with_model, make_engine, llama, tmp_path):
     draft = tiny.saved(llama, tmp_path) if with_model else None
     engine = make_engine(speculative_config=SpeculativeConfig(draft))
-    Inside(engine).scheduler.speculator.source.cost = 0.0
+    Inside(engine).scheduler.speculator.proposer.cost = 0.0
     options = {} if with_model else {"logit_bias": {7: 100}}  # so that the answer repeats itself
     assert engine.generate(QUESTION, 16, **options).output_token_ids == (
         tiny.hf_generate(llama, QUESTION, 16) if with_model else [7] * 16

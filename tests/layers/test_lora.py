@@ -72,7 +72,7 @@ def test_one_step_serves_every_adapter(pages, two, make_engine, llama):
     engine.load_adapter("b", two[1][0])
     runner = Inside(engine).runner
     launch = Inside(engine).runner.launch
-    runner.launch = lambda step: turns.append({rows.adapter for rows in step.parts}) or launch(step)
+    runner.launch = lambda step: turns.append({rows.adapter for rows in step.sequences}) or launch(step)
     results = engine.generate_batch([PROMPT] * 4, 20, adapter=names)
     for result, model in zip(results, [two[0][1], llama, two[1][1], two[0][1]], strict=True):
         tiny.assert_as_hf(result, model, PROMPT, 20)

@@ -79,9 +79,9 @@ def test_a_pass_that_is_cut_short_and_a_cancelled_request(layer, deep, make_engi
     tiny.assert_as_hf(engine.generate(PROMPT, 4), deep, PROMPT, 4)
 
 
-@pytest.mark.parametrize(("free_rows", "moves"), [(50, True), (400, False)])
-def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_rows, moves, deep, make_engine, monkeypatch):
-    monkeypatch.setattr("kvboost_triton.loading.memory.FLOPS_PER_LINK_BYTE", free_rows // 2)
+@pytest.mark.parametrize(("free_tokens", "moves"), [(50, True), (400, False)])
+def test_repair_adds_no_pass_that_costs_more_than_it_saves(free_tokens, moves, deep, make_engine, monkeypatch):
+    monkeypatch.setattr("kvboost_triton.loading.memory.FLOPS_PER_LINK_BYTE", free_tokens // 2)
     engine = make_engine(deep, streaming_config=ALL)
     document = tiny.tokens(500, 1)
     engine.warm(document)

@@ -49,7 +49,7 @@ def test_real_models_with_default_options(shape, changes, packed, gib, embedding
     model = pretrained.outline(str(tmp_path), options) if packed else skeleton.skeleton(config, torch.bfloat16)
     gpu_with(gib * 2**30)
     plan = memory.initial_plan(model, options, tiny.DEVICE, model.dtype)
-    assert (plan.streamed, plan.table_bytes == 0) == ((), embedding_fits)
+    assert (plan.streamed, plan.host_embedding_bytes == 0) == ((), embedding_fits)
     assert memory.graph_obstacle(model, options, plan) is None
     assert plan.parts["CUDA graphs"] > 0
     assert plan.device_bytes <= gib * 2**30
@@ -77,7 +77,7 @@ def test_what_a_shrinking_gpu_gives_up_and_in_what_order(kind, gpu_with, tmp_pat
             tiny.assert_as_hf(engine.generate(PROMPT, 4), model, PROMPT, 4)
             plan = Inside(engine).plan
             said = Inside(engine).statuses
-            assert (plan.table_bytes > 0, engine.paged_stats()["graph_steps"]) == (on_host, 2 * graphs)
+            assert (plan.host_embedding_bytes > 0, engine.paged_stats()["graph_steps"]) == (on_host, 2 * graphs)
         assert (said["merged projections"].state, said["resident layers"].state) == ("4 of 4", "2 of 2")
         assert ("embedding is on the host" in str(said["resident layers"].cause)) == on_host
         assert ("no memory" in str(said["CUDA graphs"].cause)) != graphs

@@ -238,7 +238,7 @@ def test_a_draft_models_cache(make_engine, llama, tmp_path):
     torch.manual_seed(1)
     draft.lm_head.weight.data += 0.01 * torch.randn_like(draft.lm_head.weight)
     engine = make_engine(speculative_config=SpeculativeConfig(tiny.saved(draft, tmp_path)))
-    source = Inside(engine).scheduler.speculator.source
+    source = Inside(engine).scheduler.speculator.proposer
     source.cost = 0.0  # a draft model of the same size would never be worth asking
     look_up = source.cache.look_up
     matches = []
@@ -251,9 +251,9 @@ def test_a_draft_models_cache(make_engine, llama, tmp_path):
 
 def test_only_the_system_prompt_is_tokenised_once_for_all(engine, monkeypatch):
     read = []
-    run = token_cache.Segments._run
+    run = token_cache.TokenCache._run
     monkeypatch.setattr(token_cache, "SEGMENT_CHARS", 50)
-    monkeypatch.setattr(token_cache.Segments, "_run", lambda self, *given: read.extend(given[0]) or run(self, *given))
+    monkeypatch.setattr(token_cache.TokenCache, "_run", lambda self, *given: read.extend(given[0]) or run(self, *given))
     prompt = chat(" ".join(f"{number} secret" for number in range(50)), " ".join(f"{one} rule" for one in range(50)))
     texts = []
     for user in "alice", "bob", None, "alice":

@@ -142,15 +142,15 @@ def test_a_processor_that_calls_the_engine_or_exits_fails_alone(call, engine, ll
 def test_a_text_far_over_the_limit_is_refused_from_its_start(prompt, limit, make_engine, monkeypatch):
     engine = make_engine()
     sizes = []
-    run = token_cache.Segments._run
+    run = token_cache.TokenCache._run
 
     def counting(self, text, special):
         sizes.append(len(text if isinstance(text, str) else "".join(text)))
         return run(self, text, special)
 
-    monkeypatch.setattr(token_cache.Segments, "_run", counting)
-    monkeypatch.setattr("kvboost_triton.text.prompts.MOST_COUNTED", limit)
+    monkeypatch.setattr(token_cache.TokenCache, "_run", counting)
+    monkeypatch.setattr("kvboost_triton.text.prompts.MAX_COUNTED_TOKENS", limit)
     with pytest.raises(ValueError, match=f"more than {limit}"):
         Inside(engine).tokens_of(prompt, {})
-    assert max(sizes) <= token_cache.MOST_WINDOW_CHARS + 2 * token_cache.SEGMENT_CHARS
+    assert max(sizes) <= token_cache.MAX_WINDOW_CHARS + 2 * token_cache.SEGMENT_CHARS
     assert sum(sizes) < 30 * limit

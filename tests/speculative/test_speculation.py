@@ -35,7 +35,7 @@ def similar(llama, tmp_path_factory):
 
 def cheap(engine):
     """A draft model of the same size would never be worth asking."""
-    Inside(engine).scheduler.speculator.source.cost = 0.0
+    Inside(engine).scheduler.speculator.proposer.cost = 0.0
     return engine
 
 
@@ -49,7 +49,7 @@ def drafting(engine, answer, wrong=()):
             drafts[sequence] = [(answer[n] + (n in wrong)) % 256 for n in range(at, min(at + count, len(answer)))]
         return drafts
 
-    Inside(engine).scheduler.speculator.source.propose = propose
+    Inside(engine).scheduler.speculator.proposer.propose = propose
     return engine
 
 
@@ -69,7 +69,7 @@ def test_a_batch_with_a_draft_model_is_unchanged(options, similar, make_engine, 
     drafted, accepted = counts(engine)
     assert 60 < accepted < drafted
     assert (engine.paged_stats()["preemptions"] > 0) == ("num_blocks" in options)
-    assert not Inside(engine).scheduler.speculator.source.cache.store.pages.requests.any()
+    assert not Inside(engine).scheduler.speculator.proposer.cache.store.pages.requests.any()
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(llama, make_engine, tmp_path):
@@ -135,7 +135,7 @@ def test_it_backs_off_and_comes_back(make_engine, llama):
     answer = tiny.hf_generate(llama, PROMPTS[0], 400)
     engine = drafting(make_engine(speculative_config=SpeculativeConfig()), answer, wrong=range(200))
     speculator = Inside(engine).scheduler.speculator
-    speculator.source.cost = 0.3
+    speculator.proposer.cost = 0.3
     speculator.token_cost = 0.1
     engine.generate(PROMPTS[0], 200)
     assert 0 < counts(engine)[0] < 25
@@ -210,4 +210,4 @@ def test_a_long_match_is_drafted_without_the_draft_model(similar, make_engine, l
     engine = make_engine(model, speculative_config=similar)  # too dear to be asked
     assert engine.generate([0] * 20, 31).output_token_ids == [0] * 31
     assert counts(engine) == (25, 25)
-    assert not Inside(engine).scheduler.speculator.source.cache.store.index.chunks
+    assert not Inside(engine).scheduler.speculator.proposer.cache.store.index.chunks

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast
 
 from kvboost_triton.text import token_cache
-from kvboost_triton.text.token_cache import Audience, Segments, safe_cuts
+from kvboost_triton.text.token_cache import Audience, TokenCache, safe_cuts
 from tests.support import tiny
 
 PIECES = [
@@ -76,7 +76,7 @@ UNSAFE = {
 
 
 def assert_own_ids(tokenizer):
-    encoder = Segments(tokenizer)
+    encoder = TokenCache(tokenizer)
 
     @settings(max_examples=300)
     @given(TEXTS, TEXTS, st.integers(1, 9), st.booleans())
@@ -104,17 +104,17 @@ def test_any_other_is_run_whole_and_has_to_be(name):
     text = "the the,a b a\nb the a"
     assert safe_cuts(tokenizer) is None
     with mock.patch.object(token_cache, "SEGMENT_CHARS", 1):
-        assert Segments(tokenizer).encode(text, True).tolist() == tokenizer.encode(text)
+        assert TokenCache(tokenizer).encode(text, True).tolist() == tokenizer.encode(text)
         with mock.patch.object(token_cache, "safe_cuts", lambda tokenizer: token_cache._AFTER_A_WORD):
-            assert Segments(tokenizer).encode(text, True).tolist() != tokenizer.encode(text)
+            assert TokenCache(tokenizer).encode(text, True).tolist() != tokenizer.encode(text)
 
 
 def test_only_the_new_part_is_tokenised_and_only_within_a_salt(engine, monkeypatch):
     read = []
-    run = Segments._run
+    run = TokenCache._run
     monkeypatch.setattr(token_cache, "SEGMENT_CHARS", 50)
     monkeypatch.setattr(
-        Segments, "_run", lambda self, text, *rest: read.append("".join(text)) or run(self, text, *rest)
+        TokenCache, "_run", lambda self, text, *rest: read.append("".join(text)) or run(self, text, *rest)
     )
     known = "".join(f"{number} words " for number in range(120))
     for salt, ending in (None, "one"), (None, "two"), ("other", "two"):
@@ -125,7 +125,7 @@ def test_only_the_new_part_is_tokenised_and_only_within_a_salt(engine, monkeypat
 
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(token_cache, "MAX_CHARS", 20_000)
-    encoder = Segments(SAFE["GPT-2"]())
+    encoder = TokenCache(SAFE["GPT-2"]())
     encoder.encode("".join(f"{number} words " for number in range(9000)), False)
     assert 10_000 < sum(len(text) for _, text in encoder._known) <= 20_000
 
@@ -136,7 +136,7 @@ def test_sentencepiece_has_to_know_every_letter():
 
 
 def test_a_salt_is_kept_only_as_a_digest():
-    segments = Segments(tiny.TOKENIZER)
+    segments = TokenCache(tiny.TOKENIZER)
     text = "some words " * 300
     for salt in "a" * 10_000, "b" * 10_000, "\ud800":
         segments.encode(text, False, Audience(salt))
