@@ -10,6 +10,7 @@ from kvboost_triton.backend import registry
 from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def examples_of(page):
@@ -17,15 +18,14 @@ def examples_of(page):
 
 
 def test_the_manual_names_files_that_exist():
-    named = re.findall(r"`((?:\w+/)+\w+\.py)`", "".join(path.read_text() for path in (ROOT / "docs").glob("*.md")))
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", "".join(page.read_text() for page in PAGES))
     assert len(named) > 20
     assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "kvboost_triton" / name).exists())] == []
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = []
-    for page in pages:
+    for page in PAGES:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             links.append((page.parent / name if name else page, anchor))
 

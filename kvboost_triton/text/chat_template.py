@@ -146,10 +146,7 @@ class Conversation(NamedTuple):
     def render(
         self, add_generation_prompt: bool = False, messages: Sequence[Message] | None = None, **changes: Any
     ) -> str:
-        """Apply the template.
-
-        `add_generation_prompt` is `add_generation_prompt`, and the rest replace the stored values.
-        """
+        """Apply the template. `messages` and `changes` replace the stored values."""
         messages = messages or self.messages
         if self.needs_parts:
             messages = template_checks.as_parts(messages)
