@@ -130,10 +130,13 @@ class KVPool:
         return getattr(self.ops, operation)(*arguments, self.states.layers[number], batch, **options)
 
     def attend_with_lse(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, by_slot: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Attend as `attend` does, and also return each query's log-sum-exp, which `attention_mass` needs."""
-        planes = self.planes(layer)
+        """Attend as `attend` does, and also return each query's log-sum-exp, which `attention_mass` needs.
+
+        `by_slot` must be what the batch was made with.
+        """
+        planes = self._slot_planes(layer) if by_slot else self.planes(layer)
         if self.group_of(layer).has_window_pages:
             batch, slots = _for_window_pages(batch)
         if not self._shares_kv[layer.number]:

@@ -1,4 +1,7 @@
-"""The two forward passes that find out which moved tokens to recompute: the drift probe and the deviation probe."""
+"""The forward passes that find out which moved tokens to recompute.
+
+The drift probe is a whole pass, whose output may be final. The other two stop early, and only give scores.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +33,13 @@ def measure_drift(
 ) -> tuple[StepOutput, Tensor]:
     """Run a whole forward pass, and return its output with a mask [positions] of the tokens to recompute.
 
-    If the mask is empty, the pass's KV and logits are final. A probe that samples no token measures no drift: it takes
-    every candidate to be stale, so the budget alone says how many are chosen.
+    If the mask is empty, the pass's KV and logits are final.
     """
     inputs, batch, _ = forward.pack(model, pool, [scheduled])
     assert batch is not None
     slots = slots_of(scheduled.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
     question = pool.batch([scheduled.positions[-probe.asking :]], [slots], by_slot=True)
-    has_samples = bool((probe.sampled >= 0).any())
-    sampled = pool.upload(probe.sampled if has_samples else np.zeros_like(probe.sampled))
+    sampled = pool.upload(probe.sampled)
     sample_slots = np.where(probe.sampled < 0, -1, slots[scheduled.positions])
     drifts: list[Tensor] = []
     masses: list[Tensor] = []
@@ -46,17 +47,60 @@ def measure_drift(
     def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if layer.number not in probe.layers:
             return pool.attend(layer, q, k, v, batch=batch, slots=inputs.slots)
-        if has_samples:  # before attention, which overwrites the cached values
-            drifts.append(pool.deviation(layer, v, sample_slots, cosine=True))
+        drifts.append(pool.deviation(layer, v, sample_slots, cosine=True))  # before attention overwrites the values
         out, lse = pool.attend_with_lse(layer, q, k, v, batch, inputs.slots)
         masses.append(pool.attention_mass(layer, q[-probe.asking :], lse[-probe.asking :], question))
         return out
 
     output = forward.compute(model, pool, inputs, None, [(attend, len(scheduled.tokens))])
-    drift = over_ranks(torch.stack(drifts)) if has_samples else masses[0].new_ones((1, len(sampled)))
+    drift = over_ranks(torch.stack(drifts))
     mass = over_ranks(torch.cat(masses))
     scores = pool.ops.repair_scores(mass, drift, sampled, pool.upload(probe.spans), probe.budget)
     return output, pool.ops.choose_repair(scores, probe.budget)
+
+
+class AttentionProbe(NamedTuple):
+    """Scores each position by the attention that the last `asking` tokens pay to it in some layers.
+
+    Its tokens attend only to each other and to the `visible` positions, so those in between need no KV yet. The probe
+    stops at the last of its layers, and so leaves its tokens' KV unfinished.
+    """
+
+    scheduled: ScheduledSequence
+    visible: NDArray[np.bool_]  # [positions]; each must have KV
+    asking: int
+    layers: Sequence[int]
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.scheduled.tokens)
+
+    def run(self, model: PackedModel, pool: KVPool) -> Tensor:
+        """Return a score for each position. It is 0 for those that are left out of attention."""
+        scheduled = self.scheduled
+        is_attended = self.visible.copy()
+        is_attended[scheduled.positions] = True
+        attended = np.flatnonzero(is_attended).astype(np.int32)
+        # Attention sees the attended positions as a sequence with no gaps.
+        table = slots_of(scheduled.pages, attended, pool.page_size)
+        indices = attended.searchsorted(scheduled.positions).astype(np.int32)
+        batch = pool.batch([indices], [table], by_slot=True)
+        question = pool.batch([indices[-self.asking :]], [table], by_slot=True)
+        slots = pool.upload(table[indices])
+        masses: list[Tensor] = []
+
+        def attend(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            out, lse = pool.attend_with_lse(layer, q, k, v, batch, slots, by_slot=True)
+            if layer.number in self.layers:
+                masses.append(pool.attention_mass(layer, q[-self.asking :], lse[-self.asking :], question))
+            if layer.number == self.layers[-1]:
+                raise StopForward
+            return out
+
+        model.dry_run(attend, scheduled.tokens, scheduled.positions, scheduled.long_rope, adapter=scheduled.adapter)
+        scores = masses[0].new_zeros(len(is_attended))
+        scores[pool.upload(attended)] = torch.cat(masses).sum(0)
+        return scores
 
 
 class DeviationProbe(NamedTuple):
@@ -94,3 +138,6 @@ class DeviationProbe(NamedTuple):
 
         model.dry_run(attend, scheduled.tokens, positions, scheduled.long_rope, adapter=scheduled.adapter)
         return scores[0]
+
+
+ScoringProbe = AttentionProbe | DeviationProbe

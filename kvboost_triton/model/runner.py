@@ -18,7 +18,7 @@ from kvboost_triton.layers.lora import Adapter, LoraSlots
 from kvboost_triton.model import forward, sampling
 from kvboost_triton.model.forward import Overflows, PackedModel
 from kvboost_triton.model.graphs import Graphs, Limits
-from kvboost_triton.model.probes import DeviationProbe, measure_drift
+from kvboost_triton.model.probes import ScoringProbe, measure_drift
 from kvboost_triton.model.shared_weights import SharedWeights
 from kvboost_triton.model.step import DriftProbe, Inputs, ScheduledSequence, Step, StepOutput, StepResult
 from kvboost_triton.model.tensor_parallel import Ranks, mirrored
@@ -101,7 +101,7 @@ class Runner:
         report = sampling.report(self._drawn, logits, step.draws)
         return Pending([norms, *report, *scores, *([] if stale is None else [stale])], read)
 
-    def probe(self, probe: DeviationProbe) -> Pending[NDArray[np.float32]]:
+    def probe(self, probe: ScoringProbe) -> Pending[NDArray[np.float32]]:
         """Start a probe, whose result is a score for each position."""
         return Pending([self._probe(probe)], lambda arrays: arrays[0])
 
@@ -161,7 +161,7 @@ class Runner:
         return forward.compute(self.model, self.pool, inputs, batch, overflows)
 
     @mirrored
-    def _probe(self, probe: DeviationProbe) -> Tensor:
+    def _probe(self, probe: ScoringProbe) -> Tensor:
         scores = probe.run(self.model, self.pool)
         return self.ranks.total(scores) if self.ranks else scores
 

@@ -17,6 +17,7 @@ from kvboost_triton.repair.state import NO_REPAIR, RepairState, Selector
 
 MIN_SHARERS = 4  # a prefix that so many waiting requests share is cheaper to compute once than to repair for each
 MAX_RISKED_SHARE = 0.2  # with no question last, the most tokens that a first pass may waste for each moved token
+ATTENTION_PROBE_DEPTH = 0.75  # the share of the layers that an attention probe goes through
 
 
 class RepairPolicy:
@@ -107,16 +108,19 @@ class RepairPolicy:
         min_pass = self._min_pass_tokens
         uncached = length - cached
         saved = float(_num_tokens(spans))
-        extra_pass = 0
+        extra_cost = 0.0  # in tokens
         if selection.ranks_tokens(options):
             saved *= 1 - options.repair_ratio
+        if options.measures_drift:
+            extra_cost = min_pass
+        elif selection.ranks_tokens(options):
             lead = spans[0].start - cached
-            if options.measures_drift or selection.ranks_by_attention(options, spans, length):
-                extra_pass = min_pass
-            elif lead > selection.MAX_LEAD_TOKENS:
+            if lead > selection.MAX_LEAD_TOKENS:
                 saved += lead
-                extra_pass = max(min_pass, lead)
-        return extra_pass + max(min_pass, uncached - saved) < max(min_pass, uncached)
+                extra_cost = max(min_pass, lead)
+            if selection.ranks_by_attention(options, spans, length):
+                extra_cost += ATTENTION_PROBE_DEPTH * min_pass
+        return extra_cost + max(min_pass, uncached - saved) < max(min_pass, uncached)
 
     def _trim_to_clauses(self, span: Span, tokens: Tokens) -> Span:
         """Move each edge inwards to just after a clause's end, if there is one within `chunk_boundary_window`."""

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvboost_triton.batch import Ints
-from kvboost_triton.budget import Budget
+from kvboost_triton.budget import PASSAGE, PHRASE, Budget
 from kvboost_triton.cache.span_index import Span
 from kvboost_triton.kv.spec import ModelSpec
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import AttentionProbe, DeviationProbe, ScoringProbe
 from kvboost_triton.model.step import DriftProbe
 from kvboost_triton.options import EngineOptions, RecomputeStrategy
 from kvboost_triton.repair.lexicon import MIN_QUESTION_TOKENS, NewText
@@ -25,7 +25,7 @@ MIN_KEPT_TOKENS = 2 * NUM_SAMPLES  # fewer are not worth a probe, and are recomp
 QUESTION_TOKENS = 32  # the attention of at most so many last tokens chooses
 MAX_PROBE_TOKENS = 256  # in a first pass's last step; also the most tokens that a second pass computes once more
 MAX_ECHO_TOKENS = 96  # where a question's attention can find the others
-MAX_LEAD_TOKENS = 32  # new tokens before the first span that join a deviation probe. More get a step of their own
+MAX_LEAD_TOKENS = 32  # new tokens before the first span that join a scoring probe. More get a step of their own
 BUDGET = Budget(fresh=0.06, stale=0.12, share=0.11, extra=192, most=0.6)
 
 
@@ -73,7 +73,7 @@ class DriftSelector:
         if kept.sum() < MIN_KEPT_TOKENS:
             return np.flatnonzero(origins == Origin.MOVED)
         samples = _samples(self._spans, np.flatnonzero(kept))
-        return _first_pass(self._spans, origins, kept, samples, computed, max_tokens, self._layers, BUDGET)
+        return _first_pass(self._spans, origins, kept, samples, computed, max_tokens, self._layers)
 
     def choose(self, origins: Origins, result: NDArray[Any]) -> Positions:
         """Return the second pass: the stale positions that the probe has chosen, and the question."""
@@ -87,7 +87,11 @@ class DriftSelector:
 
 
 class FixedShareSelector:
-    """Every other strategy. It recomputes the edges of each span, and `recompute_ratio` of the other moved tokens."""
+    """Every other strategy. It recomputes the edges of each span, and `recompute_ratio` of the other moved tokens.
+
+    It makes no first pass as `DriftSelector` does. A fixed share is always recomputed, so that pass would never be
+    final, and its tokens would be computed twice.
+    """
 
     def __init__(self, spans: Sequence[Span], length: int, options: EngineOptions, layers: list[int]) -> None:
         self._spans = spans
@@ -97,32 +101,34 @@ class FixedShareSelector:
 
     def plan(
         self, origins: Origins, computed: int, max_tokens: int, schedule: ScheduleTokens
-    ) -> Positions | FirstPass | DeviationProbe | None:
-        candidates = self._candidates(origins)
-        count = self._count(candidates)
-        needs_probe = 0 < count < candidates.sum()
-        if needs_probe and self._by_attention:
-            budget = BUDGET._replace(share=0, extra=count, most=1)
-            no_samples = np.zeros(0, np.int32)
-            return _first_pass(self._spans, origins, candidates, no_samples, computed, max_tokens, self._layers, budget)
+    ) -> Positions | ScoringProbe | None:
+        """Plan the probe that ranks the candidates, unless none or all of them are recomputed."""
         if ranks_tokens(self._options) and self._spans[0].start - computed > MAX_LEAD_TOKENS:
             return None
-        if not needs_probe:
+        candidates = self._candidates(origins)
+        if not 0 < self._count(candidates) < candidates.sum():
             return self._edges_and_best(origins, candidates, np.flatnonzero(candidates))
+        if self._by_attention:
+            return self._attention_probe(candidates, computed, schedule)
         positions = np.arange(computed, self._spans[-1].stop)
         passes = [schedule(positions[start : start + max_tokens]) for start in range(0, len(positions), max_tokens)]
         return DeviationProbe(passes, candidates)
 
     def choose(self, origins: Origins, result: NDArray[Any]) -> Positions:
-        if self._by_attention:
-            # The first pass saw the chosen tokens unrepaired, so its last tokens are computed once more.
-            is_moved = origins == Origin.MOVED
-            first_moved = int(is_moved.argmax())
-            first_pass = first_moved + np.flatnonzero(~is_moved[first_moved:])
-            return np.union1d(result, first_pass[-MAX_PROBE_TOKENS:])
+        """Return the spans' edges, and the candidates with the best scores."""
         candidates = self._candidates(origins)
+        scores = _relative_attention(result, candidates) if self._by_attention else result
         positions = np.flatnonzero(candidates)
-        return self._edges_and_best(origins, candidates, positions[np.argsort(-result[positions], kind="stable")])
+        return self._edges_and_best(origins, candidates, positions[np.argsort(-scores[positions], kind="stable")])
+
+    def _attention_probe(self, candidates: NDArray[np.bool_], computed: int, schedule: ScheduleTokens) -> AttentionProbe:
+        """Return a probe of the question, and of the new tokens before the first span, where attention has its sink."""
+        length = len(candidates)
+        lead = np.arange(computed, self._spans[0].start)
+        question = np.arange(max(self._spans[-1].stop, length - QUESTION_TOKENS), length)
+        visible = candidates.copy()  # without the spans' first tokens, whose cached KV may be another sink
+        visible[:computed] = True
+        return AttentionProbe(schedule(np.concatenate([lead, question])), visible, len(question), self._layers)
 
     def _candidates(self, origins: Origins) -> NDArray[np.bool_]:
         """Return a mask of the moved tokens, without the spans' edges, which are always recomputed."""
@@ -142,6 +148,21 @@ class FixedShareSelector:
         return np.concatenate([edges, ranked[: self._count(candidates)]])
 
 
+def _relative_attention(attention: NDArray[Any], candidates: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Return each candidate's attention relative to what is usual near it, smoothed over a phrase.
+
+    Attention falls with distance, which would otherwise hide early facts.
+    """
+    attention = attention * candidates
+    usual = _moving_sum(attention, PASSAGE) / np.maximum(_moving_sum(candidates, PASSAGE), 1)
+    return _moving_sum(attention / (usual + 1e-12), PHRASE)
+
+
+def _moving_sum(values: NDArray[Any], width: int) -> NDArray[np.float64]:
+    sums = np.pad(values, (width // 2 + 1, width // 2)).cumsum(dtype=np.float64)
+    return sums[width:] - sums[:-width]
+
+
 def _first_pass(
     spans: Sequence[Span],
     origins: Origins,
@@ -150,7 +171,6 @@ def _first_pass(
     computed: int,
     max_tokens: int,
     layers: list[int],
-    budget: Budget,
 ) -> FirstPass:
     """Plan a pass over the `samples` and all tokens that are not `candidates`. Its probe chooses among those."""
     length = len(origins)
@@ -164,7 +184,7 @@ def _first_pass(
     span_numbers[~candidates] = -1
     question_tokens = min(QUESTION_TOKENS, length - spans[-1].stop)
     # The samples are the only candidates among the probe's tokens.
-    probe = DriftProbe(span_numbers[probe_positions], span_numbers, question_tokens, layers, budget)
+    probe = DriftProbe(span_numbers[probe_positions], span_numbers, question_tokens, layers, BUDGET)
 
     recomputed = (origins == Origin.MOVED) & ~candidates
     recomputed[samples] = True

@@ -16,7 +16,7 @@ from kvboost_triton.batch import Ints
 from kvboost_triton.cache.chunk import Provenance
 from kvboost_triton.cache.span_index import MIN_SPAN, Span
 from kvboost_triton.cache.store import NO_LIMIT, PublishCursor
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import ScoringProbe
 from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.repair.history import History
 from kvboost_triton.results import Origin
@@ -46,14 +46,14 @@ class Selector(Protocol):
 
     def plan(
         self, origins: Origins, computed: int, max_tokens: int, schedule: ScheduleTokens
-    ) -> Positions | FirstPass | DeviationProbe | None:
+    ) -> Positions | FirstPass | ScoringProbe | None:
         """Return the moved positions to recompute, or what must run to find them, in steps of `max_tokens`.
 
         None means that more of the text before the first span must be computed first.
         """
 
     def choose(self, origins: Origins, result: NDArray[Any]) -> Positions:
-        """Return the positions to recompute, given a drift probe's positions or a deviation probe's scores."""
+        """Return the positions to recompute, given a drift probe's positions or a scoring probe's scores."""
 
 
 class RepairState:
@@ -97,12 +97,12 @@ class RepairState:
         """Return whether the repair still decides what a sequence with so many `computed` tokens computes next."""
         return computed < len(self.origins)
 
-    def next_probe(self, computed: int, max_tokens: int, schedule: ScheduleTokens) -> ProbeStep | DeviationProbe | None:
+    def next_probe(self, computed: int, max_tokens: int, schedule: ScheduleTokens) -> ProbeStep | ScoringProbe | None:
         """Take the choice as far as it goes without the model, and return the probe that must run now, if any."""
         assert self._selector
         if self._first_pass is None:
             plan = self._selector.plan(self.origins, computed, max_tokens, schedule)
-            if plan is None or isinstance(plan, DeviationProbe):
+            if plan is None or isinstance(plan, ScoringProbe):
                 return plan
             if not isinstance(plan, FirstPass):
                 self._start_only_pass(plan, computed)

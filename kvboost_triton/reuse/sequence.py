@@ -14,7 +14,7 @@ from kvboost_triton.cache.chunk import Provenance, common_length
 from kvboost_triton.cache.keys import NO_SCOPE, SIGNATURE_KEYS, KeyScope
 from kvboost_triton.cache.store import NO_LIMIT, ChunkStore, PublishCursor
 from kvboost_triton.kv.overflow import Overflow
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import ScoringProbe
 from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import GenerationMode
 from kvboost_triton.repair.state import NO_REPAIR, ProbeStep, RepairState
@@ -288,7 +288,7 @@ class SequenceState:
 
     # Approximate reuse.
 
-    def next_probe(self, max_tokens: int) -> ProbeStep | DeviationProbe | None:
+    def next_probe(self, max_tokens: int) -> ProbeStep | ScoringProbe | None:
         """Return the probe that its repair needs before any `pending` position is computed, if there is one."""
         if not self.repair.is_choosing:
             return None

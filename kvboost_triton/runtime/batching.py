@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from kvboost_triton.kv.spec import ModelSpec
 from kvboost_triton.model import graphs
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import ScoringProbe
 from kvboost_triton.model.step import DriftProbe, ScheduledSequence
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.repair.state import ProbeStep
@@ -54,7 +54,7 @@ class Schedule:
     complete: Request | None = None  # it generates nothing, and all its prompt was cached
     preempted: Request | None = None
     failure: tuple[Request, Exception] | None = None  # of an admission
-    probe: tuple[Request, DeviationProbe] | None = None
+    probe: tuple[Request, ScoringProbe] | None = None
     sequences: dict[Request, ScheduledSequence] = field(default_factory=dict)
     drift_probe: DriftProbe | None = None  # goes with `sequences`, which then has one request
 
@@ -66,7 +66,7 @@ class Schedule:
     def num_tokens(self) -> int:
         return sum(len(scheduled.tokens) for scheduled in self.sequences.values())
 
-    def set_probe(self, request: Request, probe: ProbeStep | DeviationProbe) -> None:
+    def set_probe(self, request: Request, probe: ProbeStep | ScoringProbe) -> None:
         """Run a probe in place of the step, since no other request can share its forward pass."""
         if isinstance(probe, ProbeStep):
             self.sequences = {request: probe.scheduled}

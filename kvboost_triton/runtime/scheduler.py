@@ -19,7 +19,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.model import graphs
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import ScoringProbe
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
@@ -239,7 +239,7 @@ class Scheduler:
             request, error = schedule.failure
             self._fail([request], error, len(request.sequence.tokens))
 
-    def _run_probe(self, request: Request, probe: DeviationProbe) -> None:
+    def _run_probe(self, request: Request, probe: ScoringProbe) -> None:
         self.drain()
         if request not in self.running:
             return

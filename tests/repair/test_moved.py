@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from bench import cases
 from bench.inside import Inside
 from kvboost_triton import KVBoost, RecomputeStrategy
+from kvboost_triton.model import probes
 from kvboost_triton.results import Origin
 from tests.support import tiny
 from tests.support.examples import examples
@@ -83,6 +84,8 @@ def test_repairing_everything_is_a_full_prefill(strategy, make_engine, llama):
     [
         ("none", 8, []),
         ("selective", 64, []),
+        ("query", 48, [35] * 6),
+        ("auto", 48, [35] * 6),
         ("cacheblend", 48, [192] * 2),
     ],
 )
@@ -98,22 +101,6 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
     assert rows == [[*probed[layer : layer + 1], 37 + count] for layer in range(8)]
     counted = {name: value - before[name] for name, value in engine.cache_stats().items()}
     assert (counted["computed_tokens"], counted["probed_tokens"]) == (37 + count, sum(probed[:1]))
-    assert (counted["approximate_hits"], counted["cache_misses"]) == (5, 2)
-
-
-@pytest.mark.parametrize("strategy", ["query", "auto"])
-def test_a_fixed_share_is_chosen_in_one_pass_and_repaired_in_another(strategy, make_engine):
-    model = tiny.model("llama", num_hidden_layers=8)
-    engine = warmed(make_engine(model, recompute_strategy=strategy, recompute_ratio=0.25))
-    passes = []
-    tiny.eager_layers(engine)[-1].register_forward_pre_hook(lambda module, args: passes.append(args[0].shape[1]))
-    before = engine.cache_stats()
-    result = engine.generate(PROMPT, 1)
-    assert (result.recomputed_tokens, result.cached_tokens) == (48, 170 - 48)
-    # The new tokens and the spans' heads; then the chosen tokens, and what the first pass had after a moved one.
-    assert passes == [37 + 8, 40 + 2 + 4 + len(QUESTION)]
-    counted = {name: value - before[name] for name, value in engine.cache_stats().items()}
-    assert (counted["computed_tokens"], counted["probed_tokens"]) == (sum(passes), passes[0])
     assert (counted["approximate_hits"], counted["cache_misses"]) == (5, 2)
 
 
@@ -173,15 +160,20 @@ def test_cacheblend_chooses_the_values_that_deviate_most(make_engine):
 
 @pytest.mark.parametrize("lead", [1, 20, 80])
 @pytest.mark.parametrize("ending", [QUESTION, QUESTION * 4, QUESTION * 40])
-def test_query_reads_only_slots_that_hold_kv_and_computes_few_tokens_twice(lead, ending, make_engine):
+def test_querys_probe_is_short_and_sees_only_slots_that_hold_kv(lead, ending, make_engine, monkeypatch):
+    masses = []
+    original = probes.AttentionProbe.run
+    monkeypatch.setattr(probes.AttentionProbe, "run", lambda *args: masses.append(original(*args)) or masses[-1])
     engine = warmed(make_engine(num_blocks=128))
     before = engine.cache_stats()["computed_tokens"]
     prompt = [*[258] * lead, *A, *[257] * 40, *B, *ending]
     result = engine.generate(prompt, 1)
     stats = engine.cache_stats()
-    assert np.isfinite(result.first_token_logits).all()
-    assert 0 < stats["probed_tokens"] <= 256
-    assert stats["computed_tokens"] - before - (len(prompt) - result.cached_tokens) == min(40 + 4 + len(ending), 256)
+    (mass,) = masses
+    assert mass.isfinite().all()
+    assert mass[lead + 100 : lead + 140].sum() == 0 < mass[:lead].sum()
+    assert 0 < stats["probed_tokens"] <= 64
+    assert stats["computed_tokens"] - before == len(prompt) - result.cached_tokens  # none is computed twice
     assert 0.2 * 170 <= result.recomputed_tokens <= 0.25 * 170
 
 
