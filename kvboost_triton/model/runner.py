@@ -45,6 +45,16 @@ class Launched(NamedTuple):
     stale: Tensor | None = None  # of the positions that its probe has chosen
 
 
+def _must_skip_sampling(step: Step, stale: Tensor | None) -> bool:
+    """Return whether a second pass will replace a step's logits, and sampling from them would leave a trace.
+
+    It waits for the drift probe, so samplers that leave no trace just draw a token, which is then thrown away.
+    """
+    if stale is None or not any(draw.sampler.has_side_effects for draw in step.draws):
+        return False
+    return bool(devices.Download([stale]).wait()[0].any())
+
+
 class Runner:
     """Owns the model, the pool, the graphs and the link to the other ranks."""
 
@@ -87,7 +97,8 @@ class Runner:
             tokens, depths = np.array(scored, np.int32).T
             logits, others = logits.split([len(step.draws), len(scored)])
             scores = sampling.score(others, self.pool.upload(tokens.copy()), int(depths.max()))
-        self._drawn = sampling.sample(self.pool.ops, logits, step.draws)
+        draws = () if _must_skip_sampling(step, stale) else step.draws
+        self._drawn = sampling.sample(self.pool.ops, logits, draws)
         probed = stale is not None
         score_count = len(scores)
 
@@ -96,9 +107,9 @@ class Runner:
             scores_at = len(arrays) - score_count
             rows = zip(*arrays[scores_at:], strict=True)
             found = [sampling.read_score(*wanted, *row) for wanted, row in zip(scored, rows, strict=True)]
-            return StepResult(arrays[0], sampling.read_choices(arrays[1:scores_at], step.draws), replayed, stale, found)
+            return StepResult(arrays[0], sampling.read_choices(arrays[1:scores_at], draws), replayed, stale, found)
 
-        report = sampling.report(self._drawn, logits, step.draws)
+        report = sampling.report(self._drawn, logits, draws)
         return Pending([norms, *report, *scores, *([] if stale is None else [stale])], read)
 
     def probe(self, probe: ScoringProbe) -> Pending[NDArray[np.float32]]:

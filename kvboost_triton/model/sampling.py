@@ -56,6 +56,11 @@ class Sampler:
         )
         self._edits.biases[tokens.searchsorted(list(biases))] = list(biases.values())
 
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether a draw that is never recorded matters: processors may keep state, and a grammar has a time budget."""
+        return bool(self.options.logits_processor or self.constraint)
+
     def rule(self, drafted: Sequence[int], vocabulary: int) -> Rule:
         """Return the rule for the token after `drafted`. Its noise depends only on the seed and the token's place."""
         rule = self._rule

@@ -60,7 +60,7 @@ class StepResult(NamedTuple):
     """Holds a step's results, on the host."""
 
     norms: NDArray[np.float32]  # as in `StepOutput`
-    choices: list[SampledToken]  # one for each draw
+    choices: list[SampledToken]  # one for each draw. There may be none where the probe has chosen positions
     replayed: bool  # whether it ran as a graph
     stale: NDArray[np.intp] | None = None  # the positions that its probe has chosen
     scores: Sequence[TokenLogprob] = ()  # of the rows that are scored

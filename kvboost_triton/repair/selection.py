@@ -121,8 +121,10 @@ class FixedShareSelector:
         positions = np.flatnonzero(candidates)
         return self._edges_and_best(origins, candidates, positions[np.argsort(-scores[positions], kind="stable")])
 
-    def _attention_probe(self, candidates: NDArray[np.bool_], computed: int, schedule: ScheduleTokens) -> AttentionProbe:
-        """Return a probe of the question, and of the new tokens before the first span, where attention has its sink."""
+    def _attention_probe(
+        self, candidates: NDArray[np.bool_], computed: int, schedule: ScheduleTokens
+    ) -> AttentionProbe:
+        """Return a probe of the question, and of the new tokens before the first span, which hold the sink."""
         length = len(candidates)
         lead = np.arange(computed, self._spans[0].start)
         question = np.arange(max(self._spans[-1].stop, length - QUESTION_TOKENS), length)

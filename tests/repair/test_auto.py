@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from bench import cases, edits, quality
 from bench.inside import Inside
 from kvboost_triton import KVBoost
+from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.repair import selection
 from kvboost_triton.results import Origin
 from tests.repair.test_moved import assert_close_to_hf, blended_logits, repaired, warmed
@@ -274,3 +275,52 @@ def test_smollm_spends_by_what_has_changed(smol, make_engine):
     assert [score.exact for score in found.values()] == [False, False, True]
     assert found["header"].computed < 0.3 < found["shuffled"].computed < found["first"].computed == 1
     assert (found["header"].kl < 0.005, found["shuffled"].kl < 0.03) == (True, True)
+
+
+@pytest.mark.parametrize("step_size", [0, 20])
+@pytest.mark.parametrize("kind", ["steady", "drifting"])
+def test_a_logits_processor_sees_each_step_once(kind, step_size, make_engine, request):
+    lengths = []
+    seen_logits = []
+
+    def processor(tokens, scores):
+        lengths.append(tokens.shape[1])
+        seen_logits.append(scores[0].cpu().clone())
+        return scores
+
+    engine = warmed(make_engine(request.getfixturevalue(kind), prefill_chunk_size=step_size), A)
+    prompt = HEADER + A + QUESTION
+    result, rows = counted(engine, prompt, 3, logits_processor=[processor])
+    has_second_pass = rows > len(prompt) - result.cached_tokens + 2
+    assert (result.exact, has_second_pass) == (False, kind == "drifting")
+    assert lengths == [len(prompt), len(prompt) + 1, len(prompt) + 2]
+    assert torch.equal(seen_logits[0], torch.from_numpy(result.first_token_logits))
+
+
+def test_a_grammar_makes_no_mask_for_a_discarded_first_pass(make_engine, monkeypatch):
+    pytest.importorskip("llguidance")
+    masks = []
+    original = Sampler._mask
+    monkeypatch.setattr(Sampler, "_mask", lambda *args: masks.append(original(*args)) or masks[-1])
+    prompt = HEADER + A + QUESTION
+    result, rows = counted(warmed(make_engine(), A), prompt, 3, regex="[a-z]{9}")
+    assert rows > len(prompt) - result.cached_tokens + 2
+    assert len(masks) == len(result.output_text) == 3
+
+
+def test_a_discarded_first_pass_uses_up_none_of_a_seeds_noise(drifting, make_engine):
+    options = {"do_sample": True, "temperature": 1e6, "top_k": 0, "seed": 7}  # so that the noise alone chooses
+    prompt = HEADER + A + QUESTION
+    engine = warmed(make_engine(drifting), A)
+    result, rows = counted(engine, prompt, 5, **options)
+    assert rows > len(prompt) - result.cached_tokens + 4
+    assert result.output_token_ids == engine.generate(prompt, 5, "baseline", **options).output_token_ids
+
+
+def test_a_discarded_first_pass_uses_up_none_of_the_thinking_budget(make_engine):
+    template = "{# <think></think> #}{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}"
+    engine = warmed(make_engine(chat_template=template), document := " ".join(map(str, range(100, 160))))
+    chat = [{"role": "user", "content": f"Read this: {document}\nWhich of them is the largest?"}]
+    result, rows = counted(engine, chat, 11, thinking_token_budget=3, logit_bias={ord("a"): 100})
+    assert rows > result.prompt_tokens - result.cached_tokens + 10
+    assert result.output_token_ids[3:] == tiny.TOKENIZER.encode("</think>", add_special_tokens=False)
