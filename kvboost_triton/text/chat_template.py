@@ -251,7 +251,10 @@ class Template:
         """Check the messages, and write out as text whatever the template would leave out of them."""
         messages = [_checked(message, index) for index, message in enumerate(messages)]
         if not getattr(self._tokenizer, "chat_template", None):
-            raise ValueError("this tokenizer has no chat template: give the prompt as a string")
+            raise ValueError(
+                "this tokenizer has no chat template: give the prompt as a string, or a template as chat_template= "
+                "(--chat-template). If the model has a chat_template.json, which tokenizers do not read, give its path"
+            )
         if reserved := self._reserved.intersection(options.chat_template_kwargs or ()):
             raise ValueError(
                 f"chat_template_kwargs is for the template's own variables, and {min(reserved)} is not one"
@@ -268,8 +271,9 @@ class Template:
             messages, tools, has_breaks = self._literal(messages, tools, options.continue_final_message)
         arguments = {**(options.chat_template_kwargs or {}), "tools": tools or None}
         chat = Conversation(self._tokenizer, messages, arguments, has_breaks, self._needs_parts)
+        may_drop_message = self._drops_message_with_tools if tools else self._drops_message
         # The request's variables or tools may be what the template was waiting for.
-        if self._drops_message and template_checks.drops_message(
+        if may_drop_message and template_checks.drops_message(
             functools.partial(chat.try_render, add_generation_prompt=True)
         ):
             raise ValueError(
@@ -295,6 +299,13 @@ class Template:
     @functools.cached_property
     def _drops_message(self) -> bool:
         return not self._needs_parts and template_checks.drops_message(self._render_plainly)
+
+    @functools.cached_property
+    def _drops_message_with_tools(self) -> bool:
+        """Return `_drops_message` for a chat with tools, for which a model may have a template named tool_use."""
+        chat = Conversation(self._tokenizer, [], {"tools": template_checks.PROBE_TOOLS}, needs_parts=self._needs_parts)
+        render = functools.partial(chat.try_render, add_generation_prompt=True)
+        return self._drops_message or template_checks.drops_message(render)
 
     def _with_schema_shown(self, tool: Message) -> Message:
         """Rewrite a tool if the template would leave out a part of its schema."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +22,15 @@ _PROBE_OPENINGS = (
     ("system",),
     ("user", "assistant"),
 )  # the roles before the user's message, in the chats that are tried
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "forecast", "description": "Rain.", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+_PROBE_DOCUMENTS = [{"title": "Weather", "text": "It rains."}]
+# An object that has the key, in JSON's quotes or Python's. No Jinja tag begins with a brace and a quote.
+_MEANT_AS_JSON = re.compile(r"""\s*\{\s*(["'].*)?["']chat_template["']""", re.DOTALL)
 
 
 def from_file(path: str) -> ChatTemplate:
@@ -40,6 +51,8 @@ def from_text(text: str, source: str) -> ChatTemplate:
     try:
         stored = user_text.parse_json(text, source)
     except ValueError:
+        if _MEANT_AS_JSON.match(text):
+            raise
         return checked(text, source)
     return checked(_in_json(stored, source), source)
 
@@ -54,30 +67,45 @@ def _in_json(stored: Any, source: str) -> ChatTemplate:
 
 
 def checked(template: ChatTemplate, source: str) -> ChatTemplate:
-    """Refuse a template that is empty, is not Jinja, or leaves out the user's message."""
+    """Refuse a template, or any of several, that is empty, is not Jinja, or leaves out the user's message."""
     named = template if isinstance(template, dict) else {"default": template}
     if "default" not in named or not all(isinstance(text, str) for text in named.values()):
         raise ValueError(f'{source} has several templates, so each must be a string and one must be named "default"')
-    if not named["default"].strip():
-        raise ValueError(f"{source} is empty: write a Jinja template in it, or leave it out to use the model's own")
+    _check(named["default"], source, [{}])
+    # The others are made for tools or documents, and may show nothing without them.
+    tools = {"tools": PROBE_TOOLS}
+    documents = {"documents": _PROBE_DOCUMENTS}
+    for name, text in named.items():
+        if name != "default":
+            _check(text, f'the template "{name}" in {source}', [tools | documents, tools, documents, {}])
+    return template
 
+
+def _check(text: str, source: str, variable_sets: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse one template that is empty, is not Jinja, or leaves out the user's message.
+
+    It leaves the message out if it renders with the first set of variables, and shows the message with no set.
+    """
+    if not text.strip():
+        raise ValueError(f"{source} is empty: write a Jinja template in it, or leave it out to use the model's own")
+    renders = [functools.partial(_render, text, source, variables) for variables in variable_sets]
+    if drops_message(renders[0]) and not any(any(_shows_message(render)) or needs_parts(render) for render in renders):
+        raise ValueError(f"{source} {DROPS_MESSAGE}")
+
+
+def _render(text: str, source: str, variables: Mapping[str, Any], messages: Sequence[Message]) -> str | None:
     import jinja2
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    def render(messages: Sequence[Message]) -> str | None:
-        chats: Any = [list(messages)]
-        try:
-            return render_jinja_template(
-                chats, chat_template=named["default"], add_generation_prompt=True, bos_token="", eos_token=""
-            )[0][0]
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(f"{source} is not valid Jinja: mend line {error.lineno} ({error.message})") from None
-        except Exception:  # a template is a program, and this one may need variables that only a request has
-            return None
-
-    if drops_message(render) and not needs_parts(render):
-        raise ValueError(f"{source} {DROPS_MESSAGE}")
-    return template
+    chats: Any = [list(messages)]
+    try:
+        return render_jinja_template(
+            chats, chat_template=text, add_generation_prompt=True, bos_token="", eos_token="", **variables
+        )[0][0]
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{source} is not valid Jinja: mend line {error.lineno} ({error.message})") from None
+    except Exception:  # a template is a program, and this one may need variables that only a request has
+        return None
 
 
 def _shows_message(render: Render) -> list[bool]:

@@ -104,6 +104,85 @@ def test_a_wrong_template_as_text_is_refused(text, message):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"chat_template": JINJA})[:-1] + ",}",
+        json.dumps({"eos_token": "x", "chat_template": JINJA}, indent=1)[:-1],
+        "\n" + repr({"chat_template": JINJA}),
+    ],
+    ids=["a stray comma", "cut short", "Python's quotes"],
+)
+def test_damaged_json_is_not_taken_for_jinja(text, tmp_path):
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    for value in text, tmp_path / "a.txt":
+        with pytest.raises(ValueError, match="not valid JSON at line"):
+            template_of(value)
+
+
+@pytest.mark.parametrize("text", ['{"prompt": {{ messages[-1].content | tojson }} }', '{# "chat_template": #}' + JINJA])
+def test_jinja_may_look_like_json(text):
+    assert template_of(text) == text
+
+
+@pytest.mark.parametrize("name", ["tool_use", "rag"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" ", "is empty"),
+        ("{% for one in messages %}", "is not valid Jinja: mend line 1"),
+        ("{{ prompt }}", "leaves the user's message out"),
+        ("{{ tools[0].function.name }}{{ documents[0].text }}", "leaves the user's message out"),
+    ],
+)
+def test_every_named_template_is_checked(name, text, message):
+    with pytest.raises(ValueError, match=f'the template "{name}" in chat_template {message}'):
+        template_of({"default": JINJA, name: text})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{% if tools %}" + JINJA + "{% endif %}",
+        "{% if documents %}" + JINJA + "{% endif %}",
+        "{% if not tools %}" + JINJA + "{% endif %}",
+        "{% for tool in tools %}{{ tool.parameter_definitions.items() }}{% endfor %}" + JINJA,
+        "{% if tools %}{{ policy.name.strip() }}" + JINJA + "{% endif %}",
+        "{% if tools %}{{ messages[-1].content[0].text }}{% endif %}",
+    ],
+)
+def test_a_named_template_may_need_tools_documents_or_variables(text):
+    named = {"default": JINJA, "tool_use": text}
+    assert template_of(named) == named
+
+
+def test_a_models_own_template_for_tools_must_show_the_message(make_engine):
+    tools = [{"type": "function", "function": {"name": "forecast"}}]
+    tokenizer = copy.deepcopy(tiny.TOKENIZER)
+    tokenizer.chat_template = {
+        "default": JINJA,
+        "tool_use": "{{ tools[0].function.name }}{{ messages[0].content if on }}",
+    }
+    engine = make_engine(tokenizer=tokenizer)
+    assert prompt_of(engine) == PROMPT
+    assert prompt_of(engine, tools=tools, chat_template_kwargs={"on": True}) == "forecastRain?"
+    with pytest.raises(ValueError, match="the model's chat template leaves the user's message out"):
+        prompt_of(engine, tools=tools)
+
+
+def test_a_folder_with_only_a_chat_template_json_is_told_to_give_it(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": JINJA}))
+    with (
+        KVBoost.from_pretrained(model, num_blocks=8) as engine,
+        pytest.raises(ValueError, match=r"no chat template.*chat_template=.*chat_template\.json"),
+    ):
+        engine.generate(ASK)
+    with KVBoost.from_pretrained(model, num_blocks=8, chat_template=model / "chat_template.json") as engine:
+        assert prompt_of(engine) == PROMPT
+
+
+@pytest.mark.parametrize(
     ("template", "prompt"),
     [
         ("{{ messages[-1].content | upper }}", "RAIN?"),
