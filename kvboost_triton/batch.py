@@ -85,7 +85,7 @@ class PagedBatch:
                 "Give the size of a page as page_size=..."
             )
         queries = _rows("positions", positions)
-        tables = [row[: np.flatnonzero(row >= 0).max(initial=-1) + 1] for row in _rows("pages", pages)]
+        tables = [_without_padding(row) for row in _rows("pages", pages)]
         if not queries or len(queries) != len(tables) or not all(map(len, queries)):
             raise ValueError("a batch needs one page list and at least one query position for each sequence")
         for index, (row, table) in enumerate(zip(queries, tables, strict=True)):
@@ -180,7 +180,9 @@ def _too_few_pages(position: int, pages: int, page_size: int) -> str:
 def _checked_page_size(page_size: int) -> int:
     if not isinstance(page_size, int | np.integer) or page_size < 1:
         raise ValueError(f"page_size must be a whole number, 1 or more, not {page_size!r}")
-    return page_size
+    if page_size >= 1 << 31:
+        raise ValueError(f"page_size must be within int32, not {page_size}")
+    return int(page_size)
 
 
 def _integers(name: str, values: Any) -> Ints:
@@ -193,7 +195,11 @@ def _integers(name: str, values: Any) -> Ints:
         row = np.asarray(values)
         if row.ndim == 1 and (row.dtype.kind in "iu" or not row.size) and (row == row.astype(np.int32)).all():
             return row.astype(np.int32)
-    raise ValueError(f"{name} must be a list, an array or a tensor of whole numbers within int32, not {values!r:.80}")
+    raise ValueError(f"{name} must be a 1-D list, array or tensor of whole numbers within int32, not {values!r:.80}")
+
+
+def _without_padding(pages: Ints) -> Ints:
+    return pages[: np.flatnonzero(pages >= 0).max(initial=-1) + 1]
 
 
 def _rows(name: str, rows: Any) -> list[Ints]:
@@ -265,14 +271,28 @@ def page_table(pages: Sequence[Sequence[int] | Ints], width: int) -> Ints:
 
 
 def slots_of(pages: Integers, positions: Integers, page_size: int) -> Ints:
-    """Return where each position lives in a pool seen as one flat row of token slots."""
-    table = _integers("pages", pages) if isinstance(pages, Tensor) else np.array(pages, dtype=np.int32)
-    if not isinstance(positions, np.ndarray) or positions.dtype != np.int32:
-        positions = _integers("positions", positions)
-    try:
-        # Seen as unsigned, a negative position is out of range too, instead of counting from the end.
-        found = table[positions.view(np.uint32) // np.uint32(page_size)]
-    except IndexError:
-        wrong = positions.min() if positions.min() < 0 else positions.max()
-        raise ValueError(_too_few_pages(wrong, table.size, page_size)) from None
+    """Return where each of a sequence's positions lives in a pool seen as one flat row of token slots.
+
+    The pages may be padded with negative numbers. A position in the padding is refused, since kernels skip a negative
+    slot without an error.
+    """
+    page_size = _checked_page_size(page_size)
+    table = _without_padding(_integers("pages", pages))
+    queries = _integers("positions", positions)
+    outside = queries[(queries < 0) | (queries // page_size >= len(table))]
+    if len(outside):
+        raise ValueError(_too_few_pages(outside[0], len(table), page_size))
+    used = table[queries // page_size]
+    if used.min(initial=0) < 0:
+        raise ValueError(f"position {queries[used.argmin()]} is in page {used.min()}. Pages are counted from 0")
+    if (int(used.max(initial=0)) + 1) * page_size > 1 << 31:
+        raise ValueError(f"page {used.max()} of {page_size} tokens has slots past int32: use a smaller pool")
+    return unchecked_slots_of(table, queries, page_size)
+
+
+def unchecked_slots_of(pages: Sequence[int] | Ints, positions: Ints, page_size: int) -> Ints:
+    """Return slots as `slots_of` does, but with no checks, for a caller that owns the pages and calls it every step."""
+    positions = positions.astype(np.int32, copy=False)
+    # Seen as unsigned, a negative position raises an IndexError, instead of counting from the end.
+    found = np.array(pages, dtype=np.int32)[positions.view(np.uint32) // np.uint32(page_size)]
     return found * np.int32(page_size) + positions % np.int32(page_size)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from kvboost_triton.batch import Tokens, slots_of
+from kvboost_triton.batch import Tokens, unchecked_slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.kv.packed import SINKS, ChunkTransfer, Layout, PackedChunk
 
@@ -151,5 +151,5 @@ def outgoing(chunk: Chunk, packed: PackedChunk, page_size: int) -> ChunkTransfer
         count = packed.unquantised_tokens
     else:
         count = len(chunk.tokens)
-    slots = slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
+    slots = unchecked_slots_of(chunk.pages, np.arange(count, dtype=np.int32) + chunk.start % page_size, page_size)
     return ChunkTransfer(packed, slots, chunk.start, chunk.long_rope, state_slot=chunk.state_slot)

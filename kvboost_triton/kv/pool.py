@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.backend.registry import Ops
-from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, slots_of
+from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, unchecked_slots_of
 from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
 from kvboost_triton.kv.spec import DeferredRope, LayerSpec, ModelSpec
 from kvboost_triton.kv.staging import Staging
@@ -100,7 +100,7 @@ class KVPool:
         else:
             window_tables = [self.window_pages.page_table(table) for table in tables]
         page_size = 1 if by_slot else self.page_size
-        slots = [slots_of(*pair, page_size) for pair in zip(window_tables, positions, strict=True)]
+        slots = [unchecked_slots_of(*pair, page_size) for pair in zip(window_tables, positions, strict=True)]
         window_batch = PagedBatch.pack(positions, window_tables, self.upload, short_rows)
         return WindowedBatch(**vars(batch), window_batch=window_batch, window_slots=self.upload(np.concatenate(slots)))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvboost_triton import device as devices
-from kvboost_triton.batch import Ints, slots_of
+from kvboost_triton.batch import Ints, unchecked_slots_of
 from kvboost_triton.kv.groups import as_pages
 from kvboost_triton.kv.packed import ChunkTransfer, Layout, slice_views
 from kvboost_triton.kv.pool import KVPool
@@ -76,7 +76,7 @@ class Transfer:
     def copy_state(self, slot: int, pages: Sequence[int], *, to_pages: bool) -> None:
         """Copy a slot's recurrent state to or from pages, which hold its bytes as if they were tokens' KV."""
         rows = np.arange(self.layout.state_rows, dtype=np.int32)
-        slots = slots_of(pages, rows, self._pool.page_size)
+        slots = unchecked_slots_of(pages, rows, self._pool.page_size)
         state = self._pool.states.bytes_of(slot)
         self._exchange_rows(state, slots, np.zeros_like(rows), long_rope=False, outward=not to_pages)
 

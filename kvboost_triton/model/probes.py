@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvboost_triton.batch import slots_of
+from kvboost_triton.batch import unchecked_slots_of
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.kv.spec import LayerSpec
 from kvboost_triton.layers.attention import StopForward
@@ -37,7 +37,7 @@ def measure_drift(
     """
     inputs, batch, _ = forward.pack(model, pool, [scheduled])
     assert batch is not None
-    slots = slots_of(scheduled.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
+    slots = unchecked_slots_of(scheduled.pages, np.arange(len(probe.spans), dtype=np.int32), pool.page_size)
     question = pool.batch([scheduled.positions[-probe.asking :]], [slots], by_slot=True)
     sampled = pool.upload(probe.sampled)
     sample_slots = np.where(probe.sampled < 0, -1, slots[scheduled.positions])
@@ -82,7 +82,7 @@ class AttentionProbe(NamedTuple):
         is_attended[scheduled.positions] = True
         attended = np.flatnonzero(is_attended).astype(np.int32)
         # Attention sees the attended positions as a sequence with no gaps.
-        table = slots_of(scheduled.pages, attended, pool.page_size)
+        table = unchecked_slots_of(scheduled.pages, attended, pool.page_size)
         indices = attended.searchsorted(scheduled.positions).astype(np.int32)
         batch = pool.batch([indices], [table], by_slot=True)
         question = pool.batch([indices[-self.asking :]], [table], by_slot=True)
@@ -125,7 +125,7 @@ class DeviationProbe(NamedTuple):
     def _run_pass(self, model: PackedModel, pool: KVPool, scheduled: ScheduledSequence) -> Tensor:
         positions = scheduled.positions
         batch = pool.batch([positions], [scheduled.pages])
-        host_slots = slots_of(scheduled.pages, positions, pool.page_size)
+        host_slots = unchecked_slots_of(scheduled.pages, positions, pool.page_size)
         slots = pool.upload(host_slots)
         moved_slots = np.where(self.moved[positions], host_slots, -1)
         scores = []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvboost_triton.batch import Ints, slots_of
+from kvboost_triton.batch import Ints, unchecked_slots_of
 from kvboost_triton.cache.chunk import Chunk
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.cache.tier import Job, StorageTier
@@ -48,7 +48,7 @@ class ChunkSlice(NamedTuple):
 
     def slots(self, pages: Sequence[int] | Ints, first: int, page_size: int) -> Ints:
         """Return its tokens' slots, in pages that hold the chunk's first token at offset `first`."""
-        return slots_of(pages, np.arange(first + self.low, first + self.high, dtype=np.int32), page_size)
+        return unchecked_slots_of(pages, np.arange(first + self.low, first + self.high, dtype=np.int32), page_size)
 
 
 class Fetch:

@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from kvboost_triton.batch import slots_of
+from kvboost_triton.batch import unchecked_slots_of
 from kvboost_triton.cache.store import ChunkStore
 from kvboost_triton.reuse.hybrid import HybridManager
 from kvboost_triton.reuse.sequence import SequenceState
@@ -58,7 +58,7 @@ def publish_overflow(sequence: SequenceState, store: ChunkStore, hybrid: HybridM
             with hybrid.borrow(pages):
                 if cursor.tip and cursor.tip not in store.index:  # it was evicted to make room
                     return
-                slots = slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
+                slots = unchecked_slots_of(pages, np.arange(stop - start, dtype=np.int32), store.page_size)
                 overflow.copy(start, slots, to_pool=True)
                 store.publish(cursor, sequence.keys, pages, stop, first_page=start // store.page_size)
         finally:

@@ -76,6 +76,33 @@ def test_a_position_with_no_page_has_no_slot(position):
         slots_of([5, 2], np.array([0, position], dtype=np.int32), 16)
 
 
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("pages", "positions", "page_size", "message"),
+    [
+        ([5, 2, -1], [32], 16, "position 32 is outside its sequence's 2 pages"),
+        ([5, -1, 2], [0, 16], 16, "position 16 is in page -1"),
+        ([5, 2], [0], 0, "page_size must be a whole number, 1 or more, not 0"),
+        ([5, 2], [0], -16, "page_size must be"),
+        ([5, 2], [0], 16.0, "page_size must be"),
+        ([5, 2], [0], 1 << 31, "page_size must be"),
+        ([[5, 2], [0, 1]], [0], 16, "pages must be a 1-D"),
+        ([5.5, 2.0], [0], 16, "pages must be .* whole numbers"),
+        ([5, 2], [0.5], 16, "positions must be .* whole numbers"),
+        ([1 << 27], [0], 16, "page 134217728 .* past int32"),
+    ],
+)
+def test_wrong_pages_have_no_slots(pages, positions, page_size, message, form):
+    with pytest.raises(ValueError, match=message):
+        slots_of(form(pages), form(positions), page_size)
+
+
+def test_slots_ignore_pages_that_no_position_is_in():
+    assert slots_of(torch.tensor([-1, 2, -1]), [16, 31], 16).tolist() == [32, 47]
+    assert slots_of([], [], 16).tolist() == []
+    assert slots_of([(1 << 27) - 1], [15], 16).tolist() == [(1 << 31) - 1]
+
+
 @pytest.mark.parametrize("attend", ATTENTIONS)
 def test_attention_refuses_a_page_outside_the_pool_and_a_negative_window(attend):
     arguments = zeros(1, 2, 64), *zeros(2, 4, 16, 2, 64)
