@@ -64,7 +64,7 @@ def test_each_layers_keys_turn_by_its_own_frequencies(kind, shift, make_engine):
     one = np.ones(1, np.int32)
     keys = []
     for position in 5, 5 + shift:
-        runner.model.trial(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
+        runner.model.dry_run(lambda layer, q, k, v: keys.append(k[0]) or q * 0, one * 9, one * position, long_rope)
     before, after = torch.stack(keys).chunk(2)
     runner.pool.groups[0].pages[:, 0, 0, 0] = before
     runner.copy(one * 0, one, one * shift, long_rope)
