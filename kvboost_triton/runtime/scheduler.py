@@ -287,6 +287,9 @@ class Scheduler:
         if not self._in_flight or self.speculator or self._stepwise or not self.runner.can_feed:
             return False
         (in_flight,) = self._in_flight
+        long_above = self.runner.spec.long_above
+        if long_above and any(len(request.sequence.tokens) == long_above for request in in_flight.sequences):
+            return False  # its next token restarts it, so its logits processors would see the next step twice
         return bool(in_flight.pending and in_flight.pending.download.under_way and in_flight.is_predictable)
 
     def _commit(self, in_flight: InFlightStep) -> None:
