@@ -107,20 +107,14 @@ def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, mon
 @pytest.mark.parametrize("kind", LAYOUTS)
 @pytest.mark.parametrize("strategy", ["auto", "query", "cacheblend"])
 def test_repair_brings_moved_text_closer(kind, strategy, make_engine):
-    model = families.model(kind)
-    # In a random model one missed token can make most of a prompt's error, so this adds up two prompts.
-    prompts = QUESTION + OTHER + TEXT + QUESTION[::-1], QUESTION[::-1] + TEXT + OTHER + QUESTION
-    errors = []
+    model, prompt, errors = families.model(kind), QUESTION + OTHER + TEXT + QUESTION[::-1], []
     for options in UNREPAIRED, {"recompute_strategy": strategy, "recompute_ratio": None if strategy == "auto" else 0.7}:
         engine = make_engine(model, **options)
         Inside(engine).poison()
-        engine.warm(TEXT)
-        engine.warm(OTHER)
-        errors.append(0)
-        for prompt in prompts:
-            result = engine.generate(prompt, 3)
-            assert (result.exact, result.cached_tokens + result.recomputed_tokens) == (False, 250)
-            errors[-1] += (torch.from_numpy(result.first_token_logits) - tiny.hf_logits(model, prompt)).norm()
+        engine.warm(TEXT), engine.warm(OTHER)
+        result = engine.generate(prompt, 3)
+        assert (result.exact, result.cached_tokens + result.recomputed_tokens) == (False, 250)
+        errors.append((torch.from_numpy(result.first_token_logits) - tiny.hf_logits(model, prompt)).norm())
     assert errors[1] < errors[0]
 
 

@@ -92,6 +92,8 @@ def serve(runner):
         runner.copy(positions, positions + 4000, positions, False)
         rows = ScheduledSequence(positions % 100, positions + 16, range(200))
         probes.DeviationProbe([rows], np.arange(tokens + 16) % 2 == 0).run(runner.model, runner.pool)
+        attention_probe = probes.AttentionProbe(rows, np.arange(tokens + 16) % 3 == 0, min(tokens, 32), [0, 1])
+        attention_probe.run(runner.model, runner.pool)
         probed = np.arange(tokens + 40, dtype=np.int32)[-48 - tokens % 2 :]
         probe = DriftProbe(probed % 2 - 1, np.zeros(tokens + 40, np.int32), min(tokens, 32), [0, 1], BUDGET)
         probes.measure_drift(

@@ -63,10 +63,10 @@ def test_a_step_never_waits_for_the_device(kind):
         written = np.arange(49) % 2 == 0
         runner.copy(some.positions, some.positions + 9)
         runner.copy(some.positions, some.positions + 9, some.positions)
-        scores = [probes.DeviationProbe([some], written).run(runner.model, runner.pool)]
-        for sampled in some.positions % 2 - 1, np.full_like(some.positions, -1):
-            probe = DriftProbe(sampled, np.zeros(49, np.int32), 4, [1], BUDGET)
-            scores.append(probes.measure_drift(runner.model, runner.pool, some, probe, lambda part: part)[1])
+        scoring = probes.DeviationProbe([some], written), probes.AttentionProbe(some, written, 4, [1])
+        scores = [probe.run(runner.model, runner.pool) for probe in scoring]
+        probe = DriftProbe(some.positions % 2 - 1, np.zeros(49, np.int32), 4, [1], BUDGET)
+        scores.append(probes.measure_drift(runner.model, runner.pool, some, probe, lambda part: part)[1])
         output = runner.forward([rows(40, 1), rows(0, 20), rows(600, 9)])
         tokens = sample(
             runner.pool.ops, output.logits, [SampleRequest(Sampler(options, [1, 2]), [7] * count) for count in range(3)]

@@ -131,3 +131,16 @@ def test_a_graph_is_fed_too(make_engine, events):
     watch(engine, events)
     tiny.assert_as_hf(engine.generate([7], 3), model, [7], 3)
     assert ("".join(events), engine.paged_stats()["graph_steps"]) == ("fs" + 2 * "fws" + "w", 2)
+
+
+def test_a_processor_sees_each_step_once_across_longropes_switch(make_engine):
+    engine = make_engine(tiny.model("longrope"))
+    start = Inside(engine).runner.spec.long_above - 3
+    lengths = []
+
+    def processor(tokens, scores):
+        lengths.append(tokens.shape[1])
+        return scores
+
+    engine.generate(tiny.tokens(start), 8, logits_processor=[processor])
+    assert lengths == list(range(start, start + 8))
