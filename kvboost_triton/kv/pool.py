@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvboost_triton import device as devices
 from kvboost_triton.backend.registry import Ops
-from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, slots_of
+from kvboost_triton.batch import SHORT_ROWS, Ints, PagedBatch, unchecked_slots_of
 from kvboost_triton.kv.groups import Group, layout_of, make_groups, token_bytes
 from kvboost_triton.kv.spec import DeferredRope, LayerSpec, ModelSpec
 from kvboost_triton.kv.staging import Staging
@@ -100,7 +100,7 @@ class KVPool:
         else:
             window_tables = [self.window_pages.page_table(table) for table in tables]
         page_size = 1 if by_slot else self.page_size
-        slots = [slots_of(*pair, page_size) for pair in zip(window_tables, positions, strict=True)]
+        slots = [unchecked_slots_of(*pair, page_size) for pair in zip(window_tables, positions, strict=True)]
         window_batch = PagedBatch.pack(positions, window_tables, self.upload, short_rows)
         return WindowedBatch(**vars(batch), window_batch=window_batch, window_slots=self.upload(np.concatenate(slots)))
 
@@ -130,10 +130,13 @@ class KVPool:
         return getattr(self.ops, operation)(*arguments, self.states.layers[number], batch, **options)
 
     def attend_with_lse(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, slots: Tensor, by_slot: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Attend as `attend` does, and also return each query's log-sum-exp, which `attention_mass` needs."""
-        planes = self.planes(layer)
+        """Attend as `attend` does, and also return each query's log-sum-exp, which `attention_mass` needs.
+
+        `by_slot` must be what the batch was made with.
+        """
+        planes = self._slot_planes(layer) if by_slot else self.planes(layer)
         if self.group_of(layer).has_window_pages:
             batch, slots = _for_window_pages(batch)
         if not self._shares_kv[layer.number]:

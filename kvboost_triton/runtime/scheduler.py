@@ -19,7 +19,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.layers.lora import Adapter
 from kvboost_triton.log import WarnOnce
 from kvboost_triton.model import graphs
-from kvboost_triton.model.probes import DeviationProbe
+from kvboost_triton.model.probes import ScoringProbe
 from kvboost_triton.model.runner import Runner
 from kvboost_triton.model.step import StepResult
 from kvboost_triton.options import EngineOptions
@@ -239,7 +239,7 @@ class Scheduler:
             request, error = schedule.failure
             self._fail([request], error, len(request.sequence.tokens))
 
-    def _run_probe(self, request: Request, probe: DeviationProbe) -> None:
+    def _run_probe(self, request: Request, probe: ScoringProbe) -> None:
         self.drain()
         if request not in self.running:
             return
@@ -287,6 +287,9 @@ class Scheduler:
         if not self._in_flight or self.speculator or self._stepwise or not self.runner.can_feed:
             return False
         (in_flight,) = self._in_flight
+        long_above = self.runner.spec.long_above
+        if long_above and any(len(request.sequence.tokens) == long_above for request in in_flight.sequences):
+            return False  # its next token restarts it, so its logits processors would see the next step twice
         return bool(in_flight.pending and in_flight.pending.download.under_way and in_flight.is_predictable)
 
     def _commit(self, in_flight: InFlightStep) -> None:
