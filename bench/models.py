@@ -133,7 +133,7 @@ def ops_for(device: torch.device) -> registry.Ops:
 
 def engine(model: Any, tokenizer: Any, **options: Any) -> KVBoost:
     """An engine as `from_pretrained` makes it, with merged projections. The model still runs, on the same memory."""
-    return KVBoost(Loaded(model, owned=True), tokenizer, **options)
+    return KVBoost.from_loaded(Loaded(model, tokenizer, owned=True), **options)
 
 
 def load(name: str, device: torch.device) -> tuple[Any, Any]:

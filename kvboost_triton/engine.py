@@ -33,12 +33,10 @@ class KVBoost:
     Every method is safe from any thread. docs/api.md lists the options.
     """
 
-    def __init__(
-        self, model: PreTrainedModel | pretrained.Loaded, tokenizer: PreTrainedTokenizerBase, **options: Any
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
         parsed = self._parse_options(options)
-        loaded = model if isinstance(model, pretrained.Loaded) else pretrained.Loaded(model)
-        loaded = loaded._replace(tokenizer=usable_tokenizer(tokenizer))
+        loaded = vars(self).pop("_loaded", None) or pretrained.Loaded(model)  # see `from_loaded`
+        loaded = loaded._replace(model=model, tokenizer=usable_tokenizer(tokenizer))
         pretrained.check_kind(loaded.model)
         self._hub_options = loaded.hub
         self._supervisor = Supervisor(parsed, options.get("max_batch_size") is None, loaded.tokenizer)
@@ -55,7 +53,15 @@ class KVBoost:
         parsed = cls._parse_options(options)
         loaded = pretrained.load(os.fspath(names[0]), parsed, hub, tokenizer)
         options = EngineOptions.respell(options) | {"device": devices.resolve(parsed.device)}
-        return cls(loaded, loaded.tokenizer, **options)
+        return cls.from_loaded(loaded, **options)
+
+    @classmethod
+    def from_loaded(cls, loaded: pretrained.Loaded, **options: Any) -> Self:
+        """Make an engine from what the loader has read. A subclass's constructor gets the model, as it always does."""
+        engine = cls.__new__(cls)
+        vars(engine)["_loaded"] = loaded
+        cls.__init__(engine, loaded.model, loaded.tokenizer, **options)
+        return engine
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -139,7 +145,7 @@ class KVBoost:
         adapter: str | None = None,
         text: str | None = None,
     ) -> WarmResult:
-        """Read a text into the cache. `position_offset` has no effect, and `text` is another name for `prompt`."""
+        """Compute and cache a prompt's KV. `position_offset` has no effect, and `text` is an alias of `prompt`."""
         if isinstance(position_offset, bool) or not isinstance(position_offset, numbers.Integral):
             raise ValueError(
                 f"the second argument of warm() is position_offset, a whole number, not {position_offset!r}; "
@@ -209,13 +215,13 @@ class KVBoost:
         return self._supervisor.call(lambda scheduler: scheduler.stats.paged_stats())
 
     def reset_cache(self) -> None:
-        """Forget all cached text, on disk too but not on a shared server, and zero the counters. Requests carry on."""
+        """Drop all cached KV, on disk too but not on a shared server, and zero the counters. Requests carry on."""
         self._supervisor.check_model()
         self.inputs.clear_token_cache()
         self._supervisor.worker().wait_for(Scheduler.reset)
 
     def flush(self) -> None:
-        """Wait until all cached text is on disk, and for up to 10 seconds for a shared server."""
+        """Wait until all cached KV is on disk, and for up to 10 seconds for a shared server."""
         self._supervisor.worker().wait_for(Scheduler.flush)
 
     def close(self) -> None:

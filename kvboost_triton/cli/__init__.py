@@ -123,7 +123,7 @@ def _add_loading(command: argparse.ArgumentParser) -> None:
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
     group.add_argument("--gguf-file", metavar="FILE", help="a GGUF file in the model's folder or repository")
     group.add_argument("--tokenizer", metavar="NAME", help="a name on the Hub, or a folder (default: the model's own)")
-    group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are resident")
+    group.add_argument("--cache-dir", metavar="FOLDER", help="where downloads are kept")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the checkpoint's own code")
     group.add_argument("--vram", dest="streaming_config", type=_vram_budget, metavar="SIZE", help=_VRAM_HELP)
     for end in "first", "last":

@@ -144,7 +144,7 @@ def run(arguments: argparse.Namespace) -> int:
     if model.device.type == "meta":
         raise ValueError("the demo runs beside plain transformers, so it needs an unquantised model; try `generate`")
     model.to(devices.resolve(arguments.device))
-    with KVBoost(loaded, tokenizer, **options) as engine:
+    with KVBoost.from_loaded(loaded._replace(tokenizer=tokenizer), **options) as engine:
         console.print(f"{arguments.model} on {devices.describe(engine.device)}, backend {engine.backend}", markup=False)
         hello = [{"role": "user", "content": "Hello"}]  # neither side should pay for its first call
         engine.generate(hello, 2, mode="baseline")

@@ -113,7 +113,7 @@ def state_bytes(model: PreTrainedModel) -> int:
     return _FP32_BYTES * sum(map(recurrent.state_floats, layers_of(model) or ()))
 
 
-def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+def _activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
     """Return a bound on what an eager step and its sampling hold at once."""
     config = model.config.get_text_config()
     num_tokens = options.prefill_chunk_size or PLANNED_STEP_TOKENS
@@ -121,7 +121,7 @@ def activation_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: i
     return num_tokens * _activation_bytes_per_token(config, itemsize) + sampling
 
 
-def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
+def _graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -> int:
     """Return a bound on the memory that CUDA graphs keep.
 
     Their pool holds twice the largest step, since steps of different sizes do not pack well.
@@ -130,3 +130,23 @@ def graph_bytes(model: PreTrainedModel, options: EngineOptions, itemsize: int) -
     logits = graphs.Limits.of(options).padded_logits * config.vocab_size * itemsize
     pool = 2 * (graphs.MAX_ROWS * _activation_bytes_per_token(config, itemsize) + logits)
     return pool + logits + GRAPH_BYTES + GRAPH_LAYER_BYTES * config.num_hidden_layers
+
+
+class WorkingMemory(NamedTuple):
+    """Holds the bytes that an engine needs besides its weights, its KV pool and its recurrent states.
+
+    The batch size, the pool and a budgeted plan are all sized by subtracting this from the memory that there is.
+    """
+
+    activations: int
+    graphs: int
+    workspace: int = WORKSPACE_BYTES
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, options: EngineOptions, itemsize: int, with_graphs: bool) -> WorkingMemory:
+        graphs = _graph_bytes(model, options, itemsize) if with_graphs else 0
+        return cls(_activation_bytes(model, options, itemsize), graphs)
+
+    @property
+    def total(self) -> int:
+        return sum(self)

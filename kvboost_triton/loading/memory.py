@@ -20,7 +20,7 @@ from kvboost_triton.layers import moe
 from kvboost_triton.layers.parts import is_tied, layers_of
 from kvboost_triton.layers.streaming import NUM_BUFFERS
 from kvboost_triton.loading import footprint
-from kvboost_triton.loading.footprint import HostExperts
+from kvboost_triton.loading.footprint import HostExperts, WorkingMemory
 from kvboost_triton.model import graphs
 from kvboost_triton.moe import MAX_SLOTS
 from kvboost_triton.options import EngineOptions, StreamingConfig
@@ -161,9 +161,9 @@ class _Planner:
         self._table_bytes = 0 if needs_table else footprint.module_bytes(embedding, model.dtype, itemsize)
         self._page_bytes = options.block_size * footprint.token_bytes(model, itemsize)
         self._state_bytes = footprint.state_bytes(model)
-        self._activation_bytes = footprint.activation_bytes(model, options, itemsize)
-        self._graph_bytes = 0 if graphs.obstacle(model, options) else footprint.graph_bytes(model, options, itemsize)
-        self._scratch_bytes = 2 * staging.BUFFER_BYTES + 3 * SCRATCH_WEIGHTS * itemsize + footprint.WORKSPACE_BYTES
+        self._working = WorkingMemory.of(model, options, itemsize, with_graphs=not graphs.obstacle(model, options))
+        # A budget is a hard limit, so it also counts the buffers for copies and for unpacking weights.
+        self._buffer_bytes = 2 * staging.BUFFER_BYTES + 3 * SCRATCH_WEIGHTS * itemsize
 
         self._context_pages = pages_for(options.context_length or config.max_position_embeddings, options)
         self._num_weights = footprint.weight_count(layers)
@@ -181,7 +181,7 @@ class _Planner:
             yield eager._replace(streamed=tuple(not_kept))
             return
 
-        with_graphs = eager._replace(graphs=self._graph_bytes > 0)
+        with_graphs = eager._replace(graphs=self._working.graphs > 0)
         yield with_graphs._replace(host_embedding_bytes=0)
         yield with_graphs
         for layout in dict.fromkeys([with_graphs, eager]):
@@ -224,9 +224,9 @@ class _Planner:
         parts["KV pool"] = layout.pages * self._page_bytes
         if self._state_bytes:
             parts["recurrent states"] = slot_count(layout.max_states) * self._state_bytes
-        parts["activations"] = self._activation_bytes
-        parts["CUDA graphs"] = self._graph_bytes if layout.graphs else 0
-        parts["buffers and workspace"] = self._scratch_bytes
+        parts["activations"] = self._working.activations
+        parts["CUDA graphs"] = self._working.graphs if layout.graphs else 0
+        parts["buffers and workspace"] = self._buffer_bytes + self._working.workspace
         return MemoryPlan(
             max_batch_size=self._options.max_batch_size,
             budget=self._budget,

@@ -12,6 +12,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.layers.parts import layers_of, tensors
 from kvboost_triton.loading import footprint, memory
+from kvboost_triton.loading.footprint import WorkingMemory
 from kvboost_triton.loading.memory import MemoryPlan
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import DEFAULT_CACHE_BYTES, EngineOptions
@@ -51,8 +52,7 @@ def batch_size(model: PreTrainedModel, options: EngineOptions, device: torch.dev
     request_bytes = TOKENS_PER_REQUEST * token_bytes + memory.STATE_SLOTS_PER_REQUEST * footprint.state_bytes(model)
     while size < MAX_CHOSEN_BATCH_SIZE:
         doubled = dataclasses.replace(options, max_batch_size=2 * size)
-        pool_bytes = room - footprint.activation_bytes(model, doubled, itemsize)
-        pool_bytes -= footprint.graph_bytes(model, doubled, itemsize)
+        pool_bytes = room - WorkingMemory.of(model, doubled, itemsize, with_graphs=True).total
         if options.num_blocks:
             pool_bytes = min(pool_bytes, options.num_blocks * options.block_size * token_bytes)
         if pool_bytes < doubled.max_batch_size * request_bytes:
@@ -127,13 +127,12 @@ def _pool_pages(placed: Placed, pool: KVPool, options: EngineOptions) -> int:
             )
         return options.num_blocks
 
-    activations = footprint.activation_bytes(placed.module, options, spec.dtype.itemsize)
-    default_pages = int((free - min(activations, free * MAX_ACTIVATION_SHARE)) * POOL_SHARE) // pool.page_bytes
+    working = WorkingMemory.of(placed.module, options, spec.dtype.itemsize, with_graphs=spec.capturable)
+    default_pages = int((free - min(working.activations, free * MAX_ACTIVATION_SHARE)) * POOL_SHARE) // pool.page_bytes
     if default_pages < 1:
         raise ValueError(f"the model leaves no room for a cache on {placed.device}: {free} bytes are free")
     if share := _gpu_share(options, placed.device):
-        graphs = footprint.graph_bytes(placed.module, options, spec.dtype.itemsize) if spec.capturable else 0
-        usable = free - activations - graphs - footprint.WORKSPACE_BYTES
+        usable = free - working.total
         outside_share = int((1 - share) * (free + spec.weight_bytes))
         pages = memory.pages_within_share(options, usable, outside_share, pool.page_bytes)
         min_pages = min(default_pages, memory.pages_for(min(memory.MIN_POOL_TOKENS, spec.context_length), options))

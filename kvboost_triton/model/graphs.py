@@ -189,7 +189,7 @@ class Graphs:
             except Exception as error:
                 if devices.is_out_of_memory(error):  # which may pass, so each step gets its own try
                     return None
-                cause = f"a trial capture failed with {_describe(error)}"
+                cause = f"a test capture failed with {_describe(error)}"
             finally:
                 self.clear()
         return cause

@@ -154,3 +154,14 @@ def test_mistrals_own_tokenizer_of_sentencepiece_is_refused(llama):
     pytest.importorskip("sentencepiece")
     with pytest.raises(ValueError, match=r"tokenizer\.model\.v1.*mistral_format=False"):
         KVBoost(llama, transformers.MistralCommonBackend(data / "tokenizer.model.v1"))
+
+
+def test_a_subclass_gets_the_model_in_its_constructor(llama, tmp_path):
+    class Subclass(KVBoost):
+        def __init__(self, model, tokenizer, **options):
+            self.model_type = model.config.model_type
+            super().__init__(model, tokenizer, **options)
+
+    with Subclass.from_pretrained(tiny.saved(llama, tmp_path), num_blocks=8) as engine:
+        assert engine.model_type == "llama"
+        tiny.assert_as_hf(engine.generate([1, 2, 3], 2), llama, [1, 2, 3], 2)

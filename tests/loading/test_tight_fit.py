@@ -110,7 +110,7 @@ def test_merging_leaves_no_freed_block_with_the_allocator(llama, monkeypatch, tm
     loaded = pretrained.Loaded(tiny.model("llama").cpu(), owned=True)  # on a GPU, other parts release memory too
     monkeypatch.setattr(merging, "merge", watched)
     monkeypatch.setattr(devices, "release_cached", release)
-    with KVBoost(loaded, tiny.TOKENIZER) as engine:
+    with KVBoost.from_loaded(loaded._replace(tokenizer=tiny.TOKENIZER)) as engine:
         assert (most, cached) == ([4 * 64 * (64 + 32 + 32), 4 * 64 * 2 * 96] * 2, [])
         tiny.assert_as_hf(engine.generate(PROMPT, 2), llama, PROMPT, 2)
     assert tiny.hf_generate(loaded.model, PROMPT, 2) == tiny.hf_generate(llama, PROMPT, 2)
