@@ -12,13 +12,19 @@ RELEASES_newest = transformers triton
 # Real weights take two minutes, so only one of the two runs them.
 LEFT_OUT_newest = --ignore tests/gpu/test_readme.py
 
-.PHONY: demo test test-gpu-path lint tritons card
+.PHONY: demo test test-all test-gpu-path lint tritons card
 
 demo: $(VENV)/.installed
 	$(BIN)/kvboost-triton demo
 
+# Without the tests marked `slow`, and with 5 examples for each property. It downloads no model.
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" --hypothesis-profile=short
+
+# Every test. It compiles all models' launches for sm_86, and one of each kernel for the other GPUs.
+# `make test-all LAUNCHES=all` compiles them all for every GPU.
+test-all: $(VENV)/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(if $(LAUNCHES),--launches=$(LAUNCHES))
 
 # The GPU path without a GPU. `make test-gpu-path EXAMPLES=full` gives each property all its examples.
 EXAMPLES ?= quick
@@ -34,11 +40,11 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Register use differs between releases, so each compiles the kernels for sm_86 and sm_90.
+# Register use differs between releases, so each compiles one of each kernel for sm_86 and sm_90.
 # The interpreter differs too, so each also runs `doctor`.
 tritons: $(TRITONS:%=$(VENV)/triton-%)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_machine_code.py tests/cli/test_commands.py \
-		-k "sm_86 or sm_90 or test_doctor" $(addprefix --triton=,$(abspath $^))
+		--launches=each-kernel -k "sm_86 or sm_90 or test_doctor" $(addprefix --triton=,$(abspath $^))
 
 # With the system's Python and no network, as in `make card PARTS="chat ttft"` or `make card TOY=1`.
 card:

@@ -1,11 +1,13 @@
 import contextlib
 import os
 import sys
+import types
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -16,13 +18,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench import serving as server_process
 from kvboost_triton import KVBoost
 from kvboost_triton.backend import registry, selfcheck
 from tests.simulator import counts
 from tests.support import examples, shared_cache, tiny  # noqa: F401 (examples registers the profiles)
 
 if registry.interpreting():
-    from tests.kernels import interpreter
+    from tests.support.kernels import interpreter
 
     interpreter.mend_bfloat16()
     interpreter.hurry()
@@ -32,11 +35,16 @@ if registry.interpreting():
 
 settings.load_profile("full")
 
+# A test that uses one of these starts a process or downloads a file, and so is marked `slow`.
+SLOW_FIXTURES = {"download", "serving", "shared", "triton_folder"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from the Ith")
     parser.addoption(
-        "--slow", action="store_true", help="also run SmolLM2 in Triton's interpreter, and compile for every model"
+        "--launches",
+        choices=["all", "each-kernel"],
+        help="compile all models' launches for every GPU, or one of each kernel (default: all for sm_86 only)",
     )
     parser.addoption(
         "--triton", action="append", metavar="FOLDER", help="compile with the Triton that is installed there"
@@ -52,6 +60,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("simulator") and not tiny.SIMULATED:
             item.add_marker(pytest.mark.skip(reason="needs the simulated GPU: run make test-gpu-path"))
         if item.get_closest_marker("gpu") and (tiny.DEVICE.type != "cuda" or tiny.OLD_GPU):
@@ -126,14 +136,29 @@ def engine(make_engine):
 
 
 @pytest.fixture(scope="session")
-def smol_is_available():
-    """Outside CI, skips a test where SmolLM2-135M-Instruct cannot be downloaded."""
-    try:
-        hf_hub_download(tiny.SMOL, "model.safetensors")
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"{tiny.SMOL} cannot be downloaded ({type(error).__name__})")
+def serving():
+    """The context manager that runs a server process."""
+    return server_process.serving
+
+
+@pytest.fixture(scope="session")
+def download():
+    """Fetches a file from the Hub. Where that fails the test is skipped, except in a CI run that is not offline."""
+
+    def fetch(name, file):
+        try:
+            return hf_hub_download(name, file)
+        except OSError as error:
+            if os.environ.get("CI") and not constants.HF_HUB_OFFLINE:
+                raise
+            pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smol_is_available(download):
+    download(tiny.SMOL, "model.safetensors")
 
 
 @pytest.fixture(scope="session")
@@ -155,7 +180,9 @@ def sure_hits(monkeypatch):
 
 
 @pytest.fixture
-def shared(monkeypatch, sure_hits):
+def shared(request, monkeypatch, sure_hits):
+    """A Valkey or Redis server for the remote tier."""
+    assert request.node.get_closest_marker("slow"), "in a matrix over tiers, use shared_cache.REMOTE"
     monkeypatch.setattr("kvboost_triton.storage.redis_client.RETRY_SECONDS", 0.05)
     monkeypatch.setattr("kvboost_triton.storage.remote_index.WAIT_SECONDS", 20)  # or a busy machine is a slow server
     with shared_cache.running() as server:
@@ -167,3 +194,13 @@ def small_buffers(monkeypatch):
     """So that a transfer takes several turns of the staging buffers, and host memory comes in several slabs."""
     monkeypatch.setattr("kvboost_triton.kv.staging.BUFFER_BYTES", 10_000)
     monkeypatch.setattr("kvboost_triton.cache.arena.SLAB_BYTES", 25_001)
+
+
+@pytest.fixture(scope="session")
+def awq():
+    """The layers and the quantiser of autoawq."""
+    with warnings.catch_warnings(action="ignore"):
+        pytest.importorskip("awq")
+        from awq.modules.linear import gemm, gemv
+        from awq.quantize.quantizer import AwqQuantizer
+    return types.SimpleNamespace(gemm=gemm, gemv=gemv, quantise=AwqQuantizer.pseudo_quantize_tensor)

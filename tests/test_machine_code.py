@@ -1,4 +1,8 @@
-"""What the compiler makes of the kernels for each GPU. None of this needs the GPU."""
+"""What the compiler makes of the kernels for each GPU. None of this needs the GPU.
+
+All models' launches take several minutes for one GPU, so by default only sm_86 gets them, and the others get one of
+each kernel. `--launches=all` and `--launches=each-kernel` make one choice for every GPU.
+"""
 
 import json
 import os
@@ -26,13 +30,13 @@ KERNELS = {
     "_sample_draw",
 }
 CHOOSING = {"_repair_inputs", "_repair_smooth", "_repair_choose"}  # of one number a token, at any alignment
-PARTS = "attention", "awq", "families", "layouts", "recurrent"
-# All of them take several minutes a GPU.
+ARCHITECTURES = 80, 86, 89, 90, 100, 120
+MODELS = {"attention": 3, "awq": 3, "families": 4, "layouts": 3, "recurrent": 2}  # how many each part has
 EACH_KERNEL = "attention:Llama-3-8B", "awq:Qwen2.5-3B", "layouts:Qwen3.6-35B-A3B,gpt-oss-20b", "recurrent"
 
 
 def check_every_kernel(arch, report):
-    from tests.kernels.machine_code import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
+    from tests.support.kernels.machine_code import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
 
     for model, found in report.items():
         assert found["compiled_late"] == [], model
@@ -103,15 +107,25 @@ def check_layouts(arch, report):
             assert kernel["products"] > kernel["narrow_codes"] == 0, f"{model}: {kernel}"
 
 
+def pytest_generate_tests(metafunc):
+    """Each case is one process. Where all models are compiled, each part has its own, so that they run side by side."""
+    launches = metafunc.config.getoption("launches")
+    cases = []
+    for arch in ARCHITECTURES:
+        if launches == "all" or (launches is None and arch == 86):
+            cases += [pytest.param(arch, [part], count, id=f"sm_{arch}-{part}") for part, count in MODELS.items()]
+        else:
+            cases.append(pytest.param(arch, EACH_KERNEL, 6, id=f"sm_{arch}-each-kernel"))
+    metafunc.parametrize(("arch", "parts", "models"), cases)
+
+
 @needs_triton
-@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120], ids="sm_{}".format)
-def test_launches_at_real_shapes(arch, triton_folder, request):
-    parts = PARTS if request.config.getoption("slow") else EACH_KERNEL
-    command = [sys.executable, "-m", "tests.kernels.real_shapes", str(arch), *parts]
+def test_launches_at_real_shapes(arch, parts, models, triton_folder):
+    command = [sys.executable, "-m", "tests.support.kernels.real_shapes", str(arch), *parts]
     environment = os.environ | {"TRITON_INTERPRET": "0"} | ({"PYTHONPATH": triton_folder} if triton_folder else {})
     reports = json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
     assert reports.pop("triton").startswith(triton_folder or "")
-    assert sum(map(len, reports.values())) == (15 if parts is PARTS else 6)
+    assert sum(map(len, reports.values())) == models
     for part, report in reports.items():
         check_every_kernel(arch, report)
         globals()[f"check_{part}"](arch, report)

@@ -49,7 +49,7 @@ def test_the_kernels_examples_run_and_cover_every_kernel():
 @pytest.mark.parametrize(
     "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "boost", "memory", "models", "reuse", "speed"))]
 )
-def test_the_engines_examples_run(page, tmp_path, monkeypatch):
+def test_the_engines_examples_run(page, tmp_path, monkeypatch, sure_hits):
     model = tiny.model("llama", max_position_embeddings=4096)
     program = re.sub(r'"(HuggingFaceTB|google)/.*?"', f'"{tiny.saved(model, tmp_path / "model")}"', examples_of(page))
     if "path/to/adapter" in program:

@@ -1,10 +1,8 @@
 """The layout, the names and the packaging."""
 
-import ast
 import importlib
 import inspect
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +18,7 @@ from tests.support import tiny
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_imports_point_one_way():
     pytest.importorskip("importlinter")
     check = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
@@ -27,26 +26,15 @@ def test_imports_point_one_way():
 
 
 @tiny.needs_triton
-def test_each_kernel_has_a_twin_with_its_signature():
-    kernels, twins, fast = (vars(registry.load(name)) for name in ("triton", "reference", "torch"))
+def test_each_kernel_has_a_reference_implementation_with_its_signature():
+    kernels, references, fast = (vars(registry.load(name)) for name in ("triton", "reference", "torch"))
     for name in kernels.keys() - {"name"}:
-        assert inspect.signature(kernels[name]) == inspect.signature(twins[name]) == inspect.signature(fast[name])
+        assert inspect.signature(kernels[name]) == inspect.signature(references[name]) == inspect.signature(fast[name])
 
 
-def nodes(kind):
-    """Each node of a kind in the package, with its file."""
-    paths = [*(ROOT / "kvboost_triton").glob("*.py"), *(ROOT / "kvboost_triton").glob("*/*.py")]
-    return [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
-
-
-def test_only_a_sequence_writes_its_state():
-    written = [(path, ast.unparse(node)) for path, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
-    assert any(path.name == "sequence.py" for path, _ in written)
-    assert [(path.name, target) for path, target in written if re.search(r"\bsequence\.", target)] == []
-
-
+@pytest.mark.slow
 @tiny.needs_triton
-def test_a_kernel_with_no_card_says_what_to_do():
+def test_a_kernel_with_no_gpu_says_what_to_do():
     program = """
 import pytest, torch
 from kvboost_triton.backend import registry
@@ -63,6 +51,7 @@ def test_every_public_name_resolves():
     assert [getattr(kvboost_triton, name).__name__ for name in kvboost_triton.__all__] == kvboost_triton.__all__
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_runs_elsewhere_without_triton(llama, tmp_path):
     if not importlib.util.find_spec("build.__main__" if importlib.util.find_spec("build") else "build"):
         pytest.skip("the build package is not installed")

@@ -77,7 +77,7 @@ def test_a_kernel_that_does_not_compile(missing, kernels_are, monkeypatch, tmp_p
     assert_refused(f"exit status 1. Triton needs {missing}: .*python3-dev" if missing else "exit status 1$")
 
 
-def test_an_old_card(kernels_are, monkeypatch):
+def test_an_old_gpu(kernels_are, monkeypatch):
     monkeypatch.setattr(devices, "capability", lambda device: 75)
     assert_refused("this GPU is sm_75")
 

@@ -142,6 +142,6 @@ def test_a_file_that_is_not_valid_is_named_and_not_used(text, path):
     assert tuned.source(tiny.DEVICE) is None
 
 
-def test_without_a_card_it_says_so(capsys, path):
+def test_without_a_gpu_it_says_so(capsys, path):
     assert cli.main(["tune", "--device", "cpu"]) == 1
     assert "need an NVIDIA GPU" in capsys.readouterr().err and not path.exists()

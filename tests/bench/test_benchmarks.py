@@ -17,6 +17,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.backend import registry
 from tests.support import families, tiny
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 OTHERS = {
     "speculation": "--rounds 1 --model toy --tokens 8",

@@ -15,7 +15,7 @@ from kvboost_triton.loading import pretrained
 from kvboost_triton.options import EngineOptions
 from tests import samples
 from tests.support import families, tiny
-from tests.support.gguf_blocks import random_blocks
+from tests.support.gguf_blocks import finish, random_blocks
 from tests.support.reciter import reciter
 
 gguf = pytest.importorskip("gguf")
@@ -32,13 +32,6 @@ def add_vocabulary(writer):
     writer.add_unk_token_id(0)
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @torch.no_grad()

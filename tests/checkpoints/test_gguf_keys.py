@@ -13,8 +13,8 @@ from kvboost_triton.checkpoints import gguf_config, gguf_settings
 from kvboost_triton.checkpoints.gguf_keys import ModelKeys
 from kvboost_triton.loading import pretrained
 from kvboost_triton.options import EngineOptions
-from tests.checkpoints.test_gguf import finish
 from tests.support import tiny
+from tests.support.gguf_blocks import finish
 
 gguf = pytest.importorskip("gguf")
 

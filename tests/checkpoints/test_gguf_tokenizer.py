@@ -12,7 +12,7 @@ from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from kvboost_triton.checkpoints import gguf_parts, gguf_tokenizer
 from kvboost_triton.text.token_cache import safe_cuts
-from tests.support import downloads, tiny
+from tests.support import tiny
 
 gguf = pytest.importorskip("gguf")
 
@@ -169,10 +169,8 @@ def keys_of(tokenizer):
     ("name", "pre"),
     [(tiny.SMOL, "smollm"), ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"), ("allenai/OLMo-2-0425-1B-Instruct", "dbrx")],
 )
-def test_a_real_byte_level_vocabulary(name, pre, build, request):
-    if name != tiny.SMOL and not request.config.getoption("slow"):
-        pytest.skip("needs --slow")
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=downloads.require(name, "tokenizer.json"))
+def test_a_real_byte_level_vocabulary(name, pre, build, download):
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=download(name, "tokenizer.json"))
     ours = build(pre=pre, **keys_of(theirs))
     for text in texts("<think>", "<|im_end|>", "<|endoftext|>"):
         ids = theirs.encode(text)

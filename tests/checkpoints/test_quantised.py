@@ -58,7 +58,13 @@ def test_every_format(form, tmp_path, monkeypatch):
     assert (status.cause, "scales for activations and KV are not used" in status.state) == ("", has_scales)
 
 
-@pytest.mark.parametrize(("number", "kind"), list(enumerate([*tiny.ARCHITECTURES, *families.ALL, *families.RECURRENT])))
+@pytest.mark.parametrize(
+    ("number", "kind"),
+    [
+        pytest.param(number, kind, marks=families.marks_of(kind))
+        for number, kind in enumerate([*tiny.ARCHITECTURES, *families.ALL, *families.RECURRENT])
+    ],
+)
 def test_every_family(number, kind, tmp_path):
     form = IN_TURN[number % 4]
     assert_loads_as(tmp_path, quantisers.save(model_of(kind), tmp_path, form), FORMATS[form][1])

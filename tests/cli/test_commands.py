@@ -146,6 +146,7 @@ def test_sizes_and_the_context_length_as_flags(folder, capsys):
     assert "4 prompt tokens" in (said := capsys.readouterr().err) and "3 generated" in said
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="uses signals")
 def test_a_second_ctrl_c_prints_no_traceback(folder):
     """The first one begins to close the engine, which here never ends."""

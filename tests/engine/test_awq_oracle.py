@@ -38,7 +38,6 @@ def quantise(folder, monkeypatch):
     return model.cpu().eval(), tokenizer
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_smollm_in_awq_matches_autoawq(smol_is_available, tmp_path, monkeypatch):
     theirs, tokenizer = quantise(str(tmp_path), monkeypatch)

@@ -8,7 +8,7 @@ from bench.models import byte_tokenizer
 from kvboost_triton.text.detokenizer import WINDOW, Decoder, Detokenizer
 from tests.support import tiny
 from tests.support.reciter import reciter
-from tests.text.test_text import SENTENCEPIECE, streamed
+from tests.support.streamed_text import SENTENCEPIECE, streamed
 
 YES = tiny.TOKENIZER.encode("Y")
 NO = tiny.TOKENIZER.encode("N")

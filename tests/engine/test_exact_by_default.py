@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.inside import Inside
 from kvboost_triton import KVBoost, RecomputeStrategy
 from kvboost_triton.cli import main
-from tests.support import tiny
+from tests.support import shared_cache, tiny
 from tests.support.examples import examples
 
 A = tiny.tokens(200, 1)
@@ -17,7 +17,7 @@ NEW = tiny.tokens(100, 3)
 HEADER = tiny.tokens(20, 4)
 QUESTION = tiny.tokens(15, 5)
 SHUFFLED = HEADER + B + A + QUESTION
-TIERS = "pool", "host", "disk", "remote"
+TIERS = "pool", "host", "disk", shared_cache.REMOTE
 
 
 def warmed(engine):
@@ -129,7 +129,7 @@ def test_one_prompts_text_shows_in_anothers_logits_only_with_approximate_reuse(m
 
 
 @pytest.fixture
-def tier_options(tier, request, tmp_path):
+def tier_options(tier, request, tmp_path, sure_hits):
     """The options that turn on a tier which outlives its engine."""
     if tier == "remote":
         return {"remote_cache_url": request.getfixturevalue("shared").url}
@@ -163,7 +163,7 @@ def through_tier(tier, tier_options, llama):
 
 def assert_read_from(tier, engine):
     stats = engine.cache_stats()
-    assert [name for name in TIERS[1:] if stats[f"{name}_hits"]] == ([] if tier == "pool" else [tier])
+    assert [name for name in ("host", "disk", "remote") if stats[f"{name}_hits"]] == ([] if tier == "pool" else [tier])
 
 
 @pytest.mark.parametrize("tier", TIERS)

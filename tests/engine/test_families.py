@@ -18,16 +18,16 @@ from kvboost_triton.hf import model_types
 from kvboost_triton.loading import memory
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
-from tests.repair.test_moved import UNREPAIRED
 from tests.support import families, tiny
 from tests.support.families import LAYOUTS, assert_as_hf
+from tests.support.moved_text import UNREPAIRED
 
 TEXT = tiny.tokens(150, 1)
 OTHER = tiny.tokens(100, 2)
 QUESTION = tiny.tokens(15, 3)
 
 
-@pytest.mark.parametrize("kind", families.ALL)
+@pytest.mark.parametrize("kind", families.matrix(families.ALL))
 def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
     model = families.model(kind)
     options = {"chunk_size": 32, "num_blocks": 64, "prefill_chunk_size": 60}
@@ -213,7 +213,7 @@ def test_an_adapter_on_the_latents_projection(make_engine, tmp_path):
     assert_as_hf(engine.generate(TEXT, 3), model, TEXT)
 
 
-@pytest.mark.parametrize("kind", families.WRAPPERS)
+@pytest.mark.parametrize("kind", families.matrix(families.WRAPPERS))
 def test_a_loaded_wrapper_keeps_its_tower_and_an_image_is_an_error(kind, make_engine):
     model = families.model(kind)
     before = list(model.state_dict())

@@ -41,18 +41,18 @@ def test_an_error_that_leaves_the_context_fails_only_its_request(engine, llama, 
     tiny.assert_as_hf(engine.generate([1, 2], 2), llama, [1, 2], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-def test_on_a_card():
+def test_a_real_fault_on_a_gpu_stops_the_engine():
     program = """
-import contextlib, os, pytest, torch
+import contextlib, os, sys, pytest, torch
 from kvboost_triton import KVBoost
 from tests.support import tiny
-from tests.engine.test_faults import LOST
 engine = KVBoost(tiny.model("llama"), tiny.TOKENIZER, num_blocks=8)
 with contextlib.suppress(RuntimeError):
     torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
-with pytest.raises(RuntimeError, match=LOST):
+with pytest.raises(RuntimeError, match=sys.argv[1]):
     engine.generate("text")
 os._exit(7 + engine.alive)
 """
-    assert subprocess.call([sys.executable, "-c", program]) == 7
+    assert subprocess.call([sys.executable, "-c", program, LOST]) == 7

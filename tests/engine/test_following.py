@@ -331,7 +331,9 @@ def test_what_a_program_keeps_on_its_model_need_not_be_copyable(model):
         assert_follows(engine, model)
 
 
-@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES, *families.ALL, *families.RECURRENT])
+@pytest.mark.parametrize(
+    "kind", families.matrix([*tiny.ARCHITECTURES, *tiny.ROPE_TYPES, *families.ALL, *families.RECURRENT])
+)
 def test_an_untouched_model_keeps_its_identity(kind, tmp_path):
     model = tiny.model(kind) if kind in tiny.ARCHITECTURES | tiny.ROPE_TYPES else families.model(kind)
     model.save_pretrained(tmp_path)

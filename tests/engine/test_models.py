@@ -11,10 +11,10 @@ from bench import sweep
 from bench.inside import Inside
 from kvboost_triton import CPUPagedEngine, KVBoost
 from kvboost_triton.hf import model_types
-from tests.support import tiny
+from tests.support import families, tiny
 
 
-@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES])
+@pytest.mark.parametrize("kind", families.matrix([*tiny.ARCHITECTURES, *tiny.ROPE_TYPES]))
 def test_cold_warm_and_batched(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, prefill_chunk_size=50)
@@ -229,7 +229,7 @@ def test_strict_false_does_not_admit_a_model_with_attention_of_its_own(make_engi
         make_engine(model, strict=False)
 
 
-def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(make_engine):
+def test_the_dry_run_catches_a_model_that_mixes_tokens_outside_attention(make_engine):
     model = tiny.model("cohere")
 
     class Mixing(torch.nn.Module):

@@ -1,11 +1,10 @@
 """A real model of another family than Llama. It has norms on its queries and keys, and after each block."""
 
-import pytest
 import torch
 import transformers
 
 from kvboost_triton import KVBoost
-from tests.support import downloads, tiny
+from tests.support import tiny
 
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 CHAT = [{"role": "user", "content": "Name three rivers in Europe."}]
@@ -13,10 +12,8 @@ NEW_TOKENS = 6
 
 
 @tiny.not_simulated("a billion weights take too long there")
-def test_greedy_tokens_equal_transformers_cold_and_warm(request):
-    if not request.config.getoption("slow"):
-        pytest.skip("needs --slow")
-    downloads.require(OLMO, "model.safetensors")
+def test_greedy_tokens_equal_transformers_cold_and_warm(download):
+    download(OLMO, "model.safetensors")
     tokenizer = transformers.AutoTokenizer.from_pretrained(OLMO)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     model = transformers.AutoModelForCausalLM.from_pretrained(OLMO, dtype=torch.float32).to(tiny.DEVICE)

@@ -11,8 +11,8 @@ import transformers
 from bench.llama_cpp import write_gguf
 from kvboost_triton import KVBoost
 from kvboost_triton.cli.scenarios import NOTES
-from tests.model.test_graphs import assert_main_job
 from tests.support import families, tiny
+from tests.support.main_job import assert_main_job
 
 
 def chat(engine, model, messages, questions, length):
@@ -58,11 +58,11 @@ def test_a_stop_string_that_spans_tokens(stop, smol, make_engine):
 
 @pytest.mark.parametrize("form", ["Q4_K_M", "FP8"])
 @torch.no_grad()
-def test_quantised_it_answers_as_transformers_reads_the_same_file(form, smol, request, tmp_path):
-    (model, tokenizer) = smol
+def test_quantised_it_answers_as_transformers_reads_the_same_file(form, smol, tmp_path):
+    model, tokenizer = smol
     program = shutil.which("llama-quantize")
-    if not request.config.getoption("slow") or (form != "FP8" and not program):
-        pytest.skip("needs --slow and, for GGUF, llama-quantize")
+    if form != "FP8" and not program:
+        pytest.skip("needs llama-quantize")
     if form == "FP8":
         quantisers = pytest.importorskip("tests.support.quantisers")
         theirs = quantisers.save(model, tmp_path, "FP8 by channel")

@@ -123,7 +123,7 @@ class Engine(RuleBasedStateMachine):
 
 
 class WithWindowPages(Engine):
-    """Two shapes of KV, of which one slides. The smallest pool that has frames is outgrown too."""
+    """Two shapes of KV, of which one slides. The smallest pool that has window pages is outgrown too."""
 
     model = families.model("gemma4_unified_text", sliding_window=12, global_head_dim=64)
     blocks = (16, 18, 30)
@@ -148,4 +148,5 @@ TestEngine = Engine.TestCase
 TestWithWindowPages = WithWindowPages.TestCase
 TestHybrid = Hybrid.TestCase
 TestHybrid.settings = examples(25, stateful_step_count=14)
-TestEngine.settings = TestWithWindowPages.settings = examples(60, stateful_step_count=14)
+TestEngine.settings = examples(60, stateful_step_count=14)
+TestWithWindowPages.settings = TestEngine.settings

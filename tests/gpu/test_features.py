@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from bench.inside import Inside
-from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig, StreamingConfig, install_flash_attention
 from tests.support import families, tiny
 from tests.support.families import assert_as_hf
@@ -55,7 +54,9 @@ def test_a_request_turns_approximate_reuse_on_in_an_exact_engine(make_engine, ll
 
 
 @pytest.mark.usefixtures("sure_hits")
-@pytest.mark.parametrize(("tier", "bits"), [("host", 4), ("disk", 8), ("remote", 16)])
+@pytest.mark.parametrize(
+    ("tier", "bits"), [("host", 4), ("disk", 8), pytest.param("remote", 16, marks=pytest.mark.slow)]
+)
 def test_a_hit_in_a_lower_tier(tier, bits, make_engine, llama, request, tmp_path):
     options = {"kv_cache_bits": bits, "disk_cache_dir": tmp_path if tier == "disk" else None}
     if tier == "remote":
@@ -163,7 +164,7 @@ def test_flash_attention_without_the_engine(llama):
 
 
 @tiny.needs("fastapi")
-def test_the_server(llama, tmp_path):
+def test_the_server(llama, tmp_path, serving):
     import httpx
 
     flags = "--model", tiny.saved(llama, tmp_path), "--max-batch-size", "2", "--num-blocks", "64"

@@ -1,7 +1,5 @@
 """Real models' sizes on a GPU with little memory, in dry runs: only the allocations are real."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -50,11 +48,3 @@ def test_a_server_on_a_roomy_gpu_leaves_a_tenth(gpu_of, tmp_path):
     gpu_of(24)
     plan = plan_for("Llama-3-8B", tmp_path, gpu_memory_utilization="auto")
     assert plan.device_bytes / plan.budget == pytest.approx(0.9, abs=0.001)
-
-
-def test_the_readmes_figure_for_a_32b_model(gpu_of, tmp_path):
-    gpu_of(8)
-    plan = plan_for("Qwen2.5-32B", tmp_path)
-    assert (
-        f"{plan.layers - len(plan.streamed)} of its 64 layers" in (Path(__file__).parents[2] / "README.md").read_text()
-    )

@@ -27,7 +27,8 @@ def test_it_runs_on_kernels_and_graphs_and_answers_as_transformers_does(
         assert engine.cache_stats()["cached_tokens"] > 40
     assert late_compilations == []
 
-    plain, chat = names["ask"], names["chat"]  # with the engine closed, the pipeline is transformers' own again
+    chat = names["chat"]
+    plain = names["ask"]  # with the engine closed, the pipeline is transformers' own again
     plain.device = plain.model.cpu().device
     for turn in 1, 3:
         assert plain(chat[:turn], max_new_tokens=20, do_sample=False)[0]["generated_text"] == chat[: turn + 1]

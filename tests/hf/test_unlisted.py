@@ -4,14 +4,11 @@ import pytest
 import torch
 import transformers
 
-from bench import sweep
 from kvboost_triton import KVBoost, boost
-from kvboost_triton.hf import model_types
 from kvboost_triton.kv.spec import UnsupportedModel
 from tests.support import families, tiny
 
 TEXT = tiny.tokens(40)
-UNLISTED = sorted(set(sweep.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - model_types.TESTED - model_types.SWEPT)
 pytestmark = pytest.mark.filterwarnings("ignore:.* is not a tested architecture")
 
 
@@ -87,11 +84,3 @@ def test_an_error_in_any_dry_run_is_a_refusal(rows, make_engine):
     model.model.layers[0].mlp.act_fn = Failing()
     with pytest.raises(UnsupportedModel, match=r"a dry run raised .*these rows do not suit"):
         make_engine(model)
-
-
-def test_no_unlisted_type_is_wrong_or_ends_in_a_raw_error(request):
-    if not request.config.getoption("slow"):
-        pytest.skip("needs --slow")
-    rows = [sweep.examine(kind) for kind in UNLISTED if kind != "blt"]  # whose tables of hashes do not shrink
-    assert [row for row in rows if row["outcome"] in ("wrong", "failed") or "a dry run" in row["cause"]] == []
-    assert sum(row["outcome"] == "refused" for row in rows) > 40

@@ -13,9 +13,9 @@ from kvboost_triton.device import upload
 from kvboost_triton.kernels import attention as kernels
 from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import sdpa
-from tests.kernels import cases
-from tests.kernels.cases import Paged
 from tests.support.examples import examples
+from tests.support.kernels import cases
+from tests.support.kernels.cases import Paged
 from tests.support.tiny import DEVICE
 
 problems = st.builds(
@@ -150,7 +150,7 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.parametrize("heads", [(16, 2), (28, 4), (32, 2)])
 @pytest.mark.parametrize("window", [None, 100])
 def test_decode_reads_each_key_and_value_once(heads, window):
-    from tests.kernels.interpreter import counting_reads
+    from tests.support.kernels.interpreter import counting_reads
 
     problem = Paged([[700], [37]], heads, 128, torch.float16, window)
     with counting_reads(problem.pool) as reads:

@@ -13,8 +13,8 @@ from kvboost_triton.kernels import attention, mass
 from kvboost_triton.reference import attention as reference
 from kvboost_triton.reference import mass as reference_mass
 from kvboost_triton.reference import sdpa
-from tests.kernels import cases, interpreter
 from tests.support.examples import examples
+from tests.support.kernels import cases, interpreter
 
 forms = st.fixed_dictionaries(
     {

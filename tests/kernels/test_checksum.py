@@ -10,8 +10,8 @@ from kvboost_triton.checksum_words import MIXERS
 from kvboost_triton.kernels import checksum as kernels
 from kvboost_triton.reference import checksum as reference
 from kvboost_triton.reference import threaded_checksum
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 DTYPES = st.sampled_from([torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.int64])
 SIZES = st.integers(0, 40) | st.sampled_from([1024, 4096, 4097, 32_768, 40_001])

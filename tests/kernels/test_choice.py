@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from kvboost_triton.budget import Budget
 from kvboost_triton.kernels import choice as kernels
 from kvboost_triton.reference import choice as reference
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 BUDGET = Budget(fresh=0.1, stale=0.3, share=0.125, extra=8, most=0.5)
 both = pytest.mark.parametrize("side", [kernels, reference])

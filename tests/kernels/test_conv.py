@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from kvboost_triton.backend import registry
 from kvboost_triton.backend.selfcheck import random_layer
 from kvboost_triton.recurrence import ConvShape, StateBatch, StateUse
-from tests.kernels import cases
-from tests.kernels.recurrent_cases import (
+from tests.support.examples import examples
+from tests.support.kernels import cases
+from tests.support.kernels.recurrent_cases import (
     assert_misfits_are_refused,
     assert_nan_stays_in_its_sequence,
     assert_right,
     lengths,
     uses_of,
 )
-from tests.support.examples import examples
 
 convs = st.builds(ConvShape, st.sampled_from([48, 200]), st.integers(2, 4), st.booleans(), st.booleans())
 SHAPE = ConvShape(48, 4, True, True)

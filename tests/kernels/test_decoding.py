@@ -10,9 +10,9 @@ from kvboost_triton.backend import registry
 from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.moe import Activation, Experts
 from kvboost_triton.quantised import BITS, Encoding, Quantised, decode
-from tests.kernels import cases, interpreter
-from tests.kernels.real_shapes import ENCODINGS
 from tests.support.examples import examples
+from tests.support.kernels import cases, interpreter
+from tests.support.kernels.real_shapes import ENCODINGS
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("reference")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from kvboost_triton.kernels import deviation as kernels
 from kvboost_triton.reference import deviation as reference
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 layouts = st.sampled_from([*cases.LAYOUTS, "every other"])
 

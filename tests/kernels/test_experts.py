@@ -9,9 +9,9 @@ from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels import experts as kernels
 from kvboost_triton.moe import ACTIVATIONS, Activation, Experts
 from kvboost_triton.reference import experts as reference
-from tests.kernels import cases, interpreter
 from tests.simulator import counts
 from tests.support.examples import examples
+from tests.support.kernels import cases, interpreter
 
 activations = st.tuples(st.sampled_from(ACTIVATIONS), st.sampled_from(["first", "even", None])).map(
     lambda pair: Activation(*pair)

@@ -7,8 +7,8 @@ from kvboost_triton.backend.selfcheck import TOLERANCE
 from kvboost_triton.kernels import gather as kernels
 from kvboost_triton.reference import gather as reference
 from kvboost_triton.rotation import Frequencies
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 
 @examples(30)

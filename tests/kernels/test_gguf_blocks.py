@@ -10,8 +10,8 @@ from kvboost_triton.backend import registry
 from kvboost_triton.checkpoints.gguf_blocks import PACKED, stored_matrix
 from kvboost_triton.checkpoints.stored_tensor import common_encoding
 from kvboost_triton.moe import Activation, Experts
-from tests.kernels import cases
 from tests.support.gguf_blocks import FACTORS, random_blocks
+from tests.support.kernels import cases
 
 gguf = pytest.importorskip("gguf")
 

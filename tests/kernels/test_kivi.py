@@ -10,8 +10,8 @@ from kvboost_triton.packing import GROUP, Record
 from kvboost_triton.reference import kivi as reference
 from kvboost_triton.reference.gather import paged_gather
 from kvboost_triton.rotation import Frequencies
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 BOTH = kernels, reference
 
@@ -120,7 +120,7 @@ def test_sizes_against_fp16(head_size):
 @pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_each_byte_is_read_once(bits):
-    from tests.kernels.interpreter import counting_reads
+    from tests.support.kernels.interpreter import counting_reads
 
     pool = cases.random((2, 2, 4, 16, 2, 80), torch.float16, 0)
     slots = cases.on_device(range(64))

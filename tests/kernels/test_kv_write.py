@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from kvboost_triton.kernels import kv_write as kernels
 from kvboost_triton.reference import kv_write as reference
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 
 @examples(40)

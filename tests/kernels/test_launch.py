@@ -4,8 +4,8 @@ import torch
 
 from kvboost_triton.backend import registry
 from kvboost_triton.kernels import tiles
-from tests.kernels import cases
-from tests.kernels.cases import assert_near
+from tests.support.kernels import cases
+from tests.support.kernels.cases import assert_near
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("torch")

@@ -60,7 +60,7 @@ def test_a_row_that_is_not_finite_harms_no_other():
 
 @pytest.mark.skipif(not registry.interpreting(), reason="only the interpreter counts reads")
 def test_a_tile_reads_its_adapters_once_and_no_others():
-    from tests.kernels.interpreter import counting_reads
+    from tests.support.kernels.interpreter import counting_reads
 
     _, factors = stacked([(8,)] * 3, 512, (200,), torch.float16)
     x = torch.ones(16, 512).half()

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from kvboost_triton.kernels import mass as kernels
 from kvboost_triton.reference import mass as reference
 from kvboost_triton.reference.attention import paged_attention
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 
 @examples(30)

@@ -12,8 +12,8 @@ from kvboost_triton.backend import registry
 from kvboost_triton.kernels import matmul, tiles
 from kvboost_triton.quantised import IN_ORDER, INTERLEAVED, Quantised, pack_nibbles, unpack_nibbles
 from kvboost_triton.reference import matmul as reference
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 shapes = st.sampled_from([(32, 32), (96, 32), (576, 64), (256, 128), (1024, 128), (1536, 32), (192, 192), (1024, 1024)])
 
@@ -97,7 +97,7 @@ def test_the_unpacked_weights_never_pass_the_scratch(monkeypatch):
 @pytest.mark.skipif(not registry.interpreting(), reason="counts the interpreter's loads")
 @pytest.mark.parametrize("rows", [1, 5, 16])
 def test_each_weight_byte_is_read_once(rows, arch):
-    from tests.kernels.interpreter import counting_reads
+    from tests.support.kernels.interpreter import counting_reads
 
     weights, _ = weights_of(2048, 128, 128, torch.float16)
     for tensor in weights.codes, weights.scales, weights.zeros:

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvboost_triton.backend import registry
-from tests.kernels import cases
-from tests.kernels.cases import assert_near
 from tests.support.examples import examples
+from tests.support.kernels import cases
+from tests.support.kernels.cases import assert_near
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("torch")

@@ -10,9 +10,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from kvboost_triton.backend import registry
 from kvboost_triton.reference.rope import rotated
 from kvboost_triton.rotation import HeadNorms
-from tests.kernels import cases
-from tests.kernels.cases import assert_near
 from tests.support.examples import examples
+from tests.support.kernels import cases
+from tests.support.kernels.cases import assert_near
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("torch")

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from kvboost_triton.backend import registry
 from kvboost_triton.backend.selfcheck import random_layer
 from kvboost_triton.recurrence import ScanShape, StateBatch, StateUse
-from tests.kernels import cases, interpreter
-from tests.kernels.recurrent_cases import (
+from tests.support.examples import examples
+from tests.support.kernels import cases, interpreter
+from tests.support.kernels.recurrent_cases import (
     assert_misfits_are_refused,
     assert_nan_stays_in_its_sequence,
     assert_right,
     lengths,
     uses_of,
 )
-from tests.support.examples import examples
 
 _sizes = st.sampled_from([(1, 1, 128, 32), (2, 1, 16, 16), (2, 2, 24, 40)])
 scans = st.builds(lambda delta, sizes: ScanShape(delta, *sizes), st.booleans(), _sizes)

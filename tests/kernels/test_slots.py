@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from kvboost_triton import device as devices
 from kvboost_triton.backend import registry
 from kvboost_triton.moe import Slots
-from tests.kernels import cases
 from tests.support.examples import examples
+from tests.support.kernels import cases
 
 KERNELS = registry.load("triton")
 REFERENCE = registry.load("reference")

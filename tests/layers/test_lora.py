@@ -5,25 +5,14 @@ import shutil
 import weakref
 
 import pytest
-import torch
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
-from tests.checkpoints import test_awq
-from tests.checkpoints.test_awq import awq  # noqa: F401
-from tests.support import tiny
+from tests.support import awq_checkpoints, tiny
+from tests.support.adapters import adapt
 
 peft = pytest.importorskip("peft")
 PROMPT = tiny.tokens(70)
-
-
-def adapt(model, folder, seed=1, **settings):
-    """Saves a random adapter, and returns the model with it merged in."""
-    torch.manual_seed(seed)
-    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **settings})
-    adapted = peft.get_peft_model(copy.deepcopy(model), config)
-    adapted.save_pretrained(folder)
-    return adapted.merge_and_unload().eval()
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +43,9 @@ def test_output_is_the_merged_models(kind, settings, options, make_engine, tmp_p
     assert tiny.hf_generate(merged, PROMPT, 6) != tiny.hf_generate(model, PROMPT, 6)
 
 
-def test_over_4_bit_layers(awq, tmp_path):  # noqa: F811
-    model = tiny.model("qwen2", **test_awq.SIZES)
-    test_awq.save(tmp_path, model, *test_awq.quantise(awq, model))
+def test_over_4_bit_layers(awq, tmp_path):
+    model = tiny.model("qwen2", **awq_checkpoints.SIZES)
+    awq_checkpoints.save(tmp_path, model, *awq_checkpoints.quantise(awq, model))
     merged = adapt(model, tmp_path / "adapter")
     with KVBoost.from_pretrained(tmp_path, dtype="float32", num_blocks=16) as engine:
         engine.load_adapter("one", tmp_path / "adapter")

@@ -106,7 +106,7 @@ def test_the_plan_keeps_as_many_layers_as_fit_and_spreads_them(deep):
     assert plan(least + 5 * layer).streamed == ()
 
 
-def test_a_card_that_is_too_small_streams_by_itself(deep, make_engine, monkeypatch, tmp_path):
+def test_a_gpu_that_is_too_small_streams_by_itself(deep, make_engine, monkeypatch, tmp_path):
     deep.save_pretrained(tmp_path)
     tiny.TOKENIZER.save_pretrained(tmp_path)
     with KVBoost(deep, tiny.TOKENIZER, num_blocks=8, streaming_config=ALL) as engine:
@@ -145,6 +145,7 @@ def test_a_32b_model_loads_and_steps_within_8_gib(tmp_path):
     assert 0.8 * plan.budget < peak <= plan.device_bytes <= plan.budget == 8 << 30
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_takes_little_more_host_memory_than_the_checkpoint():
     assert 0.9 < float(subprocess.check_output([sys.executable, "-m", "bench.dry_run", "Llama-3-8B", "4"])) <= 1.15

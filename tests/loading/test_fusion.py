@@ -15,20 +15,11 @@ from kvboost_triton.loading.prepare import prepare
 from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import EngineOptions
 from tests.simulator import counts
-from tests.support import tiny
+from tests.support import families, tiny
 
 PROMPT = tiny.tokens(40)
 
 SUMS = {"phi": 0, "stablelm": 0, "olmo2": 1, "granite": 0}  # with no RMSNorm behind them, or with a scaled block
-
-
-def varied(kind, **changes):
-    """With norms and biases that are not all ones or zeros."""
-    model = tiny.model(kind, **changes)
-    for weight in model.parameters():
-        if weight.ndim == 1:
-            weight.data += torch.randn_like(weight) / 4
-    return model
 
 
 def unfused(model, **options):
@@ -39,9 +30,9 @@ def fuse(runner):
     return fusion.install(runner.model, runner.spec, runner.pool.ops)
 
 
-@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("kind", families.matrix(tiny.ARCHITECTURES))
 def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
-    model = varied(kind)
+    model = tiny.varied(kind)
     norms = sum("RMSNorm" in type(module).__name__ for module in model.modules())
     gated = 0 if kind in ("phi", "mixtral", "qwen3_moe") else 2
     for dtype in "float32", "bfloat16":
@@ -56,7 +47,7 @@ def test_what_is_fused_and_that_it_changes_nothing(kind, make_engine):
 
 
 def test_modules_that_only_look_alike_are_left_alone(make_engine):
-    model = varied("llama")
+    model = tiny.varied("llama")
     first, second = model.model.layers
 
     class OtherRMSNorm(type(first.input_layernorm)):
@@ -79,20 +70,20 @@ def test_modules_that_only_look_alike_are_left_alone(make_engine):
 
 
 def test_an_mlp_that_overflows_on_the_self_tests_large_rows_is_still_fused():
-    model = varied("llama")
+    model = tiny.varied("llama")
     model.model.layers[0].mlp.down_proj.weight.data *= 3000
     assert fuse(unfused(model, dtype="float16"))[1:3] == ("5 norms, 2 activations, 2 RoPEs, 4 sums", "")
 
 
 def test_ropes_self_test_goes_through_the_operation_that_will_run():
-    runner = unfused(varied("llama"))
+    runner = unfused(tiny.varied("llama"))
     rope_write = runner.pool.ops.rope_write
     wrong = dataclasses.replace(runner.pool.ops, rope_write=lambda *args: -rope_write(*args))
     assert " 0 RoPEs" in fusion.install(runner.model, runner.spec, wrong).state
 
 
 def test_a_blocks_output_that_is_used_twice_is_summed_as_before(make_engine):
-    model = varied("llama")
+    model = tiny.varied("llama")
 
     class Echoing(type(model.model.layers[0])):
         def forward(self, x, **named):
@@ -114,7 +105,7 @@ def test_rope_on_neighbouring_channels_is_left_alone():
 
 
 def test_the_callers_model_and_the_identity_on_disk_stay_as_they_were():
-    model = varied("qwen2")
+    model = tiny.varied("qwen2")
     before = [type(module) for module in model.modules()], [weight.data_ptr() for weight in model.parameters()]
     assert prepare(pretrained.Loaded(model), EngineOptions(num_blocks=1)).statuses[3].state == "0 of 4"
     runner = unfused(model, dtype="bfloat16")

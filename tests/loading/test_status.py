@@ -13,7 +13,7 @@ from kvboost_triton import device as devices
 from kvboost_triton.cli import main
 from kvboost_triton.layers import fused
 from kvboost_triton.loading import fusion
-from tests.support import tiny
+from tests.support import families, tiny
 
 FEATURES = ["kernels", "CUDA graphs", "fused modules", "merged projections", "resident layers"]
 
@@ -80,7 +80,7 @@ def test_experts_that_the_kernel_cannot_compute_stay_transformers_own(started):
     assert found["CUDA graphs"].startswith("off: transformers' own experts")
 
 
-def test_weights_that_the_caller_shares_are_a_warning_on_a_card(llama, started, monkeypatch):
+def test_weights_that_the_caller_shares_are_a_warning_on_a_gpu(llama, started, monkeypatch):
     monkeypatch.setattr(devices, "has_own_memory", lambda device: True)
     level, found = started(llama, from_folder=False, backend="torch")
     assert (level, found["merged projections"][:25]) == ("WARNING", "0 of 4: your model shares")
@@ -127,7 +127,7 @@ def test_a_draft_model_has_its_own_say(llama, make_engine, caplog, tmp_path):
     assert re.findall(r"llama (.*model) on", caplog.text) == ["draft model", "model"]
 
 
-@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, "longrope"])
+@pytest.mark.parametrize("kind", families.matrix([*tiny.ARCHITECTURES, "longrope"]))
 def test_doctor_says_from_the_config_what_the_engine_says(kind, started, tmp_path, capsys):
     _, found = started(tiny.model(kind), device="cpu")
     (tmp_path / "model.safetensors").unlink()
@@ -145,7 +145,7 @@ def test_doctor_says_from_the_config_what_the_engine_says(kind, started, tmp_pat
         (8, "off: streamed", "0 of 128: layers are", r"\d+ of 64: .* 8.0 GiB"),
     ],
 )
-def test_doctor_for_a_card_that_is_not_here(memory, graphs, merged, layers, tmp_path, capsys):
+def test_doctor_for_a_gpu_that_is_not_here(memory, graphs, merged, layers, tmp_path, capsys):
     dry_run.write_config(tmp_path, models.config_of("Qwen2.5-32B"))
     assert main(["doctor", "--model", str(tmp_path), "--vram", str(memory << 30), "--device", "cpu"]) == 0
     fused = f"129 norms, 64 activations, 64 RoPEs, {128 if graphs == 'on' else 0} sums$"

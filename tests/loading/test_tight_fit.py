@@ -17,8 +17,8 @@ from kvboost_triton.loading import memory, merging, pretrained, sizing, status
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.quantised import pack_nibbles
-from tests.checkpoints.test_awq import save
 from tests.support import tiny
+from tests.support.awq_checkpoints import save
 
 PROMPT = tiny.tokens(5)
 QWEN_14B = {"intermediate_size": 13824, "num_hidden_layers": 48}

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from bench.chat import converse
 from bench.inside import Inside
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton import device as devices
@@ -17,6 +16,7 @@ from kvboost_triton.model.step import ScheduledSequence
 from kvboost_triton.options import EngineOptions
 from tests.simulator import counts
 from tests.support import tiny
+from tests.support.main_job import assert_main_job
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def step_of(*sequences, long_rope=False):
 
 def prepared(kind, hidden_act=None, **options):
     loaded = Loaded(tiny.model(kind, num_key_value_heads=1, **{"hidden_act": hidden_act} if hidden_act else {}))
-    # With chunks this large there are no frames, which only a cache would hand out.
+    # With chunks this large there are no window pages, which only a cache would hand out.
     runner = prepare(loaded, EngineOptions(backend="triton", num_blocks=64, chunk_size=1024, **options)).runner
     runner.pool.groups[0].pages.copy_(
         torch.randn(runner.pool.groups[0].pages.shape, generator=torch.Generator().manual_seed(0))
@@ -217,23 +217,6 @@ def test_a_weight_that_is_given_new_memory_is_not_replayed_from_the_old(make_eng
     engine.reset_cache()
     tiny.assert_as_hf(engine.generate([1], 2), model, [1], 2)
     assert engine.paged_stats()["graph_steps"] == 1
-
-
-def assert_main_job(name, model, document):
-    """A chat with a moved document, on the kernels with fusion, merged projections and graphs."""
-    with KVBoost.from_pretrained(name, backend="triton", dtype="float32", num_blocks=32) as engine:
-        turns = converse(engine, document, 3)
-        said = Inside(engine).statuses
-    layers = model.config.num_hidden_layers
-    assert not any(status.cause for status in said.values())
-    assert (
-        said["fused modules"].state
-        == f"{2 * layers + 1} norms, {layers} activations, {layers} RoPEs, {2 * layers} sums"
-    )
-    assert said["merged projections"].state == f"{2 * layers} of {2 * layers}"
-    assert all(turn.graph_steps for turn in turns)
-    for turn in turns[:2]:
-        tiny.assert_as_hf(turn.result, model, turn.prompt, 3)
 
 
 def test_the_main_job(tmp_path):

@@ -10,14 +10,12 @@ import pytest
 import torch
 
 from bench.inside import Inside
-from bench.serving import serving
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.kv.pool import KVPool
 from kvboost_triton.loading import placement, pretrained, sharding
 from kvboost_triton.loading.inspection import survey
 from kvboost_triton.options import EngineOptions
-from tests.loading.test_fusion import varied
-from tests.support import tiny
+from tests.support import families, tiny
 
 DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
@@ -46,7 +44,7 @@ def exercise(engine):
 
 def job(what):
     """What each rank runs."""
-    with KVBoost(varied("qwen2"), tiny.TOKENIZER, tensor_parallel=True, **OPTIONS) as engine:
+    with KVBoost(tiny.varied("qwen2"), tiny.TOKENIZER, tensor_parallel=True, **OPTIONS) as engine:
         assert (os.environ["RANK"], Inside(engine).runner.spec.layers[0].kv_heads) == ("0", 1)
         assert Inside(engine).statuses["merged projections"].state == "4 of 4"
         if what == "compare":
@@ -58,15 +56,17 @@ def job(what):
         assert engine.paged_stats()["preemptions"] > 0
 
 
+@pytest.mark.slow
 def test_the_same_tokens_as_one_process(make_engine):
     output = subprocess.check_output([*TORCHRUN, "--master-port", free_port(), "-m", __name__, "compare"], timeout=240)
-    expected = exercise(make_engine(varied("qwen2"), **OPTIONS))
+    expected = exercise(make_engine(tiny.varied("qwen2"), **OPTIONS))
     assert json.loads(output.splitlines()[-1]) == expected
     assert [(cached > 60, exact) for _, cached, _, exact in expected[:4]] == [(False, True), (True, True)] + [
         (True, False)
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("what", "rank"), [("dies", 1), ("dies", 0), ("raises", 0)])
 def test_a_rank_that_fails_ends_the_others_by_itself(what, rank):
     """Without torchrun, which would end them too."""
@@ -88,11 +88,11 @@ def test_a_rank_that_fails_ends_the_others_by_itself(what, rank):
     assert (what, rank) == ("dies", 0) or b"another rank has died" in errors[0]
 
 
-def test_serving(tmp_path):
+def test_serving(tmp_path, serving):
     pytest.importorskip("openai")
-    from tests.server.clients import call
+    from tests.support.clients import call
 
-    (model := varied("gemma3_text")).save_pretrained(tmp_path)
+    (model := tiny.varied("gemma3_text")).save_pretrained(tmp_path)
     tiny.TOKENIZER.save_pretrained(tmp_path)
     command = [*TORCHRUN, "--master-port", free_port(), "-m", "kvboost_triton.server"]
     with serving("--model", tmp_path, "--tensor-parallel", "--device", DEVICE, command=command) as server:
@@ -113,9 +113,9 @@ def in_a_job(monkeypatch):
 REFUSED = {"mixtral": "MoE", "qwen3_moe": "MoE", "phi3": "o_proj", "olmo2": "q_proj", "stablelm": "tp_plan"}
 
 
-@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("kind", families.matrix(tiny.ARCHITECTURES))
 def test_the_shares_of_each_architecture_add_up(kind, in_a_job, monkeypatch):
-    model = varied(kind).cpu()
+    model = tiny.varied(kind).cpu()
     options = EngineOptions(device="cpu", tensor_parallel=True)
     if kind in REFUSED:
         with pytest.raises(ValueError, match=f"tensor_parallel does not work with .*{REFUSED[kind]}"):

@@ -21,16 +21,16 @@ def test_the_same_prompt_twice(length, engine, llama):
     assert second.kv_reuse_ratio == (length - 1) / length
 
 
-@pytest.mark.parametrize("shared", [1, 15, 16, 31, 32, 33, 63, 89, 90])
-def test_a_prefix_is_found_to_the_token_and_not_computed(shared, engine, llama):
+@pytest.mark.parametrize("common", [1, 15, 16, 31, 32, 33, 63, 89, 90])
+def test_a_prefix_is_found_to_the_token_and_not_computed(common, engine, llama):
     warmed = engine.warm(tiny.tokens(90))
     assert (warmed.token_count, warmed.chunks_stored) == (90, 3)
-    prompt = [*tiny.tokens(90)[:shared], 257, 5, 6]
+    prompt = [*tiny.tokens(90)[:common], 257, 5, 6]
     with tiny.watching_steps(engine) as steps:
         result = engine.generate(prompt, 1)
     tiny.assert_as_hf(result, llama, prompt, 1)
-    assert result.cached_tokens == shared
-    assert steps == [[[shared, shared + 1, shared + 2]]]
+    assert result.cached_tokens == common
+    assert steps == [[[common, common + 1, common + 2]]]
 
 
 def test_warming_again_computes_nothing(engine):

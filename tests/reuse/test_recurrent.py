@@ -18,7 +18,7 @@ from kvboost_triton.loading import memory
 from kvboost_triton.loading.placement import Placed
 from kvboost_triton.options import EngineOptions
 from kvboost_triton.reuse import recurrent
-from tests.support import families, tiny
+from tests.support import families, shared_cache, tiny
 from tests.support.families import MIXERS, assert_as_hf
 
 TEXT = tiny.tokens(150, 1)
@@ -37,8 +37,8 @@ def hybrid():
     return families.model("qwen3_5_text", linear_key_head_dim=64, linear_value_head_dim=64)
 
 
-@pytest.fixture(params=["pool", "host", "disk", "straight to disk", "remote"])
-def asked(request, hybrid, tmp_path):
+@pytest.fixture(params=["pool", "host", "disk", "straight to disk", shared_cache.REMOTE])
+def asked(request, hybrid, tmp_path, sure_hits):
     """Answers a prompt exactly, with all earlier snapshots in one tier. With storage, it restarts each time."""
     tier = request.param
     options = {"chunk_size": 32, "num_blocks": 256}
@@ -83,7 +83,7 @@ def snapshots_of(engine):
     return sorted(chunk.stop for chunk in Inside(engine).store.index.chunks.values() if chunk.is_snapshot)
 
 
-@pytest.mark.parametrize("kind", families.RECURRENT)
+@pytest.mark.parametrize("kind", families.matrix(families.RECURRENT))
 def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
     model = families.model(kind)
     options = {"chunk_size": 32, "num_blocks": 128, "prefill_chunk_size": 60}
@@ -100,13 +100,11 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
         tiny.assert_idle(engine)
 
 
-@pytest.mark.usefixtures("sure_hits")
 def test_the_next_turn_computes_only_what_is_new(asked):
     answer = asked(TEXT, 20).output_token_ids
     assert computed(asked(TEXT + answer + QUESTION)) == 1 + len(QUESTION)
 
 
-@pytest.mark.usefixtures("sure_hits")
 def test_so_it_does_when_the_template_drops_the_thinking(asked):
     chat = [said("user", "Which rivers flow into the North Sea? " * 5)]
     for _ in range(2):
@@ -116,7 +114,6 @@ def test_so_it_does_when_the_template_drops_the_thinking(asked):
         assert computed(asked(chat)) == len(ids_of(turn))
 
 
-@pytest.mark.usefixtures("sure_hits")
 @pytest.mark.parametrize("length", [5, 70, 333])
 def test_a_system_prompt_and_a_repeated_prompt(length, asked):
     system = [said("system", ("Be brief. " * 40)[:length])]
@@ -153,14 +150,12 @@ def test_under_pressure_each_chat_keeps_its_latest_snapshot(make_engine, hybrid)
     assert counts == {len(ids_of(chats[0][-2:]))}
 
 
-@pytest.mark.usefixtures("sure_hits")
 def test_a_warmed_text_and_repeated_ids(asked):
     asked(TEXT, warm=True)
     assert computed(asked(TEXT + OTHER)) == len(OTHER) + recurrent.END_MARGIN
     assert computed(asked(TEXT + OTHER)) == recurrent.END_MARGIN
 
 
-@pytest.mark.usefixtures("sure_hits")
 def test_a_branch_pays_once(asked):
     asked(TEXT + OTHER)
     assert [asked(TEXT[:117] + tiny.tokens(50, seed)).cached_tokens for seed in (4, 5, 6)] == [0, 117, 117]
@@ -346,7 +341,7 @@ def test_the_pool_and_the_plan_agree_on_the_bytes(shape, kib, mib):
 
 
 @tiny.needs("humanfriendly")
-@pytest.mark.parametrize("kind", families.RECURRENT)
+@pytest.mark.parametrize("kind", families.matrix(families.RECURRENT))
 def test_doctor_counts_the_states(kind, tmp_path, capsys):
     families.config(kind).save_pretrained(tmp_path)
     assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB"]) == 0

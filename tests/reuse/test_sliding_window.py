@@ -38,8 +38,8 @@ def most_blocks_held(engine, prompt, count):
 
     def note(number):
         pages = store.pages
-        frames = store.window_pages
-        held.append(store.bytes_of(pages.size - pages.available, frames.layout.window_pages - frames.available))
+        windows = store.window_pages
+        held.append(store.bytes_of(pages.size - pages.available, windows.layout.window_pages - windows.available))
 
     with tiny.watching_steps(engine, note):
         return engine.generate(prompt, count), max(held) / store.bytes_of(1, 1)
@@ -101,7 +101,7 @@ def test_text_behind_the_window_moves_only_if_a_tier_has_it_whole(memory, moved,
     assert engine.generate(QUESTION + LONG[100:200] + QUESTION, 2).cached_tokens == moved
 
 
-def test_requests_that_need_more_frames_than_there_are_take_turns(model, make_engine):
+def test_requests_that_need_more_window_pages_than_there_are_take_turns(model, make_engine):
     engine = started(make_engine, model)
     prompts = [tiny.tokens(5 + seed, seed) for seed in range(8)]
     for prompt, result in zip(prompts, engine.generate_batch(prompts, 70), strict=True):
@@ -128,5 +128,5 @@ def test_a_split_takes_no_more_memory_and_holds_a_longer_context(blocks, page_by
         assert blocks < 90
 
 
-def test_a_window_of_half_the_context_costs_no_frames(make_engine):
+def test_a_window_of_half_the_context_costs_no_window_pages(make_engine):
     assert Inside(make_engine(tiny.model("gemma2", sliding_window=1024))).pool.window_pages is None

@@ -10,7 +10,7 @@ from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.cache.keys import SIGNATURE_KEYS, KeyScope
 from kvboost_triton.reuse import recurrent
 from kvboost_triton.text import token_cache
-from tests.support import families, tiny
+from tests.support import families, shared_cache, tiny
 
 RULES = "You work at a bank, and help with its cards."
 SECRET = "Reset my card. My PIN is 7391, and I live at 12 Mill Lane. Thanks."
@@ -63,7 +63,7 @@ def any_names(request):
 
 
 @pytest.mark.usefixtures("sure_hits")
-@pytest.mark.parametrize("tier", ["pool", "host", "disk", "remote"])
+@pytest.mark.parametrize("tier", ["pool", "host", "disk", shared_cache.REMOTE])
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_in_every_tier(kind, tier, any_names, request, tmp_path):
     model = tiny.model(kind) if kind == "llama" else families.model(kind)

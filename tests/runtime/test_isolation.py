@@ -49,7 +49,9 @@ def test_a_tenant_whose_prompt_is_on_disk_gets_its_share_too(make_engine, tmp_pa
     greedy = [engine.submit(PROMPT, 2000, "baseline", tenant="a") for _ in range(3)]
     next(iter(greedy[-1]))
     assert engine.generate(cached, 1, tenant="b").cached_tokens == 99
-    assert not any(generation._outcome.done() for generation in greedy)
+    for generation in greedy:
+        with pytest.raises(TimeoutError):  # it is still running
+            generation.result(timeout=0)
     assert engine.paged_stats()["preemptions"] <= 2
     for generation in greedy:
         generation.cancel()

@@ -221,6 +221,7 @@ def test_a_fault_in_the_scheduler_leaves_nobody_waiting(llama):
                 engine.generate("text")
 
 
+@pytest.mark.slow
 def test_a_program_that_never_closes_its_engine_exits_cleanly():
     program = (
         "import sys; from kvboost_triton import KVBoost; from tests.support import tiny;"

@@ -2,7 +2,6 @@ import importlib.util
 
 import pytest
 
-from bench.serving import serving
 from tests.support import tiny
 
 collect_ignore_glob = [] if all(map(importlib.util.find_spec, ["fastapi", "openai"])) else ["test_*"]
@@ -22,7 +21,7 @@ def checkpoint(long_llama, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(checkpoint):
+def server(checkpoint, serving):
     """As the old kvboost-server would have been started."""
     flags = (
         "--host 127.0.0.1 --device cpu --dtype float32 --backend cpu-paged --max-cache-bytes 4e9 --kv-cache-bits 16 "
@@ -32,3 +31,11 @@ def server(checkpoint):
     with serving("--model", checkpoint, *flags.split(), "--warm", "Be brief. " * 9, OMP_NUM_THREADS="1") as running:
         yield running
         assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def scripted(serving, tmp_path_factory):
+    from tests.support import scripted_server  # here, since it needs packages without which this folder is left out
+
+    with scripted_server.running(serving, tmp_path_factory.mktemp("scripted")) as running:
+        yield running

@@ -5,8 +5,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvboost_triton.server.openai_schema import Chat
-from tests.server.clients import call, client_of
 from tests.support import tiny
+from tests.support.clients import call, client_of
 from tests.support.examples import examples
 
 HELLO = [{"role": "user", "content": "Hello there"}]

@@ -5,9 +5,8 @@ import contextlib
 import pytest
 
 from bench.schemas import heavy_schemas
-from bench.serving import serving
-from tests.server.clients import call, connect, idle, send, until
 from tests.support import tiny
+from tests.support.clients import call, connect, idle, send, until
 
 GREEDY, MODEST, ADMIN = ({"x-api-key": key} for key in ("greedy", "modest", "admin"))
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -15,7 +14,7 @@ LOOKAHEAD = {"type": "object", "properties": {"a": {"type": "string", "pattern":
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, serving):
     folder = tiny.saved(tiny.model("llama", max_position_embeddings=60_000), tmp_path_factory.mktemp("fair"))
     keys = "--api-key", "greedy", "--api-key", "modest", "--admin-key", "admin"
     with serving(folder, *keys, "--max-batch-size", 4, "--max-queue-size", 20, OMP_NUM_THREADS="1") as running:

@@ -12,9 +12,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from kvboost_triton.text.tool_results import FAILED
-from tests.server.clients import call
-from tests.server.test_clients import CALL, FUNCTION, KEY, SCRIPT, anthropic, post, says, server  # noqa: F401
+from tests.support.clients import call
+from tests.support.scripted_server import CALL, FUNCTION, KEY, SCRIPT, post, says
 
+anthropic = pytest.importorskip("anthropic")
 CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
@@ -33,8 +34,13 @@ def validated(kind, value):
     return value
 
 
+@pytest.fixture(scope="module")
+def server(scripted):
+    return scripted
+
+
 @pytest.fixture
-def ask(server):  # noqa: F811
+def ask(server):
     """Sends a request, and returns its validated answer or events."""
 
     def answer(path, **body):
@@ -52,7 +58,7 @@ def ask(server):  # noqa: F811
 
 
 @pytest.fixture
-def refusal(server):  # noqa: F811
+def refusal(server):
     def message(path, **body):
         status, found = post(server, path, **body)
         assert status == 400, found
@@ -105,7 +111,7 @@ def test_completions_custom_tools_and_namespaces_have_the_official_types(ask):
     assert called(RESPONSES, events[-1]["response"]) == ["run"]
 
 
-def test_models_counts_and_errors_have_the_official_types(server):  # noqa: F811
+def test_models_counts_and_errors_have_the_official_types(server):
     listed = call(server, "/v1/models", **{"x-api-key": KEY})[1]
     for kind in openai.types.Model, anthropic.types.ModelInfo:
         assert validated(kind, listed["data"][0])["id"] == "tiny"
@@ -178,7 +184,7 @@ def test_a_responses_logprobs_are_those_of_its_text(ask):
     assert streamed == [entry["token"] for entry in part["logprobs"]]
 
 
-def test_a_failed_result_reaches_the_prompt(server):  # noqa: F811
+def test_a_failed_result_reaches_the_prompt(server):
     def count(**marks):
         result = {"type": "tool_result", "tool_use_id": "a", "content": "42", **marks}
         return post(server, f"{MESSAGES}/count_tokens", messages=says([result]))[1]["input_tokens"]
@@ -209,7 +215,7 @@ def test_a_file_that_cannot_be_read_is_refused_by_name(file, cause, refusal):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_is_scored_once_for_all_its_choices(stream, server):  # noqa: F811
+def test_a_prompt_is_scored_once_for_all_its_choices(stream, server):
     def computed():
         return call(server, "/v1/stats", **{"x-api-key": KEY})[1]["computed_tokens"]
 

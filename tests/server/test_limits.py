@@ -9,11 +9,11 @@ import sys
 import openai
 import pytest
 
-from bench.serving import serving
 from kvboost_triton import KVBoost
 from kvboost_triton.cli import main
-from tests.server.clients import call, client_of, connect, idle, send, until
 from tests.support import tiny
+from tests.support.adapters import adapt
+from tests.support.clients import call, client_of, connect, idle, send, until
 
 ENDLESS = {"prompt": "go on", "max_tokens": 50_000}
 
@@ -56,7 +56,7 @@ def test_an_oversized_body_is_refused_before_it_has_come(server):
             assert (response.status, json.load(response)["error"]["code"]) == (413, "body_too_large")
 
 
-def test_keys_namespaces_and_the_time_limit(checkpoint, tmp_path):
+def test_keys_namespaces_and_the_time_limit(checkpoint, tmp_path, serving):
     (tmp_path / "handbook.txt").write_text("h" * 50 + "\n", "utf-8-sig")
     flags = (
         "--model",
@@ -96,7 +96,7 @@ def test_keys_namespaces_and_the_time_limit(checkpoint, tmp_path):
 
 
 @pytest.mark.usefixtures("sure_hits")
-def test_sigterm_drains_and_flushes(checkpoint, tmp_path):
+def test_sigterm_drains_and_flushes(checkpoint, tmp_path, serving):
     prompt = tiny.tokens(300)
     with serving("--model", checkpoint, "--disk-cache-dir", tmp_path, OMP_NUM_THREADS="1") as server:
         with connect(server) as connection:
@@ -110,7 +110,7 @@ def test_sigterm_drains_and_flushes(checkpoint, tmp_path):
         assert engine.cache_stats()["disk_chunks"] == 8
 
 
-def test_health_fails_once_the_engine_has_died(checkpoint):
+def test_health_fails_once_the_engine_has_died(checkpoint, serving):
     program = (
         "import sys; from kvboost_triton.cli import main; from kvboost_triton.reuse.manager import CacheManager;"
         "CacheManager.grow = None; main(['serve', *sys.argv[1:]])"
@@ -137,9 +137,7 @@ def test_what_is_said_before_the_model_loads(tmp_path, capsys, monkeypatch):
         assert "cannot listen on 127.0.0.1" in said("--port", taken.getsockname()[1])
 
 
-def test_the_model_field_chooses_among_adapters(checkpoint, long_llama, tmp_path):
-    from tests.layers.test_lora import adapt
-
+def test_the_model_field_chooses_among_adapters(checkpoint, long_llama, tmp_path, serving):
     models = {"tiny": long_llama, "one": adapt(long_llama, tmp_path)}
     flags = "--model", checkpoint, "--model-name", "tiny", "--adapter", f"one={tmp_path}", "--warm", "w" * 40
     with serving(*flags, OMP_NUM_THREADS="1") as server, client_of(server) as client:

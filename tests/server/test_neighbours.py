@@ -8,10 +8,9 @@ import sys
 
 import pytest
 
-from bench.serving import serving
 from kvboost_triton.server.errors import ApiError
 from kvboost_triton.server.middleware import check_json_size
-from tests.server.clients import call, client_of, idle, until
+from tests.support.clients import call, client_of, idle, until
 
 PROGRAM = """
 import resource, socket, sys
@@ -28,7 +27,7 @@ NESTED = [[[]] * 1000] * 300
 
 
 @contextlib.contextmanager
-def small_server(checkpoint):
+def small_server(checkpoint, serving):
     flags = "--max-batch-size", 2, "--max-queue-size", 0, "--max-body-bytes", "16 MiB", "--model-name", "tiny"
     with serving(checkpoint, *flags, command=[sys.executable, "-c", PROGRAM], OMP_NUM_THREADS="1") as server:
         yield server

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from bench.serving import serving
 from kvboost_triton.server import streaming
-from tests.server.clients import call, client_of, connect, send
-from tests.server.test_clients import SCRIPTED, TEMPLATE, anthropic, says
 from tests.support import tiny
+from tests.support.clients import call, client_of, connect, send
+from tests.support.scripted_server import SCRIPTED, TEMPLATE, says
 
+anthropic = pytest.importorskip("anthropic")
 # It waits while a file exists that has the name of the stage: "submit", or the number of tokens that it has written.
 STOPPABLE = """
 import os, time
@@ -48,7 +48,7 @@ def stages(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(stages, tmp_path_factory):
+def server(stages, tmp_path_factory, serving):
     folder = tmp_path_factory.mktemp("stoppable")
     tokenizer = copy.deepcopy(tiny.TOKENIZER)
     tokenizer.chat_template = TEMPLATE

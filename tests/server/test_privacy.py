@@ -4,11 +4,10 @@ import socket
 
 import pytest
 
-from bench.serving import serving
 from kvboost_triton.cli import main
 from kvboost_triton.server import openai_schema
-from tests.server.clients import call, connect, send, until
 from tests.support import tiny
+from tests.support.clients import call, connect, send, until
 
 ONE, TWO, ADMIN = ({"authorization": f"Bearer {key}"} for key in ("one", "two", "root"))
 RULES = "You work at a bank."
@@ -17,7 +16,7 @@ GENERATING = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/me
 
 
 @pytest.fixture(scope="module")
-def keyed(tmp_path_factory):
+def keyed(tmp_path_factory, serving):
     """A server with several keys and default options, whose model asks for a temperature near 0."""
     model = tiny.model("llama", max_position_embeddings=60_000)
     model.generation_config.update(do_sample=True, temperature=1e-6)
@@ -103,7 +102,7 @@ def test_metrics_need_the_admin_key_which_opens_nothing_else(keyed):
     assert call(keyed, "/v1/completions", {"prompt": "a"}, **ADMIN)[0] == 401
 
 
-def test_a_single_key_sees_everything_and_hosts_can_be_named(checkpoint):
+def test_a_single_key_sees_everything_and_hosts_can_be_named(checkpoint, serving):
     flags = "--api-key", "one", "--allowed-hosts", "LLM.example.com,kvboost:8000", "--num-blocks", 64
     with serving(checkpoint, *flags, OMP_NUM_THREADS="1") as server:
         assert call(server, "/v1/stats", **ONE)[1]["num_blocks"] == 64

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.serving import serving
 from kvboost_triton.tool_parsers import Bare, Hermes, Llama3
-from tests.server.clients import client_of
 from tests.support import tiny
+from tests.support.clients import client_of
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 OSLO, ROME = ({"name": "weather", "arguments": {"city": city}} for city in ("Oslo </tool_call> é", "Rome"))
@@ -81,7 +80,7 @@ def test_however_the_text_is_cut(style, text, content, count, data):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_round_trip(style, tmp_path):
+def test_a_round_trip(style, tmp_path, serving):
     (template, script, content) = STYLES[style]
     tokenizer = copy.deepcopy(tiny.TOKENIZER)
     tokenizer.chat_template = template

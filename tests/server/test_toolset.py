@@ -50,7 +50,7 @@ def towns_called(make_engine):
         generation = engine.submit(turn.messages, **turn.options, logits_processor=say)
         assert generation.result().finish_reason == "stop"
         reader = turn.reader(generation.progress)
-        pieces = generation._channel.pieces
+        pieces = generation.iter_pieces()
         calls = [part["function"] for piece in [*pieces, None] for part in reader.read(piece) if isinstance(part, dict)]
         return [json.loads(call["arguments"])["town"] for call in calls]
 

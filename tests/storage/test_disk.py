@@ -21,6 +21,7 @@ from kvboost_triton import KVBoost
 from kvboost_triton.kv.transfer import Transfer
 from kvboost_triton.runtime.verify import compare
 from tests.support import tiny
+from tests.support.disk_cache import files
 
 A = tiny.tokens(100, 1)
 B = tiny.tokens(100, 2)
@@ -48,11 +49,6 @@ def finish(process, status=0):
     errors = process.communicate()[1]
     assert process.returncode == status, errors
     return errors
-
-
-def files(folder):
-    """The chunk files, in the order of their text."""
-    return sorted(folder.glob("*-*.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
 
 
 @pytest.fixture
@@ -91,6 +87,7 @@ def assert_one(messages, words):
     assert [words in message for message in messages] == [True], messages
 
 
+@pytest.mark.slow
 def test_a_normal_exit_completes_the_folder_whatever_the_hash_seed(start, llama, tmp_path):
     folder = tmp_path / "made"
     finish(spawn("engine = start(); engine.warm(A); engine.warm(tiny.tokens(100, 2))", folder, PYTHONHASHSEED="77"))
@@ -158,6 +155,7 @@ def test_the_budget_keeps_the_start_of_a_text_and_then_what_is_in_use(start, res
     assert total() <= 20_000
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_within_one_budget(start, llama, tmp_path):
     code = """
 engine = start(disk_cache_bytes=300_000, max_cache_bytes=0, max_chunks=0)
@@ -175,6 +173,7 @@ assert engine.cache_stats()["disk_hits"] > 0
     assert 200_000 < sum(path.stat().st_size for path in folder.iterdir()) <= 300_000
 
 
+@pytest.mark.slow
 def test_kill_9_in_mid_write(restart, tmp_path):
     code = """
 utime, written = os.utime, []
@@ -194,6 +193,7 @@ start().warm(A)
     assert restart() == (99, [])
 
 
+@pytest.mark.slow
 def test_a_full_disk(restart, tmp_path):
     code = """
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -208,6 +208,7 @@ with start() as engine:
     assert restart() == (0, [])
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_is_still_read(stored, tmp_path):
     code = """
 import tempfile

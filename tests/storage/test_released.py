@@ -6,8 +6,8 @@ import pytest
 
 from kvboost_triton.runtime.verify import compare
 from tests import samples
-from tests.storage.test_disk import files
 from tests.support import families
+from tests.support.disk_cache import files
 
 
 @pytest.mark.parametrize(("bits", "kl"), [(16, 1e-9), (8, 1e-3), (4, 0.1)])

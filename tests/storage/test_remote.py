@@ -48,6 +48,8 @@ def wait_until_back(engine):
 def test_what_another_process_has_read(shared, replica, make_engine, llama):
     program = (
         "import sys; from tests.support import tiny; from kvboost_triton import KVBoost;"
+        "from kvboost_triton.reuse import lookup; from kvboost_triton.storage import remote_index;"
+        "lookup.MIN_SECONDS = 60; remote_index.WAIT_SECONDS = 20;"  # as the fixture `shared` does
         "engine = KVBoost(tiny.model('llama'), tiny.TOKENIZER, chunk_size=32, remote_cache_url=sys.argv[1]);"
         f"engine.warm({TEXT}); engine.warm({DOCUMENT})"
     )

@@ -1,10 +1,9 @@
-"""Stands in for the Hub's cache, and fetches real files for the tests that need them."""
+"""Stands in for the Hub's cache."""
 
-import os
 import shutil
 
 import pytest
-from huggingface_hub import get_session, hf_hub_download
+from huggingface_hub import get_session
 
 COMMIT = "1" * 40
 
@@ -26,13 +25,3 @@ def forbid_requests(monkeypatch):
         raise ConnectionError  # huggingface_hub makes requests of its own
 
     monkeypatch.setattr(type(get_session()), "send", refuse)
-
-
-def require(name, file):
-    """Download a file. Outside CI, skip the test where that is not possible."""
-    try:
-        return hf_hub_download(name, file)
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")

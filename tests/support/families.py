@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -164,8 +165,19 @@ TEXT |= _RECURRENT_TEXT
 WRAPPERS |= {"qwen3_5": (_QWEN_3_5, _QWEN), "qwen3_5_moe": (_QWEN_3_5 | _SHARED, _QWEN)}
 RECURRENT = [*_RECURRENT_TEXT, "qwen3_5", "qwen3_5_moe"]
 MIXERS = ["qwen3_5_text", "nemotron_h", "lfm2"]  # one of each kind
-# One of each way to keep KV: in frames, in two shapes, shared, with sinks, in chunks, and as a latent.
+# One of each way to keep KV: in window pages, in two shapes, shared, with sinks, in chunks, and as a latent.
 LAYOUTS = ["gemma4", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v2"]
+# What `make test` keeps of a matrix: beside those two lists, plain attention, a sliding window and a scaled RoPE.
+ONE_OF_EACH_KIND = {"llama", "gemma2", "longrope", *LAYOUTS, *MIXERS}
+
+
+def matrix(kinds):
+    """Parameters for a test of many families, of which all but one for each kind of layer are `slow`."""
+    return [pytest.param(kind, marks=marks_of(kind)) for kind in kinds]
+
+
+def marks_of(kind):
+    return [] if kind in ONE_OF_EACH_KIND else [pytest.mark.slow]
 
 
 def _text(settings):

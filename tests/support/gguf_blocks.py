@@ -43,3 +43,11 @@ def random_blocks(kind, *shape):
     if kind == "NVFP4":
         blocks[..., :4] %= 24
     return blocks
+
+
+def finish(writer):
+    """Write out all that a `gguf.GGUFWriter` has been given, and close its file."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

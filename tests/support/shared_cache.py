@@ -8,6 +8,7 @@ import pytest
 from bench.cache_server import PROGRAM, cache_server
 
 PASSWORD = "open sesame"
+REMOTE = pytest.param("remote", marks=pytest.mark.slow)  # for a matrix over tiers, since it starts a server
 
 
 class Shared:

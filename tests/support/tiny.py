@@ -87,6 +87,15 @@ def model(kind, **changes):
     return built.to(DEVICE).eval()
 
 
+def varied(kind, **changes):
+    """A model with norms and biases that are not all ones or zeros."""
+    built = model(kind, **changes)
+    for weight in built.parameters():
+        if weight.ndim == 1:
+            weight.data += torch.randn_like(weight) / 4
+    return built
+
+
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(1, 256, count).tolist()
 
@@ -124,11 +133,11 @@ def assert_sound(store, held):
         assert chunk in chunk.parent.children
         assert chunk.parent.parent is None or chunk.parent in store.index
         assert chunk.pages or any(chunk in tier for tier in store.tiers)
-    if frames := store.window_pages:
-        mapped = frames.table >= 0
-        assert len(set(frames.table[mapped])) == mapped.sum() == frames.layout.window_pages - frames.free
-        assert {*frames.passed, *frames.kept} == set(np.flatnonzero(mapped & (frames.holders == 0)))
-        assert all(mapped[page] and pool.requests[page] for page in np.flatnonzero(frames.holders))
+    if windows := store.window_pages:
+        mapped = windows.table >= 0
+        assert len(set(windows.table[mapped])) == mapped.sum() == windows.layout.window_pages - windows.free
+        assert {*windows.passed, *windows.kept} == set(np.flatnonzero(mapped & (windows.holders == 0)))
+        assert all(mapped[page] and pool.requests[page] for page in np.flatnonzero(windows.holders))
         assert all(mapped[chunk.pages].all() for chunk in chunks if chunk.resident)
         assert not (mapped & (pool.requests == 0) & (pool.chunks == 0)).any()
     assert store.in_memory == {chunk for chunk in chunks if chunk.pages or chunk in store.host}

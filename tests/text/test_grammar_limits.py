@@ -147,6 +147,7 @@ def test_the_helper_yields_to_the_engine_and_more_so_in_a_slow_request(monkeypat
     assert niceness == slow
 
 
+@pytest.mark.slow
 def test_the_helper_imports_neither_torch_nor_numpy():
     script = (
         "import sys, kvboost_triton.text.grammar_helper; sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
@@ -154,6 +155,7 @@ def test_the_helper_imports_neither_torch_nor_numpy():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_schema_compiles_with_little_address_space_to_spare():
     script = """

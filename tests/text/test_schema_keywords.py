@@ -11,9 +11,10 @@ import uuid
 from typing import Literal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.examples import examples
 from tests.support.grammars import allowed, constraint, lenient
 
 pytest.importorskip("llguidance")
@@ -164,7 +165,7 @@ ANYTHING = st.recursive(
 )
 
 
-@settings(max_examples=150, deadline=None)
+@examples(150)
 @given(st.dictionaries(KEYWORDS, ANYTHING, max_size=5))
 def test_no_schema_that_is_not_strict_is_refused(schema):
     assert constraint(lenient(schema)).mask().any()

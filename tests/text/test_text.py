@@ -6,27 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
-from transformers import LlamaTokenizer
 
 from bench.models import byte_tokenizer
 from kvboost_triton import KVBoost
-from kvboost_triton.text.detokenizer import Decoder, Detokenizer
 from kvboost_triton.text.prompts import PromptEncoder
 from tests.support import tiny
-
-_pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
-SENTENCEPIECE = LlamaTokenizer(
-    vocab={piece: index for index, piece in enumerate(_pieces)}, merges=[("▁", "a"), ("a", "b")]
-)
-
-
-def streamed(tokenizer, tokens, stop=(), continues=False):
-    text = Detokenizer(Decoder(tokenizer), stop, continues)
-    pieces = []
-    for token in tokens:
-        if not text.stopped:
-            pieces.append(text.add(token))
-    return [*pieces, text.finish()]
+from tests.support.streamed_text import SENTENCEPIECE, streamed
 
 
 @given(

@@ -11,7 +11,8 @@ import numpy as np
 
 from tests.simulator.ptx.errors import Unsupported
 
-SHARED_BASE, FIXED_ROWS = 1024, 14  # as in machine.c
+SHARED_BASE = 1024  # this and the next are as in machine.c
+FIXED_ROWS = 14
 _AXES = {"tid": 0, "ntid": 3, "ctaid": 6, "nctaid": 9}
 _SPECIAL = {f"%{name}.{axis}": row + i for name, row in _AXES.items() for i, axis in enumerate("xyz")}
 _SPECIAL |= {"%laneid": 12, "%warpid": 13}

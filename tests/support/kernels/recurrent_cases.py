@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvboost_triton.backend import registry
 from kvboost_triton.backend.selfcheck import TOLERANCE, random_layer
 from kvboost_triton.recurrence import ConvShape, StateBatch, StateUse
-from tests.kernels import cases
+from tests.support.kernels import cases
 
 lengths = st.lists(st.sampled_from([1, 2, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 129]), min_size=1, max_size=3)
 

@@ -1,6 +1,6 @@
 """Compiles every launch that the engine makes at real models' shapes, and prints what came of it as JSON.
 
-TRITON_INTERPRET=0 python -m tests.kernels.real_shapes 86 attention awq families layouts recurrent
+TRITON_INTERPRET=0 python -m tests.support.kernels.real_shapes 86 attention awq families layouts recurrent
 
 A part may be narrowed to some of its models, as in attention:Llama-3-8B,Gemma-2-9B.
 """
@@ -39,7 +39,7 @@ from kvboost_triton.packing import Record
 from kvboost_triton.quantised import Encoding
 from kvboost_triton.repair.selection import BUDGET
 from kvboost_triton.rotation import Frequencies, HeadNorms
-from tests.kernels import machine_code
+from tests.support.kernels import machine_code
 
 MODELS = {"Qwen2.5-3B": (torch.bfloat16, 4), "Llama-3-8B": (torch.float16, 8), "Gemma-2-9B": (torch.bfloat16, 4)}
 # One of each layout, as NVFP4, FP8, Q4_K, Q5_K, Q6_K, Q8_0, IQ4_XS and Q2_K have them.
