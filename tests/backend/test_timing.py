@@ -1,3 +1,5 @@
+"""How a kernel is timed."""
+
 import types
 
 import pytest

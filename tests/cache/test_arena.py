@@ -1,3 +1,5 @@
+"""The host tier's allocator."""
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st

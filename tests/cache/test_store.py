@@ -1,3 +1,5 @@
+"""The chunk store: what a text matches, and what is evicted."""
+
 from array import array
 
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""A GGUF file answers as the weights that it stands for."""
+
 import itertools
 import shutil
 

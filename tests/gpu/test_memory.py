@@ -25,7 +25,8 @@ def test_loading_leaves_no_more_holes_than_the_plan_allows(gpu_of):
 def test_auto_also_fills_a_gpu_that_holds_the_model_already(gpu_of):
     gpu_of(8)
     with models.engine(*models.load("Qwen2.5-3B", tiny.DEVICE), gpu_memory_utilization="auto") as engine:
-        assert (Inside(engine).plan.is_budgeted, 16 * Inside(engine).pool.size > 14_000) == (False, True)
+        assert not Inside(engine).plan.is_budgeted
+        assert 16 * engine.paged_stats()["num_blocks"] > 14_000
 
 
 def plan_for(shape, folder, **options):

@@ -1,3 +1,5 @@
+"""A LoRA adapter answers as the model with that adapter merged in."""
+
 import copy
 import gc
 import json

@@ -1,3 +1,5 @@
+"""Which modules are fused at load, and that fusion changes no answer."""
+
 import copy
 import dataclasses
 

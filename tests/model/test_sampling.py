@@ -1,3 +1,5 @@
+"""Sampling through the engine: distributions, seeds and filters."""
+
 import math
 
 import pytest

@@ -145,7 +145,7 @@ def test_whatever_the_templates_layout(name, make_engine):
     template, ending = TEMPLATES[name]
     engine = make_engine(chat_template=template)
     messages = [*chat(f"\ue000{SECRET}"), said("assistant", "Done."), said("system", "Hurry."), said("user", "Sure?")]
-    tokens = Inside(engine).tokens_of(messages, {"tools": TOOLS})
+    tokens = engine.inputs.tokenize_prompt(messages, {"tools": TOOLS})
     found = [engine.generate(messages, 1, tools=TOOLS, user=user).cached_tokens for user in ("alice", "bob", "alice")]
     shared = tiny.TOKENIZER.decode(tokens[: found[1]])
     assert shared.endswith(ending) if ending else not shared
@@ -155,7 +155,7 @@ def test_whatever_the_templates_layout(name, make_engine):
 def test_with_a_real_template(smol, make_engine):
     tokenizer = smol[1]
     engine = make_engine(tiny.model("llama", vocab_size=len(tokenizer)), tokenizer)
-    tokens = Inside(engine).tokens_of(chat(), {})
+    tokens = engine.inputs.encode(chat())
     engine.generate(chat(), 1, user="alice")
     shared = tokens[: engine.generate(chat(), 1, user="bob").cached_tokens]
     assert tokenizer.decode(shared) == f"<|im_start|>system\n{RULES}<|im_end|>\n<|im_start|>user\n"

@@ -153,6 +153,6 @@ def test_a_text_far_over_the_limit_is_refused_from_its_start(prompt, limit, make
     monkeypatch.setattr(token_cache.TokenCache, "_run", counting)
     monkeypatch.setattr("kvboost_triton.text.prompts.MAX_COUNTED_TOKENS", limit)
     with pytest.raises(ValueError, match=f"more than {limit}"):
-        Inside(engine).tokens_of(prompt, {})
+        engine.inputs.tokenize_prompt(prompt, {})
     assert max(sizes) <= token_cache.MAX_WINDOW_CHARS + 2 * token_cache.SEGMENT_CHARS
     assert sum(sizes) < 30 * limit

@@ -1,3 +1,5 @@
+"""Speculative decoding, with drafts from the text or from a model."""
+
 import copy
 
 import numpy as np
