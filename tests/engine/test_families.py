@@ -47,7 +47,7 @@ def test_cold_warm_and_batched_from_a_checkpoint(kind, tmp_path):
         ] == []
 
 
-@pytest.mark.parametrize("kind", [*LAYOUTS, "glm4_moe_lite"])
+@pytest.mark.parametrize("kind", families.matrix([*LAYOUTS, "glm4_moe_lite"]))
 def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
     # Each token goes through all experts, or a rounding could change which.
     every = {} if kind == "gemma4_text" else {"top_k_experts" if kind == "gemma4" else "num_experts_per_tok": 4}
@@ -74,7 +74,9 @@ def test_every_tested_type_is_tested():
     } - model_types.PLAIN == model_types.TESTED - model_types.PLAIN
 
 
-@pytest.mark.parametrize("kind", [*LAYOUTS, "cohere2", "glm4_moe_lite", "mistral4", "qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    "kind", families.matrix([*LAYOUTS, "cohere2", "glm4_moe_lite", "mistral4", "qwen3_vl", "qwen3_vl_moe"])
+)
 @pytest.mark.parametrize("bits", [None, 16, 8])
 def test_moved_keys_are_those_of_their_new_position(kind, bits, make_engine, monkeypatch):
     """The first layer's KV depends on no other token, so there it can be compared with a full prefill's."""
@@ -157,7 +159,7 @@ def test_past_the_pool(kind, pages, make_engine):
     assert engine.paged_stats()["overflow_tokens"] > 0
 
 
-@pytest.mark.parametrize("kind", [*LAYOUTS, "gemma4_unified", "qwen3_vl"])
+@pytest.mark.parametrize("kind", families.matrix([*LAYOUTS, "gemma4_unified", "qwen3_vl"]))
 def test_with_a_draft_model_and_streamed_layers(kind, make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr("kvboost_triton.speculative.speculator.STREAMED_DISCOUNT", 0.001)
     model = families.model(kind)
@@ -273,7 +275,9 @@ def test_gemma_3n_loads_without_building_its_towers(tmp_path):
         assert engine.generate([*QUESTION, 257], 1).cached_tokens == 15  # which has no per-layer embedding
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "gemma3n_text", "gpt_oss", "llama4", "glm4_moe_lite", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "kind", families.matrix(["gemma4", "gemma3n_text", "gpt_oss", "llama4", "glm4_moe_lite", "qwen3_vl"])
+)
 def test_doctor_plans_for_it(kind, tmp_path, capsys):
     pytest.importorskip("humanfriendly")
     families.config(kind).save_pretrained(tmp_path)
@@ -283,6 +287,7 @@ def test_doctor_plans_for_it(kind, tmp_path, capsys):
     assert ("of one long context" in said) == (kind not in ("glm4_moe_lite", "qwen3_vl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(model_types.SWEPT)[::6])
 def test_a_sample_of_the_sweep(kind):
     if kind not in transformers.CONFIG_MAPPING:

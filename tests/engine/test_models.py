@@ -41,7 +41,7 @@ def test_every_tested_architecture_is_tested():
 
 
 @tiny.needs_kernels
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
+@pytest.mark.parametrize("kind", families.matrix(["llama", "gemma2", "phi"]))
 def test_on_the_kernels(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, backend="triton")

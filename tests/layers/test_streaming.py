@@ -137,6 +137,7 @@ def test_doctor_plans_from_the_config_alone(tmp_path, capsys):
     assert "needs at least" in capsys.readouterr().err
 
 
+@tiny.real_size
 @tiny.needs_triton
 def test_a_32b_model_loads_and_steps_within_8_gib(tmp_path):
     dry_run.write_checkpoint(tmp_path, models.config_of("Qwen2.5-32B"))

@@ -32,6 +32,7 @@ def gpu_with(monkeypatch):
     return lambda free: monkeypatch.setattr(devices, "free_bytes", lambda device: int(free))
 
 
+@tiny.real_size
 @pytest.mark.parametrize(
     ("shape", "changes", "packed", "gib", "embedding_fits"),
     [
@@ -55,6 +56,7 @@ def test_real_models_with_default_options(shape, changes, packed, gib, embedding
     assert plan.device_bytes <= gib * 2**30
 
 
+@tiny.real_size
 @tiny.needs_triton
 def test_the_plan_covers_merging_and_the_graphs(tmp_path):
     dry_run.write_checkpoint(tmp_path, models.config_of("Qwen2.5-32B", **QWEN_14B))

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from bench.inside import Inside
 from kvboost_triton import device as devices
 from kvboost_triton.kv import overflow
-from tests.support import tiny
+from tests.support import families, tiny
 
 LONG = tiny.tokens(4 * 128 + 9, 1)
 pytestmark = pytest.mark.usefixtures("small_buffers")
@@ -19,7 +19,7 @@ def short_segments(monkeypatch):
     monkeypatch.setattr(overflow, "SEGMENT", 50)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "phi3", "longrope"])
+@pytest.mark.parametrize("kind", families.matrix(["llama", "mistral", "gemma2", "phi3", "longrope"]))
 def test_four_times_the_pool(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, num_blocks=8, prefill_chunk_size=100)

@@ -57,6 +57,7 @@ def test_a_chat_longer_than_its_blocks_stays_in_the_pool_and_hits(model, make_en
     assert sum(group.pages.nbytes for group in Inside(engine).pool.groups) <= 32 * Inside(engine).pool.page_bytes
 
 
+@tiny.real_size
 @tiny.not_simulated("32,000 tokens take too long")
 def test_32000_tokens_of_gemma_4_31b_fit_a_pool_of_4_gib(make_engine, monkeypatch):
     """With its window and its ratio of bytes, on two narrow layers."""

@@ -35,8 +35,8 @@ def small_server(checkpoint, serving):
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint):
-    with small_server(checkpoint) as running:
+def server(checkpoint, serving):
+    with small_server(checkpoint, serving) as running:
         yield running
 
 
@@ -110,11 +110,11 @@ def test_more_connections_than_files(server):
     assert len(server.log.read_text()) - before < 200
 
 
-def test_a_client_that_stops_reading_frees_its_slots_and_lets_the_server_exit(checkpoint):
+def test_a_client_that_stops_reading_frees_its_slots_and_lets_the_server_exit(checkpoint, serving):
     body = json.dumps({"prompt": "go", "max_tokens": 400, "logprobs": 20, "n": 2, "stream": True}).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
     head += b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-    with small_server(checkpoint) as server, dial(server) as client:
+    with small_server(checkpoint, serving) as server, dial(server) as client:
         client.sendall(head % len(body) + body)
         until(server, lambda stats: stats["computed_tokens"] >= 800 and idle(stats))
         assert call(server, "/v1/chat/completions", CHAT)[0] == 200

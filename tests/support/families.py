@@ -171,13 +171,13 @@ LAYOUTS = ["gemma4", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v2"]
 ONE_OF_EACH_KIND = {"llama", "gemma2", "longrope", *LAYOUTS, *MIXERS}
 
 
-def matrix(kinds):
+def matrix(kinds, kept=ONE_OF_EACH_KIND):
     """Parameters for a test of many families, of which all but one for each kind of layer are `slow`."""
-    return [pytest.param(kind, marks=marks_of(kind)) for kind in kinds]
+    return [pytest.param(kind, marks=marks_of(kind, kept)) for kind in kinds]
 
 
-def marks_of(kind):
-    return [] if kind in ONE_OF_EACH_KIND else [pytest.mark.slow]
+def marks_of(kind, kept=ONE_OF_EACH_KIND):
+    return [] if kind in kept else [pytest.mark.slow]
 
 
 def _text(settings):

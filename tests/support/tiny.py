@@ -23,6 +23,7 @@ VOCABULARY = 260
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 OLD_GPU = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
 needs_kernels = pytest.mark.skip(reason="the kernels need sm_80 or newer") if OLD_GPU else needs_triton
+real_size = pytest.mark.slow  # for a test that builds a real model's shape, if only on the meta device
 
 
 def needs(package):
