@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.inside import Inside
 from kvboost_triton import KVBoost, StreamingConfig
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.awq_checkpoints import SIZES, quantise, save
 
 PROMPT = tiny.tokens(40)
@@ -29,7 +29,10 @@ def assert_loads_as(folder, model, **options):
     ("kind", "version", "group"),
     [
         *(("qwen2", version, group) for version in ("gemm", "gemv") for group in (32, 64, 128, -1)),
-        *((kind, "GEMM", 64) for kind in ("llama", "gemma2", "gemma3_text", "phi", "phi3")),
+        *(
+            pytest.param(kind, "GEMM", 64, marks=families.marks_of(kind))
+            for kind in ("llama", "gemma2", "gemma3_text", "phi", "phi3")
+        ),
     ],
 )
 def test_layouts_and_groups(kind, version, group, awq, tmp_path):

@@ -129,7 +129,9 @@ def assert_stays_packed(folder, keys, tensors, model):
     assert matrices <= packed
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", families.matrix(MODELS, kept={"Qwen3.5 MoE", "Gemma 4 E2B", "gpt-oss", "Llama with YaRN"})
+)
 def test_a_converted_file_answers_as_its_model_in_floats_and_quantised(name, tmp_path):
     model = build(name, "Q4_0")
     path = convert(model, tmp_path)

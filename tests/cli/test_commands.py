@@ -68,6 +68,7 @@ def _demo(capsys, *arguments):
     return output, tables
 
 
+@pytest.mark.slow  # the whole demo
 def test_the_demo_shows_the_exact_default_and_then_approximate_reuse_where_text_moves(folder, capsys):
     output, tables = _demo(capsys, "--model", folder)
     assert [table.heading for table in tables] == [EXACT_HEADING] + [EXACT_HEADING, APPROXIMATE_HEADING] * 2

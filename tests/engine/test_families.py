@@ -195,6 +195,7 @@ def test_no_layer_needs_rope(make_engine):
     assert engine.generate(QUESTION + TEXT + QUESTION, 1).cached_tokens == 150
 
 
+@tiny.real_size
 @pytest.mark.parametrize(("shape", "kib"), [("GLM-4.7-Flash", 52.875), ("Gemma-4-31B", 880), ("gpt-oss-20b", 48)])
 def test_the_pool_and_the_plan_agree_on_a_tokens_bytes(shape, kib):
     with torch.device("meta"):

@@ -102,6 +102,7 @@ def test_a_mask_changed_in_place_and_attention_that_is_not_causal(launches):
         mask[..., :3] = False
 
 
+@pytest.mark.slow  # torch.compile starts a compiler
 @tiny.not_simulated("it has no torch.compile")
 @torch.no_grad()
 def test_under_torch_compile(launches):

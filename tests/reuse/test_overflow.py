@@ -29,7 +29,7 @@ def test_four_times_the_pool(kind, make_engine):
 
 
 @tiny.needs_kernels
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", families.matrix(["llama", "gemma2"], kept={"llama"}))
 def test_on_the_kernels(kind, make_engine):
     model = tiny.model(kind)
     engine = make_engine(model, num_blocks=2, chunk_size=16, backend="triton")

@@ -330,6 +330,7 @@ def test_bfloat16_is_as_close_to_fp32_as_transformers_own(kind, make_engine):
     assert 0 < errors[0] < 2 * errors[1]
 
 
+@tiny.real_size
 @pytest.mark.parametrize(("shape", "kib", "mib"), [("Qwen3.6-27B", 64, 150), ("Nemotron-3-Nano", 6, 48)])
 def test_the_pool_and_the_plan_agree_on_the_bytes(shape, kib, mib):
     with torch.device("meta"):

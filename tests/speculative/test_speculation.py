@@ -110,6 +110,7 @@ def test_a_seed_gives_the_same_tokens_and_logprobs_with_drafts(similar, make_eng
     assert 0 < counts(engine)[1] < counts(engine)[0]
 
 
+@pytest.mark.slow  # it needs many samples
 @pytest.mark.parametrize("source", ["fixed", "model"])
 def test_sampled_tokens_keep_their_distribution(source, similar, make_engine, llama):
     """A chi-squared test on the first three tokens, of which the second is drafted and the third follows it."""
