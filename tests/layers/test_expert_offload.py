@@ -108,5 +108,5 @@ def test_doctor_fits_it_in_8_gib(shape, least, most_gb, tmp_path, capsys):
     assert main(["doctor", "--model", str(tmp_path), "--vram", "8GB", "--num-blocks", "500"]) == 0
     said = capsys.readouterr().out
     assert int(said.split("with slots for ")[1].split()[0]) > least
-    assert float(said.split("in a slot moves ")[1].split()[0]) <= most_gb
+    assert float(said.split("on the GPU moves ")[1].split()[0]) <= most_gb
     assert "CUDA graphs         on" in said and "PCIe 4.0" in said
