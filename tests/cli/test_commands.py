@@ -68,6 +68,7 @@ def _demo(capsys, *arguments):
     return output, tables
 
 
+@pytest.mark.slow  # the whole demo
 def test_the_demo_shows_the_exact_default_and_then_approximate_reuse_where_text_moves(folder, capsys):
     output, tables = _demo(capsys, "--model", folder)
     assert [table.heading for table in tables] == [EXACT_HEADING] + [EXACT_HEADING, APPROXIMATE_HEADING] * 2
@@ -146,6 +147,7 @@ def test_sizes_and_the_context_length_as_flags(folder, capsys):
     assert "4 prompt tokens" in (said := capsys.readouterr().err) and "3 generated" in said
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="uses signals")
 def test_a_second_ctrl_c_prints_no_traceback(folder):
     """The first one begins to close the engine, which here never ends."""

@@ -10,7 +10,7 @@ from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.cache.keys import SIGNATURE_KEYS, KeyScope
 from kvboost_triton.reuse import recurrent
 from kvboost_triton.text import token_cache
-from tests.support import families, tiny
+from tests.support import families, shared_cache, tiny
 
 RULES = "You work at a bank, and help with its cards."
 SECRET = "Reset my card. My PIN is 7391, and I live at 12 Mill Lane. Thanks."
@@ -63,7 +63,7 @@ def any_names(request):
 
 
 @pytest.mark.usefixtures("sure_hits")
-@pytest.mark.parametrize("tier", ["pool", "host", "disk", "remote"])
+@pytest.mark.parametrize("tier", ["pool", "host", "disk", shared_cache.REMOTE])
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_in_every_tier(kind, tier, any_names, request, tmp_path):
     model = tiny.model(kind) if kind == "llama" else families.model(kind)
@@ -145,7 +145,7 @@ def test_whatever_the_templates_layout(name, make_engine):
     template, ending = TEMPLATES[name]
     engine = make_engine(chat_template=template)
     messages = [*chat(f"\ue000{SECRET}"), said("assistant", "Done."), said("system", "Hurry."), said("user", "Sure?")]
-    tokens = Inside(engine).tokens_of(messages, {"tools": TOOLS})
+    tokens = engine.inputs.tokenize_prompt(messages, {"tools": TOOLS})
     found = [engine.generate(messages, 1, tools=TOOLS, user=user).cached_tokens for user in ("alice", "bob", "alice")]
     shared = tiny.TOKENIZER.decode(tokens[: found[1]])
     assert shared.endswith(ending) if ending else not shared
@@ -155,7 +155,7 @@ def test_whatever_the_templates_layout(name, make_engine):
 def test_with_a_real_template(smol, make_engine):
     tokenizer = smol[1]
     engine = make_engine(tiny.model("llama", vocab_size=len(tokenizer)), tokenizer)
-    tokens = Inside(engine).tokens_of(chat(), {})
+    tokens = engine.inputs.encode(chat())
     engine.generate(chat(), 1, user="alice")
     shared = tokens[: engine.generate(chat(), 1, user="bob").cached_tokens]
     assert tokenizer.decode(shared) == f"<|im_start|>system\n{RULES}<|im_end|>\n<|im_start|>user\n"

@@ -49,7 +49,9 @@ def test_a_tenant_whose_prompt_is_on_disk_gets_its_share_too(make_engine, tmp_pa
     greedy = [engine.submit(PROMPT, 2000, "baseline", tenant="a") for _ in range(3)]
     next(iter(greedy[-1]))
     assert engine.generate(cached, 1, tenant="b").cached_tokens == 99
-    assert not any(generation._outcome.done() for generation in greedy)
+    for generation in greedy:
+        with pytest.raises(TimeoutError):  # it is still running
+            generation.result(timeout=0)
     assert engine.paged_stats()["preemptions"] <= 2
     for generation in greedy:
         generation.cancel()
@@ -151,6 +153,6 @@ def test_a_text_far_over_the_limit_is_refused_from_its_start(prompt, limit, make
     monkeypatch.setattr(token_cache.TokenCache, "_run", counting)
     monkeypatch.setattr("kvboost_triton.text.prompts.MAX_COUNTED_TOKENS", limit)
     with pytest.raises(ValueError, match=f"more than {limit}"):
-        Inside(engine).tokens_of(prompt, {})
+        engine.inputs.tokenize_prompt(prompt, {})
     assert max(sizes) <= token_cache.MAX_WINDOW_CHARS + 2 * token_cache.SEGMENT_CHARS
     assert sum(sizes) < 30 * limit
