@@ -49,3 +49,9 @@ def test_a_server_on_a_roomy_gpu_leaves_a_tenth(gpu_of, tmp_path):
     gpu_of(24)
     plan = plan_for("Llama-3-8B", tmp_path, gpu_memory_utilization="auto")
     assert plan.device_bytes / plan.budget == pytest.approx(0.9, abs=0.001)
+
+
+def test_a_32b_model_on_8_gib_keeps_a_quarter_of_its_layers(gpu_of, tmp_path):
+    gpu_of(8)
+    plan = plan_for("Qwen2.5-32B", tmp_path)
+    assert (plan.layers - len(plan.streamed), plan.layers) == (15, 64)

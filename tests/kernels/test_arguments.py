@@ -15,7 +15,7 @@ from kvboost_triton.reference import experts as reference_experts
 from kvboost_triton.reference import sdpa
 from kvboost_triton.reference import slots as reference_slots
 from kvboost_triton.rotation import Frequencies
-from tests.kernels.cases import to_device
+from tests.support.kernels.cases import to_device
 from tests.support.tiny import DEVICE
 
 ATTENTIONS = [attention.paged_attention, reference_attention.paged_attention, sdpa.paged_attention]

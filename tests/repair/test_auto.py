@@ -15,9 +15,9 @@ from kvboost_triton import KVBoost
 from kvboost_triton.model.sampling import Sampler
 from kvboost_triton.repair import selection
 from kvboost_triton.results import Origin
-from tests.repair.test_moved import assert_close_to_hf, blended_logits, repaired, warmed
 from tests.support import tiny
 from tests.support.examples import examples
+from tests.support.moved_text import assert_close_to_hf, blended_logits, repaired, warmed
 
 A, B, C = (tiny.tokens(200, seed) for seed in (1, 2, 3))
 HEADER = list(range(40, 50))
@@ -84,7 +84,7 @@ def test_a_second_pass_repairs_the_budget_and_gives_the_answer(drifting, make_en
 
 
 @pytest.mark.gpu
-def test_kernels_and_twins_choose_alike(drifting, make_engine):
+def test_kernels_and_reference_implementations_choose_alike(drifting, make_engine):
     backends = "torch", "triton"
     results = [warmed(make_engine(drifting, backend=name), A).generate(HEADER + A + QUESTION, 2) for name in backends]
     assert repaired(results[0]) == repaired(results[1])

@@ -13,17 +13,13 @@ from bench import cases
 from bench.inside import Inside
 from kvboost_triton import KVBoost, RecomputeStrategy
 from kvboost_triton.model import probes
-from kvboost_triton.results import Origin
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.examples import examples
+from tests.support.moved_text import UNREPAIRED, A, B, C, assert_close_to_hf, blended_logits, repaired, warmed
 
-A = tiny.tokens(100, 1)
-B = tiny.tokens(70, 2)
-C = tiny.tokens(90, 3)
 SYSTEM = tiny.tokens(20, 4)
 QUESTION = tiny.tokens(15, 5)
 PROMPT = [*SYSTEM, *B, 257, 257, *A, *QUESTION]
-UNREPAIRED = {"recompute_strategy": "none", "overlap_k": 0}
 
 
 @pytest.fixture
@@ -31,24 +27,7 @@ def make_engine(make_engine):
     return functools.partial(make_engine, recompute_strategy="query")
 
 
-def warmed(engine, *texts):
-    Inside(engine).poison()
-    for text in texts or (A, B, C):
-        engine.warm(text)
-    return engine
-
-
-def assert_close_to_hf(result, model, prompt):
-    assert result.output_token_ids == tiny.hf_generate(model, prompt, result.generated_tokens)
-    expected = tiny.hf_logits(model, prompt)
-    torch.testing.assert_close(torch.from_numpy(result.first_token_logits), expected, atol=2e-4, rtol=0)
-
-
-def repaired(result):
-    return np.flatnonzero(result.prompt_origins == Origin.REPAIRED).tolist()
-
-
-@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.ROPE_TYPES])
+@pytest.mark.parametrize("kind", families.matrix([*tiny.ARCHITECTURES, *tiny.ROPE_TYPES]))
 def test_in_one_layer_moved_text_needs_no_repair(kind, make_engine):
     cut = {name: value[:1] for name, value in tiny.ARCHITECTURES.get(kind, {}).items() if isinstance(value, list)}
     model = tiny.model(kind, num_hidden_layers=1, **cut)
@@ -108,32 +87,6 @@ def test_repair_really_skips_work(strategy, count, probed, make_engine):
 def test_query_repairs_its_share_where_nothing_has_drifted(backend, shallow, make_engine):
     result = warmed(make_engine(shallow, backend=backend, recompute_ratio=0.3, overlap_k=0)).generate(PROMPT, 1)
     assert result.recomputed_tokens == 51
-
-
-def blended_logits(model, prompt, sources, fresh):
-    """transformers' own forward pass, with the keys and values outside `fresh` taken from each text read alone."""
-    stored = {}
-    hooks = []
-    projections = [linear for name, linear in model.named_modules() if name.endswith(("k_proj", "v_proj"))]
-    for start, text in sources:  # before RoPE, so they stand anywhere
-        hooks = [
-            linear.register_forward_hook(lambda m, _, out, at=start: stored.update({(m, at): out}))
-            for linear in projections
-        ]
-        tiny.hf_logits(model, text)
-        [hook.remove() for hook in hooks]
-
-    def blend(module, _, out):
-        mixed = out.clone()
-        for start, text in sources:
-            mixed[:, start : start + len(text)] = stored[module, start]
-        mixed[:, fresh] = out[:, fresh]
-        return mixed
-
-    hooks = [linear.register_forward_hook(blend) for linear in projections]
-    logits = tiny.hf_logits(model, prompt)
-    [hook.remove() for hook in hooks]
-    return logits
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
