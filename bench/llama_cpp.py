@@ -21,6 +21,17 @@ SLOTS = 8
 CONTEXT = 32768
 
 
+def add_sizes(file: Any, config: Any) -> None:
+    """Write the sizes and the RoPE base that every architecture's file states."""
+    file.add_context_length(config.max_position_embeddings)
+    file.add_embedding_length(config.hidden_size)
+    file.add_feed_forward_length(config.intermediate_size)
+    file.add_block_count(config.num_hidden_layers)
+    file.add_head_count(config.num_attention_heads)
+    file.add_head_count_kv(config.num_key_value_heads)
+    file.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
 def write_gguf(path: Path, model: Any, tokenizer: Any) -> None:
     """Write the model as GGUF in its own precision, with a byte-level BPE's vocabulary."""
     import gguf
@@ -29,16 +40,10 @@ def write_gguf(path: Path, model: Any, tokenizer: Any) -> None:
     file = gguf.GGUFWriter(path, "llama")
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only Llama models with plain RoPE are converted")
-    file.add_context_length(config.max_position_embeddings)
-    file.add_embedding_length(config.hidden_size)
-    file.add_feed_forward_length(config.intermediate_size)
-    file.add_block_count(config.num_hidden_layers)
-    file.add_head_count(config.num_attention_heads)
-    file.add_head_count_kv(config.num_key_value_heads)
+    add_sizes(file, config)
     file.add_key_length(config.head_dim)
     file.add_value_length(config.head_dim)
     file.add_rope_dimension_count(config.head_dim)
-    file.add_rope_freq_base(config.rope_parameters["rope_theta"])
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
     file.add_vocab_size(config.vocab_size)
 

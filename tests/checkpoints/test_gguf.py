@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from bench.inside import Inside
+from bench.llama_cpp import add_sizes
 from kvboost_triton import KVBoost
 from kvboost_triton.checkpoints import gguf_model
 from kvboost_triton.cli import main
@@ -41,15 +42,9 @@ def write(model, path, kind, skip=None, extra=lambda writer: None):
     """As llama.cpp's converter would. The model is left with the weights that the file stands for."""
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
+    add_sizes(writer, config)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     if (scaling := config.rope_parameters["rope_type"]) == "llama3":
         plain = tiny.model("llama").model.rotary_emb.inv_freq
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).cpu().numpy())

@@ -21,12 +21,7 @@ def write(folder, model, pre="gpt-2", **splitting):
     folder.mkdir(exist_ok=True)
     config = model.config
     writer = gguf.GGUFWriter(folder / "tiny.gguf", config.model_type, **splitting)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
+    add_sizes(writer, config)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     if config.model_type == "stablelm":
         writer.add_layer_norm_eps(config.layer_norm_eps)
