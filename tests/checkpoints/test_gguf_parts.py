@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.llama_cpp import add_sizes
 from kvboost_triton import KVBoost, SpeculativeConfig
 from kvboost_triton.checkpoints import gguf_parts
 from kvboost_triton.cli import main
@@ -22,7 +23,6 @@ def write(folder, model, pre="gpt-2", **splitting):
     config = model.config
     writer = gguf.GGUFWriter(folder / "tiny.gguf", config.model_type, **splitting)
     add_sizes(writer, config)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     if config.model_type == "stablelm":
         writer.add_layer_norm_eps(config.layer_norm_eps)
     else:

@@ -166,7 +166,7 @@ def test_arguments_that_do_not_fit_are_refused(attention):
     with pytest.raises(ValueError, match="kv_heads dividing heads"):
         attention(problem.q[:, :3], *problem.pool, problem.batch, scale=1.0)
     with pytest.raises(ValueError, match="position 16 is outside"):
-        attention(problem.q, *problem.pool, PagedBatch.build([[3, 16]], [[0]]), scale=1.0)
+        attention(problem.q, *problem.pool, PagedBatch.build([[3, 16]], [[0]], cases.to_device), scale=1.0)
 
 
 @examples(25)

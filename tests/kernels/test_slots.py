@@ -52,4 +52,4 @@ def test_the_least_recently_used_goes(side):
         misses.append(int(slots.counters[1]))
     assert misses == [1, 1, 1, 0, 1, 0, 0, 1]
     with pytest.raises(ValueError, match="expected one of 2 layers"):
-        side.fetch_experts(torch.tensor([[0]]), cases.on_device([0]), host, slots, 2)
+        side.fetch_experts(torch.tensor([[0]], device=cases.DEVICE), cases.on_device([0]), host, slots, 2)

@@ -60,7 +60,7 @@ def assert_nan_stays_in_its_sequence(shape):
 
 def assert_misfits_are_refused(side, shape):
     layer = random_layer(registry.load(side), shape, 3, torch.float32, cases.DEVICE)
-    states = torch.zeros(2, *shape.state)
+    states = torch.zeros(2, *shape.state, device=cases.DEVICE)
     for pool, count, use, cause in (
         (states.half(), 3, StateUse(), "fp32 states"),
         (states, 4, StateUse(), "batch has 4"),
