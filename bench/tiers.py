@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import random
 import statistics
 import subprocess
@@ -175,11 +176,13 @@ def run(arguments: argparse.Namespace, device: torch.device) -> tuple[str, list[
         rows += [{"bits": bits, "measure": measure, "value": value} for measure, value in figures]
     opening = opening_seconds(arguments.files, arguments.rounds, device)
     rows.append({"bits": None, "measure": f"seconds to open {arguments.files} files", "value": opening})
-    if PROGRAM:
+    if PROGRAM and importlib.util.find_spec("redis"):
         for source, ms in _remote_first_token(name, model, tokenizer, arguments.rounds).items():
             rows.append({"bits": 16, "measure": f"ms to a first token after {REMOTE_TOKENS}, {source}", "value": ms})
     else:
-        rows.append({"bits": 16, "measure": "a shared server", "value": "skipped: no valkey-server or redis-server"})
+        rows.append(
+            {"bits": 16, "measure": "a shared server", "value": "skipped: it needs redis-py and a Redis server"}
+        )
     return f"{name}, {TOKENS} tokens, files in the page cache", rows
 
 
