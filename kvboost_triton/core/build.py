@@ -35,7 +35,6 @@ class EngineCore(NamedTuple):
     prepared: Prepared
     inputs: InputProcessor
     worker: Worker
-    watch: ModelWatch | None  # None where only the engine can change the model
     guard: IdentityGuard | None  # None where no KV is stored on disk or on a server
 
     def stop(self) -> None:
@@ -45,8 +44,14 @@ class EngineCore(NamedTuple):
             self.guard.close()
 
 
-def build_core(loaded: Loaded, options: EngineOptions, chooses_batch_size: bool, warn_once: WarnOnce) -> EngineCore:
-    """Prepare a model, make its cache and its scheduler, and start the scheduler's thread."""
+def build_core(
+    loaded: Loaded, options: EngineOptions, chooses_batch_size: bool, warn_once: WarnOnce
+) -> tuple[EngineCore, ModelWatch | None]:
+    """Prepare a model, make its cache and its scheduler, and start the scheduler's thread.
+
+    Also return a watch on the model, unless only the engine can change it. The watch keeps the caller's model alive,
+    so it is no part of the core, which outlasts `close`.
+    """
     model = loaded.model
     draft = None
     config = options.speculative_config
@@ -85,7 +90,7 @@ def build_core(loaded: Loaded, options: EngineOptions, chooses_batch_size: bool,
         draft_model = _draft_model(draft, tokenizer, spec) if draft else None
         scheduler = Scheduler(runner, cache, options, draft_model)
     inputs.adapters = scheduler.adapters
-    return EngineCore(prepared, inputs, Worker(scheduler, inbox), watch, guard)
+    return EngineCore(prepared, inputs, Worker(scheduler, inbox), guard), watch
 
 
 def _draft_model(draft: Prepared, tokenizer: Any, target: ModelSpec) -> DraftModel:

@@ -86,12 +86,12 @@ class Supervisor:
 
     def build(self, loaded: Loaded) -> None:
         """Build a core for a model, and use it from now on."""
-        core = build_core(loaded, self.options, self._chooses_batch_size, self._warn_once)
+        core, watch = build_core(loaded, self.options, self._chooses_batch_size, self._warn_once)
         weakref.finalize(self, core.worker.close)  # which also runs at exit
         self.tokenizer = core.inputs.tokenizer
         self._core = core
         self._worker = core.worker
-        self._watch = core.watch
+        self._watch = watch
         devices.hand_over_cores(core.prepared.runner.spec.device)
 
     def note_failure(self, model: PreTrainedModel, error: BaseException) -> None:

@@ -411,3 +411,14 @@ def test_any_requests_and_changes_equal_transformers(tmp_path_factory, actions, 
             assert ask("engine", last) == (0 if hook else len(last) - 1)
         finally:
             engine.close()
+
+
+def test_a_closed_engine_lets_go_of_the_callers_model():
+    model = tiny.model("llama")
+    engine = KVBoost(model, tiny.TOKENIZER, num_blocks=8)
+    engine.generate([1, 2, 3], 2)
+    engine.close()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
