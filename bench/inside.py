@@ -58,10 +58,6 @@ class Inside:
         return next((hook.__self__ for hook in hooks if isinstance(getattr(hook, "__self__", None), Streamer)), None)
 
     @property
-    def staging_buffers(self) -> list[Tensor]:
-        return [buffer for buffer, _ in self.pool.staging._ring]
-
-    @property
     def disk_reader(self) -> Any:
         return self.tier("disk")._files
 

@@ -25,6 +25,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+BF16_CAPABILITY = 80  # older GPUs have no bfloat16
+
 
 def resolve(name: str | torch.device | None) -> torch.device:
     """Return the device of this name, with its index. Without a name, return the best one present."""

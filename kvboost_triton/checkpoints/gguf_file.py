@@ -14,8 +14,6 @@ from kvboost_triton.checkpoints.gguf_parts import JoinedReader, value_of
 from kvboost_triton.checkpoints.reader import Checkpoint
 from kvboost_triton.options import EngineOptions
 
-BF16_CAPABILITY = 80  # older GPUs have no bfloat16
-
 
 def open_checkpoint(
     name: str, dtype: str, options: EngineOptions, hub: Mapping[str, Any]
@@ -31,7 +29,7 @@ def open_checkpoint(
 def default_dtype(options: EngineOptions) -> str:
     """Return the dtype to run in, which a file of quantised blocks does not state."""
     device = devices.resolve(options.device)
-    half = "bfloat16" if (devices.capability(device) or 0) >= BF16_CAPABILITY else "float16"
+    half = "bfloat16" if (devices.capability(device) or 0) >= devices.BF16_CAPABILITY else "float16"
     return options.dtype or ("float32" if device.type == "cpu" else half)
 
 

@@ -24,7 +24,6 @@ from transformers import (
 
 from kvboost_triton import device as devices
 from kvboost_triton.checkpoints import gguf_file, gguf_parts, gguf_tokenizer, reader, safetensors_names
-from kvboost_triton.checkpoints.gguf_file import BF16_CAPABILITY
 from kvboost_triton.checkpoints.quantization_config import Scheme, scheme_of
 from kvboost_triton.checkpoints.reader import Checkpoint
 from kvboost_triton.hf import files, generation_config, internlm, multimodal, skeleton, support
@@ -103,7 +102,7 @@ def _dtype(settings: dict[str, Any], scheme: Scheme | None, options: EngineOptio
             return "auto"
         text = settings.get("text_config") or {}
         stored = text.get("dtype") or text.get("torch_dtype") or ("float16" if scheme.encoding.zeros else "bfloat16")
-    lacks_bf16 = (devices.capability(device) or BF16_CAPABILITY) < BF16_CAPABILITY
+    lacks_bf16 = (devices.capability(device) or devices.BF16_CAPABILITY) < devices.BF16_CAPABILITY
     return "float16" if stored == "bfloat16" and lacks_bf16 else stored
 
 

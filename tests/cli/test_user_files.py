@@ -32,10 +32,7 @@ other_encodings = pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "l
 
 @pytest.fixture(scope="module")
 def folder(llama, tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    llama.save_pretrained(path)
-    tiny.TOKENIZER.save_pretrained(path)
-    return path
+    return tiny.saved(llama, tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

@@ -14,10 +14,7 @@ def long_llama():
 
 @pytest.fixture(scope="session")
 def checkpoint(long_llama, tmp_path_factory):
-    path = tmp_path_factory.mktemp("served")
-    long_llama.save_pretrained(path)
-    tiny.TOKENIZER.save_pretrained(path)
-    return path
+    return tiny.saved(long_llama, tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture(scope="session")
