@@ -170,7 +170,8 @@ def matmul_tile(arch: int, rows: int, encoding: Encoding) -> MatmulTile | None:
 def experts_tile(rows: int, inputs: int, dtype: torch.dtype, encoding: Encoding | None = None) -> MatmulTile:
     """Return the tile of the experts' products for a step of so many rows. It is the same on all GPUs."""
     if dtype == torch.float32:
-        return MatmulTile(16 if rows <= 16 else 64, 32, 32, 4, 2)
+        tile = MatmulTile(16 if rows <= 16 else 64, 32, 32, 4, 2)
+        return tile._replace(registers=255) if encoding else tile  # with no limit, ptxas may spill
     if encoding:
         return (_SPLIT_K if rows <= 16 else _TILED)._replace(registers=255)
     if rows <= 16:  # narrow, so that the few experts of one row still fill the GPU
